@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace moiety {
+
+using TokenId = std::int32_t;
+using RequestId = std::uint64_t;
+
+/// How tokens are drawn. The steps apply in this order: bias, penalties, temperature, min-p, top-k, top-p.
+struct SamplingParams {
+  float temperature = 1;  ///< 0 takes the most likely token.
+  int top_k = 0;          ///< 0 or -1 keeps every token.
+  float top_p = 1;
+  float min_p = 0;
+  float repetition_penalty = 1;  ///< Counts prompt and generated tokens.
+  float presence_penalty = 0;    ///< Counts generated tokens.
+  float frequency_penalty = 0;   ///< Counts generated tokens.
+  std::map<TokenId, float> logit_bias;
+
+  /// A draw depends on (seed, sample_index, position) alone. The engine picks a missing seed.
+  std::optional<std::uint64_t> seed;
+  int sample_index = 0;
+
+  std::optional<int> max_tokens = 16;  ///< Unset: until the context is full.
+  bool ignore_eos = false;
+  std::vector<TokenId> stop_token_ids;
+
+  /// Report the log-probability of each drawn token, and of this many most likely ones.
+  std::optional<int> logprobs;
+};
+
+/// A log-probability under the model's own distribution, before any sampling step.
+struct Logprob {
+  TokenId token = 0;
+  float logprob = 0;
+  int rank = 0;  ///< 1 is the most likely token.
+
+  bool operator==(const Logprob&) const = default;
+};
+
+enum class FinishReason {
+  kNone,    ///< More output follows.
+  kStop,    ///< An end token or a stop token was drawn. It is the last of `token_ids`.
+  kLength,  ///< `max_tokens` or the context limit was reached.
+  kError,   ///< See `Output::error`.
+};
+
+/// What a request has produced since it was last read.
+struct Output {
+  RequestId id = 0;
+  std::vector<TokenId> token_ids;
+  /// If asked for, one list per token: the drawn token, then the other most likely ones by rank.
+  std::vector<std::vector<Logprob>> logprobs;
+  /// For `Engine::SubmitLogits`: whole rows, one per position.
+  std::vector<float> logits;
+  FinishReason finish_reason = FinishReason::kNone;
+  std::string error;
+
+  bool finished() const { return finish_reason != FinishReason::kNone; }
+  bool empty() const { return !finished() && token_ids.empty() && logits.empty(); }
+
+  /// Adds the later output of the same request.
+  void Append(Output later);
+};
+
+}  // namespace moiety

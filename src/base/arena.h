@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/tensor.h"
+
+namespace moiety {
+
+// Hands out consecutive pieces of one block, and never takes any back.
+//
+// An arena without a block only counts, and its views must not be used. Code that lays out memory runs
+// once on such an arena to learn the size, so that a size is never worked out in a second place.
+class Arena {
+ public:
+  Arena() = default;
+  explicit Arena(DeviceBytes block) : block_(block), counting_(false) {}
+
+  template <class T>
+  DeviceSpan<T> Take(std::int64_t count) {
+    const std::int64_t offset = used_;
+    used_ += RoundUp<std::int64_t>(count * sizeof(T), kAlignment);
+    if (counting_) return {nullptr, count};
+    if (used_ > block_.size()) Fail("an arena of {} bytes was asked for {}", block_.size(), used_);
+    return {reinterpret_cast<T*>(block_.address() + offset), count};
+  }
+
+  Tensor TakeTensor(DType dtype, int rows, int cols) {
+    return {Take<std::byte>(SizeOf(dtype) * rows * cols).address(), dtype, rows, cols};
+  }
+
+  std::int64_t used() const { return used_; }
+
+ private:
+  static constexpr std::int64_t kAlignment = 64;
+
+  DeviceBytes block_;
+  std::int64_t used_ = 0;
+  bool counting_ = true;
+};
+
+}  // namespace moiety

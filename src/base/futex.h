@@ -1,0 +1,30 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <thread>
+
+namespace moiety {
+
+using Clock = std::chrono::steady_clock;
+using Deadline = Clock::time_point;
+
+// Sleeps while `word` holds `seen`, at most until the deadline; it may return early. Works between
+// processes, also on a read-only mapping.
+void FutexWait(const std::atomic<std::uint32_t>& word, std::uint32_t seen, Deadline deadline);
+void FutexWakeAll(std::atomic<std::uint32_t>& word);
+
+// The first stage of a wait. Yielding is nearly as quick as spinning on an idle core, and does not starve
+// the awaited thread when there are more threads than cores. Returns whether `ready` came true.
+template <class Ready>
+bool YieldUntil(Ready ready, std::chrono::microseconds patience) {
+  if (ready()) return true;
+  for (const Deadline end = Clock::now() + patience; Clock::now() < end;) {
+    std::this_thread::yield();
+    if (ready()) return true;
+  }
+  return false;
+}
+
+}  // namespace moiety

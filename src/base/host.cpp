@@ -1,0 +1,75 @@
+#include "base/host.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <fstream>
+#include <sstream>
+#include <string_view>
+#include <vector>
+
+#include "base/arithmetic.h"
+
+namespace moiety {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The number after `key` on a line of the file, or its first word if `key` is empty. "max" gives nothing.
+std::optional<std::int64_t> ReadNumber(const fs::path& file, std::string_view key = "") {
+  std::ifstream stream(file);
+  for (std::string line; std::getline(stream, line);) {
+    std::int64_t value = 0;
+    if (line.starts_with(key) && std::istringstream(line.substr(key.size())) >> value) return value;
+  }
+  return std::nullopt;
+}
+
+// This process's control group (version 2) and its ancestors: the limits of all of them apply.
+std::vector<fs::path> ControlGroups(const fs::path& root) {
+  std::vector<fs::path> groups = {root / "sys/fs/cgroup"};
+  std::ifstream stream(root / "proc/self/cgroup");
+  for (std::string line; std::getline(stream, line);) {
+    if (!line.starts_with("0::/")) continue;
+    for (const fs::path& part : fs::path(line.substr(4))) groups.push_back(groups.back() / part);
+  }
+  return groups;
+}
+
+}  // namespace
+
+std::int64_t AvailableMemory(const fs::path& root) {
+  const auto free_kib = ReadNumber(root / "proc/meminfo", "MemAvailable:");
+  std::int64_t available = free_kib ? *free_kib * 1024 : sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  // A group's page cache can be reclaimed, so only its anonymous memory counts as used.
+  const auto apply = [&](const fs::path& limit_file, std::string_view used_key) {
+    if (const auto limit = ReadNumber(limit_file)) {
+      const auto used = ReadNumber(limit_file.parent_path() / "memory.stat", used_key);
+      available = std::min(available, *limit - used.value_or(0));
+    }
+  };
+  for (const fs::path& group : ControlGroups(root)) apply(group / "memory.max", "anon ");
+  apply(root / "sys/fs/cgroup/memory/memory.limit_in_bytes", "total_rss ");
+  return std::max<std::int64_t>(available, 0);
+}
+
+std::optional<int> CpuQuota(const fs::path& root) {
+  std::optional<int> cores;
+  for (const fs::path& group : ControlGroups(root)) {
+    std::int64_t quota = 0;
+    std::int64_t period = 0;
+    if (std::ifstream(group / "cpu.max") >> quota >> period && quota > 0 && period > 0) {
+      const auto limit = static_cast<int>(CeilDiv(quota, period));
+      cores = std::min(cores.value_or(limit), limit);
+    }
+  }
+  return cores;
+}
+
+std::string HostName() {
+  std::array<char, 256> name{};
+  return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "localhost";
+}
+
+}  // namespace moiety

@@ -1,0 +1,29 @@
+#include "base/log.h"
+
+#include <spdlog/logger.h>
+#include <spdlog/sinks/stdout_sinks.h>
+
+#include <cstdlib>
+#include <memory>
+
+namespace moiety {
+namespace {
+
+// Not in spdlog's registry, which belongs to the host program.
+spdlog::logger& Logger() {
+  static spdlog::logger logger = [] {
+    spdlog::logger made("moiety", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+    made.set_pattern("[moiety %l] %v");
+    if (const char* level = std::getenv("MOIETY_LOG_LEVEL")) made.set_level(spdlog::level::from_str(level));
+    return made;
+  }();
+  return logger;
+}
+
+}  // namespace
+
+void LogDebug(std::string_view message) { Logger().debug(message); }
+void LogInfo(std::string_view message) { Logger().info(message); }
+void LogWarning(std::string_view message) { Logger().warn(message); }
+
+}  // namespace moiety

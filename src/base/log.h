@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string_view>
+
+namespace moiety {
+
+// Lines go to standard error. MOIETY_LOG_LEVEL picks the least level shown: debug, info, warning or off.
+void LogDebug(std::string_view message);
+void LogInfo(std::string_view message);
+void LogWarning(std::string_view message);
+
+}  // namespace moiety

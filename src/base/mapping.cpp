@@ -1,0 +1,38 @@
+#include "base/mapping.h"
+
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <cstdlib>
+#include <string_view>
+
+#include "base/error.h"
+
+namespace moiety {
+
+Mapping::Mapping(std::int64_t bytes, int protection, int flags, int fd) {
+  if (bytes == 0) return;
+  void* pages = mmap(nullptr, bytes, protection, flags | MAP_NORESERVE, fd, 0);
+  if (pages == MAP_FAILED) {
+    const int error = errno;
+    Fail<OutOfMemoryError>("cannot reserve {} of memory: {}", FormatBytes(bytes), SystemMessage(error));
+  }
+  pages_ = {static_cast<std::byte*>(pages), Unmap{bytes}};
+}
+
+Mapping Mapping::Private(std::int64_t bytes) {
+  Mapping mapping(bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+  const char* huge_pages = std::getenv("MOIETY_HUGE_PAGES");
+  if (bytes > 0 && (huge_pages == nullptr || std::string_view(huge_pages) != "0")) {
+    madvise(mapping.data(), bytes, MADV_HUGEPAGE);  // Only a hint: small pages work too.
+  }
+  return mapping;
+}
+
+Mapping Mapping::Shared(int fd, std::int64_t bytes, Access access) {
+  return {bytes, access == Access::kRead ? PROT_READ : PROT_READ | PROT_WRITE, MAP_SHARED, fd};
+}
+
+void Mapping::Unmap::operator()(std::byte* pages) const { munmap(pages, bytes); }
+
+}  // namespace moiety

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+namespace moiety {
+
+// Mapped memory. A page costs nothing until it is first touched, so worst cases are cheap to reserve.
+class Mapping {
+ public:
+  enum class Access { kRead, kReadWrite };
+
+  Mapping() = default;
+
+  // Zeroed and private to this process; on huge pages unless MOIETY_HUGE_PAGES=0.
+  static Mapping Private(std::int64_t bytes);
+  static Mapping Shared(int fd, std::int64_t bytes, Access access);
+
+  std::byte* data() const { return pages_.get(); }
+  std::int64_t size() const { return pages_.get_deleter().bytes; }
+
+ private:
+  struct Unmap {
+    std::int64_t bytes;
+    void operator()(std::byte* pages) const;
+  };
+
+  Mapping(std::int64_t bytes, int protection, int flags, int fd);
+
+  std::unique_ptr<std::byte, Unmap> pages_{nullptr, Unmap{0}};
+};
+
+}  // namespace moiety

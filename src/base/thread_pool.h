@@ -1,0 +1,49 @@
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "base/arithmetic.h"
+#include "base/function_ref.h"
+
+namespace moiety {
+
+// Shares out numbered tasks through one counter. The calling thread is thread 0 and works too.
+//
+// A loop ends when its tasks are done, not when every thread has shown up, so a thread that is asleep or
+// has lost its core delays nobody.
+class ThreadPool {
+ public:
+  using Task = FunctionRef<void(int task, int thread)>;
+
+  explicit ThreadPool(int threads);
+  ~ThreadPool();
+
+  int threads() const { return Count(helpers_) + 1; }
+
+  // Runs tasks 0 to count - 1, then rethrows the first exception of any. Not reentrant.
+  void ParallelFor(int count, Task task);
+
+ private:
+  void Help(int thread);
+  void RunTasks(int thread);
+  void Stop();
+
+  // Read only by a thread that has claimed a task, which keeps the loop from ending.
+  const Task* task_ = nullptr;
+  int count_ = 0;
+
+  alignas(64) std::atomic<int> unclaimed_{0};
+  alignas(64) std::atomic<int> unfinished_{0};
+  alignas(64) std::atomic<unsigned> loops_{0};
+  std::atomic<bool> stopping_{false};
+
+  std::mutex error_mutex_;
+  std::exception_ptr error_;
+  std::vector<std::thread> helpers_;
+};
+
+}  // namespace moiety

@@ -1,0 +1,86 @@
+#include "base/topology.h"
+
+#include <hwloc.h>
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace moiety {
+namespace {
+
+using Bitmap = std::unique_ptr<hwloc_bitmap_s, decltype(&hwloc_bitmap_free)>;
+
+Bitmap EmptyBitmap() { return {hwloc_bitmap_alloc(), hwloc_bitmap_free}; }
+
+std::shared_ptr<hwloc_topology> Load(const std::string& synthetic) {
+  hwloc_topology_t topology = nullptr;
+  if (hwloc_topology_init(&topology) != 0) Fail("cannot start hwloc");
+  std::shared_ptr<hwloc_topology> owner(topology, hwloc_topology_destroy);
+  // The flags leave out the cores that taskset or numactl have excluded.
+  const int status = synthetic.empty()
+                         ? hwloc_topology_set_flags(topology, HWLOC_TOPOLOGY_FLAG_IS_THISSYSTEM |
+                                                                  HWLOC_TOPOLOGY_FLAG_RESTRICT_TO_CPUBINDING)
+                         : hwloc_topology_set_synthetic(topology, synthetic.c_str());
+  if (status != 0 || hwloc_topology_load(topology) != 0) Fail("cannot read this host's topology");
+  return owner;
+}
+
+// Skips nodes that are only memory (CXL, or HBM beside a DRAM node with the same cores).
+std::vector<hwloc_obj_t> NodesWithCores(hwloc_topology_t topology) {
+  std::vector<hwloc_obj_t> nodes;
+  const Bitmap covered = EmptyBitmap();
+  for (hwloc_obj_t node = hwloc_get_obj_by_type(topology, HWLOC_OBJ_NUMANODE, 0); node != nullptr;
+       node = node->next_cousin) {
+    if (hwloc_bitmap_isincluded(node->cpuset, covered.get()) != 0) continue;
+    hwloc_bitmap_or(covered.get(), covered.get(), node->cpuset);
+    nodes.push_back(node);
+  }
+  return nodes;
+}
+
+int CoresOf(hwloc_topology_t topology, hwloc_obj_t node) {
+  const int cores = hwloc_get_nbobjs_inside_cpuset_by_type(topology, node->cpuset, HWLOC_OBJ_CORE);
+  return cores > 0 ? cores : hwloc_bitmap_weight(node->cpuset);
+}
+
+}  // namespace
+
+Topology::Topology() : topology_(Load("")) {}
+Topology::Topology(const std::string& synthetic) : topology_(Load(synthetic)) {}
+
+std::vector<Affinity> Topology::Spread(int ranks) const {
+  const std::vector<hwloc_obj_t> nodes = NodesWithCores(topology_.get());
+  const auto first_node = [&](int rank) { return rank * Count(nodes) / ranks; };
+  std::vector<int> sharers(nodes.size());
+  for (int rank = 0; rank < ranks; ++rank) ++sharers[first_node(rank)];
+
+  std::vector<Affinity> affinities(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    const int first = first_node(rank);
+    int cores = 0;
+    for (int node = first; node < std::max(first + 1, first_node(rank + 1)); ++node) {
+      affinities[rank].nodes.push_back(static_cast<int>(nodes[node]->os_index));
+      cores += CoresOf(topology_.get(), nodes[node]);
+    }
+    affinities[rank].cores = std::max(1, cores / sharers[first]);
+  }
+  return affinities;
+}
+
+bool Topology::Pin(const Affinity& affinity) const {
+  hwloc_topology_t topology = topology_.get();
+  if (hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_NUMANODE) == 1) return true;
+
+  const Bitmap nodes = EmptyBitmap();
+  const Bitmap cpus = EmptyBitmap();
+  for (const int node : affinity.nodes) hwloc_bitmap_set(nodes.get(), node);
+  hwloc_cpuset_from_nodeset(topology, cpus.get(), nodes.get());
+  // Without HWLOC_MEMBIND_STRICT a full node spills to its neighbours instead of failing.
+  const auto policy = affinity.nodes.size() == 1 ? HWLOC_MEMBIND_BIND : HWLOC_MEMBIND_INTERLEAVE;
+  return hwloc_set_cpubind(topology, cpus.get(), HWLOC_CPUBIND_PROCESS) == 0 &&
+         hwloc_set_membind(topology, nodes.get(), policy, HWLOC_MEMBIND_BYNODESET) == 0;
+}
+
+}  // namespace moiety

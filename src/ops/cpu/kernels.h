@@ -1,0 +1,108 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/arithmetic.h"
+#include "base/dtype.h"
+#include "ops/cpu/isa.h"
+#include "ops/matrix.h"
+
+// The inner loops, compiled once per instruction set from one source. Each call runs on one thread; the
+// other files of this folder decide who computes what.
+
+namespace moiety::cpu {
+
+// Activations for int8 weights. They keep 16 bits because AVX2 multiplies 16-bit pairs as fast as it
+// multiplies signed bytes, and the rounding then costs no accuracy worth measuring.
+struct QuantizedGroup {
+  std::int16_t values[kInt8GroupCols];
+  float scale;
+};
+
+// Rows made ready for a matrix product: fp32, or QuantizedGroups. Both are zero-padded to whole groups.
+struct StagedRows {
+  std::byte* data = nullptr;
+  std::int64_t stride = 0;
+  bool quantized = false;
+
+  static std::int64_t GroupBytes(bool quantized) {
+    return quantized ? sizeof(QuantizedGroup) : kInt8GroupCols * sizeof(float);
+  }
+  // The extra cache line keeps the rows of a tile out of each other's cache sets.
+  static std::int64_t Stride(int cols, bool quantized) {
+    return RoundUp(CeilDiv(cols, kInt8GroupCols) * GroupBytes(quantized), 64) + 64;
+  }
+
+  // `col` starts a group.
+  std::byte* At(int row, int col = 0) const {
+    return data + row * stride + col / kInt8GroupCols * GroupBytes(quantized);
+  }
+  StagedRows From(int row) const { return {At(row), stride, quantized}; }
+};
+
+// Rows of fp32 that a kernel reads or writes.
+struct FloatRows {
+  float* data = nullptr;
+  std::int64_t stride = 0;
+
+  float* operator[](std::int64_t row) const { return data + row * stride; }
+};
+
+// `dtype` is F32 or BF16 throughout.
+struct RowKernels {
+  void (*widen)(const void* source, DType dtype, int count, float* target);
+  void (*narrow)(const float* source, int count, DType dtype, void* target);
+  void (*stage)(const void* source, DType dtype, int count, bool quantized, std::byte* target);
+  // sum += weight * source
+  void (*accumulate)(const void* source, DType dtype, float weight, int count, float* sum);
+  void (*rms_norm)(const float* x, const float* gain, float epsilon, int count, float* out);
+  // gate = silu(gate) * up
+  void (*swiglu)(float* gate, const float* up, int count);
+};
+
+struct GemmKernels {
+  // out[r][c] = x[r] . weights[first_panel * 16 + c], for every c of `panels` whole panels.
+  void (*multiply)(StagedRows x, int rows, const Matrix& weights, int first_panel, int panels, FloatRows out);
+};
+
+// Attention runs on tiles of 16 queries, one per lane. Lanes never mix, so a query's bits do not depend on
+// its neighbours, and heads that share a key (GQA, MLA) share its load too.
+inline constexpr int kTileQueries = 16;
+
+struct alignas(64) Lanes {
+  float of[kTileQueries];
+};
+
+// The positions that each query of a tile sees, both ends included.
+struct Visibility {
+  std::int32_t first[kTileQueries];
+  std::int32_t last[kTileQueries];
+};
+
+// A softmax in progress is an array of Lanes: the largest score, the sum of weights, then the weighted sum
+// of each value column.
+inline constexpr int kStateMax = 0;
+inline constexpr int kStateSum = 1;
+inline constexpr int kStateValues = 2;
+// The maximum of no scores. It is finite so that differences of maxima are never NaN.
+inline constexpr float kNoScore = -1e30F;
+
+// `lanes` is how many queries the tile really has; the others may be skipped.
+struct AttentionKernels {
+  // scores[k] = keys[k] . queries
+  void (*score)(const Lanes* queries, int lanes, FloatRows keys, int count, int cols, Lanes* scores);
+  // Turns the scores of the keys from `first_position` on into weights, and sets the state's max and sum.
+  void (*softmax)(Lanes* scores, int count, int first_position, const Visibility& visible, float scale,
+                  Lanes* state);
+  // sums[c] += weights[k] * values[k][c], in order of k
+  void (*weigh)(const Lanes* weights, int lanes, FloatRows values, int count, int cols, Lanes* sums);
+  // Folds the state of later keys into `state`.
+  void (*merge)(const Lanes* later, int cols, Lanes* state);
+};
+
+RowKernels GetRowKernels(Isa isa);
+GemmKernels GetGemmKernels(Isa isa);
+AttentionKernels GetAttentionKernels(Isa isa);
+
+}  // namespace moiety::cpu

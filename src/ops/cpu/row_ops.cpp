@@ -1,0 +1,107 @@
+// The operations that treat each row on its own.
+
+#include <algorithm>
+#include <cmath>
+
+#include "ops/cpu/cpu_device.h"
+
+namespace moiety::cpu {
+
+void CpuDevice::Embed(const Matrix& table, DeviceInts tokens, float scale, Tensor out) {
+  // A row is scattered over its whole panel, which makes it as costly as 16.
+  context_.ForEachRow(out.rows(), kPanelRows * out.cols(), [&](int r) {
+    const int token = tokens.address()[r];
+    auto* values = out.address<float>(r);
+    UnpackRow(table, table.data.address() + token / kPanelRows * table.panel_bytes(), token % kPanelRows,
+              values);
+    for (int col = 0; col < out.cols(); ++col) values[col] *= scale;
+  });
+}
+
+void CpuDevice::Copy(Tensor source, Tensor target) {
+  context_.ForEachRow(source.rows(), source.heads() * source.cols(), [&](int r) {
+    for (int head = 0; head < source.heads(); ++head) {
+      if (source.dtype() == DType::kF32) {
+        context_.row.narrow(source.address<float>(r, head), source.cols(), target.dtype(),
+                            target.address(r, head));
+      } else {
+        context_.row.widen(source.address(r, head), source.dtype(), source.cols(),
+                           target.address<float>(r, head));
+      }
+    }
+  });
+}
+
+void CpuDevice::GatherRows(Tensor source, DeviceInts rows, Tensor target) {
+  context_.ForEachRow(target.rows(), target.cols(), [&](int r) {
+    std::copy_n(source.address<float>(rows.address()[r]), target.cols(), target.address<float>(r));
+  });
+}
+
+void CpuDevice::AddBias(Tensor bias, Tensor x) {
+  context_.ForEachRow(x.rows(), x.cols(), [&](int r) {
+    context_.row.accumulate(bias.address(), DType::kF32, 1, x.cols(), x.address<float>(r));
+  });
+}
+
+void CpuDevice::RmsNorm(Tensor x, const NormWeights& norm, Tensor out) {
+  context_.ForEachRow(x.rows(), x.cols(), [&](int r) {
+    context_.row.rms_norm(x.address<float>(r), norm.gain.address<float>(), norm.epsilon, x.cols(),
+                          out.address<float>(r));
+  });
+}
+
+void CpuDevice::AddRmsNorm(Tensor residual, Tensor delta, float delta_scale, const NormWeights& norm,
+                           Tensor out) {
+  context_.ForEachRow(residual.rows(), residual.cols(), [&](int r) {
+    auto* sum = residual.address<float>(r);
+    context_.row.accumulate(delta.address(r), DType::kF32, delta_scale, residual.cols(), sum);
+    context_.row.rms_norm(sum, norm.gain.address<float>(), norm.epsilon, residual.cols(),
+                          out.address<float>(r));
+  });
+}
+
+void CpuDevice::RopeAngles(DeviceInts positions, Tensor frequencies, float scale, Tensor angles) {
+  const int count = frequencies.cols();
+  constexpr int kCostOfSinCos = 64;
+  context_.ForEachRow(angles.rows(), kCostOfSinCos * count, [&](int r) {
+    auto* out = angles.address<float>(r);
+    for (int j = 0; j < count; ++j) {
+      // The product is rounded to fp32, as it was when the models were trained.
+      const float angle = static_cast<float>(positions.address()[r]) * frequencies.address<float>()[j];
+      out[j] = scale * std::cos(angle);
+      out[count + j] = scale * std::sin(angle);
+    }
+  });
+}
+
+void CpuDevice::Rope(Tensor angles, RopeStyle style, Tensor x) {
+  const int count = x.cols() / 2;
+  const int step = style == RopeStyle::kPairs ? 2 : 1;
+  const int partner = style == RopeStyle::kPairs ? 1 : count;
+  context_.ForEachRow(x.rows(), x.heads() * x.cols(), [&](int r) {
+    const auto* cos = angles.address<float>(r);
+    const float* sin = cos + count;
+    for (int head = 0; head < x.heads(); ++head) {
+      auto* values = x.address<float>(r, head);
+      for (int j = 0; j < count; ++j, values += step) {
+        const float real = values[0];
+        const float imaginary = values[partner];
+        values[0] = real * cos[j] - imaginary * sin[j];
+        values[partner] = imaginary * cos[j] + real * sin[j];
+      }
+    }
+  });
+}
+
+void CpuDevice::StoreInCache(Tensor x, DeviceInts slots, const KvCache& cache, int first_col) {
+  const Tensor target = cache.rows.Cols(first_col, x.cols());
+  context_.ForEachRow(x.rows(), x.heads() * x.cols(), [&](int r) {
+    for (int head = 0; head < x.heads(); ++head) {
+      context_.row.narrow(x.address<float>(r, head), x.cols(), target.dtype(),
+                          target.address(cache.RowOf(slots.address()[r], head)));
+    }
+  });
+}
+
+}  // namespace moiety::cpu

@@ -1,0 +1,96 @@
+// Vector helpers shared by the kernels. Highway includes this file once per instruction set, hence the
+// toggling guard.
+#if defined(MOIETY_SIMD_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef MOIETY_SIMD_INL_H
+#undef MOIETY_SIMD_INL_H
+#else
+#define MOIETY_SIMD_INL_H
+#endif
+
+#include <hwy/highway.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "ops/cpu/isa.h"
+
+#ifndef MOIETY_CALL_FOR
+// Calls the version of `function` that was compiled for `isa`.
+#define MOIETY_CALL_FOR(isa, function) \
+  ((isa) == Isa::kAvx2 ? HWY_CHOOSE_AVX2(function) : HWY_CHOOSE_FALLBACK(function))()
+#endif
+
+HWY_BEFORE_NAMESPACE();
+namespace moiety::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using FloatTag = hn::ScalableTag<float>;
+using Floats = hn::Vec<FloatTag>;
+using Ints = hn::Vec<hn::RebindToSigned<FloatTag>>;
+
+// Tags for as many lanes of T as a vector has floats.
+template <class T>
+inline constexpr hn::Rebind<T, FloatTag> kAs{};
+inline constexpr FloatTag kF32{};
+inline constexpr int kLanes = static_cast<int>(hn::MaxLanes(kF32));
+
+// The rows of a register tile. With two vectors each, their 12 sums leave 4 of 16 registers for operands.
+inline constexpr int kTileRows = 6;
+
+HWY_INLINE Floats LoadFloats(const float* source) { return hn::LoadU(kF32, source); }
+HWY_INLINE Floats LoadFloats(const hwy::float16_t* source) {
+  return hn::PromoteTo(kF32, hn::LoadU(kAs<hwy::float16_t>, source));
+}
+// BF16.
+HWY_INLINE Floats LoadFloats(const std::uint16_t* source) {
+  const Ints bits = hn::PromoteTo(kAs<std::int32_t>, hn::LoadU(kAs<std::uint16_t>, source));
+  return hn::BitCast(kF32, hn::ShiftLeft<16>(bits));
+}
+
+// e^x for x <= 0, within 2 ulp. Exactly 1 at 0, and exactly 0 where the result would near the subnormals.
+HWY_INLINE Floats ExpNonPositive(Floats x) {
+  const Floats floor = hn::Set(kF32, -80.0F);
+  const auto vanishes = hn::Lt(x, floor);
+  x = hn::IfThenElse(vanishes, floor, x);
+  // x = n ln 2 + r. Adding 1.5 * 2^23 rounds n and leaves it in the low bits.
+  const Floats shifter = hn::Set(kF32, 0x1.8p23F);
+  const Floats shifted = hn::MulAdd(x, hn::Set(kF32, 1.442695041F), shifter);
+  const Floats n = shifted - shifter;
+  Floats r = hn::NegMulAdd(n, hn::Set(kF32, 0.693359375F), x);  // The leading bits of ln 2: exact.
+  r = hn::MulAdd(n, hn::Set(kF32, 2.12194440e-4F), r);
+  Floats series = hn::Set(kF32, 1.0F / 5040);
+  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = hn::MulAdd(series, r, hn::Set(kF32, term));
+  }
+  const auto exponent = hn::BitCast(kAs<std::uint32_t>, shifted) + hn::Set(kAs<std::uint32_t>, 127);
+  return hn::IfThenZeroElse(vanishes, series * hn::BitCast(kF32, hn::ShiftLeft<23>(exponent)));
+}
+
+// Cuts `rows` into near-equal tiles (7 is 4 + 3: a tile of 1 would waste the multipliers) and calls
+// body(first_row, height), with the height as a compile-time constant.
+template <class Body>
+HWY_INLINE void ForEachRowTile(int rows, const Body& body) {
+  for (int first = 0, tiles = (rows + kTileRows - 1) / kTileRows; tiles > 0; --tiles) {
+    const int height = (rows - first + tiles - 1) / tiles;
+    if (height == 1) body(first, std::integral_constant<int, 1>());
+    if (height == 2) body(first, std::integral_constant<int, 2>());
+    if (height == 3) body(first, std::integral_constant<int, 3>());
+    if (height == 4) body(first, std::integral_constant<int, 4>());
+    if (height == 5) body(first, std::integral_constant<int, 5>());
+    if (height == 6) body(first, std::integral_constant<int, 6>());
+    first += height;
+  }
+}
+
+}  // namespace moiety::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#ifndef MOIETY_UNROLL
+// Loops over a register tile must unroll fully, or the tile lives in memory.
+#define MOIETY_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+#endif

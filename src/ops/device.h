@@ -1,0 +1,133 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "base/arena.h"
+#include "base/function_ref.h"
+#include "base/tensor.h"
+#include "ops/attention.h"
+#include "ops/matrix.h"
+#include "ops/routing.h"
+
+namespace moiety {
+
+enum class Precision {
+  kAuto,     // BF16 in the cache and on the wire; activations are rounded for integer weights.
+  kFloat32,  // Nothing is rounded below fp32.
+};
+
+// The type of the rows in the KV cache and between ranks.
+constexpr DType StorageType(Precision precision) {
+  return precision == Precision::kAuto ? DType::kBF16 : DType::kF32;
+}
+
+struct NormWeights {
+  Tensor gain;
+  float epsilon = 0;
+};
+
+// What a device can compute. Operations take effect in the order of the calls.
+//
+// Every implementation keeps one rule: the bits of an output row depend on that row's inputs alone, never
+// on the other rows of the call, on their number, or on the number of threads.
+//
+// Tensors are fp32 unless a comment says "or BF16".
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  // The kernels in use, such as "avx2".
+  virtual std::string_view kernels() const = 0;
+
+  // Zeroed memory that lives as long as the device.
+  virtual DeviceBytes Allocate(std::int64_t bytes) = 0;
+
+  // Calls `lay_out` on a counting arena, and then on new memory of the size that it took.
+  void LayOut(FunctionRef<void(Arena&)> lay_out) {
+    Arena counter;
+    lay_out(counter);
+    Arena arena(Allocate(counter.used()));
+    lay_out(arena);
+  }
+
+  // Safe to call from several threads, for different targets.
+  template <class T>
+  void Upload(const T* host, DeviceSpan<T> target) {
+    CopyIn(host, target.size() * sizeof(T), target.address());
+  }
+  template <class T>
+  void Download(DeviceSpan<T> source, T* host) {
+    CopyOut(source.address(), source.size() * sizeof(T), host);
+  }
+  // For tensors whose rows follow each other without a gap.
+  void Upload(const float* host, Tensor target) { Upload(host, Flat(target)); }
+  void Download(Tensor source, float* host) { Download(Flat(source), host); }
+
+  // Row by row.
+
+  // out = scale * table[tokens]
+  virtual void Embed(const Matrix& table, DeviceInts tokens, float scale, Tensor out) = 0;
+  // One of the two may be BF16.
+  virtual void Copy(Tensor source, Tensor target) = 0;
+  virtual void GatherRows(Tensor source, DeviceInts rows, Tensor target) = 0;
+  virtual void AddBias(Tensor bias, Tensor x) = 0;
+  // `out` may be `x`.
+  virtual void RmsNorm(Tensor x, const NormWeights& norm, Tensor out) = 0;
+  // residual += delta_scale * delta, then out = RmsNorm(residual). `out` may be `delta`.
+  virtual void AddRmsNorm(Tensor residual, Tensor delta, float delta_scale, const NormWeights& norm,
+                          Tensor out) = 0;
+
+  // Matrix products.
+
+  virtual void Linear(Tensor x, const Matrix& weights, Tensor out) = 0;
+  // Head h of `x` goes through weights[h].
+  virtual void LinearPerHead(Tensor x, DeviceSpan<Matrix> weights, Tensor out) = 0;
+  virtual void DenseFfn(Tensor x, const Ffn& ffn, Tensor out) = 0;
+  // All of a layer's experts at once. They have one shape. Inputs and output are fp32 or BF16.
+  virtual void GroupedFfn(std::span<const Tensor> inputs, const RowGroups& groups, DeviceSpan<Ffn> ffns,
+                          Tensor out) = 0;
+
+  // Attention.
+
+  // angles[t] = scale * [cos(positions[t] * frequencies), sin(positions[t] * frequencies)]
+  virtual void RopeAngles(DeviceInts positions, Tensor frequencies, float scale, Tensor angles) = 0;
+  // Rotates every head of `x` in place.
+  virtual void Rope(Tensor angles, RopeStyle style, Tensor x) = 0;
+  // Writes x[t] into the cache rows of slots[t], from column `first_col` on.
+  virtual void StoreInCache(Tensor x, DeviceInts slots, const KvCache& cache, int first_col) = 0;
+  // Consecutive query heads share a cache head. Writes only the segments' rows of `out`.
+  virtual void PagedAttention(Tensor queries, const AttentionArgs& args, Tensor out) = 0;
+  // The same over an MLA cache, whose latents are first expanded to a key and a value per head.
+  virtual void ExpandedAttention(Tensor queries, const AttentionArgs& args, const LatentExpansion& expansion,
+                                 Tensor out) = 0;
+
+  // Experts.
+
+  // Ties go to the lower index. `bias` is read only if the config has one.
+  virtual void Route(Tensor logits, const RouterConfig& config, Tensor bias, const Routing& out) = 0;
+  // Fills the message's offsets and assignments. places[token * top_k + slot] records which rank will
+  // answer, and at which of its rows for this rank.
+  virtual void PlanDispatch(const Routing& routing, DeviceInts rank_of_expert, const DispatchMessage& message,
+                            DeviceSpan<RowRef> places) = 0;
+  // Sorts what all ranks ask of this one by local expert, and fills the reply's offsets. `local_index` maps
+  // an expert to its place among this rank's, or to -1. A bad message is reported and leaves no work.
+  virtual void GroupByExpert(std::span<const DispatchMessage> messages, DeviceInts local_index,
+                             const ExchangeContext& exchange, const RowGroups& groups,
+                             const CombineMessage& reply) = 0;
+  // out = (sum over slots, in order, of weight * reply row) + addend. `addend` may be empty or `out`.
+  virtual void Combine(std::span<const CombineMessage> replies, DeviceSpan<RowRef> places, Tensor weights,
+                       const ExchangeContext& exchange, Tensor addend, Tensor out) = 0;
+
+ protected:
+  virtual void CopyIn(const void* host, std::int64_t bytes, void* target) = 0;
+  virtual void CopyOut(const void* source, std::int64_t bytes, void* host) = 0;
+
+ private:
+  static DeviceSpan<float> Flat(Tensor tensor) {
+    return {tensor.address<float>(), std::int64_t{tensor.rows()} * tensor.heads() * tensor.cols()};
+  }
+};
+
+}  // namespace moiety
