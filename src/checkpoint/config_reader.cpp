@@ -1,0 +1,124 @@
+#include "checkpoint/config_reader.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+#include "base/error.h"
+#include "checkpoint/json.h"
+
+namespace moiety {
+namespace {
+
+using nlohmann::json;
+
+// Whole numbers are also written as 4096.0.
+bool IsIntIn(const json& value, IntRange range) {
+  if (!value.is_number()) return false;
+  const auto number = value.get<double>();
+  return number == std::floor(number) && number >= range.min && number <= range.max;
+}
+
+std::string Show(const json& value) {
+  if (value.is_string()) return Quoted(value.get_ref<const std::string&>());
+  const bool non_finite = value.is_object() && value.contains("__float__");
+  constexpr std::size_t kLongest = 80;
+  const std::string text = (non_finite ? value["__float__"] : value).dump(-1, ' ', /*ensure_ascii=*/true);
+  return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
+}
+
+}  // namespace
+
+ConfigReader::ConfigReader(const std::filesystem::path& path)
+    : ConfigReader(std::make_shared<json>(ReadJsonObject(path)), path.string() + ": ") {}
+
+ConfigReader::ConfigReader(std::shared_ptr<const json> object, std::string prefix)
+    : object_(std::move(object)), prefix_(std::move(prefix)) {}
+
+const json* ConfigReader::Find(std::string_view key) const {
+  const auto found = object_->find(key);
+  return found == object_->end() || found->is_null() ? nullptr : &*found;
+}
+
+void ConfigReader::Reject(std::string_view key, std::string_view objection) const {
+  const json* value = Find(key);
+  Fail<CheckpointError>("{}{} is {}, but {}", prefix_, key, value == nullptr ? "missing" : Show(*value),
+                        objection);
+}
+
+std::string_view ConfigReader::Spelling(std::initializer_list<std::string_view> keys) const {
+  const auto* found = std::ranges::find_if(keys, [&](std::string_view key) { return Has(key); });
+  return found == keys.end() ? *keys.begin() : *found;
+}
+
+int ConfigReader::Int(std::string_view key, IntRange range, std::optional<int> fallback) const {
+  const json* value = Find(key);
+  if (value == nullptr && fallback) return *fallback;
+  if (value == nullptr || !IsIntIn(*value, range)) {
+    Reject(key, fmt::format("it must be an integer from {} to {}", range.min, range.max));
+  }
+  return value->get<int>();
+}
+
+std::vector<int> ConfigReader::Ints(std::string_view key, IntRange range) const {
+  const json* value = Find(key);
+  if (value == nullptr) return {};
+  if (!value->is_array()) return {Int(key, range)};
+  if (!std::ranges::all_of(*value, [&](const json& item) { return IsIntIn(item, range); })) {
+    Reject(key, fmt::format("it must hold integers from {} to {}", range.min, range.max));
+  }
+  return value->get<std::vector<int>>();
+}
+
+double ConfigReader::Number(std::string_view key, std::optional<double> fallback) const {
+  const json* value = Find(key);
+  if (value == nullptr && fallback) return *fallback;
+  constexpr double kLargest = 1e30;  // These all end up in fp32.
+  if (value == nullptr || !value->is_number() || std::abs(value->get<double>()) > kLargest) {
+    Reject(key, "it must be a finite number");
+  }
+  return value->get<double>();
+}
+
+double ConfigReader::Positive(std::string_view key, std::optional<double> fallback) const {
+  const double number = Number(key, fallback);
+  if (number <= 0) Reject(key, "it must be positive");
+  return number;
+}
+
+bool ConfigReader::Bool(std::string_view key, bool fallback) const {
+  const json* value = Find(key);
+  if (value == nullptr) return fallback;
+  if (IsIntIn(*value, {0, 1})) return value->get<int>() == 1;
+  if (!value->is_boolean()) Reject(key, "it must be true or false");
+  return value->get<bool>();
+}
+
+std::string ConfigReader::String(std::string_view key) const {
+  const json* value = Find(key);
+  if (value == nullptr || !value->is_string()) Reject(key, "it must be a string");
+  return value->get<std::string>();
+}
+
+std::string_view ConfigReader::Choice(std::string_view key, const std::vector<std::string_view>& choices,
+                                      std::optional<std::string_view> fallback) const {
+  if (!Has(key) && fallback) return *fallback;
+  std::string text = Has(key) ? String(key) : "";
+  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const auto found = std::ranges::find(choices, text);
+  if (found == choices.end()) Reject(key, fmt::format("moiety supports only {}", fmt::join(choices, ", ")));
+  return *found;
+}
+
+std::optional<ConfigReader> ConfigReader::Object(std::string_view key) const {
+  const json* value = Find(key);
+  if (value == nullptr || value->empty()) return std::nullopt;
+  if (!value->is_object()) Reject(key, "it must be an object");
+  return ConfigReader({object_, value}, fmt::format("{}{}.", prefix_, key));
+}
+
+}  // namespace moiety

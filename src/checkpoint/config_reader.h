@@ -1,0 +1,54 @@
+#pragma once
+
+#include <filesystem>
+#include <initializer_list>
+#include <memory>
+#include <nlohmann/json_fwd.hpp>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace moiety {
+
+struct IntRange {
+  int min;
+  int max;
+};
+
+// Typed access to a JSON object of settings. A null counts as absent. An absent key takes the fallback, and
+// is an error if there is none. Every error names the file, the key and the value.
+class ConfigReader {
+ public:
+  explicit ConfigReader(const std::filesystem::path& path);
+
+  bool Has(std::string_view key) const { return Find(key) != nullptr; }
+  // Of several spellings of a key, the first that is present, else the first.
+  std::string_view Spelling(std::initializer_list<std::string_view> keys) const;
+
+  int Int(std::string_view key, IntRange range, std::optional<int> fallback = {}) const;
+  // A list, or a single integer. Absent is empty.
+  std::vector<int> Ints(std::string_view key, IntRange range) const;
+  double Number(std::string_view key, std::optional<double> fallback = {}) const;
+  double Positive(std::string_view key, std::optional<double> fallback = {}) const;
+  bool Bool(std::string_view key, bool fallback) const;
+  std::string String(std::string_view key) const;
+  // One of `choices`, in any letter case.
+  std::string_view Choice(std::string_view key, const std::vector<std::string_view>& choices,
+                          std::optional<std::string_view> fallback = {}) const;
+  // An empty object counts as absent.
+  std::optional<ConfigReader> Object(std::string_view key) const;
+
+  // Throws "FILE: KEY is VALUE, but OBJECTION".
+  [[noreturn]] void Reject(std::string_view key, std::string_view objection) const;
+
+ private:
+  ConfigReader(std::shared_ptr<const nlohmann::json> object, std::string prefix);
+
+  const nlohmann::json* Find(std::string_view key) const;
+
+  std::shared_ptr<const nlohmann::json> object_;
+  std::string prefix_;  // The file, and the path to a nested object.
+};
+
+}  // namespace moiety

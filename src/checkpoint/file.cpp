@@ -1,0 +1,46 @@
+#include "checkpoint/file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <cerrno>
+#include <utility>
+
+#include "base/error.h"
+
+namespace moiety {
+
+File::File(std::filesystem::path path)
+    // O_NONBLOCK, so that a named pipe is refused and not waited for.
+    : path_(std::move(path)), fd_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  struct stat info {};
+  if (!fd_.valid() || fstat(fd_.get(), &info) != 0) {
+    const int error = errno;
+    if (error != ENOENT) Fail<CheckpointError>("cannot open {}: {}", path_.string(), SystemMessage(error));
+    Fail<CheckpointError>("{} is {}", path_.string(),
+                          HasEntry(path_) ? "a link to a missing file" : "missing");
+  }
+  if (!S_ISREG(info.st_mode)) Fail<CheckpointError>("{} is not a regular file", path_.string());
+  size_ = info.st_size;
+}
+
+void File::Read(std::int64_t offset, std::int64_t bytes, void* target) const {
+  for (std::int64_t done = 0; done < bytes;) {
+    const ssize_t count = pread(fd_.get(), static_cast<char*>(target) + done, bytes - done, offset + done);
+    const int error = errno;
+    if (count == 0)
+      Fail<CheckpointError>("{} is truncated: it ends before byte {}", path_.string(), offset + bytes);
+    if (count > 0) {
+      done += count;
+    } else if (error != EINTR) {
+      Fail<CheckpointError>("cannot read {}: {}", path_.string(), SystemMessage(error));
+    }
+  }
+}
+
+bool HasEntry(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return exists(symlink_status(path, ignored));
+}
+
+}  // namespace moiety

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "checkpoint/file.h"
+
+namespace moiety {
+
+using Shape = std::vector<std::int64_t>;
+
+// One .safetensors file. The constructor checks that every tensor lies within it.
+class SafetensorsFile {
+ public:
+  struct Entry {
+    std::string dtype;  // As spelled in the file: tensors that are never read may have any.
+    Shape shape;
+    std::int64_t offset = 0;  // From the start of the file.
+    std::int64_t bytes = 0;
+  };
+
+  explicit SafetensorsFile(const std::filesystem::path& path);
+
+  const File& file() const { return file_; }
+  const std::map<std::string, Entry>& entries() const { return entries_; }
+
+ private:
+  File file_;
+  std::map<std::string, Entry> entries_;
+};
+
+}  // namespace moiety

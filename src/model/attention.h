@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "checkpoint/weight_loader.h"
+#include "model/model_config.h"
+
+namespace moiety {
+
+// What attention needs to know of a step's tokens. Prompt positions come before generated ones.
+struct AttentionBatch {
+  DeviceSpan<AttentionSegment> segments;
+  int prompt_segments = 0;
+  int prompt_rows = 0;
+  DeviceInts pages;
+  DeviceInts slots;  // Where each row's key and value go.
+  Tensor angles;
+  RopeStyle rope_style = RopeStyle::kHalves;
+};
+
+struct CacheShape {
+  int heads = 0;
+  int cols = 0;
+};
+
+// One layer's attention block, from the normalised input to what is added to the residual stream.
+class Attention {
+ public:
+  virtual ~Attention() = default;
+
+  virtual CacheShape cache_shape() const = 0;
+  virtual std::int64_t ScratchBytes(int tokens) const = 0;
+  virtual void Forward(Device& device, const AttentionBatch& batch, Tensor cache, Tensor x, Arena scratch,
+                       Tensor out) const = 0;
+};
+
+std::unique_ptr<Attention> LoadAttention(const GqaConfig& config, int hidden, const std::string& prefix,
+                                         WeightLoader& loader);
+std::unique_ptr<Attention> LoadAttention(const MlaConfig& config, int hidden, const std::string& prefix,
+                                         WeightLoader& loader);
+
+}  // namespace moiety

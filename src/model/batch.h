@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "moiety/request.h"
+#include "ops/attention.h"
+
+namespace moiety {
+
+// Consecutive positions of one sequence, to be computed in one step.
+struct Chunk {
+  std::vector<TokenId> tokens;
+  int first_position = 0;
+  int prompt_len = 0;               // Later positions are computed as generated ones.
+  std::vector<std::int32_t> pages;  // The sequence's page table, through the chunk's last position.
+  int outputs = 0;                  // How many of the last positions need logits.
+};
+
+// A step's chunks as flat arrays in host memory, one row per token: first all prompt positions, then all
+// generated ones. It keeps its memory from step to step.
+struct Batch {
+  void Assemble(std::span<const Chunk> chunks);
+
+  std::vector<TokenId> tokens;
+  std::vector<std::int32_t> positions;
+  std::vector<std::int32_t> slots;
+  std::vector<AttentionSegment> segments;
+  std::vector<std::int32_t> pages;
+  std::vector<std::int32_t> output_rows;  // By chunk, then by position.
+  int prompt_segments = 0;
+  int prompt_rows = 0;
+};
+
+}  // namespace moiety

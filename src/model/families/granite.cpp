@@ -1,0 +1,29 @@
+#include "model/families/families.h"
+
+namespace moiety {
+
+ModelConfig ReadGraniteMoe(const ConfigReader& config) {
+  ModelConfig model = ReadDecoder(config, ReadRouter(config), 1e-6);
+  model.embedding_scale = static_cast<float>(config.Number("embedding_multiplier", 1));
+  model.residual_scale = static_cast<float>(config.Number("residual_multiplier", 1));
+  model.logit_divisor = static_cast<float>(config.Positive("logits_scaling", 1));
+
+  GqaConfig gqa = ReadGqa(config, model.hidden);
+  gqa.scale = static_cast<float>(config.Number("attention_multiplier", 1));
+  gqa.has_bias = config.Bool("attention_bias", false);
+  model.attention = gqa;
+  model.rope = ReadRope(config, gqa.head_cols, 1e4);
+
+  // Granite takes the softmax of the chosen logits, which equals renormalising the softmax of all.
+  model.moe.router.renormalize = true;
+  model.moe.width = config.Int("intermediate_size", kWidths);
+  model.moe.namings = {
+      {"block_sparse_moe.router.layer.weight", "block_sparse_moe.input_linear.weight", "",
+       "block_sparse_moe.output_linear.weight"},
+      {"block_sparse_moe.router.weight", "block_sparse_moe.experts.gate_up_proj", "",
+       "block_sparse_moe.experts.down_proj"},
+  };
+  return model;
+}
+
+}  // namespace moiety

@@ -1,0 +1,149 @@
+// Multi-head latent attention. The cache holds one latent and one rotary key per token, for all heads.
+//
+// Prompt positions expand the latents to per-head keys and values, which is cheaper for many queries.
+// Generated positions absorb the expansion into the query and attend to the latents directly. The two round
+// differently, so the form follows from the position alone, never from the shape of the batch.
+
+#include "model/attention.h"
+#include "model/projection.h"
+
+namespace moiety {
+namespace {
+
+// The latents' norms keep this value whatever rms_norm_eps says.
+constexpr float kLatentEpsilon = 1e-6F;
+
+class LatentAttention final : public Attention {
+ public:
+  LatentAttention(const MlaConfig& config, int hidden, const std::string& prefix, WeightLoader& loader)
+      : config_(config),
+        query_cols_(config.heads * (config.nope_cols + config.rope_cols)),
+        cache_cols_(config.latent_cols + config.rope_cols) {
+    const Projection::Part query =
+        compresses_queries()
+            ? Projection::Part{prefix + "q_a_proj", config.query_latent_cols, config.has_bias}
+            : Projection::Part{prefix + "q_proj", query_cols_};
+    input_ =
+        Projection({query, {prefix + "kv_a_proj_with_mqa", cache_cols_, config.has_bias}}, hidden, loader);
+    if (compresses_queries()) {
+      query_norm_ =
+          loader.LoadNorm(prefix + "q_a_layernorm.weight", config.query_latent_cols, kLatentEpsilon);
+      query_up_ = loader.Load(prefix + "q_b_proj.weight", query_cols_, config.query_latent_cols);
+    }
+    latent_norm_ = loader.LoadNorm(prefix + "kv_a_layernorm.weight", config.latent_cols, kLatentEpsilon);
+    LoadExpansion(prefix + "kv_b_proj.weight", loader);
+    output_ =
+        Projection({{prefix + "o_proj", hidden, config.has_bias}}, config.heads * config.value_cols, loader);
+  }
+
+  CacheShape cache_shape() const override { return {1, cache_cols_}; }
+
+  std::int64_t ScratchBytes(int tokens) const override {
+    Arena counter;
+    TakeBuffers(tokens, counter);
+    return counter.used();
+  }
+
+  void Forward(Device& device, const AttentionBatch& batch, Tensor cache_rows, Tensor x, Arena scratch,
+               Tensor out) const override {
+    const Buffers buffers = TakeBuffers(x.rows(), scratch);
+    input_.Forward(device, x, buffers.projected);
+    const int query_part = input_.outputs() - cache_cols_;
+    const Tensor queries =
+        FinishQueries(device, batch, buffers.projected.Cols(0, query_part), buffers.queries);
+
+    const Tensor entry = buffers.projected.Cols(query_part, cache_cols_);
+    const Tensor latent = entry.Cols(0, config_.latent_cols);
+    device.RmsNorm(latent, latent_norm_, latent);
+    device.Rope(batch.angles, batch.rope_style, entry.Cols(config_.latent_cols, config_.rope_cols));
+    const KvCache cache{cache_rows, 1, cache_cols_, /*value_offset=*/0, config_.latent_cols};
+    device.StoreInCache(entry, batch.slots, cache, 0);
+
+    const Tensor attended = buffers.attended.SplitHeads(config_.heads);
+    AttentionArgs args{batch.segments.First(batch.prompt_segments), batch.pages, cache, config_.scale};
+    device.ExpandedAttention(queries, args, expansion_, attended);
+    args.segments =
+        batch.segments.Slice(batch.prompt_segments, batch.segments.size() - batch.prompt_segments);
+    AttendAbsorbed(device, args, batch.prompt_rows, queries, buffers, attended);
+    output_.Forward(device, buffers.attended, out);
+  }
+
+ private:
+  struct Buffers {
+    Tensor projected;
+    Tensor queries;
+    Tensor attended;
+    Tensor absorbed_queries;
+    Tensor attended_latents;
+  };
+
+  bool compresses_queries() const { return config_.query_latent_cols > 0; }
+
+  Buffers TakeBuffers(int tokens, Arena& arena) const {
+    const auto take = [&](int cols) { return arena.TakeTensor(DType::kF32, tokens, cols); };
+    const int heads = config_.heads;
+    return {take(input_.outputs()), take(compresses_queries() ? query_cols_ : 0),
+            take(heads * config_.value_cols), take(heads * cache_cols_).SplitHeads(heads),
+            take(heads * config_.latent_cols).SplitHeads(heads)};
+  }
+
+  // The tensor holds each head's key rows, then its value rows.
+  void LoadExpansion(const std::string& name, WeightLoader& loader) {
+    const int rows_per_head = config_.nope_cols + config_.value_cols;
+    const Shape shape = {config_.heads * rows_per_head, config_.latent_cols};
+    std::vector<Matrix> keys;
+    std::vector<Matrix> values;
+    std::vector<Matrix> absorbers;
+    for (int head = 0; head < config_.heads; ++head) {
+      const RowsOf key{name, shape, 0, head * rows_per_head, config_.nope_cols};
+      keys.push_back(loader.Load({key}));
+      absorbers.push_back(loader.LoadTransposed(key));
+      values.push_back(loader.Load({{name, shape, 0, key.first_row + key.rows, config_.value_cols}}));
+    }
+    expansion_ = {loader.Store(keys), loader.Store(values)};
+    absorbers_ = loader.Store(absorbers);
+  }
+
+  Tensor FinishQueries(Device& device, const AttentionBatch& batch, Tensor projected, Tensor expanded) const {
+    if (compresses_queries()) {
+      device.RmsNorm(projected, query_norm_, projected);
+      device.Linear(projected, query_up_, expanded);
+    }
+    const Tensor queries = (compresses_queries() ? expanded : projected).SplitHeads(config_.heads);
+    device.Rope(batch.angles, batch.rope_style, queries.Cols(config_.nope_cols, config_.rope_cols));
+    return queries;
+  }
+
+  // q . (W latent) = (W^T q) . latent, and the values are expanded after they have been averaged.
+  void AttendAbsorbed(Device& device, const AttentionArgs& args, int first_row, Tensor queries,
+                      const Buffers& buffers, Tensor out) const {
+    const auto generated = [&](Tensor tensor) { return tensor.Rows(first_row, tensor.rows() - first_row); };
+    const Tensor absorbed = generated(buffers.absorbed_queries);
+    device.LinearPerHead(generated(queries).Cols(0, config_.nope_cols), absorbers_,
+                         absorbed.Cols(0, config_.latent_cols));
+    device.Copy(generated(queries).Cols(config_.nope_cols, config_.rope_cols),
+                absorbed.Cols(config_.latent_cols, config_.rope_cols));
+    device.PagedAttention(buffers.absorbed_queries, args, buffers.attended_latents);
+    device.LinearPerHead(generated(buffers.attended_latents), expansion_.values, generated(out));
+  }
+
+  MlaConfig config_;
+  int query_cols_;
+  int cache_cols_;
+  Projection input_;
+  NormWeights query_norm_;
+  Matrix query_up_;
+  NormWeights latent_norm_;
+  LatentExpansion expansion_;
+  DeviceSpan<Matrix> absorbers_;  // The transposes of expansion_.keys.
+  Projection output_;
+};
+
+}  // namespace
+
+std::unique_ptr<Attention> LoadAttention(const MlaConfig& config, int hidden, const std::string& prefix,
+                                         WeightLoader& loader) {
+  return std::make_unique<LatentAttention>(config, hidden, prefix, loader);
+}
+
+}  // namespace moiety

@@ -1,0 +1,55 @@
+#include "model/model_config.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "base/error.h"
+#include "model/families/families.h"
+
+namespace moiety {
+namespace {
+
+struct Family {
+  std::string_view model_type;
+  ModelConfig (*read)(const ConfigReader&);
+};
+
+constexpr std::array kFamilies = {
+    Family{"deepseek_v2", ReadDeepSeekV2}, Family{"deepseek_v3", ReadDeepSeekV3},
+    Family{"granitemoe", ReadGraniteMoe},  Family{"kimi_k2", ReadDeepSeekV3},
+    Family{"mixtral", ReadMixtral},
+};
+
+const Family& FindFamily(const ConfigReader& config) {
+  std::vector<std::string_view> types;
+  types.reserve(kFamilies.size());
+  for (const Family& family : kFamilies) types.push_back(family.model_type);
+  return *std::ranges::find(kFamilies, config.Choice("model_type", types), &Family::model_type);
+}
+
+void AddEndTokens(const ConfigReader& config, ModelConfig& model) {
+  // An id outside the vocabulary is never drawn, so it does no harm.
+  for (const int token : config.Ints("eos_token_id", {-1, std::numeric_limits<int>::max()})) {
+    model.end_tokens.push_back(token);
+  }
+}
+
+}  // namespace
+
+ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
+  if (std::error_code ignored; !is_directory(folder, ignored))
+    Fail<CheckpointError>("{} is not a folder", folder.string());
+  const ConfigReader config(folder / "config.json");
+  const Family& family = FindFamily(config);
+  ModelConfig model = family.read(config);
+  model.type = family.model_type;
+  model.fp8_block = ReadQuantization(folder, config);
+  AddEndTokens(config, model);
+  if (const auto generation = folder / "generation_config.json"; HasEntry(generation)) {
+    AddEndTokens(ConfigReader(generation), model);
+  }
+  return model;
+}
+
+}  // namespace moiety

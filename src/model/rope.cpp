@@ -1,0 +1,85 @@
+#include "model/rope.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numbers>
+
+#include "base/arithmetic.h"
+
+namespace moiety {
+namespace {
+
+double ReadTheta(const ConfigReader& config, double fallback) {
+  const double theta = config.Number("rope_theta", fallback);
+  if (theta <= 1) config.Reject("rope_theta", "it must be above 1");
+  return theta;
+}
+
+// YaRN slows the low frequencies by `factor`, keeps the high ones, and blends those in between.
+void ApplyYarn(const ConfigReader& config, const ConfigReader& yarn, double theta, RopeConfig& rope) {
+  constexpr IntRange kLengths{1, std::numeric_limits<int>::max()};
+  const int length = config.Int("max_position_embeddings", kLengths);
+  const int trained_length = yarn.Int("original_max_position_embeddings", kLengths,
+                                      config.Int("original_max_position_embeddings", kLengths, length));
+  const double factor = yarn.Positive("factor", static_cast<double>(length) / trained_length);
+
+  const int cols = 2 * Count(rope.frequencies);
+  // The index of the frequency that makes this many turns over the trained length.
+  const auto index_of = [&](double turns) {
+    return cols * std::log(trained_length / (2 * std::numbers::pi * turns)) / (2 * std::log(theta));
+  };
+  double low = index_of(yarn.Positive("beta_fast", 32));
+  double high = index_of(yarn.Positive("beta_slow", 1));
+  if (yarn.Bool("truncate", true)) {
+    low = std::floor(low);
+    high = std::ceil(high);
+  }
+  low = std::max(low, 0.0);
+  high = std::min(high, cols - 1.0);
+  if (low == high) high += 0.001;
+  for (int j = 0; j < cols / 2; ++j) {
+    const double slowed = std::clamp((j - low) / (high - low), 0.0, 1.0);
+    rope.frequencies[j] = static_cast<float>(rope.frequencies[j] * (1 - slowed + slowed / factor));
+  }
+
+  const auto gain = [&](double strength) { return factor <= 1 ? 1 : 1 + 0.1 * strength * std::log(factor); };
+  const double all_cols = gain(yarn.Number("mscale_all_dim", 0));
+  rope.amplitude =
+      static_cast<float>(yarn.Positive("attention_factor", gain(yarn.Number("mscale", 1)) / all_cols));
+  rope.softmax_gain = static_cast<float>(all_cols * all_cols);
+}
+
+}  // namespace
+
+RopeConfig ReadRope(const ConfigReader& config, int cols, double default_theta) {
+  const std::optional<ConfigReader> parameters = config.Object("rope_parameters");
+  std::optional<ConfigReader> scaling = config.Object("rope_scaling");
+  if (!scaling) scaling = parameters;
+
+  double theta = ReadTheta(config, default_theta);
+  for (const std::optional<ConfigReader>& settings : {std::optional(config), parameters, scaling}) {
+    if (!settings) continue;
+    theta = ReadTheta(*settings, theta);
+    if (settings->Number("partial_rotary_factor", 1) != 1) {
+      settings->Reject("partial_rotary_factor", "this model type rotates whole heads");
+    }
+  }
+
+  RopeConfig rope;
+  // In fp32 as in transformers: a frequency's last bit is a visible angle after thousands of positions.
+  for (int j = 0; j < cols; j += 2) {
+    rope.frequencies.push_back(
+        1 / std::pow(static_cast<float>(theta), static_cast<float>(j) / static_cast<float>(cols)));
+  }
+  if (!scaling) return rope;
+  const auto type =
+      scaling->Choice(scaling->Spelling({"rope_type", "type"}), {"default", "linear", "yarn"}, "default");
+  if (type == "yarn") ApplyYarn(config, *scaling, theta, rope);
+  if (type == "linear") {
+    for (float& frequency : rope.frequencies) frequency /= static_cast<float>(scaling->Positive("factor"));
+  }
+  return rope;
+}
+
+}  // namespace moiety

@@ -1,0 +1,35 @@
+#include "moe/moe_config.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace moiety {
+
+RouterConfig ReadRouter(const ConfigReader& config) {
+  constexpr int kMaxTopK = 64;
+  RouterConfig router;
+  router.experts =
+      config.Int(config.Spelling({"n_routed_experts", "num_local_experts", "num_experts"}), {1, kMaxExperts});
+  router.top_k = config.Int("num_experts_per_tok", {1, std::min(router.experts, kMaxTopK)});
+  return router;
+}
+
+void ReadRouterGroups(const ConfigReader& config, RouterConfig& router) {
+  router.groups = config.Int("n_group", {1, router.experts}, 1);
+  if (router.experts % router.groups != 0) {
+    config.Reject("n_group", fmt::format("it must divide the {} experts", router.experts));
+  }
+  router.top_groups = config.Int("topk_group", {1, router.groups}, router.groups);
+  const int size = router.experts / router.groups;
+  if (router.has_bias && router.groups > 1 && size < 2) {
+    config.Reject("n_group", "a group is ranked by its two best experts, and these groups have one");
+  }
+  if (router.top_k > router.top_groups * size) {
+    config.Reject("num_experts_per_tok",
+                  fmt::format("topk_group = {} of n_group = {} leaves only {} experts", router.top_groups,
+                              router.groups, router.top_groups * size));
+  }
+}
+
+}  // namespace moiety
