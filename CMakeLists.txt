@@ -1,0 +1,39 @@
+cmake_minimum_required(VERSION 3.25)
+project(moiety VERSION 0.1.0 LANGUAGES CXX)
+
+option(MOIETY_TESTS "Build the tests, the examples and the benchmarks" OFF)
+option(MOIETY_PYTHON "Build the Python extension" OFF)
+option(MOIETY_WERROR "Treat warnings as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(PROJECT_IS_TOP_LEVEL)
+  # The engine looks for moiety-worker beside the running program.
+  set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+  if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release)
+  endif()
+  find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
+  if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
+    unset(CMAKE_CXX_COMPILER_LAUNCHER CACHE)
+  endif()
+endif()
+
+# "Same bits" needs every rounding to be the one that the source spells out, so the compiler must not fuse
+# a multiply and an add in one copy of a loop and not in another.
+add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow -Wno-missing-field-initializers
+                    $<$<BOOL:${MOIETY_WERROR}>:-Werror>)
+
+add_subdirectory(src)
+if(MOIETY_PYTHON)
+  add_subdirectory(python)
+endif()
+if(MOIETY_TESTS)
+  enable_testing()
+  add_subdirectory(examples)
+  add_subdirectory(bench)
+  add_subdirectory(tests/cpp)
+endif()

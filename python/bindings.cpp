@@ -1,0 +1,172 @@
+// moiety._core: the C++ engine as it is, for the Python package to build on.
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+
+#include "moiety/engine.h"
+
+namespace moiety {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class Exception>
+nb::object BindError(nb::module_& module, const char* name, nb::handle bases) {
+  const std::string full_name = std::string("moiety.") + name;
+  nb::object type = nb::steal(PyErr_NewException(full_name.c_str(), bases.ptr(), nullptr));
+  module.attr(name) = type;
+  const auto translate = [](const std::exception_ptr& thrown, void* python_type) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Exception& error) {
+      // A path in the message need not be UTF-8.
+      const auto length = static_cast<Py_ssize_t>(std::strlen(error.what()));
+      const nb::object message = nb::steal(PyUnicode_DecodeUTF8(error.what(), length, "backslashreplace"));
+      PyErr_SetObject(static_cast<PyObject*>(python_type), message.ptr());
+    }
+  };
+  nb::register_exception_translator(translate, type.ptr());
+  return type;
+}
+
+void BindErrors(nb::module_& module) {
+  const nb::object base = BindError<Error>(module, "Error", PyExc_Exception);
+  BindError<InvalidArgumentError>(module, "InvalidArgumentError",
+                                  nb::make_tuple(base, nb::handle(PyExc_ValueError)));
+  BindError<CheckpointError>(module, "CheckpointError", base);
+  BindError<OutOfMemoryError>(module, "OutOfMemoryError", base);
+  BindError<RankError>(module, "RankError", base);
+}
+
+void BindRequests(nb::module_& module) {
+  nb::class_<SamplingParams>(module, "SamplingParams")
+      .def(nb::init())
+      .def_rw("temperature", &SamplingParams::temperature)
+      .def_rw("top_k", &SamplingParams::top_k)
+      .def_rw("top_p", &SamplingParams::top_p)
+      .def_rw("min_p", &SamplingParams::min_p)
+      .def_rw("repetition_penalty", &SamplingParams::repetition_penalty)
+      .def_rw("presence_penalty", &SamplingParams::presence_penalty)
+      .def_rw("frequency_penalty", &SamplingParams::frequency_penalty)
+      .def_rw("logit_bias", &SamplingParams::logit_bias)
+      .def_rw("seed", &SamplingParams::seed)
+      .def_rw("sample_index", &SamplingParams::sample_index)
+      .def_rw("max_tokens", &SamplingParams::max_tokens)
+      .def_rw("ignore_eos", &SamplingParams::ignore_eos)
+      .def_rw("stop_token_ids", &SamplingParams::stop_token_ids)
+      .def_rw("logprobs", &SamplingParams::logprobs);
+
+  nb::class_<Request>(module, "Request")
+      .def(nb::init<std::vector<TokenId>, SamplingParams>(), "prompt"_a, "params"_a);
+
+  nb::class_<Logprob>(module, "Logprob")
+      .def_ro("token", &Logprob::token)
+      .def_ro("logprob", &Logprob::logprob)
+      .def_ro("rank", &Logprob::rank);
+
+  nb::class_<Output>(module, "Output")
+      .def_ro("id", &Output::id)
+      .def_ro("token_ids", &Output::token_ids)
+      .def_ro("logprobs", &Output::logprobs)
+      .def_ro("error", &Output::error)
+      .def_prop_ro("logits",
+                   [](Output& output) {
+                     return nb::ndarray<nb::numpy, float>(output.logits.data(), {output.logits.size()});
+                   })
+      .def_prop_ro("finish_reason", [](const Output& output) -> std::optional<std::string> {
+        if (!output.finished()) return std::nullopt;
+        if (output.finish_reason == FinishReason::kError) return "error";
+        return output.finish_reason == FinishReason::kStop ? "stop" : "length";
+      });
+}
+
+void BindSettings(nb::module_& module) {
+  nb::class_<EngineOptions>(module, "EngineOptions")
+      .def(nb::init())
+      .def_rw("model", &EngineOptions::model)
+      .def_rw("data_parallel_size", &EngineOptions::data_parallel_size)
+      .def_rw("threads", &EngineOptions::threads)
+      .def_rw("dtype", &EngineOptions::dtype)
+      .def_rw("quantization", &EngineOptions::quantization)
+      .def_rw("max_model_len", &EngineOptions::max_model_len)
+      .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
+      .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
+      .def_rw("kv_cache_memory_bytes", &EngineOptions::kv_cache_memory_bytes)
+      .def_rw("heartbeat_timeout", &EngineOptions::heartbeat_timeout)
+      .def_rw("worker_path", &EngineOptions::worker_path);
+
+  const auto state_name = [](const RankInfo& info) {
+    return info.state == RankState::kUp ? "up" : info.state == RankState::kDown ? "down" : "loading";
+  };
+  nb::class_<RankInfo>(module, "RankInfo")
+      .def_ro("rank", &RankInfo::rank)
+      .def_ro("host", &RankInfo::host)
+      .def_ro("pid", &RankInfo::pid)
+      .def_prop_ro("state", state_name)
+      .def_ro("threads", &RankInfo::threads)
+      .def_ro("kernels", &RankInfo::kernels)
+      .def_ro("weight_bytes", &RankInfo::weight_bytes)
+      .def_ro("kv_cache_bytes", &RankInfo::kv_cache_bytes)
+      .def("__repr__", [=](const RankInfo& info) {
+        return nb::str("RankInfo(rank={}, host={!r}, pid={}, state={!r})")
+            .format(info.rank, info.host, info.pid, state_name(info));
+      });
+
+  nb::class_<EngineStats>(module, "EngineStats")
+      .def_ro("steps", &EngineStats::steps)
+      .def_ro("computed_tokens", &EngineStats::computed_tokens)
+      .def_ro("generated_tokens", &EngineStats::generated_tokens)
+      .def_ro("preemptions", &EngineStats::preemptions)
+      .def_ro("experts_touched", &EngineStats::experts_touched);
+}
+
+void BindEngine(nb::module_& module) {
+  nb::class_<Engine>(module, "Engine")
+      .def(
+          "__init__",
+          [](Engine* self, const EngineOptions& options, const nb::callable& on_progress) {
+            const nb::gil_scoped_release released;
+            // Running Python code is also what lets a Ctrl-C raise.
+            new (self) Engine(options, [&](std::int64_t loaded, std::int64_t total) {
+              const nb::gil_scoped_acquire held;
+              on_progress(loaded, total);
+            });
+          },
+          "options"_a, "on_progress"_a)
+      .def_static("check_config", &Engine::CheckConfig, "options"_a, WithoutGil())
+      .def("submit", &Engine::Submit, "requests"_a)
+      .def("submit_logits", &Engine::SubmitLogits, "tokens"_a, "prompt_len"_a)
+      .def(
+          "poll",
+          [](Engine& engine, const std::vector<RequestId>& ids, int timeout_ms) {
+            return engine.Poll(ids, std::chrono::milliseconds(timeout_ms));
+          },
+          "ids"_a, "timeout_ms"_a, WithoutGil())
+      .def("cancel", &Engine::Cancel, "id"_a)
+      .def_prop_ro("vocab_size", &Engine::vocab_size)
+      .def_prop_ro("max_model_len", &Engine::max_model_len)
+      .def("ranks", &Engine::ranks)
+      .def("stats", &Engine::stats)
+      .def("close", &Engine::Close, WithoutGil());
+}
+
+}  // namespace
+}  // namespace moiety
+
+NB_MODULE(_core, module) {  // NOLINT: nanobind's macro
+  // An engine that is still open at exit is no leak.
+  nanobind::set_leak_warnings(false);
+  moiety::BindErrors(module);
+  moiety::BindRequests(module);
+  moiety::BindSettings(module);
+  moiety::BindEngine(module);
+}

@@ -1,0 +1,29 @@
+"""Mixture-of-Experts inference from published checkpoints, with the same bits on any expert layout."""
+
+from moiety._core import (
+    CheckpointError,
+    EngineStats,
+    Error,
+    InvalidArgumentError,
+    OutOfMemoryError,
+    RankError,
+    RankInfo,
+)
+from moiety.llm import LLM
+from moiety.outputs import CompletionOutput, Logprob, RequestOutput
+from moiety.sampling_params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "CompletionOutput",
+    "EngineStats",
+    "Error",
+    "InvalidArgumentError",
+    "Logprob",
+    "OutOfMemoryError",
+    "RankError",
+    "RankInfo",
+    "RequestOutput",
+    "SamplingParams",
+]

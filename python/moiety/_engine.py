@@ -1,0 +1,81 @@
+"""The seam between Python values and the C++ engine."""
+
+import operator
+import reprlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from rich.console import Console
+from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
+
+from moiety import _core
+from moiety._core import Error, InvalidArgumentError
+
+Struct = TypeVar("Struct")
+
+# Python handles signals only between calls into the engine, so this bounds the delay of a Ctrl-C.
+_POLL_MS = 50
+
+
+def fill(struct: Struct, **fields: Any) -> Struct:
+    """Set the fields of a C++ struct. The engine checks their ranges; this names those that do not convert."""
+    for name, value in fields.items():
+        try:
+            setattr(struct, name, value)
+        except TypeError:
+            raise InvalidArgumentError(
+                f"{name} is {reprlib.repr(value)}, which has the wrong type or is far out of range"
+            ) from None
+    return struct
+
+
+def token_ids(tokens: Iterable[Any]) -> list[int]:
+    """Accept any sequence of integers, numpy's and torch's included."""
+    try:
+        ids = [operator.index(token) for token in tokens]
+    except TypeError:
+        raise InvalidArgumentError(
+            f"token ids must be a list of integers, not {reprlib.repr(tokens)}"
+        ) from None
+    if abs(extreme := max(ids, key=abs, default=0)) >= 2**31:
+        raise InvalidArgumentError(f"token id {extreme} is outside the vocabulary")
+    return ids
+
+
+def start(options: _core.EngineOptions) -> _core.Engine:
+    """Start the ranks, with a progress bar if standard error is a terminal."""
+    options.worker_path = Path(_core.__file__).with_name("moiety-worker")
+    console = Console(stderr=True)
+    columns = ("Loading", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=None)
+        return _core.Engine(options, lambda done, total: progress.update(task, completed=done, total=total))
+
+
+class Requests:
+    """Submitted requests. Iterating yields their output; leaving the block cancels what is unfinished."""
+
+    def __init__(self, engine: _core.Engine, ids: Iterable[int]) -> None:
+        self._engine = engine
+        self._open = dict.fromkeys(ids)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for request in list(self._open):
+            self.cancel(request)
+
+    def __iter__(self) -> Iterator[_core.Output]:
+        while self._open:
+            for output in self._engine.poll(list(self._open), _POLL_MS):
+                if output.finish_reason == "error":
+                    raise Error(output.error)
+                if output.finish_reason:
+                    del self._open[output.id]
+                yield output
+
+    def cancel(self, request: int) -> None:
+        self._open.pop(request, None)
+        self._engine.cancel(request)

@@ -1,0 +1,83 @@
+"""Measuring prefill and decode speed."""
+
+import time
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from moiety import _core, _engine
+from moiety._core import InvalidArgumentError
+
+_WARM_UP_OUTPUT_TOKENS = 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int
+    output_tokens: int
+    concurrency: int
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Summed over the streams."""
+
+    prefill_tokens_per_s: float
+    decode_tokens_per_s: float
+    experts_touched_per_step: float
+    """In decode, summed over the layers."""
+
+
+def measure(engine: _core.Engine, workload: Workload) -> Speeds:
+    """Run the workload after a warm-up, which takes the first touch of each page of memory out of the timing."""
+    if workload.prompt_tokens + workload.output_tokens >= engine.max_model_len:
+        raise InvalidArgumentError(
+            f"{workload.prompt_tokens} + {workload.output_tokens} tokens leave no room in max_model_len, "
+            f"which is {engine.max_model_len}"
+        )
+    rng = np.random.default_rng(0)
+    _run(engine, replace(workload, output_tokens=min(workload.output_tokens, _WARM_UP_OUTPUT_TOKENS)), rng)
+    return _run(engine, workload, rng)
+
+
+def _run(engine: _core.Engine, workload: Workload, rng: np.random.Generator) -> Speeds:
+    """Prefill lasts until every stream has a token. Decode is timed from then on, with all streams running."""
+    prompts = rng.integers(engine.vocab_size, size=(workload.concurrency, workload.prompt_tokens)).tolist()
+    # Sampled, since a greedy stream of a random model can repeat one token and keep its experts in cache.
+    requests = [
+        _core.Request(
+            prompt,
+            _engine.fill(
+                _core.SamplingParams(), seed=int(rng.integers(2**32)), max_tokens=None, ignore_eos=True
+            ),
+        )
+        for prompt in prompts
+    ]
+    start, before = time.perf_counter(), engine.stats()
+    ids = engine.submit(requests)
+    with _engine.Requests(engine, ids) as running:
+        outputs = iter(running)
+        unstarted = set(ids)
+        while unstarted:
+            output = next(outputs)
+            unstarted.discard(output.id)
+            if output.finish_reason and unstarted:
+                raise InvalidArgumentError(
+                    f"the engine's limits do not let {len(ids)} such streams run at once"
+                )
+        prefilled, middle = time.perf_counter(), engine.stats()
+        end, after = prefilled, middle
+        for _ in outputs:
+            end, after = time.perf_counter(), engine.stats()
+            if after.steps - middle.steps >= workload.output_tokens:
+                break
+    if after.preemptions > before.preemptions:
+        raise InvalidArgumentError(f"the KV cache does not hold {len(ids)} such streams at once")
+    if after.steps == middle.steps:
+        raise InvalidArgumentError("the streams ended before decode could be timed; raise max_model_len")
+    return Speeds(
+        prefill_tokens_per_s=len(ids) * workload.prompt_tokens / (prefilled - start),
+        decode_tokens_per_s=(after.generated_tokens - middle.generated_tokens) / (end - prefilled),
+        experts_touched_per_step=(after.experts_touched - middle.experts_touched)
+        / (after.steps - middle.steps),
+    )

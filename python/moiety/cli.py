@@ -1,0 +1,142 @@
+"""The `moiety` command. Answers go to standard output, and everything else to standard error."""
+
+import json
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from moiety import bench as benchmark
+from moiety._core import Error, InvalidArgumentError
+from moiety.cli_options import engine_flags, sampling_flags
+from moiety.llm import LLM, Prompt
+from moiety.sampling_params import SamplingParams
+
+app = typer.Typer(
+    help="Run Mixture-of-Experts models from their published checkpoints.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+Model = Annotated[str, Argument(help="A folder, or a hub id such as owner/name.")]
+Flags = dict[str, Any]
+
+# A model's text must not be able to steer the terminal.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def _print_answer(llm: LLM, prompt: Prompt, params: SamplingParams) -> str:
+    """Stream the answer, then report its speed."""
+    text, tokens, first_tokens = "", 0, 0
+    start = first = time.perf_counter()
+    for chunk in llm.stream(prompt, params):
+        if not tokens:
+            first, first_tokens = time.perf_counter(), len(chunk.token_ids)
+        tokens += len(chunk.token_ids)
+        text += chunk.text
+        print(
+            _CONTROL_CHARACTERS.sub("", chunk.text) if sys.stdout.isatty() else chunk.text, end="", flush=True
+        )
+    report = f"{tokens} tokens, the first after {first - start:.2f} s"
+    if tokens > first_tokens:
+        report += f", then {(tokens - first_tokens) / (time.perf_counter() - first):.1f} tokens/s"
+    print(flush=True)
+    print(f"[{report}]", file=sys.stderr)
+    return text
+
+
+@app.command()
+@sampling_flags
+@engine_flags
+def generate(
+    model: Model,
+    *,
+    prompt: Annotated[str, Option(help="The text to continue.")],
+    chat: Annotated[bool, Option("--chat", help="Send the prompt as a user's message.")] = False,
+    engine: Flags,
+    sampling: Flags,
+) -> None:
+    """Continue a prompt."""
+    if not prompt:
+        raise InvalidArgumentError("the prompt is empty")
+    with LLM(model, **engine) as llm:
+        request = llm.chat_prompt([{"role": "user", "content": prompt}]) if chat else prompt
+        _print_answer(llm, request, SamplingParams(**sampling))
+
+
+def _user_lines() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline()):
+            return
+        if text := line.decode("utf-8-sig", errors="replace").strip():
+            yield text
+
+
+@app.command()
+@sampling_flags
+@engine_flags
+def chat(
+    model: Model,
+    *,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    engine: Flags,
+    sampling: Flags,
+) -> None:
+    """Talk to a model, a line at a time. Ctrl-D ends."""
+    messages = [{"role": "system", "content": system}] if system else []
+    with LLM(model, **engine) as llm:
+        for line in _user_lines():
+            messages.append({"role": "user", "content": line})
+            answer = _print_answer(llm, llm.chat_prompt(messages), SamplingParams(**sampling))
+            messages.append({"role": "assistant", "content": answer})
+
+
+@app.command()
+@engine_flags
+def bench(
+    model: Model,
+    *,
+    prompt_tokens: Annotated[int, Option(min=1, help="Length of each random prompt.")] = 512,
+    output_tokens: Annotated[int, Option(min=1, help="Decode steps to time.")] = 64,
+    concurrency: Annotated[int, Option(min=1, max=4096, help="Streams at once.")] = 1,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    engine: Flags,
+) -> None:
+    """Measure prefill and decode speed, summed over the streams."""
+    workload = benchmark.Workload(prompt_tokens, output_tokens, concurrency)
+    engine["max_num_seqs"] = max(engine["max_num_seqs"], concurrency)
+    with LLM(model, skip_tokenizer_init=True, **engine) as llm:
+        speeds = benchmark.measure(llm.engine, workload)
+        rank = llm.ranks()[0]
+    if as_json:
+        setting = {"ranks": engine["data_parallel_size"], "threads": rank.threads, "kernels": rank.kernels}
+        print(json.dumps(asdict(speeds) | asdict(workload) | setting))
+    else:
+        print(f"prefill  {speeds.prefill_tokens_per_s:9.1f} tokens/s")
+        print(f"decode   {speeds.decode_tokens_per_s:9.1f} tokens/s")
+        print(f"experts  {speeds.experts_touched_per_step:9.1f} touched per decode step")
+
+
+def _exit_at_once(signal_number: int, _frame: object) -> None:
+    """Unwinding would wait for the hub's download threads. The workers die with this process."""
+    if sys.stderr.isatty():
+        os.write(sys.stderr.fileno(), b"\x1b[?25h\n")  # A progress bar may have hidden the cursor.
+    os._exit(128 + signal_number)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, _exit_at_once)
+    try:
+        app(prog_name="moiety")
+    except Error as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,217 @@
+"""The Python face of the engine."""
+
+import os
+import reprlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moiety import _core, _engine, hub
+from moiety._core import InvalidArgumentError
+from moiety.completion import Completion
+from moiety.outputs import CompletionOutput, RequestOutput
+from moiety.sampling_params import SamplingParams
+from moiety.tokenizer import Tokenizer, has_tokenizer
+
+Prompt = str | Mapping[str, Any]
+"""Text, {"prompt": text} or {"prompt_token_ids": [...]}."""
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+def _require_supported(name: str, value: object, *supported: object) -> None:
+    if value not in supported:
+        choices = " or ".join(map(repr, supported))
+        raise InvalidArgumentError(f"{name} is {value!r}, but this version supports only {choices}")
+
+
+class LLM:
+    """A model running on worker processes. Methods may be called from several threads at once.
+
+    `model` is a folder or a hub id. A folder with no tokenizer works on token ids. docs/usage.md describes
+    the other arguments.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        data_parallel_size: int = 1,
+        tensor_parallel_size: int = 1,
+        pipeline_parallel_size: int = 1,
+        expert_parallel_size: int | None = None,
+        threads: int | None = None,
+        device: str = "cpu",
+        dtype: str = "auto",
+        quantization: str | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int = 64,
+        max_num_batched_tokens: int = 512,
+        kv_cache_memory_bytes: int | None = None,
+        expert_copies: int = 1,
+        overlap: str = "auto",
+        heartbeat_timeout: float = 2.0,
+        trust_remote_code: bool = False,
+        skip_tokenizer_init: bool = False,
+    ) -> None:
+        _require_supported("tensor_parallel_size", tensor_parallel_size, 1)
+        _require_supported("pipeline_parallel_size", pipeline_parallel_size, 1)
+        _require_supported("expert_parallel_size", expert_parallel_size, None, data_parallel_size)
+        _require_supported("device", device, "cpu")
+        _require_supported("expert_copies", expert_copies, 1)
+        _require_supported("overlap", overlap, "auto", "off")
+        options = _engine.fill(
+            _core.EngineOptions(),
+            data_parallel_size=data_parallel_size,
+            threads=threads,
+            dtype=dtype,
+            quantization=quantization,
+            max_model_len=max_model_len,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+            kv_cache_memory_bytes=kv_cache_memory_bytes,
+            heartbeat_timeout=heartbeat_timeout,
+        )
+
+        def check_config(folder: Path) -> None:
+            _core.Engine.check_config(_engine.fill(options, model=folder))
+
+        self.folder = options.model = hub.find_model(os.fspath(model), check_config, trust_remote_code)
+        self.tokenizer: Tokenizer | None = None
+        if has_tokenizer(self.folder) and not skip_tokenizer_init:
+            check_config(self.folder)  # A bad config.json gets our message, and not that of transformers.
+            self.tokenizer = Tokenizer(self.folder, trust_remote_code)
+        self.engine = _engine.start(options)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the ranks. Later calls raise an Error."""
+        self.engine.close()
+
+    def ranks(self) -> list[_core.RankInfo]:
+        return self.engine.ranks()
+
+    def stats(self) -> _core.EngineStats:
+        return self.engine.stats()
+
+    def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        """Complete the prompts as one batch. `sampling_params` is for all of them, or a list with one each."""
+        batch = (
+            [prompts]
+            if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
+            else list(prompts)
+        )
+        params = self._params_for(len(batch), sampling_params)
+        results = [self._new_result(prompt) for prompt in batch]
+        for number, chunk in self._run([result.prompt_token_ids for result in results], params):
+            outputs = results[number].outputs
+            outputs += [CompletionOutput(index) for index in range(len(outputs), params[number].n)]
+            outputs[chunk.index].extend(chunk)
+        return results
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer a conversation, or a list of them."""
+        several = isinstance(messages, list | tuple) and any(
+            isinstance(item, list | tuple) for item in messages
+        )
+        conversations: Sequence[Any] = messages if several else [messages]
+        prompts = [self.chat_prompt(item, chat_template_kwargs) for item in conversations]
+        return self.generate(prompts, sampling_params)
+
+    def chat_prompt(
+        self, messages: Conversation, chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> Prompt:
+        """A conversation in the model's chat template, as a prompt for `generate` or `stream`."""
+        tokenizer = self._need_tokenizer("a chat")
+        text = tokenizer.render_chat(messages, **(chat_template_kwargs or {}))
+        # The template has placed the special tokens already.
+        ids = tokenizer.encode(text, self.engine.max_model_len, add_special=False)
+        return {"prompt": text, "prompt_token_ids": ids}
+
+    def stream(
+        self, prompt: Prompt, sampling_params: SamplingParams | None = None
+    ) -> Iterator[CompletionOutput]:
+        """Yield what is new as it comes. Closing or dropping the iterator cancels the request."""
+        for _, chunk in self._run(
+            [self._new_result(prompt).prompt_token_ids], self._params_for(1, sampling_params)
+        ):
+            yield chunk
+
+    def logits(self, token_ids: Iterable[int], prompt_len: int | None = None) -> NDArray[np.float32]:
+        """The logits at every position. Those from `prompt_len` on are computed as generated ones are."""
+        ids = _engine.token_ids(token_ids)
+        try:
+            request = self.engine.submit_logits(ids, prompt_len)
+        except TypeError:
+            raise InvalidArgumentError(
+                f"prompt_len is {prompt_len!r}, but it must be from 0 to {len(ids)}"
+            ) from None
+        with _engine.Requests(self.engine, [request]) as outputs:
+            return np.concatenate([output.logits for output in outputs]).reshape(len(ids), -1)
+
+    def _run(
+        self, prompts: list[list[int]], params: list[SamplingParams]
+    ) -> Iterator[tuple[int, CompletionOutput]]:
+        """Yield (the prompt's number, what is new) until every completion has ended."""
+        requests, completions = [], []
+        for number, (prompt, settings) in enumerate(zip(prompts, params, strict=True)):
+            if settings.stop_strings():
+                self._need_tokenizer("a stop string")
+            for index, sample in enumerate(settings.per_sample()):
+                requests.append(_core.Request(prompt, sample))
+                completions.append((number, index))
+        ids = self.engine.submit(requests)
+        with _engine.Requests(self.engine, ids) as outputs:
+            by_id = {
+                request: (number, Completion(index, prompts[number], params[number], self.tokenizer))
+                for request, (number, index) in zip(ids, completions, strict=True)
+            }
+            for output in outputs:
+                number, completion = by_id[output.id]
+                chunk = completion.advance(output)
+                if chunk.finish_reason:
+                    outputs.cancel(output.id)
+                yield number, chunk
+
+    def _new_result(self, prompt: Prompt) -> RequestOutput:
+        fields = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+        text = fields.get("prompt")
+        if "prompt_token_ids" in fields:
+            return RequestOutput(text, _engine.token_ids(fields["prompt_token_ids"]), [])
+        if not isinstance(text, str):
+            raise InvalidArgumentError(
+                f'a prompt must be text or {{"prompt_token_ids": [...]}}, not {reprlib.repr(prompt)}'
+            )
+        return RequestOutput(
+            text, self._need_tokenizer("a text prompt").encode(text, self.engine.max_model_len), []
+        )
+
+    @staticmethod
+    def _params_for(count: int, params: Params) -> list[SamplingParams]:
+        each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * count
+        if len(each) != count or not all(isinstance(item, SamplingParams) for item in each):
+            raise InvalidArgumentError(
+                f"sampling_params must be a SamplingParams, or a list of {count} of them"
+            )
+        return each
+
+    def _need_tokenizer(self, purpose: str) -> Tokenizer:
+        if self.tokenizer is None:
+            raise InvalidArgumentError(f"{purpose} needs a tokenizer, and none was loaded from {self.folder}")
+        return self.tokenizer

@@ -1,0 +1,54 @@
+"""Text from tokens as they arrive."""
+
+from collections.abc import Callable, Sequence
+
+_CONTEXT_TOKENS = 4
+
+
+class Detokenizer:
+    """Decodes token by token without ever splitting a character.
+
+    A token's text depends on its neighbours (leading spaces, bytes of one character), so each is decoded
+    after the tokens before it, and only the difference is returned.
+    """
+
+    def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
+        self._decode = decode
+        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        if decode(self._context).endswith("\ufffd"):
+            self._context = []  # A character that the prompt left open would swallow the next one.
+        self._pending: list[int] = []
+
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        text = self.pending_text()
+        if not text or text.endswith("\ufffd"):
+            return ""
+        self._context, self._pending = self._pending, []
+        return text
+
+    def pending_text(self) -> str:
+        return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
+
+
+class StopScanner:
+    """Passes text on up to the first stop string, holding back whatever might be the start of one."""
+
+    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+        self._stops = stops
+        self._include_stop = include_stop
+        self.held = ""
+        self.match: str | None = None
+
+    def add(self, text: str) -> str:
+        text, self.held = self.held + text, ""
+        # The one that is complete first, so that the result does not depend on how the text was cut.
+        ends = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if ends:
+            end, start, self.match = min(ends)
+            return text[: end if self._include_stop else start]
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                text, self.held = text[:start], text[start:]
+                break
+        return text

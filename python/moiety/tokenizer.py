@@ -1,0 +1,108 @@
+"""Text to tokens and back, through the checkpoint's own tokenizer."""
+
+import codecs
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from moiety._core import CheckpointError, InvalidArgumentError
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in _VOCABULARY_FILES)
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, cut down to fit in one of ours."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+@contextmanager
+def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
+    """The folder, or a view of it with the marks removed: transformers refuses files that have one."""
+    texts = {}
+    for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
+        if path.is_file() and (data := path.read_bytes()).startswith(_BYTE_ORDER_MARKS):
+            texts[path.name] = data.decode("utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-16")
+    if not texts:
+        yield folder
+        return
+    with tempfile.TemporaryDirectory(prefix="moiety-") as view:
+        for path in folder.absolute().iterdir():
+            if path.name in texts:
+                Path(view, path.name).write_text(texts[path.name], encoding="utf-8")
+            else:
+                Path(view, path.name).symlink_to(path)
+        yield Path(view)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+        # Otherwise transformers says that torch is missing, and moiety does not need it.
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        from transformers import AutoTokenizer
+
+        try:
+            with _without_byte_order_marks(folder) as clean:
+                self._tokenizer = AutoTokenizer.from_pretrained(clean, trust_remote_code=trust_remote_code)
+        except Exception as error:  # transformers and tokenizers raise every kind.
+            reason = first_line(error)
+            if "trust_remote_code" in str(error):
+                reason = "it is code that comes with the model; set trust_remote_code to let it run"
+            raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {reason}") from error
+
+    def encode(self, text: str, max_tokens: int, add_special: bool = True) -> list[int]:
+        """Text far beyond `max_tokens` is refused from its start alone, without reading it all."""
+        if not text:
+            raise InvalidArgumentError("the prompt is empty")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InvalidArgumentError(
+                f"the prompt is not valid Unicode at character {error.start}"
+            ) from None
+        length = max(8 * max_tokens, 1 << 16)
+        while True:
+            ids: list[int] = self._tokenizer.encode(
+                text[:length], add_special_tokens=add_special, verbose=False
+            )
+            if length >= len(text):
+                return ids
+            if len(ids) > max_tokens + 64:  # The margin is for tokens that the cut split.
+                raise InvalidArgumentError(
+                    f"the prompt is too long: it has {len(text)} characters, and max_model_len is {max_tokens} tokens"
+                )
+            length *= 2
+
+    def decode(self, ids: list[int], skip_special: bool = False) -> str:
+        # Cleaning up spaces would change text that has been streamed already.
+        return str(
+            self._tokenizer.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
+        )
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+        if not self.has_chat_template:
+            raise InvalidArgumentError("this model has no chat template; give it a plain prompt instead")
+        if not messages or not all(
+            isinstance(message, Mapping) and "role" in message for message in messages
+        ):
+            raise InvalidArgumentError(
+                'a conversation must be a list of {"role": ..., "content": ...}, not empty'
+            )
+        try:
+            options = {"add_generation_prompt": True, **options}
+            return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
+        except Exception as error:  # A template can raise anything.
+            raise InvalidArgumentError(
+                f"the chat template refused the messages: {first_line(error)}"
+            ) from error

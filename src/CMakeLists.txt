@@ -1,0 +1,48 @@
+find_package(fmt REQUIRED)
+find_package(hwy REQUIRED)
+find_package(nlohmann_json REQUIRED)
+find_package(spdlog REQUIRED)
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
+pkg_check_modules(zmq REQUIRED IMPORTED_TARGET libzmq cppzmq)
+# Header-only. Its own CMake package would pull in Boost, which it does not need.
+find_path(MSGPACK_INCLUDE_DIR msgpack.hpp REQUIRED)
+
+# One library for each folder, linked to the one below it.
+function(moiety_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 layer "" "ABOVE" "USES")
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "_main\\.cpp$")
+  add_library(moiety_${name} STATIC ${sources})
+  target_link_libraries(moiety_${name} PRIVATE ${layer_USES})
+  if(layer_ABOVE)
+    target_link_libraries(moiety_${name} PUBLIC moiety_${layer_ABOVE})
+  endif()
+endfunction()
+
+moiety_layer(base USES PkgConfig::hwloc spdlog::spdlog)
+moiety_layer(ops ABOVE base USES hwy::hwy)
+moiety_layer(transport ABOVE ops)
+moiety_layer(ep ABOVE transport)
+moiety_layer(checkpoint ABOVE ep USES nlohmann_json::nlohmann_json)
+moiety_layer(moe ABOVE checkpoint)
+moiety_layer(model ABOVE moe)
+moiety_layer(engine ABOVE model USES PkgConfig::zmq)
+
+target_include_directories(moiety_base PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(moiety_base PUBLIC fmt::fmt Threads::Threads)
+target_compile_definitions(moiety_ops PRIVATE "HWY_DISABLED_TARGETS=(~(HWY_AVX2|HWY_EMU128|HWY_SCALAR))")
+target_include_directories(moiety_engine SYSTEM PRIVATE ${MSGPACK_INCLUDE_DIR})
+target_compile_definitions(moiety_engine PRIVATE MSGPACK_NO_BOOST PUBLIC MOIETY_VERSION="${PROJECT_VERSION}")
+
+add_executable(moiety-worker engine/worker_main.cpp)
+target_link_libraries(moiety-worker PRIVATE moiety_engine)
+
+# What programs link: the public headers alone.
+add_library(moiety INTERFACE)
+add_library(moiety::engine ALIAS moiety)
+target_include_directories(moiety INTERFACE ${PROJECT_SOURCE_DIR}/include)
+target_compile_features(moiety INTERFACE cxx_std_20)
+target_link_libraries(moiety INTERFACE $<LINK_ONLY:moiety_engine>)
+add_dependencies(moiety moiety-worker)

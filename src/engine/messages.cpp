@@ -1,0 +1,160 @@
+#include "engine/messages.h"
+
+#include <cstring>
+#include <msgpack.hpp>
+#include <new>
+#include <tuple>
+
+#include "base/error.h"
+
+namespace moiety::wire {
+
+// Each type's fields, in their order on the wire. The structured bindings stop compiling when a struct
+// gains a field that is not listed here.
+#define MOIETY_FIELDS(Type, ...)                        \
+  template <class T>                                    \
+  requires std::is_same_v<std::remove_const_t<T>, Type> \
+  auto Fields(T& value) {                               \
+    auto& [__VA_ARGS__] = value;                        \
+    return std::tie(__VA_ARGS__);                       \
+  }
+
+MOIETY_FIELDS(Affinity, nodes, cores)
+MOIETY_FIELDS(RankLayout, affinity, threads, weight_bytes)
+MOIETY_FIELDS(ModelLimits, max_tokens, max_sequences, pages)
+MOIETY_FIELDS(ExchangeShape, ranks, max_tokens, hidden, top_k, experts, wire)
+MOIETY_FIELDS(Layout, model, precision, quantization, ranks, limits, exchange, max_model_len, page_bytes)
+MOIETY_FIELDS(SamplingParams, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
+              frequency_penalty, logit_bias, seed, sample_index, max_tokens, ignore_eos, stop_token_ids,
+              logprobs)
+MOIETY_FIELDS(Logprob, token, logprob, rank)
+MOIETY_FIELDS(StepId, epoch, number)
+MOIETY_FIELDS(Chunk, tokens, first_position, prompt_len, pages, outputs)
+MOIETY_FIELDS(Draw, params, position, prompt_len, history)
+MOIETY_FIELDS(ChunkResult, token, logprobs, logits)
+MOIETY_FIELDS(Hello, version)
+MOIETY_FIELDS(Setup, rank, layout, epoch, incarnations, heartbeat_ms)
+MOIETY_FIELDS(Heartbeat, loaded_bytes)
+MOIETY_FIELDS(Ready, kernels)
+MOIETY_FIELDS(StepPlan, id, chunks, draws)
+MOIETY_FIELDS(StepResult, id, chunks, experts_touched)
+MOIETY_FIELDS(Failure, kind, message)
+
+}  // namespace moiety::wire
+
+MSGPACK_ADD_ENUM(moiety::DType);
+MSGPACK_ADD_ENUM(moiety::Precision);
+MSGPACK_ADD_ENUM(moiety::Quantization);
+MSGPACK_ADD_ENUM(moiety::Failure::Kind);
+
+namespace msgpack {
+MSGPACK_API_VERSION_NAMESPACE(MSGPACK_DEFAULT_API_NS) {
+  namespace adaptor {
+
+  template <class T>
+  using IfHasFields = std::void_t<decltype(moiety::wire::Fields(std::declval<T&>()))>;
+
+  template <class T>
+  struct pack<T, IfHasFields<T>> {
+    template <class Stream>
+    packer<Stream>& operator()(packer<Stream>& out, const T& value) const {
+      return out.pack(moiety::wire::Fields(value));
+    }
+  };
+
+  template <class T>
+  struct convert<T, IfHasFields<T>> {
+    const msgpack::object& operator()(const msgpack::object& in, T& value) const {
+      auto fields = moiety::wire::Fields(value);
+      if (in.type != type::ARRAY || in.via.array.size != std::tuple_size_v<decltype(fields)>)
+        throw type_error();
+      in.convert(fields);
+      return in;
+    }
+  };
+
+  // As raw bytes: an array would cost 24 bytes a value to unpack.
+  template <>
+  struct pack<moiety::LogitRows> {
+    template <class Stream>
+    packer<Stream>& operator()(packer<Stream>& out, const moiety::LogitRows& rows) const {
+      const std::uint32_t bytes = checked_get_container_size(rows.values.size() * sizeof(float));
+      out.pack_bin(bytes);
+      return bytes == 0 ? out : out.pack_bin_body(reinterpret_cast<const char*>(rows.values.data()), bytes);
+    }
+  };
+
+  template <>
+  struct convert<moiety::LogitRows> {
+    const msgpack::object& operator()(const msgpack::object& in, moiety::LogitRows& rows) const {
+      if (in.type != type::BIN || in.via.bin.size % sizeof(float) != 0) throw type_error();
+      rows.values.resize(in.via.bin.size / sizeof(float));
+      if (!rows.values.empty()) std::memcpy(rows.values.data(), in.via.bin.ptr, in.via.bin.size);
+      return in;
+    }
+  };
+
+  }  // namespace adaptor
+}
+}  // namespace msgpack
+
+namespace moiety {
+namespace {
+
+struct StringStream {
+  std::string bytes;
+  void write(const char* data, std::size_t size) { bytes.append(data, size); }  // NOLINT: msgpack's name
+};
+
+template <std::size_t kIndex = 0>
+Message DecodeBody(std::size_t index, const msgpack::object& body) {
+  if constexpr (kIndex == std::variant_size_v<Message>) {
+    throw msgpack::type_error();
+  } else {
+    if (index != kIndex) return DecodeBody<kIndex + 1>(index, body);
+    std::variant_alternative_t<kIndex, Message> message;
+    body.convert(message);
+    return message;
+  }
+}
+
+}  // namespace
+
+std::string Encode(const Message& message) {
+  StringStream stream;
+  msgpack::packer packer(stream);
+  packer.pack_array(2).pack(message.index());
+  std::visit([&](const auto& body) { packer.pack(body); }, message);
+  return std::move(stream.bytes);
+}
+
+Message Decode(std::string_view bytes) {
+  try {
+    // No container can have more items than the message has bytes.
+    const std::size_t most = bytes.size();
+    const msgpack::unpack_limit limits(most, most, most, most, most, /*depth=*/16);
+    const msgpack::object_handle root = msgpack::unpack(bytes.data(), bytes.size(), nullptr, nullptr, limits);
+    if (root->type != msgpack::type::ARRAY || root->via.array.size != 2) throw msgpack::type_error();
+    return DecodeBody(root->via.array.ptr[0].as<std::size_t>(), root->via.array.ptr[1]);
+  } catch (const std::exception& error) {
+    Fail("a control message of {} bytes cannot be decoded: {}", bytes.size(), error.what());
+  }
+}
+
+Failure Failure::From(const std::exception& error) {
+  if (dynamic_cast<const InvalidArgumentError*>(&error) != nullptr)
+    return {Kind::kInvalidArgument, error.what()};
+  if (dynamic_cast<const CheckpointError*>(&error) != nullptr) return {Kind::kCheckpoint, error.what()};
+  if (dynamic_cast<const OutOfMemoryError*>(&error) != nullptr) return {Kind::kOutOfMemory, error.what()};
+  if (dynamic_cast<const std::bad_alloc*>(&error) != nullptr) return {Kind::kOutOfMemory, "out of memory"};
+  return {Kind::kOther, error.what()};
+}
+
+void Failure::Throw(int rank) const {
+  if (kind == Kind::kInvalidArgument) throw InvalidArgumentError(message);
+  if (kind == Kind::kCheckpoint) throw CheckpointError(message);
+  if (kind == Kind::kOutOfMemory) Fail<OutOfMemoryError>("rank {}: {}", rank, message);
+  Fail<RankError>("rank {} failed: {}", rank, message);
+}
+
+}  // namespace moiety

@@ -1,0 +1,96 @@
+#include "engine/process.h"
+
+#include <fcntl.h>
+#include <spawn.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <csignal>
+#include <cstring>
+#include <thread>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace moiety {
+namespace {
+
+// Returns an error number, or 0.
+int ShareOnly(std::span<const int> descriptors, posix_spawn_file_actions_t& actions) {
+  constexpr int kFirst = 3;
+  const int count = Count(descriptors);
+  // By way of numbers above all of them, so that none is overwritten before it is copied.
+  int spare = kFirst + count;
+  for (const int descriptor : descriptors) spare = std::max(spare, descriptor + 1);
+  int error = 0;
+  for (int i = 0; i < count && error == 0; ++i)
+    error = posix_spawn_file_actions_adddup2(&actions, descriptors[i], spare + i);
+  for (int i = 0; i < count && error == 0; ++i)
+    error = posix_spawn_file_actions_adddup2(&actions, spare + i, kFirst + i);
+  if (error == 0) error = posix_spawn_file_actions_addclosefrom_np(&actions, kFirst + count);
+  if (error == 0) error = posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+  return error;
+}
+
+}  // namespace
+
+Process::Process(const Command& command) {
+  Command own = command;  // exec takes strings that are not const.
+  std::string program = own.program.string();
+  std::vector<char*> arguments = {program.data()};
+  for (std::string& argument : own.arguments) arguments.push_back(argument.data());
+  arguments.push_back(nullptr);
+  std::vector<char*> variables = {own.extra_variable.data()};
+  for (char** variable = environ; *variable != nullptr; ++variable) variables.push_back(*variable);
+  variables.push_back(nullptr);
+
+  posix_spawnattr_t attributes;
+  posix_spawnattr_init(&attributes);
+  sigset_t no_signals;
+  sigemptyset(&no_signals);
+  posix_spawnattr_setsigmask(&attributes, &no_signals);
+  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
+  posix_spawn_file_actions_t actions;
+  posix_spawn_file_actions_init(&actions);
+  int error = ShareOnly(command.shared, actions);
+  if (error == 0)
+    error = posix_spawnp(&pid_, program.c_str(), &actions, &attributes, arguments.data(), variables.data());
+  posix_spawn_file_actions_destroy(&actions);
+  posix_spawnattr_destroy(&attributes);
+  if (error != 0) Fail<RankError>("cannot start {}: {}", program, SystemMessage(error));
+}
+
+Process::~Process() {
+  Kill();
+  // Bounded, since not even SIGKILL ends a process that is stuck in a read from a dead disk.
+  for (int waited_ms = 0; waited_ms < 10'000 && !Ending(); ++waited_ms) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+}
+
+std::optional<std::string> Process::Ending() {
+  if (ending_) return ending_;
+  int status = 0;
+  const pid_t result = waitpid(pid_, &status, WNOHANG);
+  if (result < 0 && errno == ECHILD) {
+    ending_ = "ended";  // The host program has reaped it.
+  } else if (result == pid_ && WIFSIGNALED(status)) {
+    const char* name = sigabbrev_np(WTERMSIG(status));
+    ending_ = name != nullptr ? fmt::format("was killed by SIG{}", name) : "was killed by a signal";
+  } else if (result == pid_) {
+    ending_ = fmt::format("exited with status {}", WEXITSTATUS(status));
+  }
+  return ending_;
+}
+
+void Process::Kill() {
+  if (!Ending()) kill(pid_, SIGKILL);
+}
+
+bool DieWithParent(pid_t parent) { return prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() == parent; }
+
+}  // namespace moiety

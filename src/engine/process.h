@@ -1,0 +1,44 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace moiety {
+
+// A child process that ends when this object does.
+class Process {
+ public:
+  struct Command {
+    std::filesystem::path program;  // Looked up on PATH if it has no folder.
+    std::vector<std::string> arguments;
+    std::string extra_variable;   // "NAME=value", added to this process's environment.
+    std::span<const int> shared;  // The child gets these as descriptors 3, 4, ..., and no others but 1 and 2.
+  };
+
+  // The child gets its own process group, so that a terminal's Ctrl-C reaches only the parent.
+  explicit Process(const Command& command);
+  ~Process();
+  Process(const Process&) = delete;
+  Process& operator=(const Process&) = delete;
+
+  pid_t pid() const { return pid_; }
+
+  // How it ended, such as "was killed by SIGKILL", if it has. Does not wait.
+  std::optional<std::string> Ending();
+  void Kill();
+
+ private:
+  pid_t pid_ = 0;
+  std::optional<std::string> ending_;
+};
+
+// For the child's first lines: has the kernel kill it when the thread that started it ends, however that
+// happens. Returns false if the parent has gone already.
+bool DieWithParent(pid_t parent);
+
+}  // namespace moiety

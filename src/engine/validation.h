@@ -1,0 +1,17 @@
+#pragma once
+
+#include <span>
+
+#include "moiety/engine.h"
+
+// Each of these throws an InvalidArgumentError that names the setting and its value.
+
+namespace moiety {
+
+void ValidateOptions(const EngineOptions& options);
+void ValidateParams(const SamplingParams& params, int vocab_size);
+
+// `room` is how many more tokens the context must be able to take.
+void ValidatePrompt(std::span<const TokenId> prompt, int vocab_size, int max_model_len, int room);
+
+}  // namespace moiety
