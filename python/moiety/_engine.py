@@ -19,7 +19,7 @@ _POLL_MS = 50
 
 
 def fill(struct: Struct, **fields: Any) -> Struct:
-    """Set the fields of a C++ struct. The engine checks their ranges; this names those that do not convert."""
+    """Set the fields of a C++ struct. The engine checks ranges; this names values that do not convert."""
     for name, value in fields.items():
         try:
             setattr(struct, name, value)

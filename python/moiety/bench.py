@@ -29,7 +29,7 @@ class Speeds:
 
 
 def measure(engine: _core.Engine, workload: Workload) -> Speeds:
-    """Run the workload after a warm-up, which takes the first touch of each page of memory out of the timing."""
+    """Run the workload after a warm-up, which keeps the first touch of memory out of the timing."""
     if workload.prompt_tokens + workload.output_tokens >= engine.max_model_len:
         raise InvalidArgumentError(
             f"{workload.prompt_tokens} + {workload.output_tokens} tokens leave no room in max_model_len, "
@@ -41,7 +41,7 @@ def measure(engine: _core.Engine, workload: Workload) -> Speeds:
 
 
 def _run(engine: _core.Engine, workload: Workload, rng: np.random.Generator) -> Speeds:
-    """Prefill lasts until every stream has a token. Decode is timed from then on, with all streams running."""
+    """Prefill lasts until every stream has a token. Decode is timed from then on, with all running."""
     prompts = rng.integers(engine.vocab_size, size=(workload.concurrency, workload.prompt_tokens)).tolist()
     # Sampled, since a greedy stream of a random model can repeat one token and keep its experts in cache.
     requests = [

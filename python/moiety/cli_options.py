@@ -55,7 +55,7 @@ _DEFAULTS = {"max_tokens": 512}
 
 
 def _flags(group: str, source: Callable[..., Any], helps: dict[str, str]) -> Callable[[Command], Command]:
-    """Replace a command's parameter `group` with one flag per key of `helps`; it gets their values as a dict."""
+    """Replace a command's parameter `group` with a flag per key of `helps`, whose values it then gets."""
     parameters = inspect.signature(source).parameters
     flags = []
     for name, text in helps.items():

@@ -105,7 +105,7 @@ class LLM:
     def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
     ) -> list[RequestOutput]:
-        """Complete the prompts as one batch. `sampling_params` is for all of them, or a list with one each."""
+        """Complete the prompts as one batch. `sampling_params` is for all, or a list with one each."""
         batch = (
             [prompts]
             if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)

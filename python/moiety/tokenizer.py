@@ -76,7 +76,8 @@ class Tokenizer:
                 return ids
             if len(ids) > max_tokens + 64:  # The margin is for tokens that the cut split.
                 raise InvalidArgumentError(
-                    f"the prompt is too long: it has {len(text)} characters, and max_model_len is {max_tokens} tokens"
+                    f"the prompt is too long: it has {len(text)} characters, "
+                    f"and max_model_len is {max_tokens} tokens"
                 )
             length *= 2
 

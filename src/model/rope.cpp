@@ -16,6 +16,12 @@ double ReadTheta(const ConfigReader& config, double fallback) {
   return theta;
 }
 
+// Positions per radian. This and the blend below round in fp32 at the same steps as the models' own code:
+// a frequency's last bit is a visible angle after a few hundred positions.
+float Period(double theta, int index, int cols) {
+  return std::pow(static_cast<float>(theta), static_cast<float>(2 * index) / static_cast<float>(cols));
+}
+
 // YaRN slows the low frequencies by `factor`, keeps the high ones, and blends those in between.
 void ApplyYarn(const ConfigReader& config, const ConfigReader& yarn, double theta, RopeConfig& rope) {
   constexpr IntRange kLengths{1, std::numeric_limits<int>::max()};
@@ -39,8 +45,10 @@ void ApplyYarn(const ConfigReader& config, const ConfigReader& yarn, double thet
   high = std::min(high, cols - 1.0);
   if (low == high) high += 0.001;
   for (int j = 0; j < cols / 2; ++j) {
-    const double slowed = std::clamp((j - low) / (high - low), 0.0, 1.0);
-    rope.frequencies[j] = static_cast<float>(rope.frequencies[j] * (1 - slowed + slowed / factor));
+    const float kept =
+        1 - std::clamp(static_cast<float>(j - low) / static_cast<float>(high - low), 0.0F, 1.0F);
+    const float slowed = 1 / (static_cast<float>(factor) * Period(theta, j, cols));
+    rope.frequencies[j] = slowed * (1 - kept) + rope.frequencies[j] * kept;
   }
 
   const auto gain = [&](double strength) { return factor <= 1 ? 1 : 1 + 0.1 * strength * std::log(factor); };
@@ -67,11 +75,7 @@ RopeConfig ReadRope(const ConfigReader& config, int cols, double default_theta) 
   }
 
   RopeConfig rope;
-  // In fp32 as in transformers: a frequency's last bit is a visible angle after thousands of positions.
-  for (int j = 0; j < cols; j += 2) {
-    rope.frequencies.push_back(
-        1 / std::pow(static_cast<float>(theta), static_cast<float>(j) / static_cast<float>(cols)));
-  }
+  for (int j = 0; j < cols / 2; ++j) rope.frequencies.push_back(1 / Period(theta, j, cols));
   if (!scaling) return rope;
   const auto type =
       scaling->Choice(scaling->Spelling({"rope_type", "type"}), {"default", "linear", "yarn"}, "default");

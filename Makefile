@@ -1,0 +1,77 @@
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+PROMPT ?= In three sentences, why is the sky blue?
+PYTHON ?= python3
+
+BUILD_PACKAGES := ca-certificates ccache cmake cppzmq-dev g++ libfmt-dev libhwloc-dev libhwy-dev \
+	libmsgpack-cxx-dev libspdlog-dev libzmq3-dev ninja-build nlohmann-json3-dev pkg-config python3-dev python3-venv
+TEST_PACKAGES := libgtest-dev
+LINT_PACKAGES := clang-format clang-tidy
+
+BIN := .venv/bin
+PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+CXX_FILES := $(shell find bench examples include python src tests -name '*.h' -o -name '*.cpp')
+PACKAGE_INPUTS := pyproject.toml CMakeLists.txt python/CMakeLists.txt src/CMakeLists.txt \
+	$(filter include/% python/% src/%,$(CXX_FILES))
+
+# More compilers than cores only costs memory.
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+# Passed through the environment, so that the shell leaves their text alone.
+export MODEL PROMPT
+
+.PHONY: run setup test sanitize lint format clean packages
+
+run: .venv/.built
+	@$(BIN)/moiety generate "$$MODEL" --dp 2 --chat --temperature 0 --prompt "$$PROMPT" || { \
+		[ $$? = 1 ] && [ ! -d "$$MODEL" ] && echo "Without the hub, pass a checkpoint: make run MODEL=<folder>" >&2; \
+		exit 1; }
+
+setup: .venv/.test-dependencies
+	@scripts/install-packages $(TEST_PACKAGES)
+
+test: setup
+	cmake --preset release --log-level=WARNING
+	cmake --build --preset release
+	ctest --preset release
+	$(BIN)/pytest
+
+sanitize: packages
+	@scripts/install-packages $(TEST_PACKAGES)
+	cmake --preset sanitize --log-level=WARNING
+	cmake --build --preset sanitize
+	ctest --preset sanitize
+
+lint: setup
+	@scripts/install-packages $(LINT_PACKAGES)
+	@clang-format --dry-run --Werror $(CXX_FILES)
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+	cmake --preset lint --log-level=WARNING
+	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(CMAKE_BUILD_PARALLEL_LEVEL) -n 1 clang-tidy --quiet -p build/lint
+
+format: setup
+	@scripts/install-packages clang-format
+	@clang-format -i $(CXX_FILES)
+	$(BIN)/ruff format
+	$(BIN)/ruff check --fix
+
+clean:
+	rm -rf build .venv
+
+packages:
+	@scripts/install-packages $(BUILD_PACKAGES)
+
+# The build tools live in the environment, so that a rebuild is incremental.
+.venv/.created: | packages
+	$(PYTHON) -m venv .venv
+	$(PIP_INSTALL) nanobind scikit-build-core
+	@touch $@
+
+.venv/.built: .venv/.created $(PACKAGE_INPUTS) | packages
+	@echo "Building moiety. The first time takes a few minutes."
+	$(PIP_INSTALL) --no-build-isolation --editable .
+	@touch $@
+
+.venv/.test-dependencies: pyproject.toml | .venv/.built
+	$(PIP_INSTALL) --no-build-isolation --editable '.[test]'
+	@touch $@

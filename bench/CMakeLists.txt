@@ -1,0 +1,5 @@
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
+  add_executable(roofline roofline.cpp)
+  target_compile_options(roofline PRIVATE -mavx2 -mfma)
+  target_link_libraries(roofline PRIVATE pthread)
+endif()

@@ -1,0 +1,87 @@
+#include <atomic>
+#include <vector>
+
+#include "base/error.h"
+#include "base/host.h"
+#include "base/thread_pool.h"
+#include "base/topology.h"
+#include "helpers.h"
+#include "moe/placement.h"
+
+namespace moiety::test {
+namespace {
+
+TEST(ThreadPool, RunsEveryTaskOnceWithMoreThreadsThanCores) {
+  ThreadPool pool(9);
+  for (int loop = 0; loop < 3000; ++loop) {
+    std::vector<int> runs(loop % 23);
+    pool.ParallelFor(Count(runs),
+                     [&](int task, int thread) { runs[task] += thread < pool.threads() ? 1 : 100; });
+    ASSERT_EQ(runs, std::vector<int>(runs.size(), 1));
+  }
+}
+
+TEST(ThreadPool, RethrowsAndStaysUsable) {
+  ThreadPool pool(3);
+  std::atomic<int> runs = 0;
+  const auto failing = [&](int task, int) {
+    if (task == 7) Fail("task {}", task);
+  };
+  EXPECT_TRUE(Throws<Error>([&] { pool.ParallelFor(20, failing); }, "task 7"));
+  pool.ParallelFor(20, [&](int, int) { ++runs; });
+  EXPECT_EQ(runs, 20);
+}
+
+TEST(Topology, SpreadsRanksOverNodesAndPhysicalCores) {
+  const auto describe = [](int ranks) {
+    std::string text;
+    for (const Affinity& affinity : Topology("node:2 core:8 pu:2").Spread(ranks)) {
+      for (const int node : affinity.nodes) text += std::to_string(node);
+      text += fmt::format(":{} ", affinity.cores);
+    }
+    return text;
+  };
+  EXPECT_EQ(describe(1), "01:16 ");
+  EXPECT_EQ(describe(2), "0:8 1:8 ");
+  EXPECT_EQ(describe(3), "0:4 0:4 1:8 ");
+  EXPECT_EQ(Topology("node:2 core:1 pu:1").Spread(6).back().cores, 1);
+}
+
+TEST(Host, ObeysTheTightestControlGroup) {
+  const TemporaryFolder root;
+  root.Write("proc/meminfo", "MemTotal: 900 kB\nMemAvailable:   800 kB\n");
+  EXPECT_EQ(AvailableMemory(root.path()), 800 * 1024);
+  EXPECT_EQ(CpuQuota(root.path()), std::nullopt);
+
+  root.Write("proc/self/cgroup", "0::/pod/job\n");
+  root.Write("sys/fs/cgroup/pod/memory.max", "5000\n");
+  root.Write("sys/fs/cgroup/pod/memory.stat", "anon_thp 7\nanon 1000\nfile 3000\n");
+  root.Write("sys/fs/cgroup/pod/cpu.max", "250000 100000\n");
+  root.Write("sys/fs/cgroup/pod/job/memory.max", "max\n");
+  root.Write("sys/fs/cgroup/pod/job/cpu.max", "max 100000\n");
+  EXPECT_EQ(AvailableMemory(root.path()), 4000);
+  EXPECT_EQ(CpuQuota(root.path()), 3);
+}
+
+TEST(Placement, GivesEachExpertOneRankAndEvensOutTheTotals) {
+  for (int ranks = 1; ranks <= 9; ++ranks) {
+    const std::vector<int> experts = {0, 7, 7, 2, 7};
+    const Placement placement = Placement::Even(experts, ranks);
+    int all = 0;
+    for (int rank = 0; rank < ranks; ++rank) {
+      int total = 0;
+      for (int layer = 0; layer < Count(experts); ++layer) {
+        for (const int expert : placement.ExpertsOn(rank, layer)) {
+          EXPECT_EQ(placement.Copies(layer, expert), std::vector{rank});
+          ++total;
+        }
+      }
+      EXPECT_TRUE(total == 23 / ranks || total == 23 / ranks + 1);
+      all += total;
+    }
+    EXPECT_EQ(all, 23);
+  }
+}
+
+}  // namespace
+}  // namespace moiety::test

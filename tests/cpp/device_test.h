@@ -1,0 +1,77 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <memory>
+#include <random>
+#include <vector>
+
+#include "base/thread_pool.h"
+#include "ops/cpu/isa.h"
+#include "ops/device.h"
+
+// The conformance suite: every back end passes the same test bodies, which see only the Device interface.
+
+namespace moiety::test {
+
+using Floats = std::vector<float>;
+
+struct Backend {
+  cpu::Isa isa;
+  Precision precision;
+};
+
+// A packed matrix, and the values that it stands for, worked out without the code under test.
+struct TestMatrix {
+  Matrix packed;
+  Floats values;
+};
+
+class DeviceTest : public testing::TestWithParam<Backend> {
+ protected:
+  void SetUp() override;
+
+  // Replaces the device with one that has this many threads. Memory stays valid.
+  void UseThreads(int threads);
+  Device& device() { return *devices_.back(); }
+  static DType storage() { return StorageType(GetParam().precision); }
+
+  Floats Random(std::int64_t count, float deviation = 1);
+  int RandomBelow(int end) { return std::uniform_int_distribution(0, end - 1)(random_); }
+  TestMatrix RandomMatrix(DType dtype, int rows, int cols);
+
+  Tensor Zeros(int rows, int cols, DType dtype = DType::kF32);
+  Tensor Put(const Floats& values, int cols, DType dtype = DType::kF32);
+  Floats Get(Tensor tensor);
+
+  template <class T>
+  DeviceSpan<T> PutArray(const std::vector<T>& values) {
+    DeviceSpan<T> array;
+    device().LayOut([&](Arena& arena) { array = arena.Take<T>(std::ssize(values)); });
+    device().Upload(values.data(), array);
+    return array;
+  }
+  template <class T>
+  std::vector<T> GetArray(DeviceSpan<T> array) {
+    std::vector<T> values(array.size());
+    device().Download(array, values.data());
+    return values;
+  }
+
+  // matrix * x, with x rounded as the back end rounds it.
+  static Floats Product(const TestMatrix& matrix, Floats x);
+  // As the cache and the wire hold them.
+  static Floats Stored(Floats values);
+
+ private:
+  std::mt19937 random_{1};
+  std::vector<std::unique_ptr<ThreadPool>> pools_;
+  std::vector<std::unique_ptr<Device>> devices_;
+};
+
+Floats Slice(const Floats& values, std::int64_t first, int count);
+
+// By relative norm.
+testing::AssertionResult Near(const Floats& actual, const Floats& expected, double tolerance = 1e-5);
+
+}  // namespace moiety::test

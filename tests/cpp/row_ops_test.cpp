@@ -1,0 +1,119 @@
+#include <cmath>
+#include <complex>
+#include <limits>
+
+#include "device_test.h"
+
+namespace moiety::test {
+namespace {
+
+TEST_P(DeviceTest, CopyRoundsToNearestEven) {
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  const Floats values = {1 + 0x1p-8F, 1 + 0x3p-8F, -1 - 0x1.01p-8F, 3.4e38F, -kInfinity, 0, 2, 3, 0x1p-130F};
+  const Floats rounded = {1, 1 + 0x1p-6F, -1 - 0x1p-7F, kInfinity, -kInfinity, 0, 2, 3, 0x1p-130F};
+  EXPECT_EQ(Get(Put(values, 9, DType::kBF16)), rounded);
+  EXPECT_TRUE(std::isnan(Get(Put({std::bit_cast<float>(0x7FFFFFFF)}, 1, DType::kBF16))[0]));
+}
+
+TEST_P(DeviceTest, AddRmsNormMatchesAPlainLoop) {
+  for (const int cols : {1, 8, 203}) {
+    Floats sum = Random(cols);
+    const Floats delta = Random(cols);
+    const Floats gain = Random(cols);
+    const Tensor residual = Put(sum, cols);
+    const Tensor out = Put(delta, cols);
+    device().AddRmsNorm(residual, out, 0.25F, {Put(gain, cols), 0.01F}, out);
+
+    double squares = 0;
+    for (int i = 0; i < cols; ++i) squares += std::pow(sum[i] += 0.25F * delta[i], 2);
+    Floats normed(cols);
+    for (int i = 0; i < cols; ++i)
+      normed[i] = static_cast<float>(sum[i] * gain[i] / std::sqrt(squares / cols + 0.01));
+    EXPECT_EQ(Get(residual), sum);
+    EXPECT_TRUE(Near(Get(out), normed));
+    device().RmsNorm(residual, {Put(gain, cols), 0.01F}, residual);
+    EXPECT_EQ(Get(residual), Get(out));
+  }
+}
+
+TEST_P(DeviceTest, RopeIsAComplexRotation) {
+  const Floats frequencies = {1, 0.25F, 0.015625F};
+  const Tensor angles = Zeros(1, 6);
+  device().RopeAngles(PutArray(std::vector{1000}), Put(frequencies, 3), 1.5F, angles);
+  for (const RopeStyle style : {RopeStyle::kHalves, RopeStyle::kPairs}) {
+    Floats x = Random(12);
+    const Tensor heads = Put(x, 12).SplitHeads(2);
+    device().Rope(angles, style, heads);
+    for (int i = 0; i < 6; ++i) {
+      float& real = x[i / 3 * 6 + i % 3 * (style == RopeStyle::kPairs ? 2 : 1)];
+      float& imaginary = (&real)[style == RopeStyle::kPairs ? 1 : 3];
+      const auto turned = std::complex(real, imaginary) * std::polar(1.5F, 1000 * frequencies[i % 3]);
+      real = turned.real();
+      imaginary = turned.imag();
+    }
+    EXPECT_TRUE(Near(Get(heads), x));
+  }
+}
+
+struct RouteCase {
+  RouterConfig config;
+  Floats logits;
+  Floats bias;
+  std::vector<int> experts;
+  Floats weights;
+};
+
+TEST_P(DeviceTest, RouteFollowsTheRules) {
+  const auto logs = [](Floats values) {
+    for (float& value : values) value = std::log(value);
+    return values;
+  };
+  const std::vector<RouteCase> cases = {
+      // Ties go to the lower index.
+      {{.experts = 4, .top_k = 2, .scale = 2}, logs({1, 3, 3, 3}), {0}, {1, 2}, {0.6F, 0.6F}},
+      {{.experts = 4, .top_k = 2, .renormalize = true}, logs({1, 2, 6, 1}), {0}, {2, 1}, {0.75F, 0.25F}},
+      // Without a bias, a group counts by its best.
+      {{.experts = 4, .top_k = 2, .groups = 2}, logs({3, 2.5F, 0.5F, 4}), {0}, {3, 2}, {0.4F, 0.05F}},
+      // With one, by its two best; losers stay out even when all choices are negative; weights are unbiased.
+      {{.experts = 4, .top_k = 2, .scoring = Scoring::kSigmoid, .has_bias = true, .groups = 2},
+       logs({1, 3, 9, 1}),
+       {-2, -2.5F, -2, -4},
+       {0, 1},
+       {0.5F, 0.75F}},
+  };
+  for (const RouteCase& test : cases) {
+    const Routing routing{PutArray(std::vector<int>(2)), Zeros(1, 2)};
+    device().Route(Put(test.logits, 4), test.config, Put(test.bias, Count(test.bias)), routing);
+    EXPECT_EQ(GetArray(routing.experts), test.experts);
+    EXPECT_TRUE(Near(Get(routing.weights), test.weights));
+  }
+}
+
+TEST_P(DeviceTest, RouteChoosesValidExpertsFromNan) {
+  const Routing routing{PutArray(std::vector<int>(2)), Zeros(1, 2)};
+  device().Route(Put(Floats(4, std::nanf("")), 4), {.experts = 4, .top_k = 2, .groups = 2}, {}, routing);
+  EXPECT_EQ(GetArray(routing.experts), (std::vector{0, 1}));
+}
+
+TEST_P(DeviceTest, GroupByExpertRefusesIndicesOutOfRange) {
+  const auto bad_rank = [&](const std::vector<int>& offsets, Assignment assignment) {
+    const DispatchMessage message{PutArray(offsets), PutArray(std::vector{assignment}), Zeros(2, 1)};
+    const RowGroups groups{PutArray(std::vector<int>(2)), PutArray(std::vector<RowRef>(1)),
+                           PutArray(std::vector<int>(1))};
+    const ExchangeContext exchange{0, PutArray(std::vector<ExchangeReport>(1))};
+    device().GroupByExpert({&message, 1}, PutArray(std::vector{-1, 0}), exchange, groups,
+                           {PutArray(std::vector<int>(2))});
+    const int rank = GetArray(exchange.report)[0].bad_rank;
+    EXPECT_EQ(GetArray(groups.offsets)[1], rank < 0 ? 1 : 0);
+    return rank;
+  };
+  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .expert = 1}), -1);
+  EXPECT_EQ(bad_rank({0, 1}, {.token = 2, .expert = 1}), 0);
+  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .expert = 0}), 0);
+  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .expert = 2}), 0);
+  EXPECT_EQ(bad_rank({0, 2}, {.token = 1, .expert = 1}), 0);
+  EXPECT_EQ(bad_rank({-1, 0}, {.token = 1, .expert = 1}), 0);
+}
+
+}  // namespace
+}  // namespace moiety::test

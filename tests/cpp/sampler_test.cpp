@@ -1,0 +1,56 @@
+#include "engine/sampler.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <set>
+
+namespace moiety::test {
+namespace {
+
+// Of tokens with the probabilities 0.1, 0.4, 0.2, 0.05 and 0.25.
+std::set<TokenId> Drawn(SamplingParams params, const std::vector<TokenId>& history = {}, int prompt_len = 0) {
+  params.seed = 7;
+  Sampler sampler;
+  std::set<TokenId> tokens;
+  for (int position = 0; position < 500; ++position) {
+    std::vector<float> logits = {0.1F, 0.4F, 0.2F, 0.05F, 0.25F};
+    for (float& logit : logits) logit = std::log(logit);
+    tokens.insert(sampler.Sample(logits, {params, position, prompt_len, history}).token.value());
+  }
+  return tokens;
+}
+
+TEST(Sampler, FiltersKeepTheRightTokens) {
+  EXPECT_EQ(Drawn({}), (std::set{0, 1, 2, 3, 4}));
+  EXPECT_EQ(Drawn({.temperature = 0}), std::set{1});
+  EXPECT_EQ(Drawn({.temperature = 1e-38F}), std::set{1});
+  EXPECT_EQ(Drawn({.top_k = 3}), (std::set{1, 2, 4}));
+  EXPECT_EQ(Drawn({.top_k = 99}), (std::set{0, 1, 2, 3, 4}));
+  EXPECT_EQ(Drawn({.top_p = 0.66F}), (std::set{1, 2, 4}));
+  EXPECT_EQ(Drawn({.top_p = 1e-30F}), std::set{1});
+  EXPECT_EQ(Drawn({.top_k = 3, .top_p = 0.75F}), (std::set{1, 4}));
+  EXPECT_EQ(Drawn({.min_p = 0.2F}), (std::set{0, 1, 2, 4}));
+  EXPECT_EQ(Drawn({.min_p = 1}), std::set{1});
+}
+
+TEST(Sampler, OnlyTheRepetitionPenaltyCountsThePrompt) {
+  EXPECT_EQ(Drawn({.temperature = 0, .repetition_penalty = 2}, {1}, 1), std::set{4});
+  EXPECT_EQ(Drawn({.temperature = 0, .presence_penalty = 1}, {1}, 1), std::set{1});
+  EXPECT_EQ(Drawn({.temperature = 0, .presence_penalty = 0.3F}, {1, 1}), std::set{1});
+  EXPECT_EQ(Drawn({.temperature = 0, .frequency_penalty = 0.3F}, {1, 1}), std::set{4});
+}
+
+TEST(Sampler, TiesGoToTheLowerTokenAndNanToNone) {
+  std::vector<float> logits = {0, 3, 3};
+  const ChunkResult result = Sampler().Sample(logits, {{.temperature = 0, .logprobs = 2}});
+  EXPECT_EQ(result.token, 1);
+  ASSERT_EQ(result.logprobs.size(), 2U);
+  EXPECT_EQ(result.logprobs[1], (Logprob{2, result.logprobs[0].logprob, 2}));
+  EXPECT_NEAR(result.logprobs[0].logprob, -std::log(2 + std::exp(-3)), 1e-6);
+  logits[0] = std::nanf("");
+  EXPECT_EQ(Sampler().Sample(logits, {}).token, std::nullopt);
+}
+
+}  // namespace
+}  // namespace moiety::test

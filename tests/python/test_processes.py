@@ -1,0 +1,125 @@
+"""Workers that die, and callers that do. The time limits only tell prompt from never."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import moiety
+from checkpoints import edit_config
+from moiety import LLM, SamplingParams
+
+PROMPT = {"prompt_token_ids": [1, 2, 3]}
+ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
+
+CALLER = """
+import sys
+from moiety import LLM, SamplingParams
+with LLM(sys.argv[1], data_parallel_size=2) as llm:
+    print(*[rank.pid for rank in llm.ranks()], flush=True)
+    llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=None, ignore_eos=True))
+"""
+
+
+@pytest.fixture
+def roomy(copy_of):
+    folder = copy_of("mixtral")
+    edit_config(folder, max_position_embeddings=200_000)
+    return folder
+
+
+def is_running(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def assert_all_end(processes):
+    deadline = time.monotonic() + 10
+    while any(map(is_running, processes)):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_close_ends_the_ranks_and_leaks_nothing(roomy):
+    LLM(roomy).close()
+    descriptors = psutil.Process().num_fds()
+    with LLM(roomy, data_parallel_size=3) as llm:
+        assert [(rank.rank, rank.state) for rank in llm.ranks()] == [(0, "up"), (1, "up"), (2, "up")]
+        pids = {rank.pid for rank in llm.ranks()}
+        assert pids <= {child.pid for child in psutil.Process().children()}
+    assert not any(map(psutil.pid_exists, pids))
+    assert {rank.state for rank in llm.ranks()} == {"down"}
+    llm.close()
+    with pytest.raises(moiety.Error, match="closed"):
+        llm.generate(PROMPT)
+    del llm
+    assert psutil.Process().num_fds() <= descriptors
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+@pytest.mark.parametrize(
+    ("fault", "words"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "silent")]
+)
+def test_a_lost_worker_is_a_clear_error(roomy, victim, fault, words):
+    with LLM(roomy, data_parallel_size=2) as llm:
+        workers = [psutil.Process(rank.pid) for rank in llm.ranks()]
+        stream = llm.stream(PROMPT, ENDLESS)
+        next(stream)
+        workers[victim].send_signal(fault)
+        with pytest.raises(moiety.RankError, match=rf"rank {victim} \(pid {workers[victim].pid}\).*{words}"):
+            list(stream)
+        with pytest.raises(moiety.RankError):
+            llm.generate(PROMPT)
+        assert_all_end(workers)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])
+def test_nothing_outlives_the_caller(roomy, ending):
+    names = set(Path("/dev/shm").iterdir())
+    with subprocess.Popen([sys.executable, "-c", CALLER, roomy], stdout=subprocess.PIPE) as caller:
+        try:
+            workers = [psutil.Process(int(pid)) for pid in caller.stdout.readline().split()]
+            assert len(workers) == 2
+            assert set(Path("/dev/shm").iterdir()) == names
+            workers[0].suspend()  # It cannot notice anything by itself.
+            caller.send_signal(ending)
+            assert caller.wait(10) == -ending
+        finally:
+            caller.kill()
+    assert_all_end(workers)
+
+
+def test_a_suspended_caller_does_not_blame_its_workers(roomy):
+    with subprocess.Popen([sys.executable, "-c", CALLER, roomy], stdout=subprocess.PIPE) as caller:
+        try:
+            everyone = [psutil.Process(int(pid)) for pid in [caller.pid, *caller.stdout.readline().split()]]
+            for process in everyone:
+                process.suspend()
+            time.sleep(2.5)  # Past heartbeat_timeout.
+            for process in everyone:
+                process.resume()
+            time.sleep(0.5)
+            assert all(map(is_running, everyone))
+        finally:
+            caller.kill()
+
+
+def test_a_forked_child_leaves_the_engine_alone(roomy):
+    with LLM(roomy) as llm:
+        if (child := os.fork()) == 0:
+            try:
+                llm.close()
+                llm.generate(PROMPT)
+            except moiety.Error as error:
+                os._exit(0 if "fork" in str(error) else 1)
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+        assert llm.generate(PROMPT)[0].outputs[0].token_ids

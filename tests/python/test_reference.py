@@ -1,0 +1,106 @@
+"""Every family against transformers."""
+
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+import torch
+
+import moiety
+from checkpoints import (
+    MODELS,
+    assert_matches,
+    edit_config,
+    load_reference,
+    position_errors,
+    random_tokens,
+    reference_logits,
+    write,
+)
+from moiety import LLM, SamplingParams
+
+REAL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@pytest.mark.parametrize("isa", ["", "portable"])
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_logits_match(name, isa, written, monkeypatch):
+    monkeypatch.setenv("MOIETY_ISA", isa)
+    folder, model = written(name)
+    # Long enough for two attention spans and for YaRN's slow frequencies to matter.
+    with LLM(folder, dtype="float32", data_parallel_size=2, max_num_batched_tokens=200) as llm:
+        assert not isa or llm.ranks()[0].kernels == isa
+        print(f"worst relative error: {assert_matches(llm, model, length=300):.1e}")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("deepseek_v3", {"rope_interleave": False, "norm_topk_prob": False, "first_k_dense_replace": 0}),
+        ("deepseek_v3", {"first_k_dense_replace": 3}),
+        ("deepseek_v3", {"num_experts_per_tok": 1}),
+        ("mixtral", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}}),
+        ("mixtral", {"num_key_value_heads": 1, "num_local_experts": 1, "num_experts_per_tok": 1}),
+    ],
+)
+def test_variations_match(name, changes, tmp_path):
+    model = write(name, tmp_path, changes=changes)
+    with LLM(tmp_path, dtype="float32") as llm:
+        assert_matches(llm, model)
+
+
+def test_deepseek_v2_renormalises_or_scales_but_not_both(tmp_path):
+    # transformers ignores norm_topk_prob for V2, so the publisher's rule is applied by a hook.
+    model = write("deepseek_v2", tmp_path)
+    edit_config(tmp_path, norm_topk_prob=True)
+    for layer in model.model.layers[1:]:
+        layer.mlp.gate.register_forward_hook(
+            lambda _m, _in, out: (out[0], out[1] / out[1].sum(-1, True), out[2])
+        )
+    with LLM(tmp_path, dtype="float32") as llm:
+        assert_matches(llm, model)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "granitemoe"])
+def test_greedy_tokens_match(name, written):
+    folder, model = written(name)
+    prompt = random_tokens(20)
+    with LLM(folder, dtype="float32") as llm:
+        (result,) = llm.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, ignore_eos=True))
+    tokens = result.outputs[0].token_ids
+    assert len(tokens) == 16
+    assert reference_logits(model, prompt + tokens)[len(prompt) - 1 : -1].argmax(1).tolist() == tokens
+
+
+@pytest.mark.parametrize(("quantization", "bound"), [(None, 0.02), ("int8", 0.06)])
+@pytest.mark.parametrize("name", ["deepseek_v2_lite", "mixtral"])
+def test_rounded_modes_stay_close(name, quantization, bound, written):
+    folder, model = written(name)
+    tokens = random_tokens(60)
+    with LLM(folder, quantization=quantization) as llm:
+        errors = position_errors(llm.logits(tokens, prompt_len=30), reference_logits(model, tokens))
+    # Medians, since rounding flips a near tie between two experts at a few positions.
+    assert 1e-4 < np.median(errors[:30]) < bound
+    assert 1e-4 < np.median(errors[30:]) < bound
+
+
+def test_real_model_agrees_on_the_top_token():
+    try:
+        llm = LLM(REAL_MODEL, data_parallel_size=2)
+    except moiety.CheckpointError as error:
+        if "cannot be downloaded" not in str(error):
+            raise
+        pytest.skip(str(error))
+    with llm:
+        tokens = llm.tokenizer.encode(" ".join(topics["execmodel"].split()), 10_000)[:500]
+        assert len(tokens) == 500
+        ours = {"default": llm.logits(tokens, prompt_len=250)}
+    with LLM(llm.folder, quantization="int8") as quantised:
+        ours["int8"] = quantised.logits(tokens, prompt_len=250)
+    expected = reference_logits(load_reference(llm.folder), tokens)
+    for mode, logits in ours.items():
+        agreement = np.mean(logits.argmax(1) == expected.argmax(1))
+        logprobs = [torch.from_numpy(x).log_softmax(1) for x in (logits, expected)]
+        divergence = torch.nn.functional.kl_div(*logprobs, log_target=True, reduction="batchmean")
+        print(f"{mode}: top token agrees at {agreement:.1%}, KL divergence {divergence:.5f}")
+        assert agreement >= 0.95
