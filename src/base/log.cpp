@@ -22,7 +22,6 @@ spdlog::logger& Logger() {
 
 }  // namespace
 
-void LogDebug(std::string_view message) { Logger().debug(message); }
 void LogInfo(std::string_view message) { Logger().info(message); }
 void LogWarning(std::string_view message) { Logger().warn(message); }
 

@@ -4,8 +4,7 @@
 
 namespace moiety {
 
-// Lines go to standard error. MOIETY_LOG_LEVEL picks the least level shown: debug, info, warning or off.
-void LogDebug(std::string_view message);
+// Lines go to standard error. MOIETY_LOG_LEVEL picks the least level shown: info, warning or off.
 void LogInfo(std::string_view message);
 void LogWarning(std::string_view message);
 

@@ -68,7 +68,8 @@ void PackInt8(const MatrixLayout& layout, const float* values, Int8Group* groups
 float UnpackValue(const MatrixLayout& layout, const std::byte* panel, int row, int col) {
   if (layout.dtype == DType::kI8) {
     const Int8Group& group = reinterpret_cast<const Int8Group*>(panel)[col / kInt8GroupCols];
-    return FromBF16(group.scales[row]) * group.pairs[col % kInt8GroupCols / 2][row][col % 2];
+    const std::int8_t steps = group.pairs[col % kInt8GroupCols / 2][row][col % 2];
+    return FromBF16(group.scales[row]) * steps;
   }
   float scale = 1;
   if (layout.dtype == DType::kF8E4M3) {
