@@ -18,8 +18,9 @@ PROMPT = {"prompt_token_ids": [1, 2, 3]}
 ENDLESS = SamplingParams(max_tokens=None, ignore_eos=True)
 
 CALLER = """
-import sys
+import signal, sys
 from moiety import LLM, SamplingParams
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job inherits "ignore".
 with LLM(sys.argv[1], data_parallel_size=2) as llm:
     print(*[rank.pid for rank in llm.ranks()], flush=True)
     llm.generate({"prompt_token_ids": [1]}, SamplingParams(max_tokens=None, ignore_eos=True))
