@@ -3,8 +3,8 @@ PROMPT ?= In three sentences, why is the sky blue?
 PYTHON ?= python3
 
 BUILD_PACKAGES := ca-certificates ccache cmake cppzmq-dev g++ libfmt-dev libhwloc-dev libhwy-dev \
-	libmsgpack-cxx-dev libspdlog-dev libzmq3-dev ninja-build nlohmann-json3-dev pkg-config python3-dev python3-venv
-TEST_PACKAGES := libgtest-dev
+	libmsgpack-cxx-dev libspdlog-dev libucx-dev libzmq3-dev ninja-build nlohmann-json3-dev pkg-config python3-dev python3-venv
+TEST_PACKAGES := iproute2 libgtest-dev libopenmpi-dev openmpi-bin
 LINT_PACKAGES := clang-format clang-tidy
 
 BIN := .venv/bin
@@ -18,6 +18,8 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 # Passed through the environment, so that the shell leaves their text alone.
 export MODEL PROMPT
 
+cxx_tests = cmake --preset $(1) --log-level=WARNING && cmake --build --preset $(1) && ctest --preset $(1)
+
 .PHONY: run setup test sanitize lint format clean packages
 
 run: .venv/.built
@@ -29,16 +31,13 @@ setup: .venv/.test-dependencies
 	@scripts/install-packages $(TEST_PACKAGES)
 
 test: setup
-	cmake --preset release --log-level=WARNING
-	cmake --build --preset release
-	ctest --preset release
+	$(call cxx_tests,release)
 	$(BIN)/pytest
 
 sanitize: packages
 	@scripts/install-packages $(TEST_PACKAGES)
-	cmake --preset sanitize --log-level=WARNING
-	cmake --build --preset sanitize
-	ctest --preset sanitize
+	$(call cxx_tests,sanitize)
+	$(call cxx_tests,races)
 
 lint: setup
 	@scripts/install-packages $(LINT_PACKAGES)

@@ -8,6 +8,11 @@ pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
 pkg_check_modules(zmq REQUIRED IMPORTED_TARGET libzmq cppzmq)
 # Header-only. Its own CMake package would pull in Boost, which it does not need.
 find_path(MSGPACK_INCLUDE_DIR msgpack.hpp REQUIRED)
+add_library(moiety_msgpack INTERFACE)
+target_include_directories(moiety_msgpack SYSTEM INTERFACE ${MSGPACK_INCLUDE_DIR})
+target_compile_definitions(moiety_msgpack INTERFACE MSGPACK_NO_BOOST)
+# Only the headers: the library is loaded when a rank needs it.
+find_path(UCX_INCLUDE_DIR ucp/api/ucp.h REQUIRED)
 
 # One library for each folder, linked to the one below it.
 function(moiety_layer name)
@@ -23,26 +28,28 @@ endfunction()
 
 moiety_layer(base USES PkgConfig::hwloc spdlog::spdlog)
 moiety_layer(ops ABOVE base USES hwy::hwy)
-moiety_layer(transport ABOVE ops)
+moiety_layer(transport ABOVE ops USES moiety_msgpack ${CMAKE_DL_LIBS})
 moiety_layer(ep ABOVE transport)
 moiety_layer(checkpoint ABOVE ep USES nlohmann_json::nlohmann_json)
 moiety_layer(moe ABOVE checkpoint)
 moiety_layer(model ABOVE moe)
-moiety_layer(engine ABOVE model USES PkgConfig::zmq)
+moiety_layer(engine ABOVE model USES PkgConfig::zmq moiety_msgpack)
 
 target_include_directories(moiety_base PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(moiety_base PUBLIC fmt::fmt Threads::Threads)
 target_compile_definitions(moiety_ops PRIVATE "HWY_DISABLED_TARGETS=(~(HWY_AVX2|HWY_EMU128|HWY_SCALAR))")
-target_include_directories(moiety_engine SYSTEM PRIVATE ${MSGPACK_INCLUDE_DIR})
-target_compile_definitions(moiety_engine PRIVATE MSGPACK_NO_BOOST PUBLIC MOIETY_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(moiety_transport PUBLIC MOIETY_VERSION="${PROJECT_VERSION}")
+target_include_directories(moiety_transport SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
 
 add_executable(moiety-worker engine/worker_main.cpp)
 target_link_libraries(moiety-worker PRIVATE moiety_engine)
 
-# What programs link: the public headers alone.
-add_library(moiety INTERFACE)
-add_library(moiety::engine ALIAS moiety)
-target_include_directories(moiety INTERFACE ${PROJECT_SOURCE_DIR}/include)
-target_compile_features(moiety INTERFACE cxx_std_20)
-target_link_libraries(moiety INTERFACE $<LINK_ONLY:moiety_engine>)
-add_dependencies(moiety moiety-worker)
+# What programs link, moiety::engine and moiety::ep: the public headers alone.
+foreach(name engine ep)
+  add_library(moiety_public_${name} INTERFACE)
+  add_library(moiety::${name} ALIAS moiety_public_${name})
+  target_include_directories(moiety_public_${name} INTERFACE ${PROJECT_SOURCE_DIR}/include)
+  target_compile_features(moiety_public_${name} INTERFACE cxx_std_20)
+  target_link_libraries(moiety_public_${name} INTERFACE $<LINK_ONLY:moiety_${name}>)
+endforeach()
+add_dependencies(moiety_public_engine moiety-worker)

@@ -37,6 +37,16 @@ float FromF16(std::uint16_t bits) {
   return (bits & 0x8000) != 0 ? -value : value;
 }
 
+std::uint16_t ToF16(float value) {
+  const std::uint32_t sign = std::signbit(value) ? 0x8000 : 0;
+  const float magnitude = std::abs(value);
+  if (std::isnan(value)) return 0x7E00;
+  if (magnitude >= 65520) return sign | 0x7C00;
+  if (magnitude < 0x1p-14F) return sign | static_cast<std::uint32_t>(std::nearbyint(magnitude * 0x1p24F));
+  const std::uint32_t bits = std::bit_cast<std::uint32_t>(magnitude) - ((127 - 15) << 23);
+  return sign | (bits + 0xFFF + ((bits >> 13) & 1)) >> 13;
+}
+
 float FromF8E4M3(std::uint8_t bits) {
   if (IsNanF8E4M3(bits)) return std::nanf("");
   // The same fields inside an F16, whose exponent bias is 8 higher.

@@ -19,7 +19,8 @@ inline float FromBF16(std::uint16_t bits) { return std::bit_cast<float>(std::uin
 float FromF16(std::uint16_t bits);
 float FromF8E4M3(std::uint8_t bits);
 
-// Rounds to nearest, ties to even.
+// These round to nearest, ties to even.
+std::uint16_t ToF16(float value);
 inline std::uint16_t ToBF16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   if (value != value) return 0x7FC0;

@@ -17,6 +17,7 @@ Mapping::Mapping(std::int64_t bytes, int protection, int flags, int fd) {
     const int error = errno;
     Fail<OutOfMemoryError>("cannot reserve {} of memory: {}", FormatBytes(bytes), SystemMessage(error));
   }
+  madvise(pages, bytes, MADV_DONTDUMP);  // A core file would take hours.
   pages_ = {static_cast<std::byte*>(pages), Unmap{bytes}};
 }
 
@@ -26,6 +27,12 @@ Mapping Mapping::Private(std::int64_t bytes) {
   if (bytes > 0 && (huge_pages == nullptr || std::string_view(huge_pages) != "0")) {
     madvise(mapping.data(), bytes, MADV_HUGEPAGE);  // Only a hint: small pages work too.
   }
+  return mapping;
+}
+
+Mapping Mapping::Sparse(std::int64_t bytes) {
+  Mapping mapping(bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+  if (bytes > 0) madvise(mapping.data(), bytes, MADV_NOHUGEPAGE);
   return mapping;
 }
 

@@ -15,6 +15,8 @@ class Mapping {
 
   // Zeroed and private to this process; on huge pages unless MOIETY_HUGE_PAGES=0.
   static Mapping Private(std::int64_t bytes);
+  // The same on small pages, for memory that is touched only here and there.
+  static Mapping Sparse(std::int64_t bytes);
   static Mapping Shared(int fd, std::int64_t bytes, Access access);
 
   std::byte* data() const { return pages_.get(); }

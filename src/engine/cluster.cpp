@@ -6,7 +6,6 @@
 
 #include "base/error.h"
 #include "base/random.h"
-#include "transport/shared_memory.h"
 
 namespace moiety {
 namespace {
@@ -33,21 +32,12 @@ Cluster::Cluster(const Layout& layout, std::uint32_t epoch, const EngineOptions&
              .heartbeat_ms = static_cast<int>(std::min(options.heartbeat_timeout * 1000 / 4, 100.0))},
       heartbeat_timeout_(options.heartbeat_timeout),
       server_(fmt::format("moiety-{:016x}", RandomBits())) {
-  // Only the workers keep the regions, so the memory goes when they do.
-  std::vector<FileDescriptor> regions;
-  std::vector<int> descriptors;
-  for (int rank = 0; rank < Count(layout.ranks); ++rank) {
-    descriptors.push_back(
-        regions.emplace_back(SharedMemoryTransport::CreateRegion(layout.exchange.ChannelBytes())).get());
-    setup_.incarnations.push_back(RandomBits());
-  }
   for (int rank = 0; rank < Count(layout.ranks); ++rank) {
     const std::string name = fmt::format("{:016x}{:016x}", RandomBits(), RandomBits());
     workers_.emplace_back(name,
                           Process::Command{.program = FindWorker(options),
                                            .arguments = {server_.endpoint(), std::to_string(getpid())},
-                                           .extra_variable = fmt::format("{}={}", kWorkerIdVariable, name),
-                                           .shared = descriptors});
+                                           .extra_variable = fmt::format("{}={}", kWorkerIdVariable, name)});
     rank_of_name_[name] = rank;
     rank_of_name_[name + std::string(kHeartbeatSuffix)] = rank;
   }
@@ -74,7 +64,19 @@ std::optional<Cluster::Event> Cluster::Poll(int wake_fd) {
     Greet(event.rank, *hello);
     return std::nullopt;
   }
+  if (auto* gather = std::get_if<Gather>(&event.message)) {
+    Collect(event.rank, std::move(gather->messages.at(0)));
+    return std::nullopt;
+  }
   return event;
+}
+
+void Cluster::Collect(int rank, std::string message) {
+  gathered_.messages.resize(workers_.size());
+  gathered_.messages[rank] = std::move(message);
+  if (std::ranges::any_of(gathered_.messages, &std::string::empty)) return;
+  for (int each = 0; each < Count(workers_); ++each) Send(each, gathered_);
+  gathered_ = {};
 }
 
 void Cluster::Greet(int rank, const Hello& hello) {

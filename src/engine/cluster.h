@@ -49,9 +49,11 @@ class Cluster {
   };
 
   void Greet(int rank, const Hello& hello);
+  void Collect(int rank, std::string message);
   void CheckHealth();
 
   Setup setup_;
+  Gather gathered_;
   Seconds heartbeat_timeout_;
   ControlServer server_;
   std::deque<Worker> workers_;

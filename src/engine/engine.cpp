@@ -1,13 +1,12 @@
 #include "moiety/engine.h"
 
-#include <unistd.h>
-
 #include <csignal>
 #include <mutex>
 #include <thread>
 #include <utility>
 
 #include "base/error.h"
+#include "base/fork.h"
 #include "base/host.h"
 #include "base/log.h"
 #include "base/random.h"
@@ -79,11 +78,10 @@ class Engine::Impl {
         thread_([this, options] { Run(options); }) {}
   ~Impl() { Close(); }
 
-  // A forked child has a copy of this object, but neither its thread nor its workers.
-  bool forked() const { return getpid() != owner_; }
+  bool forked() const { return process_.forked(); }
 
   Mailbox& mailbox() {
-    if (forked()) Fail("the engine belongs to process {} and cannot be used after a fork", owner_);
+    if (forked()) Fail("the engine cannot be used in a forked child");
     return mailbox_;
   }
 
@@ -113,7 +111,7 @@ class Engine::Impl {
     }
   }
 
-  const pid_t owner_ = getpid();
+  ForkCheck process_;
   Mailbox mailbox_;
   std::once_flag closed_;
   std::thread thread_;

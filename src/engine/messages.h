@@ -12,14 +12,12 @@
 
 // The control messages between the coordinator and its workers:
 //
-//   Hello -> Setup -> Ready, then StepPlan -> StepResult for each step.
+//   Hello -> Setup -> a few rounds of Gather -> Ready, then StepPlan -> StepResult for each step.
 //
 // Heartbeats flow from Setup on. A Failure is a worker's last message.
 
 namespace moiety {
 
-// A worker finds its first region of shared memory at this descriptor, and the other ranks' after it.
-inline constexpr int kFirstRegionFd = 3;
 // Holds the name under which a worker connects. It is random, so no other process can speak for the worker.
 inline constexpr const char* kWorkerIdVariable = "MOIETY_WORKER_ID";
 // Follows that name on the heartbeats' connection.
@@ -33,8 +31,12 @@ struct Setup {
   int rank = 0;
   Layout layout;
   std::uint32_t epoch = 0;
-  std::vector<std::uint64_t> incarnations;
   int heartbeat_ms = 0;
+};
+
+// From a worker, its own message. From the coordinator, every rank's.
+struct Gather {
+  std::vector<std::string> messages;
 };
 
 struct Heartbeat {
@@ -56,7 +58,7 @@ struct Failure {
   [[noreturn]] void Throw(int rank) const;
 };
 
-using Message = std::variant<Hello, Setup, Heartbeat, Ready, StepPlan, StepResult, Failure>;
+using Message = std::variant<Hello, Setup, Gather, Heartbeat, Ready, StepPlan, StepResult, Failure>;
 
 std::string Encode(const Message& message);
 Message Decode(std::string_view bytes);

@@ -6,37 +6,15 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <csignal>
 #include <cstring>
 #include <thread>
 
-#include "base/arithmetic.h"
 #include "base/error.h"
 
 namespace moiety {
-namespace {
-
-// Returns an error number, or 0.
-int ShareOnly(std::span<const int> descriptors, posix_spawn_file_actions_t& actions) {
-  constexpr int kFirst = 3;
-  const int count = Count(descriptors);
-  // By way of numbers above all of them, so that none is overwritten before it is copied.
-  int spare = kFirst + count;
-  for (const int descriptor : descriptors) spare = std::max(spare, descriptor + 1);
-  int error = 0;
-  for (int i = 0; i < count && error == 0; ++i)
-    error = posix_spawn_file_actions_adddup2(&actions, descriptors[i], spare + i);
-  for (int i = 0; i < count && error == 0; ++i)
-    error = posix_spawn_file_actions_adddup2(&actions, spare + i, kFirst + i);
-  if (error == 0) error = posix_spawn_file_actions_addclosefrom_np(&actions, kFirst + count);
-  if (error == 0) error = posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  return error;
-}
-
-}  // namespace
 
 Process::Process(const Command& command) {
   Command own = command;  // exec takes strings that are not const.
@@ -56,7 +34,8 @@ Process::Process(const Command& command) {
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP | POSIX_SPAWN_SETSIGMASK);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
-  int error = ShareOnly(command.shared, actions);
+  int error = posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
+  if (error == 0) error = posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   if (error == 0)
     error = posix_spawnp(&pid_, program.c_str(), &actions, &attributes, arguments.data(), variables.data());
   posix_spawn_file_actions_destroy(&actions);

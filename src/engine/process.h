@@ -4,7 +4,6 @@
 
 #include <filesystem>
 #include <optional>
-#include <span>
 #include <string>
 #include <vector>
 
@@ -16,11 +15,11 @@ class Process {
   struct Command {
     std::filesystem::path program;  // Looked up on PATH if it has no folder.
     std::vector<std::string> arguments;
-    std::string extra_variable;   // "NAME=value", added to this process's environment.
-    std::span<const int> shared;  // The child gets these as descriptors 3, 4, ..., and no others but 1 and 2.
+    std::string extra_variable;  // "NAME=value", added to this process's environment.
   };
 
-  // The child gets its own process group, so that a terminal's Ctrl-C reaches only the parent.
+  // The child gets its own process group, so that a terminal's Ctrl-C reaches only the parent. Of the
+  // parent's descriptors it keeps only standard output and standard error.
   explicit Process(const Command& command);
   ~Process();
   Process(const Process&) = delete;

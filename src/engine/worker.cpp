@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "ops/cpu/cpu_device.h"
-#include "transport/shared_memory.h"
 
 namespace moiety {
 namespace {
@@ -11,15 +10,6 @@ namespace {
 // Dead and frozen ranks are the coordinator's to notice. This only ends the wait for one that lives and
 // never answers, so it must exceed the slowest layer.
 constexpr std::chrono::minutes kExchangeTimeout{10};
-
-std::unique_ptr<Transport> Connect(const Setup& setup) {
-  std::vector<SharedMemoryTransport::Member> members;
-  members.reserve(setup.incarnations.size());
-  for (const std::uint64_t incarnation : setup.incarnations)
-    members.push_back({kFirstRegionFd + Count(members), incarnation});
-  return std::make_unique<SharedMemoryTransport>(setup.rank, members, setup.epoch,
-                                                 setup.layout.exchange.ChannelBytes());
-}
 
 ModelWeights LoadShare(const Setup& setup, const ModelConfig& config,
                        const WeightLoader::Destination& destination) {
@@ -30,13 +20,12 @@ ModelWeights LoadShare(const Setup& setup, const ModelConfig& config,
 
 }  // namespace
 
-Worker::Worker(const Setup& setup, std::atomic<std::int64_t>& loaded)
+Worker::Worker(const Setup& setup, const ep::Group& group, std::atomic<std::int64_t>& loaded)
     : config_(ReadModelConfig(setup.layout.model)),
       logit_rows_(setup.layout.limits.max_sequences),
       pool_(setup.layout.ranks[setup.rank].threads),
       device_(std::make_unique<cpu::CpuDevice>(pool_, setup.layout.precision, cpu::ChooseIsa())),
-      transport_(Connect(setup)),
-      exchange_(*device_, *transport_, setup.layout.exchange, kExchangeTimeout),
+      exchange_(*device_, group, setup.epoch, setup.layout.exchange, kExchangeTimeout),
       model_(config_,
              LoadShare(setup, config_,
                        {device_.get(), &pool_, setup.layout.ranks[setup.rank].weight_bytes, &loaded}),
@@ -48,7 +37,7 @@ StepResult Worker::Run(const StepPlan& plan) {
   StepResult result{plan.id, std::vector<ChunkResult>(plan.chunks.size())};
   Status status = model_.Forward(plan.chunks);
   if (status.ok()) status = exchange_.Finish(result.experts_touched);
-  if (!status.ok()) throw RankError(status.Describe());
+  if (!status.ok()) Fail<RankError>("its exchange with rank {} broke off", status.lost_rank);
 
   chunk_of_output_.clear();
   for (int chunk = 0; chunk < Count(plan.chunks); ++chunk) {

@@ -15,8 +15,8 @@ namespace moiety {
 // One rank: its weights, its KV pages, and nothing else.
 class Worker {
  public:
-  // Loads the rank's share, counting the bytes in `loaded`.
-  Worker(const Setup& setup, std::atomic<std::int64_t>& loaded);
+  // Meets the other ranks and loads its share, counting the bytes in `loaded`.
+  Worker(const Setup& setup, const ep::Group& group, std::atomic<std::int64_t>& loaded);
 
   std::string_view kernels() const { return device_->kernels(); }
 
@@ -30,7 +30,6 @@ class Worker {
   int logit_rows_;
   ThreadPool pool_;
   std::unique_ptr<Device> device_;
-  std::unique_ptr<Transport> transport_;
   Exchange exchange_;
   Model model_;
 

@@ -35,7 +35,11 @@ std::jthread StartHeartbeat(const std::string& endpoint, const std::string& name
     if (!Topology().Pin(setup.layout.ranks[setup.rank].affinity)) {
       LogWarning(fmt::format("rank {} could not be pinned to its NUMA node", setup.rank));
     }
-    Worker worker(setup, loaded);
+    const auto all_gather = [&](const std::string& message, std::span<const int>) {
+      control.Send(Gather{{message}});
+      return std::get<Gather>(control.Receive()).messages;
+    };
+    Worker worker(setup, {setup.rank, Count(setup.layout.ranks), all_gather}, loaded);
     control.Send(Ready{std::string(worker.kernels())});
     for (;;) control.Send(worker.Run(std::get<StepPlan>(control.Receive())));
   } catch (const std::exception& error) {

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/arena.h"
@@ -10,6 +11,13 @@
 #include "transport/transport.h"
 
 namespace moiety {
+
+// How an exchange went. Losing a peer is an ordinary outcome, so it is returned and not thrown.
+struct [[nodiscard]] Status {
+  int lost_rank = -1;  // It fell silent, gave up on this rank, or sent a malformed message.
+
+  bool ok() const { return lost_rank < 0; }
+};
 
 // The largest exchange. All ranks must agree on it.
 struct ExchangeShape {
@@ -21,7 +29,7 @@ struct ExchangeShape {
   DType wire = DType::kBF16;
 
   // What the transport's channels must hold, if every token of every rank came to one.
-  std::vector<std::int64_t> ChannelBytes() const;
+  std::int64_t ChannelBytes() const;
   // The memory that a rank touches if it gets twice its even share of rows.
   std::int64_t TypicalBytes() const;
 };
@@ -33,14 +41,16 @@ struct ExpertWork {
   Tensor results;
 };
 
-// Dispatch and combine. Every rank makes the four calls in order, also when it has no tokens or no experts.
+// Dispatch and combine as the MoE layer needs them: on device memory, and by a placement table. Every rank
+// makes the four calls in order, also when it has no tokens or no experts.
 //
 // A token's row is written once, however many experts it visits. Each (token, slot) comes back as a row of
 // its own, and the token's owner sums them by slot. Rows for a rank's own experts take the same path as the
 // others, so the result has the same bits wherever the experts live.
 class Exchange {
  public:
-  Exchange(Device& device, Transport& transport, const ExchangeShape& shape, Clock::duration timeout);
+  Exchange(Device& device, const ep::Group& group, std::uint32_t epoch, const ExchangeShape& shape,
+           std::chrono::microseconds timeout);
 
   Status SendTokens(Tensor tokens, const Routing& routing, DeviceInts rank_of_expert);
   // `local_index` maps an expert to its place among this rank's, or to -1.
@@ -53,11 +63,17 @@ class Exchange {
   Status Finish(int& experts_touched);
 
  private:
-  Deadline NextDeadline() const { return Clock::now() + timeout_; }
+  Status status() const;
+  void DescribeTokens(int peer, Parcel& parcel);
+  void DescribeResults(int peer, Parcel& parcel);
+  // The first index and the count that a message's offsets give the peer. Adds those offsets to the parcel.
+  std::pair<int, int> RangeOf(DeviceInts offsets, int peer, Parcel& parcel);
 
   Device& device_;
-  Transport& transport_;
-  Clock::duration timeout_;
+  Transport transport_;
+  std::vector<std::int32_t> active_;
+  ep::Peers peers_;
+  std::vector<Assignment> assignments_;  // On the host, for peers that need a parcel.
 
   // By rank. This rank's entries are its outboxes.
   std::vector<DispatchMessage> dispatches_;

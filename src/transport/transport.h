@@ -1,50 +1,63 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
+#include <memory>
+#include <span>
+#include <vector>
 
-#include "base/futex.h"
-#include "base/tensor.h"
+#include "base/fork.h"
+#include "moiety/group.h"
+#include "transport/handshake.h"
 
 namespace moiety {
-
-// How an exchange went. Losing a peer is an ordinary outcome, so it is returned and not thrown.
-struct [[nodiscard]] Status {
-  enum class Code {
-    kOk,
-    kTimedOut,
-    kBadMessage,  // From another epoch or incarnation, overwritten while it was read, or malformed.
-  };
-
-  Code code = Code::kOk;
-  int peer = -1;
-
-  bool ok() const { return code == Code::kOk; }
-  std::string Describe() const;
-};
 
 // Moves bytes between the ranks of a group. A channel carries one exchange at a time, in which every rank
 // publishes one message and reads everyone's, its own included. All ranks go through the same cycle:
 //
-//   Acquire, write the outbox, Publish, Receive, read the inboxes, Release.
+//   Acquire, write the outbox, Publish, Receive, read the inboxes, Confirm, Release.
 //
-// Outboxes and inboxes keep their addresses.
+// A peer's message lies in its inbox at the offsets that it had in the outbox, whatever link it came over.
+// Outboxes and inboxes keep their addresses. A lost peer is never an exception: its entry in `peers.active`
+// is cleared. For one thread at a time.
 class Transport {
  public:
-  virtual ~Transport() = default;
+  Transport(const ep::Group& group, const TransportOptions& options);
+  // Gives peers on other hosts a moment to take this rank's last messages.
+  ~Transport();
 
-  virtual int rank() const = 0;
-  virtual int ranks() const = 0;
-  virtual DeviceBytes Outbox(int channel) const = 0;
-  virtual DeviceBytes Inbox(int channel, int peer) const = 0;
+  int rank() const { return rank_; }
+  int ranks() const { return static_cast<int>(links_.by_rank.size()); }
+  bool IsConnected(int peer) const { return links_.by_rank[peer] != nullptr; }
+  // Whether the peer reads this rank's outbox itself, and needs no parcel.
+  bool ReadsInPlace(int peer) const { return links_.by_rank[peer] == links_.local.get(); }
+  bool IsDistant(int peer) const { return links_.local->IsDistant(peer); }
 
-  // Waits until every reader has released this rank's previous message.
-  virtual Status Acquire(int channel, Deadline deadline) = 0;
-  virtual void Publish(int channel) = 0;
-  // Waits for the messages of all ranks.
-  virtual Status Receive(int channel, Deadline deadline) = 0;
-  // What was read may be used only if this succeeds.
-  virtual Status Release(int channel) = 0;
+  std::span<std::byte> Outbox(int channel) const { return Inbox(channel, rank_); }
+  // A peer's may only be read.
+  std::span<std::byte> Inbox(int channel, int peer) const;
+  // Keeps the outboxes' memory valid after this object has gone.
+  std::shared_ptr<const void> memory() const { return links_.local->memory(); }
+
+  // Waits until the active peers have released this rank's previous message. May be repeated.
+  void Acquire(int channel, const ep::Peers& peers);
+  void Publish(int channel, const ep::Peers& peers, DescribeParcel describe);
+  // Waits for the active peers' messages, or only for their heads. May be repeated.
+  void Receive(int channel, const ep::Peers& peers, Arrival needed = Arrival::kWhole);
+  // A peer that has given up on this rank overwrites its message without waiting. This clears such peers, and
+  // returns whether there were none; otherwise what was read must be read again without them.
+  bool Confirm(int channel, const ep::Peers& peers) const;
+  void Release(int channel);
+
+ private:
+  // Waits until done(peer) for each active peer, and clears those that fall silent first.
+  void AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> done);
+  void Pulse();
+
+  int rank_;
+  ForkCheck process_;
+  Links links_;
+  SequenceNumber sequences_[kMaxChannels] = {};  // Of the latest message that this rank published.
+  std::vector<std::int32_t> last_active_;
 };
 
 }  // namespace moiety

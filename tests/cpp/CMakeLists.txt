@@ -1,8 +1,15 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(moiety-tests ${sources})
-target_link_libraries(moiety-tests PRIVATE moiety_engine GTest::gtest_main)
+function(moiety_tests name folder library)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  add_executable(${name} ${sources})
+  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(${name} PRIVATE ${library} GTest::gtest_main)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES LABELS ${name})
+endfunction()
+
+moiety_tests(moiety-tests ${CMAKE_CURRENT_SOURCE_DIR} moiety_engine)
 add_dependencies(moiety-tests moiety-worker)
-gtest_discover_tests(moiety-tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)
+# Apart, which shows that the library needs nothing above it.
+moiety_tests(moiety-ep-tests ep moiety_ep)

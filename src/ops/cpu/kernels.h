@@ -61,6 +61,23 @@ struct RowKernels {
   void (*swiglu)(float* gate, const float* up, int count);
 };
 
+inline constexpr int kFp8GroupCols = 128;
+
+// For rows on their way between ranks. `dtype` is F32, F16 or BF16.
+struct WireKernels {
+  // glibc's memcpy takes ten times as long for a row on Zen 3, depending on where in their pages the two lie.
+  void (*copy)(const void* source, std::int64_t bytes, void* target);
+  // A copy for another core to read. It goes past the caches: taking a line back from the core that read it
+  // last is slower than memory, unless the two share a cache.
+  void (*stream)(const void* source, std::int64_t bytes, void* target);
+  // out = the sum of weights[i] * rows[i], in order, in fp32. `out` has the rows' type.
+  void (*weighted_sum)(const void* const* rows, const float* weights, int count, DType dtype, int cols,
+                       void* out);
+  // E4M3 codes, and for each group of columns the scale that they are to be multiplied by.
+  void (*quantize_fp8)(const void* row, DType dtype, int cols, bool power_of_two, std::uint8_t* codes,
+                       float* scales);
+};
+
 struct GemmKernels {
   // out[r][c] = x[r] . weights[first_panel * 16 + c], for every c of `panels` whole panels.
   void (*multiply)(StagedRows x, int rows, const Matrix& weights, int first_panel, int panels, FloatRows out);
@@ -102,6 +119,7 @@ struct AttentionKernels {
 };
 
 RowKernels GetRowKernels(Isa isa);
+WireKernels GetWireKernels(Isa isa);
 GemmKernels GetGemmKernels(Isa isa);
 AttentionKernels GetAttentionKernels(Isa isa);
 

@@ -12,23 +12,6 @@ HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
-// Loads and stores of the first `count` lanes, so that the end of a row takes the same path as the rest.
-template <class T>
-HWY_INLINE Floats LoadSome(const T* source, int count) {
-  if (HWY_LIKELY(count >= kLanes)) return LoadFloats(source);
-  T padded[kLanes] = {};
-  std::memcpy(padded, source, count * sizeof(T));
-  return LoadFloats(padded);
-}
-
-template <class Vector, class T>
-HWY_INLINE void StoreSome(Vector values, T* target, int count) {
-  if (HWY_LIKELY(count >= kLanes)) return hn::StoreU(values, kAs<T>, target);
-  T padded[kLanes];
-  hn::StoreU(values, kAs<T>, padded);
-  std::memcpy(target, padded, count * sizeof(T));
-}
-
 void Widen(const void* source, DType dtype, int count, float* target) {
   if (dtype == DType::kF32) {
     std::memcpy(target, source, count * sizeof(float));
@@ -43,25 +26,14 @@ void Narrow(const float* source, int count, DType dtype, void* target) {
     std::memcpy(target, source, count * sizeof(float));
     return;
   }
-  constexpr auto kBits = kAs<std::uint32_t>;
   for (int i = 0; i < count; i += kLanes) {
-    const Floats values = LoadSome(source + i, count - i);
-    // A NaN's payload could carry into its sign, so it is replaced first.
-    const auto bits = hn::BitCast(kBits, hn::IfThenElse(hn::Eq(values, values), values, hn::Set(kF32, NAN)));
-    const auto half_step = hn::Set(kBits, 0x7FFF) + (hn::ShiftRight<16>(bits) & hn::Set(kBits, 1));
-    const Ints rounded = hn::BitCast(kAs<std::int32_t>, hn::ShiftRight<16>(bits + half_step));
-    StoreSome(hn::DemoteTo(kAs<std::uint16_t>, rounded), static_cast<std::uint16_t*>(target) + i, count - i);
+    StoreSome(RoundToBF16(LoadSome(source + i, count - i)), static_cast<std::uint16_t*>(target) + i,
+              count - i);
   }
 }
 
 void Quantize(const float* values, QuantizedGroup& group) {
-  // The maximum of the magnitudes' bits, unlike that of the floats, lets a NaN through to the scale.
-  Ints largest = hn::Zero(kAs<std::int32_t>);
-  for (int i = 0; i < kInt8GroupCols; i += kLanes) {
-    largest = hn::Max(largest, hn::BitCast(kAs<std::int32_t>, hn::Abs(LoadFloats(values + i))));
-  }
-  const float limit = hn::GetLane(hn::BitCast(kF32, hn::MaxOfLanes(kAs<std::int32_t>, largest)));
-  group.scale = std::max(limit / 32767, 0x1p-120F);
+  group.scale = std::max(LargestMagnitude(values, kInt8GroupCols) / 32767, 0x1p-120F);
   const Floats inverse = hn::Set(kF32, 1 / group.scale);
   const Floats shifter = hn::Set(kF32, 0x1.8p23F);  // Rounds to an integer, in the low bits.
   for (int i = 0; i < kInt8GroupCols; i += kLanes) {

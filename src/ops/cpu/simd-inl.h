@@ -10,6 +10,7 @@
 #include <hwy/highway.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -48,6 +49,43 @@ HWY_INLINE Floats LoadFloats(const hwy::float16_t* source) {
 HWY_INLINE Floats LoadFloats(const std::uint16_t* source) {
   const Ints bits = hn::PromoteTo(kAs<std::int32_t>, hn::LoadU(kAs<std::uint16_t>, source));
   return hn::BitCast(kF32, hn::ShiftLeft<16>(bits));
+}
+
+// Loads and stores of the first `count` lanes, so that the end of a row takes the same path as the rest.
+template <class T>
+HWY_INLINE Floats LoadSome(const T* source, int count) {
+  if (HWY_LIKELY(count >= kLanes)) return LoadFloats(source);
+  T padded[kLanes] = {};
+  std::memcpy(padded, source, count * sizeof(T));
+  return LoadFloats(padded);
+}
+
+template <class Vector, class T>
+HWY_INLINE void StoreSome(Vector values, T* target, int count) {
+  if (HWY_LIKELY(count >= kLanes)) return hn::StoreU(values, kAs<T>, target);
+  T padded[kLanes];
+  hn::StoreU(values, kAs<T>, padded);
+  std::memcpy(target, padded, count * sizeof(T));
+}
+
+// To nearest, ties to even.
+HWY_INLINE auto RoundToBF16(Floats values) {
+  constexpr auto kBits = kAs<std::uint32_t>;
+  // A NaN's payload could carry into its sign, so it is replaced first.
+  const auto bits = hn::BitCast(kBits, hn::IfThenElse(hn::Eq(values, values), values, hn::Set(kF32, NAN)));
+  const auto half_step = hn::Set(kBits, 0x7FFF) + (hn::ShiftRight<16>(bits) & hn::Set(kBits, 1));
+  return hn::DemoteTo(kAs<std::uint16_t>,
+                      hn::BitCast(kAs<std::int32_t>, hn::ShiftRight<16>(bits + half_step)));
+}
+
+// The largest magnitude of `count` values, a multiple of the vector length. The maximum is taken over their
+// bits, which unlike that of the floats lets a NaN through.
+HWY_INLINE float LargestMagnitude(const float* values, int count) {
+  Ints largest = hn::Zero(kAs<std::int32_t>);
+  for (int i = 0; i < count; i += kLanes) {
+    largest = hn::Max(largest, hn::BitCast(kAs<std::int32_t>, hn::Abs(LoadFloats(values + i))));
+  }
+  return hn::GetLane(hn::BitCast(kF32, hn::MaxOfLanes(kAs<std::int32_t>, largest)));
 }
 
 // e^x for x <= 0, within 2 ulp. Exactly 1 at 0, and exactly 0 where the result would near the subnormals.

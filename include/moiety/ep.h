@@ -1,0 +1,226 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "moiety/group.h"
+
+/// Dispatch and combine: sending tokens to the ranks that hold their experts, and summing what comes back.
+///
+/// Every rank makes the same calls in the same order, also when it has no tokens. An object is for one thread
+/// at a time. A call that throws InvalidArgumentError leaves it usable. Arrays are dense, in host memory.
+///
+/// R is the number of ranks. Rank r holds the L = ceil(experts / R) experts from r * L on, as far as they
+/// exist.
+
+namespace moiety::ep {
+
+using Bytes = std::span<std::byte>;
+using ConstBytes = std::span<const std::byte>;
+
+enum class Element : std::int32_t { kBF16, kF16, kF32, kFp8 };
+
+/// How a rank gets its rows. Either way a token travels once to each rank that needs it.
+enum class Order : std::int32_t {
+  /// A row per (local expert, token), in [L][R * max_tokens][hidden]. Each expert's rows come first in its
+  /// block, by source rank and then by token. A token that names an expert twice has one row there.
+  kByExpert,
+  /// A row per token, by source rank and then by token.
+  kByRank,
+};
+
+/// Quantisation to FP8 E4M3 while sending, with a scale for each 128 channels.
+enum class Quantize : std::int32_t {
+  kNone,
+  kFp8,            ///< An fp32 scale.
+  kFp8PowerOfTwo,  ///< The scale is rounded up to a power of two.
+  kFp8Ue8m0,       ///< Only that scale's exponent byte is kept, four to a word.
+};
+
+/// What all ranks of a dispatch must agree on.
+struct DispatchShape {
+  Order order = Order::kByExpert;
+  Element element = Element::kBF16;
+  int hidden = 0;
+  int experts = 0;
+  int top_k = 0;
+  int max_tokens = 0;  ///< Of one rank; for kByExpert.
+  Quantize quantize = Quantize::kNone;
+  int scale_words =
+      0;  ///< 4-byte scales that the caller sends with each row, if it has quantised them itself.
+  int weight_cols = 0;  ///< Floats that travel with each token; for kByRank. 0 or top_k.
+
+  bool operator==(const DispatchShape&) const = default;
+
+  /// Of a row as it is received.
+  std::int64_t received_row_bytes() const;
+  int received_scale_words() const;
+  /// The most that one rank's message can take, in this dispatch or its combine.
+  std::int64_t MessageBytes(int ranks) const;
+};
+
+/// A rank's tokens. StartDispatch copies them, unless they are borrowed.
+struct Tokens {
+  int count = 0;
+  ConstBytes rows;                           ///< [count][hidden]
+  std::span<const std::int64_t> expert_ids;  ///< [count][top_k]; -1 is no expert.
+  ConstBytes scales;                         ///< [count][scale_words]
+  std::span<const float> weights;            ///< [count][weight_cols]
+  /// [count][R], for kByRank: where each token goes. Empty: to the ranks of its experts.
+  std::span<const std::uint8_t> to_rank;
+  /// [experts], for kByRank: the counts that the receivers are told. Empty: how often each id occurs.
+  std::span<const std::int32_t> per_expert;
+  /// Promises that `rows` stays as it is until FinishDispatch, so that this rank can read its own from there.
+  bool borrow_rows = false;
+};
+
+/// Where a dispatch puts what it receives. What lies past the received rows is left as it was.
+struct Received {
+  Bytes rows;
+  /// kByExpert: [L][words][R * max_tokens], as GEMM kernels want them. kByRank: [rows][words].
+  Bytes scales;
+  std::span<std::int32_t> source_tokens;  ///< For each row, its token's index at the source.
+  std::span<std::int64_t> expert_ids;     ///< kByRank: [rows][top_k], local ids, and -1 for the others.
+  std::span<float> weights;               ///< kByRank: [rows][weight_cols], 0 for experts that are not local.
+};
+
+/// The experts' results, and where their sums go.
+struct Results {
+  Element element = Element::kBF16;
+  int hidden = 0;
+  /// Laid out as the received rows were. They may be the memory that NextResults gave, and are then not
+  /// copied.
+  ConstBytes rows;
+  /// Promises that `rows` stays as it is until FinishCombine, which spares copying this rank's own.
+  bool borrow_rows = false;
+  Bytes out;  ///< [tokens][hidden]. Summed in fp32, by slot or by rank, and rounded once.
+
+  /// kByExpert: [tokens][top_k]. Each id is -1, or one that the token was dispatched to.
+  std::span<const std::int64_t> expert_ids;
+  /// kByExpert: [tokens][top_k], multiplied in. kByRank: [rows][weight_cols], summed into `out_weights`.
+  std::span<const float> weights;
+  int weight_cols = 0;
+  std::span<float> out_weights;
+  /// Each [tokens][hidden], added last. They must last until FinishCombine.
+  std::vector<ConstBytes> biases;
+};
+
+struct DispatchState;
+struct CombineState;
+
+/// One dispatch. It can serve any number of combines. Dropping an unfinished one discards its rows.
+class Dispatch {
+ public:
+  /// These are known after AwaitCounts or FinishDispatch.
+  std::span<const std::int32_t> tokens_from() const;  ///< [R]
+  std::span<const std::int32_t> expert_rows() const;  ///< [L][R]: each local expert's tokens, by source rank.
+
+ private:
+  friend class Buffer;
+  std::shared_ptr<DispatchState> state_;
+};
+
+class Combine {
+ private:
+  friend class Buffer;
+  std::shared_ptr<CombineState> state_;
+};
+
+/// Between a Start and its Finish, rows travel while the caller computes. Dispatches take turns on two lanes,
+/// and so do combines: one must be finished before the one after the next starts.
+class Buffer {
+ public:
+  /// Reserved as address space. Only the bytes that messages use cost memory.
+  static constexpr std::int64_t kDefaultMessageBytes = std::int64_t{16} << 30;
+
+  /// Meets the other ranks: they are in this constructor too, or in UpdateMembers.
+  explicit Buffer(Group group, std::int64_t max_message_bytes = kDefaultMessageBytes);
+  ~Buffer();
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+
+  int rank() const;
+  int ranks() const;
+
+  /// How this rank reaches a peer.
+  enum class Path { kNone, kSharedMemory, kUcx };
+  Path PathTo(int peer) const;
+
+  /// Connects afresh with the ranks that show up, replacements included. Earlier handles become invalid.
+  /// They meet through `group`, which has the same rank and size, or as they did before.
+  void UpdateMembers(std::optional<Group> group = {});
+
+  Dispatch StartDispatch(const DispatchShape& shape, const Tokens& tokens, const Peers& peers);
+  /// Waits for the counts alone, so that the caller can size its arrays while the rows still travel.
+  void AwaitCounts(const Dispatch& dispatch, const Peers& peers);
+  void FinishDispatch(const Dispatch& dispatch, const Received& received, const Peers& peers);
+
+  struct Memory {
+    Bytes bytes;
+    std::shared_ptr<const void> owner;  ///< Keeps them mapped.
+  };
+  /// For kByExpert: room for the next combine's rows, which peers on this host then read in place.
+  /// It must not be written once that combine has started.
+  Memory NextResults(const Dispatch& dispatch, Element element, int hidden, const Peers& peers);
+
+  Combine StartCombine(const Dispatch& dispatch, const Results& results, const Peers& peers);
+  void FinishCombine(const Combine& combine, const Peers& peers);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+struct RawShape {
+  int experts = 0;
+  int max_rows = 0;  ///< That one rank sends.
+  std::int64_t row_bytes = 0;
+  std::int64_t result_bytes = 0;  ///< Of a row on the way back.
+};
+
+/// An all-to-all of opaque rows, over four arrays that keep their addresses. The caller fills and reads them
+/// in place, at any time between calls.
+class RawBuffer {
+ public:
+  RawBuffer(const Group& group, const RawShape& shape);
+  ~RawBuffer();
+  RawBuffer(const RawBuffer&) = delete;
+  RawBuffer& operator=(const RawBuffer&) = delete;
+
+  Bytes send_rows() const;         ///< [max_rows][row_bytes], sorted by expert.
+  Bytes received_rows() const;     ///< [R * max_rows][row_bytes], by local expert and then by source rank.
+  Bytes send_results() const;      ///< [R * max_rows][result_bytes], in the order of the received rows.
+  Bytes received_results() const;  ///< [max_rows][result_bytes], in the order of the sent rows.
+
+  /// Takes the number of rows for each expert. Returns the received counts, [L][R].
+  std::span<const std::int32_t> Dispatch(std::span<const std::int64_t> rows_per_expert, const Peers& peers);
+  /// The reverse of the last Dispatch. Results from a lost rank are zero bytes.
+  void Combine(const Peers& peers);
+
+ private:
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+struct Permutation {
+  std::vector<std::int64_t> rows_per_expert;
+  std::vector<std::int64_t> positions;  ///< [tokens][top_k]: each slot's row in expert order, or -1.
+};
+
+/// Copies a token's row to `out` once for each of its slots that is not -1, sorted by expert and then by
+/// token.
+Permutation Permute(ConstBytes rows, std::int64_t row_bytes, std::span<const std::int64_t> expert_ids,
+                    int top_k, int experts, Bytes out);
+
+/// out[i] = rows[positions[i]], or zero bytes for -1.
+void Unpermute(ConstBytes rows, std::int64_t row_bytes, std::span<const std::int64_t> positions, Bytes out);
+
+/// out[t] = the sum over slots of weights[t][slot] * rows[positions[t][slot]], in fp32.
+void UnpermuteAndSum(ConstBytes rows, Element element, int hidden, std::span<const std::int64_t> positions,
+                     std::span<const float> weights, int top_k, Bytes out);
+
+}  // namespace moiety::ep

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "moiety/error.h"
+
+namespace moiety::ep {
+
+inline constexpr int kMaxRanks = 1024;
+
+/// How a set of ranks find each other. It carries a few small messages at start, and no rows.
+struct Group {
+  int rank = 0;
+  int size = 1;
+
+  /// Returns every rank's message, by rank. Only the ranks in `expected` call it. One that does not show up
+  /// may be given as an empty string.
+  std::function<std::vector<std::string>(const std::string& message, std::span<const int> expected)>
+      all_gather;
+
+  /// A host that all ranks reach. Between hosts, TCP uses the network that leads there. May be empty.
+  std::string meeting_host;
+};
+
+/// A group that meets at "HOST:PORT". For each meeting, whichever rank on that host comes first listens there
+/// and waits up to `timeout` for the others. Nothing is kept in between, so any rank can be replaced.
+/// `on_idle` is as in Peers.
+Group Rendezvous(const std::string& address, int rank, int size,
+                 std::chrono::milliseconds timeout = std::chrono::seconds(60),
+                 std::function<void()> on_idle = {});
+
+/// Which ranks take part in a call, and how long it waits for them.
+struct Peers {
+  /// By rank; nonzero is active. A call clears the entry of a rank that it gives up on, and uses nothing from
+  /// a rank whose entry is 0.
+  std::span<std::int32_t> active;
+
+  /// How long a rank may be silent. Unset waits for ever. A rank that is itself waiting for another is not
+  /// silent, and gets up to three times as long.
+  std::optional<std::chrono::microseconds> timeout = std::chrono::seconds(100);
+
+  /// Called about every 50 ms of waiting. An exception from it ends the call.
+  std::function<void()> on_idle;
+};
+
+}  // namespace moiety::ep

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+
+namespace moiety {
+
+// Tells a forked child from the process that made this object. The child has a copy of whatever holds it, but
+// not its threads. Cheaper than getpid, which is a system call.
+class ForkCheck {
+ public:
+  bool forked() const { return Forks() != forks_; }
+
+ private:
+  static int Forks() {
+    static std::atomic<int> forks = 0;
+    [[maybe_unused]] static const int registered = pthread_atfork(nullptr, nullptr, [] { ++forks; });
+    return forks;
+  }
+
+  int forks_ = Forks();
+};
+
+}  // namespace moiety

@@ -1,0 +1,226 @@
+// The way back. A message is a head, a table that says where each owner's blocks of rows lie, and the rows.
+
+#include "ep/combine.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace moiety::ep {
+namespace {
+
+struct Block {
+  std::int64_t offset;          // Of the rows, in the message.
+  std::int64_t weights_offset;  // For kByRank.
+  std::int64_t rows;
+};
+
+struct Table {
+  Table(Cutter& cutter, int ranks, int blocks_per_owner)
+      : head(cutter.Take<CombineHead>(1)),
+        blocks(cutter.Take<Block>(std::int64_t{ranks} * blocks_per_owner)),
+        per_owner(blocks_per_owner) {}
+
+  std::span<Block> Of(int owner) const { return blocks.subspan(owner * per_owner, per_owner); }
+
+  std::span<CombineHead> head;
+  std::span<Block> blocks;
+  std::int64_t per_owner;
+};
+
+bool ByExpert(const DispatchState& dispatch) { return dispatch.shape.order == Order::kByExpert; }
+
+std::int64_t RowBytes(Element element, int hidden) {
+  RequireSummable(element);
+  RequireRange("the hidden size", hidden, 1, kMaxHidden);
+  return SizeOf(TypeOf(element)) * hidden;
+}
+
+// How many rows the caller's results have, and must have at least.
+std::int64_t ResultRows(const DispatchState& dispatch) {
+  if (ByExpert(dispatch)) return dispatch.local_experts() * dispatch.rows_per_expert();
+  return std::reduce(dispatch.tokens_from.begin(), dispatch.tokens_from.end(), std::int64_t{0});
+}
+
+void PlanByExpert(const DispatchState& dispatch, const Results& results, CombineState& state) {
+  const std::int64_t top_k = dispatch.shape.top_k;
+  RequireSize("expert_ids", results.expert_ids.size(), dispatch.tokens * top_k);
+  RequireSize("weights", results.weights.size(), dispatch.tokens * top_k);
+  std::vector<std::int32_t> indices(top_k);
+  for (int token = 0; token < dispatch.tokens; ++token) {
+    const std::span sent = std::span(dispatch.expert_ids).subspan(token * top_k, top_k);
+    const auto first_slot = [&](std::int64_t expert) {
+      return std::ranges::find(sent, expert) - sent.begin();
+    };
+    // An expert's id is its place in [ranks][blocks].
+    for (int slot = 0; slot < top_k; ++slot) {
+      if (sent[slot] >= 0 && first_slot(sent[slot]) == slot)
+        indices[slot] = state.expected_rows[sent[slot]]++;
+    }
+    for (std::int64_t i = token * top_k; i < (token + 1) * top_k; ++i) {
+      const std::int64_t expert = results.expert_ids[i];
+      if (expert == -1) continue;
+      if (first_slot(expert) == top_k)
+        Fail<InvalidArgumentError>("token {} was not dispatched to expert {}", token, expert);
+      state.terms.push_back({static_cast<int>(expert / state.blocks), static_cast<int>(expert % state.blocks),
+                             indices[first_slot(expert)], results.weights[i]});
+    }
+    state.term_ends.push_back(std::ssize(state.terms));
+  }
+}
+
+void PlanByRank(const DispatchState& dispatch, const Results& results, CombineState& state) {
+  RequireRange("weight_cols", results.weight_cols, 0, kMaxTopK);
+  RequireRoom("weights", results.weights.size(), ResultRows(dispatch) * results.weight_cols);
+  RequireSize("out_weights", results.out_weights.size(), std::int64_t{dispatch.tokens} * results.weight_cols);
+  state.head.weight_cols = results.weight_cols;
+  for (std::int64_t token = 0; token < dispatch.tokens; ++token) {
+    for (int rank = 0; rank < dispatch.ranks; ++rank) {
+      if (dispatch.to_rank[rank * std::int64_t{dispatch.tokens} + token] == 0) continue;
+      state.terms.push_back({rank, 0, state.expected_rows[rank]++, 1});
+    }
+    state.term_ends.push_back(std::ssize(state.terms));
+  }
+}
+
+std::string Describe(const CombineHead& head) {
+  return fmt::format("rows of {} {} with {} weights, for dispatch {}", head.hidden,
+                     Name(TypeOf(head.element)), head.weight_cols, head.dispatch);
+}
+
+struct Source {
+  const std::byte* rows = nullptr;
+  const std::byte* weights = nullptr;
+};
+
+// Returns false if the peer's blocks are not the ones that this rank sent it, as after a one-sided timeout.
+bool FindBlocks(const CombineState& state, const Lane& lane, int peer, std::span<Source> sources) {
+  const int rank = lane.transport().rank();
+  const Bytes message = lane.Inbox(peer);
+  Cutter cutter(message);
+  const Table table(cutter, lane.transport().ranks(), state.blocks);
+  if (const CombineHead head = Snapshot(table.head[0]); head != state.head) {
+    Fail<Disagreement>("the ranks disagree: rank {} combines {}; rank {} {}", rank, Describe(state.head),
+                       peer, Describe(head));
+  }
+  const auto inside = [&](std::int64_t offset, std::int64_t bytes) {
+    return offset >= 0 && offset <= std::ssize(message) - bytes;
+  };
+  for (int b = 0; b < state.blocks; ++b) {
+    const Block block = Snapshot(table.Of(rank)[b]);
+    if (block.rows != state.expected_rows[std::int64_t{peer} * state.blocks + b]) return false;
+    const bool borrowed = peer == rank && !state.borrowed.empty();
+    if (!borrowed && !inside(block.offset, block.rows * RowBytes(state.head.element, state.head.hidden)))
+      return false;
+    if (!inside(block.weights_offset, block.rows * state.head.weight_cols * sizeof(float))) return false;
+    sources[b] = {borrowed ? state.borrowed[b] : message.data() + block.offset,
+                  message.data() + block.weights_offset};
+  }
+  return true;
+}
+
+}  // namespace
+
+Bytes ResultsInPlace(const DispatchState& dispatch, Element element, int hidden, const Lane& lane) {
+  if (!ByExpert(dispatch))
+    Fail<InvalidArgumentError>("only a dispatch by expert has room for results in place");
+  Cutter cutter(lane.Outbox());
+  const Table table(cutter, dispatch.ranks, dispatch.local_experts());
+  return cutter.Take<std::byte>(ResultRows(dispatch) * RowBytes(element, hidden));
+}
+
+void PrepareCombine(const DispatchState& dispatch, const Results& results, CombineState& state) {
+  const std::int64_t row_bytes = RowBytes(results.element, results.hidden);
+  RequireRoom("the results", results.rows.size(), ResultRows(dispatch) * row_bytes);
+  RequireSize("out", results.out.size(), dispatch.tokens * row_bytes);
+  for (const ConstBytes bias : results.biases)
+    RequireSize("a bias", bias.size(), dispatch.tokens * row_bytes);
+  state.head = {dispatch.number, results.element, results.hidden};
+  state.blocks = ByExpert(dispatch) ? dispatch.local_experts() : 1;
+  state.expected_rows.assign(std::int64_t{dispatch.ranks} * state.blocks, 0);
+  state.out = results.out;
+  state.out_weights = results.out_weights;
+  state.biases = results.biases;
+  (ByExpert(dispatch) ? PlanByExpert : PlanByRank)(dispatch, results, state);
+}
+
+void SendCombine(const DispatchState& dispatch, const Results& results,
+                 const std::shared_ptr<CombineState>& state, Lane& lane, const Peers& peers) {
+  const Bytes outbox = lane.Outbox();
+  const std::int64_t row_bytes = RowBytes(results.element, results.hidden);
+  const std::int64_t weight_bytes = state->head.weight_cols * sizeof(float);
+  Cutter cutter(outbox);
+  const Table table(cutter, dispatch.ranks, state->blocks);
+  const bool in_place = results.rows.data() == Cutter(cutter).Take<std::byte>(0).data();
+  if (in_place) cutter.Take<std::byte>(std::ssize(results.rows));
+  lane.Acquire("combine", peers);
+  table.head[0] = state->head;
+
+  // The caller's rows are in order of block and then of owner.
+  std::vector<std::int64_t> next_row(state->blocks);
+  for (int b = 0; b < state->blocks; ++b) next_row[b] = b * dispatch.rows_per_expert();
+  const std::vector<std::int32_t>& counts = ByExpert(dispatch) ? dispatch.expert_rows : dispatch.tokens_from;
+  const auto pack = [&](const void* source, std::int64_t bytes, int owner) {
+    const Bytes copy = cutter.Take<std::byte>(bytes);
+    Lane::Write(source, bytes, copy.data(), lane.transport().IsDistant(owner));
+    return copy.data() - outbox.data();
+  };
+  for (int owner = 0; owner < dispatch.ranks; ++owner) {
+    for (int b = 0; b < state->blocks; ++b) {
+      Block block{.rows = counts[std::int64_t{b} * dispatch.ranks + owner]};
+      const std::byte* rows = results.rows.data() + next_row[b] * row_bytes;
+      if (in_place && lane.transport().ReadsInPlace(owner)) {
+        block.offset = rows - outbox.data();
+      } else if (owner == dispatch.rank && results.borrow_rows) {
+        state->borrowed.push_back(rows);
+      } else if (peers.active[owner] != 0) {
+        // Also rows that are in place but go to another host: packed, they take less of its memory.
+        block.offset = pack(rows, block.rows * row_bytes, owner);
+      }
+      if (weight_bytes > 0) {
+        block.weights_offset = pack(results.weights.data() + next_row[b] * results.weight_cols,
+                                    block.rows * weight_bytes, owner);
+      }
+      table.Of(owner)[b] = block;
+      next_row[b] += block.rows;
+    }
+  }
+
+  lane.Publish(state, peers, [&](int owner, Parcel& parcel) {
+    parcel.Add(table.head);
+    parcel.Add(table.Of(owner));
+    for (const Block& block : table.Of(owner)) {
+      parcel.Add(outbox.subspan(block.offset, block.rows * row_bytes));
+      parcel.Add(outbox.subspan(block.weights_offset, block.rows * weight_bytes));
+    }
+  });
+}
+
+void ReceiveCombine(const CombineState& state, Lane& lane, const Peers& peers) {
+  const CombineHead& head = state.head;
+  const std::int64_t row_bytes = RowBytes(head.element, head.hidden);
+  std::vector<Source> sources(state.expected_rows.size());
+  RowSum rows;
+  RowSum weights;
+  lane.Read(Arrival::kWhole, peers, [&] {
+    for (int peer = 0; peer < lane.transport().ranks(); ++peer) {
+      const std::span own = std::span(sources).subspan(std::int64_t{peer} * state.blocks, state.blocks);
+      if (peers.active[peer] != 0 && !FindBlocks(state, lane, peer, own)) peers.active[peer] = 0;
+    }
+    for (std::int64_t token = 0, i = 0; token < std::ssize(state.term_ends); ++token) {
+      for (; i < state.term_ends[token]; ++i) {
+        const CombineState::Term& term = state.terms[i];
+        if (peers.active[term.rank] == 0) continue;
+        const Source& source = sources[std::int64_t{term.rank} * state.blocks + term.block];
+        rows.Add(source.rows + term.index * row_bytes, term.weight);
+        if (head.weight_cols > 0)
+          weights.Add(source.weights + term.index * head.weight_cols * sizeof(float), 1);
+      }
+      for (const ConstBytes bias : state.biases) rows.Add(&bias[token * row_bytes], 1);
+      rows.Write(head.element, head.hidden, &state.out[token * row_bytes]);
+      if (head.weight_cols > 0)
+        weights.Write(Element::kF32, head.weight_cols, &state.out_weights[token * head.weight_cols]);
+    }
+  });
+}
+
+}  // namespace moiety::ep

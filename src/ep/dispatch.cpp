@@ -1,0 +1,313 @@
+// The way out. A rank writes each token once, with its expert ids and a list of tokens for each rank.
+
+#include "ep/dispatch.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace moiety::ep {
+namespace {
+
+constexpr int kWordBytes = 4;
+
+struct Head {
+  DispatchShape shape;
+  std::int32_t tokens;
+};
+
+// A row on the wire is its values, then its scales.
+std::int64_t ScalesOffset(const DispatchShape& shape) {
+  return RoundUp(shape.received_row_bytes(), kWordBytes);
+}
+std::int64_t WireBytes(const DispatchShape& shape) {
+  return ScalesOffset(shape) + std::int64_t{kWordBytes} * shape.received_scale_words();
+}
+
+struct Message {
+  Message(Bytes box, const DispatchShape& shape, int ranks, std::int64_t count)
+      : tokens(count), row_bytes(WireBytes(shape)) {
+    Cutter cutter(box);
+    head = cutter.Take<Head>(1);
+    expert_ids = cutter.Take<std::int32_t>(tokens * shape.top_k);
+    weights = cutter.Take<float>(tokens * shape.weight_cols);
+    to_rank = cutter.Take<std::uint8_t>(tokens * ranks);
+    per_expert = cutter.Take<std::int32_t>(shape.order == Order::kByRank ? RoundUp(shape.experts, ranks) : 0);
+    rows = cutter.Take<std::byte>(tokens * row_bytes);
+  }
+
+  std::span<std::uint8_t> WantedBy(int rank) const { return to_rank.subspan(rank * tokens, tokens); }
+  std::span<std::int32_t> CountsFor(int rank, int ranks) const {
+    return per_expert.subspan(per_expert.size() / ranks * rank, per_expert.size() / ranks);
+  }
+  Bytes Row(std::int64_t token) const { return rows.subspan(token * row_bytes, row_bytes); }
+
+  std::int64_t tokens;
+  std::int64_t row_bytes;
+  std::span<Head> head;
+  std::span<std::int32_t> expert_ids;
+  std::span<float> weights;
+  std::span<std::uint8_t> to_rank;
+  std::span<std::int32_t> per_expert;
+  Bytes rows;
+};
+
+std::string Describe(const DispatchShape& shape) {
+  constexpr const char* kQuantized[] = {"", ", sent as FP8", ", sent as FP8 with round scales",
+                                        ", sent as FP8 with UE8M0 scales"};
+  return fmt::format(
+      "{} {}{}, top {} of {} experts, {}, {} scales and {} weights a token", shape.hidden,
+      Name(TypeOf(shape.element)), kQuantized[static_cast<unsigned>(shape.quantize) % 4], shape.top_k,
+      shape.experts,
+      shape.order == Order::kByRank ? "by rank" : fmt::format("at most {} tokens", shape.max_tokens),
+      shape.scale_words, shape.weight_cols);
+}
+
+void CheckShape(const DispatchShape& shape) {
+  const bool by_rank = shape.order == Order::kByRank;
+  RequireRange("the hidden size", shape.hidden, 1, kMaxHidden);
+  RequireRange("the number of experts", shape.experts, 1, kMaxExpertCount);
+  RequireRange("top_k", shape.top_k, 0, kMaxTopK);
+  RequireRange("the most tokens per rank", shape.max_tokens, 0, kMaxRows);
+  RequireRange("scale_words", shape.scale_words, 0, shape.quantize == Quantize::kNone ? kMaxHidden : 0);
+  if (shape.weight_cols != 0)
+    RequireRange("weight_cols", shape.weight_cols, by_rank ? shape.top_k : 0, by_rank ? shape.top_k : 0);
+  if (shape.quantize != Quantize::kNone) RequireSummable(shape.element);
+}
+
+void QuantizeRow(const DispatchShape& shape, const std::byte* source, Bytes row) {
+  thread_local std::vector<float> scales;
+  scales.resize(CeilDiv(shape.hidden, cpu::kFp8GroupCols));
+  Kernels().quantize_fp8(source, TypeOf(shape.element), shape.hidden, shape.quantize != Quantize::kFp8,
+                         reinterpret_cast<std::uint8_t*>(row.data()), scales.data());
+  const Bytes words = row.subspan(ScalesOffset(shape));
+  if (shape.quantize != Quantize::kFp8Ue8m0) return CopyBytes(scales.data(), std::ssize(words), words.data());
+  scales.resize(words.size());
+  std::ranges::transform(scales, words.begin(), [](float scale) {
+    return static_cast<std::byte>(std::bit_cast<std::uint32_t>(scale) >> 23);
+  });
+}
+
+// Takes in one rank's tokens after another.
+class Unpacker {
+ public:
+  Unpacker(DispatchState& state, const Received* out)
+      : state_(state),
+        shape_(state.shape),
+        out_(out),
+        filled_(state.local_experts()),
+        local_ids_(shape_.top_k) {
+    state.tokens_from.assign(state.ranks, 0);
+    state.expert_rows.assign(std::int64_t{state.local_experts()} * state.ranks, 0);
+  }
+
+  void Add(int source, const Message& message) {
+    borrowed_ = source == state_.rank ? state_.borrowed : ConstBytes();
+    const std::span wanted = message.WantedBy(state_.rank);
+    for (int token = 0; token < message.tokens; ++token) {
+      if (wanted[token] == 0) continue;
+      ++state_.tokens_from[source];
+      for (int slot = 0; slot < shape_.top_k; ++slot) {
+        const std::int64_t id = Snapshot(message.expert_ids[std::int64_t{token} * shape_.top_k + slot]);
+        const std::int64_t local = id - std::int64_t{state_.rank} * state_.local_experts();
+        local_ids_[slot] = local >= 0 && local < state_.local_experts() ? local : -1;
+      }
+      if (shape_.order == Order::kByExpert) {
+        AddForExperts(source, message, token);
+      } else if (out_ != nullptr) {
+        WriteForRank(message, token);
+      }
+    }
+    const std::span counts = message.CountsFor(state_.rank, state_.ranks);
+    for (std::int64_t expert = 0; expert < std::ssize(counts); ++expert) {
+      state_.expert_rows[expert * state_.ranks + source] = counts[expert];
+    }
+  }
+
+ private:
+  // The scales go to first_word, first_word + word_stride, and so on.
+  void Write(const Message& message, int token, std::int64_t row, std::int64_t first_word,
+             std::int64_t word_stride) {
+    const ConstBytes source = borrowed_.empty() ? message.Row(token) : borrowed_.subspan(token * row_bytes_);
+    CopyBytes(source.data(), row_bytes_, &out_->rows[row * row_bytes_]);
+    for (int word = 0; word < words_; ++word) {
+      std::memcpy(&out_->scales[(first_word + word * word_stride) * kWordBytes],
+                  &source[scales_offset_ + word * kWordBytes], kWordBytes);
+    }
+    out_->source_tokens[row] = token;
+  }
+
+  // No expert's block overflows: a source has at most max_tokens tokens, and each comes once.
+  void AddForExperts(int source, const Message& message, int token) {
+    const std::int64_t block = state_.rows_per_expert();
+    for (auto slot = local_ids_.begin(); slot != local_ids_.end(); ++slot) {
+      const std::int64_t expert = *slot;
+      if (expert < 0 || std::find(local_ids_.begin(), slot, expert) != slot) continue;
+      ++state_.expert_rows[expert * state_.ranks + source];
+      const std::int64_t index = filled_[expert]++;
+      if (out_ != nullptr)
+        Write(message, token, expert * block + index, expert * block * words_ + index, block);
+    }
+  }
+
+  void WriteForRank(const Message& message, int token) {
+    const std::int64_t row = rows_++;
+    RequireRoom("source_tokens", out_->source_tokens.size(), rows_);
+    Write(message, token, row, row * words_, 1);
+    std::ranges::copy(local_ids_, out_->expert_ids.begin() + row * shape_.top_k);
+    for (int slot = 0; slot < shape_.weight_cols; ++slot) {
+      const float weight = message.weights[std::int64_t{token} * shape_.top_k + slot];
+      out_->weights[row * shape_.top_k + slot] = local_ids_[slot] < 0 ? 0 : weight;
+    }
+  }
+
+  DispatchState& state_;
+  const DispatchShape& shape_;
+  const Received* out_;
+  const std::int64_t row_bytes_ = shape_.received_row_bytes();
+  const std::int64_t scales_offset_ = ScalesOffset(shape_);
+  const int words_ = shape_.received_scale_words();
+  std::vector<std::int64_t> filled_;
+  std::vector<std::int64_t> local_ids_;
+  ConstBytes borrowed_;  // Stands in for the rows of the present source.
+  std::int64_t rows_ = 0;
+};
+
+void CheckReceived(const DispatchState& state, const Received& out) {
+  const DispatchShape& shape = state.shape;
+  const std::int64_t rows = std::ssize(out.source_tokens);
+  if (shape.order == Order::kByExpert) {
+    RequireSize("source_tokens", rows, state.local_experts() * state.rows_per_expert());
+  } else {
+    RequireSize("the received expert ids", out.expert_ids.size(), rows * shape.top_k);
+    RequireSize("the received weights", out.weights.size(), rows * shape.weight_cols);
+  }
+  RequireSize("the received rows", out.rows.size(), rows * shape.received_row_bytes());
+  RequireSize("the received scales", out.scales.size(), rows * shape.received_scale_words() * kWordBytes);
+}
+
+}  // namespace
+
+std::int64_t DispatchShape::received_row_bytes() const {
+  return quantize == Quantize::kNone ? hidden * SizeOf(TypeOf(element)) : hidden;
+}
+
+int DispatchShape::received_scale_words() const {
+  if (quantize == Quantize::kNone) return scale_words;
+  return CeilDiv(hidden, cpu::kFp8GroupCols * (quantize == Quantize::kFp8Ue8m0 ? kWordBytes : 1));
+}
+
+std::int64_t DispatchShape::MessageBytes(int ranks) const {
+  CheckShape(*this);
+  RequireRange("the number of ranks", ranks, 1, kMaxRanks);
+  const int local = CeilDiv(experts, ranks);
+  // Every block of results in place, and a packed copy of them for other hosts. In double, to see an
+  // overflow.
+  const double rows = 1.0 * ranks * max_tokens * (order == Order::kByExpert ? 2 * local : 1);
+  const double row_bytes = std::max<std::int64_t>(WireBytes(*this), 2 * hidden) + 8 * top_k + ranks;
+  return static_cast<std::int64_t>(std::min(rows * row_bytes + 128.0 * ranks * (local + 2) + 4096, 0x1p62));
+}
+
+void PrepareDispatch(const Tokens& tokens, DispatchState& state) {
+  const DispatchShape& shape = state.shape;
+  CheckShape(shape);
+  if (shape.order == Order::kByExpert && tokens.count > shape.max_tokens) {
+    Fail<InvalidArgumentError>("there are {} tokens, but at most {} per rank were declared", tokens.count,
+                               shape.max_tokens);
+  }
+  RequireRange("the number of tokens", tokens.count, 0, kMaxRows);
+  const std::int64_t count = state.tokens = tokens.count;
+  RequireSize("rows", tokens.rows.size(), count * shape.hidden * SizeOf(TypeOf(shape.element)));
+  RequireSize("expert_ids", tokens.expert_ids.size(), count * shape.top_k);
+  RequireSize("scales", tokens.scales.size(), count * shape.scale_words * kWordBytes);
+  RequireSize("weights", tokens.weights.size(), count * shape.weight_cols);
+  if (!tokens.per_expert.empty()) {
+    RequireSize("per_expert", tokens.per_expert.size(), shape.order == Order::kByRank ? shape.experts : 0);
+  }
+  RequireExpertIds(tokens.expert_ids, shape.top_k, shape.experts);
+  state.expert_ids.assign(tokens.expert_ids.begin(), tokens.expert_ids.end());
+  if (tokens.borrow_rows && shape.quantize == Quantize::kNone && shape.scale_words == 0)
+    state.borrowed = tokens.rows;
+
+  state.to_rank.assign(count * state.ranks, 0);
+  if (tokens.to_rank.empty()) {
+    for (std::int64_t i = 0; i < count * shape.top_k; ++i) {
+      if (state.expert_ids[i] >= 0)
+        state.to_rank[state.expert_ids[i] / state.local_experts() * count + i / shape.top_k] = 1;
+    }
+    return;
+  }
+  RequireSize("to_rank", tokens.to_rank.size(), shape.order == Order::kByRank ? count * state.ranks : 0);
+  for (std::int64_t i = 0; i < count * state.ranks; ++i) {
+    state.to_rank[i % state.ranks * count + i / state.ranks] = tokens.to_rank[i] != 0 ? 1 : 0;
+  }
+}
+
+void SendDispatch(const Tokens& tokens, const std::shared_ptr<DispatchState>& state, Lane& lane,
+                  const Peers& peers) {
+  const DispatchShape& shape = state->shape;
+  const Message message(lane.Outbox(), shape, state->ranks, tokens.count);
+  lane.Acquire("dispatch", peers);
+  message.head[0] = {shape, tokens.count};
+  std::ranges::copy(state->expert_ids, message.expert_ids.begin());
+  std::ranges::copy(tokens.weights, message.weights.begin());
+  std::ranges::copy(state->to_rank, message.to_rank.begin());
+  std::ranges::fill(message.per_expert, 0);
+  std::ranges::copy(tokens.per_expert, message.per_expert.begin());
+  if (shape.order == Order::kByRank && tokens.per_expert.empty()) {
+    for (const std::int32_t expert : state->expert_ids) {
+      if (expert >= 0) ++message.per_expert[expert];
+    }
+  }
+
+  const std::int64_t source_bytes = shape.hidden * SizeOf(TypeOf(shape.element));
+  const std::int64_t scale_bytes = std::int64_t{shape.scale_words} * kWordBytes;
+  for (std::int64_t token = 0; token < tokens.count; ++token) {
+    bool needed = state->borrowed.empty();
+    bool distant = false;
+    for (int peer = 0; peer < state->ranks; ++peer) {
+      if (peer == state->rank || state->to_rank[peer * std::int64_t{tokens.count} + token] == 0) continue;
+      needed = true;
+      distant |= lane.transport().IsDistant(peer);
+    }
+    const Bytes row = message.Row(token);
+    if (shape.quantize != Quantize::kNone) {
+      QuantizeRow(shape, &tokens.rows[token * source_bytes], row);
+    } else if (needed) {
+      Lane::Write(&tokens.rows[token * source_bytes], source_bytes, row.data(), distant);
+      CopyBytes(tokens.scales.data() + token * scale_bytes, scale_bytes, row.last(scale_bytes).data());
+    }
+  }
+
+  lane.Publish(state, peers, [&](int peer, Parcel& parcel) {
+    const std::span wanted = message.WantedBy(peer);
+    parcel.Add(message.head);
+    parcel.Add(message.expert_ids);
+    parcel.Add(wanted);
+    parcel.Add(message.CountsFor(peer, state->ranks));
+    parcel.EndHead();
+    parcel.Add(message.weights);
+    for (int token = 0; token < tokens.count; ++token) {
+      if (wanted[token] != 0) parcel.Add(message.Row(token));
+    }
+  });
+}
+
+void ReceiveDispatch(DispatchState& state, const Received* received, Lane& lane, const Peers& peers) {
+  if (received != nullptr) CheckReceived(state, *received);
+  lane.Read(received != nullptr ? Arrival::kWhole : Arrival::kHead, peers, [&] {
+    Unpacker unpacker(state, received);
+    for (int source = 0; source < state.ranks; ++source) {
+      if (peers.active[source] == 0) continue;
+      const Head head = Snapshot(Cutter(lane.Inbox(source)).Take<Head>(1)[0]);
+      const int most = state.shape.order == Order::kByExpert ? state.shape.max_tokens : kMaxRows;
+      if (head.shape != state.shape || head.tokens < 0 || head.tokens > most) {
+        Fail<Disagreement>("the ranks disagree: rank {} dispatches rows of {}; rank {} rows of {}",
+                           state.rank, Describe(state.shape), source, Describe(head.shape));
+      }
+      unpacker.Add(source, Message(lane.Inbox(source), state.shape, state.ranks, head.tokens));
+    }
+  });
+  state.finished = received != nullptr;
+}
+
+}  // namespace moiety::ep

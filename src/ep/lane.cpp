@@ -1,0 +1,53 @@
+#include "ep/lane.h"
+
+#include <utility>
+
+namespace moiety::ep {
+
+void Lane::Acquire(std::string_view operation, const Peers& peers) {
+  if (taken_ && !holder_.expired()) {
+    Fail<InvalidArgumentError>(
+        "one {0} too many: at most 2 can be in flight, and the {0} before the last has not been finished",
+        operation);
+  }
+  if (taken_) Discard(peers);
+  transport_->Acquire(channel_, peers);
+}
+
+void Lane::Publish(std::weak_ptr<const void> holder, const Peers& peers, DescribeParcel describe) {
+  transport_->Publish(channel_, peers, describe);
+  holder_ = std::move(holder);
+  taken_ = true;
+}
+
+// Only whole messages are released: a peer takes a release to mean that it has nothing left to send.
+void Lane::Discard(const Peers& peers) {
+  transport_->Receive(channel_, peers);
+  transport_->Release(channel_);
+  taken_ = false;
+}
+
+void Lane::Read(Arrival needed, const Peers& peers, FunctionRef<void()> read) {
+  transport_->Receive(channel_, peers, needed);
+  // A message starts with small tables that are read one after the other. This overlaps their cache misses.
+  for (int peer = 0; peer < transport_->ranks(); ++peer) {
+    if (peers.active[peer] == 0) continue;
+    const std::byte* start = Inbox(peer).data();
+    for (int line = 0; line < 2048; line += 64) __builtin_prefetch(start + line);
+  }
+  for (bool intact = false; !intact;) {
+    try {
+      read();
+      intact = transport_->Confirm(channel_, peers);
+    } catch (const Error& error) {
+      if (!transport_->Confirm(channel_, peers)) continue;
+      if (dynamic_cast<const Disagreement*>(&error) != nullptr) Discard(peers);
+      throw;
+    }
+  }
+  if (needed != Arrival::kWhole) return;
+  transport_->Release(channel_);
+  taken_ = false;
+}
+
+}  // namespace moiety::ep

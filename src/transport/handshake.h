@@ -1,0 +1,32 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "moiety/group.h"
+#include "transport/shared_memory_link.h"
+#include "transport/ucx_link.h"
+
+namespace moiety {
+
+struct TransportOptions {
+  std::int64_t channel_bytes = 0;  // Address space. Only what is written costs memory.
+  std::string terms;               // What all ranks must agree on, in words for an error message.
+  std::uint32_t epoch = 0;
+  // This rank was in the group before. If any was, the group forms without the ranks that do not show up.
+  bool survivor = false;
+};
+
+struct Links {
+  std::unique_ptr<SharedMemoryLink> local;
+  std::unique_ptr<UcxLink> remote;  // Only if some peer needs it.
+  std::vector<Link*> by_rank;       // Null for a rank that did not show up.
+  std::vector<std::int64_t> channel_bytes;
+};
+
+// Joins every pair of ranks: by shared memory if they can map each other's, else by UCX.
+// MOIETY_TRANSPORT=ucx rules out the first. Every rank of the group calls this.
+Links Handshake(const ep::Group& group, const TransportOptions& options);
+
+}  // namespace moiety

@@ -1,0 +1,302 @@
+#include "transport/ucx_link.h"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <csignal>
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "transport/ucx_worker.h"
+
+namespace moiety {
+namespace {
+
+using namespace std::chrono_literals;
+using Extent = Parcel::Extent;
+
+// A fragment fits one TCP segment of UCX's, so the receiver gets it without a further copy.
+constexpr std::int64_t kFragmentBytes = 240 << 10;
+constexpr int kFragmentExtents = 256;
+constexpr int kNoticeTag = kMaxChannels;
+// More unsent messages than any parcel has: the peer has stopped reading.
+constexpr int kMaxBacklog = 1 << 17;
+
+std::int64_t TotalBytes(std::span<const Extent> extents) {
+  std::int64_t bytes = 0;
+  for (const Extent& extent : extents) bytes += extent.bytes;
+  return bytes;
+}
+
+template <class T>
+void Append(std::vector<std::byte>& bytes, std::span<const T> items) {
+  const std::span raw = std::as_bytes(items);
+  bytes.insert(bytes.end(), raw.begin(), raw.end());
+}
+
+// Announces a caller before it takes the lock.
+class CallerLock {
+ public:
+  CallerLock(std::mutex& mutex, std::atomic<int>& callers) {
+    ++callers;
+    lock_ = std::unique_lock(mutex);
+    --callers;
+  }
+
+ private:
+  std::unique_lock<std::mutex> lock_;
+};
+
+}  // namespace
+
+enum class UcxLink::Kind : std::uint8_t { kHead, kBody, kLeftOut, kRelease, kPulse };
+
+// Starts every message. A fragment goes on with its extents, and then their bytes.
+struct UcxLink::Header {
+  std::uint64_t incarnation;
+  SequenceNumber sequence;
+  std::int64_t head_bytes;  // Of the whole parcel: fragments may arrive in any order.
+  std::int64_t body_bytes;
+  std::uint32_t epoch;
+  std::int32_t sender;
+  std::uint32_t extents;
+  std::uint16_t channel;
+  Kind kind;
+  std::uint8_t unused;
+};
+
+UcxLink::UcxLink(int rank, std::uint32_t epoch, const SharedMemoryLink& own, const std::string& devices)
+    : rank_(rank),
+      epoch_(epoch),
+      own_(own),
+      worker_(std::make_unique<UcxWorker>(devices, [this](UcxWorker::Bytes message) { OnMessage(message); })),
+      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+  if (!wake_.valid()) Fail("cannot create an eventfd: {}", SystemMessage(errno));
+}
+
+UcxLink::~UcxLink() {
+  stopping_ = true;
+  eventfd_write(wake_.get(), 1);
+  if (thread_.joinable()) thread_.join();
+}
+
+std::string UcxLink::Address() const { return worker_->Address(); }
+
+void UcxLink::Connect(int peer, const RegionAddress& region, const std::string& address) {
+  worker_->Connect(peer, address);
+  peers_[peer].region = region;
+  peers_[peer].image = Mapping::Sparse(kMaxChannels * region.channel_bytes);
+}
+
+void UcxLink::Start() { thread_ = std::thread(&UcxLink::KeepMoving, this); }
+
+void UcxLink::KeepMoving() {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+  pollfd events[] = {{wake_.get(), POLLIN, 0}, {worker_->event_fd(), POLLIN, 0}};
+  const auto sleep = [&](int watched, int milliseconds) {
+    eventfd_t ignored = 0;
+    if (poll(events, watched, milliseconds) > 0 && events[0].revents != 0)
+      eventfd_read(wake_.get(), &ignored);
+  };
+  while (!stopping_) {
+    // While the caller comes by often, waking for each message as well would only take its core.
+    if (caller_came_.exchange(false) || callers_ > 0) {
+      sleep(1, 1);
+      continue;
+    }
+    std::unique_lock lock(mutex_);
+    const bool idle = !worker_->Progress() && worker_->Arm();
+    lock.unlock();
+    if (idle) sleep(2, 100);
+  }
+}
+
+// With nothing left to send, the thread can stay away for a moment. Otherwise it must take over now.
+void UcxLink::HandOver() {
+  const bool unsent =
+      std::ranges::any_of(peers_, [&](const auto& entry) { return worker_->Backlog(entry.first) > 0; });
+  caller_came_ = !unsent;
+  if (unsent) eventfd_write(wake_.get(), 1);
+}
+
+bool UcxLink::Wait(int, FunctionRef<bool()> ready, Deadline deadline) {
+  const CallerLock lock(mutex_, callers_);
+  for (Deadline sleep_from = Clock::now() + 200us; !ready();) {
+    const bool busy = worker_->Progress();
+    const Deadline now = Clock::now();
+    if (now >= deadline) break;
+    if (busy) {
+      sleep_from = now + 200us;
+    } else if (now < sleep_from) {
+      std::this_thread::yield();
+    } else if (worker_->Arm()) {
+      pollfd event{worker_->event_fd(), POLLIN, 0};
+      poll(&event, 1, static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(deadline - now).count()));
+    }
+  }
+  HandOver();
+  return ready();
+}
+
+const std::byte* UcxLink::Inbox(int peer, int channel) const {
+  const Peer& from = peers_.at(peer);
+  return from.image.data() + channel * from.region.channel_bytes;
+}
+
+UcxLink::Header UcxLink::MakeHeader(Kind kind, int channel, SequenceNumber sequence) const {
+  return {.incarnation = own_.address().incarnation,
+          .sequence = sequence,
+          .epoch = epoch_,
+          .sender = rank_,
+          .channel = static_cast<std::uint16_t>(channel),
+          .kind = kind};
+}
+
+void UcxLink::Notify(int peer, const Header& header) {
+  if (worker_->Backlog(peer) > kMaxBacklog) worker_->CutOff(peer);
+  std::vector<std::byte> bytes;
+  Append(bytes, std::span(&header, 1));
+  worker_->Send(peer, kNoticeTag, std::move(bytes), {});
+}
+
+// What is still unsent would reach the peer with the new bytes under the old header.
+void UcxLink::Retract(int channel) {
+  const CallerLock lock(mutex_, callers_);
+  for (const auto& entry : peers_) {
+    if (worker_->Sending(entry.first, channel)) worker_->CutOff(entry.first);
+  }
+}
+
+void UcxLink::Publish(int channel, SequenceNumber sequence, std::span<const std::int32_t> active,
+                      DescribeParcel describe) {
+  const CallerLock lock(mutex_, callers_);
+  for (const auto& entry : peers_) {
+    const int peer = entry.first;
+    if (active[peer] == 0) {
+      Notify(peer, MakeHeader(Kind::kLeftOut, channel, sequence));
+      continue;
+    }
+    parcel_.Reset(own_.Outbox(channel));
+    describe(peer, parcel_);
+    Header header = MakeHeader(Kind::kHead, channel, sequence);
+    header.head_bytes = TotalBytes(parcel_.head());
+    header.body_bytes = TotalBytes(parcel_.body());
+    if (header.head_bytes + header.body_bytes == 0) Notify(peer, header);
+    SendFragments(peer, header, parcel_.head());
+    header.kind = Kind::kBody;
+    SendFragments(peer, header, parcel_.body());
+  }
+  HandOver();
+}
+
+void UcxLink::SendFragments(int peer, const Header& header, std::span<const Extent> extents) {
+  std::vector<Extent> table;
+  std::vector<UcxWorker::Bytes> pieces;
+  std::int64_t room = kFragmentBytes;
+  const auto flush = [&] {
+    Header own = header;
+    own.extents = table.size();
+    std::vector<std::byte> prefix;
+    Append<Header>(prefix, {&own, 1});
+    Append<Extent>(prefix, table);
+    worker_->Send(peer, header.channel, std::move(prefix), pieces);
+    table.clear();
+    pieces.clear();
+    room = kFragmentBytes;
+  };
+  for (Extent rest : extents) {
+    while (rest.bytes > 0) {
+      const std::int64_t bytes = std::min(rest.bytes, room);
+      table.push_back({rest.offset, bytes});
+      pieces.emplace_back(own_.Outbox(header.channel) + rest.offset, bytes);
+      rest = {rest.offset + bytes, rest.bytes - bytes};
+      room -= bytes;
+      if (room == 0 || Count(table) == kFragmentExtents) flush();
+    }
+  }
+  if (!table.empty()) flush();
+}
+
+void UcxLink::Release(int channel, SequenceNumber sequence) {
+  const CallerLock lock(mutex_, callers_);
+  released_[channel] = sequence;
+  for (const auto& entry : peers_) Notify(entry.first, MakeHeader(Kind::kRelease, channel, sequence));
+  HandOver();
+}
+
+void UcxLink::Pulse() {
+  const CallerLock lock(mutex_, callers_);
+  for (const auto& entry : peers_) {
+    if (worker_->Backlog(entry.first) == 0) Notify(entry.first, MakeHeader(Kind::kPulse, 0, 0));
+  }
+  HandOver();
+}
+
+// Closing an endpoint does not shut its peer out, so every message has to prove whose it is.
+void UcxLink::OnMessage(std::span<const std::byte> message) {
+  Header header{};
+  if (message.size() < sizeof(header)) return;
+  std::memcpy(&header, message.data(), sizeof(header));
+  const auto found = peers_.find(header.sender);
+  if (found == peers_.end() || header.incarnation != found->second.region.incarnation ||
+      header.epoch != epoch_ || header.channel >= kMaxChannels) {
+    return;
+  }
+  Peer& peer = found->second;
+  Channel& channel = peer.channels[header.channel];
+  if (header.kind == Kind::kPulse) {
+    ++peer.pulses;
+  } else if (header.kind == Kind::kRelease) {
+    channel.released = std::max(channel.released.load(), header.sequence);
+  } else if (header.kind == Kind::kLeftOut) {
+    channel.left_out = std::max(channel.left_out.load(), header.sequence);
+  } else if (header.sequence == released_[header.channel] + 1 && header.sequence > channel.whole) {
+    // Any other fragment is late, and the image may be in use.
+    OnFragment(peer, header, message.subspan(sizeof(header)));
+  }
+}
+
+void UcxLink::OnFragment(Peer& peer, const Header& header, std::span<const std::byte> payload) {
+  Channel& channel = peer.channels[header.channel];
+  if (channel.arriving != header.sequence) {
+    channel.arriving = header.sequence;
+    channel.head_bytes = channel.body_bytes = 0;
+  }
+  if (header.extents > payload.size() / sizeof(Extent)) return;
+  std::span data = payload.subspan(header.extents * sizeof(Extent));
+  std::byte* image = peer.image.data() + header.channel * peer.region.channel_bytes;
+  for (std::uint32_t i = 0; i < header.extents; ++i) {
+    Extent extent{};
+    std::memcpy(&extent, &payload[i * sizeof(Extent)], sizeof(Extent));
+    if (extent.offset < 0 || extent.bytes < 0 || extent.bytes > std::ssize(data) ||
+        extent.offset > peer.region.channel_bytes - extent.bytes) {
+      return;
+    }
+    std::memcpy(image + extent.offset, data.data(), extent.bytes);
+    data = data.subspan(extent.bytes);
+    (header.kind == Kind::kHead ? channel.head_bytes : channel.body_bytes) += extent.bytes;
+  }
+  if (channel.head_bytes != header.head_bytes) return;
+  channel.head = header.sequence;
+  if (channel.body_bytes == header.body_bytes) channel.whole = header.sequence;
+}
+
+Arrival UcxLink::Check(int peer, int channel, SequenceNumber sequence) const {
+  const Channel& state = peers_.at(peer).channels[channel];
+  if (state.whole == sequence) return Arrival::kWhole;
+  if (state.left_out >= sequence) return Arrival::kMissed;
+  return state.head == sequence ? Arrival::kHead : Arrival::kPending;
+}
+
+SequenceNumber UcxLink::Released(int peer, int channel) const {
+  return peers_.at(peer).channels[channel].released;
+}
+
+std::uint64_t UcxLink::Pulses(int peer) const { return peers_.at(peer).pulses; }
+
+}  // namespace moiety

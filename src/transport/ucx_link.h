@@ -1,0 +1,90 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "base/file_descriptor.h"
+#include "base/mapping.h"
+#include "transport/link.h"
+#include "transport/shared_memory_link.h"
+
+namespace moiety {
+
+class UcxWorker;
+
+// The link between hosts. A parcel is sent in fragments, which the receiver copies into a private image of
+// the sender's outbox. A thread keeps them moving while the caller computes.
+class UcxLink final : public Link {
+ public:
+  // `own` has this rank's outboxes and incarnation.
+  UcxLink(int rank, std::uint32_t epoch, const SharedMemoryLink& own, const std::string& devices);
+  ~UcxLink() override;
+
+  std::string Address() const;
+  void Connect(int peer, const RegionAddress& region, const std::string& address);
+  // After the last Connect.
+  void Start();
+
+  const std::byte* Inbox(int peer, int channel) const override;
+  void Retract(int channel) override;
+  void Publish(int channel, SequenceNumber sequence, std::span<const std::int32_t> active,
+               DescribeParcel describe) override;
+  void Release(int channel, SequenceNumber sequence) override;
+  void Pulse() override;
+  Arrival Check(int peer, int channel, SequenceNumber sequence) const override;
+  SequenceNumber Released(int peer, int channel) const override;
+  std::uint64_t Pulses(int peer) const override;
+  bool Wait(int peer, FunctionRef<bool()> ready, Deadline deadline) override;
+
+ private:
+  struct Header;
+  enum class Kind : std::uint8_t;
+
+  // What is known of one channel of a peer. The caller reads the atomics without the lock.
+  struct Channel {
+    std::atomic<SequenceNumber> head{0};
+    std::atomic<SequenceNumber> whole{0};
+    std::atomic<SequenceNumber> left_out{0};
+    std::atomic<SequenceNumber> released{0};
+    SequenceNumber arriving = 0;
+    std::int64_t head_bytes = 0;  // Of that message, so far.
+    std::int64_t body_bytes = 0;
+  };
+  struct Peer {
+    RegionAddress region;
+    Mapping image;
+    Channel channels[kMaxChannels];
+    std::atomic<std::uint64_t> pulses{0};
+  };
+
+  Header MakeHeader(Kind kind, int channel, SequenceNumber sequence) const;
+  void Notify(int peer, const Header& header);
+  void SendFragments(int peer, const Header& header, std::span<const Parcel::Extent> extents);
+  void OnMessage(std::span<const std::byte> message);
+  void OnFragment(Peer& peer, const Header& header, std::span<const std::byte> payload);
+  void KeepMoving();
+  void HandOver();
+
+  int rank_;
+  std::uint32_t epoch_;
+  const SharedMemoryLink& own_;
+  Parcel parcel_;
+
+  // Whoever holds this drives the worker: the caller while it sends or waits, else the thread.
+  std::mutex mutex_;
+  std::map<int, Peer> peers_;
+  SequenceNumber released_[kMaxChannels] = {};
+  std::unique_ptr<UcxWorker> worker_;
+
+  std::atomic<int> callers_{0};  // Waiting for the lock, which the thread then gives up.
+  std::atomic<bool> caller_came_{false};
+  std::atomic<bool> stopping_{false};
+  FileDescriptor wake_;
+  std::thread thread_;
+};
+
+}  // namespace moiety

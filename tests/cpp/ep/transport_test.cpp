@@ -1,0 +1,184 @@
+// The conformance suite of the links.
+
+#include "transport/transport.h"
+
+#include <algorithm>
+#include <cstring>
+#include <random>
+
+#include "ep/thread_ranks.h"
+#include "transport/network_devices.h"
+
+namespace moiety::test {
+namespace {
+
+using namespace std::chrono_literals;
+using Active = std::vector<std::int32_t>;
+
+constexpr std::int64_t kBytes = 24 << 20;
+
+class TransportTest : public ThreadRanks {};
+
+struct Member {
+  explicit Member(const ep::Group& group)
+      : transport(group, {.channel_bytes = kBytes}), active(group.size, 1) {}
+
+  ep::Peers Within(std::chrono::microseconds timeout) { return {active, timeout}; }
+
+  void Send(int channel, std::int64_t bytes, int value, std::chrono::microseconds timeout = 60s) {
+    transport.Acquire(channel, Within(timeout));
+    const std::span message = transport.Outbox(channel).first(bytes);
+    std::memset(message.data(), value, bytes);
+    transport.Publish(channel, Within(timeout), [&](int, Parcel& parcel) { parcel.Add(message); });
+  }
+
+  void Finish(int channel, std::chrono::microseconds timeout = 60s) {
+    transport.Receive(channel, Within(timeout));
+    transport.Release(channel);
+  }
+
+  Transport transport;
+  Active active;
+};
+
+// Scattered pieces, from none to more than a fragment holds.
+std::vector<Parcel::Extent> ExtentsOf(int round, int from, int to) {
+  std::mt19937 random(round * 100 + from * 10 + to);
+  std::vector<Parcel::Extent> extents(round % 7 == 0 ? 700 : random() % 4);
+  std::int64_t offset = 0;
+  for (Parcel::Extent& extent : extents) {
+    extent = {offset += random() % 3,
+              static_cast<std::int64_t>(random() % (extents.size() > 3 ? 40 : 300'000))};
+    offset += extent.bytes;
+  }
+  return extents;
+}
+
+TEST_P(TransportTest, DeliversEachPeersExtentsAtTheirOffsets) {
+  std::vector<std::byte> noise(2 << 20);
+  std::ranges::generate(noise,
+                        [random = std::mt19937()]() mutable { return static_cast<std::byte>(random()); });
+  Run(3, [&](const ep::Group& group) {
+    Member member(group);
+    Transport& transport = member.transport;
+    EXPECT_EQ(transport.ReadsInPlace((group.rank + 1) % 3), GetParam() != std::string("ucx"));
+    for (int round = 0; round < 30; ++round) {
+      const int channel = round % 2;
+      transport.Acquire(channel, member.Within(60s));
+      std::memcpy(transport.Outbox(channel).data(), &noise[round * 3 + group.rank], 1 << 20);
+      transport.Publish(channel, member.Within(60s), [&](int peer, Parcel& parcel) {
+        for (const auto& [offset, bytes] : ExtentsOf(round, group.rank, peer)) {
+          parcel.Add(transport.Outbox(channel).subspan(offset, bytes));
+          if (offset < 100) parcel.EndHead();
+        }
+      });
+      if (round % 10 == group.rank) std::this_thread::sleep_for(3ms);  // Long enough for the others to sleep.
+      transport.Receive(channel, member.Within(60s), Arrival::kHead);
+      transport.Receive(channel, member.Within(60s));
+      for (int peer = 0; peer < 3; ++peer) {
+        for (const auto& [offset, bytes] : ExtentsOf(round, peer, group.rank)) {
+          EXPECT_EQ(
+              std::memcmp(&transport.Inbox(channel, peer)[offset], &noise[round * 3 + peer + offset], bytes),
+              0);
+        }
+      }
+      EXPECT_TRUE(transport.Confirm(channel, member.Within(60s)));
+      transport.Release(channel);
+    }
+    EXPECT_EQ(member.active, Active(3, 1));
+  });
+}
+
+TEST_P(TransportTest, ALargeMessageArrivesWhileItsSenderIsBusy) {
+  Run(2, [&](const ep::Group& group) {
+    Member member(group);
+    member.Send(0, group.rank == 0 ? kBytes : 1, 5);
+    if (group.rank == 1) {
+      member.transport.Receive(0, member.Within(60s));
+      EXPECT_EQ(member.transport.Inbox(0, 0).back(), std::byte{5});
+    }
+    Together();
+    member.Finish(0);
+    EXPECT_EQ(member.active, Active(2, 1));
+  });
+}
+
+TEST_P(TransportTest, ASilentPeerIsClearedAndLearnsThatItWas) {
+  Run(2, [&](const ep::Group& group) {
+    Member member(group);
+    if (group.rank == 0) {
+      for (const int value : {1, 2}) {
+        member.Send(0, 1, value);
+        member.Finish(0, 10ms);
+        EXPECT_EQ(member.active, (Active{1, 0}));
+      }
+    }
+    Together();
+    if (group.rank == 1) {
+      // It may still get the first message, but never the second in its place.
+      member.Send(0, 1, 9);
+      member.transport.Receive(0, member.Within(1h));
+      EXPECT_TRUE(member.active[0] == 0 || member.transport.Inbox(0, 0)[0] == std::byte{1});
+      member.transport.Release(0);
+      member.Send(0, 1, 9);
+      member.Finish(0, 1h);
+      EXPECT_EQ(member.active, (Active{0, 1}));
+    }
+    Together();
+  });
+}
+
+TEST_P(TransportTest, AMessageIsIntactOrNotConfirmed) {
+  Run(2, [&](const ep::Group& group) {
+    Member member(group);
+    member.Send(0, 1, 1);
+    member.transport.Receive(0, member.Within(60s));
+    Together();
+    if (group.rank == 0) {
+      member.transport.Release(0);
+      member.Send(0, 1, 2, /*timeout=*/5ms);
+    }
+    Together();
+    if (group.rank == 1) {
+      const bool intact = member.transport.Inbox(0, 0)[0] == std::byte{1};
+      EXPECT_EQ(member.transport.Confirm(0, member.Within(60s)), intact);
+      member.active[0] = 0;
+      member.Finish(0);
+    }
+    Together();
+  });
+}
+
+TEST_P(TransportTest, ARankThatWaitsForASilentOneIsNotTakenForSilent) {
+  Run(3, [&](const ep::Group& group) {
+    Member member(group);
+    if (group.rank < 2) {
+      // Rank 0 knows that rank 2 is gone. Rank 1 takes longer to find out than rank 0 would wait.
+      if (group.rank == 0) member.active[2] = 0;
+      for (int channel = 0; channel < 2; ++channel) {
+        member.Send(channel, 1, 1);
+        member.Finish(channel, group.rank == 0 ? 600ms : 900ms);
+      }
+      EXPECT_EQ(member.active, (Active{1, 1, 0}));
+    }
+    Together();
+  });
+}
+
+MOIETY_ON_EACH_TRANSPORT(TransportTest);
+
+TEST(NetworkDevices, PrefersTheNearOnesOfTheRightNetwork) {
+  const std::vector<NetworkDevice> devices = {{"mlx5_0:1", true, false},
+                                              {"mlx5_1:1", true, true},
+                                              {"docker0", false, true, 0x21, 0xF0},
+                                              {"eth0", false, false, 0x11, 0xF0},
+                                              {"eth1", false, true, 0x12, 0xF0},
+                                              {"eth2", false, false, 0x31, 0xF0}};
+  EXPECT_EQ(ChooseNetworkDevices(devices, 0x11), "mlx5_1:1,eth1");
+  EXPECT_EQ(ChooseNetworkDevices(devices, 0x31), "mlx5_1:1,eth2");
+  EXPECT_EQ(ChooseNetworkDevices(devices, std::nullopt), "mlx5_1:1,docker0,eth1");
+  EXPECT_EQ(ChooseNetworkDevices({}, 0x11), "");
+}
+
+}  // namespace
+}  // namespace moiety::test
