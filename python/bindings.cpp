@@ -10,6 +10,7 @@
 
 #include <cstring>
 
+#include "ep_bindings.h"
 #include "moiety/engine.h"
 
 namespace moiety {
@@ -169,4 +170,5 @@ NB_MODULE(_core, module) {  // NOLINT: nanobind's macro
   moiety::BindRequests(module);
   moiety::BindSettings(module);
   moiety::BindEngine(module);
+  moiety::ep::Bind(module);
 }

@@ -1,6 +1,7 @@
 from collections.abc import Callable, Sequence
+from enum import Enum
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -86,3 +87,126 @@ class Engine:
     def ranks(self) -> list[RankInfo]: ...
     def stats(self) -> EngineStats: ...
     def close(self) -> None: ...
+
+# Dispatch and combine.
+
+_Array = NDArray[Any]
+DEFAULT_MESSAGE_BYTES: int
+
+class Group:
+    rank: int
+    size: int
+    @staticmethod
+    def from_all_gather(
+        rank: int, size: int, all_gather: Callable[[bytes], Sequence[bytes]], meeting_host: str, /
+    ) -> Group: ...
+    @staticmethod
+    def rendezvous(address: str, rank: int, size: int, timeout_ms: int, /) -> Group: ...
+
+class Waiting:
+    def __init__(self, active: NDArray[np.int32], timeout_us: int) -> None: ...
+
+class Element(Enum):
+    bfloat16 = 0
+    float16 = 1
+    float32 = 2
+    float8_e4m3fn = 3
+
+class Order(Enum):
+    by_expert = 0
+    by_rank = 1
+
+class Quantize(Enum):
+    none = 0
+    fp8 = 1
+    power_of_two = 2
+    ue8m0 = 3
+
+class DispatchShape:
+    order: Order
+    element: Element
+    hidden: int
+    experts: int
+    top_k: int
+    max_tokens: int
+    quantize: Quantize
+    scale_words: int
+    weight_cols: int
+    received_scale_words: int
+    def message_bytes(self, ranks: int, /) -> int: ...
+
+class Dispatch:
+    def tokens_from(self) -> NDArray[np.int32]: ...
+    def expert_rows(self) -> NDArray[np.int32]: ...
+    def drop(self) -> None: ...
+
+class Combine:
+    def drop(self) -> None: ...
+
+class Buffer:
+    def __init__(self, group: Group, max_message_bytes: int, /) -> None: ...
+    def path_to(self, peer: int, /) -> str: ...
+    def update_members(self, group: Group, /) -> None: ...
+    def start_dispatch(
+        self,
+        shape: DispatchShape,
+        waiting: Waiting,
+        rows: _Array,
+        borrow_rows: bool,
+        expert_ids: _Array | None = None,
+        scales: _Array | None = None,
+        weights: _Array | None = None,
+        to_rank: _Array | None = None,
+        per_expert: _Array | None = None,
+    ) -> Dispatch: ...
+    def await_counts(self, dispatch: Dispatch, waiting: Waiting, /) -> None: ...
+    def finish_dispatch(
+        self,
+        dispatch: Dispatch,
+        waiting: Waiting,
+        rows: _Array,
+        scales: _Array,
+        source_tokens: _Array,
+        expert_ids: _Array | None = None,
+        weights: _Array | None = None,
+    ) -> None: ...
+    def next_results(
+        self, dispatch: Dispatch, waiting: Waiting, element: Element, hidden: int, /
+    ) -> _Array: ...
+    def start_combine(
+        self,
+        dispatch: Dispatch,
+        waiting: Waiting,
+        element: Element,
+        rows: _Array,
+        borrow_rows: bool,
+        out: _Array,
+        expert_ids: _Array | None = None,
+        weights: _Array | None = None,
+        out_weights: _Array | None = None,
+        biases: Sequence[_Array] = (),
+    ) -> Combine: ...
+    def finish_combine(self, combine: Combine, waiting: Waiting, /) -> None: ...
+
+class RawShape:
+    experts: int
+    max_rows: int
+    row_bytes: int
+    result_bytes: int
+
+class RawBuffer:
+    def __init__(self, group: Group, shape: RawShape, /) -> None: ...
+    def send_rows(self) -> _Array: ...
+    def received_rows(self) -> _Array: ...
+    def send_results(self) -> _Array: ...
+    def received_results(self) -> _Array: ...
+    def dispatch(self, rows_per_expert: _Array, waiting: Waiting, /) -> NDArray[np.int32]: ...
+    def combine(self, waiting: Waiting, /) -> None: ...
+
+def permute(
+    rows: _Array, row_bytes: int, expert_ids: _Array, experts: int, out: _Array, /
+) -> tuple[_Array, _Array]: ...
+def unpermute(rows: _Array, row_bytes: int, positions: _Array, out: _Array, /) -> None: ...
+def unpermute_and_sum(
+    rows: _Array, element: Element, positions: _Array, weights: _Array, out: _Array, /
+) -> None: ...

@@ -1,6 +1,7 @@
 """A request's logits and tokens do not depend on how it was run."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -68,6 +69,14 @@ def test_after_preemption(baseline, ranks):
     ) as llm:
         assert llm.generate(PROMPTS * 2, PARAMS * 2) == results * 2
         assert llm.stats().preemptions > 0
+
+
+def test_over_ucx(baseline, monkeypatch):
+    options, results, _ = baseline
+    monkeypatch.setenv("MOIETY_TRANSPORT", "ucx")
+    with LLM(**options, data_parallel_size=3) as llm:
+        assert "libucp" in Path(f"/proc/{llm.ranks()[0].pid}/maps").read_text()
+        assert llm.generate(PROMPTS, PARAMS) == results
 
 
 def test_more_ranks_than_experts_and_cores(written):

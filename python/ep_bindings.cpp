@@ -1,0 +1,285 @@
+// The dispatch/combine library on numpy arrays. The Python side checks shapes and types, and keeps arrays
+// alive while an operation is in flight; the library checks their sizes again.
+
+#include "ep_bindings.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <mutex>
+
+#include "moiety/ep.h"
+
+namespace moiety::ep {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+using AnyInput = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+using AnyOutput = nb::ndarray<nb::c_contig, nb::device::cpu>;
+template <class T>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+
+ConstBytes View(const AnyInput& array) {
+  return {static_cast<const std::byte*>(array.data()), array.nbytes()};
+}
+Bytes View(const AnyOutput& array) { return {static_cast<std::byte*>(array.data()), array.nbytes()}; }
+template <class T>
+std::span<T> Items(const Array<T>& array) {
+  return {array.data(), array.size()};
+}
+
+template <class T>
+auto Copied(std::span<const T> items) {
+  return nb::ndarray<nb::numpy, const T>(items.data(), {items.size()}).cast(nb::rv_policy::copy);
+}
+
+nb::ndarray<nb::numpy, std::uint8_t> Shared(Bytes bytes, std::shared_ptr<const void> owner) {
+  using Owner = std::shared_ptr<const void>;
+  const nb::capsule capsule(new Owner(std::move(owner)),
+                            [](void* held) noexcept { delete static_cast<Owner*>(held); });
+  return {bytes.data(), {bytes.size()}, capsule};
+}
+
+// Lets Ctrl-C end a wait.
+void CheckSignals() {
+  const nb::gil_scoped_acquire held;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+struct Waiting {
+  Array<std::int32_t> active;
+  std::int64_t timeout_us;  // Negative: no limit.
+
+  Peers peers() const {
+    return {Items(active),
+            timeout_us < 0 ? std::nullopt : std::optional(std::chrono::microseconds(timeout_us)),
+            CheckSignals};
+  }
+};
+
+// Calls run without the GIL, one at a time.
+template <class Object>
+class Guarded {
+ public:
+  template <class... Args>
+  explicit Guarded(const Args&... args) {
+    const nb::gil_scoped_release released;
+    object_ = std::make_shared<Object>(args...);
+  }
+
+  template <class Call>
+  auto operator()(const Call& call) {
+    const nb::gil_scoped_release released;
+    const std::lock_guard lock(mutex_);
+    return call(*object_);
+  }
+
+  const std::shared_ptr<Object>& object() const { return object_; }
+
+ private:
+  std::mutex mutex_;
+  std::shared_ptr<Object> object_;
+};
+
+Group GroupOf(int rank, int size, const nb::callable& all_gather, const std::string& meeting_host) {
+  // The library copies and drops a group without the GIL.
+  const std::shared_ptr<nb::callable> function(new nb::callable(all_gather), [](nb::callable* held) {
+    const nb::gil_scoped_acquire gil;
+    delete held;
+  });
+  const auto gather = [function](const std::string& message, std::span<const int>) {
+    const nb::gil_scoped_acquire gil;
+    std::vector<std::string> messages;
+    for (const nb::handle item : (*function)(nb::bytes(message.data(), message.size()))) {
+      const auto bytes = nb::cast<nb::bytes>(item);
+      messages.emplace_back(bytes.c_str(), bytes.size());
+    }
+    return messages;
+  };
+  return {rank, size, gather, meeting_host};
+}
+
+void BindTypes(nb::module_& module) {
+  nb::class_<Group>(module, "Group")
+      .def_static("from_all_gather", &GroupOf)
+      .def_static("rendezvous",
+                  [](const std::string& address, int rank, int size, std::int64_t timeout_ms) {
+                    return Rendezvous(address, rank, size, std::chrono::milliseconds(timeout_ms),
+                                      CheckSignals);
+                  })
+      .def_ro("rank", &Group::rank)
+      .def_ro("size", &Group::size);
+
+  nb::class_<Waiting>(module, "Waiting")
+      .def(nb::init<Array<std::int32_t>, std::int64_t>(), "active"_a.noconvert(), "timeout_us"_a);
+
+  nb::enum_<Element>(module, "Element")
+      .value("bfloat16", Element::kBF16)
+      .value("float16", Element::kF16)
+      .value("float32", Element::kF32)
+      .value("float8_e4m3fn", Element::kFp8);
+  nb::enum_<Order>(module, "Order").value("by_expert", Order::kByExpert).value("by_rank", Order::kByRank);
+  nb::enum_<Quantize>(module, "Quantize")
+      .value("none", Quantize::kNone)
+      .value("fp8", Quantize::kFp8)
+      .value("power_of_two", Quantize::kFp8PowerOfTwo)
+      .value("ue8m0", Quantize::kFp8Ue8m0);
+
+  nb::class_<DispatchShape>(module, "DispatchShape")
+      .def(nb::init())
+      .def_rw("order", &DispatchShape::order)
+      .def_rw("element", &DispatchShape::element)
+      .def_rw("hidden", &DispatchShape::hidden)
+      .def_rw("experts", &DispatchShape::experts)
+      .def_rw("top_k", &DispatchShape::top_k)
+      .def_rw("max_tokens", &DispatchShape::max_tokens)
+      .def_rw("quantize", &DispatchShape::quantize)
+      .def_rw("scale_words", &DispatchShape::scale_words)
+      .def_rw("weight_cols", &DispatchShape::weight_cols)
+      .def_prop_ro("received_scale_words", &DispatchShape::received_scale_words)
+      .def("message_bytes", &DispatchShape::MessageBytes);
+
+  nb::class_<Dispatch>(module, "Dispatch")
+      .def("tokens_from", [](const Dispatch& dispatch) { return Copied(dispatch.tokens_from()); })
+      .def("expert_rows", [](const Dispatch& dispatch) { return Copied(dispatch.expert_rows()); })
+      .def("drop", [](Dispatch& dispatch) { dispatch = {}; });
+  nb::class_<Combine>(module, "Combine").def("drop", [](Combine& combine) { combine = {}; });
+}
+
+void BindBuffer(nb::module_& module) {
+  using Self = Guarded<Buffer>;
+  module.attr("DEFAULT_MESSAGE_BYTES") = Buffer::kDefaultMessageBytes;
+  nb::class_<Self>(module, "Buffer")
+      .def(nb::init<const Group&, std::int64_t>())
+      .def("path_to",
+           [](Self& self, int peer) {
+             const Buffer::Path path = self([&](Buffer& buffer) { return buffer.PathTo(peer); });
+             return path == Buffer::Path::kNone  ? "none"
+                    : path == Buffer::Path::kUcx ? "ucx"
+                                                 : "shared memory";
+           })
+      .def("update_members",
+           [](Self& self, const Group& group) { self([&](Buffer& buffer) { buffer.UpdateMembers(group); }); })
+      .def(
+          "start_dispatch",
+          [](Self& self, const DispatchShape& shape, const Waiting& waiting, const AnyInput& rows,
+             bool borrow_rows, const Array<const std::int64_t>& expert_ids, const AnyInput& scales,
+             const Array<const float>& weights, const Array<const std::uint8_t>& to_rank,
+             const Array<const std::int32_t>& per_expert) {
+            const Tokens tokens{static_cast<int>(rows.shape(0)),
+                                View(rows),
+                                Items(expert_ids),
+                                View(scales),
+                                Items(weights),
+                                Items(to_rank),
+                                Items(per_expert),
+                                borrow_rows};
+            return self([&](Buffer& buffer) { return buffer.StartDispatch(shape, tokens, waiting.peers()); });
+          },
+          "shape"_a, "waiting"_a, "rows"_a, "borrow_rows"_a, "expert_ids"_a.none() = nb::none(),
+          "scales"_a.none() = nb::none(), "weights"_a.none() = nb::none(), "to_rank"_a.none() = nb::none(),
+          "per_expert"_a.none() = nb::none())
+      .def("await_counts",
+           [](Self& self, const Dispatch& dispatch, const Waiting& waiting) {
+             self([&](Buffer& buffer) { buffer.AwaitCounts(dispatch, waiting.peers()); });
+           })
+      .def(
+          "finish_dispatch",
+          [](Self& self, const Dispatch& dispatch, const Waiting& waiting, const AnyOutput& rows,
+             const AnyOutput& scales, const Array<std::int32_t>& source_tokens,
+             const Array<std::int64_t>& expert_ids, const Array<float>& weights) {
+            const Received received{View(rows), View(scales), Items(source_tokens), Items(expert_ids),
+                                    Items(weights)};
+            self([&](Buffer& buffer) { buffer.FinishDispatch(dispatch, received, waiting.peers()); });
+          },
+          "dispatch"_a, "waiting"_a, "rows"_a, "scales"_a, "source_tokens"_a,
+          "expert_ids"_a.none() = nb::none(), "weights"_a.none() = nb::none())
+      .def("next_results",
+           [](Self& self, const Dispatch& dispatch, const Waiting& waiting, Element element, int hidden) {
+             Buffer::Memory memory = self([&](Buffer& buffer) {
+               return buffer.NextResults(dispatch, element, hidden, waiting.peers());
+             });
+             return Shared(memory.bytes, std::move(memory.owner));
+           })
+      .def(
+          "start_combine",
+          [](Self& self, const Dispatch& dispatch, const Waiting& waiting, Element element,
+             const AnyInput& rows, bool borrow_rows, const AnyOutput& out,
+             const Array<const std::int64_t>& expert_ids, const Array<const float>& weights,
+             const Array<float>& out_weights, const std::vector<AnyInput>& biases) {
+            Results results{
+                element,           static_cast<int>(out.shape(1)),
+                View(rows),        borrow_rows,
+                View(out),         Items(expert_ids),
+                Items(weights),    out_weights.is_valid() ? static_cast<int>(out_weights.shape(1)) : 0,
+                Items(out_weights)};
+            for (const AnyInput& bias : biases) results.biases.push_back(View(bias));
+            return self(
+                [&](Buffer& buffer) { return buffer.StartCombine(dispatch, results, waiting.peers()); });
+          },
+          "dispatch"_a, "waiting"_a, "element"_a, "rows"_a, "borrow_rows"_a, "out"_a,
+          "expert_ids"_a.none() = nb::none(), "weights"_a.none() = nb::none(),
+          "out_weights"_a.none() = nb::none(), "biases"_a = nb::tuple())
+      .def("finish_combine", [](Self& self, const Combine& combine, const Waiting& waiting) {
+        self([&](Buffer& buffer) { buffer.FinishCombine(combine, waiting.peers()); });
+      });
+}
+
+void BindRawRows(nb::module_& module) {
+  nb::class_<RawShape>(module, "RawShape")
+      .def(nb::init())
+      .def_rw("experts", &RawShape::experts)
+      .def_rw("max_rows", &RawShape::max_rows)
+      .def_rw("row_bytes", &RawShape::row_bytes)
+      .def_rw("result_bytes", &RawShape::result_bytes);
+
+  using Self = Guarded<RawBuffer>;
+  const auto array = [](Bytes (RawBuffer::*get)() const) {
+    return [get](const Self& self) { return Shared((*self.object().*get)(), self.object()); };
+  };
+  nb::class_<Self>(module, "RawBuffer")
+      .def(nb::init<const Group&, const RawShape&>())
+      .def("send_rows", array(&RawBuffer::send_rows))
+      .def("received_rows", array(&RawBuffer::received_rows))
+      .def("send_results", array(&RawBuffer::send_results))
+      .def("received_results", array(&RawBuffer::received_results))
+      .def("dispatch",
+           [](Self& self, const Array<const std::int64_t>& rows_per_expert, const Waiting& waiting) {
+             return Copied(self([&](RawBuffer& buffer) {
+               return buffer.Dispatch(Items(rows_per_expert), waiting.peers());
+             }));
+           })
+      .def("combine", [](Self& self, const Waiting& waiting) {
+        self([&](RawBuffer& buffer) { buffer.Combine(waiting.peers()); });
+      });
+
+  module.def("permute", [](const AnyInput& rows, std::int64_t row_bytes,
+                           const Array<const std::int64_t>& expert_ids, int experts, const AnyOutput& out) {
+    const Permutation permutation = Permute(View(rows), row_bytes, Items(expert_ids),
+                                            static_cast<int>(expert_ids.shape(1)), experts, View(out));
+    return nb::make_tuple(Copied<std::int64_t>(permutation.rows_per_expert),
+                          Copied<std::int64_t>(permutation.positions));
+  });
+  module.def("unpermute",
+             [](const AnyInput& rows, std::int64_t row_bytes, const Array<const std::int64_t>& positions,
+                const AnyOutput& out) { Unpermute(View(rows), row_bytes, Items(positions), View(out)); });
+  module.def("unpermute_and_sum",
+             [](const AnyInput& rows, Element element, const Array<const std::int64_t>& positions,
+                const Array<const float>& weights, const AnyOutput& out) {
+               UnpermuteAndSum(View(rows), element, static_cast<int>(rows.shape(1)), Items(positions),
+                               Items(weights), static_cast<int>(positions.shape(1)), View(out));
+             });
+}
+
+}  // namespace
+
+void Bind(nb::module_& module) {
+  BindTypes(module);
+  BindBuffer(module);
+  BindRawRows(module);
+}
+
+}  // namespace moiety::ep

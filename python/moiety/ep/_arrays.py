@@ -1,0 +1,96 @@
+"""Torch tensors and numpy arrays alike. Results are of the inputs' kind; torch is never imported."""
+
+import mmap
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from moiety._core import InvalidArgumentError
+
+Tensor: TypeAlias = Any
+
+FLOATS = ("bfloat16", "float16", "float32")
+FP8 = "float8_e4m3fn"
+# numpy lacks these types, so their bits are held in integers.
+_CARRIERS = {"bfloat16": "int16", FP8: "uint8"}
+_LAZY_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Array:
+    data: NDArray[Any]
+    dtype: str
+    is_torch: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    def like(self, data: NDArray[Any], dtype: str | None = None) -> "Array":
+        return Array(data, dtype or data.dtype.name, self.is_torch)
+
+    def over(self, memory: NDArray[Any], *shape: int) -> "Array":
+        """The same type, in other memory."""
+        return self.like(memory.view(self.data.dtype).reshape(shape), self.dtype)
+
+    def zeros(self, *shape: int, dtype: str | None = None) -> "Array":
+        """Large ones cost memory only where they are written, and blocks of rows are mostly empty."""
+        dtype = dtype or self.dtype
+        carrier = np.dtype(_CARRIERS.get(dtype, dtype))
+        size = int(np.prod(shape)) * carrier.itemsize
+        if size < _LAZY_BYTES:
+            return self.like(np.zeros(shape, carrier), dtype)
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+        return self.like(np.frombuffer(pages, carrier).reshape(shape), dtype)
+
+    def export(self) -> Tensor:
+        """The caller's kind of tensor, over the same memory."""
+        if not self.is_torch:
+            return self.data
+        torch = sys.modules["torch"]
+        return torch.from_numpy(self.data).view(getattr(torch, self.dtype))
+
+
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
+
+
+def read(
+    name: str,
+    value: Tensor,
+    dtypes: Sequence[str] | None,
+    shape: Sequence[int | None],
+    *,
+    writable: bool = False,
+) -> Array:
+    """Check a tensor and view it densely, which may copy an input. None in `shape` is any size."""
+    torch = sys.modules.get("torch")
+    is_torch = torch is not None and isinstance(value, torch.Tensor)
+    if not is_torch and not isinstance(value, np.ndarray):
+        raise InvalidArgumentError(
+            f"{name} must be a torch tensor or a numpy array, not {type(value).__name__}"
+        )
+    dtype = str(value.dtype).removeprefix("torch.")
+    if dtype == "object" or (dtypes is not None and dtype not in dtypes):
+        raise InvalidArgumentError(f"{name} is {dtype}, but it must be {' or '.join(dtypes or ['numbers'])}")
+    if value.ndim != len(shape) or any(
+        want not in (None, size) for want, size in zip(shape, value.shape, strict=True)
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise InvalidArgumentError(f"{name} has shape {list(value.shape)}, but it must have [{wanted}]")
+    if is_torch:
+        if value.device.type != "cpu":
+            raise InvalidArgumentError(f"{name} is on {value.device}, but it must be on the CPU")
+        value = value.detach().view(getattr(torch, _CARRIERS.get(dtype, dtype))).numpy()
+    elif dtype in _CARRIERS:
+        value = value.view(_CARRIERS[dtype])
+    if writable and not (value.flags.c_contiguous and value.flags.writeable):
+        raise InvalidArgumentError(f"{name} must be contiguous and writable")
+    return Array(np.ascontiguousarray(value), dtype, is_torch)
+
+
+def read_indices(name: str, value: Tensor, shape: Sequence[int | None]) -> NDArray[np.int64]:
+    return read(name, value, ("int64", "int32"), shape).data.astype(np.int64, copy=False)

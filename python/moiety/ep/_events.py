@@ -1,0 +1,80 @@
+"""The second half of an operation, and the ways in which callers wait for it."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+from moiety._core import InvalidArgumentError
+
+
+class Pending:
+    """Finishes an operation, once. If that fails, the operation is dropped so that its lane comes free."""
+
+    def __init__(self, finish: Callable[[], None], drop: Callable[[], None]) -> None:
+        self._calls: tuple[Callable[[], None], Callable[[], None]] | None = finish, drop
+
+    def __call__(self) -> None:
+        if self._calls is None:
+            return
+        (finish, drop), self._calls = self._calls, None
+        try:
+            finish()
+        except BaseException:
+            drop()
+            raise
+
+
+class EventHandle:
+    """Stands for work that may not have finished. On a CPU, the caller's own work always has."""
+
+    def __init__(self, pending: Pending | None = None) -> None:
+        self._pending = pending
+
+    def current_stream_wait(self) -> None:
+        if self._pending is not None:
+            self._pending()
+
+    def __del__(self) -> None:
+        # On a GPU, the results arrive even if nobody waits for the event.
+        if not sys.is_finalizing():
+            self.current_stream_wait()
+
+
+class EventOverlap:
+    """Leaving its block waits for the event, so the block's body overlaps with the transfer."""
+
+    def __init__(self, event: EventHandle | None = None, extra_tensors: Sequence[Any] | None = None) -> None:
+        self.event = event
+        self.extra_tensors = extra_tensors
+
+    def current_stream_wait(self, release_handle: bool = False) -> None:
+        if self.event is None:
+            raise AssertionError("there is no event to wait for: the call was made without async_finish")
+        self.event.current_stream_wait()
+        if release_handle:
+            self.event = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.event is not None:
+            self.event.current_stream_wait()
+
+
+class Finish:
+    """When a call's second half runs: at once, at its event, or at its hook."""
+
+    def __init__(self, async_finish: bool, return_recv_hook: bool = False) -> None:
+        if async_finish and return_recv_hook:
+            raise InvalidArgumentError("async_finish and return_recv_hook cannot both be set")
+        self._async_finish = async_finish
+        self._return_hook = return_recv_hook
+        self.at_once = not (async_finish or return_recv_hook)
+
+    def __call__(self, pending: Pending, *tensors: Any) -> tuple[EventOverlap, Pending | None]:
+        if self._async_finish:
+            return EventOverlap(EventHandle(pending), tensors), None
+        if self.at_once:
+            pending()
+        return EventOverlap(), pending if self._return_hook else None

@@ -1,0 +1,86 @@
+"""Mooncake's expert-parallel Buffer, on CPU tensors. docs/dispatch-combine.md has the contract."""
+
+from collections.abc import Callable
+from typing import Any
+
+from moiety import _core
+from moiety.ep._arrays import Tensor
+from moiety.ep._base import BufferBase, Call, Handle, size_hint
+from moiety.ep._events import EventHandle, EventOverlap, Finish
+from moiety.ep._group import native_group, waiting
+
+__all__ = ["Buffer", "EventHandle", "EventOverlap"]
+
+Hook = Callable[[], None] | None
+_DEFAULT_TIMEOUT_US = 100_000_000
+
+
+class Buffer(BufferBase):
+    """Low-latency dispatch and combine that go on without ranks that fall silent."""
+
+    _use_fallback = False  # Mooncake's callers read it. There is one code path here.
+
+    def __init__(self, group: Any, num_ep_buffer_bytes: int = 0, disable_p2p: bool = False) -> None:
+        super().__init__(group, num_ep_buffer_bytes)
+        self.num_ep_buffer_bytes = num_ep_buffer_bytes
+        self._waiting = waiting(self._active, _DEFAULT_TIMEOUT_US)
+
+    @staticmethod
+    def get_ep_buffer_size_hint(
+        num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
+    ) -> int:
+        return size_hint(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
+
+    def connect(self, is_update: bool = False) -> None:
+        """Meet the other ranks again, through `self.group`. Earlier handles become invalid."""
+        self._native.update_members(native_group(self.group))
+        self._active[:] = 1
+        self._lent = None
+
+    def update_ep_member(self) -> None:
+        """Take in replacements, which are constructing their Buffer. Then mark them in `active_ranks`."""
+        self.connect(True)
+
+    def dispatch(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        active_ranks: Tensor,
+        num_max_dispatch_tokens_per_rank: int,
+        num_experts: int,
+        timeout_us: int,
+        use_fp8: bool | None = True,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+    ) -> tuple[Any, Tensor, Handle, EventOverlap, Hook]:
+        """Returns `recv_x` (with FP8, `(recv_x, scales)`), `recv_count`, `handle`, `event` and `hook`."""
+        quantize = _core.Quantize.fp8 if use_fp8 or use_fp8 is None else _core.Quantize.none
+        call = self._call(active_ranks, timeout_us, Finish(async_finish, return_recv_hook))
+        return self._dispatch_by_expert(
+            x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts, quantize, call
+        )
+
+    def combine(
+        self,
+        x: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
+        active_ranks: Tensor,
+        timeout_us: int,
+        handle: Handle,
+        zero_copy: bool = False,
+        async_finish: bool = False,
+        return_recv_hook: bool = False,
+        out: Tensor = None,
+    ) -> tuple[Tensor, EventOverlap, Hook]:
+        """Returns `combined_x`, `event` and `hook`. The sum leaves out the experts of inactive ranks."""
+        call = self._call(active_ranks, timeout_us, Finish(async_finish, return_recv_hook))
+        return self._combine_by_expert(x, topk_idx, topk_weights, handle, zero_copy, out, call)
+
+    def get_next_combine_buffer(self, handle: Handle) -> Tensor:
+        """Where to write the results for a combine with `zero_copy`. It waits as the last call did."""
+        return self._lend_results(handle, self._waiting)
+
+    def _call(self, active_ranks: Tensor, timeout_us: int, finish: Finish) -> Call:
+        self._waiting = waiting(self._active if active_ranks is None else active_ranks, timeout_us)
+        return Call(self._waiting, finish)
