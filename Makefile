@@ -3,7 +3,8 @@ PROMPT ?= In three sentences, why is the sky blue?
 PYTHON ?= python3
 
 BUILD_PACKAGES := ca-certificates ccache cmake cppzmq-dev g++ libfmt-dev libhwloc-dev libhwy-dev \
-	libmsgpack-cxx-dev libspdlog-dev libucx-dev libzmq3-dev ninja-build nlohmann-json3-dev pkg-config python3-dev python3-venv
+	libmsgpack-cxx-dev libsodium-dev libspdlog-dev libucx-dev libzmq3-dev ninja-build nlohmann-json3-dev \
+	pkg-config python3-dev python3-venv
 TEST_PACKAGES := iproute2 libgtest-dev libopenmpi-dev openmpi-bin
 LINT_PACKAGES := clang-format clang-tidy
 

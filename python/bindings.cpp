@@ -86,16 +86,29 @@ void BindRequests(nb::module_& module) {
       .def_prop_ro("finish_reason", [](const Output& output) -> std::optional<std::string> {
         if (!output.finished()) return std::nullopt;
         if (output.finish_reason == FinishReason::kError) return "error";
+        if (output.finish_reason == FinishReason::kUnavailable) return "unavailable";
         return output.finish_reason == FinishReason::kStop ? "stop" : "length";
       });
 }
 
 void BindSettings(nb::module_& module) {
+  module.attr("DEFAULT_MASTER_PORT") = kDefaultMasterPort;
+  module.attr("DEFAULT_JOIN_TIMEOUT") = kDefaultJoinTimeout;
   nb::class_<EngineOptions>(module, "EngineOptions")
       .def(nb::init())
       .def_rw("model", &EngineOptions::model)
       .def_rw("data_parallel_size", &EngineOptions::data_parallel_size)
+      .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
+      .def_rw("pipeline_parallel_size", &EngineOptions::pipeline_parallel_size)
+      .def_rw("expert_parallel_size", &EngineOptions::expert_parallel_size)
+      .def_rw("expert_only_ranks", &EngineOptions::expert_only_ranks)
       .def_rw("threads", &EngineOptions::threads)
+      .def_rw("overlap", &EngineOptions::overlap)
+      .def_rw("master_addr", &EngineOptions::master_addr)
+      .def_rw("master_port", &EngineOptions::master_port)
+      .def_rw("local_ranks", &EngineOptions::local_ranks)
+      .def_rw("join_timeout", &EngineOptions::join_timeout)
+      .def_rw("allow_mixed_isa", &EngineOptions::allow_mixed_isa)
       .def_rw("dtype", &EngineOptions::dtype)
       .def_rw("quantization", &EngineOptions::quantization)
       .def_rw("max_model_len", &EngineOptions::max_model_len)
@@ -103,18 +116,38 @@ void BindSettings(nb::module_& module) {
       .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
       .def_rw("kv_cache_memory_bytes", &EngineOptions::kv_cache_memory_bytes)
       .def_rw("heartbeat_timeout", &EngineOptions::heartbeat_timeout)
+      .def_rw("recovery_timeout", &EngineOptions::recovery_timeout)
+      .def_rw("restart_workers", &EngineOptions::restart_workers)
+      .def_rw("expert_copies", &EngineOptions::expert_copies)
+      .def_rw("num_redundant_experts", &EngineOptions::num_redundant_experts)
+      .def_rw("enable_eplb", &EngineOptions::enable_eplb)
+      .def_rw("eplb_interval", &EngineOptions::eplb_interval)
+      .def_rw("trace", &EngineOptions::trace)
+      .def_rw("routing", &EngineOptions::routing)
+      .def_rw("load_format", &EngineOptions::load_format)
+      .def_rw("num_layers", &EngineOptions::num_layers)
       .def_rw("worker_path", &EngineOptions::worker_path);
+}
+
+void BindReports(nb::module_& module) {
+  nb::class_<RankRole>(module, "RankRole")
+      .def_ro("stage", &RankRole::stage)
+      .def_ro("replica", &RankRole::replica)
+      .def_ro("slice", &RankRole::slice);
 
   const auto state_name = [](const RankInfo& info) {
     return info.state == RankState::kUp ? "up" : info.state == RankState::kDown ? "down" : "loading";
   };
   nb::class_<RankInfo>(module, "RankInfo")
       .def_ro("rank", &RankInfo::rank)
+      .def_ro("role", &RankInfo::role)
       .def_ro("host", &RankInfo::host)
       .def_ro("pid", &RankInfo::pid)
       .def_prop_ro("state", state_name)
       .def_ro("threads", &RankInfo::threads)
       .def_ro("kernels", &RankInfo::kernels)
+      .def_ro("speed", &RankInfo::speed)
+      .def_ro("expert_rows", &RankInfo::expert_rows)
       .def_ro("weight_bytes", &RankInfo::weight_bytes)
       .def_ro("kv_cache_bytes", &RankInfo::kv_cache_bytes)
       .def("__repr__", [=](const RankInfo& info) {
@@ -127,7 +160,39 @@ void BindSettings(nb::module_& module) {
       .def_ro("computed_tokens", &EngineStats::computed_tokens)
       .def_ro("generated_tokens", &EngineStats::generated_tokens)
       .def_ro("preemptions", &EngineStats::preemptions)
-      .def_ro("experts_touched", &EngineStats::experts_touched);
+      .def_ro("experts_touched", &EngineStats::experts_touched)
+      .def_ro("overlapped_steps", &EngineStats::overlapped_steps)
+      .def_ro("failovers", &EngineStats::failovers)
+      .def_ro("replayed_requests", &EngineStats::replayed_requests);
+}
+
+void BindPlans(nb::module_& module) {
+  nb::class_<RankPlan>(module, "RankPlan")
+      .def_ro("rank", &RankPlan::rank)
+      .def_ro("host", &RankPlan::host)
+      .def_ro("role", &RankPlan::role)
+      .def_ro("first_layer", &RankPlan::first_layer)
+      .def_ro("last_layer", &RankPlan::last_layer)
+      .def_ro("expert_slices", &RankPlan::expert_slices)
+      .def_ro("weight_bytes", &RankPlan::weight_bytes)
+      .def_ro("kv_cache_bytes", &RankPlan::kv_cache_bytes)
+      .def_ro("working_bytes", &RankPlan::working_bytes)
+      .def_ro("loss_is_survivable", &RankPlan::loss_is_survivable);
+
+  nb::class_<WireBytes>(module, "WireBytes")
+      .def_ro("dispatch", &WireBytes::dispatch)
+      .def_ro("combine", &WireBytes::combine)
+      .def_ro("all_reduce", &WireBytes::all_reduce)
+      .def_ro("pipeline", &WireBytes::pipeline);
+
+  nb::class_<ModelPlan>(module, "ModelPlan")
+      .def_ro("parameters", &ModelPlan::parameters)
+      .def_ro("active_parameters", &ModelPlan::active_parameters)
+      .def_ro("expert_slices", &ModelPlan::expert_slices)
+      .def_ro("kv_cache_tokens", &ModelPlan::kv_cache_tokens)
+      .def_ro("wire_bytes_per_token", &ModelPlan::wire_bytes_per_token)
+      .def_ro("ranks", &ModelPlan::ranks)
+      .def_ro("survives_loss_of_host", &ModelPlan::survives_loss_of_host);
 }
 
 void BindEngine(nb::module_& module) {
@@ -144,6 +209,7 @@ void BindEngine(nb::module_& module) {
           },
           "options"_a, "on_progress"_a)
       .def_static("check_config", &Engine::CheckConfig, "options"_a, WithoutGil())
+      .def_static("plan", &Engine::Plan, "options"_a, "hosts"_a, WithoutGil())
       .def("submit", &Engine::Submit, "requests"_a)
       .def("submit_logits", &Engine::SubmitLogits, "tokens"_a, "prompt_len"_a)
       .def(
@@ -153,6 +219,16 @@ void BindEngine(nb::module_& module) {
           },
           "ids"_a, "timeout_ms"_a, WithoutGil())
       .def("cancel", &Engine::Cancel, "id"_a)
+      .def(
+          "resize",
+          [](Engine& engine, int replicas, const nb::callable& on_wait) {
+            const nb::gil_scoped_release released;
+            engine.Resize(replicas, [&] {
+              const nb::gil_scoped_acquire held;
+              on_wait();
+            });
+          },
+          "data_parallel_size"_a, "on_wait"_a)
       .def_prop_ro("vocab_size", &Engine::vocab_size)
       .def_prop_ro("max_model_len", &Engine::max_model_len)
       .def("ranks", &Engine::ranks)
@@ -169,6 +245,8 @@ NB_MODULE(_core, module) {  // NOLINT: nanobind's macro
   moiety::BindErrors(module);
   moiety::BindRequests(module);
   moiety::BindSettings(module);
+  moiety::BindReports(module);
+  moiety::BindPlans(module);
   moiety::BindEngine(module);
   moiety::ep::Bind(module);
 }

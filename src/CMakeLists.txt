@@ -5,7 +5,7 @@ find_package(spdlog REQUIRED)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
-pkg_check_modules(zmq REQUIRED IMPORTED_TARGET libzmq cppzmq)
+pkg_check_modules(zmq REQUIRED IMPORTED_TARGET libzmq cppzmq libsodium)
 # Header-only. Its own CMake package would pull in Boost, which it does not need.
 find_path(MSGPACK_INCLUDE_DIR msgpack.hpp REQUIRED)
 add_library(moiety_msgpack INTERFACE)
@@ -41,7 +41,7 @@ target_compile_definitions(moiety_ops PRIVATE "HWY_DISABLED_TARGETS=(~(HWY_AVX2|
 target_compile_definitions(moiety_transport PUBLIC MOIETY_VERSION="${PROJECT_VERSION}")
 target_include_directories(moiety_transport SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
 
-add_executable(moiety-worker engine/worker_main.cpp)
+add_executable(moiety-worker engine/worker/worker_main.cpp)
 target_link_libraries(moiety-worker PRIVATE moiety_engine)
 
 # What programs link, moiety::engine and moiety::ep: the public headers alone.

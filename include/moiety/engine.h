@@ -15,10 +15,30 @@
 
 namespace moiety {
 
+inline constexpr int kDefaultMasterPort = 29501;
+inline constexpr double kDefaultJoinTimeout = 60;
+
 struct EngineOptions {
   std::filesystem::path model;  ///< A folder with config.json and safetensors files.
-  int data_parallel_size = 1;
-  std::optional<int> threads;  ///< Per rank. Unset: this host's cores, shared out.
+
+  /// The layout. An unset size is 1, except that with all four unset there is a tensor-parallel rank for each
+  /// NUMA node, and that `expert_parallel_size` follows `data_parallel_size`.
+  std::optional<int> data_parallel_size;  ///< Replicas. Each runs attention for its own requests.
+  std::optional<int>
+      tensor_parallel_size;  ///< Ranks that share a replica's heads, dense FFNs and vocabulary.
+  std::optional<int> pipeline_parallel_size;  ///< Stages, each with some of the layers.
+  std::optional<int> expert_parallel_size;  ///< Groups per stage. An expert is sliced over one group's ranks.
+  int expert_only_ranks = 0;                ///< Further ranks to start with, which hold only experts.
+  std::optional<int> threads;               ///< Per rank. Unset: its host's cores, shared out.
+  std::string overlap = "auto";             ///< Whether steps are cut into two micro-batches: or "on", "off".
+
+  /// Where workers on other hosts join. With neither set, and all ranks local, the engine does not listen.
+  std::optional<std::string> master_addr;  ///< Unset: loopback. Any other needs MOIETY_CLUSTER_KEY.
+  std::optional<int> master_port;
+  /// The ranks that the engine starts itself. Unset: all, but no expert-only one if it has an address.
+  std::optional<int> local_ranks;
+  double join_timeout = kDefaultJoinTimeout;  ///< Seconds to wait for the others.
+  bool allow_mixed_isa = false;               ///< Lets instruction sets differ, and so gives up "same bits".
 
   std::string dtype = "auto";               ///< "auto" or "float32".
   std::optional<std::string> quantization;  ///< "int8" quantises while loading.
@@ -29,7 +49,19 @@ struct EngineOptions {
   /// Per rank. Unset: up to half of the memory that the weights leave, committed as it is used.
   std::optional<std::int64_t> kv_cache_memory_bytes;
 
-  double heartbeat_timeout = 2.0;  ///< Seconds of silence after which a rank counts as lost.
+  double heartbeat_timeout = 2.0;  ///< Seconds of silence after which a rank is evicted.
+  double recovery_timeout = 60;    ///< Seconds for which requests wait when the survivors are not enough.
+  bool restart_workers = true;     ///< Those that the engine started.
+  int expert_copies = 1;           ///< On different ranks, and on different hosts where there are any.
+  int num_redundant_experts = 0;   ///< Further copies per layer, for the hottest experts.
+  bool enable_eplb = false;        ///< Moves experts in the background, to even out the ranks' load.
+  int eplb_interval = 1000;        ///< Steps between two looks at that load.
+
+  /// For benchmarks.
+  std::optional<std::filesystem::path> trace;  ///< Gets a timeline of all ranks, for Perfetto.
+  std::string routing = "model";               ///< "balanced" or "random" replaces the router's choice.
+  std::string load_format = "auto";            ///< "dummy" makes the weights up, and needs only config.json.
+  std::optional<int> num_layers;               ///< Loads only the first ones.
 
   /// The `moiety-worker` program. Empty: look beside the running program, then on PATH.
   std::filesystem::path worker_path;
@@ -41,15 +73,24 @@ using LoadProgress = std::function<void(std::int64_t loaded_bytes, std::int64_t 
 
 enum class RankState { kLoading, kUp, kDown };
 
+struct RankRole {
+  int stage = 0;
+  std::optional<int> replica;  ///< Unset for a rank that holds only experts.
+  int slice = 0;               ///< Within its tensor group.
+};
+
 struct RankInfo {
   int rank = 0;
+  RankRole role;
   std::string host;
   int pid = 0;
   RankState state = RankState::kLoading;
   int threads = 0;
   std::string kernels;  ///< The instruction set in use, such as "avx2".
+  double speed = 1;     ///< As measured, beside the cluster's usual worker.
   std::int64_t weight_bytes = 0;
   std::int64_t kv_cache_bytes = 0;
+  std::int64_t expert_rows = 0;  ///< Those that it has computed so far.
 };
 
 /// Totals since the engine started.
@@ -58,7 +99,41 @@ struct EngineStats {
   std::int64_t computed_tokens = 0;
   std::int64_t generated_tokens = 0;
   std::int64_t preemptions = 0;
-  std::int64_t experts_touched = 0;  ///< Experts that got at least one token, summed over layers and steps.
+  std::int64_t experts_touched = 0;    ///< Experts that got at least one token, summed over layers and steps.
+  std::int64_t overlapped_steps = 0;   ///< Those that were cut into two micro-batches.
+  std::int64_t failovers = 0;          ///< Ranks that were lost while they served.
+  std::int64_t replayed_requests = 0;  ///< Those that lost their replica, and were computed again.
+};
+
+struct RankPlan {
+  int rank = 0;
+  int host = 0;
+  RankRole role;
+  int first_layer = 0;
+  int last_layer = 0;
+  int expert_slices = 0;  ///< Those that it holds, over all layers.
+  std::int64_t weight_bytes = 0;
+  std::int64_t kv_cache_bytes = 0;
+  std::int64_t working_bytes = 0;
+  bool loss_is_survivable = false;  ///< Without loading anything.
+};
+
+/// What one token sends between ranks, if every expert is as likely as any other.
+struct WireBytes {
+  double dispatch = 0;
+  double combine = 0;
+  double all_reduce = 0;
+  double pipeline = 0;
+};
+
+struct ModelPlan {
+  std::int64_t parameters = 0;
+  std::int64_t active_parameters = 0;  ///< Without the routed experts that a token does not visit.
+  int expert_slices = 1;               ///< Of each expert.
+  std::int64_t kv_cache_tokens = 0;    ///< Per replica.
+  WireBytes wire_bytes_per_token;
+  std::vector<RankPlan> ranks;
+  std::vector<bool> survives_loss_of_host;  ///< By host, without loading anything.
 };
 
 struct Request {
@@ -78,6 +153,11 @@ class Engine {
   /// The constructor's checks that need only config.json: worth making before a download of the weights.
   static void CheckConfig(const EngineOptions& options);
 
+  /// What the layout needs on equal workers, with the ranks shared out in order over `hosts`. It needs only
+  /// config.json. The cache is `kv_cache_memory_bytes`, else `max_num_seqs` times `max_model_len`, else one
+  /// sequence as long as the model allows.
+  static ModelPlan Plan(EngineOptions options, int hosts = 1);
+
   /// Queues all of the requests, or throws InvalidArgumentError and queues none.
   std::vector<RequestId> Submit(std::vector<Request> requests);
 
@@ -86,7 +166,7 @@ class Engine {
   RequestId SubmitLogits(std::vector<TokenId> tokens, std::optional<int> prompt_len = {});
 
   /// Returns the new output of those of `ids` that have any, waiting up to `timeout` for some. A request's
-  /// id is valid until its finished output has been returned. Throws RankError if the engine has stopped.
+  /// id is valid until its finished output has been returned. Throws if the engine has been closed.
   std::vector<Output> Poll(std::span<const RequestId> ids, std::chrono::milliseconds timeout);
 
   /// Drops a request and its unread output. An id that is no longer valid is ignored.
@@ -94,6 +174,10 @@ class Engine {
 
   /// Submits one request and waits for all of its output.
   Output Generate(Request request);
+
+  /// Adds or drains replicas while requests go on, and returns when that is done. New ranks are started here
+  /// if all others were, and else awaited for `join_timeout`. An exception from `on_wait` ends only the wait.
+  void Resize(int data_parallel_size, const std::function<void()>& on_wait = {});
 
   int vocab_size() const;
   int max_model_len() const;

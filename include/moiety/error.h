@@ -28,7 +28,7 @@ class OutOfMemoryError : public Error {
   using Error::Error;
 };
 
-/// A rank died, fell silent or failed. The engine has stopped.
+/// Ranks did not come, failed while the engine started, or were lost and not replaced.
 class RankError : public Error {
  public:
   using Error::Error;

@@ -44,10 +44,11 @@ struct Logprob {
 };
 
 enum class FinishReason {
-  kNone,    ///< More output follows.
-  kStop,    ///< An end token or a stop token was drawn. It is the last of `token_ids`.
-  kLength,  ///< `max_tokens` or the context limit was reached.
-  kError,   ///< See `Output::error`.
+  kNone,         ///< More output follows.
+  kStop,         ///< An end token or a stop token was drawn. It is the last of `token_ids`.
+  kLength,       ///< `max_tokens` or the context limit was reached.
+  kError,        ///< See `Output::error`.
+  kUnavailable,  ///< Lost ranks were not replaced in time. `Output::error` says what is missing.
 };
 
 /// What a request has produced since it was last read.

@@ -41,13 +41,26 @@ class Output:
     token_ids: list[int]
     logprobs: list[list[Logprob]]
     logits: NDArray[np.float32]
-    finish_reason: Literal["stop", "length", "error"] | None
+    finish_reason: Literal["stop", "length", "error", "unavailable"] | None
     error: str
+
+DEFAULT_MASTER_PORT: int
+DEFAULT_JOIN_TIMEOUT: float
 
 class EngineOptions:
     model: Path
-    data_parallel_size: int
+    data_parallel_size: int | None
+    tensor_parallel_size: int | None
+    pipeline_parallel_size: int | None
+    expert_parallel_size: int | None
+    expert_only_ranks: int
     threads: int | None
+    overlap: str
+    master_addr: str | None
+    master_port: int | None
+    local_ranks: int | None
+    join_timeout: float
+    allow_mixed_isa: bool
     dtype: str
     quantization: str | None
     max_model_len: int | None
@@ -55,15 +68,33 @@ class EngineOptions:
     max_num_batched_tokens: int
     kv_cache_memory_bytes: int | None
     heartbeat_timeout: float
+    recovery_timeout: float
+    restart_workers: bool
+    expert_copies: int
+    num_redundant_experts: int
+    enable_eplb: bool
+    eplb_interval: int
+    trace: Path | None
+    routing: str
+    load_format: str
+    num_layers: int | None
     worker_path: Path
+
+class RankRole:
+    stage: int
+    replica: int | None
+    slice: int
 
 class RankInfo:
     rank: int
+    role: RankRole
     host: str
     pid: int
     state: Literal["loading", "up", "down"]
     threads: int
     kernels: str
+    speed: float
+    expert_rows: int
     weight_bytes: int
     kv_cache_bytes: int
 
@@ -73,6 +104,36 @@ class EngineStats:
     generated_tokens: int
     preemptions: int
     experts_touched: int
+    overlapped_steps: int
+    failovers: int
+    replayed_requests: int
+
+class RankPlan:
+    rank: int
+    host: int
+    role: RankRole
+    first_layer: int
+    last_layer: int
+    expert_slices: int
+    weight_bytes: int
+    kv_cache_bytes: int
+    working_bytes: int
+    loss_is_survivable: bool
+
+class WireBytes:
+    dispatch: float
+    combine: float
+    all_reduce: float
+    pipeline: float
+
+class ModelPlan:
+    parameters: int
+    active_parameters: int
+    expert_slices: int
+    kv_cache_tokens: int
+    wire_bytes_per_token: WireBytes
+    ranks: list[RankPlan]
+    survives_loss_of_host: list[bool]
 
 class Engine:
     vocab_size: int
@@ -80,6 +141,9 @@ class Engine:
     def __init__(self, options: EngineOptions, on_progress: Callable[[int, int], None]) -> None: ...
     @staticmethod
     def check_config(options: EngineOptions) -> None: ...
+    @staticmethod
+    def plan(options: EngineOptions, hosts: int) -> ModelPlan: ...
+    def resize(self, data_parallel_size: int, on_wait: Callable[[], None]) -> None: ...
     def submit(self, requests: Sequence[Request]) -> list[int]: ...
     def submit_logits(self, tokens: Sequence[int], prompt_len: int | None) -> int: ...
     def poll(self, ids: Sequence[int], timeout_ms: int) -> list[Output]: ...

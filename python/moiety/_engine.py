@@ -2,7 +2,7 @@
 
 import operator
 import reprlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -10,9 +10,11 @@ from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from moiety import _core
-from moiety._core import Error, InvalidArgumentError
+from moiety._core import Error, InvalidArgumentError, RankError
 
 Struct = TypeVar("Struct")
+
+WORKER = Path(_core.__file__).with_name("moiety-worker")
 
 # Python handles signals only between calls into the engine, so this bounds the delay of a Ctrl-C.
 _POLL_MS = 50
@@ -30,6 +32,15 @@ def fill(struct: Struct, **fields: Any) -> Struct:
     return struct
 
 
+def options_from(arguments: Mapping[str, Any]) -> _core.EngineOptions:
+    """From the arguments of LLM, without the model. Those that are not the engine's are left out."""
+    if (device := arguments["device"]) != "cpu":
+        raise InvalidArgumentError(f"device is {device!r}, but this version supports only 'cpu'")
+    options = _core.EngineOptions()
+    names = [name for name in arguments if name != "model" and hasattr(options, name)]
+    return fill(options, **{name: arguments[name] for name in names})
+
+
 def token_ids(tokens: Iterable[Any]) -> list[int]:
     """Accept any sequence of integers, numpy's and torch's included."""
     try:
@@ -45,7 +56,7 @@ def token_ids(tokens: Iterable[Any]) -> list[int]:
 
 def start(options: _core.EngineOptions) -> _core.Engine:
     """Start the ranks, with a progress bar if standard error is a terminal."""
-    options.worker_path = Path(_core.__file__).with_name("moiety-worker")
+    options.worker_path = WORKER
     console = Console(stderr=True)
     columns = ("Loading", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -70,8 +81,8 @@ class Requests:
     def __iter__(self) -> Iterator[_core.Output]:
         while self._open:
             for output in self._engine.poll(list(self._open), _POLL_MS):
-                if output.finish_reason == "error":
-                    raise Error(output.error)
+                if output.finish_reason in ("error", "unavailable"):
+                    raise (Error if output.finish_reason == "error" else RankError)(output.error)
                 if output.finish_reason:
                     del self._open[output.id]
                 yield output

@@ -61,7 +61,7 @@ def _run(engine: _core.Engine, workload: Workload, rng: np.random.Generator) -> 
         while unstarted:
             output = next(outputs)
             unstarted.discard(output.id)
-            if output.finish_reason and unstarted:
+            if unstarted and (output.finish_reason or engine.stats().preemptions > before.preemptions):
                 raise InvalidArgumentError(
                     f"the engine's limits do not let {len(ids)} such streams run at once"
                 )
@@ -69,7 +69,7 @@ def _run(engine: _core.Engine, workload: Workload, rng: np.random.Generator) -> 
         end, after = prefilled, middle
         for _ in outputs:
             end, after = time.perf_counter(), engine.stats()
-            if after.steps - middle.steps >= workload.output_tokens:
+            if after.generated_tokens - middle.generated_tokens >= len(ids) * workload.output_tokens:
                 break
     if after.preemptions > before.preemptions:
         raise InvalidArgumentError(f"the KV cache does not hold {len(ids)} such streams at once")

@@ -13,7 +13,9 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+from moiety import _core, _engine, hub
 from moiety import bench as benchmark
+from moiety import plan as planning
 from moiety._core import Error, InvalidArgumentError
 from moiety.cli_options import engine_flags, sampling_flags
 from moiety.llm import LLM, Prompt
@@ -67,9 +69,12 @@ def generate(
     """Continue a prompt."""
     if not prompt:
         raise InvalidArgumentError("the prompt is empty")
+    params = SamplingParams(**sampling)
     with LLM(model, **engine) as llm:
-        request = llm.chat_prompt([{"role": "user", "content": prompt}]) if chat else prompt
-        _print_answer(llm, request, SamplingParams(**sampling))
+        if chat and llm.tokenizer and not llm.tokenizer.has_chat_template:
+            print("[this model has no chat template, so it continues the prompt]", file=sys.stderr)
+            chat = False
+        _print_answer(llm, llm.chat_prompt([{"role": "user", "content": prompt}]) if chat else prompt, params)
 
 
 def _user_lines() -> Iterator[str]:
@@ -117,14 +122,67 @@ def bench(
     engine["max_num_seqs"] = max(engine["max_num_seqs"], concurrency)
     with LLM(model, skip_tokenizer_init=True, **engine) as llm:
         speeds = benchmark.measure(llm.engine, workload)
-        rank = llm.ranks()[0]
+        ranks = llm.ranks()
     if as_json:
-        setting = {"ranks": engine["data_parallel_size"], "threads": rank.threads, "kernels": rank.kernels}
+        setting = {"ranks": len(ranks), "threads": ranks[0].threads, "kernels": ranks[0].kernels}
         print(json.dumps(asdict(speeds) | asdict(workload) | setting))
     else:
         print(f"prefill  {speeds.prefill_tokens_per_s:9.1f} tokens/s")
         print(f"decode   {speeds.decode_tokens_per_s:9.1f} tokens/s")
         print(f"experts  {speeds.experts_touched_per_step:9.1f} touched per decode step")
+
+
+@app.command()
+@engine_flags
+def plan(
+    model: Model,
+    *,
+    hosts: Annotated[int, Option(min=1, max=1024, help="Hosts that share the ranks out, in order.")] = 1,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    engine: Flags,
+) -> None:
+    """Show a layout's memory, traffic and survivable failures. It needs only config.json."""
+    options = _engine.options_from(engine)
+    options.model = hub.find_settings(model)
+    result = _core.Engine.plan(options, hosts)
+    if as_json:
+        print(json.dumps(planning.as_dict(result)))
+    else:
+        planning.show(result)
+
+
+@app.command()
+def worker(
+    model: Annotated[
+        str | None, Argument(help="A folder or a hub id. Default: the coordinator's path.")
+    ] = None,
+    *,
+    master_addr: Annotated[str, Option(help="The coordinator's host.")] = "127.0.0.1",
+    master_port: Annotated[int, Option()] = _core.DEFAULT_MASTER_PORT,
+    expert_only: Annotated[bool, Option("--expert-only", help="Hold experts, and no attention.")] = False,
+    threads: Annotated[
+        int | None, Option(help="Default: the coordinator's, else a share of the cores.")
+    ] = None,
+    memory_bytes: Annotated[
+        int | None, Option(help="The most to use. Default: a share of what is free.")
+    ] = None,
+    join_timeout: Annotated[
+        float, Option(help="Seconds to wait for the coordinator.")
+    ] = _core.DEFAULT_JOIN_TIMEOUT,
+) -> None:
+    """Be one rank of a coordinator on another host. MOIETY_CLUSTER_KEY must be the coordinator's."""
+    if model is not None:
+        hub.find_settings(model)
+    values = {
+        "--model": None if model is None else hub.find_weights(model),
+        "--master-addr": master_addr,
+        "--master-port": master_port,
+        "--threads": threads,
+        "--memory-bytes": memory_bytes,
+        "--join-timeout": join_timeout,
+    }
+    words = [str(word) for pair in values.items() if pair[1] is not None for word in pair]
+    os.execv(_engine.WORKER, [_engine.WORKER, *words, *(["--expert-only"] if expert_only else [])])
 
 
 def _exit_at_once(signal_number: int, _frame: object) -> None:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from moiety._core import DEFAULT_MASTER_PORT
 from moiety.llm import LLM
 from moiety.sampling_params import SamplingParams
 
@@ -14,22 +15,47 @@ Command = Callable[..., None]
 
 # Types and defaults come from the signatures of LLM and SamplingParams, so the two faces cannot drift apart.
 _ENGINE_HELP = {
-    "data_parallel_size": "Ranks. Each runs its own requests and a share of the experts.",
-    "tensor_parallel_size": "Only 1 in this version.",
-    "pipeline_parallel_size": "Only 1 in this version.",
-    "expert_parallel_size": "Only the value of --dp in this version.",
-    "threads": "Threads per rank. Default: this host's cores, shared out.",
-    "device": "Only cpu in this version.",
-    "dtype": "auto, or float32 to round nothing below fp32.",
-    "quantization": "int8 quantises the weights while they load.",
-    "max_model_len": "Longest prompt plus answer. Default: the model's limit.",
-    "max_num_seqs": "Requests that a rank runs at once.",
-    "max_num_batched_tokens": "Tokens that a rank computes in one step.",
-    "kv_cache_memory_bytes": "KV cache per rank. Default: up to half of the free memory.",
-    "expert_copies": "Only 1 in this version.",
-    "overlap": "auto or off; this version never splits a batch.",
-    "heartbeat_timeout": "Seconds of silence after which a rank counts as lost.",
-    "trust_remote_code": "Run the tokenizer code that comes with a model.",
+    "Layout": {
+        "data_parallel_size": "Replicas. Each runs attention for its own requests.",
+        "tensor_parallel_size": "Ranks that share a replica's heads. With no layout flag: one per NUMA node.",
+        "pipeline_parallel_size": "Stages, each with some of the layers.",
+        "expert_parallel_size": "Groups of ranks per stage. An expert is sliced over one. Default: --dp.",
+        "expert_only_ranks": "Further ranks to start with, which hold only experts.",
+        "threads": "Threads per rank. Default: its host's cores, shared out.",
+        "overlap": "auto, on or off: cut steps in two, so that one half computes while the other's travel.",
+    },
+    "Engine": {
+        "device": "Only cpu in this version.",
+        "dtype": "auto, or float32 to round nothing below fp32.",
+        "quantization": "int8 quantises the weights while they load.",
+        "max_model_len": "Longest prompt plus answer. Default: the model's limit.",
+        "max_num_seqs": "Requests that a replica runs at once.",
+        "max_num_batched_tokens": "Tokens that a replica computes in one step.",
+        "kv_cache_memory_bytes": "KV cache per rank. Default: up to half of the free memory.",
+        "trust_remote_code": "Run the tokenizer code that comes with a model.",
+    },
+    "Hosts": {
+        "master_addr": "Where workers join. Beyond loopback, the default, it needs MOIETY_CLUSTER_KEY.",
+        "master_port": f"Default: {DEFAULT_MASTER_PORT}.",
+        "local_ranks": "Ranks to start here. `moiety worker` brings the rest. Default: all that attend.",
+        "join_timeout": "Seconds to wait for those workers.",
+        "allow_mixed_isa": "Accept other instruction sets, and results that depend on the layout.",
+    },
+    "Failures and balance": {
+        "heartbeat_timeout": "Seconds of silence after which a rank is evicted.",
+        "recovery_timeout": "Seconds for which requests wait when the survivors are not enough.",
+        "restart_workers": "Restart the local workers that are lost.",
+        "expert_copies": "2 keeps every expert on two ranks, of different hosts where there are any.",
+        "num_redundant_experts": "Further copies per layer, for the hottest experts.",
+        "enable_eplb": "Move experts in the background, to even out the ranks' load.",
+        "eplb_interval": "Steps between two looks at that load.",
+    },
+    "Measuring": {
+        "trace": "Write a timeline of all ranks to this file, for Perfetto.",
+        "routing": "balanced or random replaces the router's choice.",
+        "load_format": "dummy makes the weights up, and needs only config.json.",
+        "num_layers": "Load only the first layers.",
+    },
 }
 _SAMPLING_HELP = {
     "max_tokens": "Longest answer.",
@@ -50,17 +76,22 @@ _SHORT_NAMES = {
     "pipeline_parallel_size": "--pp",
     "expert_parallel_size": "--ep",
 }
-_TYPES = {"stop": list[str] | None}
+_TYPES = {"stop": list[str] | None, "trace": str | None}
 _DEFAULTS = {"max_tokens": 512}
 
 
-def _flags(group: str, source: Callable[..., Any], helps: dict[str, str]) -> Callable[[Command], Command]:
-    """Replace a command's parameter `group` with a flag per key of `helps`, whose values it then gets."""
+def _flags(
+    group: str, source: Callable[..., Any], panels: dict[str, dict[str, str]]
+) -> Callable[[Command], Command]:
+    """Replace a command's parameter `group` with a flag per key of the panels, whose values it then gets."""
+    helps = {name: (panel, text) for panel, texts in panels.items() for name, text in texts.items()}
     parameters = inspect.signature(source).parameters
     flags = []
-    for name, text in helps.items():
-        spellings = ["--" + name.replace("_", "-"), *([_SHORT_NAMES[name]] if name in _SHORT_NAMES else [])]
-        option = Option(*spellings, help=text, rich_help_panel=group.capitalize())
+    for name, (panel, text) in helps.items():
+        flag = name.replace("_", "-")
+        switch = f"--{flag}/--no-{flag}" if parameters[name].default is True else f"--{flag}"
+        spellings = [switch, *([_SHORT_NAMES[name]] if name in _SHORT_NAMES else [])]
+        option = Option(*spellings, help=text, rich_help_panel=panel)
         annotation: Any = Annotated[_TYPES.get(name, parameters[name].annotation), option]
         flags.append(
             parameters[name].replace(
@@ -83,4 +114,4 @@ def _flags(group: str, source: Callable[..., Any], helps: dict[str, str]) -> Cal
 
 
 engine_flags = _flags("engine", LLM, _ENGINE_HELP)
-sampling_flags = _flags("sampling", SamplingParams, _SAMPLING_HELP)
+sampling_flags = _flags("sampling", SamplingParams, {"Sampling": _SAMPLING_HELP})

@@ -1,7 +1,7 @@
 """Finding a model: a folder, or a repository on the Hugging Face hub."""
 
+import os
 import re
-from collections.abc import Callable
 from pathlib import Path
 
 from moiety._core import CheckpointError
@@ -12,15 +12,23 @@ _SETTINGS = ["*.json", "*.jinja", "*.model", "*.txt"]
 _WEIGHTS = ["model*.safetensors"]
 
 
-def find_model(model: str, check_config: Callable[[Path], None], with_code: bool) -> Path:
-    """Return the model's folder. `check_config` sees a hub model's folder before its weights are fetched."""
-    folder = Path(model).expanduser()
-    if model and folder.is_dir():
-        return folder
-    if not _HUB_ID.fullmatch(model) or folder.exists():
-        raise CheckpointError(f"{model!r} is neither a folder nor a hub id of the form owner/name")
-    check_config(_download(model, [*_SETTINGS, "*.py"] if with_code else _SETTINGS))
-    return _download(model, _WEIGHTS)
+def find_settings(model: str, with_code: bool = False) -> Path:
+    """The model's folder. Of a hub model, it fetches all but the weights."""
+    return _find(model, [*_SETTINGS, "*.py"] if with_code else _SETTINGS)
+
+
+def find_weights(model: str) -> Path:
+    return _find(model, _WEIGHTS)
+
+
+def _find(model: str, patterns: list[str]) -> Path:
+    # Path's own methods raise for an unknown user, a forbidden folder or an overlong name.
+    folder = os.path.expanduser(model)  # noqa: PTH111
+    if os.path.isdir(folder):  # noqa: PTH112
+        return Path(folder)
+    if not _HUB_ID.fullmatch(model) or os.path.lexists(folder):
+        raise CheckpointError(f"{model[:200]!r} is neither a folder nor a hub id of the form owner/name")
+    return _download(model, patterns)
 
 
 def _download(repository: str, patterns: list[str]) -> Path:

@@ -3,7 +3,6 @@
 import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -22,12 +21,6 @@ Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-def _require_supported(name: str, value: object, *supported: object) -> None:
-    if value not in supported:
-        choices = " or ".join(map(repr, supported))
-        raise InvalidArgumentError(f"{name} is {value!r}, but this version supports only {choices}")
-
-
 class LLM:
     """A model running on worker processes. Methods may be called from several threads at once.
 
@@ -39,11 +32,13 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
-        data_parallel_size: int = 1,
-        tensor_parallel_size: int = 1,
-        pipeline_parallel_size: int = 1,
+        data_parallel_size: int | None = None,
+        tensor_parallel_size: int | None = None,
+        pipeline_parallel_size: int | None = None,
         expert_parallel_size: int | None = None,
+        expert_only_ranks: int = 0,
         threads: int | None = None,
+        overlap: str = "auto",
         device: str = "cpu",
         dtype: str = "auto",
         quantization: str | None = None,
@@ -51,39 +46,34 @@ class LLM:
         max_num_seqs: int = 64,
         max_num_batched_tokens: int = 512,
         kv_cache_memory_bytes: int | None = None,
-        expert_copies: int = 1,
-        overlap: str = "auto",
+        master_addr: str | None = None,
+        master_port: int | None = None,
+        local_ranks: int | None = None,
+        join_timeout: float = _core.DEFAULT_JOIN_TIMEOUT,
+        allow_mixed_isa: bool = False,
         heartbeat_timeout: float = 2.0,
+        recovery_timeout: float = 60.0,
+        restart_workers: bool = True,
+        expert_copies: int = 1,
+        num_redundant_experts: int = 0,
+        enable_eplb: bool = False,
+        eplb_interval: int = 1000,
+        trace: str | os.PathLike[str] | None = None,
+        routing: str = "model",
+        load_format: str = "auto",
+        num_layers: int | None = None,
         trust_remote_code: bool = False,
         skip_tokenizer_init: bool = False,
     ) -> None:
-        _require_supported("tensor_parallel_size", tensor_parallel_size, 1)
-        _require_supported("pipeline_parallel_size", pipeline_parallel_size, 1)
-        _require_supported("expert_parallel_size", expert_parallel_size, None, data_parallel_size)
-        _require_supported("device", device, "cpu")
-        _require_supported("expert_copies", expert_copies, 1)
-        _require_supported("overlap", overlap, "auto", "off")
-        options = _engine.fill(
-            _core.EngineOptions(),
-            data_parallel_size=data_parallel_size,
-            threads=threads,
-            dtype=dtype,
-            quantization=quantization,
-            max_model_len=max_model_len,
-            max_num_seqs=max_num_seqs,
-            max_num_batched_tokens=max_num_batched_tokens,
-            kv_cache_memory_bytes=kv_cache_memory_bytes,
-            heartbeat_timeout=heartbeat_timeout,
-        )
-
-        def check_config(folder: Path) -> None:
-            _core.Engine.check_config(_engine.fill(options, model=folder))
-
-        self.folder = options.model = hub.find_model(os.fspath(model), check_config, trust_remote_code)
+        options = _engine.options_from(locals())
+        self.folder = options.model = hub.find_settings(os.fspath(model), with_code=trust_remote_code)
+        # What is quick to check comes before the download, and a bad config.json gets our message.
+        _core.Engine.check_config(options)
         self.tokenizer: Tokenizer | None = None
         if has_tokenizer(self.folder) and not skip_tokenizer_init:
-            check_config(self.folder)  # A bad config.json gets our message, and not that of transformers.
             self.tokenizer = Tokenizer(self.folder, trust_remote_code)
+        if load_format != "dummy":
+            self.folder = options.model = hub.find_weights(os.fspath(model))
         self.engine = _engine.start(options)
 
     def __enter__(self) -> Self:
@@ -98,6 +88,12 @@ class LLM:
 
     def ranks(self) -> list[_core.RankInfo]:
         return self.engine.ranks()
+
+    def resize(self, *, data_parallel_size: int) -> None:
+        """Add or drain replicas while requests go on. It returns when that is done."""
+        checked = _engine.fill(_core.EngineOptions(), data_parallel_size=data_parallel_size)
+        # Running Python code is what lets a Ctrl-C raise.
+        self.engine.resize(checked.data_parallel_size or 0, lambda: None)
 
     def stats(self) -> _core.EngineStats:
         return self.engine.stats()

@@ -46,11 +46,15 @@ class Tokenizer:
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         # Otherwise transformers says that torch is missing, and moiety does not need it.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-        from transformers import AutoTokenizer
+        from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
         try:
             with _without_byte_order_marks(folder) as clean:
-                self._tokenizer = AutoTokenizer.from_pretrained(clean, trust_remote_code=trust_remote_code)
+                # transformers would read the config of a model that it does not know, and trip over it.
+                known = PreTrainedConfig.get_config_dict(clean)[0].get("model_type") in CONFIG_MAPPING
+                self._tokenizer = AutoTokenizer.from_pretrained(
+                    clean, config=None if known else PreTrainedConfig(), trust_remote_code=trust_remote_code
+                )
         except Exception as error:  # transformers and tokenizers raise every kind.
             reason = first_line(error)
             if "trust_remote_code" in str(error):

@@ -72,4 +72,15 @@ std::string HostName() {
   return gethostname(name.data(), name.size() - 1) == 0 ? name.data() : "localhost";
 }
 
+std::string KernelIdentity() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  return boot.empty() ? HostName() : boot;
+}
+
+std::string HostIdentity() {
+  std::error_code ignored;
+  return KernelIdentity() + std::filesystem::read_symlink("/proc/self/ns/net", ignored).string();
+}
+
 }  // namespace moiety

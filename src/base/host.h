@@ -12,5 +12,9 @@ std::int64_t AvailableMemory(const std::filesystem::path& root = "/");
 std::optional<int> CpuQuota(const std::filesystem::path& root = "/");
 
 std::string HostName();
+// Equal for processes that share a kernel.
+std::string KernelIdentity();
+// Equal for processes that share a kernel and a network. Containers with their own network are other hosts.
+std::string HostIdentity();
 
 }  // namespace moiety

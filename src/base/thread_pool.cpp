@@ -34,7 +34,7 @@ void ThreadPool::Stop() {
 
 void ThreadPool::ParallelFor(int count, Task task) {
   if (count <= 1 || helpers_.empty()) {
-    for (int i = 0; i < count; ++i) task(i, 0);
+    for (int i = 0; i < count; ++i, CountProgress()) task(i, 0);
     return;
   }
   task_ = &task;
@@ -62,6 +62,7 @@ void ThreadPool::Help(int thread) {
 void ThreadPool::RunTasks(int thread) {
   int done = 0;
   for (int left = unclaimed_--; left > 0; left = unclaimed_--, ++done) {
+    if (thread == 0) CountProgress();
     try {
       (*task_)(count_ - left, thread);
     } catch (...) {

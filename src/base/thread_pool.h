@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <exception>
 #include <mutex>
 #include <thread>
@@ -24,6 +25,9 @@ class ThreadPool {
 
   int threads() const { return Count(helpers_) + 1; }
 
+  // Rises as long as loops make progress. Any thread may read it.
+  std::uint64_t progress() const { return progress_; }
+
   // Runs tasks 0 to count - 1, then rethrows the first exception of any. Not reentrant.
   void ParallelFor(int count, Task task);
 
@@ -31,6 +35,9 @@ class ThreadPool {
   void Help(int thread);
   void RunTasks(int thread);
   void Stop();
+  void CountProgress() {
+    progress_.store(progress_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  }
 
   // Read only by a thread that has claimed a task, which keeps the loop from ending.
   const Task* task_ = nullptr;
@@ -40,6 +47,8 @@ class ThreadPool {
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<unsigned> loops_{0};
   std::atomic<bool> stopping_{false};
+
+  alignas(64) std::atomic<std::uint64_t> progress_{0};
 
   std::mutex error_mutex_;
   std::exception_ptr error_;

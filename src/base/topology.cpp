@@ -50,6 +50,15 @@ int CoresOf(hwloc_topology_t topology, hwloc_obj_t node) {
 Topology::Topology() : topology_(Load("")) {}
 Topology::Topology(const std::string& synthetic) : topology_(Load(synthetic)) {}
 
+int Topology::nodes() const { return Count(NodesWithCores(topology_.get())); }
+
+std::string Topology::Cores() const {
+  const hwloc_const_cpuset_t cpus = hwloc_topology_get_topology_cpuset(topology_.get());
+  std::string list(hwloc_bitmap_list_snprintf(nullptr, 0, cpus), '\0');
+  hwloc_bitmap_list_snprintf(list.data(), list.size() + 1, cpus);
+  return list;
+}
+
 std::vector<Affinity> Topology::Spread(int ranks) const {
   const std::vector<hwloc_obj_t> nodes = NodesWithCores(topology_.get());
   const auto first_node = [&](int rank) { return rank * Count(nodes) / ranks; };

@@ -21,6 +21,11 @@ class Topology {
   // An imaginary machine in hwloc's notation, such as "node:2 core:8 pu:2".
   explicit Topology(const std::string& synthetic);
 
+  // The nodes that have cores.
+  int nodes() const;
+  // Equal for processes of a host that may use the same cores.
+  std::string Cores() const;
+
   // With more ranks than nodes, neighbours share a node. With fewer, a rank spans several.
   std::vector<Affinity> Spread(int ranks) const;
 

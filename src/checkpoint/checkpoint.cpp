@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <numeric>
 
 #include "base/error.h"
 #include "checkpoint/json.h"
+#include "checkpoint/made_up.h"
 
 namespace moiety {
 namespace {
@@ -39,7 +41,12 @@ std::optional<ScaleBlock> ReadQuantization(const fs::path& folder, const ConfigR
   return ScaleBlock{block[0], block[1]};
 }
 
+std::int64_t StoredTensor::elements() const {
+  return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
+}
+
 void StoredTensor::Read(std::int64_t first, std::int64_t count, void* target) const {
+  if (file == nullptr) return MakeUpValues(*this, first, count, target);
   file->Read(offset + first * SizeOf(dtype), count * SizeOf(dtype), target);
 }
 
@@ -102,13 +109,14 @@ const SafetensorsFile& Checkpoint::Shard(const std::string& file_name) {
 }
 
 StoredTensor Checkpoint::Require(const std::string& name, const Shape& shape, Accept accept) {
-  if (assumed_) return {name, fp8_block_ && accept == Accept::kFloatsOrFp8 ? DType::kF8E4M3 : DType::kBF16};
+  if (assumed_)
+    return {name, fp8_block_ && accept == Accept::kFloatsOrFp8 ? DType::kF8E4M3 : *assumed_, shape};
 
   const auto shard_name = shard_of_.find(name);
   if (shard_name == shard_of_.end())
     Fail<CheckpointError>("{}: tensor {} is missing", folder_.string(), name);
   const SafetensorsFile& shard = Shard(shard_name->second);
-  StoredTensor tensor{.name = name, .file = &shard.file()};
+  StoredTensor tensor{.name = name, .shape = shape, .file = &shard.file()};
   const auto found = shard.entries().find(name);
   if (found == shard.entries().end()) tensor.Reject("is missing, though the index puts it in this shard");
   const SafetensorsFile::Entry& entry = found->second;
@@ -119,12 +127,12 @@ StoredTensor Checkpoint::Require(const std::string& name, const Shape& shape, Ac
     tensor.Reject(fmt::format("has shape [{:.200}], but config.json implies [{}]",
                               fmt::to_string(fmt::join(entry.shape, ", ")), fmt::join(shape, ", ")));
   }
-  std::int64_t bytes = SizeOf(*dtype);
-  for (const std::int64_t size : shape) bytes *= size;
+  const std::int64_t bytes = SizeOf(*dtype) * tensor.elements();
   if (entry.bytes != bytes)
     tensor.Reject(fmt::format("has {} bytes, but its shape needs {}", entry.bytes, bytes));
   tensor.dtype = *dtype;
   tensor.offset = entry.offset;
+  required_.try_emplace(name, tensor);
   return tensor;
 }
 

@@ -25,9 +25,11 @@ std::optional<ScaleBlock> ReadQuantization(const std::filesystem::path& folder, 
 struct StoredTensor {
   std::string name;
   DType dtype = DType::kF32;
-  const File* file = nullptr;
+  Shape shape;
+  const File* file = nullptr;  // Null if the values are made up.
   std::int64_t offset = 0;
 
+  std::int64_t elements() const;
   // Counts in elements.
   void Read(std::int64_t first, std::int64_t count, void* target) const;
   void ReadWidened(std::int64_t first, std::int64_t count, float* target) const;
@@ -41,18 +43,20 @@ class Checkpoint {
  public:
   Checkpoint(const std::filesystem::path& folder, std::optional<ScaleBlock> fp8_block);
 
-  // A stand-in that has every tensor, in the narrowest type that the config allows, and no data. It gives a
-  // lower bound on a model's size before any weights are on disk.
-  static Checkpoint Assumed(std::optional<ScaleBlock> fp8_block) { return Checkpoint(fp8_block); }
+  // A stand-in that has every tensor, with made-up values. Those that cannot be FP8 are `floats`: F32 or
+  // BF16. It gives a model's size, and its speed, before any weights are on disk.
+  static Checkpoint Assumed(std::optional<ScaleBlock> fp8_block, DType floats) { return {fp8_block, floats}; }
 
   const std::optional<ScaleBlock>& fp8_block() const { return fp8_block_; }
   bool Contains(const std::string& name) const { return shard_of_.contains(name); }
 
   enum class Accept { kFloats, kFloatsOrFp8 };
   StoredTensor Require(const std::string& name, const Shape& shape, Accept accept);
+  // The tensors in files that Require has returned.
+  const std::map<std::string, StoredTensor>& required() const { return required_; }
 
  private:
-  explicit Checkpoint(std::optional<ScaleBlock> fp8_block) : fp8_block_(fp8_block), assumed_(true) {}
+  Checkpoint(std::optional<ScaleBlock> fp8_block, DType floats) : fp8_block_(fp8_block), assumed_(floats) {}
 
   void ReadIndex(const std::filesystem::path& index);
   void AddShard(const std::string& file_name);
@@ -60,9 +64,10 @@ class Checkpoint {
 
   std::filesystem::path folder_;
   std::optional<ScaleBlock> fp8_block_;
-  bool assumed_ = false;
+  std::optional<DType> assumed_;
   std::unordered_map<std::string, std::string> shard_of_;
   std::map<std::string, SafetensorsFile> shards_;
+  std::map<std::string, StoredTensor> required_;
 };
 
 }  // namespace moiety

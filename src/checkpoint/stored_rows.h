@@ -1,22 +1,34 @@
 #pragma once
 
-#include <optional>
+#include <numeric>
 #include <string>
 
+#include "base/split.h"
 #include "checkpoint/checkpoint.h"
 
 namespace moiety {
 
-// Names some rows of a weight matrix, and the shape that its tensor must have.
+// Names some rows of a weight matrix, or some columns of them, and the shape that its tensor must have.
 struct RowsOf {
   std::string name;
   Shape shape;  // [rows, cols], or [matrices, rows, cols] for fused experts.
   int matrix = 0;
-  int first_row = 0;
-  int rows = 0;
+  Range rows;
+  Range cols;
 
   static RowsOf All(std::string name, int rows, int cols) {
-    return {std::move(name), {rows, cols}, 0, 0, rows};
+    return {std::move(name), {rows, cols}, 0, {0, rows}, {0, cols}};
+  }
+  static RowsOf Stacked(std::string name, int matrices, int matrix, int rows, int cols) {
+    return {std::move(name), {matrices, rows, cols}, matrix, {0, rows}, {0, cols}};
+  }
+
+  // Both count within what has been chosen so far.
+  RowsOf Rows(Range range) const {
+    return {name, shape, matrix, {rows.first + range.first, range.count}, cols};
+  }
+  RowsOf Cols(Range range) const {
+    return {name, shape, matrix, rows, {cols.first + range.first, range.count}};
   }
 };
 
@@ -27,13 +39,13 @@ class StoredRows {
   StoredRows(Checkpoint& checkpoint, const RowsOf& rows);
 
   DType dtype() const { return values_.dtype; }
-  int rows() const { return rows_; }
-  int cols() const { return cols_; }
-  // Zero unless the rows are FP8.
-  int group_cols() const { return block_.cols; }
-  int groups() const;
-  // The largest number that cuts the rows into runs which each share their scales.
-  int group_rows() const;
+  int rows() const { return rows_.count; }
+  int cols() const { return cols_.count; }
+  // The largest numbers that cut the rows and the columns into runs which each share their scales. Zero
+  // unless the rows are FP8.
+  int group_rows() const { return block_.rows == 0 ? 0 : std::gcd(block_.rows, rows_.first); }
+  int group_cols() const { return block_.cols == 0 ? 0 : std::gcd(block_.cols, cols_.first); }
+  int groups() const { return block_.cols == 0 ? 0 : CeilDiv(cols(), group_cols()); }
 
   // `scales` gets [count][groups()].
   void Read(int first, int count, void* values, float* scales) const;
@@ -47,9 +59,9 @@ class StoredRows {
   ScaleBlock block_;
   int matrix_;
   int matrix_rows_;
-  int first_row_;
-  int rows_;
-  int cols_;
+  int matrix_cols_;
+  Range rows_;
+  Range cols_;
 };
 
 }  // namespace moiety

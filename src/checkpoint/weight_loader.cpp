@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 namespace moiety {
 namespace {
@@ -23,15 +24,19 @@ void ReadAs(DType dtype, const StoredRows& source, int first, int count, std::by
 WeightLoader::WeightLoader(Checkpoint& checkpoint, Quantization quantization)
     : checkpoint_(checkpoint), quantization_(quantization) {}
 
-WeightLoader::WeightLoader(Checkpoint& checkpoint, Quantization quantization, const Destination& destination)
-    : checkpoint_(checkpoint),
-      quantization_(quantization),
-      destination_(destination),
-      arena_(destination.device->Allocate(destination.bytes)) {}
+WeightLoader::WeightLoader(Checkpoint& checkpoint, Quantization quantization, const Destination& destination,
+                           DeviceBytes memory)
+    : checkpoint_(checkpoint), quantization_(quantization), destination_(destination), arena_(memory) {}
+
+int WeightLoader::granule() const {
+  const int groups = quantization_ == Quantization::kInt8 ? kInt8GroupCols : kPanelRows;
+  const std::optional<ScaleBlock>& block = checkpoint_.fp8_block();
+  return block ? std::lcm(groups, block->cols) : groups;
+}
 
 Matrix WeightLoader::Pack(const MatrixLayout& layout, RowReader read) {
   const Matrix matrix{layout, arena_.Take<std::byte>(layout.bytes())};
-  if (!loading()) return matrix;
+  if (!loading() || matrix.data.empty()) return matrix;
   destination_.pool->ParallelFor(layout.panels(), [&](int panel, int) {
     // A panel at a time, so that a weight is read, converted and packed while it is in cache.
     thread_local std::vector<std::byte> values;
@@ -50,7 +55,6 @@ Matrix WeightLoader::Pack(const MatrixLayout& layout, RowReader read) {
                                 matrix.data.Slice(panel * layout.panel_bytes(), layout.panel_bytes()));
     *destination_.loaded += layout.panel_bytes();
   });
-  *destination_.loaded = arena_.used();
   return matrix;
 }
 
@@ -65,6 +69,7 @@ Matrix WeightLoader::Load(const std::vector<RowsOf>& parts, Quantization quantiz
     if (source.dtype() != layout.dtype) layout.dtype = DType::kF32;  // The one type that holds them all.
   }
   if (quantization == Quantization::kInt8) layout.dtype = DType::kI8;
+  parameters_ += std::int64_t{layout.rows} * layout.cols;
 
   return Pack(layout, [&](int first, int count, std::byte* values, float* scales) {
     for (const StoredRows& source : sources) {
@@ -78,10 +83,6 @@ Matrix WeightLoader::Load(const std::vector<RowsOf>& parts, Quantization quantiz
       first = std::max(0, first - source.rows());
     }
   });
-}
-
-Matrix WeightLoader::LoadUnquantized(const std::string& name, int rows, int cols) {
-  return Load({RowsOf::All(name, rows, cols)}, Quantization::kNone);
 }
 
 Matrix WeightLoader::LoadTransposed(const RowsOf& rows) {
@@ -108,13 +109,14 @@ Matrix WeightLoader::LoadTransposed(const RowsOf& rows) {
   });
 }
 
-Tensor WeightLoader::LoadVectors(const std::vector<std::pair<std::string, int>>& parts) {
+Tensor WeightLoader::LoadVectors(const std::vector<VectorPart>& parts) {
   std::vector<float> values;
-  for (const auto& [name, size] : parts) {
+  for (const auto& [name, size, range] : parts) {
     const StoredTensor tensor = checkpoint_.Require(name, {size}, Checkpoint::Accept::kFloats);
-    values.resize(values.size() + size);
-    if (loading()) tensor.ReadWidened(0, size, &values[values.size() - size]);
+    values.resize(values.size() + range.count);
+    if (loading()) tensor.ReadWidened(range.first, range.count, &values[values.size() - range.count]);
   }
+  parameters_ += Count(values);
   const Tensor row = arena_.TakeTensor(DType::kF32, 1, Count(values));
   if (loading()) destination_.device->Upload(values.data(), row);
   return row;

@@ -3,7 +3,6 @@
 #include <atomic>
 #include <cstdint>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "base/arena.h"
@@ -24,24 +23,33 @@ class WeightLoader {
   struct Destination {
     Device* device = nullptr;
     ThreadPool* pool = nullptr;
-    std::int64_t bytes = 0;                       // As counted before.
-    std::atomic<std::int64_t>* loaded = nullptr;  // Rises to `bytes`.
+    std::atomic<std::int64_t>* loaded = nullptr;  // Rises by the bytes of the matrices.
   };
 
   WeightLoader(Checkpoint& checkpoint, Quantization quantization);
-  WeightLoader(Checkpoint& checkpoint, Quantization quantization, const Destination& destination);
+  // `memory` has as many bytes as a counting loader took.
+  WeightLoader(Checkpoint& checkpoint, Quantization quantization, const Destination& destination,
+               DeviceBytes memory);
 
   bool Has(const std::string& name) const { return checkpoint_.Contains(name); }
   std::int64_t bytes() const { return arena_.used(); }
+  std::int64_t parameters() const { return parameters_; }
+  // Cutting a width at multiples of this splits no block of weights or of activations that share a scale.
+  int granule() const;
 
   // The parts stacked, so that one product computes them all.
   Matrix Load(const std::vector<RowsOf>& parts) { return Load(parts, quantization_); }
-  Matrix Load(const std::string& name, int rows, int cols) { return Load({RowsOf::All(name, rows, cols)}); }
-  Matrix LoadUnquantized(const std::string& name, int rows, int cols);
+  Matrix LoadUnquantized(const RowsOf& rows) { return Load({rows}, Quantization::kNone); }
+  // A second form of weights that have been loaded already.
   Matrix LoadTransposed(const RowsOf& rows);
 
-  // One row of fp32: the named vectors, of the given lengths, end to end.
-  Tensor LoadVectors(const std::vector<std::pair<std::string, int>>& parts);
+  struct VectorPart {
+    std::string name;
+    int size = 0;
+    Range range{0, size};
+  };
+  // One row of fp32: the parts, end to end.
+  Tensor LoadVectors(const std::vector<VectorPart>& parts);
   NormWeights LoadNorm(const std::string& name, int size, float epsilon) {
     return {LoadVectors({{name, size}}), epsilon};
   }
@@ -66,6 +74,7 @@ class WeightLoader {
   Quantization quantization_;
   Destination destination_;
   Arena arena_;
+  std::int64_t parameters_ = 0;
 };
 
 }  // namespace moiety

@@ -5,15 +5,17 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/random.h"
+#include "ops/cpu/isa.h"
 
 namespace moiety {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr auto kCheckInterval = 25ms;
-// Until a worker's first heartbeat: its libraries may be coming from a slow disk.
+constexpr auto kPollInterval = 10ms;
+// For each answer before a worker is set up: its libraries may be coming from a slow disk.
 constexpr auto kStartTimeout = 60s;
 
 std::filesystem::path FindWorker(const EngineOptions& options) {
@@ -24,85 +26,192 @@ std::filesystem::path FindWorker(const EngineOptions& options) {
   return exists(beside, ignored) ? beside : beside.filename();
 }
 
+ControlServer::Client HeartbeatClient(const ControlServer::Client& client) {
+  return {client.name + std::string(kHeartbeatSuffix), client.remote};
+}
+
 }  // namespace
 
-Cluster::Cluster(const Layout& layout, std::uint32_t epoch, const EngineOptions& options)
-    : setup_{.layout = layout,
-             .epoch = epoch,
-             .heartbeat_ms = static_cast<int>(std::min(options.heartbeat_timeout * 1000 / 4, 100.0))},
-      heartbeat_timeout_(options.heartbeat_timeout),
-      server_(fmt::format("moiety-{:016x}", RandomBits())) {
-  for (int rank = 0; rank < Count(layout.ranks); ++rank) {
-    const std::string name = fmt::format("{:016x}{:016x}", RandomBits(), RandomBits());
-    workers_.emplace_back(name,
-                          Process::Command{.program = FindWorker(options),
-                                           .arguments = {server_.endpoint(), std::to_string(getpid())},
-                                           .extra_variable = fmt::format("{}={}", kWorkerIdVariable, name)});
-    rank_of_name_[name] = rank;
-    rank_of_name_[name + std::string(kHeartbeatSuffix)] = rank;
-  }
+std::string Cluster::Worker::Describe() const {
+  if (process) return fmt::format("pid {}", process->pid());
+  return stage == Stage::kStarting ? "no process"
+                                   : fmt::format("pid {} on {}", offer.pid, Quoted(offer.host_name));
+}
+
+Cluster::Cluster(const Blueprint& blueprint) : blueprint_(blueprint) {
+  const EngineOptions& options = blueprint.options;
+  if (blueprint.local_ranks > 0) kernels_ = cpu::Name(cpu::ChooseIsa());
+  if (!blueprint.listens) return;
+  const std::string host = options.master_addr.value_or("127.0.0.1");
+  const int port = options.master_port.value_or(kDefaultMasterPort);
+  server_.Listen(host, port);
+  endpoint_ = fmt::format("{}:{}", host, port);
 }
 
 // Workers hold nothing that needs saving. Killed together, they free their memory in parallel.
-Cluster::~Cluster() {
-  for (Worker& worker : workers_) worker.process.Kill();
+Cluster::~Cluster() { DismissAll({"is no longer needed: the engine has closed", /*is_error=*/false}); }
+
+Cluster::Worker* Cluster::At(int rank) {
+  const auto found = by_rank_.find(rank);
+  return found == by_rank_.end() ? nullptr : found->second;
+}
+
+std::vector<Cluster::Worker*> Cluster::Seated() const {
+  std::vector<Worker*> seated;
+  seated.reserve(by_rank_.size());
+  for (const auto& entry : by_rank_) seated.push_back(entry.second);
+  return seated;
+}
+
+Cluster::Worker& Cluster::Enrol(ControlServer::Client client) {
+  Worker& worker = workers_.emplace_back();
+  worker.client = std::move(client);
+  by_client_[worker.client] = by_client_[HeartbeatClient(worker.client)] = &worker;
+  return worker;
+}
+
+void Cluster::Spawn(int rank) {
+  Worker& worker = Enrol({fmt::format("{:016x}{:016x}", RandomBits(), RandomBits())});
+  Seat(worker, rank);
+  try {
+    worker.process.emplace(Process::Command{
+        .program = FindWorker(blueprint_.options),
+        .arguments = {"--connect", server_.local_endpoint(), "--parent", std::to_string(getpid())},
+        .extra_variable = fmt::format("{}={}", kWorkerIdVariable, worker.client.name)});
+  } catch (const Error& error) {
+    End(worker, fmt::format("did not start: {}", error.what()));
+  }
+}
+
+void Cluster::Seat(Worker& worker, int rank) {
+  worker.rank = rank;
+  by_rank_[rank] = &worker;
+}
+
+void Cluster::Dismiss(Worker& worker, const Dismissal& dismissal) {
+  // On both connections, since either thread may be the one that is stuck.
+  for (const ControlServer::Client& client : {worker.client, HeartbeatClient(worker.client)}) {
+    if (client.remote) server_.Send(client, dismissal);
+    by_client_.erase(client);
+  }
+  if (worker.rank) {
+    by_rank_.erase(*worker.rank);
+    std::erase_if(events_, [&](const Event& event) { return event.rank == worker.rank && event.message; });
+  }
+  if (worker.process) worker.process->Kill();
+  const auto place = std::ranges::find_if(workers_, [&](const Worker& each) { return &each == &worker; });
+  dying_.splice(dying_.end(), workers_, place);
+}
+
+void Cluster::DismissAll(const Dismissal& dismissal) {
+  while (!workers_.empty()) Dismiss(workers_.front(), dismissal);
+}
+
+void Cluster::End(Worker& worker, const std::string& reason, std::optional<Failure> failure) {
+  const std::optional<int> rank = worker.rank;
+  const std::string described = fmt::format("({}) {}", worker.Describe(), reason);
+  if (!rank) {
+    last_refusal_ = worker.stage == Worker::Stage::kStarting ? reason : described;
+    LogWarning("a worker " + last_refusal_);
+  }
+  Dismiss(worker, {reason});
+  if (rank) events_.push_back({.rank = *rank, .reason = described, .failure = std::move(failure)});
 }
 
 std::optional<Cluster::Event> Cluster::Poll(int wake_fd) {
-  CheckHealth();
-  const std::optional<ControlServer::Envelope> envelope = server_.Receive(kCheckInterval, wake_fd);
-  if (!envelope) return std::nullopt;
-  const auto known = rank_of_name_.find(envelope->sender);
-  if (known == rank_of_name_.end()) return std::nullopt;
-
-  Event event{known->second, Decode(envelope->bytes)};
-  Worker& worker = workers_[event.rank];
-  worker.silence = 0s;
-  worker.beating |= std::holds_alternative<Heartbeat>(event.message);
-  if (const auto* failure = std::get_if<Failure>(&event.message)) failure->Throw(event.rank);
-  if (const auto* hello = std::get_if<Hello>(&event.message)) {
-    Greet(event.rank, *hello);
-    return std::nullopt;
+  std::optional<ControlServer::Envelope> envelope;
+  if (events_.empty()) envelope = server_.Receive(kPollInterval, wake_fd);
+  if (envelope) {
+    const auto known = by_client_.find(envelope->sender);
+    Worker* worker = known == by_client_.end() ? nullptr : known->second;
+    std::optional<Message> message;
+    std::string problem = "has closed its connection";
+    try {
+      if (envelope->bytes && (worker != nullptr || envelope->sender.remote))
+        message = Decode(*envelope->bytes);
+    } catch (const Error& error) {
+      problem = fmt::format("cannot be understood: {}", error.what());
+    }
+    if (worker == nullptr && message && std::holds_alternative<Hello>(*message))
+      worker = &Enrol(envelope->sender);
+    if (worker != nullptr && message) Handle(*worker, std::move(*message));
+    if (worker != nullptr && !message) End(*worker, problem);
   }
-  if (auto* gather = std::get_if<Gather>(&event.message)) {
-    Collect(event.rank, std::move(gather->messages.at(0)));
-    return std::nullopt;
-  }
+  if (events_.empty()) return std::nullopt;
+  Event event = std::move(events_.front());
+  events_.pop_front();
   return event;
 }
 
-void Cluster::Collect(int rank, std::string message) {
-  gathered_.messages.resize(workers_.size());
-  gathered_.messages[rank] = std::move(message);
-  if (std::ranges::any_of(gathered_.messages, &std::string::empty)) return;
-  for (int each = 0; each < Count(workers_); ++each) Send(each, gathered_);
-  gathered_ = {};
-}
-
-void Cluster::Greet(int rank, const Hello& hello) {
-  if (hello.version != MOIETY_VERSION) {
-    Fail<RankError>("moiety-worker is version {}, but this library is {}", Quoted(hello.version),
-                    MOIETY_VERSION);
+void Cluster::Handle(Worker& worker, Message message) {
+  if (const auto* beat = std::get_if<Heartbeat>(&message)) worker.loaded_bytes = beat->loaded_bytes;
+  if (auto* failure = std::get_if<Failure>(&message)) {
+    End(worker, "failed: " + failure->message, *failure);
+  } else if (const auto* hello = std::get_if<Hello>(&message)) {
+    Greet(worker, *hello);
+  } else if (auto* offer = std::get_if<Offer>(&message)) {
+    Consider(worker, std::move(*offer));
+  } else if (const auto* probed = std::get_if<Probed>(&message)) {
+    worker.probed = *probed;
+    worker.stage = Worker::Stage::kProbed;
+    has_news_ = true;
+  } else if (worker.stage != Worker::Stage::kSetUp || !worker.rank) {
+    return;
+  } else if (auto* gather = std::get_if<Gather>(&message)) {
+    Relay(*worker.rank, std::move(*gather));
+  } else {
+    events_.push_back({*worker.rank, std::move(message)});
   }
-  setup_.rank = rank;
-  Send(rank, setup_);
 }
 
-void Cluster::CheckHealth() {
-  const Clock::time_point now = Clock::now();
-  if (now - last_check_ < kCheckInterval) return;
-  // Time in which this thread did not run (Ctrl-Z, a paused machine) is not the workers' silence.
-  const Seconds elapsed = std::min<Seconds>(now - last_check_, 2 * kCheckInterval);
-  last_check_ = now;
-  for (int rank = 0; rank < Count(workers_); ++rank) {
-    Worker& worker = workers_[rank];
-    if (const auto ending = worker.process.Ending())
-      Fail<RankError>("rank {} (pid {}) {}", rank, pid(rank), *ending);
-    worker.silence += elapsed;
-    const Seconds limit =
-        worker.beating ? heartbeat_timeout_ : std::max<Seconds>(heartbeat_timeout_, kStartTimeout);
-    if (worker.silence > limit) {
-      Fail<RankError>("rank {} (pid {}) has been silent for more than {} s", rank, pid(rank), limit.count());
+void Cluster::Greet(Worker& worker, const Hello& hello) {
+  if (hello.version != MOIETY_VERSION) {
+    return End(worker, fmt::format("is version {}, but the coordinator is {}", Quoted(hello.version),
+                                   MOIETY_VERSION));
+  }
+  const double heartbeat_ms = std::min(blueprint_.options.heartbeat_timeout * 1000 / 4, 100.0);
+  Send(worker, Welcome{blueprint_.source, blueprint_.fingerprint, static_cast<int>(heartbeat_ms)});
+}
+
+void Cluster::Consider(Worker& worker, Offer offer) {
+  if (kernels_.empty()) kernels_ = offer.kernels;
+  worker.unanswered = {};
+  worker.stage = Worker::Stage::kOffered;
+  const Offer& made = worker.offer = std::move(offer);
+  if (made.kernels != kernels_ && !blueprint_.options.allow_mixed_isa) {
+    return End(worker,
+               fmt::format("has the instruction set {}, but the cluster has {}; MOIETY_ISA can make them "
+                           "equal, or allow_mixed_isa accepts results that depend on the layout",
+                           Quoted(made.kernels), Quoted(kernels_)));
+  }
+  has_news_ = true;
+}
+
+void Cluster::Relay(int rank, Gather gather) {
+  if (gather.epoch > epoch_) gathers_.clear();
+  epoch_ = std::max(epoch_, gather.epoch);
+  const auto place = std::ranges::find(gather.members, rank);
+  if (gather.epoch < epoch_ || place == gather.members.end() || gather.messages.size() != 1) return;
+  Gather& all = gathers_[gather.members];
+  all.messages.resize(gather.members.size());
+  all.messages[place - gather.members.begin()] = std::move(gather.messages.front());
+  if (std::ranges::any_of(all.messages, &std::string::empty)) return;
+  const Message answer = Gather{epoch_, {}, std::exchange(all.messages, {})};
+  for (const int member : gather.members) {
+    if (const Worker* worker = At(member)) Send(*worker, answer);
+  }
+}
+
+void Cluster::Tick(std::chrono::duration<double> elapsed) {
+  dying_.remove_if([](Worker& worker) { return !worker.process || worker.process->Ending(); });
+  for (auto next = workers_.begin(); next != workers_.end();) {
+    Worker& worker = *next++;
+    if (worker.stage == Worker::Stage::kStarting || worker.stage == Worker::Stage::kProbing)
+      worker.unanswered += elapsed;
+    if (const auto ending = worker.process ? worker.process->Ending() : std::nullopt) {
+      End(worker, *ending);
+    } else if (worker.unanswered > kStartTimeout) {
+      End(worker, fmt::format("has not come up within {} s", kStartTimeout.count()));
     }
   }
 }

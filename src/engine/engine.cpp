@@ -10,62 +10,27 @@
 #include "base/host.h"
 #include "base/log.h"
 #include "base/random.h"
-#include "engine/cluster.h"
-#include "engine/coordinator.h"
+#include "engine/driver.h"
 #include "engine/mailbox.h"
 #include "engine/validation.h"
 
 namespace moiety {
 namespace {
 
-constexpr std::uint32_t kFirstEpoch = 1;
+using namespace std::chrono_literals;
 
-ModelConfig ValidatedConfig(const EngineOptions& options) {
-  ValidateOptions(options);
-  return ReadModelConfig(options.model);
+// With workers on other hosts, the memory is not known until they have come.
+void CheckLocalFit(const Blueprint& blueprint) {
+  if (blueprint.local_ranks < Count(blueprint.roles)) return;
+  Allot(blueprint, std::vector(blueprint.roles.size(), Resources{.memory = AvailableMemory()}));
 }
 
-std::vector<RankInfo> DescribeRanks(const Layout& layout, const Cluster& cluster) {
-  std::vector<RankInfo> ranks;
-  ranks.reserve(layout.ranks.size());
-  for (const RankLayout& rank : layout.ranks) {
-    ranks.push_back({.rank = Count(ranks),
-                     .host = HostName(),
-                     .pid = cluster.pid(Count(ranks)),
-                     .threads = rank.threads,
-                     .weight_bytes = rank.weight_bytes,
-                     .kv_cache_bytes = layout.limits.pages * layout.page_bytes});
-  }
-  return ranks;
-}
-
-// Connects the coordinator to the workers and the callers, until the engine is closed or a rank is lost.
-void Coordinate(const EngineOptions& options, const ModelConfig& config, const Layout& layout,
-                Mailbox& mailbox) {
-  Cluster cluster(layout, kFirstEpoch, options);
-  mailbox.SetRanks(DescribeRanks(layout, cluster));
-  Coordinator coordinator(
-      {Count(layout.ranks), layout.limits, layout.max_model_len, config.end_tokens, kFirstEpoch});
-  for (;;) {
-    Mailbox::Inbox inbox = mailbox.TakeInbox();
-    if (inbox.closing) return;
-    for (Sequence& sequence : inbox.added) coordinator.Add(std::move(sequence));
-    for (const RequestId id : inbox.cancelled) coordinator.Cancel(id);
-    for (auto plans = coordinator.PlanStep(); !plans.empty(); plans = coordinator.PlanStep()) {
-      for (int rank = 0; rank < Count(plans); ++rank) cluster.Send(rank, std::move(plans[rank]));
-    }
-
-    std::optional<Cluster::Event> event = cluster.Poll(mailbox.wake_fd());
-    if (!event) continue;
-    if (auto* result = std::get_if<StepResult>(&event->message)) {
-      std::vector<Output> outputs = coordinator.OnResult(event->rank, std::move(*result));
-      mailbox.Deliver(std::move(outputs), coordinator.stats());
-    } else if (const auto* heartbeat = std::get_if<Heartbeat>(&event->message)) {
-      mailbox.SetLoaded(event->rank, heartbeat->loaded_bytes);
-    } else if (const auto* ready = std::get_if<Ready>(&event->message)) {
-      mailbox.SetUp(event->rank, ready->kernels);
-    }
-  }
+Blueprint CheckedBlueprint(const EngineOptions& options) {
+  // A model that is far too large is refused as such, even if its files are not all there.
+  Engine::CheckConfig(options);
+  Blueprint blueprint(options, Blueprint::Inspect::kTensors);
+  CheckLocalFit(blueprint);
+  return blueprint;
 }
 
 }  // namespace
@@ -73,9 +38,7 @@ void Coordinate(const EngineOptions& options, const ModelConfig& config, const L
 class Engine::Impl {
  public:
   explicit Impl(const EngineOptions& options)
-      : config(ValidatedConfig(options)),
-        layout(PlanLayout(options, config, AvailableMemory())),
-        thread_([this, options] { Run(options); }) {}
+      : blueprint(CheckedBlueprint(options)), thread_([this] { Run(); }) {}
   ~Impl() { Close(); }
 
   bool forked() const { return process_.forked(); }
@@ -92,17 +55,17 @@ class Engine::Impl {
     });
   }
 
-  const ModelConfig config;
-  const Layout layout;
+  const Blueprint blueprint;
+  int max_model_len = 0;
 
  private:
-  void Run(const EngineOptions& options) {
+  void Run() {
     // Signals are the host program's business.
     sigset_t all;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
     try {
-      Coordinate(options, config, layout, mailbox_);
+      Driver(blueprint, mailbox_).Run();
       Fail("the engine is closed");
     } catch (const Error&) {
       mailbox_.Stop(std::current_exception());
@@ -118,21 +81,21 @@ class Engine::Impl {
 };
 
 void Engine::CheckConfig(const EngineOptions& options) {
-  CheckWeightsCanFit(options, ValidatedConfig(options), AvailableMemory());
+  CheckLocalFit(Blueprint(options, Blueprint::Inspect::kLowerBound));
 }
 
 Engine::Engine(const EngineOptions& options, const LoadProgress& on_progress)
     : impl_(std::make_unique<Impl>(options)) {
-  std::int64_t total = 0;
-  for (const RankLayout& rank : impl_->layout.ranks) total += rank.weight_bytes;
-  for (bool up = false; !up;) {
-    up = impl_->mailbox().AwaitRanks(std::chrono::milliseconds(50));
-    if (on_progress) on_progress(impl_->mailbox().loaded_bytes(), total);
+  Mailbox::Status status;
+  while (!status.started) {
+    status = impl_->mailbox().AwaitStart(50ms);
+    if (on_progress) on_progress(status.loaded_bytes, status.total_bytes);
   }
-  const RankInfo first = ranks().front();
+  impl_->max_model_len = status.max_model_len;
+  const RankInfo& first = status.ranks.front();
   LogInfo(fmt::format("{}: {} of weights, ranks: {}, threads per rank: {}, kernels: {}, context: {} tokens",
-                      impl_->config.type, FormatBytes(total), options.data_parallel_size, first.threads,
-                      first.kernels, max_model_len()));
+                      impl_->blueprint.config.type, FormatBytes(status.total_bytes), status.ranks.size(),
+                      first.threads, first.kernels, max_model_len()));
 }
 
 Engine::~Engine() {
@@ -176,8 +139,16 @@ Output Engine::Generate(Request request) {
   return output;
 }
 
-int Engine::vocab_size() const { return impl_->config.vocab_size; }
-int Engine::max_model_len() const { return impl_->layout.max_model_len; }
+void Engine::Resize(int data_parallel_size, const std::function<void()>& on_wait) {
+  ValidateOptions({.data_parallel_size = data_parallel_size});
+  impl_->mailbox().RequestResize(data_parallel_size);
+  while (!impl_->mailbox().AwaitResize(50ms)) {
+    if (on_wait) on_wait();
+  }
+}
+
+int Engine::vocab_size() const { return impl_->blueprint.config.vocab_size; }
+int Engine::max_model_len() const { return impl_->max_model_len; }
 std::vector<RankInfo> Engine::ranks() const { return impl_->mailbox().ranks(); }
 EngineStats Engine::stats() const { return impl_->mailbox().stats(); }
 

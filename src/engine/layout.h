@@ -1,42 +1,58 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
+#include <optional>
+#include <string>
 #include <vector>
 
-#include "base/topology.h"
+#include "base/split.h"
 #include "checkpoint/weight_loader.h"
-#include "ep/exchange.h"
 #include "model/limits.h"
 #include "model/model_config.h"
 #include "moiety/engine.h"
 
+// What the coordinator and every worker know of how a model is run.
+
 namespace moiety {
 
-struct RankLayout {
-  Affinity affinity;
-  int threads = 1;
-  std::int64_t weight_bytes = 0;
-};
-
-// How a model is spread over ranks and memory. The coordinator works it out and every worker gets a copy.
-struct Layout {
-  std::string model;  // An absolute path.
+// Where the weights come from, and what is made of them.
+struct ModelSource {
+  std::string folder;  // An absolute path.
+  bool dummy = false;  // The weights are made up.
+  std::optional<int> layers;
+  ForcedRouting routing = ForcedRouting::kNone;
   Precision precision = Precision::kAuto;
   Quantization quantization = Quantization::kNone;
-  std::vector<RankLayout> ranks;
-  ModelLimits limits;
-  ExchangeShape exchange;
-  int max_model_len = 0;
-  std::int64_t page_bytes = 0;
+
+  ModelConfig ReadConfig() const;
+  Checkpoint Open(const ModelConfig& config) const;
 };
 
-// Checks every tensor's name, type and shape, and that all ranks fit in `available_memory`. It reads no
-// weights. The options have been validated.
-Layout PlanLayout(const EngineOptions& options, const ModelConfig& config, std::int64_t available_memory);
+struct Role {
+  static constexpr int kNoReplica = -1;
 
-// The part of that check which needs only config.json.
-void CheckWeightsCanFit(const EngineOptions& options, const ModelConfig& config,
-                        std::int64_t available_memory);
+  int stage = 0;
+  int replica = kNoReplica;  // Without one, the rank holds only experts.
+  int slice = 0;             // Within its tensor group.
+
+  bool attends() const { return replica != kNoReplica; }
+  bool operator==(const Role&) const = default;
+};
+
+RankRole Published(const Role& role);
+
+// By rank. Unset for a rank that takes no part.
+using Roles = std::vector<std::optional<Role>>;
+
+// The ranks that `matches` picks: those that attend first, by stage, replica and slice.
+std::vector<int> RanksWhere(const Roles& roles, FunctionRef<bool(const Role&)> matches);
+
+// How the model is cut. It holds for an engine's life, whatever ranks come and go.
+struct Layout {
+  std::vector<Range> stages;  // Their layers.
+  int tensor_slices = 1;
+  int expert_slices = 1;
+  ModelLimits limits;
+};
 
 }  // namespace moiety

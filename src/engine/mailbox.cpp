@@ -1,21 +1,11 @@
 #include "engine/mailbox.h"
 
-#include <sys/eventfd.h>
-
 #include <algorithm>
-#include <cerrno>
-#include <numeric>
 #include <utility>
 
 #include "base/error.h"
 
 namespace moiety {
-
-Mailbox::Mailbox() : wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  if (!wake_.valid()) Fail("cannot create an eventfd: {}", SystemMessage(errno));
-}
-
-void Mailbox::Wake() { eventfd_write(wake_.get(), 1); }
 
 void Mailbox::ThrowIfStopped() const {
   if (stop_reason_) std::rethrow_exception(stop_reason_);
@@ -30,7 +20,7 @@ std::vector<RequestId> Mailbox::Submit(std::vector<Sequence> sequences) {
     unread_[sequence.id].id = sequence.id;
     inbox_.added.push_back(std::move(sequence));
   }
-  Wake();
+  wake_.Set();
   return ids;
 }
 
@@ -38,14 +28,14 @@ void Mailbox::Cancel(RequestId id) {
   const std::lock_guard lock(mutex_);
   if (unread_.erase(id) == 0) return;
   inbox_.cancelled.push_back(id);
-  Wake();
+  wake_.Set();
   changed_.notify_all();
 }
 
 void Mailbox::RequestClose() {
   const std::lock_guard lock(mutex_);
   inbox_.closing = true;
-  Wake();
+  wake_.Set();
 }
 
 std::vector<Output> Mailbox::Poll(std::span<const RequestId> ids, std::chrono::milliseconds timeout) {
@@ -71,25 +61,32 @@ std::vector<Output> Mailbox::Poll(std::span<const RequestId> ids, std::chrono::m
   return outputs;
 }
 
-bool Mailbox::AwaitRanks(std::chrono::milliseconds timeout) {
-  const auto all_up = [&] {
-    return !ranks_.empty() &&
-           std::ranges::count(ranks_, RankState::kUp, &RankInfo::state) == std::ssize(ranks_);
-  };
+Mailbox::Status Mailbox::AwaitStart(std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
-  changed_.wait_for(lock, timeout, [&] { return stop_reason_ || all_up(); });
+  changed_.wait_for(lock, timeout, [&] { return stop_reason_ || status_.started; });
   ThrowIfStopped();
-  return all_up();
+  return status_;
 }
 
-std::int64_t Mailbox::loaded_bytes() const {
+void Mailbox::RequestResize(int replicas) {
   const std::lock_guard lock(mutex_);
-  return std::reduce(loaded_.begin(), loaded_.end());
+  ThrowIfStopped();
+  if (std::exchange(resizing_, true)) Fail<InvalidArgumentError>("an earlier resize is still under way");
+  inbox_.replicas = replicas;
+  wake_.Set();
+}
+
+bool Mailbox::AwaitResize(std::chrono::milliseconds timeout) {
+  std::unique_lock lock(mutex_);
+  changed_.wait_for(lock, timeout, [&] { return stop_reason_ || !resizing_; });
+  ThrowIfStopped();
+  if (!resizing_ && resize_error_) std::rethrow_exception(resize_error_);
+  return !resizing_;
 }
 
 std::vector<RankInfo> Mailbox::ranks() const {
   const std::lock_guard lock(mutex_);
-  return ranks_;
+  return status_.ranks;
 }
 
 EngineStats Mailbox::stats() const {
@@ -99,8 +96,7 @@ EngineStats Mailbox::stats() const {
 
 Mailbox::Inbox Mailbox::TakeInbox() {
   const std::lock_guard lock(mutex_);
-  eventfd_t ignored = 0;
-  eventfd_read(wake_.get(), &ignored);
+  wake_.Clear();
   return std::exchange(inbox_, {});
 }
 
@@ -114,29 +110,28 @@ void Mailbox::Deliver(std::vector<Output> outputs, const EngineStats& stats) {
   if (!outputs.empty()) changed_.notify_all();
 }
 
-void Mailbox::SetRanks(std::vector<RankInfo> ranks) {
+bool Mailbox::closing() const {
   const std::lock_guard lock(mutex_);
-  ranks_ = std::move(ranks);
-  loaded_.assign(ranks_.size(), 0);
+  return inbox_.closing;
 }
 
-void Mailbox::SetLoaded(int rank, std::int64_t bytes) {
+void Mailbox::SetStatus(Status status) {
   const std::lock_guard lock(mutex_);
-  loaded_[rank] = std::max(loaded_[rank], bytes);
+  if (status.started != status_.started) changed_.notify_all();
+  status_ = std::move(status);
 }
 
-void Mailbox::SetUp(int rank, std::string kernels) {
+void Mailbox::EndResize(std::exception_ptr error) {
   const std::lock_guard lock(mutex_);
-  ranks_[rank].state = RankState::kUp;
-  ranks_[rank].kernels = std::move(kernels);
-  loaded_[rank] = ranks_[rank].weight_bytes;
+  resizing_ = false;
+  resize_error_ = std::move(error);
   changed_.notify_all();
 }
 
 void Mailbox::Stop(std::exception_ptr reason) {
   const std::lock_guard lock(mutex_);
   stop_reason_ = std::move(reason);
-  for (RankInfo& rank : ranks_) rank.state = RankState::kDown;
+  for (RankInfo& rank : status_.ranks) rank.state = RankState::kDown;
   changed_.notify_all();
 }
 

@@ -3,12 +3,13 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <unordered_map>
 #include <vector>
 
-#include "base/file_descriptor.h"
-#include "engine/sequence.h"
+#include "base/wake_signal.h"
+#include "engine/coordinator/sequence.h"
 #include "moiety/engine.h"
 
 namespace moiety {
@@ -19,10 +20,17 @@ class Mailbox {
   struct Inbox {
     std::vector<Sequence> added;
     std::vector<RequestId> cancelled;
+    std::optional<int> replicas;
     bool closing = false;
   };
 
-  Mailbox();
+  struct Status {
+    bool started = false;
+    int max_model_len = 0;
+    std::int64_t loaded_bytes = 0;
+    std::int64_t total_bytes = 0;
+    std::vector<RankInfo> ranks;
+  };
 
   // For callers.
 
@@ -30,36 +38,38 @@ class Mailbox {
   void Cancel(RequestId id);
   void RequestClose();
   std::vector<Output> Poll(std::span<const RequestId> ids, std::chrono::milliseconds timeout);
-  // Whether all ranks are up. Throws if the engine has stopped instead.
-  bool AwaitRanks(std::chrono::milliseconds timeout);
-  std::int64_t loaded_bytes() const;
+  // Returns early if all ranks have come up. Throws if the engine has stopped instead.
+  Status AwaitStart(std::chrono::milliseconds timeout);
+  void RequestResize(int replicas);
+  // Whether it has ended. Throws if it has failed.
+  bool AwaitResize(std::chrono::milliseconds timeout);
   std::vector<RankInfo> ranks() const;
   EngineStats stats() const;
 
   // For the coordinator's thread.
 
   // Can be read while the inbox has something.
-  int wake_fd() const { return wake_.get(); }
+  int wake_fd() const { return wake_.fd(); }
   Inbox TakeInbox();
+  bool closing() const;
   void Deliver(std::vector<Output> outputs, const EngineStats& stats);
-  void SetRanks(std::vector<RankInfo> ranks);
-  void SetLoaded(int rank, std::int64_t bytes);
-  void SetUp(int rank, std::string kernels);
+  void SetStatus(Status status);
+  void EndResize(std::exception_ptr error);
   // From now on, callers get `reason` in place of waiting.
   void Stop(std::exception_ptr reason);
 
  private:
-  void Wake();
   void ThrowIfStopped() const;
 
-  FileDescriptor wake_;
+  WakeSignal wake_;
   mutable std::mutex mutex_;
   std::condition_variable changed_;
   Inbox inbox_;
   RequestId last_id_ = 0;
   std::unordered_map<RequestId, Output> unread_;  // An entry for every valid id.
-  std::vector<RankInfo> ranks_;
-  std::vector<std::int64_t> loaded_;
+  Status status_;
+  bool resizing_ = false;
+  std::exception_ptr resize_error_;
   EngineStats stats_;
   std::exception_ptr stop_reason_;
 };

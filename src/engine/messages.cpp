@@ -19,11 +19,17 @@ namespace moiety::wire {
     return std::tie(__VA_ARGS__);                       \
   }
 
-MOIETY_FIELDS(Affinity, nodes, cores)
-MOIETY_FIELDS(RankLayout, affinity, threads, weight_bytes)
+MOIETY_FIELDS(Range, first, count)
+MOIETY_FIELDS(Split, part, parts)
+MOIETY_FIELDS(Interval, activity, micro_batch, layer, start_ns, duration_ns)
+MOIETY_FIELDS(Fingerprint::Sample, tensor, shape, digest)
+MOIETY_FIELDS(Fingerprint, config, samples)
+MOIETY_FIELDS(Unit, layer, expert, slice)
+MOIETY_FIELDS(LayerRoutes, ways, ranks)
 MOIETY_FIELDS(ModelLimits, max_tokens, max_sequences, pages)
-MOIETY_FIELDS(ExchangeShape, ranks, max_tokens, hidden, top_k, experts, wire)
-MOIETY_FIELDS(Layout, model, precision, quantization, ranks, limits, exchange, max_model_len, page_bytes)
+MOIETY_FIELDS(ModelSource, folder, dummy, layers, routing, precision, quantization)
+MOIETY_FIELDS(Role, stage, replica, slice)
+MOIETY_FIELDS(Layout, stages, tensor_slices, expert_slices, limits)
 MOIETY_FIELDS(SamplingParams, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
               frequency_penalty, logit_bias, seed, sample_index, max_tokens, ignore_eos, stop_token_ids,
               logprobs)
@@ -33,17 +39,31 @@ MOIETY_FIELDS(Chunk, tokens, first_position, prompt_len, pages, outputs)
 MOIETY_FIELDS(Draw, params, position, prompt_len, history)
 MOIETY_FIELDS(ChunkResult, token, logprobs, logits)
 MOIETY_FIELDS(Hello, version)
-MOIETY_FIELDS(Setup, rank, layout, epoch, heartbeat_ms)
-MOIETY_FIELDS(Gather, messages)
-MOIETY_FIELDS(Heartbeat, loaded_bytes)
-MOIETY_FIELDS(Ready, kernels)
-MOIETY_FIELDS(StepPlan, id, chunks, draws)
-MOIETY_FIELDS(StepResult, id, chunks, experts_touched)
+MOIETY_FIELDS(Dismissal, reason, is_error)
+MOIETY_FIELDS(Welcome, source, fingerprint, heartbeat_ms)
+MOIETY_FIELDS(Offer, host_name, host, machine, cores, pid, launcher_rank, expert_only, kernels, free_memory,
+              memory_limit)
+MOIETY_FIELDS(Probe, cores, threads, measures_speed)
+MOIETY_FIELDS(Probed, threads, speed)
+MOIETY_FIELDS(Setup, rank, role, layout, meeting_host, traces)
+MOIETY_FIELDS(Load, units, urgent)
+MOIETY_FIELDS(Form, epoch, roles)
+MOIETY_FIELDS(Gather, epoch, members, messages)
+MOIETY_FIELDS(Formed, epoch)
+MOIETY_FIELDS(Routes, layers, unneeded)
+MOIETY_FIELDS(StepPlan, id, chunks, draws, micro_batches, reports_load)
+MOIETY_FIELDS(StepResult, id, chunks, units_touched, expert_rows, step_us, waiting_us, expert_load, intervals)
+MOIETY_FIELDS(Abandon, epoch)
+MOIETY_FIELDS(Broken, epoch, lost_rank, error)
+MOIETY_FIELDS(Heartbeat, loaded_bytes, tasks, waits, epoch, awaited_rank, silence_ms)
 MOIETY_FIELDS(Failure, kind, message)
+
+inline std::tuple<> Fields(const Loaded&) { return {}; }
 
 }  // namespace moiety::wire
 
-MSGPACK_ADD_ENUM(moiety::DType);
+MSGPACK_ADD_ENUM(moiety::Activity);
+MSGPACK_ADD_ENUM(moiety::ForcedRouting);
 MSGPACK_ADD_ENUM(moiety::Precision);
 MSGPACK_ADD_ENUM(moiety::Quantization);
 MSGPACK_ADD_ENUM(moiety::Failure::Kind);
@@ -151,11 +171,11 @@ Failure Failure::From(const std::exception& error) {
   return {Kind::kOther, error.what()};
 }
 
-void Failure::Throw(int rank) const {
+void Failure::Throw(const std::string& who) const {
   if (kind == Kind::kInvalidArgument) throw InvalidArgumentError(message);
   if (kind == Kind::kCheckpoint) throw CheckpointError(message);
-  if (kind == Kind::kOutOfMemory) Fail<OutOfMemoryError>("rank {}: {}", rank, message);
-  Fail<RankError>("rank {} failed: {}", rank, message);
+  if (kind == Kind::kOutOfMemory) Fail<OutOfMemoryError>("{}: {}", who, message);
+  Fail<RankError>("{} failed: {}", who, message);
 }
 
 }  // namespace moiety

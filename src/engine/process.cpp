@@ -60,7 +60,7 @@ std::optional<std::string> Process::Ending() {
   } else if (result == pid_ && WIFSIGNALED(status)) {
     const char* name = sigabbrev_np(WTERMSIG(status));
     ending_ = name != nullptr ? fmt::format("was killed by SIG{}", name) : "was killed by a signal";
-  } else if (result == pid_) {
+  } else if (result == pid_ && WIFEXITED(status)) {
     ending_ = fmt::format("exited with status {}", WEXITSTATUS(status));
   }
   return ending_;

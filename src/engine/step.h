@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "base/timeline.h"
 #include "model/batch.h"
 #include "moiety/request.h"
 
@@ -31,8 +32,19 @@ struct StepPlan {
   StepId id;
   std::vector<Chunk> chunks;
   // By chunk. A chunk with outputs and no draw gets its logits back.
+  // Empty before the last stage.
   std::vector<std::optional<Draw>> draws;
+  int micro_batches = 1;
+  bool reports_load = false;
 };
+
+// The ranks of the last stage's tensor group share the sampling. This is the slice that answers for a chunk.
+constexpr int AnsweringSlice(int chunk, int slices) { return chunk % slices; }
+
+// Whether a draw must be given the sequence's history.
+inline bool HasPenalties(const SamplingParams& params) {
+  return params.repetition_penalty != 1 || params.presence_penalty != 0 || params.frequency_penalty != 0;
+}
 
 struct LogitRows {
   std::vector<float> values;
@@ -46,8 +58,13 @@ struct ChunkResult {
 
 struct StepResult {
   StepId id;
-  std::vector<ChunkResult> chunks;
-  int experts_touched = 0;
+  std::vector<ChunkResult> chunks;  // Filled in for those that this rank answers for.
+  int units_touched = 0;
+  int expert_rows = 0;
+  std::int64_t step_us = 0;     // From when the earlier stage's rows were there.
+  std::int64_t waiting_us = 0;  // The part of that which was spent on waiting for other ranks.
+  std::vector<std::int32_t> expert_load;
+  std::vector<Interval> intervals;
 };
 
 }  // namespace moiety

@@ -1,5 +1,8 @@
 #include "engine/validation.h"
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
@@ -18,6 +21,12 @@ void RequireRange(std::string_view name, T value, std::type_identity_t<T> min, s
   if (!(value >= min && value <= max)) Require(false, name, value, fmt::format("from {} to {}", min, max));
 }
 
+void RequireChoice(std::string_view name, const std::string& value,
+                   std::initializer_list<std::string_view> choices) {
+  Require(std::ranges::count(choices, value) > 0, name, Quoted(value),
+          fmt::to_string(fmt::join(choices, " or ")));
+}
+
 void RequireToken(TokenId token, int vocab_size, std::string_view place) {
   if (token < 0 || token >= vocab_size) {
     Fail<InvalidArgumentError>("token id {} in {} is outside the vocabulary (0 to {})", token, place,
@@ -28,10 +37,24 @@ void RequireToken(TokenId token, int vocab_size, std::string_view place) {
 }  // namespace
 
 void ValidateOptions(const EngineOptions& options) {
-  RequireRange("data_parallel_size", options.data_parallel_size, 1, 256);
+  RequireRange("data_parallel_size", options.data_parallel_size.value_or(1), 1, 256);
+  RequireRange("tensor_parallel_size", options.tensor_parallel_size.value_or(1), 1, 256);
+  RequireRange("pipeline_parallel_size", options.pipeline_parallel_size.value_or(1), 1, 256);
+  RequireRange("expert_parallel_size", options.expert_parallel_size.value_or(1), 1, 1024);
+  RequireRange("expert_only_ranks", options.expert_only_ranks, 0, 1023);
+  RequireRange("local_ranks", options.local_ranks.value_or(0), 0, 1024);
+  RequireRange("master_port", options.master_port.value_or(1), 1, 65535);
+  RequireRange("expert_copies", options.expert_copies, 1, 8);
+  RequireRange("num_redundant_experts", options.num_redundant_experts, 0, 2048);
+  RequireRange("eplb_interval", options.eplb_interval, 1, 1'000'000);
+  RequireRange("num_layers", options.num_layers.value_or(1), 1, 256);
+  Require(options.join_timeout > 0, "join_timeout", options.join_timeout, "positive");
+  Require(options.recovery_timeout >= 0, "recovery_timeout", options.recovery_timeout, "0 or more");
+  RequireChoice("overlap", options.overlap, {"auto", "on", "off"});
+  RequireChoice("routing", options.routing, {"model", "balanced", "random"});
+  RequireChoice("load_format", options.load_format, {"auto", "dummy"});
   RequireRange("threads", options.threads.value_or(1), 1, 1024);
-  Require(options.dtype == "auto" || options.dtype == "float32", "dtype", Quoted(options.dtype),
-          "auto or float32");
+  RequireChoice("dtype", options.dtype, {"auto", "float32"});
   const std::string quantization = options.quantization.value_or("int8");
   Require(quantization == "int8", "quantization", Quoted(quantization), "int8, or unset");
   RequireRange("max_num_seqs", options.max_num_seqs, 1, 4096);

@@ -5,137 +5,125 @@
 namespace moiety {
 namespace {
 
-constexpr int kDispatchChannel = 0;
-constexpr int kCombineChannel = 1;
+int DispatchChannel(int micro_batch) { return 2 * micro_batch; }
+int CombineChannel(int micro_batch) { return 2 * micro_batch + 1; }
 
-int MostResults(const ExchangeShape& shape) { return shape.ranks * shape.max_tokens * shape.top_k; }
-
-DispatchMessage LayOutDispatch(const ExchangeShape& shape, Arena& arena) {
-  return {arena.Take<std::int32_t>(shape.ranks + 1), arena.Take<Assignment>(shape.max_tokens * shape.top_k),
+DispatchMessage LayOutDispatch(const ExchangeShape& shape, int ranks, Arena& arena) {
+  return {arena.Take<std::int32_t>(ranks + 1), arena.Take<Assignment>(shape.most_assignments()),
           arena.TakeTensor(shape.wire, shape.max_tokens, shape.hidden)};
 }
 
-CombineMessage LayOutReply(const ExchangeShape& shape, Arena& arena) {
-  return {arena.Take<std::int32_t>(shape.ranks + 1),
-          arena.TakeTensor(shape.wire, MostResults(shape), shape.hidden)};
+Tensor LayOutResults(const ExchangeShape& shape, Arena& arena) {
+  return arena.TakeTensor(shape.wire, shape.owners * shape.most_assignments(), shape.hidden);
 }
 
-template <class Message>
-std::int64_t BytesOf(Message (*lay_out)(const ExchangeShape&, Arena&), const ExchangeShape& shape) {
-  Arena counter;
-  lay_out(shape, counter);
-  return counter.used();
+std::int64_t ChannelBytes(const ExchangeShape& shape, int ranks) {
+  Arena dispatch;
+  Arena results;
+  LayOutDispatch(shape, ranks, dispatch);
+  LayOutResults(shape, results);
+  return std::max(dispatch.used(), results.used());
 }
 
-Arena ArenaOver(std::span<std::byte> box) { return Arena({box.data(), std::ssize(box)}); }
+RowGroups TakeGroups(int units, int entries, Arena& arena) {
+  return {arena.Take<std::int32_t>(units + 1), arena.Take<RowRef>(entries),
+          arena.Take<std::int32_t>(entries)};
+}
 
 }  // namespace
 
-std::int64_t ExchangeShape::ChannelBytes() const {
-  return std::max(BytesOf(LayOutDispatch, *this), BytesOf(LayOutReply, *this));
-}
-
-std::int64_t ExchangeShape::TypicalBytes() const {
-  return BytesOf(LayOutDispatch, *this) + BytesOf(LayOutReply, *this) / ranks * std::min(ranks, 2);
-}
-
-Exchange::Exchange(Device& device, const ep::Group& group, std::uint32_t epoch, const ExchangeShape& shape,
-                   std::chrono::microseconds timeout)
-    : device_(device),
-      transport_(group, {.channel_bytes = shape.ChannelBytes(), .terms = "an MoE layer", .epoch = epoch}),
-      active_(shape.ranks, 1),
-      peers_{active_, timeout} {
-  for (int peer = 0; peer < shape.ranks; ++peer) {
-    Arena dispatch = ArenaOver(transport_.Inbox(kDispatchChannel, peer));
-    Arena combine = ArenaOver(transport_.Inbox(kCombineChannel, peer));
-    dispatches_.push_back(LayOutDispatch(shape, dispatch));
-    dispatched_rows_.push_back(dispatches_.back().rows);
-    replies_.push_back(LayOutReply(shape, combine));
+Exchange::Exchange(Device& device, const TeamOptions& team, const ExchangeShape& shape)
+    : device_(device), shape_(shape), team_(team, ChannelBytes(shape, team.group.size), "an MoE layer") {
+  const int section = shape.most_assignments();
+  for (int micro_batch = 0; micro_batch < kMaxMicroBatches; ++micro_batch) {
+    Lane& lane = lanes_[micro_batch];
+    for (int peer = 0; peer < team_.size(); ++peer) {
+      Arena combine = team_.Inbox(CombineChannel(micro_batch), peer);
+      const Tensor results = LayOutResults(shape, combine);
+      if (peer == team_.index()) lane.own_results = results;
+      if (owns_tokens()) lane.results.push_back(results.Rows(team_.index() * section, section));
+      if (peer >= shape.owners) continue;
+      Arena dispatch = team_.Inbox(DispatchChannel(micro_batch), peer);
+      lane.dispatched_rows.push_back(
+          lane.dispatches.emplace_back(LayOutDispatch(shape, team_.size(), dispatch)).rows);
+    }
   }
-  device.LayOut([&](Arena& arena) {
-    places_ = arena.Take<RowRef>(shape.max_tokens * shape.top_k);
-    groups_ = {arena.Take<std::int32_t>(shape.experts + 1), arena.Take<RowRef>(MostResults(shape)),
-               arena.Take<std::int32_t>(MostResults(shape))};
-    context_ = {group.rank, arena.Take<ExchangeReport>(1)};
+  memory_ = device.LayOut([&](Arena& arena) {
+    const int units = shape.experts * shape.slices;
+    for (Lane& lane : lanes_) {
+      lane.places = arena.Take<RowRef>(section);
+      lane.groups = {TakeGroups(units, shape.owners * section, arena), TakeGroups(units, section, arena),
+                     arena.Take<std::int32_t>(shape.owners)};
+    }
+    context_ = {team_.index(), shape.slices, arena.Take<ExchangeReport>(1)};
   });
   const ExchangeReport clean;
   device.Upload(&clean, context_.report);
 }
 
-Status Exchange::status() const {
-  const auto lost = std::ranges::find(active_, 0);
-  return lost == active_.end() ? Status{} : Status{static_cast<int>(lost - active_.begin())};
-}
-
-Status Exchange::SendTokens(Tensor tokens, const Routing& routing, DeviceInts rank_of_expert) {
-  transport_.Acquire(kDispatchChannel, peers_);
-  const DispatchMessage& outbox = dispatches_[context_.rank];
-  device_.PlanDispatch(routing, rank_of_expert, outbox, places_);
+void Exchange::SendTokens(int micro_batch, Tensor tokens, const Routing& routing, const UnitRoutes& routes) {
+  const int channel = DispatchChannel(micro_batch);
+  team_.Acquire(channel);
+  if (!owns_tokens()) return team_.Publish(channel, [](int, Parcel&) {});
+  const Lane& lane = lanes_[micro_batch];
+  const DispatchMessage& outbox = lane.dispatches[team_.index()];
+  device_.PlanDispatch(routing, routes, context_, outbox, lane.places);
   device_.Copy(tokens, outbox.rows);
-  transport_.Publish(kDispatchChannel, peers_,
-                     [&](int peer, Parcel& parcel) { DescribeTokens(peer, parcel); });
-  return status();
+  team_.Publish(channel, [&](int peer, Parcel& parcel) { DescribeTokens(outbox, peer, parcel); });
 }
 
-Status Exchange::ReceiveTokens(DeviceInts local_index, ExpertWork& work) {
-  transport_.Receive(kDispatchChannel, peers_);
-  transport_.Acquire(kCombineChannel, peers_);
-  if (!status().ok()) return status();
-  const CombineMessage& outbox = replies_[context_.rank];
-  device_.GroupByExpert(dispatches_, local_index, context_, groups_, outbox);
-  work = {dispatched_rows_, groups_, outbox.rows};
-  return {};
-}
-
-Status Exchange::SendResults() {
-  transport_.Confirm(kDispatchChannel, peers_);
-  transport_.Release(kDispatchChannel);
-  transport_.Publish(kCombineChannel, peers_,
-                     [&](int peer, Parcel& parcel) { DescribeResults(peer, parcel); });
-  return status();
-}
-
-Status Exchange::ReceiveResults(Tensor weights, Tensor addend, Tensor out) {
-  transport_.Receive(kCombineChannel, peers_);
-  if (status().ok()) device_.Combine(replies_, places_, weights, context_, addend, out);
-  transport_.Confirm(kCombineChannel, peers_);
-  transport_.Release(kCombineChannel);
-  return status();
-}
-
-std::pair<int, int> Exchange::RangeOf(DeviceInts offsets, int peer, Parcel& parcel) {
+void Exchange::DescribeTokens(const DispatchMessage& outbox, int peer, Parcel& parcel) {
   std::int32_t range[2];
-  device_.Download(offsets.Slice(peer, 2), range);
-  parcel.Add(offsets.Slice(peer, 2));
-  return {range[0], range[1] - range[0]};
-}
-
-void Exchange::DescribeTokens(int peer, Parcel& parcel) {
-  const DispatchMessage& outbox = dispatches_[context_.rank];
-  const auto [first, count] = RangeOf(outbox.offsets, peer, parcel);
-  assignments_.resize(count);
-  device_.Download(outbox.assignments.Slice(first, count), assignments_.data());
-  parcel.Add(outbox.assignments.Slice(first, count));
+  device_.Download(outbox.offsets.Slice(peer, 2), range);
+  parcel.Add(outbox.offsets.Slice(peer, 2));
+  const DeviceSpan<Assignment> theirs = outbox.assignments.Slice(range[0], range[1] - range[0]);
+  assignments_.resize(theirs.size());
+  device_.Download(theirs, assignments_.data());
+  parcel.Add(theirs);
   // Assignments are in order of token, and a token goes once.
-  for (int i = 0; i < count; ++i) {
+  for (int i = 0; i < Count(assignments_); ++i) {
     const int token = assignments_[i].token;
     if (i == 0 || token != assignments_[i - 1].token) parcel.Add(outbox.rows.Rows(token, 1));
   }
 }
 
-void Exchange::DescribeResults(int peer, Parcel& parcel) {
-  const CombineMessage& outbox = replies_[context_.rank];
-  const auto [first, count] = RangeOf(outbox.offsets, peer, parcel);
-  parcel.Add(outbox.rows.Rows(first, count));
+ExpertWork Exchange::ReceiveTokens(int micro_batch, DeviceInts local_index, int local_units) {
+  team_.Receive(DispatchChannel(micro_batch));
+  team_.Acquire(CombineChannel(micro_batch));
+  const Lane& lane = lanes_[micro_batch];
+  ExpertGroups groups = lane.groups;
+  for (RowGroups* each : {&groups.awaited, &groups.local})
+    each->offsets = each->offsets.First(local_units + 1);
+  const std::span messages = std::span(lane.dispatches).first(team_.status().ok() ? shape_.owners : 0);
+  device_.GroupByExpert(messages, local_index, context_, groups);
+  return {lane.dispatched_rows, groups, lane.own_results};
 }
 
-Status Exchange::Finish(int& experts_touched) {
+void Exchange::SendResults(int micro_batch) {
+  const Lane& lane = lanes_[micro_batch];
+  team_.Release(DispatchChannel(micro_batch));
+  team_.Publish(CombineChannel(micro_batch), [&](int peer, Parcel& parcel) {
+    if (peer >= shape_.owners) return;
+    std::int32_t count = 0;
+    device_.Download(lane.groups.counts.Slice(peer, 1), &count);
+    parcel.Add(lane.own_results.Rows(peer * shape_.most_assignments(), count));
+  });
+}
+
+void Exchange::ReceiveResults(int micro_batch, Tensor weights, Tensor addend, Tensor out) {
+  const Lane& lane = lanes_[micro_batch];
+  team_.Receive(CombineChannel(micro_batch));
+  device_.Combine(lane.results, lane.places, weights, shape_.slices, addend, out);
+  team_.Release(CombineChannel(micro_batch));
+}
+
+ExchangeReport Exchange::Finish() {
   ExchangeReport report;
   device_.Download(context_.report, &report);
   const ExchangeReport clean;
   device_.Upload(&clean, context_.report);
-  experts_touched = report.experts_touched;
-  return {report.bad_rank};
+  if (report.bad_rank >= 0) team_.Blame(report.bad_rank);
+  return report;
 }
 
 }  // namespace moiety

@@ -1,88 +1,79 @@
 #pragma once
 
-#include <chrono>
+#include <array>
 #include <cstdint>
 #include <span>
-#include <utility>
 #include <vector>
 
-#include "base/arena.h"
+#include "ep/team.h"
 #include "ops/device.h"
-#include "transport/transport.h"
 
 namespace moiety {
 
-// How an exchange went. Losing a peer is an ordinary outcome, so it is returned and not thrown.
-struct [[nodiscard]] Status {
-  int lost_rank = -1;  // It fell silent, gave up on this rank, or sent a malformed message.
-
-  bool ok() const { return lost_rank < 0; }
-};
-
 // The largest exchange. All ranks must agree on it.
 struct ExchangeShape {
-  int ranks = 1;
-  int max_tokens = 0;  // Of one rank.
+  int owners = 1;      // The ranks that have tokens.
+  int max_tokens = 0;  // Of one of them.
   int hidden = 0;
   int top_k = 0;
   int experts = 0;
+  int slices = 1;  // Of each expert.
   DType wire = DType::kBF16;
 
-  // What the transport's channels must hold, if every token of every rank came to one.
-  std::int64_t ChannelBytes() const;
-  // The memory that a rank touches if it gets twice its even share of rows.
-  std::int64_t TypicalBytes() const;
+  int most_assignments() const { return max_tokens * top_k * slices; }
 };
 
 // The rows that this rank's experts are to compute, and where the results go.
 struct ExpertWork {
   std::span<const Tensor> inputs;
-  RowGroups groups;
+  ExpertGroups groups;
   Tensor results;
 };
 
 // Dispatch and combine as the MoE layer needs them: on device memory, and by a placement table. Every rank
-// makes the four calls in order, also when it has no tokens or no experts.
+// makes the four calls in order, also when it has no tokens or no experts. Each micro-batch has its own turn.
 //
-// A token's row is written once, however many experts it visits. Each (token, slot) comes back as a row of
-// its own, and the token's owner sums them by slot. Rows for a rank's own experts take the same path as the
-// others, so the result has the same bits wherever the experts live.
+// A token's row is written once, however many experts it visits. Each (token, slot, slice) comes back as a
+// row of its own, and the token's owner sums them in that order. Rows for a rank's own experts take the same
+// path as the others, so the result has the same bits wherever the experts live.
 class Exchange {
  public:
-  Exchange(Device& device, const ep::Group& group, std::uint32_t epoch, const ExchangeShape& shape,
-           std::chrono::microseconds timeout);
+  // The owners come first in the team.
+  Exchange(Device& device, const TeamOptions& team, const ExchangeShape& shape);
 
-  Status SendTokens(Tensor tokens, const Routing& routing, DeviceInts rank_of_expert);
-  // `local_index` maps an expert to its place among this rank's, or to -1.
-  Status ReceiveTokens(DeviceInts local_index, ExpertWork& work);
-  Status SendResults();
+  Team& team() { return team_; }
+
+  void SendTokens(int micro_batch, Tensor tokens, const Routing& routing, const UnitRoutes& routes);
+  // `local_index` maps a unit to its place among the `local_units` of this rank, or to -1.
+  ExpertWork ReceiveTokens(int micro_batch, DeviceInts local_index, int local_units);
+  // The work's local groups may be computed afterwards.
+  void SendResults(int micro_batch);
   // out = weighted sum of each token's results + addend. `addend` may be empty or `out`.
-  Status ReceiveResults(Tensor weights, Tensor addend, Tensor out);
+  void ReceiveResults(int micro_batch, Tensor weights, Tensor addend, Tensor out);
 
-  // Ends a series of exchanges. Their results hold only if this succeeds.
-  Status Finish(int& experts_touched);
+  // Ends a series of exchanges, whose results hold only if the team's status is still good.
+  ExchangeReport Finish();
 
  private:
-  Status status() const;
-  void DescribeTokens(int peer, Parcel& parcel);
-  void DescribeResults(int peer, Parcel& parcel);
-  // The first index and the count that a message's offsets give the peer. Adds those offsets to the parcel.
-  std::pair<int, int> RangeOf(DeviceInts offsets, int peer, Parcel& parcel);
+  struct Lane {
+    std::vector<DispatchMessage> dispatches;  // By owner.
+    std::vector<Tensor> dispatched_rows;      // By owner.
+    std::vector<Tensor> results;              // By rank: its section for this one.
+    Tensor own_results;                       // All sections of this rank's.
+    DeviceSpan<RowRef> places;
+    ExpertGroups groups;
+  };
+
+  bool owns_tokens() const { return team_.index() < shape_.owners; }
+  void DescribeTokens(const DispatchMessage& outbox, int peer, Parcel& parcel);
 
   Device& device_;
-  Transport transport_;
-  std::vector<std::int32_t> active_;
-  ep::Peers peers_;
-  std::vector<Assignment> assignments_;  // On the host, for peers that need a parcel.
-
-  // By rank. This rank's entries are its outboxes.
-  std::vector<DispatchMessage> dispatches_;
-  std::vector<Tensor> dispatched_rows_;
-  std::vector<CombineMessage> replies_;
-
-  DeviceSpan<RowRef> places_;
-  RowGroups groups_;
+  ExchangeShape shape_;
+  Team team_;
+  std::array<Lane, kMaxMicroBatches> lanes_;
   ExchangeContext context_;
+  DeviceMemory memory_;
+  std::vector<Assignment> assignments_;  // On the host, for peers that need a parcel.
 };
 
 }  // namespace moiety

@@ -26,6 +26,7 @@ struct CacheShape {
 };
 
 // One layer's attention block, from the normalised input to what is added to the residual stream.
+// With a split, it has some of the heads and gives a part of that sum.
 class Attention {
  public:
   virtual ~Attention() = default;
@@ -37,8 +38,8 @@ class Attention {
 };
 
 std::unique_ptr<Attention> LoadAttention(const GqaConfig& config, int hidden, const std::string& prefix,
-                                         WeightLoader& loader);
+                                         Split split, WeightLoader& loader);
 std::unique_ptr<Attention> LoadAttention(const MlaConfig& config, int hidden, const std::string& prefix,
-                                         WeightLoader& loader);
+                                         Split split, WeightLoader& loader);
 
 }  // namespace moiety

@@ -2,20 +2,18 @@
 
 #include <algorithm>
 
-#include "base/arithmetic.h"
-
 namespace moiety {
 namespace {
 
-int PromptRows(const Chunk& chunk) {
-  return std::clamp(chunk.prompt_len - chunk.first_position, 0, Count(chunk.tokens));
-}
-
 // Adds the chunk's tokens [first, end) as one segment.
-void AddSegment(const Chunk& chunk, int first, int end, int first_page, Batch& batch) {
-  if (first == end) return;
+void AddSegment(const Chunk& chunk, int chunk_index, int first, int end, int first_page, Batch& batch) {
+  if (first >= end) return;
   batch.segments.push_back({Count(batch.tokens), end - first, chunk.first_position + first, first_page});
   for (int i = first; i < end; ++i) {
+    if (i >= Count(chunk.tokens) - chunk.outputs) {
+      batch.output_rows.push_back(Count(batch.tokens));
+      batch.output_chunks.push_back(chunk_index);
+    }
     const int position = chunk.first_position + i;
     batch.tokens.push_back(chunk.tokens[i]);
     batch.positions.push_back(position);
@@ -25,28 +23,29 @@ void AddSegment(const Chunk& chunk, int first, int end, int first_page, Batch& b
 
 }  // namespace
 
-void Batch::Assemble(std::span<const Chunk> chunks) {
-  for (auto* array : {&tokens, &positions, &slots, &pages, &output_rows}) array->clear();
+void Batch::Assemble(std::span<const Chunk> chunks, Split split) {
+  for (auto* array : {&tokens, &positions, &slots, &pages, &output_rows, &output_chunks}) array->clear();
   segments.clear();
-
+  int total = 0;
   for (const Chunk& chunk : chunks) {
-    AddSegment(chunk, 0, PromptRows(chunk), Count(pages), *this);
+    total += Count(chunk.tokens);
     pages.insert(pages.end(), chunk.pages.begin(), chunk.pages.end());
   }
-  prompt_segments = Count(segments);
-  prompt_rows = Count(tokens);
+  const Range part = split.Of(total);
 
-  int first_page = 0;
-  int first_prompt_row = 0;
-  for (const Chunk& chunk : chunks) {
-    const int split = PromptRows(chunk);
-    const int end = Count(chunk.tokens);
-    for (int i = end - chunk.outputs; i < end; ++i) {
-      output_rows.push_back(i < split ? first_prompt_row + i : Count(tokens) + i - split);
+  for (const bool prompt : {true, false}) {
+    prompt_segments = Count(segments);
+    prompt_rows = Count(tokens);
+    for (int i = 0, before = 0, first_page = 0; i < Count(chunks); ++i) {
+      const Chunk& chunk = chunks[i];
+      const int first = std::max(part.first - before, 0);
+      const int end = std::min(part.end() - before, Count(chunk.tokens));
+      const int generated = chunk.prompt_len - chunk.first_position;
+      AddSegment(chunk, i, prompt ? first : std::max(first, generated),
+                 prompt ? std::min(end, generated) : end, first_page, *this);
+      before += Count(chunk.tokens);
+      first_page += Count(chunk.pages);
     }
-    AddSegment(chunk, split, end, first_page, *this);
-    first_page += Count(chunk.pages);
-    first_prompt_row += split;
   }
 }
 

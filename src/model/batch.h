@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "base/split.h"
 #include "moiety/request.h"
 #include "ops/attention.h"
 
@@ -21,14 +22,16 @@ struct Chunk {
 // A step's chunks as flat arrays in host memory, one row per token: first all prompt positions, then all
 // generated ones. It keeps its memory from step to step.
 struct Batch {
-  void Assemble(std::span<const Chunk> chunks);
+  // Takes a part of the chunks' tokens, counted from the first chunk's first.
+  void Assemble(std::span<const Chunk> chunks, Split split);
 
   std::vector<TokenId> tokens;
   std::vector<std::int32_t> positions;
   std::vector<std::int32_t> slots;
   std::vector<AttentionSegment> segments;
   std::vector<std::int32_t> pages;
-  std::vector<std::int32_t> output_rows;  // By chunk, then by position.
+  std::vector<std::int32_t> output_rows;  // Ascending, so a chunk's are in order of position.
+  std::vector<int> output_chunks;
   int prompt_segments = 0;
   int prompt_rows = 0;
 };

@@ -6,17 +6,40 @@
 namespace moiety {
 namespace {
 
+struct Heads {
+  Range queries;
+  Range keys;
+};
+
+// Whole groups while there are enough. Otherwise a group's queries are shared out, and its keys repeated.
+Heads OwnHeads(const GqaConfig& config, Split split) {
+  const int group = config.heads / config.kv_heads;
+  if (split.parts <= config.kv_heads) return {split.Of(config.kv_heads) * group, split.Of(config.kv_heads)};
+  for (int key = 0;; ++key) {
+    const Range ranks = Split{key, config.kv_heads}.Of(split.parts);
+    if (split.part >= ranks.end()) continue;
+    const Range queries = Split{split.part - ranks.first, ranks.count}.Of(group);
+    return {{key * group + queries.first, queries.count}, {key, 1}};
+  }
+}
+
 class GroupedQueryAttention final : public Attention {
  public:
-  GroupedQueryAttention(const GqaConfig& config, int hidden, const std::string& prefix, WeightLoader& loader)
-      : config_(config),
-        query_cols_(config.heads * config.head_cols),
-        kv_cols_(config.kv_heads * config.head_cols),
-        input_({{prefix + "q_proj", query_cols_, config.has_bias},
-                {prefix + "k_proj", kv_cols_, config.has_bias},
-                {prefix + "v_proj", kv_cols_, config.has_bias}},
-               hidden, loader),
-        output_({{prefix + "o_proj", hidden, config.has_bias}}, query_cols_, loader) {}
+  GroupedQueryAttention(const GqaConfig& whole, int hidden, const std::string& prefix, Heads own,
+                        WeightLoader& loader)
+      : config_(whole),
+        query_cols_(own.queries.count * whole.head_cols),
+        kv_cols_(own.keys.count * whole.head_cols) {
+    config_.heads = own.queries.count;
+    config_.kv_heads = own.keys.count;
+    const int cols = whole.head_cols;
+    input_ = Projection({{prefix + "q_proj", whole.heads * cols, whole.has_bias, own.queries * cols},
+                         {prefix + "k_proj", whole.kv_heads * cols, whole.has_bias, own.keys * cols},
+                         {prefix + "v_proj", whole.kv_heads * cols, whole.has_bias, own.keys * cols}},
+                        hidden, loader);
+    output_ = Projection({{prefix + "o_proj", hidden, whole.has_bias}}, whole.heads * cols,
+                         own.queries * cols, loader);
+  }
 
   CacheShape cache_shape() const override { return {config_.kv_heads, 2 * config_.head_cols}; }
 
@@ -56,7 +79,7 @@ class GroupedQueryAttention final : public Attention {
             arena.TakeTensor(DType::kF32, tokens, query_cols_)};
   }
 
-  GqaConfig config_;
+  GqaConfig config_;  // With this rank's head counts.
   int query_cols_;
   int kv_cols_;
   Projection input_;
@@ -66,8 +89,8 @@ class GroupedQueryAttention final : public Attention {
 }  // namespace
 
 std::unique_ptr<Attention> LoadAttention(const GqaConfig& config, int hidden, const std::string& prefix,
-                                         WeightLoader& loader) {
-  return std::make_unique<GroupedQueryAttention>(config, hidden, prefix, loader);
+                                         Split split, WeightLoader& loader) {
+  return std::make_unique<GroupedQueryAttention>(config, hidden, prefix, OwnHeads(config, split), loader);
 }
 
 }  // namespace moiety

@@ -15,25 +15,32 @@ constexpr float kLatentEpsilon = 1e-6F;
 
 class LatentAttention final : public Attention {
  public:
-  LatentAttention(const MlaConfig& config, int hidden, const std::string& prefix, WeightLoader& loader)
-      : config_(config),
-        query_cols_(config.heads * (config.nope_cols + config.rope_cols)),
-        cache_cols_(config.latent_cols + config.rope_cols) {
+  LatentAttention(const MlaConfig& whole, int hidden, const std::string& prefix, Range heads,
+                  WeightLoader& loader)
+      : config_(whole),
+        query_cols_(heads.count * (whole.nope_cols + whole.rope_cols)),
+        cache_cols_(whole.latent_cols + whole.rope_cols) {
+    config_.heads = heads.count;
+    const int head_cols = whole.nope_cols + whole.rope_cols;
     const Projection::Part query =
         compresses_queries()
-            ? Projection::Part{prefix + "q_a_proj", config.query_latent_cols, config.has_bias}
-            : Projection::Part{prefix + "q_proj", query_cols_};
+            ? Projection::Part{prefix + "q_a_proj", whole.query_latent_cols, whole.has_bias}
+            : Projection::Part{prefix + "q_proj", whole.heads * head_cols, false, heads * head_cols};
     input_ =
-        Projection({query, {prefix + "kv_a_proj_with_mqa", cache_cols_, config.has_bias}}, hidden, loader);
+        Projection({query, {prefix + "kv_a_proj_with_mqa", cache_cols_, whole.has_bias}}, hidden, loader);
     if (compresses_queries()) {
-      query_norm_ =
-          loader.LoadNorm(prefix + "q_a_layernorm.weight", config.query_latent_cols, kLatentEpsilon);
-      query_up_ = loader.Load(prefix + "q_b_proj.weight", query_cols_, config.query_latent_cols);
+      query_norm_ = loader.LoadNorm(prefix + "q_a_layernorm.weight", whole.query_latent_cols, kLatentEpsilon);
+      const RowsOf all =
+          RowsOf::All(prefix + "q_b_proj.weight", whole.heads * head_cols, whole.query_latent_cols);
+      query_up_ = loader.Load({all.Rows(heads * head_cols)});
     }
-    latent_norm_ = loader.LoadNorm(prefix + "kv_a_layernorm.weight", config.latent_cols, kLatentEpsilon);
-    LoadExpansion(prefix + "kv_b_proj.weight", loader);
-    output_ =
-        Projection({{prefix + "o_proj", hidden, config.has_bias}}, config.heads * config.value_cols, loader);
+    latent_norm_ = loader.LoadNorm(prefix + "kv_a_layernorm.weight", whole.latent_cols, kLatentEpsilon);
+    const int expanded_cols = whole.nope_cols + whole.value_cols;
+    LoadExpansion(RowsOf::All(prefix + "kv_b_proj.weight", whole.heads * expanded_cols, whole.latent_cols)
+                      .Rows(heads * expanded_cols),
+                  loader);
+    output_ = Projection({{prefix + "o_proj", hidden, whole.has_bias}}, whole.heads * whole.value_cols,
+                         heads * whole.value_cols, loader);
   }
 
   CacheShape cache_shape() const override { return {1, cache_cols_}; }
@@ -88,17 +95,17 @@ class LatentAttention final : public Attention {
   }
 
   // The tensor holds each head's key rows, then its value rows.
-  void LoadExpansion(const std::string& name, WeightLoader& loader) {
+  void LoadExpansion(const RowsOf& rows, WeightLoader& loader) {
     const int rows_per_head = config_.nope_cols + config_.value_cols;
-    const Shape shape = {config_.heads * rows_per_head, config_.latent_cols};
     std::vector<Matrix> keys;
     std::vector<Matrix> values;
     std::vector<Matrix> absorbers;
     for (int head = 0; head < config_.heads; ++head) {
-      const RowsOf key{name, shape, 0, head * rows_per_head, config_.nope_cols};
+      const RowsOf key = rows.Rows({head * rows_per_head, config_.nope_cols});
       keys.push_back(loader.Load({key}));
       absorbers.push_back(loader.LoadTransposed(key));
-      values.push_back(loader.Load({{name, shape, 0, key.first_row + key.rows, config_.value_cols}}));
+      values.push_back(
+          loader.Load({rows.Rows({head * rows_per_head + config_.nope_cols, config_.value_cols})}));
     }
     expansion_ = {loader.Store(keys), loader.Store(values)};
     absorbers_ = loader.Store(absorbers);
@@ -127,7 +134,7 @@ class LatentAttention final : public Attention {
     device.LinearPerHead(generated(buffers.attended_latents), expansion_.values, generated(out));
   }
 
-  MlaConfig config_;
+  MlaConfig config_;  // With this rank's head count. Every rank computes and caches the latents.
   int query_cols_;
   int cache_cols_;
   Projection input_;
@@ -142,8 +149,8 @@ class LatentAttention final : public Attention {
 }  // namespace
 
 std::unique_ptr<Attention> LoadAttention(const MlaConfig& config, int hidden, const std::string& prefix,
-                                         WeightLoader& loader) {
-  return std::make_unique<LatentAttention>(config, hidden, prefix, loader);
+                                         Split split, WeightLoader& loader) {
+  return std::make_unique<LatentAttention>(config, hidden, prefix, split.Of(config.heads), loader);
 }
 
 }  // namespace moiety

@@ -1,5 +1,6 @@
 #include "model/model.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace moiety {
@@ -14,30 +15,22 @@ DeviceSpan<T> UploadInto(Device& device, const std::vector<T>& values, DeviceSpa
   return used;
 }
 
+// The first is never behind, so when a chunk is cut in two, the keys of its earlier half are in the cache
+// before the later half looks for them.
+void TakeTurns(std::span<Pausable> runs, const Connections& links) {
+  while (links.status().ok() && !runs.front().done()) {
+    for (Pausable& run : runs) run.Resume();
+  }
+}
+
 }  // namespace
 
-Workspace::Workspace(const ModelConfig& config, const ModelWeights& weights, const ModelLimits& limits,
-                     Arena& arena)
-    : tokens(arena.Take<std::int32_t>(limits.max_tokens)),
-      positions(arena.Take<std::int32_t>(limits.max_tokens)),
-      slots(arena.Take<std::int32_t>(limits.max_tokens)),
-      pages(arena.Take<std::int32_t>(limits.pages)),
-      output_rows(arena.Take<std::int32_t>(limits.max_tokens)),
-      segments(arena.Take<AttentionSegment>(2 * limits.max_sequences)),
-      frequencies(arena.TakeTensor(DType::kF32, 1, Count(config.rope.frequencies))),
-      angles(arena.TakeTensor(DType::kF32, limits.max_tokens, 2 * frequencies.cols())),
-      residual(arena.TakeTensor(DType::kF32, limits.max_tokens, config.hidden)),
-      normed(arena.TakeTensor(DType::kF32, limits.max_tokens, config.hidden)),
-      delta(arena.TakeTensor(DType::kF32, limits.max_tokens, config.hidden)),
-      logits(arena.TakeTensor(DType::kF32, limits.max_sequences, config.vocab_size)),
-      scratch(arena.Take<std::byte>(weights.ScratchBytes(limits.max_tokens))) {}
-
 Model::Model(const ModelConfig& config, ModelWeights weights, const ModelLimits& limits, DType cache_type,
-             Device& device, Exchange& exchange)
-    : config_(config), weights_(std::move(weights)), device_(device), exchange_(exchange) {
-  device.LayOut([&](Arena& arena) { work_ = Workspace(config, weights_, limits, arena); });
+             Device& device, Timeline& timeline)
+    : config_(config), weights_(std::move(weights)), device_(device), timeline_(timeline) {
+  work_memory_ = device.LayOut([&](Arena& arena) { work_ = Workspace(config, weights_, limits, arena); });
   device.Upload(config.rope.frequencies.data(), work_.frequencies);
-  device.LayOut([&](Arena& arena) {
+  cache_memory_ = device.LayOut([&](Arena& arena) {
     caches_.clear();
     for (const DecoderLayer& layer : weights_.layers) {
       const CacheShape shape = layer.attention->cache_shape();
@@ -46,72 +39,219 @@ Model::Model(const ModelConfig& config, ModelWeights weights, const ModelLimits&
   });
 }
 
-AttentionBatch Model::UploadBatch() {
-  const Tensor angles = work_.angles.FirstRows(Count(batch_.tokens));
-  device_.RopeAngles(UploadInto(device_, batch_.positions, work_.positions), work_.frequencies,
-                     config_.rope.amplitude, angles);
-  return {.segments = UploadInto(device_, batch_.segments, work_.segments),
-          .prompt_segments = batch_.prompt_segments,
-          .prompt_rows = batch_.prompt_rows,
-          .pages = UploadInto(device_, batch_.pages, work_.pages),
-          .slots = UploadInto(device_, batch_.slots, work_.slots),
-          .angles = angles,
-          .rope_style = config_.rope.style};
-}
-
-Status Model::Forward(std::span<const Chunk> chunks) {
-  batch_.Assemble(chunks);
-  const AttentionBatch batch = UploadBatch();
-  const int rows = Count(batch_.tokens);
-  Tensor residual = work_.residual.FirstRows(rows);
-  Tensor normed = work_.normed.FirstRows(rows);
-  Tensor delta = work_.delta.FirstRows(rows);
-  const Arena scratch(work_.scratch);
-
-  device_.Embed(weights_.embedding, UploadInto(device_, batch_.tokens, work_.tokens), config_.embedding_scale,
-                residual);
-  device_.RmsNorm(residual, weights_.layers.front().attention_norm, normed);
-  for (int i = 0; i < Count(weights_.layers); ++i) {
-    const DecoderLayer& layer = weights_.layers[i];
-    const bool last = i + 1 == Count(weights_.layers);
-
-    layer.attention->Forward(device_, batch, caches_[i], normed, scratch, delta);
-    // No later layer attends to the last FFN's result.
-    if (last) KeepOutputs(residual, normed, delta);
-    device_.AddRmsNorm(residual, delta, config_.residual_scale, layer.ffn_norm, normed);
-
-    if (const auto* moe = std::get_if<MoeLayer>(&layer.ffn)) {
-      if (const Status status = moe->Forward(device_, exchange_, normed, scratch, delta); !status.ok())
-        return status;
-    } else {
-      device_.DenseFfn(normed, std::get<Ffn>(layer.ffn), delta);
-    }
-    const NormWeights& next_norm = last ? weights_.final_norm : weights_.layers[i + 1].attention_norm;
-    device_.AddRmsNorm(residual, delta, config_.residual_scale, next_norm, normed);
+void Model::Forward(std::span<const Chunk> chunks, int micro_batches, Connections& links) {
+  output_chunks_.clear();
+  std::array<Pausable, kMaxMicroBatches> runs;
+  for (int i = 0; i < micro_batches; ++i) {
+    Pass& pass = passes_.at(i);
+    pass.memory = &work_.micro_batches[i];
+    pass.links = &links;
+    pass.rows.micro_batch = i;
+    pass.batch.Assemble(chunks, {i, micro_batches});
+    runs[i] = Run(pass, /*alone=*/micro_batches == 1);
   }
-  outputs_ = normed;
-  return {};
+  TakeTurns(runs, links);
 }
 
-// Each gather goes into the buffer that the one before has freed.
-void Model::KeepOutputs(Tensor& residual, Tensor& normed, Tensor& delta) {
-  const DeviceInts rows = UploadInto(device_, batch_.output_rows, work_.output_rows);
-  const int count = Count(batch_.output_rows);
-  const Tensor kept_residual = normed.FirstRows(count);
-  const Tensor kept_delta = residual.FirstRows(count);
-  device_.GatherRows(residual, rows, kept_residual);
-  device_.GatherRows(delta, rows, kept_delta);
-  normed = delta.FirstRows(count);
-  residual = kept_residual;
-  delta = kept_delta;
+// It pauses where rows are on their way.
+Pausable Model::Run(Pass& pass, bool alone) {
+  const int micro_batch = pass.rows.micro_batch;
+  const Range layers = weights_.share.layers;
+  timeline_.Enter(micro_batch, layers.first);
+  Begin(pass);
+  for (int index = layers.first; index < layers.end(); ++index) {
+    const DecoderLayer& layer = weights_.layers[index - layers.first];
+    timeline_.Enter(micro_batch, index);
+    Attend(pass, index - layers.first);
+    // No later layer attends to the last FFN's result.
+    if (weights_.last_stage && index + 1 == layers.end()) KeepOutputs(pass);
+    const Tensor x = Normalize(pass, layer.ffn_norm);
+
+    const auto* moe = std::get_if<MoeLayer>(&layer.ffn);
+    if (moe == nullptr) {
+      StartFfn(pass, std::get<Ffn>(layer.ffn), Activity::kDenseFfn);
+      FinishSum(pass);
+      continue;
+    }
+    const std::optional<Ffn>& shared = moe->shared();
+    const Routing routing = Dispatch(pass, index, *moe, x);
+    // The shared experts cover the wait that nothing else does: the other micro-batch's attention is enough
+    // for a dispatch, but not for the combine, which has several times the bytes.
+    if (shared && alone) StartFfn(pass, *shared, Activity::kSharedExperts);
+    co_await Pause();
+
+    timeline_.Enter(micro_batch, index);
+    pass.links->experts->Serve(index, *pass.links->exchange, micro_batch);
+    co_await Pause();
+
+    timeline_.Enter(micro_batch, index);
+    if (shared && !alone) StartFfn(pass, *shared, Activity::kSharedExperts);
+    Combine(pass, *moe, routing);
+  }
+  End(pass);
 }
 
-void Model::Logits(int first_output, int count, float* host) {
-  const Tensor logits = work_.logits.FirstRows(count);
-  device_.Linear(outputs_.Rows(first_output, count), weights_.head, logits);
-  device_.Download(logits, host);
-  if (config_.logit_divisor == 1) return;
-  for (float& logit : std::span(host, std::int64_t{count} * logits.cols())) logit /= config_.logit_divisor;
+void Model::Begin(Pass& pass) {
+  const Batch& batch = pass.batch;
+  const Workspace::MicroBatch& memory = *pass.memory;
+  const Split split = weights_.share.split;
+  const int rows = Count(batch.tokens);
+  pass.rows.by_rank.clear();
+  for (int rank = 0; rank < split.parts; ++rank)
+    pass.rows.by_rank.push_back(Split{rank, split.parts}.Of(rows));
+  pass.residual = memory.residual.FirstRows(split.Of(rows).count);
+  pass.delta.reset();
+
+  const Tensor angles = memory.angles.FirstRows(rows);
+  device_.RopeAngles(UploadInto(device_, batch.positions, memory.positions), work_.frequencies,
+                     config_.rope.amplitude, angles);
+  pass.attention = {.segments = UploadInto(device_, batch.segments, memory.segments),
+                    .prompt_segments = batch.prompt_segments,
+                    .prompt_rows = batch.prompt_rows,
+                    .pages = UploadInto(device_, batch.pages, memory.pages),
+                    .slots = UploadInto(device_, batch.slots, memory.slots),
+                    .angles = angles,
+                    .rope_style = config_.rope.style};
+
+  if (!weights_.first_stage)
+    return pass.links->from_earlier_stage->Receive(pass.rows.micro_batch, pass.residual);
+  // One rank has a token's row, and the others add zeros.
+  AllReduce& tensor = *pass.links->tensor;
+  device_.Embed(weights_.embedding, weights_.vocabulary.first,
+                UploadInto(device_, batch.tokens, memory.tokens), config_.embedding_scale,
+                tensor.BeginSum(pass.rows));
+  tensor.SendParts(pass.rows);
+  device_.Copy(tensor.FinishSum(pass.rows, memory.delta), pass.residual);
+}
+
+void Model::Attend(Pass& pass, int layer) {
+  const auto timed = timeline_.Time(Activity::kAttention);
+  AllReduce& tensor = *pass.links->tensor;
+  Normalize(pass, weights_.layers[layer].attention_norm);
+  const Tensor x = tensor.FinishShare(pass.rows);
+  weights_.layers[layer].attention->Forward(device_, pass.attention, caches_[layer], x,
+                                            Arena(pass.memory->scratch), tensor.BeginSum(pass.rows));
+  tensor.SendParts(pass.rows);
+  FinishSum(pass);
+}
+
+void Model::StartFfn(Pass& pass, const Ffn& ffn, Activity activity) {
+  const auto timed = timeline_.Time(activity);
+  AllReduce& tensor = *pass.links->tensor;
+  const Tensor x = tensor.FinishShare(pass.rows);
+  device_.DenseFfn(x, ffn, tensor.BeginSum(pass.rows));
+  tensor.SendParts(pass.rows);
+}
+
+Routing Model::Dispatch(Pass& pass, int layer, const MoeLayer& moe, Tensor x) {
+  const auto timed = timeline_.Time(Activity::kDispatch);
+  Exchange& exchange = *pass.links->exchange;
+  // Numbers that neither an earlier call nor, if its batch is as large, another rank has used.
+  const std::uint64_t first_token =
+      routed_rows_ * exchange.team().size() + exchange.team().index() * x.rows();
+  routed_rows_ += x.rows();
+  const Routing routing = moe.Route(device_, x, first_token, Arena(pass.memory->scratch));
+  exchange.SendTokens(pass.rows.micro_batch, x, routing, pass.links->experts->routes(layer));
+  const int experts = config_.moe.router.experts;
+  device_.CountTokens(routing,
+                      work_.expert_load.Slice((layer - weights_.share.layers.first) * experts, experts));
+  return routing;
+}
+
+void Model::Combine(Pass& pass, const MoeLayer& moe, const Routing& routing) {
+  const auto timed = timeline_.Time(Activity::kCombine);
+  const Tensor out = pass.memory->delta.FirstRows(pass.residual.rows());
+  const Tensor shared = moe.shared() ? pass.links->tensor->FinishSum(pass.rows, out) : Tensor();
+  pass.links->exchange->ReceiveResults(pass.rows.micro_batch, routing.weights, shared, out);
+  pass.delta = out;
+}
+
+void Model::End(Pass& pass) {
+  if (!weights_.last_stage) {
+    device_.Add(pass.delta.value_or(Tensor()), config_.residual_scale, pass.residual);
+    return pass.links->to_later_stage->Send(pass.rows.micro_batch, pass.residual);
+  }
+  // Side by side, so that the head's weights are read once for both micro-batches.
+  Normalize(pass, weights_.final_norm);
+  const Tensor outputs = pass.links->tensor->FinishShare(pass.rows);
+  device_.Copy(outputs, work_.outputs.Rows(Count(output_chunks_), outputs.rows()));
+  output_chunks_.insert(output_chunks_.end(), pass.batch.output_chunks.begin(),
+                        pass.batch.output_chunks.end());
+}
+
+Tensor Model::Normalize(Pass& pass, const NormWeights& norm) {
+  const Tensor normed = pass.links->tensor->BeginShare(pass.rows);
+  if (pass.delta) {
+    device_.AddRmsNorm(pass.residual, *pass.delta, config_.residual_scale, norm, normed);
+  } else {
+    device_.RmsNorm(pass.residual, norm, normed);
+  }
+  return normed;
+}
+
+void Model::FinishSum(Pass& pass) {
+  pass.delta = pass.links->tensor->FinishSum(pass.rows, pass.memory->delta);
+}
+
+// Each row stays with its owner.
+void Model::KeepOutputs(Pass& pass) {
+  const std::vector<std::int32_t>& outputs = pass.batch.output_rows;
+  const auto outputs_before = [&](int row) {
+    return static_cast<int>(std::ranges::lower_bound(outputs, row) - outputs.begin());
+  };
+  const Range own = pass.rows.by_rank[weights_.share.split.part];
+  kept_rows_.clear();
+  for (int i = outputs_before(own.first); i < outputs_before(own.end()); ++i) {
+    kept_rows_.push_back(outputs[i] - own.first);
+  }
+  for (Range& rows : pass.rows.by_rank) {
+    rows = {outputs_before(rows.first), outputs_before(rows.end()) - outputs_before(rows.first)};
+  }
+  const DeviceInts kept = UploadInto(device_, kept_rows_, pass.memory->kept_rows);
+  const auto keep = [&](Tensor all, Tensor room) {
+    device_.GatherRows(all, kept, room.FirstRows(Count(kept)));
+    return room.FirstRows(Count(kept));
+  };
+  pass.residual = keep(pass.residual, pass.memory->kept_residual);
+  pass.delta = keep(pass.delta.value_or(Tensor()), pass.memory->kept_delta);
+}
+
+void Model::Logits(int first_output, std::span<const int> collectors, AllReduce& tensor, float* host) {
+  const int count = Count(collectors);
+  device_.Linear(work_.outputs.Rows(first_output, count), weights_.head, tensor.BeginCollect(count));
+  tensor.FinishCollect(collectors, host);
+  for (std::int64_t row = 0; row < count && config_.logit_divisor != 1; ++row) {
+    if (collectors[row] != weights_.share.split.part) continue;
+    for (float& logit : std::span(host + row * config_.vocab_size, config_.vocab_size)) {
+      logit /= config_.logit_divisor;
+    }
+  }
+}
+
+std::vector<std::int32_t> Model::TakeExpertLoad() {
+  std::vector<std::int32_t> load(work_.expert_load.size());
+  device_.Download(work_.expert_load, load.data());
+  device_.Upload(std::vector<std::int32_t>(load.size()).data(), work_.expert_load);
+  return load;
+}
+
+// It pauses where Model::Run does, so all ranks come to the same calls in the same order.
+void ServeExperts(Range layers, int micro_batches, Connections& links) {
+  Exchange& exchange = *links.exchange;
+  const auto run = [&](int micro_batch) -> Pausable {
+    for (int layer = layers.first; layer < layers.end(); ++layer) {
+      if (!links.experts->InLayer(layer)) continue;
+      exchange.SendTokens(micro_batch, {}, {}, {});
+      co_await Pause();
+      exchange.team().timeline().Enter(micro_batch, layer);
+      links.experts->Serve(layer, exchange, micro_batch);
+      co_await Pause();
+      exchange.ReceiveResults(micro_batch, {}, {}, {});
+    }
+  };
+  std::array<Pausable, kMaxMicroBatches> runs;
+  for (int i = 0; i < micro_batches; ++i) runs.at(i) = run(i);
+  TakeTurns(runs, links);
 }
 
 }  // namespace moiety

@@ -45,6 +45,8 @@ ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
   ModelConfig model = family.read(config);
   model.type = family.model_type;
   model.fp8_block = ReadQuantization(folder, config);
+  const std::string_view dtype = config.Spelling({"dtype", "torch_dtype"});
+  model.declares_float32 = config.Has(dtype) && config.String(dtype) == "float32";
   AddEndTokens(config, model);
   if (const auto generation = folder / "generation_config.json"; HasEntry(generation)) {
     AddEndTokens(ConfigReader(generation), model);

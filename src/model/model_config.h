@@ -55,7 +55,14 @@ struct ModelConfig {
   int dense_width = 0;
 
   std::optional<ScaleBlock> fp8_block;
+  bool declares_float32 =
+      false;  // What config.json says of the weights. Only the tensors themselves are sure.
   std::vector<TokenId> end_tokens;
+
+  int layers() const { return Count(experts_per_layer); }
+  int heads() const {
+    return std::visit([](const auto& kind) { return kind.heads; }, attention);
+  }
 };
 
 // Reads config.json, and generation_config.json if there is one.

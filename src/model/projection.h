@@ -1,7 +1,6 @@
 #pragma once
 
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "checkpoint/weight_loader.h"
@@ -15,15 +14,23 @@ class Projection {
     std::string module;  // Its tensors are MODULE.weight and MODULE.bias.
     int outputs = 0;
     bool has_bias = false;  // Parts with a bias come last.
+    Range own_outputs{0, outputs};
   };
 
   Projection() = default;
-  Projection(const std::vector<Part>& parts, int inputs, WeightLoader& loader) {
+  Projection(const std::vector<Part>& parts, int inputs, WeightLoader& loader)
+      : Projection(parts, inputs, {0, inputs}, loader) {}
+
+  // With only some of the inputs, the result is a part of a sum. The first part has the bias.
+  Projection(const std::vector<Part>& parts, int inputs, Range own_inputs, WeightLoader& loader) {
     std::vector<RowsOf> weights;
-    std::vector<std::pair<std::string, int>> biases;
+    std::vector<WeightLoader::VectorPart> biases;
     for (const Part& part : parts) {
-      weights.push_back(RowsOf::All(part.module + ".weight", part.outputs, inputs));
-      if (part.has_bias) biases.emplace_back(part.module + ".bias", part.outputs);
+      weights.push_back(
+          RowsOf::All(part.module + ".weight", part.outputs, inputs).Rows(part.own_outputs).Cols(own_inputs));
+      if (part.has_bias && own_inputs.first == 0) {
+        biases.push_back({part.module + ".bias", part.outputs, part.own_outputs});
+      }
     }
     weights_ = loader.Load(weights);
     if (!biases.empty()) bias_ = loader.LoadVectors(biases);

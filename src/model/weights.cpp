@@ -2,48 +2,49 @@
 
 #include <algorithm>
 
-namespace moiety {
-namespace {
+#include "moe/ffn_weights.h"
 
-DecoderLayer LoadLayer(const ModelConfig& config, const ExpertShare& share, WeightLoader& loader) {
-  const std::string prefix = fmt::format("model.layers.{}.", share.layer);
-  DecoderLayer layer;
-  layer.attention_norm =
-      loader.LoadNorm(prefix + "input_layernorm.weight", config.hidden, config.norm_epsilon);
-  layer.attention = std::visit(
-      [&](const auto& attention) {
-        return LoadAttention(attention, config.hidden, prefix + "self_attn.", loader);
+namespace moiety {
+
+DecoderLayer::DecoderLayer(const ModelConfig& config, int layer, Split split, WeightLoader& loader) {
+  const std::string prefix = LayerPrefix(layer);
+  attention_norm = loader.LoadNorm(prefix + "input_layernorm.weight", config.hidden, config.norm_epsilon);
+  attention = std::visit(
+      [&](const auto& kind) {
+        return LoadAttention(kind, config.hidden, prefix + "self_attn.", split, loader);
       },
       config.attention);
-  layer.ffn_norm =
-      loader.LoadNorm(prefix + "post_attention_layernorm.weight", config.hidden, config.norm_epsilon);
-  if (config.experts_per_layer[share.layer] > 0) {
-    layer.ffn.emplace<MoeLayer>(config.moe, config.hidden, prefix, share, loader);
+  ffn_norm = loader.LoadNorm(prefix + "post_attention_layernorm.weight", config.hidden, config.norm_epsilon);
+  if (config.experts_per_layer[layer] > 0) {
+    ffn.emplace<MoeLayer>(config.moe, config.hidden, layer, split, loader);
   } else {
-    layer.ffn = LoadDenseFfn(loader, prefix + "mlp.", config.hidden, config.dense_width);
+    ffn = LoadDenseFfn(loader, prefix + "mlp.", config.hidden, config.dense_width, split);
   }
-  return layer;
 }
 
-}  // namespace
-
-ModelWeights::ModelWeights(const ModelConfig& config, const Placement& placement, int rank,
-                           WeightLoader& loader) {
-  const std::string embedding_name = "model.embed_tokens.weight";
-  const std::string head_name = "lm_head.weight";
+ModelWeights::ModelWeights(const ModelConfig& config, const ModelShare& own, WeightLoader& loader)
+    : share(own),
+      first_stage(own.layers.first == 0),
+      last_stage(own.layers.end() == config.layers()),
+      vocabulary(own.split.Of(config.vocab_size)) {
+  const auto table = [&](const std::string& name) {
+    return RowsOf::All(name, config.vocab_size, config.hidden).Rows(vocabulary);
+  };
+  const RowsOf embedding_rows = table("model.embed_tokens.weight");
+  const RowsOf head_rows = table("lm_head.weight");
   if (config.tied_embeddings) {
     // A writer keeps either one of two tied tensors.
-    const bool only_head = !loader.Has(embedding_name) && loader.Has(head_name);
-    embedding = head = loader.Load(only_head ? head_name : embedding_name, config.vocab_size, config.hidden);
+    const bool only_head = !loader.Has(embedding_rows.name) && loader.Has(head_rows.name);
+    if (first_stage || last_stage) embedding = head = loader.Load({only_head ? head_rows : embedding_rows});
   } else {
     // A step reads one row per token, so rounding the table would gain no speed.
-    embedding = loader.LoadUnquantized(embedding_name, config.vocab_size, config.hidden);
-    head = loader.Load(head_name, config.vocab_size, config.hidden);
+    if (first_stage) embedding = loader.LoadUnquantized(embedding_rows);
+    if (last_stage) head = loader.Load({head_rows});
   }
-  for (int layer = 0; layer < Count(config.experts_per_layer); ++layer) {
-    layers.push_back(LoadLayer(config, {placement, layer, rank}, loader));
+  for (int layer = own.layers.first; layer < own.layers.end(); ++layer) {
+    layers.emplace_back(config, layer, own.split, loader);
   }
-  final_norm = loader.LoadNorm("model.norm.weight", config.hidden, config.norm_epsilon);
+  if (last_stage) final_norm = loader.LoadNorm("model.norm.weight", config.hidden, config.norm_epsilon);
 }
 
 std::int64_t ModelWeights::ScratchBytes(int tokens) const {

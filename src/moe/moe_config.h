@@ -26,6 +26,7 @@ struct MoeNames {
 
 struct MoeConfig {
   RouterConfig router;
+  ForcedRouting forced = ForcedRouting::kNone;
   int width = 0;                  // Of one expert.
   int shared_width = 0;           // Of all shared experts together; 0 if there are none.
   std::vector<MoeNames> namings;  // The checkpoint's own first.

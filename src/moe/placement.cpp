@@ -1,32 +1,89 @@
 #include "moe/placement.h"
 
 #include <algorithm>
-
-#include "base/arithmetic.h"
+#include <limits>
 
 namespace moiety {
+namespace {
 
-Placement Placement::Even(const std::vector<int>& experts_per_layer, int ranks) {
-  Placement placement;
-  int first_longer = 0;
-  for (const int experts : experts_per_layer) {
-    std::vector<Slices>& layer = placement.table_.emplace_back();
-    for (int rank = 0; rank < ranks; ++rank) {
-      const bool longer = (rank - first_longer + ranks) % ranks < experts % ranks;
-      layer.insert(layer.end(), experts / ranks + (longer ? 1 : 0), Slices{{rank}});
+// Adds one to the count that is furthest behind its weight, of those below their limit. Returns its index,
+// or -1 if all are at their limits.
+int Apportion(std::vector<std::int64_t>& counts, const std::vector<double>& weights,
+              const std::vector<std::int64_t>& limits) {
+  int best = -1;
+  double least = std::numeric_limits<double>::infinity();
+  for (int i = 0; i < Count(counts); ++i) {
+    if (counts[i] >= limits[i]) continue;
+    const double progress = (static_cast<double>(counts[i]) + 0.5) / weights[i];
+    if (progress < least) {
+      least = progress;
+      best = i;
     }
-    first_longer = (first_longer + experts) % ranks;
   }
-  return placement;
+  if (best >= 0) ++counts[best];
+  return best;
 }
 
-std::vector<int> Placement::ExpertsOn(int rank, int layer) const {
-  std::vector<int> experts;
-  const auto has_rank = [&](const std::vector<int>& copies) { return std::ranges::count(copies, rank) > 0; };
-  for (int expert = 0; expert < Count(table_[layer]); ++expert) {
-    if (std::ranges::any_of(table_[layer][expert], has_rank)) experts.push_back(expert);
+}  // namespace
+
+Placement::Placement(const std::vector<int>& experts_per_layer, int slices) : slices_(slices) {
+  for (const int experts : experts_per_layer) table_.emplace_back(experts * slices);
+}
+
+Placement Placement::Layer(int layer) const {
+  Placement single({}, slices_);
+  single.table_.push_back(table_[layer]);
+  return single;
+}
+
+std::vector<Unit> Placement::Units(Range layers) const {
+  std::vector<Unit> units;
+  for (int layer = layers.first; layer < layers.end(); ++layer) {
+    for (int i = 0; i < Count(table_[layer]); ++i) units.push_back({layer, i / slices_, i % slices_});
   }
-  return experts;
+  return units;
+}
+
+std::vector<std::vector<Unit>> Placement::UnitsByRank(int ranks) const {
+  std::vector<std::vector<Unit>> units(ranks);
+  for (const Unit& unit : Units({0, Count(table_)})) {
+    for (const int rank : Copies(unit)) units[rank].push_back(unit);
+  }
+  return units;
+}
+
+bool Placement::Deal(Range layers, std::span<const ExpertGroup> groups) {
+  std::vector<double> speeds;
+  std::vector<std::int64_t> capacities;
+  for (const ExpertGroup& group : groups) {
+    speeds.push_back(group.speed);
+    capacities.push_back(group.capacity);
+  }
+  std::vector<std::int64_t> quotas(groups.size());
+  for (int layer = layers.first; layer < layers.end(); ++layer) {
+    for (int expert = 0; expert < experts(layer); ++expert) {
+      if (Apportion(quotas, speeds, capacities) < 0) return false;
+    }
+  }
+
+  const std::vector<double> shares(quotas.begin(), quotas.end());
+  std::vector<std::int64_t> dealt(groups.size());
+  for (int layer = layers.first; layer < layers.end(); ++layer) {
+    const std::vector<std::int64_t> before = dealt;
+    for (int expert = 0; expert < experts(layer); ++expert) Apportion(dealt, shares, quotas);
+    // In runs, since a group-limited router then sends a token to few ranks.
+    for (int g = 0, expert = 0; g < Count(groups); ++g) {
+      const std::vector<int>& ranks = groups[g].ranks;
+      for (std::int64_t n = before[g]; n < dealt[g]; ++n, ++expert) {
+        // Slices take turns on the ranks, since some are wider, and there may be fewer than ranks.
+        const std::int64_t turn = slices_ < Count(ranks) ? n * slices_ : n;
+        for (int slice = 0; slice < slices_; ++slice) {
+          Copies({layer, expert, slice}).push_back(ranks[(turn + slice) % Count(ranks)]);
+        }
+      }
+    }
+  }
+  return true;
 }
 
 }  // namespace moiety

@@ -1,29 +1,66 @@
 #pragma once
 
+#include <algorithm>
+#include <compare>
+#include <cstdint>
+#include <span>
 #include <vector>
 
+#include "base/split.h"
+
 namespace moiety {
+
+// A slice of an expert: what is placed, loaded and moved. The cut is fixed when an engine starts.
+struct Unit {
+  int layer = 0;
+  int expert = 0;
+  int slice = 0;
+
+  auto operator<=>(const Unit&) const = default;
+};
+
+// Ranks among which an expert is sliced. A single rank holds all of its experts' slices.
+struct ExpertGroup {
+  std::vector<int> ranks;
+  double speed = 1;
+  std::int64_t capacity = 0;  // In experts.
+};
 
 // Which ranks hold which experts: (layer, expert, slice) -> copies. Everything that needs an expert looks
 // it up here; nothing derives its rank from its number.
 class Placement {
  public:
-  // One whole copy of each expert, in runs of near-equal length. Where the counts do not divide, the longer
-  // runs move on from layer to layer, so that the ranks' totals stay within one expert of each other.
-  static Placement Even(const std::vector<int>& experts_per_layer, int ranks);
+  Placement() = default;
+  // With no copies yet.
+  Placement(const std::vector<int>& experts_per_layer, int slices);
 
-  // The ranks with a copy. Rows go to the first.
-  const std::vector<int>& Copies(int layer, int expert, int slice = 0) const {
-    return table_[layer][expert][slice];
+  int slices() const { return slices_; }
+  int experts(int layer) const { return Count(table_[layer]) / slices_; }
+
+  const std::vector<int>& Copies(const Unit& unit) const {
+    return table_[unit.layer][unit.expert * slices_ + unit.slice];
+  }
+  std::vector<int>& Copies(const Unit& unit) {
+    return table_[unit.layer][unit.expert * slices_ + unit.slice];
   }
 
-  // In ascending order.
-  std::vector<int> ExpertsOn(int rank, int layer) const;
+  bool Holds(int rank, const Unit& unit) const { return std::ranges::count(Copies(unit), rank) > 0; }
+
+  // One layer as a placement of its own, to try changes on.
+  Placement Layer(int layer) const;
+  void SetLayer(int layer, Placement single) { table_[layer] = std::move(single.table_.front()); }
+
+  // In ascending order, as is each rank's list.
+  std::vector<Unit> Units(Range layers) const;
+  std::vector<std::vector<Unit>> UnitsByRank(int ranks) const;
+
+  // Gives each expert of these layers one copy. A group's share follows its speed until it is full, and is
+  // about the same in every layer. Returns false, and places nothing, if the groups lack the capacity.
+  bool Deal(Range layers, std::span<const ExpertGroup> groups);
 
  private:
-  using Slices = std::vector<std::vector<int>>;
-
-  std::vector<std::vector<Slices>> table_;
+  int slices_ = 1;
+  std::vector<std::vector<std::vector<int>>> table_;  // By layer, then by expert and slice.
 };
 
 }  // namespace moiety

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string_view>
 
@@ -28,6 +29,12 @@ struct NormWeights {
   float epsilon = 0;
 };
 
+// Frees its bytes when the last copy goes.
+struct [[nodiscard]] DeviceMemory {
+  DeviceBytes bytes;
+  std::shared_ptr<const void> owner;
+};
+
 // What a device can compute. Operations take effect in the order of the calls.
 //
 // Every implementation keeps one rule: the bits of an output row depend on that row's inputs alone, never
@@ -41,15 +48,17 @@ class Device {
   // The kernels in use, such as "avx2".
   virtual std::string_view kernels() const = 0;
 
-  // Zeroed memory that lives as long as the device.
-  virtual DeviceBytes Allocate(std::int64_t bytes) = 0;
+  // Zeroed memory. Safe to call from any thread.
+  virtual DeviceMemory Allocate(std::int64_t bytes) = 0;
 
   // Calls `lay_out` on a counting arena, and then on new memory of the size that it took.
-  void LayOut(FunctionRef<void(Arena&)> lay_out) {
+  DeviceMemory LayOut(FunctionRef<void(Arena&)> lay_out) {
     Arena counter;
     lay_out(counter);
-    Arena arena(Allocate(counter.used()));
+    DeviceMemory memory = Allocate(counter.used());
+    Arena arena(memory.bytes);
     lay_out(arena);
+    return memory;
   }
 
   // Safe to call from several threads, for different targets.
@@ -67,12 +76,14 @@ class Device {
 
   // Row by row.
 
-  // out = scale * table[tokens]
-  virtual void Embed(const Matrix& table, DeviceInts tokens, float scale, Tensor out) = 0;
+  // out = scale * table[tokens - first_token], or zeros for a token that the table lacks.
+  virtual void Embed(const Matrix& table, int first_token, DeviceInts tokens, float scale, Tensor out) = 0;
   // One of the two may be BF16.
   virtual void Copy(Tensor source, Tensor target) = 0;
   virtual void GatherRows(Tensor source, DeviceInts rows, Tensor target) = 0;
   virtual void AddBias(Tensor bias, Tensor x) = 0;
+  // sum += scale * x
+  virtual void Add(Tensor x, float scale, Tensor sum) = 0;
   // `out` may be `x`.
   virtual void RmsNorm(Tensor x, const NormWeights& norm, Tensor out) = 0;
   // residual += delta_scale * delta, then out = RmsNorm(residual). `out` may be `delta`.
@@ -84,8 +95,9 @@ class Device {
   virtual void Linear(Tensor x, const Matrix& weights, Tensor out) = 0;
   // Head h of `x` goes through weights[h].
   virtual void LinearPerHead(Tensor x, DeviceSpan<Matrix> weights, Tensor out) = 0;
+  // An FFN of no width gives zeros.
   virtual void DenseFfn(Tensor x, const Ffn& ffn, Tensor out) = 0;
-  // All of a layer's experts at once. They have one shape. Inputs and output are fp32 or BF16.
+  // All of a layer's experts at once. Only their widths may differ. Inputs and output are fp32 or BF16.
   virtual void GroupedFfn(std::span<const Tensor> inputs, const RowGroups& groups, DeviceSpan<Ffn> ffns,
                           Tensor out) = 0;
 
@@ -107,18 +119,22 @@ class Device {
 
   // Ties go to the lower index. `bias` is read only if the config has one.
   virtual void Route(Tensor logits, const RouterConfig& config, Tensor bias, const Routing& out) = 0;
-  // Fills the message's offsets and assignments. places[token * top_k + slot] records which rank will
-  // answer, and at which of its rows for this rank.
-  virtual void PlanDispatch(const Routing& routing, DeviceInts rank_of_expert, const DispatchMessage& message,
-                            DeviceSpan<RowRef> places) = 0;
-  // Sorts what all ranks ask of this one by local expert, and fills the reply's offsets. `local_index` maps
-  // an expert to its place among this rank's, or to -1. A bad message is reported and leaves no work.
+  // Replaces the experts that Route chose.
+  virtual void ForceRouting(ForcedRouting kind, int experts, const Routing& routing) = 0;
+  // counts[expert] += its tokens
+  virtual void CountTokens(const Routing& routing, DeviceInts counts) = 0;
+  // Fills the message's offsets and assignments. For each (token, slot, slice), in that order, `places`
+  // records which rank will answer, and at which of its rows for this rank.
+  virtual void PlanDispatch(const Routing& routing, const UnitRoutes& routes, const ExchangeContext& exchange,
+                            const DispatchMessage& message, DeviceSpan<RowRef> places) = 0;
+  // Sorts what all ranks ask of this one. `local_index` maps a unit to its place among this rank's, or to -1.
+  // A bad message is reported and leaves no work.
   virtual void GroupByExpert(std::span<const DispatchMessage> messages, DeviceInts local_index,
-                             const ExchangeContext& exchange, const RowGroups& groups,
-                             const CombineMessage& reply) = 0;
-  // out = (sum over slots, in order, of weight * reply row) + addend. `addend` may be empty or `out`.
-  virtual void Combine(std::span<const CombineMessage> replies, DeviceSpan<RowRef> places, Tensor weights,
-                       const ExchangeContext& exchange, Tensor addend, Tensor out) = 0;
+                             const ExchangeContext& exchange, const ExpertGroups& out) = 0;
+  // out = (sum over slots, then slices, of weight * result row) + addend. `results` has each rank's rows for
+  // this one. `addend` may be empty or `out`.
+  virtual void Combine(std::span<const Tensor> results, DeviceSpan<RowRef> places, Tensor weights, int slices,
+                       Tensor addend, Tensor out) = 0;
 
  protected:
   virtual void CopyIn(const void* host, std::int64_t bytes, void* target) = 0;

@@ -29,6 +29,8 @@ struct RouterConfig {
 struct Routing {
   DeviceInts experts;
   Tensor weights;  // [tokens, top_k]
+  // Numbers the first row, so that choices which should be spread out differ from call to call.
+  std::uint64_t first_token = 0;
 };
 
 // A row in one of several tensors, usually one per rank.
@@ -37,9 +39,23 @@ struct RowRef {
   std::int32_t row = 0;
 };
 
+// For benchmarks.
+enum class ForcedRouting {
+  kNone,
+  kBalanced,  // Every expert gets the same number of tokens.
+  kRandom,    // Uniform and independent.
+};
+
+// An expert is cut into slices by width. A slice of an expert is a unit, numbered expert * slices + slice.
 struct Assignment {
   std::int32_t token = 0;
-  std::int32_t expert = 0;
+  std::int32_t unit = 0;
+};
+
+// Where each unit's rows go. A token takes one of the unit's ways at random.
+struct UnitRoutes {
+  DeviceInts ranks;  // By unit, then by way.
+  int ways = 1;
 };
 
 // What a rank asks of all ranks. Rank r is to compute assignments[offsets[r], offsets[r + 1]).
@@ -49,12 +65,6 @@ struct DispatchMessage {
   Tensor rows;  // One per token.
 };
 
-// What a rank answers. Rank r's results start at rows[offsets[r]], in the order that r asked for them.
-struct CombineMessage {
-  DeviceInts offsets;
-  Tensor rows;
-};
-
 // Rows sorted by the FFN that they go through: FFN g takes entries [offsets[g], offsets[g + 1]).
 struct RowGroups {
   DeviceInts offsets;
@@ -62,14 +72,24 @@ struct RowGroups {
   DeviceInts targets;  // Rows of the output.
 };
 
+// A rank's work in one exchange. Each rank has a section of the results, as long as its list of assignments
+// can be, where its rows come in the order that it asked for them.
+struct ExpertGroups {
+  RowGroups awaited;  // The units that some other rank has rows for.
+  RowGroups local;    // Those with only this rank's own rows, which can wait until the others' have left.
+  DeviceInts counts;  // Rows, by the rank that asked.
+};
+
 // Kept in device memory and read once a step, so that a layer never waits for the device.
 struct ExchangeReport {
   std::int32_t bad_rank = -1;  // A rank whose message held an index out of range.
-  std::int32_t experts_touched = 0;
+  std::int32_t units_touched = 0;
+  std::int32_t rows = 0;
 };
 
 struct ExchangeContext {
   int rank = 0;
+  int slices = 1;
   DeviceSpan<ExchangeReport> report;
 };
 

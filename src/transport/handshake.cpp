@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <filesystem>
-#include <fstream>
 #include <msgpack.hpp>
 #include <numeric>
 #include <optional>
@@ -27,15 +25,6 @@ struct Card {
   MSGPACK_DEFINE(terms, host, survivor, forces_ucx, region.pid, region.fd, region.incarnation,
                  region.channel_bytes)
 };
-
-// Equal for processes that share a kernel and a network. Containers with their own network are other hosts.
-std::string HostIdentity() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  std::error_code ignored;
-  return (boot.empty() ? HostName() : boot) +
-         std::filesystem::read_symlink("/proc/self/ns/net", ignored).string();
-}
 
 bool ForcesUcx() {
   const char* choice = std::getenv("MOIETY_TRANSPORT");

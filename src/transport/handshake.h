@@ -16,6 +16,8 @@ struct TransportOptions {
   std::uint32_t epoch = 0;
   // This rank was in the group before. If any was, the group forms without the ranks that do not show up.
   bool survivor = false;
+  // At its end, the transport gives peers on other hosts a moment to take this rank's last messages.
+  bool lingers = true;
 };
 
 struct Links {

@@ -11,18 +11,20 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Clock::duration kLongestSlice = 50ms;
 constexpr Clock::duration kForever = std::chrono::years(30);
 constexpr auto kLinger = 2s;
 
 }  // namespace
 
 Transport::Transport(const ep::Group& group, const TransportOptions& options)
-    : rank_(group.rank), links_(Handshake(group, options)), last_active_(group.size) {}
+    : rank_(group.rank),
+      lingers_(options.lingers),
+      links_(Handshake(group, options)),
+      last_active_(group.size) {}
 
 Transport::~Transport() {
   if (process_.forked()) std::ignore = links_.remote.release();
-  if (!links_.remote) return;
+  if (!links_.remote || !lingers_) return;
   const Deadline deadline = Clock::now() + kLinger;
   for (int peer = 0; peer < ranks(); ++peer) {
     if (last_active_[peer] == 0 || links_.by_rank[peer] != links_.remote.get()) continue;
@@ -109,6 +111,7 @@ void Transport::AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> don
         deadline = std::min(Clock::now() + timeout, start + 3 * timeout);
       }
       if (Clock::now() >= deadline) peers.active[peer] = 0;
+      awaited_ = peer;
       if (peers.on_idle) peers.on_idle();
     }
     last_active_[peer] = peers.active[peer];

@@ -21,8 +21,10 @@ namespace moiety {
 // is cleared. For one thread at a time.
 class Transport {
  public:
+  // The most that passes between two calls of `on_idle`.
+  static constexpr std::chrono::milliseconds kLongestSlice{50};
+
   Transport(const ep::Group& group, const TransportOptions& options);
-  // Gives peers on other hosts a moment to take this rank's last messages.
   ~Transport();
 
   int rank() const { return rank_; }
@@ -48,12 +50,20 @@ class Transport {
   bool Confirm(int channel, const ep::Peers& peers) const;
   void Release(int channel);
 
+  // Tells the peers that this rank is alive. A waiting rank does so by itself.
+  void Pulse();
+  // Rises with each sign of life from the peer.
+  std::uint64_t Pulses(int peer) const { return links_.by_rank[peer]->Pulses(peer); }
+  // Within `on_idle`, the peer that is being waited for.
+  int awaited() const { return awaited_; }
+
  private:
   // Waits until done(peer) for each active peer, and clears those that fall silent first.
   void AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> done);
-  void Pulse();
 
   int rank_;
+  bool lingers_;
+  int awaited_ = 0;
   ForkCheck process_;
   Links links_;
   SequenceNumber sequences_[kMaxChannels] = {};  // Of the latest message that this rank published.

@@ -1,10 +1,8 @@
 #include "transport/ucx_link.h"
 
 #include <poll.h>
-#include <sys/eventfd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <csignal>
 #include <cstring>
 
@@ -72,14 +70,12 @@ UcxLink::UcxLink(int rank, std::uint32_t epoch, const SharedMemoryLink& own, con
     : rank_(rank),
       epoch_(epoch),
       own_(own),
-      worker_(std::make_unique<UcxWorker>(devices, [this](UcxWorker::Bytes message) { OnMessage(message); })),
-      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
-  if (!wake_.valid()) Fail("cannot create an eventfd: {}", SystemMessage(errno));
-}
+      worker_(
+          std::make_unique<UcxWorker>(devices, [this](UcxWorker::Bytes message) { OnMessage(message); })) {}
 
 UcxLink::~UcxLink() {
   stopping_ = true;
-  eventfd_write(wake_.get(), 1);
+  wake_.Set();
   if (thread_.joinable()) thread_.join();
 }
 
@@ -97,11 +93,9 @@ void UcxLink::KeepMoving() {
   sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  pollfd events[] = {{wake_.get(), POLLIN, 0}, {worker_->event_fd(), POLLIN, 0}};
+  pollfd events[] = {{wake_.fd(), POLLIN, 0}, {worker_->event_fd(), POLLIN, 0}};
   const auto sleep = [&](int watched, int milliseconds) {
-    eventfd_t ignored = 0;
-    if (poll(events, watched, milliseconds) > 0 && events[0].revents != 0)
-      eventfd_read(wake_.get(), &ignored);
+    if (poll(events, watched, milliseconds) > 0 && events[0].revents != 0) wake_.Clear();
   };
   while (!stopping_) {
     // While the caller comes by often, waking for each message as well would only take its core.
@@ -121,7 +115,7 @@ void UcxLink::HandOver() {
   const bool unsent =
       std::ranges::any_of(peers_, [&](const auto& entry) { return worker_->Backlog(entry.first) > 0; });
   caller_came_ = !unsent;
-  if (unsent) eventfd_write(wake_.get(), 1);
+  if (unsent) wake_.Set();
 }
 
 bool UcxLink::Wait(int, FunctionRef<bool()> ready, Deadline deadline) {
@@ -249,9 +243,9 @@ void UcxLink::OnMessage(std::span<const std::byte> message) {
   }
   Peer& peer = found->second;
   Channel& channel = peer.channels[header.channel];
-  if (header.kind == Kind::kPulse) {
-    ++peer.pulses;
-  } else if (header.kind == Kind::kRelease) {
+  ++peer.pulses;  // Any message shows life, and pulses cannot pass a long parcel.
+  if (header.kind == Kind::kPulse) return;
+  if (header.kind == Kind::kRelease) {
     channel.released = std::max(channel.released.load(), header.sequence);
   } else if (header.kind == Kind::kLeftOut) {
     channel.left_out = std::max(channel.left_out.load(), header.sequence);

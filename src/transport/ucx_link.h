@@ -7,8 +7,8 @@
 #include <string>
 #include <thread>
 
-#include "base/file_descriptor.h"
 #include "base/mapping.h"
+#include "base/wake_signal.h"
 #include "transport/link.h"
 #include "transport/shared_memory_link.h"
 
@@ -83,7 +83,7 @@ class UcxLink final : public Link {
   std::atomic<int> callers_{0};  // Waiting for the lock, which the thread then gives up.
   std::atomic<bool> caller_came_{false};
   std::atomic<bool> stopping_{false};
-  FileDescriptor wake_;
+  WakeSignal wake_;
   std::thread thread_;
 };
 

@@ -6,7 +6,6 @@
 #include "base/thread_pool.h"
 #include "base/topology.h"
 #include "helpers.h"
-#include "moe/placement.h"
 
 namespace moiety::test {
 namespace {
@@ -61,26 +60,6 @@ TEST(Host, ObeysTheTightestControlGroup) {
   root.Write("sys/fs/cgroup/pod/job/cpu.max", "max 100000\n");
   EXPECT_EQ(AvailableMemory(root.path()), 4000);
   EXPECT_EQ(CpuQuota(root.path()), 3);
-}
-
-TEST(Placement, GivesEachExpertOneRankAndEvensOutTheTotals) {
-  for (int ranks = 1; ranks <= 9; ++ranks) {
-    const std::vector<int> experts = {0, 7, 7, 2, 7};
-    const Placement placement = Placement::Even(experts, ranks);
-    int all = 0;
-    for (int rank = 0; rank < ranks; ++rank) {
-      int total = 0;
-      for (int layer = 0; layer < Count(experts); ++layer) {
-        for (const int expert : placement.ExpertsOn(rank, layer)) {
-          EXPECT_EQ(placement.Copies(layer, expert), std::vector{rank});
-          ++total;
-        }
-      }
-      EXPECT_TRUE(total == 23 / ranks || total == 23 / ranks + 1);
-      all += total;
-    }
-    EXPECT_EQ(all, 23);
-  }
 }
 
 }  // namespace

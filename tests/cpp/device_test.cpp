@@ -73,7 +73,7 @@ TestMatrix DeviceTest::RandomMatrix(DType dtype, int rows, int cols) {
 
 Tensor DeviceTest::Zeros(int rows, int cols, DType dtype) {
   Tensor tensor;
-  device().LayOut([&](Arena& arena) { tensor = arena.TakeTensor(dtype, rows, cols); });
+  memory_.push_back(device().LayOut([&](Arena& arena) { tensor = arena.TakeTensor(dtype, rows, cols); }));
   return tensor;
 }
 

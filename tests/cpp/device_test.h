@@ -47,7 +47,7 @@ class DeviceTest : public testing::TestWithParam<Backend> {
   template <class T>
   DeviceSpan<T> PutArray(const std::vector<T>& values) {
     DeviceSpan<T> array;
-    device().LayOut([&](Arena& arena) { array = arena.Take<T>(std::ssize(values)); });
+    memory_.push_back(device().LayOut([&](Arena& arena) { array = arena.Take<T>(std::ssize(values)); }));
     device().Upload(values.data(), array);
     return array;
   }
@@ -67,6 +67,7 @@ class DeviceTest : public testing::TestWithParam<Backend> {
   std::mt19937 random_{1};
   std::vector<std::unique_ptr<ThreadPool>> pools_;
   std::vector<std::unique_ptr<Device>> devices_;
+  std::vector<DeviceMemory> memory_;
 };
 
 Floats Slice(const Floats& values, std::int64_t first, int count);

@@ -10,7 +10,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/stored_rows.h"
-#include "engine/layout.h"
+#include "engine/allotment.h"
 #include "helpers.h"
 
 namespace moiety::test {
@@ -94,7 +94,7 @@ class EngineTest : public testing::Test {
   EngineOptions Write(const std::string& type) const {
     folder.Write("config.json", fmt::format(R"({}"{}", "head_dim": 6}})", kConfig, type));
     folder.Write("model.safetensors", Weights());
-    return {.model = folder.path()};
+    return {.model = folder.path(), .tensor_parallel_size = 1};
   }
 
   TemporaryFolder folder;
@@ -146,6 +146,33 @@ TEST_F(EngineTest, GivesTheSameBitsOnAnyLayout) {
   }
 }
 
+TEST_F(EngineTest, KeepsItsBitsThroughOverlapFailuresAndResizing) {
+  EngineOptions options = Write("deepseek_v3");
+  options.threads = 1;
+  options.tensor_parallel_size = 2;
+  options.overlap = "off";
+  Engine plain(options);
+  const auto expected = RunBatch(plain);
+
+  options.pipeline_parallel_size = 2;
+  options.expert_only_ranks = 1;
+  options.overlap = "on";
+  options.max_num_batched_tokens = 40;
+  options.enable_eplb = true;
+  options.eplb_interval = 3;
+  options.num_redundant_experts = 1;
+  Engine engine(options);
+  EXPECT_EQ(RunBatch(engine), expected);
+  kill(engine.ranks()[1].pid, SIGKILL);
+  EXPECT_EQ(RunBatch(engine), expected);
+  for (const int replicas : {2, 1}) {
+    engine.Resize(replicas);
+    EXPECT_EQ(Count(engine.ranks()), 4 * replicas + 1);
+    EXPECT_EQ(RunBatch(engine), expected);
+  }
+  EXPECT_EQ(engine.stats().failovers, 1);
+}
+
 TEST_F(EngineTest, ReportsProgressAndLetsTheCallbackStopTheLoad) {
   const EngineOptions options = Write("mixtral");
   std::int64_t missing = -1;
@@ -157,15 +184,20 @@ TEST_F(EngineTest, ReportsProgressAndLetsTheCallbackStopTheLoad) {
 
 TEST_F(EngineTest, NamesWhatWentWrong) {
   EngineOptions options = Write("mixtral");
-  EXPECT_TRUE(Throws<OutOfMemoryError>([&] { PlanLayout(options, ReadModelConfig(options.model), 1000); },
+  const Blueprint blueprint(options, Blueprint::Inspect::kTensors);
+  EXPECT_TRUE(Throws<OutOfMemoryError>([&] { Allot(blueprint, std::vector<Resources>{{.memory = 1000}}); },
                                        "1000 bytes"));
 
+  options.restart_workers = false;
+  options.recovery_timeout = 0;
   Engine engine(options);
   const std::vector<RequestId> ids = engine.Submit({{{1}, {.max_tokens = std::nullopt}}});
   engine.Cancel(ids[0]);
   EXPECT_TRUE(Throws<InvalidArgumentError>([&] { engine.Poll(ids, 0ms); }, "cancelled"));
   kill(engine.ranks()[0].pid, SIGKILL);
-  EXPECT_TRUE(Throws<RankError>([&] { engine.Generate({{1}}); }, "killed by SIGKILL"));
+  const Output output = engine.Generate({{1}});
+  EXPECT_EQ(output.finish_reason, FinishReason::kUnavailable);
+  EXPECT_NE(output.error.find("killed by SIGKILL"), std::string::npos) << output.error;
 
   options.worker_path = folder.path() / "absent";
   EXPECT_TRUE(Throws<RankError>([&] { Engine{options}; }, "cannot start"));

@@ -58,8 +58,9 @@ TEST_P(DeviceTest, LinearPerHeadReadsAndWritesColumnsOfEachHead) {
 TEST_P(DeviceTest, EmbedReadsRowsBackExactly) {
   for (const DType format : kFormats) {
     const TestMatrix table = RandomMatrix(format, 40, 77);
-    const Tensor out = Zeros(2, 77);
-    device().Embed(table.packed, PutArray(std::vector{39, 3}), 1, out);
+    const Tensor out = Put(Random(4 * 77), 77);
+    device().Embed(table.packed, /*first_token=*/10, PutArray(std::vector{49, 13, 9, 50}), 1, out);
+    EXPECT_EQ(Get(out.Rows(2, 2)), Floats(2 * 77));
     EXPECT_EQ(Get(out.Rows(0, 1)), Slice(table.values, 39 * 77, 77)) << Name(format);
     EXPECT_EQ(Get(out.Rows(1, 1)), Slice(table.values, 3 * 77, 77)) << Name(format);
   }
@@ -67,7 +68,7 @@ TEST_P(DeviceTest, EmbedReadsRowsBackExactly) {
 
 TEST_P(DeviceTest, GroupedFfnMatchesAPlainLoopAndDenseFfn) {
   constexpr int kHidden = 70;
-  constexpr int kWidth = 83;
+  constexpr int kWidths[] = {150, 5, 83, 128};
   constexpr int kEntries = 104;
   const std::vector<int> offsets = {0, 1, 1, 101, kEntries};
   for (const DType format : kFormats) {
@@ -78,7 +79,7 @@ TEST_P(DeviceTest, GroupedFfnMatchesAPlainLoopAndDenseFfn) {
       const auto add = [&](int rows, int cols) {
         return matrices.emplace_back(RandomMatrix(format, rows, cols)).packed;
       };
-      ffns.push_back({add(kWidth, kHidden), add(kWidth, kHidden), add(kHidden, kWidth)});
+      ffns.push_back({add(kWidths[e], kHidden), add(kWidths[e], kHidden), add(kHidden, kWidths[e])});
     }
     const Floats x = Stored(Random(2 * 9 * kHidden, 3));
     const std::vector inputs = {Put(Slice(x, 0, 9 * kHidden), kHidden, storage()),
@@ -95,7 +96,7 @@ TEST_P(DeviceTest, GroupedFfnMatchesAPlainLoopAndDenseFfn) {
       const Floats row = Slice(x, (sources[entry].tensor * 9 + sources[entry].row) * kHidden, kHidden);
       Floats hidden = Product(matrices[3 * e], row);
       const Floats up = Product(matrices[3 * e + 1], row);
-      for (int i = 0; i < kWidth; ++i) hidden[i] *= up[i] / (1 + std::exp(-hidden[i]));
+      for (int i = 0; i < kWidths[e]; ++i) hidden[i] *= up[i] / (1 + std::exp(-hidden[i]));
       const Tensor dense = Zeros(1, kHidden);
       device().DenseFfn(Put(row, kHidden), ffns[e], dense);
       EXPECT_TRUE(Near(Get(dense), Product(matrices[3 * e + 2], hidden)));

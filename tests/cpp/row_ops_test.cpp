@@ -1,6 +1,7 @@
 #include <cmath>
 #include <complex>
 #include <limits>
+#include <set>
 
 #include "device_test.h"
 
@@ -95,24 +96,62 @@ TEST_P(DeviceTest, RouteChoosesValidExpertsFromNan) {
   EXPECT_EQ(GetArray(routing.experts), (std::vector{0, 1}));
 }
 
+TEST_P(DeviceTest, ForcedRoutingIsEvenAndRepeatsNoExpert) {
+  constexpr int kExperts = 7;
+  constexpr int kTopK = 3;
+  constexpr int kTokens = 100 * kExperts;
+  for (const ForcedRouting kind : {ForcedRouting::kBalanced, ForcedRouting::kRandom}) {
+    const Routing routing{PutArray(std::vector<int>(kTokens * kTopK)), Zeros(kTokens, kTopK),
+                          /*first_token=*/5};
+    const DeviceInts counts = PutArray(std::vector(kExperts, 1));
+    device().ForceRouting(kind, kExperts, routing);
+    device().CountTokens(routing, counts);
+    for (const int count : GetArray(counts)) EXPECT_NEAR(count, 301, kind == ForcedRouting::kRandom ? 45 : 0);
+    const std::vector<int> experts = GetArray(routing.experts);
+    for (auto token = experts.begin(); token != experts.end(); token += kTopK) {
+      EXPECT_EQ(std::set(token, token + kTopK).size(), 3U);
+    }
+  }
+}
+
+TEST_P(DeviceTest, GroupByExpertPutsOffUnitsThatOnlyThisRankWants) {
+  const auto message = [&](const std::vector<Assignment>& asked) {
+    return DispatchMessage{PutArray(std::vector{0, 2, 2}), PutArray(asked), Zeros(2, 1)};
+  };
+  const auto groups = [&] {
+    return RowGroups{PutArray(std::vector<int>(3)), PutArray(std::vector<RowRef>(4)),
+                     PutArray(std::vector<int>(4))};
+  };
+  const ExpertGroups out{groups(), groups(), PutArray(std::vector<int>(2))};
+  const std::vector messages = {message({{0, 0}, {1, 1}}), message({{0, 1}, {1, 1}})};
+  device().GroupByExpert(messages, PutArray(std::vector{0, 1}),
+                         {.report = PutArray(std::vector<ExchangeReport>(1))}, out);
+  EXPECT_EQ(GetArray(out.local.offsets), (std::vector{0, 1, 1}));
+  EXPECT_EQ(GetArray(out.awaited.offsets), (std::vector{0, 0, 3}));
+  EXPECT_EQ(GetArray(out.awaited.targets.First(3)), (std::vector{1, 2, 3}));
+  EXPECT_EQ(GetArray(out.counts), (std::vector{2, 2}));
+}
+
 TEST_P(DeviceTest, GroupByExpertRefusesIndicesOutOfRange) {
   const auto bad_rank = [&](const std::vector<int>& offsets, Assignment assignment) {
     const DispatchMessage message{PutArray(offsets), PutArray(std::vector{assignment}), Zeros(2, 1)};
-    const RowGroups groups{PutArray(std::vector<int>(2)), PutArray(std::vector<RowRef>(1)),
-                           PutArray(std::vector<int>(1))};
-    const ExchangeContext exchange{0, PutArray(std::vector<ExchangeReport>(1))};
-    device().GroupByExpert({&message, 1}, PutArray(std::vector{-1, 0}), exchange, groups,
-                           {PutArray(std::vector<int>(2))});
+    const auto groups = [&] {
+      return RowGroups{PutArray(std::vector<int>(2)), PutArray(std::vector<RowRef>(1)),
+                       PutArray(std::vector<int>(1))};
+    };
+    const ExpertGroups out{groups(), groups(), PutArray(std::vector<int>(1))};
+    const ExchangeContext exchange{.report = PutArray(std::vector<ExchangeReport>(1))};
+    device().GroupByExpert({&message, 1}, PutArray(std::vector{-1, 0}), exchange, out);
     const int rank = GetArray(exchange.report)[0].bad_rank;
-    EXPECT_EQ(GetArray(groups.offsets)[1], rank < 0 ? 1 : 0);
+    EXPECT_EQ(GetArray(out.local.offsets)[1], rank < 0 ? 1 : 0);
     return rank;
   };
-  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .expert = 1}), -1);
-  EXPECT_EQ(bad_rank({0, 1}, {.token = 2, .expert = 1}), 0);
-  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .expert = 0}), 0);
-  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .expert = 2}), 0);
-  EXPECT_EQ(bad_rank({0, 2}, {.token = 1, .expert = 1}), 0);
-  EXPECT_EQ(bad_rank({-1, 0}, {.token = 1, .expert = 1}), 0);
+  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .unit = 1}), -1);
+  EXPECT_EQ(bad_rank({0, 1}, {.token = 2, .unit = 1}), 0);
+  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .unit = 0}), 0);
+  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .unit = 2}), 0);
+  EXPECT_EQ(bad_rank({0, 2}, {.token = 1, .unit = 1}), 0);
+  EXPECT_EQ(bad_rank({-1, 0}, {.token = 1, .unit = 1}), 0);
 }
 
 }  // namespace

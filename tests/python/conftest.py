@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 import checkpoints
+import hosts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,6 +28,14 @@ def written(tmp_path_factory):
 @pytest.fixture
 def copy_of(written, tmp_path):
     return lambda name: shutil.copytree(written(name)[0], tmp_path / name)
+
+
+@pytest.fixture
+def three_hosts():
+    if not hosts.are_possible():
+        pytest.skip("network namespaces need root and iproute2")
+    with hosts.Hosts(3) as made:
+        yield made
 
 
 @pytest.fixture(scope="session")

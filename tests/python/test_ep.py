@@ -39,35 +39,13 @@ def test_portable_kernels():
     ranks.run(portable, 2)
 
 
-@pytest.fixture
-def two_hosts():
-    names = [f"moiety-{os.getpid()}-{host}" for host in (0, 1)]
-
-    def ip(*arguments):
-        subprocess.run(["ip", *arguments], check=True, capture_output=True)
-
-    with ExitStack() as cleanup:
-        try:
-            for name in names:
-                ip("netns", "add", name)
-                cleanup.callback(ip, "netns", "delete", name)
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("network namespaces need root and iproute2")
-        ip("link", "add", "wire", "netns", names[0], "type", "veth", "peer", "wire", "netns", names[1])
-        for host, name in enumerate(names):
-            ip("-n", name, "address", "add", f"10.77.0.{host + 1}/24", "dev", "wire")
-            ip("-n", name, "link", "set", "wire", "up")
-            ip("-n", name, "link", "set", "lo", "up")
-        yield names
-
-
-def test_two_hosts_of_two_ranks(two_hosts):
+def test_two_hosts_of_two_ranks(three_hosts):
     with ExitStack() as cleanup:
         processes = []
         for rank in range(4):
             command = [sys.executable, ep_cases.__file__, "10.77.0.2:29500", str(rank), "4"]
             process = subprocess.Popen(
-                ["ip", "netns", "exec", two_hosts[rank // 2], *command], stdout=subprocess.PIPE
+                ["ip", "netns", "exec", three_hosts.names[rank // 2], *command], stdout=subprocess.PIPE
             )
             processes.append(cleanup.enter_context(process))
             cleanup.callback(process.kill)

@@ -68,17 +68,19 @@ def test_close_ends_the_ranks_and_leaks_nothing(roomy):
 @pytest.mark.parametrize(
     ("fault", "words"), [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "silent")]
 )
-def test_a_lost_worker_is_a_clear_error(roomy, victim, fault, words):
-    with LLM(roomy, data_parallel_size=2) as llm:
-        workers = [psutil.Process(rank.pid) for rank in llm.ranks()]
+def test_a_worker_that_is_not_replaced_is_a_clear_error(roomy, victim, fault, words):
+    with LLM(
+        roomy, tensor_parallel_size=2, restart_workers=False, recovery_timeout=0, heartbeat_timeout=1
+    ) as llm:
+        worker = psutil.Process(llm.ranks()[victim].pid)
         stream = llm.stream(PROMPT, ENDLESS)
         next(stream)
-        workers[victim].send_signal(fault)
-        with pytest.raises(moiety.RankError, match=rf"rank {victim} \(pid {workers[victim].pid}\).*{words}"):
+        worker.send_signal(fault)
+        with pytest.raises(moiety.RankError, match=rf"rank {victim} .*{words}"):
             list(stream)
         with pytest.raises(moiety.RankError):
             llm.generate(PROMPT)
-        assert_all_end(workers)
+        assert_all_end([worker])
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT])

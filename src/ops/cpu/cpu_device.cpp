@@ -32,8 +32,9 @@ void Context::ForEachRow(int rows, std::int64_t cols, FunctionRef<void(int row)>
   });
 }
 
-DeviceBytes CpuDevice::Allocate(std::int64_t bytes) {
-  return {allocations_.emplace_back(Mapping::Private(bytes)).data(), bytes};
+DeviceMemory CpuDevice::Allocate(std::int64_t bytes) {
+  const auto mapping = std::make_shared<Mapping>(Mapping::Private(bytes));
+  return {{mapping->data(), bytes}, mapping};
 }
 
 void CpuDevice::CopyIn(const void* host, std::int64_t bytes, void* target) {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "base/arena.h"
 #include "base/mapping.h"
 #include "base/thread_pool.h"
@@ -54,12 +52,13 @@ class CpuDevice final : public Device {
   CpuDevice(ThreadPool& pool, Precision precision, Isa isa) : isa_(isa), context_(pool, precision, isa) {}
 
   std::string_view kernels() const override { return Name(isa_); }
-  DeviceBytes Allocate(std::int64_t bytes) override;
+  DeviceMemory Allocate(std::int64_t bytes) override;
 
-  void Embed(const Matrix& table, DeviceInts tokens, float scale, Tensor out) override;
+  void Embed(const Matrix& table, int first_token, DeviceInts tokens, float scale, Tensor out) override;
   void Copy(Tensor source, Tensor target) override;
   void GatherRows(Tensor source, DeviceInts rows, Tensor target) override;
   void AddBias(Tensor bias, Tensor x) override;
+  void Add(Tensor x, float scale, Tensor sum) override;
   void RmsNorm(Tensor x, const NormWeights& norm, Tensor out) override;
   void AddRmsNorm(Tensor residual, Tensor delta, float delta_scale, const NormWeights& norm,
                   Tensor out) override;
@@ -78,13 +77,14 @@ class CpuDevice final : public Device {
                          Tensor out) override;
 
   void Route(Tensor logits, const RouterConfig& config, Tensor bias, const Routing& out) override;
-  void PlanDispatch(const Routing& routing, DeviceInts rank_of_expert, const DispatchMessage& message,
-                    DeviceSpan<RowRef> places) override;
+  void ForceRouting(ForcedRouting kind, int experts, const Routing& routing) override;
+  void CountTokens(const Routing& routing, DeviceInts counts) override;
+  void PlanDispatch(const Routing& routing, const UnitRoutes& routes, const ExchangeContext& exchange,
+                    const DispatchMessage& message, DeviceSpan<RowRef> places) override;
   void GroupByExpert(std::span<const DispatchMessage> messages, DeviceInts local_index,
-                     const ExchangeContext& exchange, const RowGroups& groups,
-                     const CombineMessage& reply) override;
-  void Combine(std::span<const CombineMessage> replies, DeviceSpan<RowRef> places, Tensor weights,
-               const ExchangeContext& exchange, Tensor addend, Tensor out) override;
+                     const ExchangeContext& exchange, const ExpertGroups& out) override;
+  void Combine(std::span<const Tensor> results, DeviceSpan<RowRef> places, Tensor weights, int slices,
+               Tensor addend, Tensor out) override;
 
  private:
   void CopyIn(const void* host, std::int64_t bytes, void* target) override;
@@ -92,7 +92,6 @@ class CpuDevice final : public Device {
 
   Isa isa_;
   Context context_;
-  std::vector<Mapping> allocations_;
 };
 
 }  // namespace moiety::cpu

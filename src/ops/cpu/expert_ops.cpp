@@ -1,11 +1,12 @@
 // Choosing experts, and sorting rows on their way to them and back.
 
 #include <algorithm>
-#include <atomic>
 #include <bitset>
 #include <cmath>
+#include <functional>
 #include <numeric>
 
+#include "base/random.h"
 #include "ops/cpu/cpu_device.h"
 
 namespace moiety::cpu {
@@ -79,7 +80,8 @@ std::int32_t ReadOnce(const std::int32_t& shared) {
 
 struct Request {
   RowRef source;
-  int local_expert;
+  int target;
+  int local_unit;
 };
 
 // Appends what one rank asks of this one. Returns false if an index is out of range.
@@ -87,17 +89,36 @@ bool ReadRequests(const DispatchMessage& message, int sender, int receiver, Devi
                   std::span<Request> requests, int& count) {
   const int first = ReadOnce(message.offsets.address()[receiver]);
   const int end = ReadOnce(message.offsets.address()[receiver + 1]);
-  if (first < 0 || end < first || end > message.assignments.size() || end - first > Count(requests) - count) {
-    return false;
-  }
+  const auto section = static_cast<int>(message.assignments.size());
+  if (first < 0 || end < first || end > section || end - first > Count(requests) - count) return false;
   for (int i = first; i < end; ++i) {
     const int token = ReadOnce(message.assignments.address()[i].token);
-    const int expert = ReadOnce(message.assignments.address()[i].expert);
-    if (!InRange(token, message.rows.rows()) || !InRange(expert, local_index.size())) return false;
-    if (local_index.address()[expert] < 0) return false;
-    requests[count++] = {{sender, token}, local_index.address()[expert]};
+    const int unit = ReadOnce(message.assignments.address()[i].unit);
+    if (!InRange(token, message.rows.rows()) || !InRange(unit, local_index.size())) return false;
+    if (local_index.address()[unit] < 0) return false;
+    requests[count++] = {{sender, token}, sender * section + i - first, local_index.address()[unit]};
   }
   return true;
+}
+
+// A counting sort of the requests that are `wanted`. Returns how many groups have any.
+template <class Wanted>
+int SortRequests(std::span<const Request> requests, const Wanted& wanted, const RowGroups& groups,
+                 Arena scratch) {
+  const std::span offsets(groups.offsets.address(), groups.offsets.size());
+  std::ranges::fill(offsets, 0);
+  for (const Request& request : requests) offsets[request.local_unit + 1] += wanted(request) ? 1 : 0;
+  const auto used = static_cast<int>(offsets.size() - std::ranges::count(offsets, 0));
+  std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
+  int* next = scratch.Take<int>(groups.offsets.size()).address();
+  std::ranges::copy(offsets, next);
+  for (const Request& request : requests) {
+    if (!wanted(request)) continue;
+    const int entry = next[request.local_unit]++;
+    groups.sources.address()[entry] = request.source;
+    groups.targets.address()[entry] = request.target;
+  }
+  return used;
 }
 
 }  // namespace
@@ -110,76 +131,91 @@ void CpuDevice::Route(Tensor logits, const RouterConfig& config, Tensor bias, co
   });
 }
 
-void CpuDevice::PlanDispatch(const Routing& routing, DeviceInts rank_of_expert,
-                             const DispatchMessage& message, DeviceSpan<RowRef> places) {
+void CpuDevice::ForceRouting(ForcedRouting kind, int experts, const Routing& routing) {
   const int top_k = routing.weights.cols();
-  const int pairs = routing.weights.rows() * top_k;
+  for (int row = 0; row < routing.weights.rows() && kind != ForcedRouting::kNone; ++row) {
+    const std::uint64_t token = routing.first_token + row;
+    ExpertSet taken;
+    for (std::uint64_t slot = 0, draw = Mix(token); slot < static_cast<std::uint64_t>(top_k);
+         draw = Mix(draw)) {
+      const std::uint64_t expert =
+          (kind == ForcedRouting::kRandom ? draw : token + slot * experts / top_k) % experts;
+      if (taken[expert]) continue;
+      taken[expert] = true;
+      routing.experts.address()[row * top_k + slot++] = static_cast<std::int32_t>(expert);
+    }
+  }
+}
+
+void CpuDevice::CountTokens(const Routing& routing, DeviceInts counts) {
+  for (int i = 0; i < routing.weights.rows() * routing.weights.cols(); ++i)
+    ++counts.address()[routing.experts.address()[i]];
+}
+
+void CpuDevice::PlanDispatch(const Routing& routing, const UnitRoutes& routes,
+                             const ExchangeContext& exchange, const DispatchMessage& message,
+                             DeviceSpan<RowRef> places) {
+  const int slices = exchange.slices;
+  const int per_token = routing.weights.cols() * slices;
+  const int count = routing.weights.rows() * per_token;
+  const auto unit = [&](int i) { return routing.experts.address()[i / slices] * slices + i % slices; };
   const std::span offsets(message.offsets.address(), message.offsets.size());
   std::ranges::fill(offsets, 0);
-  for (int i = 0; i < pairs; ++i) {
-    const int rank = rank_of_expert.address()[routing.experts.address()[i]];
+  for (int i = 0; i < count; ++i) {
+    const auto way = routes.ways == 1 ? 0 : Mix(routing.first_token + i / per_token) % routes.ways;
+    const int rank = routes.ranks.address()[unit(i) * routes.ways + way];
     places.address()[i] = {rank, offsets[rank + 1]++};
   }
   std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
-  for (int i = 0; i < pairs; ++i) {
+  for (int i = 0; i < count; ++i) {
     const RowRef place = places.address()[i];
-    message.assignments.address()[offsets[place.tensor] + place.row] = {i / top_k,
-                                                                        routing.experts.address()[i]};
+    message.assignments.address()[offsets[place.tensor] + place.row] = {i / per_token, unit(i)};
   }
 }
 
 void CpuDevice::GroupByExpert(std::span<const DispatchMessage> messages, DeviceInts local_index,
-                              const ExchangeContext& exchange, const RowGroups& groups,
-                              const CombineMessage& reply) {
+                              const ExchangeContext& exchange, const ExpertGroups& out) {
   ExchangeReport& report = *exchange.report.address();
-  const std::span offsets(groups.offsets.address(), groups.offsets.size());
-  std::ranges::fill(offsets, 0);
-
   Arena scratch = context_.SharedScratch();
-  const std::span requests(scratch.Take<Request>(groups.sources.size()).address(), groups.sources.size());
+  const std::int64_t capacity = out.awaited.sources.size();
+  const std::span requests(scratch.Take<Request>(capacity).address(), capacity);
   int count = 0;
   for (int sender = 0; sender < Count(messages); ++sender) {
-    reply.offsets.address()[sender] = count;
+    const int before = count;
     if (!ReadRequests(messages[sender], sender, exchange.rank, local_index, requests, count)) {
       report.bad_rank = sender;
-      std::fill_n(reply.offsets.address(), reply.offsets.size(), 0);
-      return;
+      std::fill_n(out.counts.address(), out.counts.size(), count = 0);
+      break;
     }
+    out.counts.address()[sender] = count - before;
   }
-  reply.offsets.address()[messages.size()] = count;
 
-  for (const Request& request : requests.first(count)) ++offsets[request.local_expert + 1];
-  report.experts_touched += static_cast<int>(offsets.size() - std::ranges::count(offsets, 0));
-  std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
-  int* next = scratch.Take<int>(groups.offsets.size()).address();
-  std::ranges::copy(offsets, next);
-  for (int i = 0; i < count; ++i) {
-    const int entry = next[requests[i].local_expert]++;
-    groups.sources.address()[entry] = requests[i].source;
-    groups.targets.address()[entry] = i;
+  report.rows += count;
+  bool* awaited = scratch.Take<bool>(out.awaited.offsets.size()).address();
+  std::fill_n(awaited, out.awaited.offsets.size(), false);
+  for (const Request& request : requests.first(count)) {
+    awaited[request.local_unit] |= request.source.tensor != exchange.rank;
   }
+  const auto is_awaited = [&](const Request& request) { return awaited[request.local_unit]; };
+  report.units_touched += SortRequests(requests.first(count), is_awaited, out.awaited, scratch);
+  report.units_touched += SortRequests(requests.first(count), std::not_fn(is_awaited), out.local, scratch);
 }
 
-void CpuDevice::Combine(std::span<const CombineMessage> replies, DeviceSpan<RowRef> places, Tensor weights,
-                        const ExchangeContext& exchange, Tensor addend, Tensor out) {
-  const int top_k = weights.cols();
-  context_.ForEachRow(out.rows(), top_k * out.cols(), [&](int token) {
+void CpuDevice::Combine(std::span<const Tensor> results, DeviceSpan<RowRef> places, Tensor weights,
+                        int slices, Tensor addend, Tensor out) {
+  const int per_token = weights.cols() * slices;
+  context_.ForEachRow(out.rows(), per_token * out.cols(), [&](int token) {
     // In strips, so that the sum stays in L1 and `addend` may be `out`.
     constexpr int kStrip = 2048;
     for (int first = 0; first < out.cols(); first += kStrip) {
       const int cols = std::min(kStrip, out.cols() - first);
       alignas(64) float sum[kStrip];
       std::fill_n(sum, cols, 0.0F);
-      for (int slot = 0; slot < top_k; ++slot) {
-        const RowRef place = places.address()[token * top_k + slot];
-        const CombineMessage& reply = replies[place.tensor];
-        const std::int64_t row = std::int64_t{ReadOnce(reply.offsets.address()[exchange.rank])} + place.row;
-        if (!InRange(row, reply.rows.rows()) || row >= ReadOnce(reply.offsets.address()[exchange.rank + 1])) {
-          std::atomic_ref(exchange.report.address()->bad_rank) = place.tensor;
-          continue;
-        }
-        context_.row.accumulate(reply.rows.Cols(first, cols).address(row), reply.rows.dtype(),
-                                weights.address<float>(token)[slot], cols, sum);
+      for (int i = 0; i < per_token; ++i) {
+        const RowRef place = places.address()[token * per_token + i];
+        const Tensor& rows = results[place.tensor];
+        context_.row.accumulate(rows.Cols(first, cols).address(place.row), rows.dtype(),
+                                weights.address<float>(token)[i / slices], cols, sum);
       }
       if (!addend.empty())
         context_.row.accumulate(addend.address<float>(token) + first, DType::kF32, 1, cols, sum);

@@ -102,7 +102,8 @@ struct FfnRows {
 };
 
 void RunFfns(const Context& context, std::span<const Ffn> ffns, const FfnRows& rows, Tensor out) {
-  const Ffn& shape = ffns.front();
+  if (ffns.empty() || rows.end_of_group(Count(ffns) - 1) == 0) return;
+  const Ffn& shape = *std::ranges::max_element(ffns, {}, [](const Ffn& ffn) { return ffn.gate.rows; });
   const auto run_slab = [&](int first, int entries, std::span<const RowBlock> blocks, Arena& scratch) {
     const StagedRows inputs = context.TakeStaged(scratch, entries, shape.gate);
     const StagedRows hidden = context.TakeStaged(scratch, entries, shape.down);
@@ -111,8 +112,11 @@ void RunFfns(const Context& context, std::span<const Ffn> ffns, const FfnRows& r
                         inputs.At(i));
     });
     ForEachTask(context, blocks, shape.gate.rows, [&](Task& task) {
-      const FloatRows gate = Multiply(context, inputs, ffns[task.block.group].gate, task);
-      const FloatRows up = Multiply(context, inputs, ffns[task.block.group].up, task);
+      const Ffn& ffn = ffns[task.block.group];
+      task.outputs = std::min(task.outputs, ffn.gate.rows - task.first_output);
+      if (task.outputs <= 0) return;
+      const FloatRows gate = Multiply(context, inputs, ffn.gate, task);
+      const FloatRows up = Multiply(context, inputs, ffn.up, task);
       for (int r = 0; r < task.block.rows; ++r) {
         context.row.swiglu(gate[r], up[r], task.outputs);
         context.row.stage(gate[r], DType::kF32, task.outputs, hidden.quantized,
@@ -143,6 +147,10 @@ void CpuDevice::LinearPerHead(Tensor x, DeviceSpan<Matrix> weights, Tensor out) 
 }
 
 void CpuDevice::DenseFfn(Tensor x, const Ffn& ffn, Tensor out) {
+  if (ffn.gate.rows == 0) {
+    for (int r = 0; r < out.rows(); ++r) std::fill_n(out.address<float>(r), out.cols(), 0.0F);
+    return;
+  }
   const auto end_of_group = [&](int) { return x.rows(); };
   const auto source = [&](int entry) { return x.address(entry); };
   const auto target = [](int entry) { return entry; };
@@ -151,7 +159,6 @@ void CpuDevice::DenseFfn(Tensor x, const Ffn& ffn, Tensor out) {
 
 void CpuDevice::GroupedFfn(std::span<const Tensor> inputs, const RowGroups& groups, DeviceSpan<Ffn> ffns,
                            Tensor out) {
-  if (ffns.empty()) return;
   const auto end_of_group = [&](int group) { return groups.offsets.address()[group + 1]; };
   const auto source = [&](int entry) {
     const RowRef ref = groups.sources.address()[entry];

@@ -7,11 +7,12 @@
 
 namespace moiety::cpu {
 
-void CpuDevice::Embed(const Matrix& table, DeviceInts tokens, float scale, Tensor out) {
+void CpuDevice::Embed(const Matrix& table, int first_token, DeviceInts tokens, float scale, Tensor out) {
   // A row is scattered over its whole panel, which makes it as costly as 16.
   context_.ForEachRow(out.rows(), kPanelRows * out.cols(), [&](int r) {
-    const int token = tokens.address()[r];
+    const int token = tokens.address()[r] - first_token;
     auto* values = out.address<float>(r);
+    if (token < 0 || token >= table.rows) return std::fill(values, values + out.cols(), 0.0F);
     UnpackRow(table, table.data.address() + token / kPanelRows * table.panel_bytes(), token % kPanelRows,
               values);
     for (int col = 0; col < out.cols(); ++col) values[col] *= scale;
@@ -41,6 +42,12 @@ void CpuDevice::GatherRows(Tensor source, DeviceInts rows, Tensor target) {
 void CpuDevice::AddBias(Tensor bias, Tensor x) {
   context_.ForEachRow(x.rows(), x.cols(), [&](int r) {
     context_.row.accumulate(bias.address(), DType::kF32, 1, x.cols(), x.address<float>(r));
+  });
+}
+
+void CpuDevice::Add(Tensor x, float scale, Tensor sum) {
+  context_.ForEachRow(x.rows(), x.cols(), [&](int r) {
+    context_.row.accumulate(x.address(r), DType::kF32, scale, x.cols(), sum.address<float>(r));
   });
 }
 

@@ -4,16 +4,17 @@
 #include <deque>
 #include <vector>
 
-#include "engine/page_pool.h"
-#include "engine/sequence.h"
+#include "base/split.h"
+#include "engine/coordinator/page_pool.h"
+#include "engine/coordinator/sequence.h"
 #include "model/limits.h"
 
 namespace moiety {
 
-// The next `tokens` uncomputed positions of a sequence.
+// Positions of a sequence.
 struct Work {
   Sequence* sequence = nullptr;
-  int tokens = 0;
+  Range positions;
 };
 
 // Decides which replica computes which positions next, and owns the KV pages.
@@ -22,13 +23,18 @@ struct Work {
 // own and waits to be computed again from its tokens. One sequence always fits, so the oldest always ends.
 class Scheduler {
  public:
-  Scheduler(int replicas, const ModelLimits& limits);
+  // A replica's sequences are shared out over `stages` steps, so that each stage of a pipeline has one.
+  Scheduler(const ModelLimits& limits, int stages) : limits_(limits), stages_(stages) {}
+
+  // A replica that stops has lost its cache: its sequences, none of them in flight, wait for another.
+  // Returns how many they are.
+  int SetRunning(int replica, bool running);
 
   // The sequence must stay where it is until it is removed, and must not be in flight then.
   void Add(Sequence& sequence) { waiting_.push_back(&sequence); }
   void Remove(Sequence& sequence);
 
-  // One step's work, by replica. It leaves sequences that are in flight alone.
+  // One step's work, by replica. It moves the sequences' `planned` on.
   std::vector<std::vector<Work>> Schedule();
 
   std::int64_t preemptions() const { return preemptions_; }
@@ -36,11 +42,13 @@ class Scheduler {
  private:
   struct Replica {
     PagePool pages;
+    bool up = false;
     std::vector<Sequence*> running;  // Oldest first.
 
     // Of the step being scheduled.
     std::vector<Work> work;
     int tokens_left = 0;
+    int sequences_left = 0;
     bool short_of_pages = false;
   };
 
@@ -52,6 +60,7 @@ class Scheduler {
   void Evict(Sequence& sequence);
 
   ModelLimits limits_;
+  int stages_;
   std::vector<Replica> replicas_;
   std::deque<Sequence*> waiting_;
   std::int64_t preemptions_ = 0;

@@ -7,9 +7,6 @@
 
 namespace moiety {
 
-// Whether a draw must be given the sequence's history.
-bool HasPenalties(const SamplingParams& params);
-
 // Draws tokens. The result is a function of the logits and the Draw alone. One object serves one thread.
 class Sampler {
  public:

@@ -1,20 +1,13 @@
-#include "engine/sampler.h"
+#include "engine/worker/sampler.h"
 
 #include <algorithm>
 #include <cmath>
 
 #include "base/arithmetic.h"
+#include "base/random.h"
 
 namespace moiety {
 namespace {
-
-// SplitMix64's output function.
-std::uint64_t Mix(std::uint64_t value) {
-  value += 0x9E3779B97F4A7C15;
-  value = (value ^ (value >> 30)) * 0xBF58476D1CE4E5B9;
-  value = (value ^ (value >> 27)) * 0x94D049BB133111EB;
-  return value ^ (value >> 31);
-}
 
 // In [0, 1). It has no state, so a replayed position draws the same number.
 double Uniform(const Draw& draw) {
@@ -23,10 +16,6 @@ double Uniform(const Draw& draw) {
 }
 
 }  // namespace
-
-bool HasPenalties(const SamplingParams& params) {
-  return params.repetition_penalty != 1 || params.presence_penalty != 0 || params.frequency_penalty != 0;
-}
 
 ChunkResult Sampler::Sample(std::span<float> logits, const Draw& draw) {
   ChunkResult result;

@@ -15,16 +15,19 @@ struct Sequence {
   std::vector<TokenId> tokens;  // The prompt, then what has been generated.
   int prompt_len = 0;
   std::optional<SamplingParams> params;  // Unset: the request wants logits and generates nothing.
-  int logits_delivered = 0;              // Positions, so that a replay does not deliver them again.
 
   // Set while a replica runs it.
   std::optional<int> replica;
   std::vector<std::int32_t> pages;
   int computed = 0;  // Positions whose keys and values are committed.
+  int planned = 0;   // Those, and the ones in steps that have not committed.
 
-  bool in_flight = false;  // Part of a step that has not committed.
   bool cancelled = false;
+  int furthest = 0;   // The most positions that were ever committed. A replay does not deliver them again.
+  int abandoned = 0;  // The failures that have struck its steps since it got that far.
 
+  bool in_flight() const { return planned > computed; }
+  int unplanned() const { return Count(tokens) - planned; }
   int uncomputed() const { return Count(tokens) - computed; }
 };
 

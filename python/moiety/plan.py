@@ -1,0 +1,80 @@
+"""Showing what a layout needs and survives."""
+
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from moiety import _core
+
+_WIRE = ("dispatch", "combine", "all_reduce", "pipeline")
+_RANK = (
+    "rank",
+    "host",
+    "first_layer",
+    "last_layer",
+    "expert_slices",
+    "weight_bytes",
+    "kv_cache_bytes",
+    "working_bytes",
+    "loss_is_survivable",
+)
+
+
+def as_dict(plan: _core.ModelPlan) -> dict[str, Any]:
+    def fields(struct: object, *names: str) -> dict[str, Any]:
+        return {name: getattr(struct, name) for name in names}
+
+    wire = {name: round(value) for name, value in fields(plan.wire_bytes_per_token, *_WIRE).items()}
+    return {
+        **fields(plan, "parameters", "active_parameters", "expert_slices", "kv_cache_tokens"),
+        "wire_bytes_per_token": wire | {"total": sum(wire.values())},
+        "survives_loss_of_host": plan.survives_loss_of_host,
+        "ranks": [
+            fields(rank, *_RANK) | fields(rank.role, "stage", "replica", "slice") for rank in plan.ranks
+        ],
+    }
+
+
+def _which(kind: str, survivable: list[bool]) -> str:
+    if all(survivable):
+        return f"any one {kind}"
+    numbers = [str(number) for number, survives in enumerate(survivable) if survives]
+    return f"{kind} {' or '.join(numbers)}" if numbers else f"no {kind}"
+
+
+def show(plan: _core.ModelPlan) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for title in ("Rank", "Host", "Replica", "Slice", "Layers", "Experts", "Weights", "KV cache", "Total"):
+        table.add_column(title, justify="right", no_wrap=True)
+    for rank in plan.ranks:
+        role = rank.role
+        sizes = (
+            rank.weight_bytes,
+            rank.kv_cache_bytes,
+            rank.weight_bytes + rank.kv_cache_bytes + rank.working_bytes,
+        )
+        table.add_row(
+            *map(
+                str,
+                (rank.rank, rank.host, *(("-", "-") if role.replica is None else (role.replica, role.slice))),
+            ),
+            f"{rank.first_layer}-{rank.last_layer}",
+            f"{rank.expert_slices / plan.expert_slices:g}",
+            *map(decimal, sizes),
+        )
+    wire = as_dict(plan)["wire_bytes_per_token"]
+    parts = [f"{name.replace('_', '-')} {decimal(wire[name])}" for name in _WIRE if wire[name]]
+    losses = [_which("rank", [rank.loss_is_survivable for rank in plan.ranks])]
+    if len(plan.survives_loss_of_host) > 1:
+        losses.append(_which("host", plan.survives_loss_of_host))
+
+    total, active = plan.parameters / 1e9, plan.active_parameters / 1e9
+    print(f"{total:.2f} B parameters, of which a token uses {active:.2f} B")
+    Console(highlight=False).print(table)
+    print(f"Slices per expert: {plan.expert_slices}")
+    print(f"KV cache: {plan.kv_cache_tokens:,} tokens per replica")
+    print(f"Between ranks, per token: {', '.join(parts) or 'nothing'}")
+    print(f"Goes on without loading after the loss of: {', '.join(losses)}")

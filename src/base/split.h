@@ -1,0 +1,34 @@
+#pragma once
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+
+namespace moiety {
+
+struct Range {
+  int first = 0;
+  int count = 0;
+
+  int end() const { return first + count; }
+  // From heads to their columns, say.
+  Range operator*(int factor) const { return {first * factor, count * factor}; }
+  bool operator==(const Range&) const = default;
+};
+
+// One of several near-equal parts.
+struct Split {
+  int part = 0;
+  int parts = 1;
+
+  // Cuts fall on multiples of `granule`. The first parts are the longer ones, and the last may be empty.
+  Range Of(int size, int granule = 1) const {
+    const int granules = CeilDiv(size, granule);
+    const auto start = [&](int i) {
+      return std::min(size, granule * (i * (granules / parts) + std::min(i, granules % parts)));
+    };
+    return {start(part), start(part + 1) - start(part)};
+  }
+};
+
+}  // namespace moiety

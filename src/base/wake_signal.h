@@ -1,0 +1,30 @@
+#pragma once
+
+#include <sys/eventfd.h>
+
+#include <cerrno>
+
+#include "base/error.h"
+#include "base/file_descriptor.h"
+
+namespace moiety {
+
+// Lets one thread end another's poll: the descriptor can be read from Set until Clear.
+class WakeSignal {
+ public:
+  WakeSignal() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+    if (!fd_.valid()) Fail("cannot create an eventfd: {}", SystemMessage(errno));
+  }
+
+  int fd() const { return fd_.get(); }
+  void Set() { eventfd_write(fd(), 1); }
+  void Clear() {
+    eventfd_t ignored = 0;
+    eventfd_read(fd(), &ignored);
+  }
+
+ private:
+  FileDescriptor fd_;
+};
+
+}  // namespace moiety

@@ -1,0 +1,68 @@
+#include "checkpoint/fingerprint.h"
+
+#include <algorithm>
+#include <cctype>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+#include "base/random.h"
+#include "checkpoint/json.h"
+
+namespace moiety {
+namespace {
+
+constexpr int kSamplesPerKind = 16;
+constexpr std::int64_t kSampledValues = 256;
+
+std::uint64_t ConfigDigest(const std::filesystem::path& folder) {
+  nlohmann::json config = ReadJsonObject(folder / "config.json");
+  for (const char* incidental : {"_name_or_path", "transformers_version"}) config.erase(incidental);
+  return Digest(config.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
+}
+
+std::uint64_t TensorDigest(const StoredTensor& tensor) {
+  const std::int64_t count = std::min(kSampledValues, tensor.elements());
+  std::string bytes(count * SizeOf(tensor.dtype), '\0');
+  tensor.Read((tensor.elements() - count) / 2, count, bytes.data());
+  return Digest(bytes);
+}
+
+}  // namespace
+
+Fingerprint Fingerprint::Of(const std::filesystem::path& folder, const Checkpoint& checkpoint) {
+  // Tensors of a kind differ only in the numbers of their layer and expert.
+  std::map<std::string, std::vector<const StoredTensor*>> kinds;
+  for (const auto& [name, tensor] : checkpoint.required()) {
+    std::string kind = name;
+    std::erase_if(kind, [](unsigned char c) { return std::isdigit(c) != 0; });
+    kinds[kind].push_back(&tensor);
+  }
+  Fingerprint fingerprint{ConfigDigest(folder)};
+  for (const auto& [kind, tensors] : kinds) {
+    for (int i = 0; i < Count(tensors); i += CeilDiv(Count(tensors), kSamplesPerKind)) {
+      fingerprint.samples.push_back({tensors[i]->name, tensors[i]->shape, TensorDigest(*tensors[i])});
+    }
+  }
+  return fingerprint;
+}
+
+void Fingerprint::CheckConfig(const std::filesystem::path& folder) const {
+  if (ConfigDigest(folder) != config) {
+    Fail<CheckpointError>("{} differs from the coordinator's: this is another checkpoint",
+                          (folder / "config.json").string());
+  }
+}
+
+void Fingerprint::CheckTensors(Checkpoint& checkpoint) const {
+  for (const Sample& sample : samples) {
+    const StoredTensor tensor =
+        checkpoint.Require(sample.tensor, sample.shape, Checkpoint::Accept::kFloatsOrFp8);
+    if (TensorDigest(tensor) != sample.digest) {
+      tensor.Reject("differs from the coordinator's: this is another checkpoint");
+    }
+  }
+}
+
+}  // namespace moiety

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+
+namespace moiety {
+
+// Tells whether two hosts have the same checkpoint without reading it all: config.json's values, and a few
+// bytes from some tensors of each kind. The files' names, their sharding and their line ends do not matter.
+struct Fingerprint {
+  struct Sample {
+    std::string tensor;
+    Shape shape;
+    std::uint64_t digest = 0;
+  };
+
+  std::uint64_t config = 0;
+  std::vector<Sample> samples;
+
+  // Samples the tensors that have been required of `checkpoint` so far.
+  static Fingerprint Of(const std::filesystem::path& folder, const Checkpoint& checkpoint);
+
+  // Each throws a CheckpointError that names the difference.
+  void CheckConfig(const std::filesystem::path& folder) const;
+  void CheckTensors(Checkpoint& checkpoint) const;
+};
+
+}  // namespace moiety

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "engine/allotment.h"
+#include "engine/cluster.h"
+
+namespace moiety {
+
+// Works out what each worker may use of its machine, and how fast it is beside the others.
+class Admission {
+ public:
+  Admission(const Blueprint& blueprint, Cluster& cluster) : blueprint_(blueprint), cluster_(cluster) {}
+
+  // Gives the seats for other hosts to the workers that wait, if there are enough of them. Otherwise says how
+  // many are missing.
+  std::string SeatFirstWorkers();
+
+  // For seated workers that have made their offers.
+  void Probe(std::span<Cluster::Worker* const> workers);
+  // Of workers that have answered their probes, and have loaded nothing yet.
+  std::vector<Resources> ResourcesOf(std::span<Cluster::Worker* const> workers);
+
+ private:
+  static int Number(std::map<std::string, int>& numbers, const std::string& name);
+
+  const Blueprint& blueprint_;
+  Cluster& cluster_;
+  std::map<int, Split> local_cores_;  // By rank, so that a restarted worker gets the same.
+  std::map<std::string, int> hosts_;
+  double usual_speed_ = 0;
+};
+
+}  // namespace moiety

@@ -1,0 +1,204 @@
+#include "engine/allotment.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <numeric>
+
+#include "base/error.h"
+#include "moe/balance.h"
+
+namespace moiety {
+namespace {
+
+// Keeps a cache's row numbers within an int for any head count.
+constexpr std::int64_t kMaxPages = (1 << 17) - 1;
+constexpr std::int64_t kEndless = std::int64_t{1} << 52;
+
+// The least that will do: the length that was asked for, else one page.
+std::int64_t LeastPages(const Blueprint& blueprint) {
+  const int length = blueprint.options.max_model_len.value_or(1);
+  if (length > blueprint.config.max_positions) {
+    Fail<InvalidArgumentError>("max_model_len is {}, but the model's max_position_embeddings is {}", length,
+                               blueprint.config.max_positions);
+  }
+  if (length > kMaxPages * kPageTokens) {
+    Fail<InvalidArgumentError>("max_model_len is {}, but the limit is {}", length, kMaxPages * kPageTokens);
+  }
+  return CeilDiv(length, kPageTokens);
+}
+
+std::vector<ExpertGroup> GroupsOf(const Blueprint& blueprint, int stage, std::span<const Holder> holders) {
+  const Range layers = blueprint.layout.stages[stage];
+  std::int64_t expert_bytes = 1;
+  for (const auto& slices : std::span(blueprint.unit_bytes).subspan(layers.first, layers.count)) {
+    expert_bytes = std::max(expert_bytes, std::reduce(slices.begin(), slices.end()));
+  }
+  std::vector<ExpertGroup> groups;
+  for (int rank = 0, attending = 0; rank < Count(holders); ++rank) {
+    if (!holders[rank].eligible) continue;
+    if (!blueprint.roles[rank].attends() || attending++ % blueprint.group_size == 0) groups.emplace_back();
+    groups.back().ranks.push_back(rank);
+  }
+  // A group is as fast as its slowest rank allows, and as roomy as its fullest.
+  for (ExpertGroup& group : groups) {
+    const auto least = [&](auto field) {
+      return holders[std::ranges::min(group.ranks, {}, [&](int rank) { return holders[rank].*field; })].*
+             field;
+    };
+    group.speed = Count(group.ranks) * least(&Holder::speed);
+    group.capacity =
+        Count(group.ranks) * least(&Holder::room) / blueprint.options.expert_copies / expert_bytes;
+  }
+  return groups;
+}
+
+// Returns nothing if the experts do not fit.
+std::optional<Placement> Place(const Blueprint& blueprint, std::span<const Resources> ranks,
+                               const std::vector<std::int64_t>& room) {
+  const int copies = blueprint.options.expert_copies;
+  Placement placement(blueprint.config.experts_per_layer, blueprint.layout.expert_slices);
+  for (int stage = 0; stage < Count(blueprint.layout.stages); ++stage) {
+    const Range layers = blueprint.layout.stages[stage];
+    std::vector<Holder> holders;
+    holders.reserve(ranks.size());
+    for (int rank = 0; rank < Count(ranks); ++rank) {
+      holders.push_back(
+          {blueprint.roles[rank].stage == stage, ranks[rank].host, ranks[rank].speed, room[rank]});
+    }
+    if (const auto count = std::ranges::count_if(holders, &Holder::eligible); count < copies) {
+      Fail<InvalidArgumentError>(
+          "expert_copies is {}, but copies need different ranks, and a stage has only {}", copies, count);
+    }
+    if (!placement.Deal(layers, GroupsOf(blueprint, stage, holders))) return std::nullopt;
+    for (const Unit& unit : placement.Units(layers)) {
+      holders[placement.Copies(unit).front()].room -= blueprint.unit_bytes[unit.layer][unit.slice];
+    }
+    for (int layer = layers.first; layer < layers.end() && copies > 1; ++layer) {
+      LayerBalancer balancer(placement, layer, holders, blueprint.unit_bytes[layer]);
+      for (const Unit& unit : placement.Units({layer, 1})) {
+        if (!balancer.Replicate(unit, copies)) return std::nullopt;
+      }
+    }
+    const int spares = blueprint.options.num_redundant_experts;
+    for (int layer = layers.first; layer < layers.end() && spares > 0; ++layer) {
+      LayerBalancer(placement, layer, holders, blueprint.unit_bytes[layer]).GiveSpares(copies, spares);
+    }
+    if (std::ranges::min(holders, {}, &Holder::room).room < 0) return std::nullopt;
+  }
+  return placement;
+}
+
+std::vector<std::int64_t> ExpertBytes(const Blueprint& blueprint, const Placement& placement) {
+  std::vector<std::int64_t> bytes;
+  for (const std::vector<Unit>& units : placement.UnitsByRank(Count(blueprint.roles))) {
+    bytes.push_back(blueprint.BytesOf(units));
+  }
+  return bytes;
+}
+
+// By rank, what its memory leaves for experts and the KV cache. A pool is shared out by need.
+std::vector<std::int64_t> Budgets(const Blueprint& blueprint, std::span<const Resources> ranks,
+                                  const std::vector<std::int64_t>& expert_bytes) {
+  std::map<int, std::pair<std::int64_t, int>> need_and_ranks;
+  for (int rank = 0; rank < Count(ranks); ++rank) {
+    const RoleBytes bytes = blueprint.BytesOf(blueprint.roles[rank]);
+    auto& [need, count] = need_and_ranks[ranks[rank].memory_pool];
+    need += bytes.weights + bytes.working + expert_bytes[rank];
+    ++count;
+  }
+  std::vector<std::int64_t> budgets;
+  for (int rank = 0; rank < Count(ranks); ++rank) {
+    const auto [need, count] = need_and_ranks[ranks[rank].memory_pool];
+    budgets.push_back(expert_bytes[rank] + (ranks[rank].memory - need) / count);
+  }
+  return budgets;
+}
+
+[[noreturn]] void RefuseWeights(const Blueprint& blueprint, std::span<const Resources> ranks,
+                                const std::vector<std::int64_t>& expert_bytes) {
+  RoleBytes total{std::reduce(expert_bytes.begin(), expert_bytes.end())};
+  std::map<int, std::int64_t> pools;
+  std::string cramped;
+  for (int rank = 0; rank < Count(ranks); ++rank) {
+    const RoleBytes bytes = blueprint.BytesOf(blueprint.roles[rank]);
+    total.weights += bytes.weights;
+    total.working += bytes.working;
+    pools[ranks[rank].memory_pool] = ranks[rank].memory;
+    if (ranks[rank].memory < bytes.weights + bytes.working && ranks.size() > 1) {
+      cramped = fmt::format("; rank {} has {}, and needs {} before any expert", rank,
+                            FormatBytes(ranks[rank].memory), FormatBytes(bytes.weights + bytes.working));
+    }
+  }
+  std::int64_t available = 0;
+  for (const auto& pool : pools) available += pool.second;
+  const bool can_shrink = blueprint.source.quantization == Quantization::kNone && !blueprint.config.fp8_block;
+  Fail<OutOfMemoryError>(
+      "{} does not fit in memory: on {} rank{} it needs at least {} for weights and {} to work in, and {} is "
+      "available{}{}",
+      blueprint.source.folder, ranks.size(), ranks.size() == 1 ? "" : "s", FormatBytes(total.weights),
+      FormatBytes(total.working), FormatBytes(available), cramped,
+      can_shrink ? "; int8 quantization would halve 16-bit weights" : "");
+}
+
+}  // namespace
+
+Placement PlaceFreely(const Blueprint& blueprint, std::span<const Resources> ranks) {
+  return Place(blueprint, ranks, std::vector(ranks.size(), kEndless)).value_or(Placement());
+}
+
+std::int64_t WantedPages(const Blueprint& blueprint, std::int64_t page_bytes, std::int64_t default_pages) {
+  const EngineOptions& options = blueprint.options;
+  const std::int64_t least = LeastPages(blueprint);
+  const std::int64_t budget =
+      options.kv_cache_memory_bytes.value_or(std::max(default_pages, least) * page_bytes);
+  if (budget < least * page_bytes) {
+    Fail<InvalidArgumentError>(
+        "kv_cache_memory_bytes is {}, but {} needs {}", budget,
+        options.max_model_len ? fmt::format("max_model_len = {}", *options.max_model_len) : "one page",
+        least * page_bytes);
+  }
+  const std::int64_t per_sequence =
+      CeilDiv(options.max_model_len.value_or(blueprint.config.max_positions), kPageTokens);
+  return std::min({budget / page_bytes, per_sequence * options.max_num_seqs, kMaxPages});
+}
+
+Allotment Allot(const Blueprint& blueprint, std::span<const Resources> ranks) {
+  std::vector<std::int64_t> page_bytes;
+  for (const Role& role : blueprint.roles) page_bytes.push_back(blueprint.BytesOf(role).page);
+  const std::int64_t largest_page = std::ranges::max(page_bytes);
+  const std::vector<std::int64_t> free_bytes = ExpertBytes(blueprint, PlaceFreely(blueprint, ranks));
+  const std::vector<std::int64_t> budgets = Budgets(blueprint, ranks, free_bytes);
+  const auto room_beside = [&](std::int64_t pages) {
+    std::vector<std::int64_t> room = budgets;
+    for (int rank = 0; rank < Count(room); ++rank) room[rank] -= pages * page_bytes[rank];
+    return room;
+  };
+
+  // The cache gets half of what the weights leave, and the rest is for experts that lose their rank. Where a
+  // rank is too small for its share of the experts, the share gives way and not the cache.
+  std::int64_t spare =
+      std::reduce(budgets.begin(), budgets.end()) - std::reduce(free_bytes.begin(), free_bytes.end());
+  std::int64_t half = spare / 2 / std::reduce(page_bytes.begin(), page_bytes.end());
+  for (int rank = 0; rank < Count(ranks); ++rank) {
+    const std::int64_t own = budgets[rank] - free_bytes[rank];
+    if (page_bytes[rank] > 0) half = std::min(half, std::max(own / 2, budgets[rank] / 16) / page_bytes[rank]);
+  }
+  const std::int64_t pages = WantedPages(blueprint, largest_page, half);
+
+  Allotment allotment{.pages = static_cast<int>(pages), .expert_room = room_beside(pages)};
+  std::optional<Placement> placement = Place(blueprint, ranks, allotment.expert_room);
+  if (!placement && !Place(blueprint, ranks, budgets)) RefuseWeights(blueprint, ranks, free_bytes);
+  if (!placement) {
+    Fail<OutOfMemoryError>(
+        "a KV cache of {} per rank does not fit in memory: the weights leave {}; lower {}",
+        FormatBytes(pages * largest_page), FormatBytes(spare / Count(ranks)),
+        blueprint.options.kv_cache_memory_bytes ? "kv_cache_memory_bytes" : "max_model_len");
+  }
+  allotment.placement = std::move(*placement);
+  allotment.max_model_len = std::min(blueprint.options.max_model_len.value_or(blueprint.config.max_positions),
+                                     allotment.pages * kPageTokens);
+  return allotment;
+}
+
+}  // namespace moiety

@@ -1,0 +1,243 @@
+#include "engine/coordinator/coordinator.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace moiety {
+
+using State = Membership::State;
+
+Coordinator::Coordinator(CoordinatorConfig config)
+    : config_(std::move(config)),
+      membership_(config_.roles),
+      custody_(config_.custody, config_.placement),
+      steps_(config_.steps),
+      watchdog_(config_.heartbeat_timeout),
+      expert_load_(config_.custody.unit_bytes.size()) {}
+
+bool Coordinator::RetireReplicas(int first) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < Count(seats()); ++rank) {
+    if (seats()[rank].role.replica >= first && !seats()[rank].retired) ranks.push_back(rank);
+  }
+  if (!ranks.empty() && !custody_.Retire(ranks)) return false;
+  for (const int rank : ranks) membership_[rank].retired = true;
+  seats_changed_ = true;
+  return true;
+}
+
+void Coordinator::Arrive(int rank, const Holder& holder) {
+  Membership::Seat& seat = membership_[rank];
+  seat.state = State::kLoading;
+  custody_.Arrive(rank, seat.role.stage, holder, /*needs_share=*/!std::exchange(seat.has_share, true));
+  watchdog_.Watch(rank);
+  seats_changed_ = true;
+}
+
+void Coordinator::Receive(int rank, Message message) {
+  watchdog_.Hear(rank);
+  if (const auto* beat = std::get_if<Heartbeat>(&message)) {
+    watchdog_.Hear(rank, *beat, epoch_);
+  } else if (auto* result = std::get_if<StepResult>(&message)) {
+    if (InEpoch(rank) && result->id.epoch == epoch_) OnResult(rank, std::move(*result));
+  } else if (std::holds_alternative<Loaded>(message)) {
+    custody_.FinishLoad(rank);
+    watchdog_.SetLoading(rank, false);
+    membership_[rank].state = State::kReady;
+    seats_changed_ = true;
+    routes_are_stale_ |= InEpoch(rank);
+  } else if (const auto* formed = std::get_if<Formed>(&message)) {
+    if (!InEpoch(rank) || formed->epoch != epoch_ || phase_ != Phase::kForming) return;
+    watchdog_.Owe(rank, -1);
+    if (--unformed_ > 0) return;
+    phase_ = Phase::kServing;
+    outage_ = {};
+    seats_changed_ = true;
+    up_.assign(roles_.size(), false);
+    for (int each = 0; each < Count(roles_); ++each) up_[each] = InEpoch(each);
+  } else if (const auto* broken = std::get_if<Broken>(&message)) {
+    if (!InEpoch(rank) || broken->epoch != epoch_) return;
+    const bool names_peer = broken->lost_rank >= 0 && InEpoch(broken->lost_rank);
+    if (names_peer) return Lose(broken->lost_rank, fmt::format("broke off its exchange with rank {}", rank));
+    Lose(rank, "cannot connect to the others: " + broken->error);
+  }
+}
+
+void Coordinator::OnResult(int rank, StepResult result) {
+  watchdog_.Owe(rank, -1);
+  const Range layers = config_.custody.stages[seats()[rank].role.stage];
+  const int experts = Count(result.expert_load) / layers.count;
+  for (int layer = layers.first, i = 0; layer < layers.end(); ++layer, i += experts) {
+    if (experts == 0 || experts != config_.placement.experts(layer)) continue;
+    expert_load_[layer].resize(experts);
+    for (int expert = 0; expert < experts; ++expert)
+      expert_load_[layer][expert] += result.expert_load[i + expert];
+  }
+  const StepId id = result.id;
+  if (!steps_.OnResult(rank, std::move(result)))
+    return Lose(rank, "gave an answer that does not fit its step");
+  if (id != report_step_ || --awaited_reports_ > 0) return;
+  if (settled() && custody_.Observe(expert_load_, config_.moves_experts))
+    routes_are_stale_ = seats_changed_ = true;
+  // Older counts fade, so that the placement follows the traffic without jumping at every change of it.
+  for (std::vector<double>& layer : expert_load_) {
+    for (double& load : layer) load /= 2;
+  }
+}
+
+void Coordinator::Lose(int rank, const std::string& reason) {
+  if (seats()[rank].state == State::kVacant) {
+    membership_[rank].last_fault = reason;
+    return;
+  }
+  Vacate(rank, {reason});
+  if (InEpoch(rank)) {
+    ++failovers_;
+    roles_[rank].reset();
+    AbandonEpoch();
+  }
+  // It may have been lost between two epochs, and the cache of its replica is gone all the same.
+  if (const Role role = seats()[rank].role; role.attends() && phase_ == Phase::kDown)
+    steps_.LoseReplica(role.replica);
+}
+
+void Coordinator::Vacate(int rank, Dismissal dismissal) {
+  membership_[rank].state = State::kVacant;
+  membership_[rank].last_fault = dismissal.reason;
+  if (rank < Count(up_)) up_[rank] = false;
+  custody_.Lose(rank);
+  watchdog_.Forget(rank);
+  seats_changed_ = true;
+  Send(rank, std::move(dismissal));
+}
+
+void Coordinator::AbandonEpoch() {
+  for (int rank = 0; rank < Count(roles_); ++rank) {
+    if (InEpoch(rank)) Send(rank, Abandon{epoch_});
+  }
+  phase_ = Phase::kDown;
+  steps_.Abandon();
+  watchdog_.ForgiveAll();
+}
+
+void Coordinator::Tick(Seconds elapsed) {
+  if (const auto verdict = watchdog_.Tick(elapsed)) Lose(verdict->rank, verdict->reason);
+  if (!shortfall_.empty()) outage_ += elapsed;
+}
+
+std::vector<Coordinator::Command> Coordinator::TakeCommands() {
+  while (std::exchange(seats_changed_, false) || (awaits_boundary_ && !steps_.in_flight())) Reconcile();
+  if (!shortfall_.empty() && outage_ >= config_.recovery_timeout) {
+    steps_.FailAll(fmt::format("the model cannot be served, and no replacement has come within {:g} s: {}{}",
+                               config_.recovery_timeout.count(), shortfall_, membership_.Faults()));
+  }
+  PlanSteps();
+  return std::exchange(commands_, {});
+}
+
+void Coordinator::Reconcile() {
+  StartLoads();
+  awaits_boundary_ = false;
+  if (phase_ == Phase::kForming) return;
+  if (phase_ == Phase::kServing && routes_are_stale_) SendRoutes();
+
+  const auto is_spent = [&](int rank) { return seats()[rank].is_leaving() && custody_.HeldBytes(rank) == 0; };
+  Roles roles = membership_.Available();
+  for (int rank = 0; rank < Count(roles); ++rank) {
+    if (is_spent(rank)) roles[rank].reset();
+  }
+  roles_.resize(roles.size());
+  const bool can_serve =
+      !RanksWhere(roles, [](const Role& role) { return role.attends(); }).empty() && custody_.Covered();
+  shortfall_.clear();
+  if (!can_serve && phase_ == Phase::kDown) {
+    shortfall_ = membership_.CanManAReplica() ? custody_.Homeless() : "no replica has all of its ranks";
+  }
+  const bool changes = can_serve && (phase_ == Phase::kDown || roles != roles_);
+  awaits_boundary_ = changes && steps_.in_flight();
+  if (changes && !awaits_boundary_) FormEpoch(std::move(roles));
+  for (int rank = 0; rank < Count(seats()); ++rank) {
+    if (is_spent(rank) && !InEpoch(rank)) Vacate(rank, {"is no longer needed", /*is_error=*/false});
+  }
+}
+
+void Coordinator::StartLoads() {
+  for (int rank = 0; rank < Count(seats()); ++rank) {
+    if (seats()[rank].state == State::kVacant) continue;
+    std::optional<std::vector<Unit>> units = custody_.StartLoad(rank);
+    if (!units) continue;
+    Send(rank, Load{std::move(*units), /*urgent=*/!InEpoch(rank)});
+    watchdog_.SetLoading(rank, true);
+  }
+}
+
+void Coordinator::FormEpoch(Roles roles) {
+  phase_ = Phase::kForming;
+  roles_ = std::move(roles);
+  ++epoch_;
+  unformed_ = 0;
+  for (int rank = 0; rank < Count(roles_); ++rank) {
+    if (!InEpoch(rank)) continue;
+    Send(rank, Form{epoch_, roles_});
+    watchdog_.Owe(rank, 1);
+    ++unformed_;
+  }
+  steps_.Begin(epoch_, roles_);
+  routes_are_stale_ = true;
+}
+
+// Workers take messages in order, so all of them change routes between the same two steps.
+void Coordinator::SendRoutes() {
+  routes_are_stale_ = false;
+  roles_.resize(seats().size());
+  std::vector<Routes> routes = custody_.Route(roles_);
+  for (int rank = 0; rank < Count(routes); ++rank) {
+    seats_changed_ |= !routes[rank].unneeded.empty();
+    if (InEpoch(rank)) Send(rank, std::move(routes[rank]));
+  }
+}
+
+void Coordinator::PlanSteps() {
+  while (phase_ == Phase::kServing && !awaits_boundary_) {
+    const bool reports_load = steps_since_report_ + 1 >= config_.load_interval;
+    std::vector<std::optional<StepPlan>> plans = steps_.Plan(reports_load);
+    if (plans.empty()) return;
+    steps_since_report_ = reports_load ? 0 : steps_since_report_ + 1;
+    if (reports_load) awaited_reports_ = 0;
+    for (int rank = 0; rank < Count(plans); ++rank) {
+      std::optional<StepPlan>& plan = plans[rank];
+      if (!plan) continue;
+      if (reports_load) {
+        report_step_ = plan->id;
+        ++awaited_reports_;
+      }
+      Send(rank, std::move(*plan));
+      watchdog_.Owe(rank, 1);
+    }
+  }
+}
+
+bool Coordinator::steady() const {
+  if (phase_ != Phase::kServing || seats_changed_ || awaits_boundary_) return false;
+  for (int rank = 0; rank < Count(seats()); ++rank) {
+    const Membership::Seat& seat = seats()[rank];
+    const bool in_order = seat.state == State::kVacant
+                              ? seat.retired || !seat.role.attends()
+                              : !seat.retired && InEpoch(rank) && !custody_.IsLoading(rank);
+    if (!in_order) return false;
+  }
+  return true;
+}
+
+bool Coordinator::settled() const {
+  return steady() && std::ranges::none_of(seats(), &Membership::Seat::is_missing);
+}
+
+EngineStats Coordinator::stats() const {
+  EngineStats stats = steps_.stats();
+  stats.failovers = failovers_;
+  return stats;
+}
+
+}  // namespace moiety

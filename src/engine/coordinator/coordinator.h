@@ -1,0 +1,115 @@
+#pragma once
+
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/coordinator/custody.h"
+#include "engine/coordinator/membership.h"
+#include "engine/coordinator/steps.h"
+#include "engine/coordinator/watchdog.h"
+
+namespace moiety {
+
+struct CoordinatorConfig {
+  StepsConfig steps;
+  CustodyConfig custody;
+  std::vector<Role> roles;
+  Placement placement;
+  Seconds heartbeat_timeout{2};
+  Seconds recovery_timeout{60};
+  int load_interval = 1000;  // The steps over which the experts' load is counted.
+  bool moves_experts = false;
+};
+
+// Every decision of a running engine: events in, commands out. It has no socket, thread or clock, so that a
+// simulator can drive it.
+//
+// An epoch is a fixed set of ranks with links between them. When one of them is lost, the epoch and its steps
+// in flight are abandoned, and the next begins as soon as some replica is whole and every expert is loaded
+// somewhere. Any other change waits for the steps in flight to commit.
+class Coordinator {
+ public:
+  // A Dismissal is a worker's last. Its seat is vacant from then on.
+  struct Command {
+    int rank;
+    Message message;
+  };
+
+  explicit Coordinator(CoordinatorConfig config);
+
+  void Add(Sequence sequence) { steps_.Add(std::move(sequence)); }
+  void Cancel(RequestId id) { steps_.Cancel(id); }
+
+  // Returns the new seat's rank.
+  int OpenSeat(const Role& role) { return membership_.Open(role); }
+  // Retires the replicas from this one on. Returns false, and changes nothing, if their experts would not
+  // fit.
+  bool RetireReplicas(int first);
+
+  // A worker has taken a vacant seat.
+  void Arrive(int rank, const Holder& holder);
+  // Only from a seat's present worker.
+  void Receive(int rank, Message message);
+  // `reason` completes "rank N ...".
+  void Lose(int rank, const std::string& reason);
+  void Tick(Seconds elapsed);
+
+  // What follows from the events so far.
+  std::vector<Command> TakeCommands();
+  std::vector<Output> TakeOutputs() { return steps_.TakeOutputs(); }
+
+  const std::vector<Membership::Seat>& seats() const { return membership_.seats(); }
+  // Whether the rank has been part of a formed epoch since its worker came.
+  bool IsUp(int rank) const { return rank < Count(up_) && up_[rank]; }
+  // Every replica serves, nothing is loading, and nobody is leaving.
+  bool steady() const;
+  // That, and no expert-only rank is missing either.
+  bool settled() const;
+  std::string Faults() const { return membership_.Faults(); }
+  std::int64_t ExpertBytes(int rank) const { return custody_.HeldBytes(rank); }
+  EngineStats stats() const;
+
+ private:
+  enum class Phase { kDown, kForming, kServing };
+
+  void Send(int rank, Message message) { commands_.push_back({rank, std::move(message)}); }
+  bool InEpoch(int rank) const { return phase_ != Phase::kDown && rank < Count(roles_) && roles_[rank]; }
+  void OnResult(int rank, StepResult result);
+  void Vacate(int rank, Dismissal dismissal);
+  void AbandonEpoch();
+
+  // Brings the loads, the epoch and the routes in line with the seats.
+  void Reconcile();
+  void StartLoads();
+  void FormEpoch(Roles roles);
+  void SendRoutes();
+  void PlanSteps();
+
+  CoordinatorConfig config_;
+  Membership membership_;
+  Custody custody_;
+  Steps steps_;
+  Watchdog watchdog_;
+  std::vector<Command> commands_;
+
+  Phase phase_ = Phase::kDown;
+  std::uint32_t epoch_ = 0;
+  Roles roles_;
+  int unformed_ = 0;
+  std::vector<bool> up_;
+  bool seats_changed_ = true;
+  bool routes_are_stale_ = false;
+  bool awaits_boundary_ = false;
+
+  std::string shortfall_;  // What keeps an epoch from forming, unless loads in progress will mend it.
+  Seconds outage_{0};      // The time with a shortfall since the last epoch served.
+  std::int64_t failovers_ = 0;
+
+  std::vector<std::vector<double>> expert_load_;  // By layer, then by expert.
+  int steps_since_report_ = 0;
+  StepId report_step_;
+  int awaited_reports_ = 0;
+};
+
+}  // namespace moiety

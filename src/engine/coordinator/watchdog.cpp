@@ -1,0 +1,104 @@
+#include "engine/coordinator/watchdog.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace moiety {
+namespace {
+
+constexpr Seconds kLeastStallTimeout{1};
+// A disk may take this long to answer.
+constexpr Seconds kLeastLoadTimeout{60};
+
+}  // namespace
+
+Watchdog::Watchdog(Seconds heartbeat_timeout)
+    : heartbeat_timeout_(heartbeat_timeout),
+      stall_timeout_(std::max(3 * heartbeat_timeout, kLeastStallTimeout)) {}
+
+void Watchdog::Hear(int rank, const Heartbeat& beat, std::uint32_t epoch) {
+  Rank& state = ranks_.at(rank);
+  const Heartbeat before = std::exchange(state.last, beat);
+  if (beat.loaded_bytes != before.loaded_bytes) state.stalled_load = {};
+  if (beat.tasks != before.tasks) state.stalled = state.idle = {};
+  if (beat.waits != before.waits && beat.epoch == epoch) state.stalled = state.not_waiting = {};
+}
+
+void Watchdog::Owe(int rank, int answers) {
+  Rank& state = ranks_.at(rank);
+  state.owed += answers;
+  if (answers < 0) state.stalled = state.idle = {};
+}
+
+void Watchdog::ForgiveAll() {
+  for (auto& [rank, state] : ranks_) {
+    state.owed = 0;
+    state.stalled = state.idle = {};
+  }
+}
+
+void Watchdog::SetLoading(int rank, bool loading) {
+  ranks_.at(rank).loading = loading;
+  ranks_.at(rank).stalled_load = {};
+}
+
+std::optional<Watchdog::Verdict> Watchdog::Tick(Seconds elapsed) {
+  for (auto& [rank, state] : ranks_) {
+    state.silent += elapsed;
+    state.idle += elapsed;
+    state.not_waiting += elapsed;
+    if (state.loading) state.stalled_load += elapsed;
+    if (state.owed > 0) state.stalled += elapsed;
+  }
+  const Seconds load_timeout = std::max(stall_timeout_, kLeastLoadTimeout);
+  for (const auto& [rank, state] : ranks_) {
+    if (state.silent > heartbeat_timeout_) {
+      return Verdict{rank, fmt::format("has been silent for more than {} s", heartbeat_timeout_.count())};
+    }
+    if (state.stalled > stall_timeout_) {
+      return Verdict{rank, fmt::format("has made no progress for more than {:g} s", stall_timeout_.count())};
+    }
+    if (state.stalled_load > load_timeout) {
+      return Verdict{rank, fmt::format("has loaded nothing for more than {:g} s", load_timeout.count())};
+    }
+  }
+  return FindBrokenLink();
+}
+
+// A waiting rank sends pulses to all of its peers, and one that has finished has sent all that it had to.
+std::optional<int> Watchdog::Unheard(const Rank& rank, Seconds patience) const {
+  const auto awaited = ranks_.find(rank.last.awaited_rank);
+  const bool in_vain = rank.owed > 0 && rank.not_waiting < heartbeat_timeout_ && rank.idle > patience &&
+                       std::chrono::milliseconds(rank.last.silence_ms) > patience;
+  if (!in_vain || awaited == ranks_.end() || awaited->second.idle <= patience) return std::nullopt;
+  return awaited->first;
+}
+
+// Either end will do. The one that most ranks cannot hear is the likelier fault, and else the later rank,
+// which is further from the coordinator.
+std::optional<Watchdog::Verdict> Watchdog::FindBrokenLink() const {
+  if (std::ranges::none_of(
+          ranks_, [&](const auto& entry) { return Unheard(entry.second, stall_timeout_).has_value(); })) {
+    return std::nullopt;
+  }
+  struct Blame {
+    int links = 0;
+    int other_end = 0;
+  };
+  std::map<int, Blame> blame;
+  for (const auto& [rank, state] : ranks_) {
+    const std::optional<int> unheard = Unheard(state, stall_timeout_ / 2);
+    if (!unheard) continue;
+    // One that does not even wait is stuck, and is about to be found as such.
+    if (ranks_.at(*unheard).stalled > stall_timeout_ / 2) return std::nullopt;
+    blame[rank] = {blame[rank].links + 1, *unheard};
+    blame[*unheard] = {blame[*unheard].links + 1, rank};
+  }
+  const auto [rank, worst] = *std::ranges::max_element(
+      blame, {}, [](const auto& entry) { return std::pair(entry.second.links, entry.first); });
+  return Verdict{rank, fmt::format("has lost its link to rank {}", worst.other_end)};
+}
+
+}  // namespace moiety

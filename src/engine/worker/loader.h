@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "base/wake_signal.h"
+#include "engine/layout.h"
+#include "model/weights.h"
+#include "moe/experts.h"
+
+namespace moiety {
+
+// Loads weights on threads of its own, so that a rank serves meanwhile. One job at a time.
+class Loader {
+ public:
+  struct Job {
+    std::optional<ModelShare> share;
+    std::vector<Unit> units;
+    int slices = 1;
+    int threads = 1;
+  };
+  struct Result {
+    std::unique_ptr<ModelWeights> weights;
+    DeviceMemory memory;  // Of `weights`.
+    LoadedUnits units;
+  };
+
+  Loader(const ModelSource& source, const ModelConfig& config, Device& device,
+         std::atomic<std::int64_t>& loaded);
+
+  void Start(Job job);
+  // Can be read while a result is waiting.
+  int wake_fd() const { return wake_.fd(); }
+  // Rethrows what the job threw.
+  std::optional<Result> Take();
+
+ private:
+  void Run(const Job& job);
+
+  const ModelSource& source_;
+  const ModelConfig& config_;
+  Checkpoint checkpoint_;
+  Device& device_;
+  std::atomic<std::int64_t>& loaded_;
+
+  WakeSignal wake_;
+  std::atomic<bool> done_{false};
+  Result result_;
+  std::exception_ptr error_;
+  std::jthread thread_;
+};
+
+}  // namespace moiety

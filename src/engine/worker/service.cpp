@@ -1,0 +1,250 @@
+#include "engine/worker/service.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <deque>
+#include <thread>
+
+#include "base/host.h"
+#include "base/log.h"
+#include "base/topology.h"
+#include "engine/control.h"
+#include "engine/worker/speed.h"
+#include "engine/worker/worker.h"
+#include "ops/cpu/cpu_device.h"
+
+namespace moiety {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Unwinds the forming of an epoch that has been abandoned.
+struct Abandoned {};
+
+class Service {
+ public:
+  explicit Service(const ServiceOptions& options)
+      : options_(options),
+        remote_(options.endpoint.starts_with("tcp:")),
+        control_(options.endpoint, options.name) {}
+
+  [[noreturn]] void Run();
+
+ private:
+  void CheckModel(const Welcome& welcome);
+  Offer MakeOffer() const;
+  Probed Prepare(const Probe& probe);
+  [[noreturn]] void Work(const Setup& setup);
+  void Obey(Message message, Worker& worker, Loader& loader);
+
+  // Moves a message from the socket to the queue. Returns whether there was one.
+  bool Fetch(std::chrono::milliseconds timeout, int wake_fd = -1);
+  template <class T>
+  T Await();
+  std::vector<std::string> AllGather(const std::vector<int>& members, const std::string& message);
+  bool KeepsWaiting(int rank, std::chrono::milliseconds silence);
+
+  void Beat(std::chrono::milliseconds interval);
+  // Nothing needs saving, and a thread that is stuck must not hold up the exit.
+  [[noreturn]] void Exit(const Dismissal& dismissal) const;
+
+  const ServiceOptions& options_;
+  bool remote_;
+  ControlClient control_;
+  std::deque<Message> queue_;
+  std::atomic<std::uint32_t> epoch_{0};
+  std::uint32_t abandoned_ = 0;  // The latest epoch that was.
+
+  ModelSource source_;
+  ModelConfig config_;
+  std::unique_ptr<ThreadPool> pool_;
+  std::unique_ptr<Device> device_;
+
+  // For the heartbeats.
+  std::atomic<const ThreadPool*> running_pool_{nullptr};
+  std::atomic<std::int64_t> loaded_bytes_{0};
+  std::atomic<std::uint64_t> waits_{0};
+  std::atomic<int> awaited_rank_{-1};
+  std::atomic<int> silence_ms_{0};
+  std::atomic<bool> failed_{false};
+};
+
+void Service::Exit(const Dismissal& dismissal) const {
+  static std::atomic_flag said;
+  if (said.test_and_set()) pause();
+  if (!failed_ && dismissal.is_error)
+    std::fprintf(stderr, "error: this worker %s\n", dismissal.reason.c_str());
+  if (remote_ && !dismissal.is_error) LogInfo("this worker " + dismissal.reason);
+  std::_Exit(failed_ || dismissal.is_error ? 1 : 0);
+}
+
+bool Service::Fetch(std::chrono::milliseconds timeout, int wake_fd) {
+  std::optional<Message> message = control_.Receive(timeout, wake_fd);
+  if (!message) return false;
+  if (const auto* dismissal = std::get_if<Dismissal>(&*message)) Exit(*dismissal);
+  if (const auto* abandon = std::get_if<Abandon>(&*message)) abandoned_ = abandon->epoch;
+  queue_.push_back(std::move(*message));
+  return true;
+}
+
+// The wait ends with the coordinator's life, at the latest.
+template <class T>
+T Service::Await() {
+  while (queue_.empty()) {
+    if (!Fetch(100ms) && control_.Closed() && !Fetch(0ms)) Exit({"has lost the coordinator"});
+  }
+  if (!std::holds_alternative<T>(queue_.front())) Fail("the coordinator is out of step");
+  T message = std::get<T>(std::move(queue_.front()));
+  queue_.pop_front();
+  return message;
+}
+
+// On a thread and a connection of its own, so that neither a long step nor a long load delays it.
+void Service::Beat(std::chrono::milliseconds interval) {
+  try {
+    ControlClient control(options_.endpoint, options_.name + std::string(kHeartbeatSuffix));
+    control.AwaitConnection(10s);
+    for (bool closed = false; !closed;) {
+      const ThreadPool* pool = running_pool_;
+      control.Send(Heartbeat{loaded_bytes_, pool != nullptr ? pool->progress() : 0, waits_, epoch_,
+                             awaited_rank_, silence_ms_});
+      closed = control.Closed();
+      if (const auto message = control.Receive(interval)) Exit(std::get<Dismissal>(*message));
+    }
+  } catch (const std::exception& error) {
+    LogWarning(error.what());
+  }
+  Exit({"has lost the coordinator"});
+}
+
+void Service::Run() {
+  control_.AwaitConnection(std::chrono::duration<double>(options_.join_timeout));
+  control_.Send(Hello{MOIETY_VERSION});
+  const auto welcome = Await<Welcome>();
+  std::thread(&Service::Beat, this, std::chrono::milliseconds(welcome.heartbeat_ms)).detach();
+  try {
+    CheckModel(welcome);
+    control_.Send(MakeOffer());
+    control_.Send(Prepare(Await<Probe>()));
+    Work(Await<Setup>());
+  } catch (const std::exception& error) {
+    // The coordinator ends this process. Exiting now could get the exit noticed before its reason.
+    if (remote_) std::fprintf(stderr, "error: %s\n", error.what());
+    failed_ = true;
+    control_.Send(Failure::From(error));
+  }
+  for (;;) Fetch(1s);
+}
+
+void Service::CheckModel(const Welcome& welcome) {
+  source_ = welcome.source;
+  if (options_.model) source_.folder = *options_.model;
+  if (std::error_code ignored; !options_.model && !std::filesystem::is_directory(source_.folder, ignored)) {
+    Fail<CheckpointError>(
+        "the coordinator's model is in {}, which {} lacks: tell the worker where its copy is", source_.folder,
+        HostName());
+  }
+  welcome.fingerprint.CheckConfig(source_.folder);
+  config_ = source_.ReadConfig();
+  Checkpoint checkpoint = source_.Open(config_);
+  welcome.fingerprint.CheckTensors(checkpoint);
+}
+
+Offer Service::MakeOffer() const {
+  return {.host_name = HostName(),
+          .host = HostIdentity(),
+          .machine = KernelIdentity() + HostName(),
+          .cores = Topology().Cores(),
+          .pid = getpid(),
+          .launcher_rank = options_.launcher_rank,
+          .expert_only = options_.expert_only,
+          .kernels = std::string(cpu::Name(cpu::ChooseIsa())),
+          .free_memory = AvailableMemory(),
+          .memory_limit = options_.memory_limit};
+}
+
+Probed Service::Prepare(const Probe& probe) {
+  const Topology topology;
+  const Affinity affinity = topology.Spread(probe.cores.parts).at(probe.cores.part);
+  // Before the threads start and the weights are touched, so that both land on the rank's nodes.
+  if (!topology.Pin(affinity)) LogWarning("a worker could not be pinned to its NUMA node");
+  const std::optional<int> quota = CpuQuota();
+  const int cores = quota ? std::clamp(*quota / probe.cores.parts, 1, affinity.cores) : affinity.cores;
+  pool_ = std::make_unique<ThreadPool>(options_.threads.value_or(probe.threads.value_or(cores)));
+  running_pool_ = pool_.get();
+  device_ = std::make_unique<cpu::CpuDevice>(*pool_, source_.precision, cpu::ChooseIsa());
+  return {pool_->threads(), probe.measures_speed ? MeasureSpeed(*device_) : 1};
+}
+
+void Service::Work(const Setup& setup) {
+  if (remote_) LogInfo(fmt::format("joined as rank {}, with {} threads", setup.rank, pool_->threads()));
+  const Worker::Contact contact{std::bind_front(&Service::AllGather, this),
+                                std::bind_front(&Service::KeepsWaiting, this)};
+  // Never destroyed: after a failure, the report must not wait for a load to end.
+  auto& worker = *new Worker(config_, source_.precision, setup, *device_, *pool_, contact);
+  auto& loader = *new Loader(source_, config_, *device_, loaded_bytes_);
+  for (;;) {
+    if (queue_.empty()) Fetch(1s, loader.wake_fd());
+    if (std::optional<Loader::Result> loaded = loader.Take()) {
+      worker.Add(std::move(*loaded));
+      control_.Send(Loaded{});
+    }
+    if (queue_.empty()) continue;
+    Message message = std::move(queue_.front());
+    queue_.pop_front();
+    Obey(std::move(message), worker, loader);
+  }
+}
+
+void Service::Obey(Message message, Worker& worker, Loader& loader) {
+  if (const auto* plan = std::get_if<StepPlan>(&message)) {
+    if (plan->id.epoch == epoch_ && epoch_ > abandoned_) control_.Send(worker.Run(*plan));
+  } else if (auto* routes = std::get_if<Routes>(&message)) {
+    worker.SetRoutes(std::move(*routes));
+  } else if (auto* load = std::get_if<Load>(&message)) {
+    loader.Start(worker.JobFor(std::move(*load)));
+  } else if (std::holds_alternative<Abandon>(message)) {
+    worker.Disconnect();
+  } else if (const auto* form = std::get_if<Form>(&message)) {
+    epoch_ = form->epoch;
+    try {
+      worker.Connect(*form);
+      control_.Send(Formed{epoch_});
+    } catch (const Abandoned&) {
+      worker.Disconnect();
+    } catch (const Error& error) {
+      worker.Disconnect();
+      control_.Send(Broken{epoch_, -1, error.what()});
+    }
+  }
+}
+
+std::vector<std::string> Service::AllGather(const std::vector<int>& members, const std::string& message) {
+  control_.Send(Gather{epoch_, members, {message}});
+  for (; epoch_ > abandoned_; ++waits_) {
+    awaited_rank_ = -1;
+    auto* answer = Fetch(50ms) ? std::get_if<Gather>(&queue_.back()) : nullptr;
+    if (answer == nullptr || answer->epoch != epoch_) continue;
+    std::vector<std::string> messages = std::move(answer->messages);
+    queue_.pop_back();
+    return messages;
+  }
+  throw Abandoned();
+}
+
+bool Service::KeepsWaiting(int rank, std::chrono::milliseconds silence) {
+  awaited_rank_ = rank;
+  silence_ms_ = static_cast<int>(silence.count());
+  ++waits_;
+  while (Fetch(0ms)) {
+  }
+  return epoch_ > abandoned_;
+}
+
+}  // namespace
+
+void Serve(const ServiceOptions& options) { Service(options).Run(); }
+
+}  // namespace moiety

@@ -1,0 +1,100 @@
+#include "ep/all_reduce.h"
+
+#include <algorithm>
+
+namespace moiety {
+namespace {
+
+int SumChannel(const OwnedRows& rows) { return 2 * rows.micro_batch; }
+int ShareChannel(const OwnedRows& rows) { return 2 * rows.micro_batch + 1; }
+constexpr int kCollectChannel = 0;
+
+std::int64_t ChannelBytes(const AllReduce::Shape& shape, int ranks) {
+  return SizeOf(DType::kF32) * std::max(std::int64_t{shape.max_rows} * shape.cols,
+                                        std::int64_t{shape.max_wide_rows} * CeilDiv(shape.wide_cols, ranks));
+}
+
+}  // namespace
+
+AllReduce::AllReduce(Device& device, const TeamOptions& team, const Shape& shape)
+    : device_(device), shape_(shape), team_(team, ChannelBytes(shape, team.group.size), "a tensor group") {}
+
+Tensor AllReduce::RowsOf(int channel, int member, Range rows) const {
+  return team_.Inbox(channel, member)
+      .TakeTensor(DType::kF32, rows.end(), shape_.cols)
+      .Rows(rows.first, rows.count);
+}
+
+Tensor AllReduce::WideRowsOf(int member, int rows) const {
+  return team_.Inbox(kCollectChannel, member).TakeTensor(DType::kF32, rows, WideCols(member).count);
+}
+
+Tensor AllReduce::BeginSum(const OwnedRows& rows) {
+  team_.Acquire(SumChannel(rows));
+  return RowsOf(SumChannel(rows), team_.index(), {0, rows.count()});
+}
+
+void AllReduce::SendParts(const OwnedRows& rows) {
+  if (team_.size() == 1) return;
+  team_.Publish(SumChannel(rows), [&](int peer, Parcel& parcel) {
+    parcel.Add(RowsOf(SumChannel(rows), team_.index(), rows.by_rank[peer]));
+  });
+}
+
+Tensor AllReduce::FinishSum(const OwnedRows& rows, Tensor room) {
+  const int channel = SumChannel(rows);
+  const Range own = rows.by_rank[team_.index()];
+  if (team_.size() == 1) return RowsOf(channel, 0, own);
+  const auto timed = team_.timeline().Time(Activity::kAllReduce);
+  const Tensor sum = room.FirstRows(own.count);
+  team_.Receive(channel);
+  device_.Copy(RowsOf(channel, 0, own), sum);
+  for (int member = 1; member < team_.size(); ++member) device_.Add(RowsOf(channel, member, own), 1, sum);
+  team_.Release(channel);
+  return sum;
+}
+
+Tensor AllReduce::BeginShare(const OwnedRows& rows) {
+  team_.Acquire(ShareChannel(rows));
+  return RowsOf(ShareChannel(rows), team_.index(), rows.by_rank[team_.index()]);
+}
+
+// The others' rows go into the gaps of this rank's outbox, which no peer reads.
+Tensor AllReduce::FinishShare(const OwnedRows& rows) {
+  const int channel = ShareChannel(rows);
+  const int own = team_.index();
+  if (team_.size() > 1) {
+    const auto timed = team_.timeline().Time(Activity::kAllReduce);
+    team_.Publish(channel, [&](int, Parcel& parcel) { parcel.Add(RowsOf(channel, own, rows.by_rank[own])); });
+    team_.Receive(channel);
+    for (int member = 0; member < team_.size(); ++member) {
+      const Range theirs = rows.by_rank[member];
+      if (member != own) device_.Copy(RowsOf(channel, member, theirs), RowsOf(channel, own, theirs));
+    }
+    team_.Release(channel);
+  }
+  return RowsOf(channel, own, {0, rows.count()});
+}
+
+Tensor AllReduce::BeginCollect(int rows) {
+  team_.Acquire(kCollectChannel);
+  return WideRowsOf(team_.index(), rows);
+}
+
+void AllReduce::FinishCollect(std::span<const int> collectors, float* host) {
+  const int rows = Count(collectors);
+  team_.Publish(kCollectChannel, [&](int peer, Parcel& parcel) {
+    for (int row = 0; row < rows; ++row) {
+      if (collectors[row] == peer) parcel.Add(WideRowsOf(team_.index(), rows).Rows(row, 1));
+    }
+  });
+  team_.Receive(kCollectChannel);
+  for (int row = 0; row < rows; ++row, host += shape_.wide_cols) {
+    for (int member = 0; member < team_.size() && collectors[row] == team_.index(); ++member) {
+      device_.Download(WideRowsOf(member, rows).Rows(row, 1), host + WideCols(member).first);
+    }
+  }
+  team_.Release(kCollectChannel);
+}
+
+}  // namespace moiety

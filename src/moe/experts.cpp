@@ -1,0 +1,59 @@
+#include "moe/experts.h"
+
+#include "moe/ffn_weights.h"
+
+namespace moiety {
+
+LoadedUnits LoadUnits(const ExpertSource& source, std::span<const Unit> units,
+                      const WeightLoader::Destination& destination) {
+  const auto load = [&](WeightLoader loader, const Unit& unit) {
+    const Ffn ffn = LoadExpert(loader, source.config, source.hidden, unit, source.slices);
+    return std::pair(ffn, loader.bytes());
+  };
+  // All are allocated before any is touched, so that huge pages can span neighbours.
+  LoadedUnits loaded;
+  for (const Unit& unit : units) {
+    loaded[unit].memory =
+        destination.device->Allocate(load({source.checkpoint, source.quantization}, unit).second);
+  }
+  for (auto& [unit, held] : loaded) {
+    held.ffn = load({source.checkpoint, source.quantization, destination, held.memory.bytes}, unit).first;
+  }
+  return loaded;
+}
+
+Experts::Experts(Device& device, const LoadedUnits& units, const std::vector<LayerRoutes>& routes, int slices)
+    : device_(device), layers_(routes.size()) {
+  std::vector<std::vector<Ffn>> ffns(routes.size());
+  std::vector<std::vector<std::int32_t>> local_index;
+  local_index.reserve(routes.size());
+  for (const LayerRoutes& layer : routes) local_index.emplace_back(layer.ranks.size() / layer.ways, -1);
+  for (const auto& [unit, held] : units) {
+    local_index.at(unit.layer).at(unit.expert * slices + unit.slice) = Count(ffns[unit.layer]);
+    ffns[unit.layer].push_back(held.ffn);
+  }
+  memory_ = device.LayOut([&](Arena& arena) {
+    for (int i = 0; i < Count(layers_); ++i) {
+      layers_[i] = {{arena.Take<std::int32_t>(Count(routes[i].ranks)), routes[i].ways},
+                    arena.Take<std::int32_t>(Count(local_index[i])),
+                    arena.Take<Ffn>(Count(ffns[i]))};
+    }
+  });
+  for (int i = 0; i < Count(layers_); ++i) {
+    device.Upload(routes[i].ranks.data(), layers_[i].routes.ranks);
+    device.Upload(local_index[i].data(), layers_[i].local_index);
+    device.Upload(ffns[i].data(), layers_[i].ffns);
+  }
+}
+
+void Experts::Serve(int layer, Exchange& exchange, int micro_batch) const {
+  const auto timed = exchange.team().timeline().Time(Activity::kExperts);
+  const Layer& own = layers_[layer];
+  const ExpertWork work = exchange.ReceiveTokens(micro_batch, own.local_index, Count(own.ffns));
+  device_.GroupedFfn(work.inputs, work.groups.awaited, own.ffns, work.results);
+  exchange.SendResults(micro_batch);
+  // While those results travel. An expert is in one of the two groups, so no weights are read twice.
+  device_.GroupedFfn(work.inputs, work.groups.local, own.ffns, work.results);
+}
+
+}  // namespace moiety

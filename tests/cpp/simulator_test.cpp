@@ -1,0 +1,37 @@
+#include "simulator.h"
+
+#include <gtest/gtest.h>
+
+namespace moiety::test {
+namespace {
+
+constexpr int kSeedsPerTest = 250;
+
+class Simulated : public testing::TestWithParam<int> {};
+
+TEST_P(Simulated, EveryTokenComesOnceWhateverFails) {
+  Simulation::Tally tally;
+  for (int seed = GetParam(); seed < GetParam() + kSeedsPerTest; ++seed) {
+    ASSERT_EQ(Simulation(seed, Bug::kNone).Run(tally), "") << "seed " << seed;
+  }
+  // The runs did go where they were meant to.
+  for (const std::int64_t count : {tally.tokens, tally.failovers, tally.failovers_in_recovery, tally.replays,
+                                   tally.preemptions, tally.stale_results, tally.freed_units}) {
+    EXPECT_GT(count, kSeedsPerTest / 10);
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(From, Simulated, testing::Range(0, 1000, kSeedsPerTest),
+                         testing::PrintToStringParamName());
+
+TEST(Simulation, FindsPlantedBugs) {
+  for (const Bug bug : {Bug::kNoEpochCheck, Bug::kEarlyLoadedAck}) {
+    Simulation::Tally tally;
+    int seed = 0;
+    while (seed < 1000 && Simulation(seed, bug).Run(tally).empty()) ++seed;
+    EXPECT_LT(seed, 1000);
+  }
+}
+
+}  // namespace
+}  // namespace moiety::test

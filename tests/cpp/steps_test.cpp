@@ -1,0 +1,107 @@
+// How steps are planned. simulator_test.cpp checks what comes of them.
+
+#include "engine/coordinator/steps.h"
+
+#include <gtest/gtest.h>
+
+#include "engine/messages.h"
+
+namespace moiety::test {
+namespace {
+
+constexpr ModelLimits kLimits{.max_tokens = 24, .max_sequences = 6, .pages = 12};
+using Plans = std::vector<std::optional<StepPlan>>;
+
+Steps Running(int replicas, int stages) {
+  Steps steps({{.stages = std::vector<Range>(stages), .limits = kLimits}, kLimits.pages * kPageTokens});
+  Roles roles;
+  for (int i = 0; i < replicas * stages; ++i) roles.push_back(Role{i / replicas, i % replicas});
+  steps.Begin(1, roles);
+  return steps;
+}
+
+void Add(Steps& steps, RequestId id, int length) {
+  steps.Add({id, std::vector(length, 5), length, SamplingParams{}});
+}
+
+void Answer(Steps& steps, const Plans& plans) {
+  for (int rank = 0; rank < Count(plans); ++rank) {
+    const StepPlan plan = plans[rank].value_or(StepPlan());
+    StepResult result{plan.id};
+    for (const auto& draw : plan.draws)
+      result.chunks.push_back({.token = draw ? std::optional(7) : std::nullopt});
+    EXPECT_TRUE(steps.OnResult(rank, result));
+  }
+}
+
+std::vector<int> Lengths(const std::optional<StepPlan>& plan) {
+  std::vector<int> lengths;
+  for (const Chunk& chunk : plan.value_or(StepPlan()).chunks) lengths.push_back(Count(chunk.tokens));
+  return lengths;
+}
+
+TEST(Steps, SpreadRequestsOverReplicasAndDecodeBeforePrefilling) {
+  Steps steps = Running(2, 1);
+  for (const RequestId id : {1, 2}) Add(steps, id, 1);
+  Add(steps, 3, 70);
+  for (int step = 0; step < 2; ++step) {
+    const Plans plans = steps.Plan(false);
+    EXPECT_EQ(Lengths(plans.at(0)), (std::vector{1, kLimits.max_tokens - 1}));
+    EXPECT_EQ(Lengths(plans.at(1)), std::vector{1});
+    Answer(steps, plans);
+    EXPECT_EQ(steps.TakeOutputs().size(), 2U);
+  }
+}
+
+TEST(Steps, KeepEveryStageBusy) {
+  Steps streams = Running(1, 3);
+  Steps prompt = Running(1, 3);
+  for (RequestId id = 1; id <= 6; ++id) Add(streams, id, 1);
+  Add(prompt, 1, 70);
+  std::deque<Plans> in_flight;
+  for (const int length : {24, 24, 22}) {
+    EXPECT_EQ(Lengths(prompt.Plan(false).at(0)), std::vector{length});
+    in_flight.push_back(streams.Plan(false));
+  }
+  for (int step = 0; step < 9; ++step, in_flight.pop_front()) {
+    EXPECT_TRUE(streams.Plan(false).empty());
+    EXPECT_EQ(Lengths(in_flight.front().at(0)), (std::vector{1, 1}));
+    Answer(streams, in_flight.front());
+    in_flight.push_back(streams.Plan(false));
+  }
+}
+
+TEST(Steps, GiveUpOnARequestThatKeepsTakingRanksDown) {
+  Steps steps = Running(1, 1);
+  Add(steps, 1, 1);
+  int attempts = 0;
+  for (; attempts < 100 && !steps.Plan(false).empty(); ++attempts) steps.Abandon();
+  EXPECT_EQ(attempts, 16);
+  EXPECT_EQ(steps.TakeOutputs().at(0).finish_reason, FinishReason::kUnavailable);
+}
+
+TEST(OverlapPolicy, KeepsToTheQuickerWayAndTriesNothingWithoutWaits) {
+  const auto split_steps = [](int whole_us, int waiting_us, int split_us) {
+    OverlapPolicy policy(Overlap::kAuto);
+    int count = 0;
+    for (int step = 0; step < 200; ++step) {
+      const int micro_batches = policy.MicroBatches(100);
+      const int warm_up_us = step == 0 ? 900 : 0;
+      policy.Record(100, micro_batches, warm_up_us + (micro_batches == 1 ? whole_us : split_us), waiting_us);
+      count += micro_batches - 1;
+    }
+    return count;
+  };
+  EXPECT_EQ(split_steps(1000, 10, 500), 0);
+  EXPECT_EQ(split_steps(1000, 300, 1100), 5);
+  EXPECT_EQ(split_steps(1000, 300, 800), 195);
+}
+
+TEST(Messages, DamagedBytesAreAnError) {
+  const std::string bytes = Encode(StepPlan{{1, 2}, {Chunk{{1, 2, 3}}}, {Draw{}}});
+  for (std::size_t size = 0; size < bytes.size(); ++size) EXPECT_THROW(Decode(bytes.substr(0, size)), Error);
+  EXPECT_THROW(Decode("\x92\x63\x90"), Error);
+}
+
+}  // namespace
+}  // namespace moiety::test

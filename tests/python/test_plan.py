@@ -1,0 +1,91 @@
+"""`moiety plan`."""
+
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+from moiety import LLM
+from moiety.cli import app
+
+# The published sizes, which give 671 B parameters.
+DEEPSEEK_V3 = {
+    "model_type": "deepseek_v3",
+    "vocab_size": 129280,
+    "hidden_size": 7168,
+    "intermediate_size": 18432,
+    "moe_intermediate_size": 2048,
+    "num_hidden_layers": 61,
+    "first_k_dense_replace": 3,
+    "num_attention_heads": 128,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "n_group": 8,
+    "topk_group": 4,
+    "max_position_embeddings": 163840,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+
+
+def run(folder, flags):
+    return CliRunner().invoke(app, ["plan", str(folder), *flags.split()], catch_exceptions=False).stdout
+
+
+def plan(folder, flags=""):
+    return json.loads(run(folder, flags + " --json"))
+
+
+def test_a_config_is_enough(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK_V3))
+    result = plan(tmp_path, "--dp 8 --tp 8")
+    assert round(result["parameters"] / 1e9) == 671
+    assert round(result["active_parameters"] / 1e9) in (37, 38)
+    assert [rank["expert_slices"] for rank in result["ranks"]] == [58 * 256 * 8 // 64] * 64
+    assert {rank["kv_cache_bytes"] for rank in result["ranks"]} == {163840 * 61 * 576 * 2}
+
+
+@pytest.mark.parametrize("name", ["deepseek_v3", "granitemoe"])
+def test_it_agrees_with_transformers_and_the_engine(written, name):
+    folder, model = written(name)
+    result = plan(folder, "--pp 2 --tp 2 --expert-only-ranks 1 --quantization int8 --max-model-len 100")
+    buffers = sum(tensor.numel() for key, tensor in model.named_buffers() if "correction_bias" in key)
+    assert result["parameters"] == model.num_parameters() + buffers
+    sizes = {"pipeline_parallel_size": 2, "tensor_parallel_size": 2, "expert_only_ranks": 1}
+    with LLM(folder, **sizes, quantization="int8", max_model_len=100) as llm:
+        for planned, rank in zip(result["ranks"], llm.ranks(), strict=True):
+            assert (planned["weight_bytes"], planned["kv_cache_bytes"]) == (
+                rank.weight_bytes,
+                rank.kv_cache_bytes,
+            )
+
+
+def test_bytes_on_the_wire(written):
+    folder, _ = written("mixtral_windowed")  # Three layers of 84 columns, and each token visits both experts.
+    assert plan(folder)["wire_bytes_per_token"]["total"] == 0
+    wire = plan(folder, "--dp 2 --pp 3")["wire_bytes_per_token"]
+    assert [wire[part] for part in ("dispatch", "combine", "all_reduce", "pipeline")] == [
+        3 * 84 * 2,
+        3 * 84 * 2,
+        0,
+        2 * 84 * 4,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "survives"),
+    [
+        ("--dp 2", "no rank"),
+        ("--dp 2 --expert-copies 2", "any one rank"),
+        ("--dp 2 --tp 2 --expert-copies 2 --hosts 2", "any one rank, any one host"),
+        ("--dp 2 --pp 2 --expert-copies 2 --hosts 2", "any one rank, no host"),
+        ("--expert-only-ranks 2 --expert-copies 2", "rank 1 or 2"),
+    ],
+)
+def test_the_failures_that_a_layout_survives(written, flags, survives):
+    assert run(written("mixtral")[0], flags).endswith(f"after the loss of: {survives}\n")
