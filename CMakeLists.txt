@@ -10,6 +10,8 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# The checking builds join files, since most of their time would go on reading the same headers again.
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
 if(PROJECT_IS_TOP_LEVEL)
   # The engine looks for moiety-worker beside the running program.
   set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
@@ -26,6 +28,9 @@ endif()
 # a multiply and an add in one copy of a loop and not in another.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow -Wno-missing-field-initializers
                     $<$<BOOL:${MOIETY_WERROR}>:-Werror>)
+if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND MOIETY_WERROR)
+  add_compile_options(-Wno-subobject-linkage)  # GCC takes a joined file for a header.
+endif()
 
 add_subdirectory(src)
 if(MOIETY_PYTHON)

@@ -47,7 +47,7 @@ lint: setup
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	cmake --preset lint --log-level=WARNING
-	@printf '%s\n' $(filter %.cpp,$(CXX_FILES)) | xargs -P $(CMAKE_BUILD_PARALLEL_LEVEL) -n 1 clang-tidy --quiet -p build/lint
+	run-clang-tidy -quiet -j $(CMAKE_BUILD_PARALLEL_LEVEL) -p build/lint '^(?!.*nanobind)'
 
 format: setup
 	@scripts/install-packages clang-format

@@ -23,7 +23,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("picture")
     parser.add_argument(
-        "traces", nargs="+", type=Path, help="a panel for the longest step of each, named after it"
+        "traces", nargs="+", type=Path, help="a panel for the last step of each, named after it"
     )
     arguments = parser.parse_args()
 
@@ -32,7 +32,7 @@ def main() -> None:
     )
     for (panel,), path in zip(panels, arguments.traces, strict=True):
         events = [event for event in json.loads(path.read_text()) if event["ph"] == "X"]
-        step = max(events, key=lambda event: event["dur"])["args"]["step"]
+        step = max(event["args"]["step"] for event in events)
         events = [event for event in events if event["args"]["step"] == step and event["name"] in COLOURS]
         origin = min(event["ts"] for event in events)
         threads = sorted({event["tid"] for event in events})

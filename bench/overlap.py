@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--tokens", type=int, default=512)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--megabits", type=float, help="the slow link's rate; by default it is searched for")
     arguments = parser.parse_args()
     tokens: int = arguments.tokens
@@ -60,7 +60,7 @@ def main() -> None:
             rate *= float(np.clip((timed("off", rate) / free - 1) * (1 - SHARE) / SHARE, 0.5, 2)) ** 0.8
         print(f"Seconds for a step, and how often auto split it, on a link of {rate:.0f} Mbit/s")
 
-        for size, rounds in ((tokens, arguments.rounds), (8, 8 * arguments.rounds)):
+        for size, rounds in ((tokens, arguments.rounds), (8, 6 * arguments.rounds)):
             for mode in ("on", *["auto"] * 4):  # auto times each way twice before it chooses.
                 timed(mode, rate, size)
             before = engines["auto"].stats().overlapped_steps
@@ -71,7 +71,8 @@ def main() -> None:
             print(f"{size} tokens a rank: unlimited link {free:.3f}, off {off:.3f}, on {on:.3f}", end="")
             print(f", auto {auto:.3f} ({splits} of {rounds})")
             cost, hidden = 1 - free / off, (off - on) / (off - free)
-            print(f"  the link costs {cost:.0%} of a step, of which on hides {hidden:.0%}")
+            if cost > SHARE / 3:
+                print(f"  the link costs {cost:.0%} of a step, of which on hides {hidden:.0%}")
             print(f"  auto is {auto / min(on, off) - 1:+.1%} beside the better", flush=True)
 
 

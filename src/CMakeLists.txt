@@ -35,6 +35,10 @@ moiety_layer(moe ABOVE checkpoint)
 moiety_layer(model ABOVE moe)
 moiety_layer(engine ABOVE model USES PkgConfig::zmq moiety_msgpack)
 
+# Each of these includes itself once for every instruction set.
+file(GLOB kernels ops/cpu/*_kernels.cpp)
+set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
 target_include_directories(moiety_base PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(moiety_base PUBLIC fmt::fmt Threads::Threads)
 target_compile_definitions(moiety_ops PRIVATE "HWY_DISABLED_TARGETS=(~(HWY_AVX2|HWY_EMU128|HWY_SCALAR))")

@@ -182,7 +182,7 @@ def worker(
         "--join-timeout": join_timeout,
     }
     words = [str(word) for pair in values.items() if pair[1] is not None for word in pair]
-    os.execv(_engine.WORKER, [_engine.WORKER, *words, *(["--expert-only"] if expert_only else [])])
+    os.execv(_engine.WORKER, [str(_engine.WORKER), *words, *(["--expert-only"] if expert_only else [])])
 
 
 def _exit_at_once(signal_number: int, _frame: object) -> None:

@@ -49,7 +49,13 @@ Cluster::Cluster(const Blueprint& blueprint) : blueprint_(blueprint) {
 }
 
 // Workers hold nothing that needs saving. Killed together, they free their memory in parallel.
-Cluster::~Cluster() { DismissAll({"is no longer needed: the engine has closed", /*is_error=*/false}); }
+Cluster::~Cluster() {
+  try {
+    DismissAll({"is no longer needed: the engine has closed", /*is_error=*/false});
+  } catch (const std::exception& error) {
+    LogWarning(error.what());  // The workers exit all the same, when their connections close.
+  }
+}
 
 Cluster::Worker* Cluster::At(int rank) {
   const auto found = by_rank_.find(rank);
@@ -88,10 +94,10 @@ void Cluster::Seat(Worker& worker, int rank) {
   by_rank_[rank] = &worker;
 }
 
-void Cluster::Dismiss(Worker& worker, const Dismissal& dismissal) {
+void Cluster::Dismiss(Worker& worker, const Message& farewell) {
   // On both connections, since either thread may be the one that is stuck.
   for (const ControlServer::Client& client : {worker.client, HeartbeatClient(worker.client)}) {
-    if (client.remote) server_.Send(client, dismissal);
+    if (client.remote) server_.Send(client, farewell);
     by_client_.erase(client);
   }
   if (worker.rank) {
@@ -114,7 +120,7 @@ void Cluster::End(Worker& worker, const std::string& reason, std::optional<Failu
     last_refusal_ = worker.stage == Worker::Stage::kStarting ? reason : described;
     LogWarning("a worker " + last_refusal_);
   }
-  Dismiss(worker, {reason});
+  Dismiss(worker, Dismissal{reason});
   if (rank) events_.push_back({.rank = *rank, .reason = described, .failure = std::move(failure)});
 }
 

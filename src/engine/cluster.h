@@ -59,8 +59,8 @@ class Cluster {
   void Spawn(int rank);
   void Seat(Worker& worker, int rank);
   void Send(const Worker& worker, const Message& message) { server_.Send(worker.client, message); }
-  // Ends the worker, and forgets it.
-  void Dismiss(Worker& worker, const Dismissal& dismissal);
+  // Ends the worker with a Dismissal or a Rejoin, and forgets it.
+  void Dismiss(Worker& worker, const Message& farewell);
   void DismissAll(const Dismissal& dismissal);
   // The same for a fault, which is then an event.
   void End(Worker& worker, const std::string& reason, std::optional<Failure> failure = {});

@@ -23,7 +23,7 @@ class ControlServer {
     std::string name;
     bool remote = false;
 
-    auto operator<=>(const Client&) const = default;
+    auto operator<=>(const Client&) const = default;  // NOLINT: clang-tidy 14 misreads it
   };
   struct Envelope {
     Client sender;

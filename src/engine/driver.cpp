@@ -1,7 +1,6 @@
 #include "engine/driver.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -13,13 +12,6 @@ using namespace std::chrono_literals;
 using State = Membership::State;
 
 constexpr Seconds kTick = 10ms;
-constexpr Seconds kFirstRestartDelay = 100ms;
-constexpr Seconds kLongestRestartDelay = 30s;
-
-std::string Describe(int rank, const Role& role) {
-  if (!role.attends()) return fmt::format("rank {}: stage {}, experts only", rank, role.stage);
-  return fmt::format("rank {}: stage {}, replica {}, slice {}", rank, role.stage, role.replica, role.slice);
-}
 
 }  // namespace
 
@@ -53,13 +45,6 @@ std::optional<Seconds> Driver::Elapsed() {
   const Deadline now = Clock::now();
   if (now - last_tick_ < kTick) return std::nullopt;
   return std::min<Seconds>(now - std::exchange(last_tick_, now), 3 * kTick);
-}
-
-void Driver::AddSeat(int rank, const Role& role, bool local) {
-  seats_.resize(std::max(Count(seats_), rank + 1));
-  seats_[rank] = {.info = {.rank = rank, .role = Published(role)}, .local = local};
-  if (trace_) trace_->NameRank(rank, Describe(rank, role));
-  if (local) cluster_.Spawn(rank);
 }
 
 bool Driver::GatherWorkers() {
@@ -131,6 +116,8 @@ void Driver::SetUp(Worker& worker, const Resources& resources, std::int64_t expe
   info.speed = resources.speed;
   info.kv_cache_bytes = layout_.limits.pages * blueprint_.BytesOf(role).page;
   seats_[rank].room = expert_room;
+  seats_[rank].vacant_for = {};
+  seats_[rank].has_called_spare = false;
   worker.stage = Worker::Stage::kSetUp;
   cluster_.Send(worker,
                 Setup{rank, role, layout_, blueprint_.options.master_addr.value_or(""), trace_.has_value()});
@@ -183,113 +170,13 @@ void Driver::Carry(Coordinator::Command command) {
   OnVacancy(command.rank, reason, dismissal->is_error);
 }
 
-void Driver::OnVacancy(int rank, const std::string& reason, bool is_error) {
-  Seat& seat = seats_[rank];
-  if (is_error) LogWarning(fmt::format("rank {} {}", rank, reason));
-  if (!seat.local || !blueprint_.options.restart_workers) return;
-  seat.restart_in = std::max(seat.next_delay, kFirstRestartDelay);
-  seat.next_delay = std::min(2 * *seat.restart_in, kLongestRestartDelay);
-}
-
 void Driver::Tick(Seconds elapsed) {
   cluster_.Tick(elapsed);
   coordinator_->Tick(elapsed);
-  for (Seat& seat : seats_) {
-    const int rank = seat.info.rank;
-    // A worker that has served for a while did not fail for the reason of the one before.
-    if (coordinator_->IsUp(rank)) seat.next_delay = std::max(seat.next_delay - elapsed, Seconds(0));
-    if (coordinator_->seats()[rank].retired) seat.restart_in.reset();
-    if (!seat.restart_in || (*seat.restart_in -= elapsed) > 0s) continue;
-    seat.restart_in.reset();
-    if (cluster_.At(rank) == nullptr) cluster_.Spawn(rank);
-  }
   started_ |= coordinator_->settled();
+  for (Seat& seat : seats_) Tend(seat, elapsed);
   Publish();
   if (resize_wait_) ContinueResize(elapsed);
-}
-
-void Driver::AdmitNewcomers() {
-  for (auto next = cluster_.workers().begin(); next != cluster_.workers().end();) {
-    Worker& worker = *next++;
-    if (worker.stage == Worker::Stage::kOffered) {
-      if (!worker.rank) cluster_.Seat(worker, SeatFor(worker.offer));
-      admission_.Probe(std::array{&worker});
-    }
-    if (worker.stage != Worker::Stage::kProbed) continue;
-    const Membership::Seat& seat = coordinator_->seats()[worker.rank.value_or(0)];
-    const RoleBytes bytes = blueprint_.BytesOf(seat.role);
-    const std::int64_t needed = bytes.weights + bytes.working + layout_.limits.pages * bytes.page;
-    const Resources resources = admission_.ResourcesOf(std::array{&worker}).front();
-    // A restarted worker inherits its room: what is free now includes what the others have been promised.
-    std::int64_t room = resources.memory - needed;
-    if (worker.process) room = seats_[worker.rank.value_or(0)].room.value_or(room);
-    if (seat.retired) {
-      cluster_.Dismiss(worker, {"is no longer needed", /*is_error=*/false});
-    } else if (room < 0) {
-      cluster_.End(worker, fmt::format("has {} of memory, but needs {} before any expert",
-                                       FormatBytes(resources.memory), FormatBytes(needed)));
-    } else {
-      SetUp(worker, resources, room);
-    }
-  }
-}
-
-// A vacant seat that the worker can fill, one with attention first, and else a new one for experts.
-int Driver::SeatFor(const Offer& offer) {
-  std::vector<Role> roles;
-  std::optional<int> best;
-  for (const Seat& seat : seats_) {
-    const int rank = seat.info.rank;
-    const Membership::Seat& state = coordinator_->seats()[rank];
-    if (!state.retired) roles.push_back(state.role);
-    if (state.retired || seat.restart_in || cluster_.At(rank) != nullptr ||
-        (offer.expert_only && state.role.attends()))
-      continue;
-    if (!best || (state.role.attends() && !coordinator_->seats()[*best].role.attends())) best = rank;
-  }
-  if (best) return *best;
-  const Role role = blueprint_.NextExpertOnlyRole(roles);
-  const int rank = coordinator_->OpenSeat(role);
-  AddSeat(rank, role, /*local=*/false);
-  return rank;
-}
-
-void Driver::BeginResize(int replicas) {
-  try {
-    blueprint_.CheckReplicas(replicas);
-    if (std::ranges::any_of(coordinator_->seats(), &Membership::Seat::is_leaving))
-      Fail<InvalidArgumentError>("ranks are still leaving after an earlier resize");
-    if (!coordinator_->RetireReplicas(replicas)) {
-      Fail<OutOfMemoryError>("the experts do not fit on the ranks of {} replicas", replicas);
-    }
-  } catch (const Error&) {
-    return mailbox_.EndResize(std::current_exception());
-  }
-  for (; replicas_ < replicas; ++replicas_) {
-    for (const Role& role : blueprint_.ReplicaRoles(replicas_)) {
-      AddSeat(coordinator_->OpenSeat(role), role,
-              /*local=*/blueprint_.local_ranks == Count(blueprint_.roles));
-    }
-  }
-  replicas_ = replicas;
-  resize_wait_ = 0s;
-}
-
-void Driver::ContinueResize(Seconds elapsed) {
-  const auto is_missing = [](const Membership::Seat& seat) {
-    return seat.is_missing() && seat.role.attends();
-  };
-  const Seconds waited =
-      resize_wait_.value_or(0s) + (std::ranges::any_of(coordinator_->seats(), is_missing) ? elapsed : 0s);
-  resize_wait_ = waited;
-  const bool done = coordinator_->steady();
-  if (!done && waited.count() <= blueprint_.options.join_timeout) return;
-  resize_wait_.reset();
-  mailbox_.EndResize(
-      done ? nullptr
-           : std::make_exception_ptr(RankError(fmt::format(
-                 "not all ranks are up after {:g} s (join_timeout), and the engine goes on without them{}",
-                 blueprint_.options.join_timeout, coordinator_->Faults()))));
 }
 
 void Driver::Publish() {

@@ -29,6 +29,8 @@ class Driver {
     std::optional<std::int64_t> room;  // For experts, as its last worker had it.
     std::optional<Seconds> restart_in;
     Seconds next_delay{0};
+    Seconds vacant_for{0};
+    bool has_called_spare = false;
   };
 
   // The time since the last call, or nothing if that is very short.
@@ -41,17 +43,22 @@ class Driver {
   void Begin();
   void Handle(Cluster::Event event);
   void Carry(Coordinator::Command command);
-  void OnVacancy(int rank, const std::string& reason, bool is_error);
   void Tick(Seconds elapsed);
 
+  void SetUp(Worker& worker, const Resources& resources, std::int64_t expert_room);
+  void Publish();
+
+  // Keeping the seats filled: driver_seats.cpp.
   void AddSeat(int rank, const Role& role, bool local);
+  void OnVacancy(int rank, const std::string& reason, bool is_error);
+  void Tend(Seat& seat, Seconds elapsed);
+  // Has a worker that could attend, but only holds experts, join again. Returns whether there was one.
+  bool CallSpare();
   void AdmitNewcomers();
   int SeatFor(const Offer& offer);
-  void SetUp(Worker& worker, const Resources& resources, std::int64_t expert_room);
-
+  void SetUpNewcomer(Worker& worker);
   void BeginResize(int replicas);
   void ContinueResize(Seconds elapsed);
-  void Publish();
 
   const Blueprint& blueprint_;
   Mailbox& mailbox_;
@@ -67,7 +74,7 @@ class Driver {
   int max_model_len_ = 0;
   std::int64_t first_load_bytes_ = 0;
   int replicas_;
-  std::optional<Seconds> resize_wait_;  // Set during a resize: the time for which a worker has been missing.
+  std::optional<Seconds> resize_wait_;  // Set during a resize: the time in which nothing was loading.
 };
 
 }  // namespace moiety

@@ -59,6 +59,7 @@ MOIETY_FIELDS(Heartbeat, loaded_bytes, tasks, waits, epoch, awaited_rank, silenc
 MOIETY_FIELDS(Failure, kind, message)
 
 inline std::tuple<> Fields(const Loaded&) { return {}; }
+inline std::tuple<> Fields(const Rejoin&) { return {}; }
 
 }  // namespace moiety::wire
 

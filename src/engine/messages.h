@@ -19,7 +19,7 @@
 //   An epoch   <- Form, some rounds of Gather, Formed ->
 //   Serving    <- Routes, whenever they change; <- StepPlan, StepResult or Broken ->
 //
-// Heartbeats flow from Welcome on. Abandon ends an epoch, and Dismissal or Failure the worker.
+// Heartbeats flow from Welcome on. Abandon ends an epoch, and Dismissal, Rejoin or Failure the worker.
 
 namespace moiety {
 
@@ -38,6 +38,9 @@ struct Dismissal {
   std::string reason;
   bool is_error = true;
 };
+
+// The worker is to start afresh and join again, to take another seat.
+struct Rejoin {};
 
 struct Welcome {
   ModelSource source;
@@ -115,7 +118,7 @@ struct Abandon {
 struct Broken {
   std::uint32_t epoch = 0;
   int lost_rank = -1;
-  std::string error;  // If it was no peer's doing.
+  std::string error;  // Why that rank could not connect.
 };
 
 // The counters matter only in that they change.
@@ -142,7 +145,7 @@ struct Failure {
 
 using Message =
     std::variant<Hello, Dismissal, Welcome, Offer, Probe, Probed, Setup, Load, Loaded, Form, Gather, Formed,
-                 Routes, StepPlan, StepResult, Abandon, Broken, Heartbeat, Failure>;
+                 Routes, StepPlan, StepResult, Abandon, Broken, Heartbeat, Failure, Rejoin>;
 
 std::string Encode(const Message& message);
 Message Decode(std::string_view bytes);

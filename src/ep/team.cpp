@@ -7,16 +7,19 @@ namespace moiety {
 
 using namespace std::chrono_literals;
 
-Team::Team(const TeamOptions& options, std::int64_t channel_bytes, std::string purpose)
+Team::Team(const TeamOptions& options, std::int64_t channel_bytes, std::string purpose) try
     : transport_(options.group, {.channel_bytes = channel_bytes,
                                  .terms = std::move(purpose),
                                  .epoch = options.epoch,
                                  .lingers = false}),
       members_(options.members),
       active_(members_.size(), 1),
-      peers_{active_, std::nullopt, [this] { OnIdle(); }},
-      timeline_(*options.timeline),
-      keeps_waiting_(options.keeps_waiting) {}
+      peers_{active_, std::nullopt, [this]{OnIdle();}
+}  // namespace moiety
+, timeline_(*options.timeline), keeps_waiting_(options.keeps_waiting) {}
+catch (const HandshakeError& error) {
+  throw HandshakeError(options.members[error.rank], error.reason);
+}
 
 // Silence is counted in calls, so that time in which this process did not run is not a peer's fault.
 void Team::OnIdle() {

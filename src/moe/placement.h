@@ -16,7 +16,7 @@ struct Unit {
   int expert = 0;
   int slice = 0;
 
-  auto operator<=>(const Unit&) const = default;
+  auto operator<=>(const Unit&) const = default;  // NOLINT: clang-tidy 14 misreads it
 };
 
 // Ranks among which an expert is sliced. A single rank holds all of its experts' slices.

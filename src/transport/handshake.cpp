@@ -122,7 +122,7 @@ std::vector<std::string> Together(Meeting& meeting, const Step& step) {
   }
   std::vector<std::string> results;
   for (auto& [result, error] : meeting.Gather(result_and_error)) {
-    if (!error.empty()) Fail("rank {}: {}", results.size(), error);
+    if (!error.empty()) throw HandshakeError(Count(results), error);
     results.push_back(std::move(result));
   }
   return results;

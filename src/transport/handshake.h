@@ -20,6 +20,16 @@ struct TransportOptions {
   bool lingers = true;
 };
 
+// Every rank of a group throws this when one of them cannot do its part of the handshake.
+class HandshakeError : public Error {
+ public:
+  HandshakeError(int failed_rank, const std::string& why)
+      : Error("rank " + std::to_string(failed_rank) + ": " + why), rank(failed_rank), reason(why) {}
+
+  int rank;
+  std::string reason;
+};
+
 struct Links {
   std::unique_ptr<SharedMemoryLink> local;
   std::unique_ptr<UcxLink> remote;  // Only if some peer needs it.

@@ -10,7 +10,7 @@ namespace moiety::test {
 namespace {
 
 // From the definition of a binary floating-point format.
-float Decode(unsigned bits, int exponent_bits, int mantissa_bits) {
+float FloatOf(unsigned bits, int exponent_bits, int mantissa_bits) {
   const int exponent = static_cast<int>(bits >> mantissa_bits) & ((1 << exponent_bits) - 1);
   const unsigned mantissa = (bits & ((1U << mantissa_bits) - 1)) + (exponent > 0 ? 1U << mantissa_bits : 0);
   const int bias = (1 << (exponent_bits - 1)) - 1;
@@ -49,12 +49,12 @@ TestMatrix DeviceTest::RandomMatrix(DType dtype, int rows, int cols) {
   for (int i = 0; i < Count(values); ++i) {
     auto bits = std::bit_cast<std::uint32_t>(values[i]);
     if (dtype == DType::kBF16) {
-      values[i] = Decode(bits >>= 16, 8, 7);
+      values[i] = FloatOf(bits >>= 16, 8, 7);
     } else if (dtype == DType::kF16) {
-      values[i] = Decode(bits = RandomBelow(0x3400) | RandomBelow(2) << 15, 5, 10);
+      values[i] = FloatOf(bits = RandomBelow(0x3400) | RandomBelow(2) << 15, 5, 10);
     } else if (dtype == DType::kF8E4M3) {
       bits = RandomBelow(0x7F) | RandomBelow(2) << 7;  // Every finite code.
-      values[i] = Decode(bits, 4, 3) * scales[i / cols * groups + i % cols / layout.group_cols];
+      values[i] = FloatOf(bits, 4, 3) * scales[i / cols * groups + i % cols / layout.group_cols];
     } else if (dtype == DType::kI8) {
       // Values that quantise exactly: each group has a 127, times a power of two.
       const int steps = i % cols % kInt8GroupCols == 0 ? -127 : RandomBelow(255) - 127;

@@ -110,7 +110,6 @@ std::string Simulation::Run(Tally& tally) {
     Coordinate();
   }
   const EngineStats stats = coordinator_->stats();
-  Require(stats.failovers <= faults_, "no healthy rank is evicted");
   tally = tally_;
   tally.failovers += stats.failovers;
   tally.replays += stats.replayed_requests;
@@ -132,7 +131,7 @@ void Simulation::Inject(Fault fault) {
   if (worker == nullptr) return;
   const int until = Below(2) == 0 ? kNever : now_ + Below(30);
   // A short delay is within the timeout, and must cost nobody their seat.
-  faults_ += fault < Fault::kExtraWorker && fault != Fault::kDelay ? 1 : 0;
+  worker->faulty |= fault < Fault::kExtraWorker && fault != Fault::kDelay;
   switch (fault) {
     case Fault::kCrash:
       worker->frozen_until = kNever;
@@ -148,13 +147,17 @@ void Simulation::Inject(Fault fault) {
       worker->in.blocked_until = std::max(worker->in.blocked_until, until);
       break;
     case Fault::kMute:
-      worker->out.blocked_until = worker->beats.blocked_until = std::max(worker->out.blocked_until, until);
+      worker->out.blocked_until = worker->beats.blocked_until = worker->echoes.blocked_until =
+          std::max(worker->out.blocked_until, until);
       break;
     case Fault::kStuck:
       worker->stuck = true;
       break;
     case Fault::kCutLink:
-      worker->cut_off_from.insert(Below(Count(coordinator_->seats())));
+      if (const int other = Below(Count(coordinator_->seats())); At(other) != nullptr) {
+        worker->cut_off_from.insert(other);
+        At(other)->faulty = true;
+      }
       break;
     case Fault::kExtraWorker:
       Join(coordinator_->OpenSeat({.stage = worker->seat.stage}));
@@ -181,20 +184,22 @@ void Simulation::Join(int rank) {
   const Membership::Seat& seat = coordinator_->seats()[rank];
   if (seat.retired) return;
   workers_[rank] = {.seat = seat.role, .cache = std::vector<std::uint64_t>(kMaxLength)};
-  coordinator_->Arrive(rank, {.host = rank % 3, .room = Below(4) == 0 ? 30 : 100});
+  coordinator_->Arrive(rank, {.host = rank % 3, .room = Below(4) == 0 ? 24 : 100});
 }
 
 void Simulation::Coordinate() {
   const bool recovering = !coordinator_->settled();
   const std::int64_t failovers = coordinator_->stats().failovers;
   for (auto& [rank, worker] : workers_) {
-    for (Wire* wire : {&worker.beats, &worker.out}) {
+    for (Wire* wire : {&worker.beats, &worker.out, &worker.echoes}) {
       while (std::optional<Message> message = wire->Take(now_)) {
         auto* result = std::get_if<StepResult>(&*message);
         if (result != nullptr && result->id.epoch != epoch_) {
           ++tally_.stale_results;
-          if (bug_ == Bug::kNoEpochCheck) result->id = {epoch_, latest_step_};
+          if (bug_ == Bug::kNoEpochCheckOnResults) result->id = {epoch_, latest_step_};
         }
+        auto* broken = std::get_if<Broken>(&*message);
+        if (broken != nullptr && bug_ == Bug::kNoEpochCheckOnReports) broken->epoch = epoch_;
         if (coordinator_->seats()[rank].state != Membership::State::kVacant)
           coordinator_->Receive(rank, std::move(*message));
       }
@@ -207,7 +212,9 @@ void Simulation::Coordinate() {
   tally_.failovers_in_recovery += recovering ? coordinator_->stats().failovers - failovers : 0;
 
   for (Coordinator::Command& command : coordinator_->TakeCommands()) {
-    if (std::holds_alternative<Dismissal>(command.message)) {
+    if (const auto* dismissal = std::get_if<Dismissal>(&command.message)) {
+      Require(!dismissal->is_error || workers_.at(command.rank).faulty,
+              "no healthy rank is evicted, but one " + dismissal->reason);
       workers_.erase(command.rank);
       deaths_.erase(command.rank);
       for (auto& entry : workers_) entry.second.cut_off_from.erase(command.rank);
@@ -258,7 +265,10 @@ void Simulation::Work(int rank, Worker& worker) {
 bool Simulation::Obey(int rank, Worker& worker, const Message& message) {
   if (const auto* plan = std::get_if<StepPlan>(&message)) {
     Require(plan->id.epoch == worker.form.epoch, "a step is of the rank's epoch");
-    return plan->id.epoch <= worker.abandoned || Compute(rank, worker, *plan);
+    if (plan->id.epoch > worker.abandoned) return Compute(rank, worker, *plan);
+    if (worker.started_step == plan->id.number)
+      worker.out.Put(now_, Broken{plan->id.epoch, worker.beat.awaited_rank});
+    return true;
   }
   if (const auto* load = std::get_if<Load>(&message)) {
     Require(!worker.loading, "a rank has one load at a time");
@@ -327,6 +337,7 @@ bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
     result.expert_load.push_back(100 / (1 + (expert + now_ / 50) % 5));
   }
   ++worker.beat.tasks;
+  if (Below(8) == 0) worker.echoes.Put(now_ + Below(40), result);
   worker.out.Put(now_ + Below(2), std::move(result));
   return true;
 }

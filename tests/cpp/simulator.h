@@ -18,8 +18,9 @@ namespace moiety::test {
 // Defects that a test can plant between the coordinator and its workers, to show that they are found.
 enum class Bug {
   kNone,
-  kNoEpochCheck,   // A late result passes for one of the present epoch.
-  kEarlyLoadedAck  // A worker claims weights that it does not have yet.
+  kNoEpochCheckOnResults,  // A late result passes for that of the latest step.
+  kNoEpochCheckOnReports,  // A late report of a broken step passes for one of the present epoch.
+  kEarlyLoadedAck,         // A worker claims weights that it does not have yet.
 };
 
 class Simulation {
@@ -57,8 +58,10 @@ class Simulation {
     Wire in;
     Wire out;
     Wire beats;
+    Wire echoes;  // Repeats some results much later, as no real connection does.
     int frozen_until = 0;
     bool stuck = false;
+    bool faulty = false;  // It may be evicted.
     std::set<int> cut_off_from;
 
     std::vector<std::uint64_t> cache;
@@ -108,7 +111,6 @@ class Simulation {
   std::map<std::tuple<std::uint64_t, int, int>, std::uint64_t> contexts_;  // By step, replica and chunk.
   std::map<std::pair<std::uint64_t, int>, LayerRoutes> routes_;            // By step and layer.
   RequestId last_request_ = 0;
-  int faults_ = 0;
   Tally tally_;
   std::string violation_;
 };

@@ -25,11 +25,11 @@ INSTANTIATE_TEST_SUITE_P(From, Simulated, testing::Range(0, 1000, kSeedsPerTest)
                          testing::PrintToStringParamName());
 
 TEST(Simulation, FindsPlantedBugs) {
-  for (const Bug bug : {Bug::kNoEpochCheck, Bug::kEarlyLoadedAck}) {
+  for (const Bug bug : {Bug::kNoEpochCheckOnResults, Bug::kNoEpochCheckOnReports, Bug::kEarlyLoadedAck}) {
     Simulation::Tally tally;
     int seed = 0;
-    while (seed < 1000 && Simulation(seed, bug).Run(tally).empty()) ++seed;
-    EXPECT_LT(seed, 1000);
+    while (seed < 100 && Simulation(seed, bug).Run(tally).empty()) ++seed;
+    EXPECT_LT(seed, 100) << static_cast<int>(bug);
   }
 }
 

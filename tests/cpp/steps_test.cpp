@@ -4,16 +4,18 @@
 
 #include <gtest/gtest.h>
 
+#include "engine/coordinator/custody.h"
 #include "engine/messages.h"
 
 namespace moiety::test {
 namespace {
 
-constexpr ModelLimits kLimits{.max_tokens = 24, .max_sequences = 6, .pages = 12};
+constexpr ModelLimits kStepLimits{.max_tokens = 24, .max_sequences = 6, .pages = 12};
 using Plans = std::vector<std::optional<StepPlan>>;
 
 Steps Running(int replicas, int stages) {
-  Steps steps({{.stages = std::vector<Range>(stages), .limits = kLimits}, kLimits.pages * kPageTokens});
+  Steps steps(
+      {{.stages = std::vector<Range>(stages), .limits = kStepLimits}, kStepLimits.pages * kPageTokens});
   Roles roles;
   for (int i = 0; i < replicas * stages; ++i) roles.push_back(Role{i / replicas, i % replicas});
   steps.Begin(1, roles);
@@ -46,7 +48,7 @@ TEST(Steps, SpreadRequestsOverReplicasAndDecodeBeforePrefilling) {
   Add(steps, 3, 70);
   for (int step = 0; step < 2; ++step) {
     const Plans plans = steps.Plan(false);
-    EXPECT_EQ(Lengths(plans.at(0)), (std::vector{1, kLimits.max_tokens - 1}));
+    EXPECT_EQ(Lengths(plans.at(0)), (std::vector{1, kStepLimits.max_tokens - 1}));
     EXPECT_EQ(Lengths(plans.at(1)), std::vector{1});
     Answer(steps, plans);
     EXPECT_EQ(steps.TakeOutputs().size(), 2U);
@@ -78,6 +80,26 @@ TEST(Steps, GiveUpOnARequestThatKeepsTakingRanksDown) {
   for (; attempts < 100 && !steps.Plan(false).empty(); ++attempts) steps.Abandon();
   EXPECT_EQ(attempts, 16);
   EXPECT_EQ(steps.TakeOutputs().at(0).finish_reason, FinishReason::kUnavailable);
+}
+
+TEST(Custody, FreesSecondCopiesForExpertsThatHaveNone) {
+  Placement home({4}, 1);
+  for (const Unit& unit : home.Units({0, 1}))
+    home.Copies(unit) = {unit.expert / 2 * 2, unit.expert / 2 * 2 + 1};
+  Custody custody({{{0, 1}}, {{1}}, /*copies=*/2}, home);
+  const auto load = [&](int rank) {
+    const std::vector<Unit> units = custody.StartLoad(rank).value_or(std::vector<Unit>());
+    custody.FinishLoad(rank);
+    return Count(units);
+  };
+  for (int rank = 0; rank < 4; ++rank) custody.Arrive(rank, 0, {.room = 2}, /*needs_share=*/false);
+  for (int rank = 0; rank < 4; ++rank) EXPECT_EQ(load(rank), 2);
+  for (const int rank : {0, 1}) custody.Lose(rank);
+  EXPECT_FALSE(custody.Retire(std::array{3}));
+  EXPECT_NE(custody.Homeless(), "");
+  EXPECT_FALSE(custody.MakeRoom().empty());
+  EXPECT_EQ(load(2) + load(3), 2);
+  EXPECT_TRUE(custody.Covered());
 }
 
 TEST(OverlapPolicy, KeepsToTheQuickerWayAndTriesNothingWithoutWaits) {

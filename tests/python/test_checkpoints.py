@@ -96,9 +96,18 @@ def test_block_fp8_with_ragged_blocks(name, block, fused, left_alone, tmp_path):
         packed, quantization_config={"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block}
     )
     edit_tensors(plain, lambda tensors: tensors.update(widened))
-    with LLM(packed, dtype="float32", data_parallel_size=2) as llm:
-        assert_matches(llm, load_reference(plain))
+    for slices in (1, 3):  # Heads end within blocks.
+        with LLM(packed, dtype="float32", data_parallel_size=2, tensor_parallel_size=slices) as llm:
+            assert_matches(llm, load_reference(plain))
     assert np.array_equal(logits_of(packed, quantization="int8"), logits_of(plain, quantization="int8"))
+
+
+def test_a_tokenizer_loads_beside_a_model_that_transformers_does_not_know(copy_of, text_model):
+    folder = copy_of("kimi_k2")
+    for path in text_model.glob("tokenizer*"):
+        shutil.copy(path, folder)
+    with LLM(folder) as llm:
+        assert llm.tokenizer.decode(llm.generate("abc")[0].prompt_token_ids) == "abc"
 
 
 def test_int8_matches_its_definition(copy_of):

@@ -173,13 +173,35 @@ def test_additional_workers_take_a_share(model):
     ):
         with hosts.worker("--master-port", port, "--expert-only"):
             wait_until(lambda: len(llm.ranks()) == 2 and llm.ranks()[1].expert_rows > 0)
-        with pytest.raises(moiety.RankError, match=r"not all ranks are up after 3 s.*rank 2 has not come"):
+        with pytest.raises(moiety.RankError, match=r"not complete after 3 s.*rank 2 has not come"):
             llm.resize(data_parallel_size=2)
         with hosts.worker("--master-port", port) as late:
             llm.resize(data_parallel_size=2)
             assert (llm.ranks()[2].pid, llm.ranks()[2].state) == (late.pid, "up")
             llm.resize(data_parallel_size=1)
             assert late.wait(10) == 0
+
+
+def test_a_spare_worker_takes_over_from_a_lost_one(model):
+    port = int(free_address().split(":")[1])
+    with (
+        hosts.worker("--master-port", port) as first,
+        LLM(model[0], master_port=port, local_ranks=0, recovery_timeout=5) as llm,
+        hosts.worker("--master-port", port) as spare,
+    ):
+        wait_until(lambda: len(llm.ranks()) == 2 and all_up(llm))
+        with streaming(llm, model[1]):
+            first.kill()
+        wait_until(lambda: [(rank.rank, rank.pid) for rank in llm.ranks()] == [(0, spare.pid)])
+
+
+def test_a_newcomer_that_cannot_connect_is_the_one_to_go(model):
+    port = int(free_address().split(":")[1])
+    with LLM(model[0], data_parallel_size=3, master_port=port) as llm, streaming(llm, model[1]):
+        pids = [rank.pid for rank in llm.ranks()]
+        with hosts.worker("--master-port", port, MOIETY_TRANSPORT="ucx", UCX_TLS="nothing") as newcomer:
+            assert "cannot connect to the others: UCX cannot" in newcomer.communicate(timeout=30)[1]
+        wait_until(lambda: [rank.pid for rank in llm.ranks() if rank.state == "up"] == pids)
 
 
 def test_rebalancing_evens_out_zipf_routing_and_changes_no_bit(tmp_path):

@@ -21,7 +21,11 @@ bool Coordinator::RetireReplicas(int first) {
   for (int rank = 0; rank < Count(seats()); ++rank) {
     if (seats()[rank].role.replica >= first && !seats()[rank].retired) ranks.push_back(rank);
   }
-  if (!ranks.empty() && !custody_.Retire(ranks)) return false;
+  return ranks.empty() || Retire(ranks);
+}
+
+bool Coordinator::Retire(std::span<const int> ranks) {
+  if (!custody_.Retire(ranks)) return false;
   for (const int rank : ranks) membership_[rank].retired = true;
   seats_changed_ = true;
   return true;
@@ -38,9 +42,9 @@ void Coordinator::Arrive(int rank, const Holder& holder) {
 void Coordinator::Receive(int rank, Message message) {
   watchdog_.Hear(rank);
   if (const auto* beat = std::get_if<Heartbeat>(&message)) {
-    watchdog_.Hear(rank, *beat, epoch_);
+    watchdog_.Hear(rank, *beat, InEpoch(rank) ? std::optional(epoch_) : std::nullopt);
   } else if (auto* result = std::get_if<StepResult>(&message)) {
-    if (InEpoch(rank) && result->id.epoch == epoch_) OnResult(rank, std::move(*result));
+    if (steps_.Awaits(rank, result->id)) OnResult(rank, std::move(*result));
   } else if (std::holds_alternative<Loaded>(message)) {
     custody_.FinishLoad(rank);
     watchdog_.SetLoading(rank, false);
@@ -59,8 +63,9 @@ void Coordinator::Receive(int rank, Message message) {
   } else if (const auto* broken = std::get_if<Broken>(&message)) {
     if (!InEpoch(rank) || broken->epoch != epoch_) return;
     const bool names_peer = broken->lost_rank >= 0 && InEpoch(broken->lost_rank);
-    if (names_peer) return Lose(broken->lost_rank, fmt::format("broke off its exchange with rank {}", rank));
-    Lose(rank, "cannot connect to the others: " + broken->error);
+    Lose(names_peer ? broken->lost_rank : rank, broken->error.empty()
+                                                    ? fmt::format("broke off its exchange with rank {}", rank)
+                                                    : "cannot connect to the others: " + broken->error);
   }
 }
 
@@ -152,6 +157,10 @@ void Coordinator::Reconcile() {
       !RanksWhere(roles, [](const Role& role) { return role.attends(); }).empty() && custody_.Covered();
   shortfall_.clear();
   if (!can_serve && phase_ == Phase::kDown) {
+    for (auto& [rank, units] : custody_.MakeRoom()) {
+      Send(rank, Routes{.unneeded = std::move(units)});
+      seats_changed_ = true;
+    }
     shortfall_ = membership_.CanManAReplica() ? custody_.Homeless() : "no replica has all of its ranks";
   }
   const bool changes = can_serve && (phase_ == Phase::kDown || roles != roles_);

@@ -43,8 +43,9 @@ class Coordinator {
 
   // Returns the new seat's rank.
   int OpenSeat(const Role& role) { return membership_.Open(role); }
-  // Retires the replicas from this one on. Returns false, and changes nothing, if their experts would not
-  // fit.
+  // Both return false, and change nothing, if the ranks' experts would not fit on the others.
+  bool Retire(std::span<const int> ranks);
+  // This one and all later ones.
   bool RetireReplicas(int first);
 
   // A worker has taken a vacant seat.
@@ -62,6 +63,9 @@ class Coordinator {
   const std::vector<Membership::Seat>& seats() const { return membership_.seats(); }
   // Whether the rank has been part of a formed epoch since its worker came.
   bool IsUp(int rank) const { return rank < Count(up_) && up_[rank]; }
+  bool IsLoading(int rank) const {
+    return seats()[rank].state != Membership::State::kVacant && custody_.IsLoading(rank);
+  }
   // Every replica serves, nothing is loading, and nobody is leaving.
   bool steady() const;
   // That, and no expert-only rank is missing either.

@@ -68,26 +68,34 @@ void Custody::Lose(int rank) {
   target_is_stale_ = true;
 }
 
-bool Custody::Retire(std::span<const int> ranks) {
-  ranks_.resize(std::max(Count(ranks_), std::ranges::max(ranks) + 1));
+std::optional<Placement> Custody::HomeWithout(const std::vector<bool>& gone) const {
   Placement home = home_;
-  for (const Unit& unit : AllUnits()) {
-    std::erase_if(home.Copies(unit), [&](int rank) { return std::ranges::count(ranks, rank) > 0; });
-  }
+  for (const Unit& unit : AllUnits()) std::erase_if(home.Copies(unit), [&](int rank) { return gone[rank]; });
   for (int stage = 0; stage < Count(config_.stages); ++stage) {
     std::vector<Holder> holders = Holders(stage, home);
-    for (const int rank : ranks) holders[rank].eligible = false;
+    for (int rank = 0; rank < Count(holders); ++rank) holders[rank].eligible &= !gone[rank];
     // Every unit's first copy, before any second.
     for (int copies = 1; copies <= config_.copies; ++copies) {
       for (int layer = config_.stages[stage].first; layer < config_.stages[stage].end(); ++layer) {
         LayerBalancer balancer(home, layer, holders, config_.unit_bytes[layer]);
         for (const Unit& unit : home.Units({layer, 1})) {
-          if (!balancer.Replicate(unit, copies) && copies == 1) return false;
+          if (!balancer.Replicate(unit, copies) && copies == 1) return std::nullopt;
         }
       }
     }
   }
-  home_ = std::move(home);
+  return home;
+}
+
+bool Custody::Retire(std::span<const int> ranks) {
+  ranks_.resize(std::max(Count(ranks_), std::ranges::max(ranks) + 1));
+  std::vector<bool> gone(ranks_.size());
+  for (const int rank : ranks) gone[rank] = true;
+  std::optional<Placement> home = HomeWithout(gone);
+  // The others must also go on standing in for the ranks that are missing.
+  for (int rank = 0; rank < Count(gone); ++rank) gone[rank] = gone[rank] || !ranks_[rank].holder.eligible;
+  if (!home || !HomeWithout(gone)) return false;
+  home_ = std::move(*home);
   for (const int rank : ranks) ranks_[rank].holder.eligible = false;
   target_is_stale_ = true;
   return true;
@@ -108,17 +116,24 @@ void Custody::Retarget() {
     state.wanted.clear();
   }
 
+  const auto claim = [&](const Unit& unit, int rank) {
+    const std::int64_t bytes = present.Holds(rank, unit) ? 0 : BytesOf(unit);
+    if (!ranks_[rank].holder.eligible || holders[rank].room < bytes || target_.Holds(rank, unit)) return;
+    holders[rank].room -= bytes;
+    target_.Copies(unit).push_back(rank);
+  };
+
+  // One copy of every unit gets room before a second of any.
   for (const Unit& unit : AllUnits()) {
     std::vector<int>& copies = target_.Copies(unit);
     copies.clear();
     for (const int rank : home_.Copies(unit)) {
-      const std::int64_t bytes = present.Holds(rank, unit) ? 0 : BytesOf(unit);
-      if (!holders[rank].eligible || holders[rank].room < bytes) continue;
-      holders[rank].room -= bytes;
-      copies.push_back(rank);
+      if (present.Holds(rank, unit)) claim(unit, rank);
     }
-    for (const int rank : present.Copies(unit)) {
-      if (copies.empty() && holders[rank].eligible) copies.push_back(rank);
+    for (const Placement* choices : {&home_, &present}) {
+      for (const int rank : choices->Copies(unit)) {
+        if (copies.empty()) claim(unit, rank);
+      }
     }
   }
   for (int stage = 0; stage < Count(config_.stages); ++stage) {
@@ -131,6 +146,9 @@ void Custody::Retarget() {
     }
   }
   for (const Unit& unit : AllUnits()) {
+    const std::vector<int>& home = home_.Copies(unit);
+    for (const int rank : home) claim(unit, rank);
+    std::ranges::sort(target_.Copies(unit), {}, [&](int rank) { return std::ranges::find(home, rank); });
     for (const int rank : target_.Copies(unit)) {
       if (!present.Holds(rank, unit)) ranks_[rank].wanted.push_back(unit);
     }
@@ -157,12 +175,42 @@ bool Custody::Covered() const {
   return std::ranges::none_of(AllUnits(), [&](const Unit& unit) { return held_.Copies(unit).empty(); });
 }
 
-std::string Custody::Homeless() {
+std::vector<Unit> Custody::HomelessUnits(Range layers) {
   Retarget();
+  std::vector<Unit> units = home_.Units(layers);
+  std::erase_if(
+      units, [&](const Unit& unit) { return !target_.Copies(unit).empty() || !held_.Copies(unit).empty(); });
+  return units;
+}
+
+std::map<int, std::vector<Unit>> Custody::MakeRoom() {
+  std::map<int, std::vector<Unit>> freed;
+  for (const Range& layers : config_.stages) {
+    std::int64_t needed = 0;
+    for (const Unit& unit : HomelessUnits(layers)) needed += BytesOf(unit);
+    for (const Unit& unit : home_.Units(layers)) {
+      const std::vector<int>& copies = held_.Copies(unit);
+      const auto stays = [&](int rank) { return ranks_[rank].holder.eligible; };
+      if (needed <= 0 || std::ranges::count_if(copies, stays) < 2) continue;
+      const int rank = *std::find_if(copies.rbegin(), copies.rend(), stays);
+      Free(rank, unit);
+      freed[rank].push_back(unit);
+      needed -= BytesOf(unit);
+    }
+  }
+  return freed;
+}
+
+void Custody::Free(int rank, const Unit& unit) {
+  std::erase(held_.Copies(unit), rank);
+  ranks_[rank].held_bytes -= BytesOf(unit);
+  target_is_stale_ = true;  // The room may let a load go ahead.
+}
+
+std::string Custody::Homeless() {
   std::set<std::pair<int, int>> experts;
   std::int64_t bytes = 0;
-  for (const Unit& unit : AllUnits()) {
-    if (!target_.Copies(unit).empty() || !held_.Copies(unit).empty()) continue;
+  for (const Unit& unit : HomelessUnits({0, Count(config_.unit_bytes)})) {
     experts.emplace(unit.layer, unit.expert);
     bytes += BytesOf(unit);
   }
@@ -183,9 +231,7 @@ std::vector<Routes> Custody::Route(const Roles& roles) {
       if (copies.empty() && serves(rank)) copies.push_back(rank);
       if (!arrived || !serves(rank) || serving.Holds(rank, unit)) continue;
       routes[rank].unneeded.push_back(unit);
-      std::erase(held_.Copies(unit), rank);
-      ranks_[rank].held_bytes -= BytesOf(unit);
-      target_is_stale_ = true;  // The room may let a load go ahead.
+      Free(rank, unit);
     }
   }
   for (int stage = 0; stage < Count(config_.stages); ++stage) {

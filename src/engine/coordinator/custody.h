@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -41,6 +42,8 @@ class Custody {
 
   // Whether every unit has a copy loaded.
   bool Covered() const;
+  // For when nothing is routed: by rank, second copies to free, so that units with none can be loaded.
+  std::map<int, std::vector<Unit>> MakeRoom();
   // Names the units that no rank has, and none has room for. Empty if there are none.
   std::string Homeless();
 
@@ -65,7 +68,11 @@ class Custody {
   std::vector<Unit> AllUnits() const { return home_.Units({0, Count(config_.unit_bytes)}); }
   // With the room that `placement` leaves them.
   std::vector<Holder> Holders(int stage, const Placement& placement) const;
+  // Unset if some unit would have no copy.
+  std::optional<Placement> HomeWithout(const std::vector<bool>& gone) const;
   void Retarget();
+  std::vector<Unit> HomelessUnits(Range layers);
+  void Free(int rank, const Unit& unit);
 
   CustodyConfig config_;
   Placement home_;

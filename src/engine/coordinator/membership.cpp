@@ -11,8 +11,8 @@ Membership::Membership(const std::vector<Role>& roles) {
 }
 
 int Membership::Open(const Role& role) {
-  auto seat =
-      std::ranges::find_if(seats_, [&](const Seat& each) { return each.retired && each.role == role; });
+  auto seat = std::ranges::find_if(
+      seats_, [&](const Seat& each) { return each.retired && !each.is_leaving() && each.role == role; });
   if (seat == seats_.end()) seat = seats_.insert(seats_.end(), {role});
   *seat = {.role = role, .has_share = false};
   return static_cast<int>(seat - seats_.begin());

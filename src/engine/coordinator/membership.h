@@ -33,7 +33,7 @@ class Membership {
 
   const std::vector<Seat>& seats() const { return seats_; }
   Seat& operator[](int rank) { return seats_.at(rank); }
-  // Reopens the retired seat with this role, which must be vacant, or adds one.
+  // Reopens a retired and vacant seat with this role, or adds one.
   int Open(const Role& role);
 
   // The roles that the ready ranks can take now. Those of a replica that lacks a rank still serve their

@@ -94,11 +94,11 @@ void Scheduler::Admit() {
 // A prompt gets all of its pages at once: it could not finish without them.
 void Scheduler::Assign(Replica& replica, Sequence& sequence) {
   replica.pages.Cover(sequence.pages, Count(sequence.tokens));
-  const int most = sequence.params ? replica.tokens_left : std::min(replica.tokens_left, kMaxLogitRows);
-  const int tokens = std::min(sequence.unplanned(), most);
+  if (!sequence.params) replica.tokens_left = std::min(replica.tokens_left, kMaxLogitRows);
+  const int tokens = std::min(sequence.unplanned(), replica.tokens_left);
   replica.work.push_back({&sequence, {sequence.planned, tokens}});
   sequence.planned += tokens;
-  replica.tokens_left = sequence.unplanned() > 0 ? 0 : replica.tokens_left - tokens;
+  replica.tokens_left -= tokens;
   --replica.sequences_left;
 }
 

@@ -131,9 +131,13 @@ std::vector<std::optional<StepPlan>> Steps::Plan(bool reports_load) {
   return plans;
 }
 
+bool Steps::Awaits(int rank, StepId id) const {
+  const auto step = std::ranges::find(in_flight_, id, &Step::id);
+  return step != in_flight_.end() && rank < Count(roles_) && roles_[rank] && !step->results[rank];
+}
+
 bool Steps::OnResult(int rank, StepResult result) {
   const auto step = std::ranges::find(in_flight_, result.id, &Step::id);
-  if (step == in_flight_.end() || step->results[rank]) return true;
   const Role role = roles_[rank].value_or(Role());
   if (result.chunks.size() != (Answers(role) ? step->work[role.replica].size() : 0)) return false;
   step->results[rank] = std::move(result);

@@ -44,7 +44,9 @@ class Steps {
 
   // The next step's plans, by rank. Empty if there is nothing to do until another event.
   std::vector<std::optional<StepPlan>> Plan(bool reports_load);
-  // An answer to a step that is not in flight is ignored. Returns false for one that does not fit its plan.
+  // Not if the step is of an old epoch, or has been abandoned or answered.
+  bool Awaits(int rank, StepId id) const;
+  // For an answer that is awaited. Returns false if it does not fit its plan.
   bool OnResult(int rank, StepResult result);
 
   bool in_flight() const { return !in_flight_.empty(); }

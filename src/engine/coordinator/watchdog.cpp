@@ -18,11 +18,12 @@ Watchdog::Watchdog(Seconds heartbeat_timeout)
     : heartbeat_timeout_(heartbeat_timeout),
       stall_timeout_(std::max(3 * heartbeat_timeout, kLeastStallTimeout)) {}
 
-void Watchdog::Hear(int rank, const Heartbeat& beat, std::uint32_t epoch) {
+void Watchdog::Hear(int rank, const Heartbeat& beat, std::optional<std::uint32_t> epoch) {
   Rank& state = ranks_.at(rank);
   const Heartbeat before = std::exchange(state.last, beat);
   if (beat.loaded_bytes != before.loaded_bytes) state.stalled_load = {};
   if (beat.tasks != before.tasks) state.stalled = state.idle = {};
+  if (beat.epoch != epoch) state.last.awaited_rank = -1;
   if (beat.waits != before.waits && beat.epoch == epoch) state.stalled = state.not_waiting = {};
 }
 
@@ -35,6 +36,7 @@ void Watchdog::Owe(int rank, int answers) {
 void Watchdog::ForgiveAll() {
   for (auto& [rank, state] : ranks_) {
     state.owed = 0;
+    state.last.awaited_rank = -1;
     state.stalled = state.idle = {};
   }
 }

@@ -26,8 +26,8 @@ class Watchdog {
   void Forget(int rank) { ranks_.erase(rank); }
 
   void Hear(int rank) { ranks_.at(rank).silent = {}; }
-  // A rank that still waits in an earlier epoch has missed its end, and does not count as waiting.
-  void Hear(int rank, const Heartbeat& beat, std::uint32_t epoch);
+  // A rank that waits in any but the live epoch has missed the end of its own, and does not count as waiting.
+  void Hear(int rank, const Heartbeat& beat, std::optional<std::uint32_t> epoch);
 
   // Adds to the answers that the rank owes.
   void Owe(int rank, int answers);

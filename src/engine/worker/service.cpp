@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <cstdio>
 #include <deque>
 #include <thread>
@@ -49,6 +50,8 @@ class Service {
   void Beat(std::chrono::milliseconds interval);
   // Nothing needs saving, and a thread that is stuck must not hold up the exit.
   [[noreturn]] void Exit(const Dismissal& dismissal) const;
+  // Returns only if the message is no farewell.
+  void ExitIfTold(const Message& message) const;
 
   const ServiceOptions& options_;
   bool remote_;
@@ -80,10 +83,18 @@ void Service::Exit(const Dismissal& dismissal) const {
   std::_Exit(failed_ || dismissal.is_error ? 1 : 0);
 }
 
+void Service::ExitIfTold(const Message& message) const {
+  if (const auto* dismissal = std::get_if<Dismissal>(&message)) Exit(*dismissal);
+  if (!std::holds_alternative<Rejoin>(message)) return;
+  close_range(STDERR_FILENO + 1, ~0U, CLOSE_RANGE_CLOEXEC);
+  execv("/proc/self/exe", options_.arguments);
+  Exit({"cannot start afresh: " + SystemMessage(errno)});
+}
+
 bool Service::Fetch(std::chrono::milliseconds timeout, int wake_fd) {
   std::optional<Message> message = control_.Receive(timeout, wake_fd);
   if (!message) return false;
-  if (const auto* dismissal = std::get_if<Dismissal>(&*message)) Exit(*dismissal);
+  ExitIfTold(*message);
   if (const auto* abandon = std::get_if<Abandon>(&*message)) abandoned_ = abandon->epoch;
   queue_.push_back(std::move(*message));
   return true;
@@ -111,7 +122,7 @@ void Service::Beat(std::chrono::milliseconds interval) {
       control.Send(Heartbeat{loaded_bytes_, pool != nullptr ? pool->progress() : 0, waits_, epoch_,
                              awaited_rank_, silence_ms_});
       closed = control.Closed();
-      if (const auto message = control.Receive(interval)) Exit(std::get<Dismissal>(*message));
+      if (const auto message = control.Receive(interval)) ExitIfTold(*message);
     }
   } catch (const std::exception& error) {
     LogWarning(error.what());
@@ -214,9 +225,9 @@ void Service::Obey(Message message, Worker& worker, Loader& loader) {
       control_.Send(Formed{epoch_});
     } catch (const Abandoned&) {
       worker.Disconnect();
-    } catch (const Error& error) {
+    } catch (const HandshakeError& error) {
       worker.Disconnect();
-      control_.Send(Broken{epoch_, -1, error.what()});
+      control_.Send(Broken{epoch_, error.rank, error.reason});
     }
   }
 }

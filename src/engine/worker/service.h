@@ -15,6 +15,7 @@ struct ServiceOptions {
   bool expert_only = false;
   int launcher_rank = 0;
   double join_timeout = 60;
+  char** arguments = nullptr;  // Of this process, to start it afresh.
 };
 
 // Joins the coordinator and does as it says, and then ends the process. It throws if it cannot connect.

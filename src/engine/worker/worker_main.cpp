@@ -91,7 +91,9 @@ ServiceOptions ReadOptions(Flags flags) {
 
 int main(int argc, char** argv) {
   try {
-    moiety::Serve(moiety::ReadOptions(moiety::Flags({argv + 1, argv + argc})));
+    moiety::ServiceOptions options = moiety::ReadOptions(moiety::Flags({argv + 1, argv + argc}));
+    options.arguments = argv;
+    moiety::Serve(options);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "error: %s\n", error.what());
   }

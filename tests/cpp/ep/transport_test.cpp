@@ -167,6 +167,32 @@ TEST_P(TransportTest, ARankThatWaitsForASilentOneIsNotTakenForSilent) {
 
 MOIETY_ON_EACH_TRANSPORT(TransportTest);
 
+TEST(UcxLink, TakesNoRowsFromASenderWithoutTheRightIncarnation) {
+  struct End {
+    explicit End(int rank) : memory(rank, 4096), link(rank, /*epoch=*/1, memory, "lo") {}
+    SharedMemoryLink memory;
+    UcxLink link;
+  };
+  End receiver(0);
+  End member(1);
+  End impostor(1);
+  receiver.link.Connect(1, member.memory.address(), member.link.Address());
+  receiver.link.Start();
+  const auto arrives = [&](End& sender, int value, std::chrono::milliseconds patience) {
+    sender.link.Connect(0, receiver.memory.address(), receiver.link.Address());
+    sender.link.Start();
+    std::memset(sender.memory.Outbox(0), value, 8);
+    sender.link.Publish(0, 1, Active{1, 1},
+                        [&](int, Parcel& parcel) { parcel.Add(sender.memory.Outbox(0), 8); });
+    return receiver.link.Wait(
+        1, [&] { return receiver.link.Check(1, 0, 1) == Arrival::kWhole; }, Clock::now() + patience);
+  };
+  EXPECT_FALSE(arrives(impostor, 6, 500ms));
+  EXPECT_EQ(*receiver.link.Inbox(1, 0), std::byte{0});
+  EXPECT_TRUE(arrives(member, 7, 60s));
+  EXPECT_EQ(*receiver.link.Inbox(1, 0), std::byte{7});
+}
+
 TEST(NetworkDevices, PrefersTheNearOnesOfTheRightNetwork) {
   const std::vector<NetworkDevice> devices = {{"mlx5_0:1", true, false},
                                               {"mlx5_1:1", true, true},
