@@ -164,6 +164,12 @@ def test_resize(model):
         assert llm.stats().failovers == 0
 
 
+def test_shrinking_when_nothing_needs_loading(model):
+    with LLM(model[0], data_parallel_size=2, expert_copies=2) as llm, streaming(llm, model[1]):
+        llm.resize(data_parallel_size=1)
+        assert len(llm.ranks()) == 1
+
+
 def test_additional_workers_take_a_share(model):
     port = int(free_address().split(":")[1])
     with (

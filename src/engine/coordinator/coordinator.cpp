@@ -27,7 +27,7 @@ bool Coordinator::RetireReplicas(int first) {
 bool Coordinator::Retire(std::span<const int> ranks) {
   if (!custody_.Retire(ranks)) return false;
   for (const int rank : ranks) membership_[rank].retired = true;
-  seats_changed_ = true;
+  seats_changed_ = routes_are_stale_ = true;
   return true;
 }
 
@@ -113,7 +113,7 @@ void Coordinator::Vacate(int rank, Dismissal dismissal) {
   if (rank < Count(up_)) up_[rank] = false;
   custody_.Lose(rank);
   watchdog_.Forget(rank);
-  seats_changed_ = true;
+  seats_changed_ = routes_are_stale_ = true;
   Send(rank, std::move(dismissal));
 }
 
