@@ -5,8 +5,12 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/arithmetic.h"
+
 namespace moiety::ep {
 namespace {
+
+constexpr std::int64_t kPageBytes = 4096;
 
 struct Block {
   std::int64_t offset;          // Of the rows, in the message.
@@ -164,7 +168,15 @@ void SendCombine(const DispatchState& dispatch, const Results& results,
     Lane::Write(source, bytes, copy.data(), lane.transport().IsDistant(owner));
     return copy.data() - outbox.data();
   };
+  // If there is room, the rows for another host start at the same place every time. Otherwise they would
+  // wander, and touch twice as much of its image of this outbox.
+  const Bytes room = outbox.subspan(cutter.Take<std::byte>(0).data() - outbox.data());
+  const std::int64_t section = std::ssize(room) / (dispatch.ranks + 1) / kPageBytes * kPageBytes;
+  const std::int64_t all_rows = std::reduce(counts.begin(), counts.end(), std::int64_t{0});
+  const bool has_sections = all_rows * (row_bytes + weight_bytes) + kPageBytes * Count(counts) <= section;
   for (int owner = 0; owner < dispatch.ranks; ++owner) {
+    if (has_sections && !lane.transport().ReadsInPlace(owner))
+      cutter = Cutter(room.subspan((owner + 1) * section));
     for (int b = 0; b < state->blocks; ++b) {
       Block block{.rows = counts[std::int64_t{b} * dispatch.ranks + owner]};
       const std::byte* rows = results.rows.data() + next_row[b] * row_bytes;
