@@ -38,7 +38,7 @@ def run_rank(group: Rendezvous, together: Barrier) -> None:
         assert (sums == TOP_K).all()
     del rows, handle, sums
     together.wait(60)
-    print(f"rank {group.rank}: {(proportional_bytes() - before) / 1e6:.1f} MB")
+    print(f"rank {group.rank}: {(proportional_bytes() - before) / 1e6:.1f} MB\n", end="")  # In one write.
     together.wait(60)
 
 
