@@ -89,7 +89,7 @@ class LLM:
     def ranks(self) -> list[_core.RankInfo]:
         return self.engine.ranks()
 
-    def resize(self, *, data_parallel_size: int) -> None:
+    def resize(self, data_parallel_size: int) -> None:
         """Add or drain replicas while requests go on. It returns when that is done."""
         checked = _engine.fill(_core.EngineOptions(), data_parallel_size=data_parallel_size)
         # Running Python code is what lets a Ctrl-C raise.

@@ -1,7 +1,6 @@
 #include "engine/allotment.h"
 
 #include <algorithm>
-#include <limits>
 #include <map>
 #include <numeric>
 
@@ -177,7 +176,7 @@ Allotment Allot(const Blueprint& blueprint, std::span<const Resources> ranks) {
 
   // The cache gets half of what the weights leave, and the rest is for experts that lose their rank. Where a
   // rank is too small for its share of the experts, the share gives way and not the cache.
-  std::int64_t spare =
+  const std::int64_t spare =
       std::reduce(budgets.begin(), budgets.end()) - std::reduce(free_bytes.begin(), free_bytes.end());
   std::int64_t half = spare / 2 / std::reduce(page_bytes.begin(), page_bytes.end());
   for (int rank = 0; rank < Count(ranks); ++rank) {

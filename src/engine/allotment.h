@@ -32,7 +32,7 @@ Placement PlaceFreely(const Blueprint& blueprint, std::span<const Resources> ran
 // Throws an OutOfMemoryError that says what is needed, if the model does not fit.
 Allotment Allot(const Blueprint& blueprint, std::span<const Resources> ranks);
 
-// The pages that the options ask for, given the bytes of the largest page and the most that can be had.
+// The pages that the options ask for. `page_bytes` is that of the rank whose pages are the largest.
 std::int64_t WantedPages(const Blueprint& blueprint, std::int64_t page_bytes, std::int64_t default_pages);
 
 }  // namespace moiety

@@ -28,7 +28,7 @@ class Service {
  public:
   explicit Service(const ServiceOptions& options)
       : options_(options),
-        remote_(options.endpoint.starts_with("tcp:")),
+        remote_(options.master_addr.has_value()),
         control_(options.endpoint, options.name) {}
 
   [[noreturn]] void Run();
@@ -139,7 +139,10 @@ void Service::Run() {
     CheckModel(welcome);
     control_.Send(MakeOffer());
     control_.Send(Prepare(Await<Probe>()));
-    Work(Await<Setup>());
+    auto setup = Await<Setup>();
+    // The coordinator may know itself only as 0.0.0.0.
+    setup.meeting_host = options_.master_addr.value_or(setup.meeting_host);
+    Work(setup);
   } catch (const std::exception& error) {
     // The coordinator ends this process. Exiting now could get the exit noticed before its reason.
     if (remote_) std::fprintf(stderr, "error: %s\n", error.what());

@@ -76,6 +76,7 @@ ServiceOptions ReadOptions(Flags flags) {
   const int port = flags.Positive("--master-port", 65535).value_or(kDefaultMasterPort);
   ServiceOptions options{.endpoint = TcpEndpoint(host.value_or(""), port),
                          .name = fmt::format("{:016x}{:016x}", RandomBits(), RandomBits()),
+                         .master_addr = host,
                          .model = flags.Text("--model"),
                          .threads = flags.Positive("--threads", 1024),
                          .memory_limit = flags.Positive("--memory-bytes", std::int64_t{1} << 50),
