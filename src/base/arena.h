@@ -28,7 +28,7 @@ class Arena {
   }
 
   Tensor TakeTensor(DType dtype, int rows, int cols) {
-    return {Take<std::byte>(SizeOf(dtype) * rows * cols).address(), dtype, rows, cols};
+    return {Take<std::byte>(rows * RowBytes(dtype, cols)).address(), dtype, rows, cols};
   }
 
   std::int64_t used() const { return used_; }

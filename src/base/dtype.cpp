@@ -3,38 +3,42 @@
 #include <array>
 #include <cmath>
 #include <cstring>
-#include <limits>
+
+#include "base/error.h"
 
 namespace moiety {
 namespace {
 
-template <class Bits, class Convert>
-void WidenEach(const void* source, std::int64_t count, float* target, Convert convert) {
+template <class T>
+float AsNumber(T value) {
+  return static_cast<float>(value);
+}
+
+template <class Bits, float (*kConvert)(Bits) = AsNumber<Bits>>
+void WidenEach(const void* source, std::int64_t count, float* target) {
   for (std::int64_t i = 0; i < count; ++i) {
     Bits bits;
     std::memcpy(&bits, static_cast<const char*>(source) + i * sizeof(Bits), sizeof(Bits));
-    target[i] = convert(bits);
+    target[i] = kConvert(bits);
   }
 }
 
 }  // namespace
 
 std::string_view Name(DType dtype) {
-  constexpr std::array<std::string_view, 5> kNames = {"F32", "F16", "BF16", "F8_E4M3", "I8"};
+  constexpr std::array kNames = {"F32", "F16", "BF16", "F8_E4M3",   "F8_E8M0",  "I8",
+                                 "U8",  "I32", "I64",  "scaled F8", "scaled I8"};
   return kNames[static_cast<int>(dtype)];
 }
 
 float FromF16(std::uint16_t bits) {
-  const std::uint32_t magnitude = bits & 0x7FFF;
-  float value = 0;
-  if (magnitude < 0x0400) {
-    value = static_cast<float>(magnitude) * 0x1p-24F;
-  } else if (magnitude < 0x7C00) {
-    value = std::bit_cast<float>((magnitude << 13) + ((127 - 15) << 23));
-  } else {
-    value = magnitude == 0x7C00 ? std::numeric_limits<float>::infinity() : std::nanf("");
-  }
-  return (bits & 0x8000) != 0 ? -value : value;
+  // Free of branches, so that loops over it vectorise.
+  const std::int32_t magnitude = bits & 0x7FFF;
+  const auto small = std::bit_cast<std::int32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+  const std::int32_t large =
+      ((magnitude << 13) + ((127 - 15) << 23)) | (magnitude >= 0x7C00 ? 0x7F800000 : 0);
+  const std::int32_t is_small = -static_cast<std::int32_t>(magnitude < 0x0400);
+  return std::bit_cast<float>((small & is_small) | (large & ~is_small) | (bits & 0x8000U) << 16);
 }
 
 std::uint16_t ToF16(float value) {
@@ -53,19 +57,33 @@ float FromF8E4M3(std::uint8_t bits) {
   return 256 * FromF16(static_cast<std::uint16_t>((bits & 0x80) << 8 | (bits & 0x7F) << 7));
 }
 
+float FromF8E8M0(std::uint8_t bits) {
+  if (bits == 0xFF) return std::nanf("");
+  return bits == 0 ? 0x1p-127F : std::bit_cast<float>(std::uint32_t{bits} << 23);
+}
+
 void Widen(const void* source, DType dtype, std::int64_t count, float* target) {
   switch (dtype) {
     case DType::kF32:
-      return WidenEach<float>(source, count, target, [](float value) { return value; });
+      return WidenEach<float>(source, count, target);
     case DType::kF16:
-      return WidenEach<std::uint16_t>(source, count, target, FromF16);
+      return WidenEach<std::uint16_t, FromF16>(source, count, target);
     case DType::kBF16:
-      return WidenEach<std::uint16_t>(source, count, target, FromBF16);
+      return WidenEach<std::uint16_t, FromBF16>(source, count, target);
     case DType::kF8E4M3:
-      return WidenEach<std::uint8_t>(source, count, target, FromF8E4M3);
+      return WidenEach<std::uint8_t, FromF8E4M3>(source, count, target);
+    case DType::kF8E8M0:
+      return WidenEach<std::uint8_t, FromF8E8M0>(source, count, target);
     case DType::kI8:
-      return WidenEach<std::int8_t>(source, count, target,
-                                    [](int value) { return static_cast<float>(value); });
+      return WidenEach<std::int8_t>(source, count, target);
+    case DType::kU8:
+      return WidenEach<std::uint8_t>(source, count, target);
+    case DType::kI32:
+      return WidenEach<std::int32_t>(source, count, target);
+    case DType::kI64:
+      return WidenEach<std::int64_t>(source, count, target);
+    default:
+      Fail("{} values cannot be widened without their scales", Name(dtype));
   }
 }
 

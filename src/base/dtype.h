@@ -4,12 +4,38 @@
 #include <cstdint>
 #include <string_view>
 
+#include "base/arithmetic.h"
+
 namespace moiety {
 
-enum class DType : std::uint8_t { kF32, kF16, kBF16, kF8E4M3, kI8 };
+enum class DType : std::uint8_t {
+  kF32,
+  kF16,
+  kBF16,
+  kF8E4M3,
+  // Only in checkpoints.
+  kF8E8M0,
+  kI8,
+  kU8,
+  kI32,
+  kI64,
+  // Only on the wire: a row of one-byte codes, then an fp32 scale for each kScaledCols of them.
+  kScaledF8,
+  kScaledI8,
+};
+
+inline constexpr int kScaledCols = 128;
+
+constexpr bool IsScaled(DType dtype) { return dtype == DType::kScaledF8 || dtype == DType::kScaledI8; }
 
 constexpr std::int64_t SizeOf(DType dtype) {
-  return dtype == DType::kF32 ? 4 : dtype == DType::kF16 || dtype == DType::kBF16 ? 2 : 1;
+  if (dtype == DType::kI64) return 8;
+  if (dtype == DType::kF32 || dtype == DType::kI32) return 4;
+  return dtype == DType::kF16 || dtype == DType::kBF16 ? 2 : 1;
+}
+
+constexpr std::int64_t RowBytes(DType dtype, int cols) {
+  return IsScaled(dtype) ? RoundUp(cols, 4) + 4 * CeilDiv(cols, kScaledCols) : cols * SizeOf(dtype);
 }
 
 // As safetensors spells it.
@@ -18,6 +44,7 @@ std::string_view Name(DType dtype);
 inline float FromBF16(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
 float FromF16(std::uint16_t bits);
 float FromF8E4M3(std::uint8_t bits);
+float FromF8E8M0(std::uint8_t bits);
 
 // These round to nearest, ties to even.
 std::uint16_t ToF16(float value);
@@ -27,9 +54,20 @@ inline std::uint16_t ToBF16(float value) {
   return static_cast<std::uint16_t>((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
 }
 
+// For magnitudes of at most 448. Free of branches, so that loops over it vectorise.
+inline std::uint8_t ToF8E4M3(float value) {
+  const auto bits = std::bit_cast<std::int32_t>(value);
+  const std::int32_t magnitude = bits & 0x7FFFFFFF;
+  const std::int32_t normal = ((magnitude + 0x7FFFF + ((magnitude >> 20) & 1)) >> 20) - ((127 - 7) << 3);
+  // Next to 2^14, floats are 2^-9 apart, as the subnormal codes are.
+  const std::int32_t subnormal = std::bit_cast<std::int32_t>(std::bit_cast<float>(magnitude) + 0x1p14F) & 0xF;
+  const std::int32_t is_small = -static_cast<std::int32_t>(magnitude < std::bit_cast<std::int32_t>(0x1p-6F));
+  return static_cast<std::uint8_t>((subnormal & is_small) | (normal & ~is_small) | ((bits >> 24) & 0x80));
+}
+
 constexpr bool IsNanF8E4M3(std::uint8_t bits) { return (bits & 0x7F) == 0x7F; }
 
-// One element at a time: for small tensors at load. Kernels have vector forms.
+// For loading; kernels have their own. Not for the scaled types.
 void Widen(const void* source, DType dtype, std::int64_t count, float* target);
 
 }  // namespace moiety

@@ -16,7 +16,7 @@ class Tensor {
   Tensor() = default;
   Tensor(void* address, DType dtype, int rows, int cols)
       : address_(static_cast<std::byte*>(address)),
-        row_bytes_(cols * SizeOf(dtype)),
+        row_bytes_(RowBytes(dtype, cols)),
         rows_(rows),
         cols_(cols),
         dtype_(dtype) {}
@@ -35,7 +35,7 @@ class Tensor {
   }
   Tensor FirstRows(int count) const { return Rows(0, count); }
 
-  // The same columns of every head.
+  // The same columns of every head. Not for the scaled types.
   Tensor Cols(int first, int count) const {
     Tensor view = *this;
     view.address_ += first * SizeOf(dtype_);

@@ -14,6 +14,12 @@ struct OwnedRows {
   int micro_batch = 0;
   std::vector<Range> by_rank;
 
+  static OwnedRows Even(int micro_batch, int rows, int ranks) {
+    OwnedRows owned{micro_batch};
+    for (int rank = 0; rank < ranks; ++rank) owned.by_rank.push_back(Split{rank, ranks}.Of(rows));
+    return owned;
+  }
+
   int count() const { return by_rank.back().end(); }
 };
 

@@ -76,7 +76,7 @@ void CheckShape(const DispatchShape& shape) {
 
 void QuantizeRow(const DispatchShape& shape, const std::byte* source, Bytes row) {
   thread_local std::vector<float> scales;
-  scales.resize(CeilDiv(shape.hidden, cpu::kFp8GroupCols));
+  scales.resize(CeilDiv(shape.hidden, kScaledCols));
   Kernels().quantize_fp8(source, TypeOf(shape.element), shape.hidden, shape.quantize != Quantize::kFp8,
                          reinterpret_cast<std::uint8_t*>(row.data()), scales.data());
   const Bytes words = row.subspan(ScalesOffset(shape));
@@ -193,7 +193,7 @@ std::int64_t DispatchShape::received_row_bytes() const {
 
 int DispatchShape::received_scale_words() const {
   if (quantize == Quantize::kNone) return scale_words;
-  return CeilDiv(hidden, cpu::kFp8GroupCols * (quantize == Quantize::kFp8Ue8m0 ? kWordBytes : 1));
+  return CeilDiv(hidden, kScaledCols * (quantize == Quantize::kFp8Ue8m0 ? kWordBytes : 1));
 }
 
 std::int64_t DispatchShape::MessageBytes(int ranks) const {

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "base/require.h"
+
 namespace moiety {
 namespace {
 
@@ -10,11 +12,11 @@ int CombineChannel(int micro_batch) { return 2 * micro_batch + 1; }
 
 DispatchMessage LayOutDispatch(const ExchangeShape& shape, int ranks, Arena& arena) {
   return {arena.Take<std::int32_t>(ranks + 1), arena.Take<Assignment>(shape.most_assignments()),
-          arena.TakeTensor(shape.wire, shape.max_tokens, shape.hidden)};
+          arena.TakeTensor(shape.token_type, shape.max_tokens, shape.hidden)};
 }
 
 Tensor LayOutResults(const ExchangeShape& shape, Arena& arena) {
-  return arena.TakeTensor(shape.wire, shape.owners * shape.most_assignments(), shape.hidden);
+  return arena.TakeTensor(shape.result_type, shape.owners * shape.most_assignments(), shape.hidden);
 }
 
 std::int64_t ChannelBytes(const ExchangeShape& shape, int ranks) {
@@ -31,6 +33,12 @@ RowGroups TakeGroups(int units, int entries, Arena& arena) {
 }
 
 }  // namespace
+
+DType ParseDispatchType(const std::string& word, Precision precision) {
+  return ParseChoice<DType>(
+      "dispatch_dtype", word,
+      {{"auto", StorageType(precision)}, {"fp8", DType::kScaledF8}, {"int8", DType::kScaledI8}});
+}
 
 Exchange::Exchange(Device& device, const TeamOptions& team, const ExchangeShape& shape)
     : device_(device), shape_(shape), team_(team, ChannelBytes(shape, team.group.size), "an MoE layer") {

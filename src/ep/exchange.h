@@ -3,12 +3,16 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "ep/team.h"
 #include "ops/device.h"
 
 namespace moiety {
+
+// The (token, slot, slice) triples that one rank can sort in an exchange.
+inline constexpr std::int64_t kMaxAssignments = 3 << 19;
 
 // The largest exchange. All ranks must agree on it.
 struct ExchangeShape {
@@ -18,10 +22,14 @@ struct ExchangeShape {
   int top_k = 0;
   int experts = 0;
   int slices = 1;  // Of each expert.
-  DType wire = DType::kBF16;
+  DType token_type = DType::kBF16;
+  DType result_type = DType::kBF16;
 
   int most_assignments() const { return max_tokens * top_k * slices; }
 };
+
+// The type of the tokens' rows, from the public option's word. Throws if it is unknown.
+DType ParseDispatchType(const std::string& word, Precision precision);
 
 // The rows that this rank's experts are to compute, and where the results go.
 struct ExpertWork {

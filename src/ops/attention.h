@@ -19,7 +19,11 @@ struct KvCache {
   int key_cols = 0;
   int value_offset = 0;
   int value_cols = 0;
+  // What FP8 codes are multiplied by.
+  float key_scale = 1;
+  float value_scale = 1;
 
+  float ScaleAt(int col) const { return col < key_cols ? key_scale : value_scale; }
   // A slot is page * kPageTokens + token.
   std::int64_t RowOf(std::int64_t slot, int head) const {
     return (slot / kPageTokens * heads + head) * kPageTokens + slot % kPageTokens;
@@ -34,6 +38,20 @@ struct AttentionSegment {
   std::int32_t first_page = 0;  // Where the sequence's page table starts in `AttentionArgs::pages`.
 };
 
+// Sparse attention: row r sees only positions[r * most ...], of which it has `most`, or all up to its own if
+// those are fewer.
+struct Selection {
+  DeviceInts positions;
+  int most = 0;
+};
+
+// The index score of a key is the sum over the heads of weight * relu(query . key).
+struct IndexQueries {
+  Tensor queries;
+  Tensor weights;   // [rows, heads]
+  int key_col = 0;  // Where the index key lies in a cache row.
+};
+
 // Causal attention of each segment over its sequence. The segments' own keys are in the cache already.
 struct AttentionArgs {
   DeviceSpan<AttentionSegment> segments;
@@ -41,9 +59,13 @@ struct AttentionArgs {
   KvCache cache;
   float scale = 1;
   int window = 0;  // How many positions a query sees, its own included. 0 is all.
+  // The last two are for PagedAttention alone, and may be empty.
+  Tensor sinks;  // By head, a logit that takes part in the softmax and has no value.
+  Selection selection;
 };
 
-// The per-head matrices that turn an MLA latent into a key (without its rotary part) and a value.
+// The per-head matrices that turn an MLA latent into a key (without its rotary part) and a value. They are
+// cut from one matrix, and so take the same inputs.
 struct LatentExpansion {
   DeviceSpan<Matrix> keys;
   DeviceSpan<Matrix> values;

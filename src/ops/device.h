@@ -15,7 +15,7 @@
 namespace moiety {
 
 enum class Precision {
-  kAuto,     // BF16 in the cache and on the wire; activations are rounded for integer weights.
+  kAuto,     // BF16 in the cache and on the wire; activations are rounded as InputRounding allows.
   kFloat32,  // Nothing is rounded below fp32.
 };
 
@@ -27,6 +27,7 @@ constexpr DType StorageType(Precision precision) {
 struct NormWeights {
   Tensor gain;
   float epsilon = 0;
+  Tensor bias;  // With one, it is a LayerNorm: the mean is taken out first.
 };
 
 // Frees its bytes when the last copy goes.
@@ -78,26 +79,29 @@ class Device {
 
   // out = scale * table[tokens - first_token], or zeros for a token that the table lacks.
   virtual void Embed(const Matrix& table, int first_token, DeviceInts tokens, float scale, Tensor out) = 0;
-  // One of the two may be BF16.
+  // One of the two may have any of the float and scaled types.
   virtual void Copy(Tensor source, Tensor target) = 0;
   virtual void GatherRows(Tensor source, DeviceInts rows, Tensor target) = 0;
-  virtual void AddBias(Tensor bias, Tensor x) = 0;
-  // sum += scale * x
+  virtual void Clamp(Tensor x, float limit) = 0;
+  // x[r] *= sigmoid(logits[r])
+  virtual void GateRows(Tensor logits, Tensor x) = 0;
+  // sum += scale * x, which may be BF16.
   virtual void Add(Tensor x, float scale, Tensor sum) = 0;
-  // `out` may be `x`.
-  virtual void RmsNorm(Tensor x, const NormWeights& norm, Tensor out) = 0;
-  // residual += delta_scale * delta, then out = RmsNorm(residual). `out` may be `delta`.
-  virtual void AddRmsNorm(Tensor residual, Tensor delta, float delta_scale, const NormWeights& norm,
-                          Tensor out) = 0;
+  // Of each head. `out` may be `x`.
+  virtual void Normalize(Tensor x, const NormWeights& norm, Tensor out) = 0;
+  // residual += delta_scale * delta, then out = Normalize(residual). `out` may be `delta`.
+  virtual void AddAndNormalize(Tensor residual, Tensor delta, float delta_scale, const NormWeights& norm,
+                               Tensor out) = 0;
 
   // Matrix products.
 
   virtual void Linear(Tensor x, const Matrix& weights, Tensor out) = 0;
   // Head h of `x` goes through weights[h].
   virtual void LinearPerHead(Tensor x, DeviceSpan<Matrix> weights, Tensor out) = 0;
-  // An FFN of no width gives zeros.
+  // An FFN of no width gives zeros. `x` may be BF16.
   virtual void DenseFfn(Tensor x, const Ffn& ffn, Tensor out) = 0;
-  // All of a layer's experts at once. Only their widths may differ. Inputs and output are fp32 or BF16.
+  // All of a layer's experts at once. The inputs may have any type that Copy takes, and the output may be
+  // BF16.
   virtual void GroupedFfn(std::span<const Tensor> inputs, const RowGroups& groups, DeviceSpan<Ffn> ffns,
                           Tensor out) = 0;
 
@@ -105,7 +109,7 @@ class Device {
 
   // angles[t] = scale * [cos(positions[t] * frequencies), sin(positions[t] * frequencies)]
   virtual void RopeAngles(DeviceInts positions, Tensor frequencies, float scale, Tensor angles) = 0;
-  // Rotates every head of `x` in place.
+  // Rotates the start of every head of `x` in place, as far as the angles reach.
   virtual void Rope(Tensor angles, RopeStyle style, Tensor x) = 0;
   // Writes x[t] into the cache rows of slots[t], from column `first_col` on.
   virtual void StoreInCache(Tensor x, DeviceInts slots, const KvCache& cache, int first_col) = 0;
@@ -114,17 +118,23 @@ class Device {
   // The same over an MLA cache, whose latents are first expanded to a key and a value per head.
   virtual void ExpandedAttention(Tensor queries, const AttentionArgs& args, const LatentExpansion& expansion,
                                  Tensor out) = 0;
+  // For each row of the segments, the earlier positions with the highest index scores, in ascending order.
+  // Ties go to the lower position.
+  virtual void SelectPositions(const IndexQueries& queries, const AttentionArgs& args,
+                               const Selection& out) = 0;
 
   // Experts.
 
-  // Ties go to the lower index. `bias` is read only if the config has one.
-  virtual void Route(Tensor logits, const RouterConfig& config, Tensor bias, const Routing& out) = 0;
+  // Ties go to the lower index.
+  virtual void Route(Tensor logits, const RouterConfig& config, const RouterTables& tables,
+                     const Routing& out) = 0;
   // Replaces the experts that Route chose.
   virtual void ForceRouting(ForcedRouting kind, int experts, const Routing& routing) = 0;
   // counts[expert] += its tokens
   virtual void CountTokens(const Routing& routing, DeviceInts counts) = 0;
   // Fills the message's offsets and assignments. For each (token, slot, slice), in that order, `places`
-  // records which rank will answer, and at which of its rows for this rank.
+  // records which rank will answer, and at which of its rows for this rank. An expert or a rank of -1 is left
+  // out, here and in Combine.
   virtual void PlanDispatch(const Routing& routing, const UnitRoutes& routes, const ExchangeContext& exchange,
                             const DispatchMessage& message, DeviceSpan<RowRef> places) = 0;
   // Sorts what all ranks ask of this one. `local_index` maps a unit to its place among this rank's, or to -1.

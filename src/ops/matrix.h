@@ -2,62 +2,116 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <limits>
+#include <string_view>
 
 #include "base/arithmetic.h"
 #include "base/dtype.h"
 #include "base/tensor.h"
 
-// Packed weights. A matrix is cut into panels of 16 output rows, and within a panel the row varies
-// fastest. A vector lane is then one output: it sums over the inputs in order, with no horizontal step, so
-// its bits cannot depend on the tile or the thread that computed it.
+// Packed weights. A matrix is cut into panels of 16 output rows. A panel is a run of 64-byte lines, in which
+// each row has one 32-bit word of neighbouring columns. A vector lane is then one output: it sums over the
+// inputs in order, with no horizontal step, so its bits cannot depend on the tile or the thread.
 //
-//   F32, F16, BF16   [col][row]
-//   F8_E4M3          per group of columns: 16 fp32 scales, then [col][row]. The last group may be short.
-//   I8               per group of 64 columns: an Int8Group. The last group is padded with zeros.
+// In the encodings of 8 bits and fewer, the columns form groups. A group's lines follow its 16 scales and, if
+// the layout has them, its 16 one-byte zero points. The last group may be short.
 
 namespace moiety {
 
 inline constexpr int kPanelRows = 16;
-inline constexpr int kInt8GroupCols = 64;
+inline constexpr int kLineBytes = 64;
+inline constexpr int kMinGroupCols = 32;
+inline constexpr int kMaxGroupCols = 128;
+inline constexpr int kRotatedCols = 64;
 
-struct Int8Group {
-  std::uint16_t scales[kPanelRows];  // BF16.
-  // Two neighbouring columns sit side by side, as a pairwise multiply-add wants them.
-  std::int8_t pairs[kInt8GroupCols / 2][kPanelRows][2];
+enum class Encoding : std::uint8_t {
+  kF32,
+  kF16,
+  kBF16,
+  kFp8,   // scale * E4M3
+  kInt8,  // scale * (code - zero). Without zero points, zero is 128.
+  kInt4,  // The same, with 8. Byte b of a word has column b in its low half, and column 4 + b in its high
+          // one.
+  kFp4,   // scale * E2M1, placed as kInt4 is.
 };
+
+std::string_view Name(Encoding encoding);
+
+constexpr int BitsOf(Encoding encoding) {
+  if (encoding == Encoding::kF32) return 32;
+  if (encoding == Encoding::kF16 || encoding == Encoding::kBF16) return 16;
+  return encoding == Encoding::kFp8 || encoding == Encoding::kInt8 ? 8 : 4;
+}
+constexpr bool HasScales(Encoding encoding) { return BitsOf(encoding) <= 8; }
+constexpr int MiddleCode(Encoding encoding) { return 1 << (BitsOf(encoding) - 1); }
 
 struct MatrixLayout {
-  DType dtype = DType::kF32;
-  int rows = 0;        // Outputs.
-  int cols = 0;        // Inputs.
-  int group_cols = 0;  // Columns per scale, for F8_E4M3.
+  Encoding encoding = Encoding::kF32;
+  int rows = 0;  // Outputs.
+  int cols = 0;  // Inputs.
+  // For the encodings with scales.
+  int group_cols = kMaxGroupCols;  // 32, 64 or 128.
+  DType scale_type = DType::kF32;  // Or F16, or BF16.
+  bool has_zeros = false;
+  // Each kRotatedCols columns have gone through Rotate, and the inputs must too.
+  bool rotated = false;
+
+  MatrixLayout Sized(int new_rows, int new_cols) const {
+    MatrixLayout sized = *this;
+    sized.rows = new_rows;
+    sized.cols = new_cols;
+    return sized;
+  }
 
   int panels() const { return CeilDiv(rows, kPanelRows); }
+  int word_cols() const { return 32 / BitsOf(encoding); }
+  int padded_cols() const { return RoundUp(cols, rotated ? kRotatedCols : kMinGroupCols); }
+  int groups() const { return HasScales(encoding) ? CeilDiv(padded_cols(), group_cols) : 0; }
+
+  int scale_bytes() const { return kPanelRows * static_cast<int>(SizeOf(scale_type)); }
+  int header_bytes() const { return scale_bytes() + (has_zeros ? kPanelRows : 0); }
+  std::int64_t panel_bytes() const {
+    return std::int64_t{padded_cols() / word_cols()} * kLineBytes + groups() * header_bytes();
+  }
   std::int64_t bytes() const { return panels() * panel_bytes(); }
 
-  std::int64_t panel_bytes() const {
-    if (dtype == DType::kI8) return CeilDiv(cols, kInt8GroupCols) * std::int64_t{sizeof(Int8Group)};
-    const int scales = dtype == DType::kF8E4M3 ? CeilDiv(cols, group_cols) : 0;
-    return kPanelRows * (cols * SizeOf(dtype) + scales * SizeOf(DType::kF32));
-  }
+  bool operator==(const MatrixLayout&) const = default;
 };
 
+// How far Precision::kAuto may round a matrix's inputs.
+enum class InputRounding : std::uint8_t {
+  kFast,  // To what the device multiplies fastest: BF16 for float weights, 8 bits for integer ones.
+  kFine,  // The same, but 16 bits for int8 weights.
+  kNone,
+  kFp8,  // First to E4M3, with a scale for each 128 of a row, as FP8 models are trained.
+};
+
+// y = weights * x' + bias, where x'[c] = x[input_order[c]] * input_scales[c]. Each of the three may be empty.
 struct Matrix : MatrixLayout {
   DeviceBytes data;
+  InputRounding rounding = InputRounding::kFast;
+  DeviceInts input_order;  // -1 stands for a zero.
+  DeviceSpan<float> input_scales;
+  DeviceSpan<float> bias;
 };
 
-// down(silu(gate x) * up x): an expert, or a dense feed-forward block.
+// Gated: f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset). Plain: f(up).
+struct Activation {
+  enum class Function : std::uint8_t { kSilu, kGelu, kGeluTanh };
+
+  Function function = Function::kSilu;
+  float alpha = 1;  // SiLU is x * sigmoid(alpha * x).
+  float limit = std::numeric_limits<float>::infinity();
+  float up_offset = 0;
+};
+
+// down(activation(gate x, up x)): an expert, or a dense feed-forward block. A plain one has no gate rows.
+// `down` has no input order: the rows of the others are in its order already.
 struct Ffn {
   Matrix gate;
   Matrix up;
   Matrix down;
+  Activation activation;
 };
-
-// Packs one panel in host memory. `values` holds 16 whole rows in the layout's dtype, except that I8 is
-// quantised from fp32 rows. `scales` is [16][groups], for F8_E4M3 only.
-void PackPanel(const MatrixLayout& layout, const void* values, const float* scales, std::byte* panel);
-
-// Reads one row of a packed panel back, exactly.
-void UnpackRow(const MatrixLayout& layout, const std::byte* panel, int row, float* values);
 
 }  // namespace moiety

@@ -9,8 +9,9 @@
 namespace moiety {
 
 inline constexpr int kMaxExperts = 2048;
+inline constexpr int kMaxTopK = 64;
 
-enum class Scoring { kSoftmax, kSigmoid };
+enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
 
 struct RouterConfig {
   int experts = 0;
@@ -23,6 +24,13 @@ struct RouterConfig {
   int top_groups = 1;
   bool renormalize = false;
   float scale = 1;
+};
+
+struct RouterTables {
+  Tensor bias;  // Read if the config has one.
+  // If not empty, [vocabulary][top_k] experts, which a token takes by its id whatever their scores are.
+  DeviceInts hash;
+  DeviceInts token_ids;
 };
 
 // Each token's experts, best first. A (token, slot) pair is numbered token * top_k + slot.

@@ -48,7 +48,7 @@ class Parcel {
     Add(items.address(), items.size() * sizeof(T));
   }
   // Rows that follow each other without a gap.
-  void Add(Tensor rows) { Add(rows.address(), SizeOf(rows.dtype()) * rows.rows() * rows.cols()); }
+  void Add(Tensor rows) { Add(rows.address(), rows.rows() * RowBytes(rows.dtype(), rows.cols())); }
 
   // What has been added so far is the head, which a reader can wait for on its own.
   void EndHead() { head_extents_ = extents_.size(); }

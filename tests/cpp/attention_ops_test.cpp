@@ -28,9 +28,9 @@ std::vector<int> Slots() {
 
 using RowAt = std::function<Floats(int position)>;
 
-Floats PlainAttention(const Floats& query, int first, int last, const RowAt& key, const RowAt& value) {
+Floats PlainAttention(const Floats& query, int first, int last, const RowAt& key, const RowAt& value,
+                      double total = 0) {
   std::vector<double> sum(value(0).size());
-  double total = 0;
   for (int p = first; p <= last; ++p) {
     const double weight =
         std::exp(kScale * std::inner_product(query.begin(), query.end(), key(p).data(), 0.0));
@@ -93,6 +93,77 @@ TEST_P(DeviceTest, PagedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
   }
 }
 
+TEST_P(DeviceTest, PagedAttentionTakesSinksAndAScaledFp8Cache) {
+  constexpr int kCols = 11;
+  Floats rows = Random(kLength * 2 * kCols);
+  rows[0] = 1000;
+  const Floats queries = Random(2 * kCols);
+  const Floats sinks = {6, -1};
+  const KvCache cache{Zeros(kLength, 2 * kCols, DType::kF8E4M3), 1, kCols, kCols, kCols, 0x1p-6F, 0x1p-3F};
+  for (const int col : {0, kCols})
+    device().StoreInCache(Put(rows, 2 * kCols).Cols(col, kCols), PutArray(Slots()), cache, col);
+  for (int i = 0; i < Count(rows); ++i) {
+    const float scale = i / kCols % 2 == 0 ? cache.key_scale : cache.value_scale;
+    rows[i] = NearestFp8(rows[i] / scale) * scale;
+  }
+  const Tensor out = Zeros(1, 2 * kCols).SplitHeads(2);
+  device().PagedAttention(
+      Put(queries, 2 * kCols).SplitHeads(2),
+      {PutArray<AttentionSegment>({{0, 1, 300, 0}}), PutArray(PageTable()), cache, kScale, 0, Put(sinks, 2)},
+      out);
+  const auto part = [&](int offset) {
+    return [&, offset](int at) { return Slice(rows, at * 2 * kCols + offset, kCols); };
+  };
+  for (int head = 0; head < 2; ++head) {
+    EXPECT_TRUE(Near(Slice(Get(out), head * kCols, kCols),
+                     PlainAttention(Slice(queries, head * kCols, kCols), 0, 300, part(0), part(kCols),
+                                    std::exp(sinks[head]))));
+  }
+}
+
+TEST_P(DeviceTest, SparseAttentionSeesThePositionsWithTheBestIndexScores) {
+  constexpr int kCols = 5;
+  constexpr int kHeads = 18;
+  constexpr int kMost = 270;
+  // Small integers, so that the scores are exact and many are tied.
+  const auto integers = [&](int count) {
+    Floats values = Random(count);
+    for (float& value : values) value = std::round(value);
+    return values;
+  };
+  const Floats rows = integers(kLength * 2 * kCols);
+  const Floats queries = integers(4 * kHeads * kCols);
+  const Floats weights = integers(4 * kHeads);
+  const KvCache cache{Zeros(kLength, 2 * kCols, storage()), 1, kCols, 0, kCols};
+  device().StoreInCache(Put(rows, 2 * kCols), PutArray(Slots()), cache, 0);
+  const Tensor q = Put(queries, kHeads * kCols).SplitHeads(kHeads);
+  AttentionArgs args{PutArray<AttentionSegment>({{0, 3, kMost - 2, 0}, {3, 1, kLength - 1, 0}}),
+                     PutArray(PageTable()), cache, kScale};
+  args.selection = {PutArray(std::vector<int>(4 * kMost)), kMost};
+  device().SelectPositions({q, Put(weights, kHeads), kCols}, args, args.selection);
+  const Tensor out = Zeros(4, kHeads * kCols).SplitHeads(kHeads);
+  device().PagedAttention(q, args, out);
+
+  for (const auto& [row, keys] : {std::pair{0, kMost - 1}, {1, kMost}, {2, kMost + 1}, {3, kLength}}) {
+    Floats scores(keys);
+    for (int i = 0; i < keys * kHeads; ++i) {
+      const float* query = &queries[(row * kHeads + i % kHeads) * kCols];
+      const float dot = std::inner_product(query, query + kCols, &rows[(2 * (i / kHeads) + 1) * kCols], 0.0F);
+      scores[i / kHeads] += weights[row * kHeads + i % kHeads] * std::max(dot, 0.0F);
+    }
+    std::vector<int> best(keys);
+    std::iota(best.begin(), best.end(), 0);
+    std::ranges::stable_sort(best, std::greater(), [&](int key) { return scores[key]; });
+    best.resize(std::min(keys, kMost));
+    std::ranges::sort(best);
+    EXPECT_EQ(GetArray(args.selection.positions.Slice(row * kMost, Count(best))), best);
+    const auto chosen = [&](int i) { return Slice(rows, best[i] * 2 * kCols, kCols); };
+    const int last_head = ((row + 1) * kHeads - 1) * kCols;
+    EXPECT_TRUE(Near(Slice(Get(out), last_head, kCols),
+                     PlainAttention(Slice(queries, last_head, kCols), 0, Count(best) - 1, chosen, chosen)));
+  }
+}
+
 TEST_P(DeviceTest, ExpandedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
   constexpr int kLatent = 21;
   constexpr int kRope = 4;
@@ -104,7 +175,7 @@ TEST_P(DeviceTest, ExpandedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
   const KvCache cache{Zeros(kLength, kLatent + kRope, storage()), 1, kLatent + kRope, 0, kLatent};
   device().StoreInCache(Put(rows, kLatent + kRope), PutArray(Slots()), cache, 0);
 
-  for (const DType format : {DType::kBF16, DType::kI8}) {
+  for (const MatrixLayout& format : {MatrixLayout{Encoding::kBF16}, {Encoding::kInt8}}) {
     const TestMatrix to_key = RandomMatrix(format, kKey - kRope, kLatent);
     const TestMatrix to_value = RandomMatrix(format, kValue, kLatent);
     const LatentExpansion expansion{

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "ops/cpu/cpu_device.h"
+#include "ops/panel.h"
 
 namespace moiety::test {
 namespace {
@@ -19,7 +20,70 @@ float FloatOf(unsigned bits, int exponent_bits, int mantissa_bits) {
   return bits >> (exponent_bits + mantissa_bits) != 0 ? -magnitude : magnitude;
 }
 
+// Of a code's 4 or 8 bits, or of a float's.
+float ValueOf(Encoding encoding, std::uint32_t bits, int zero) {
+  if (encoding == Encoding::kF32) return std::bit_cast<float>(bits);
+  if (encoding == Encoding::kBF16) return FloatOf(bits, 8, 7);
+  if (encoding == Encoding::kF16) return FloatOf(bits, 5, 10);
+  if (encoding == Encoding::kFp8) return FloatOf(bits, 4, 3);
+  return encoding == Encoding::kFp4 ? FloatOf(bits, 2, 1) : static_cast<float>(static_cast<int>(bits) - zero);
+}
+
+// Each run of `cols` values gets a scale that brings its largest to `limit`.
+template <class Round>
+void RoundInGroups(Floats& x, int cols, float limit, const Round& round) {
+  for (int first = 0; first < Count(x); first += cols) {
+    const std::span group = std::span(x).subspan(first, std::min(cols, Count(x) - first));
+    float scale = 1e-30F;
+    for (const float value : group) scale = std::max(scale, std::abs(value) / limit);
+    for (float& value : group) value = round(value * (1 / scale)) * scale;
+  }
+}
+
+// What each back end does to a matrix's inputs.
+void RoundInputs(const Matrix& matrix, cpu::Isa isa, Floats& x) {
+  const Encoding encoding = matrix.encoding;
+  if (isa == cpu::Isa::kAvx512Bf16 && (encoding == Encoding::kBF16 || encoding == Encoding::kFp8)) {
+    for (float& value : x) value = FromBF16(ToBF16(value));
+  }
+  if (isa == cpu::Isa::kPortable || encoding <= Encoding::kFp8) return;
+  const bool avx2 = isa == cpu::Isa::kAvx2;
+  const bool wide = encoding == Encoding::kInt8 && (avx2 || matrix.rounding == InputRounding::kFine);
+  RoundInGroups(x, avx2 && !wide ? 32 : matrix.group_cols, wide ? 32767 : 127,
+                [](float value) { return std::nearbyint(value); });
+}
+
+std::vector<Backend> AllBackends() {
+  std::vector<Backend> backends;
+  for (const cpu::Isa isa : cpu::kIsas) {
+    backends.push_back({isa, Precision::kAuto});
+    if (isa != cpu::Isa::kAvx512Bf16)
+      backends.push_back({isa, Precision::kFloat32});  // That would be kAvx512.
+  }
+  return backends;
+}
+
 }  // namespace
+
+Floats Rotated(const Floats& values) {
+  Floats rotated(values.size());
+  for (unsigned i = 0; i < values.size(); ++i) {
+    double sum = 0;
+    for (unsigned j = 0; j < 64; ++j)
+      sum += values[i / 64 * 64 + j] * (std::popcount(i % 64 & j) % 2 == 0 ? 1.0 : -1.0);
+    rotated[i] = static_cast<float>(sum / 8);
+  }
+  return rotated;
+}
+
+float NearestFp8(float value) {
+  unsigned code = 0;
+  for (; code < 0x7E; ++code) {
+    const float middle = (FloatOf(code, 4, 3) + FloatOf(code + 1, 4, 3)) / 2;
+    if (std::abs(value) < middle || (std::abs(value) == middle && code % 2 == 0)) break;
+  }
+  return std::copysign(FloatOf(code, 4, 3), value);
+}
 
 void DeviceTest::SetUp() {
   if (!IsSupported(GetParam().isa)) GTEST_SKIP() << "this processor lacks " << Name(GetParam().isa);
@@ -38,37 +102,40 @@ Floats DeviceTest::Random(std::int64_t count, float deviation) {
   return values;
 }
 
-TestMatrix DeviceTest::RandomMatrix(DType dtype, int rows, int cols) {
-  const MatrixLayout layout{dtype, rows, cols, /*group_cols=*/24};
-  const int padded_rows = layout.panels() * kPanelRows;
-  const int groups = CeilDiv(cols, layout.group_cols);
-  const std::int64_t size = dtype == DType::kI8 ? sizeof(float) : SizeOf(dtype);
-  const Floats scales = Random(padded_rows * groups, 1e-3F);
-  Floats values = Random(padded_rows * cols, 0.1F);
-  std::vector<std::byte> stored(values.size() * size);
-  for (int i = 0; i < Count(values); ++i) {
-    auto bits = std::bit_cast<std::uint32_t>(values[i]);
-    if (dtype == DType::kBF16) {
-      values[i] = FloatOf(bits >>= 16, 8, 7);
-    } else if (dtype == DType::kF16) {
-      values[i] = FloatOf(bits = RandomBelow(0x3400) | RandomBelow(2) << 15, 5, 10);
-    } else if (dtype == DType::kF8E4M3) {
-      bits = RandomBelow(0x7F) | RandomBelow(2) << 7;  // Every finite code.
-      values[i] = FloatOf(bits, 4, 3) * scales[i / cols * groups + i % cols / layout.group_cols];
-    } else if (dtype == DType::kI8) {
-      // Values that quantise exactly: each group has a 127, times a power of two.
-      const int steps = i % cols % kInt8GroupCols == 0 ? -127 : RandomBelow(255) - 127;
-      values[i] = std::ldexp(static_cast<float>(steps), -9 - (i / cols + i % cols / kInt8GroupCols) % 3);
-      bits = std::bit_cast<std::uint32_t>(values[i]);
+TestMatrix DeviceTest::RandomMatrix(MatrixLayout format, int rows, int cols) {
+  format = format.Sized(rows, cols);
+  const Encoding encoding = format.encoding;
+  const int bits = BitsOf(encoding);
+  const int padded = format.padded_cols();
+  const auto random_bits = [&]() -> std::uint32_t {
+    if (bits == 32 || encoding == Encoding::kBF16)
+      return std::bit_cast<std::uint32_t>(Random(1, 0.1F)[0]) >> (32 - bits);
+    if (encoding == Encoding::kF16) return RandomBelow(0x3400) | RandomBelow(2) << 15;
+    return encoding == Encoding::kFp8 ? RandomBelow(0x7F) | RandomBelow(2) << 7 : RandomBelow(1 << bits);
+  };
+  Floats values(format.panels() * kPanelRows * padded);
+  std::vector<std::byte> packed(format.bytes());
+  PanelRows panel;
+  for (int row = 0; row < format.panels() * kPanelRows; ++row) {
+    const int r = row % kPanelRows;
+    if (r == 0) panel.Reset(format);
+    float scale = 1;
+    int zero = 0;
+    for (int col = 0; col < (format.rotated ? padded : cols); ++col) {
+      if (HasScales(encoding) && col % format.group_cols == 0) {
+        // Few enough bits for every type of scale.
+        panel.scales(r)[col / format.group_cols] = scale =
+            std::ldexp(RandomBelow(255) - 127.0F, -6 - bits * 5 / 4);
+        panel.zeros(r)[col / format.group_cols] = zero =
+            format.has_zeros ? RandomBelow(1 << bits) : 1 << (bits - 1);
+      }
+      const std::uint32_t code = random_bits();
+      std::memcpy(panel.codes(r) + col * CeilDiv(bits, 8), &code, CeilDiv(bits, 8));
+      values[row * padded + col] = scale * ValueOf(encoding, code, zero);
     }
-    std::memcpy(&stored[i * size], &bits, size);
+    if (r == kPanelRows - 1) panel.Pack(&packed[row / kPanelRows * format.panel_bytes()]);
   }
-  std::vector<std::byte> packed(layout.bytes());
-  for (int panel = 0; panel < layout.panels(); ++panel) {
-    PackPanel(layout, &stored[panel * kPanelRows * size * cols], &scales[panel * kPanelRows * groups],
-              &packed[panel * layout.panel_bytes()]);
-  }
-  return {{layout, PutArray(packed)}, values};
+  return {{format, PutArray(packed)}, values};
 }
 
 Tensor DeviceTest::Zeros(int rows, int cols, DType dtype) {
@@ -94,19 +161,23 @@ Floats DeviceTest::Get(Tensor tensor) {
 }
 
 Floats DeviceTest::Product(const TestMatrix& matrix, Floats x) {
-  const int cols = matrix.packed.cols;
-  if (matrix.packed.dtype == DType::kI8 && GetParam().precision == Precision::kAuto) {
-    for (int first = 0; first < cols; first += kInt8GroupCols) {
-      const std::span group = std::span(x).subspan(first, std::min(kInt8GroupCols, cols - first));
-      float scale = 1e-30F;
-      for (const float value : group) scale = std::max(scale, std::abs(value) / 32767);
-      for (float& value : group) value = std::nearbyint(value * (1 / scale)) * scale;
-    }
+  const Matrix& packed = matrix.packed;
+  const bool rounds = GetParam().precision == Precision::kAuto && packed.rounding != InputRounding::kNone;
+  if (!packed.input_order.empty()) {
+    const Floats given = std::exchange(x, {});
+    for (const int col : GetArray(packed.input_order)) x.push_back(col < 0 ? 0 : given[col]);
   }
-  Floats y(matrix.packed.rows);
+  const Floats scales = GetArray(packed.input_scales);
+  for (int col = 0; col < Count(scales); ++col) x[col] *= scales[col];
+  if (rounds && packed.rounding == InputRounding::kFp8) RoundInGroups(x, 128, 448, NearestFp8);
+  x.resize(packed.padded_cols());
+  if (packed.rotated) x = Rotated(x);
+  if (rounds) RoundInputs(packed, GetParam().isa, x);
+
+  Floats y = packed.bias.empty() ? Floats(packed.rows) : GetArray(packed.bias);
   for (int row = 0; row < Count(y); ++row) {
-    double sum = 0;
-    for (int col = 0; col < cols; ++col) sum += double{matrix.values[row * cols + col]} * x[col];
+    double sum = y[row];
+    for (int col = 0; col < Count(x); ++col) sum += double{matrix.values[row * Count(x) + col]} * x[col];
     y[row] = static_cast<float>(sum);
   }
   return y;
@@ -134,11 +205,7 @@ testing::AssertionResult Near(const Floats& actual, const Floats& expected, doub
   return testing::AssertionFailure() << "the relative error is " << std::sqrt(error / norm);
 }
 
-INSTANTIATE_TEST_SUITE_P(Cpu, DeviceTest,
-                         testing::Values(Backend{cpu::Isa::kAvx2, Precision::kAuto},
-                                         Backend{cpu::Isa::kAvx2, Precision::kFloat32},
-                                         Backend{cpu::Isa::kPortable, Precision::kAuto},
-                                         Backend{cpu::Isa::kPortable, Precision::kFloat32}),
+INSTANTIATE_TEST_SUITE_P(Cpu, DeviceTest, testing::ValuesIn(AllBackends()),
                          [](const testing::TestParamInfo<Backend>& backend) {
                            return std::string(Name(backend.param.isa)) +
                                   (backend.param.precision == Precision::kAuto ? "_auto" : "_float32");

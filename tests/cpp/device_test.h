@@ -24,7 +24,7 @@ struct Backend {
 // A packed matrix, and the values that it stands for, worked out without the code under test.
 struct TestMatrix {
   Matrix packed;
-  Floats values;
+  Floats values;  // [rows][padded columns], and rotated if the matrix is.
 };
 
 class DeviceTest : public testing::TestWithParam<Backend> {
@@ -38,7 +38,8 @@ class DeviceTest : public testing::TestWithParam<Backend> {
 
   Floats Random(std::int64_t count, float deviation = 1);
   int RandomBelow(int end) { return std::uniform_int_distribution(0, end - 1)(random_); }
-  TestMatrix RandomMatrix(DType dtype, int rows, int cols);
+  // The format's own size is ignored.
+  TestMatrix RandomMatrix(MatrixLayout format, int rows, int cols);
 
   Tensor Zeros(int rows, int cols, DType dtype = DType::kF32);
   Tensor Put(const Floats& values, int cols, DType dtype = DType::kF32);
@@ -59,7 +60,7 @@ class DeviceTest : public testing::TestWithParam<Backend> {
   }
 
   // matrix * x, with x rounded as the back end rounds it.
-  static Floats Product(const TestMatrix& matrix, Floats x);
+  Floats Product(const TestMatrix& matrix, Floats x);
   // As the cache and the wire hold them.
   static Floats Stored(Floats values);
 
@@ -69,6 +70,11 @@ class DeviceTest : public testing::TestWithParam<Backend> {
   std::vector<std::unique_ptr<Device>> devices_;
   std::vector<DeviceMemory> memory_;
 };
+
+// By the definition: a product with the Hadamard matrix of 64 over 8.
+Floats Rotated(const Floats& values);
+// To the nearest E4M3, by search.
+float NearestFp8(float value);
 
 Floats Slice(const Floats& values, std::int64_t first, int count);
 

@@ -9,7 +9,7 @@
 #include <random>
 
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/stored_rows.h"
+#include "checkpoint/stored_matrix.h"
 #include "engine/allotment.h"
 #include "helpers.h"
 
@@ -214,9 +214,9 @@ TEST_F(EngineTest, ADamagedHeaderIsReadOrRefused) {
     for (const char byte : {'\0', '9', '-', '"', '[', '\xFF'}) {
       folder.Write("model.safetensors", std::string(clean).replace(at, 1, 1, byte));
       try {
-        Checkpoint checkpoint(folder.path(), std::nullopt);
+        Checkpoint checkpoint(folder.path(), {});
         std::vector<float> values(15);
-        StoredRows(checkpoint, RowsOf::All("w", 3, 5)).ReadWidened(0, 3, values.data());
+        StoredMatrix::Find(checkpoint, RowsOf::All("w", 3, 5)).codes.tensor.ReadWidened(0, 15, values.data());
       } catch (const CheckpointError&) {
         ++refused;
       }

@@ -16,14 +16,40 @@ TEST_P(DeviceTest, CopyRoundsToNearestEven) {
   EXPECT_TRUE(std::isnan(Get(Put({std::bit_cast<float>(0x7FFFFFFF)}, 1, DType::kBF16))[0]));
 }
 
-TEST_P(DeviceTest, AddRmsNormMatchesAPlainLoop) {
+TEST_P(DeviceTest, ScaledRowsHaveAScaleForEach128Columns) {
+  constexpr int kCols = 131;
+  Floats values = Random(2 * kCols);
+  for (const DType dtype : {DType::kScaledF8, DType::kScaledI8}) {
+    Floats expected;
+    for (int i = 0; i < 2 * kCols; ++i) {
+      const bool is_tail = i % kCols >= 128;
+      const float scale = is_tail ? 0x1p-2F : 0x1p-4F;
+      if (i % kCols % 128 == 0) values[i] = scale * (dtype == DType::kScaledF8 ? -448 : -127);
+      expected.push_back(scale * (dtype == DType::kScaledF8 ? NearestFp8(values[i] / scale)
+                                                            : std::nearbyint(values[i] / scale)));
+    }
+    EXPECT_EQ(Get(Put(values, kCols, dtype)), expected);
+    EXPECT_TRUE(std::isnan(Get(Put({1, std::nanf("")}, 2, dtype))[1]));
+  }
+}
+
+TEST_P(DeviceTest, LayerNormClampAndGateMatchTheirDefinitions) {
+  const Tensor x = Put({1, 3, -5, 5}, 4);
+  device().Normalize(x.SplitHeads(2), {Put({2, 3}, 2), 0, Put({1, 0.5F}, 2)}, x.SplitHeads(2));
+  EXPECT_TRUE(Near(Get(x), {-1, 3.5F, -1, 3.5F}));
+  device().Clamp(x.Cols(0, 2), 0.5F);
+  device().GateRows(Put({std::log(3.0F)}, 1), x);
+  EXPECT_TRUE(Near(Get(x), {-0.375F, 0.375F, -0.75F, 2.625F}));
+}
+
+TEST_P(DeviceTest, AddAndNormalizeMatchesAPlainLoop) {
   for (const int cols : {1, 8, 203}) {
     Floats sum = Random(cols);
     const Floats delta = Random(cols);
     const Floats gain = Random(cols);
     const Tensor residual = Put(sum, cols);
     const Tensor out = Put(delta, cols);
-    device().AddRmsNorm(residual, out, 0.25F, {Put(gain, cols), 0.01F}, out);
+    device().AddAndNormalize(residual, out, 0.25F, {Put(gain, cols), 0.01F}, out);
 
     double squares = 0;
     for (int i = 0; i < cols; ++i) squares += std::pow(sum[i] += 0.25F * delta[i], 2);
@@ -32,7 +58,7 @@ TEST_P(DeviceTest, AddRmsNormMatchesAPlainLoop) {
       normed[i] = static_cast<float>(sum[i] * gain[i] / std::sqrt(squares / cols + 0.01));
     EXPECT_EQ(Get(residual), sum);
     EXPECT_TRUE(Near(Get(out), normed));
-    device().RmsNorm(residual, {Put(gain, cols), 0.01F}, residual);
+    device().Normalize(residual, {Put(gain, cols), 0.01F}, residual);
     EXPECT_EQ(Get(residual), Get(out));
   }
 }
@@ -84,7 +110,7 @@ TEST_P(DeviceTest, RouteFollowsTheRules) {
   };
   for (const RouteCase& test : cases) {
     const Routing routing{PutArray(std::vector<int>(2)), Zeros(1, 2)};
-    device().Route(Put(test.logits, 4), test.config, Put(test.bias, Count(test.bias)), routing);
+    device().Route(Put(test.logits, 4), test.config, {Put(test.bias, Count(test.bias))}, routing);
     EXPECT_EQ(GetArray(routing.experts), test.experts);
     EXPECT_TRUE(Near(Get(routing.weights), test.weights));
   }

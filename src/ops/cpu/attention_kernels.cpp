@@ -10,6 +10,22 @@ HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
+// Cuts `rows` into near-equal tiles (7 is 4 + 3: a tile of 1 would waste the multipliers) and calls
+// body(first_row, height), with the height as a compile-time constant.
+template <class Body>
+HWY_INLINE void ForEachRowTile(int rows, const Body& body) {
+  for (int first = 0, tiles = (rows + kShortTileRows - 1) / kShortTileRows; tiles > 0; --tiles) {
+    const int height = (rows - first + tiles - 1) / tiles;
+    if (height == 1) body(first, std::integral_constant<int, 1>());
+    if (height == 2) body(first, std::integral_constant<int, 2>());
+    if (height == 3) body(first, std::integral_constant<int, 3>());
+    if (height == 4) body(first, std::integral_constant<int, 4>());
+    if (height == 5) body(first, std::integral_constant<int, 5>());
+    if (height == 6) body(first, std::integral_constant<int, 6>());
+    first += height;
+  }
+}
+
 // A matrix of scalars, read along either axis.
 struct Strided {
   const float* data;

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "ops/cpu/cpu_device.h"
+#include "ops/cpu/cache_reader.h"
 
 namespace moiety::cpu {
 namespace {
@@ -16,30 +16,52 @@ constexpr int kBlockKeys = 32;  // Widened to fp32 at a time.
 // Queries that share one expansion of the latents, and whose states stay in a thread's scratch.
 constexpr int kExpandedQueries = 512;
 
+Lanes* TakeState(Arena& scratch, int cols) { return scratch.Take<Lanes>(kStateValues + cols).address(); }
+
 // Up to 16 queries of one segment that read the same cache head: `group` heads for each token.
+// With a selection, keys are counted by their place in it.
 class QueryTile {
  public:
-  QueryTile(const AttentionSegment& segment, int first_head, int group, int first_query, int window)
-      : segment_(&segment),
+  QueryTile(const AttentionArgs& args, const AttentionSegment& segment, int first_head, int group,
+            Range queries)
+      : args_(&args),
+        segment_(&segment),
         first_head_(first_head),
         group_(group),
-        first_query_(first_query),
-        lanes_(std::min(kTileQueries, segment.rows * group - first_query)),
-        window_(window) {}
+        first_query_(queries.first),
+        lanes_(std::min(kTileQueries, queries.count)) {}
 
   const AttentionSegment& segment() const { return *segment_; }
   int cache_head() const { return first_head_ / group_; }
   int lanes() const { return lanes_; }
   int first_key() const { return FirstVisible(0); }
-  int end_key() const { return Position(lanes_ - 1) + 1; }
+  int end_key() const { return LastVisible(lanes_ - 1) + 1; }
   int first_span() const { return first_key() / kSpanKeys; }
   int end_span() const { return CeilDiv(end_key(), kSpanKeys); }
+
+  int PositionOf(int key) const {
+    const Selection& selection = args_->selection;
+    if (selection.most == 0) return key;
+    return selection.positions.address()[std::int64_t{segment_->first_row + Token(0)} * selection.most + key];
+  }
+
+  // The softmax before any key.
+  Lanes* TakeFirstState(Arena& scratch, int cols) const {
+    Lanes* state = TakeState(scratch, cols);
+    std::fill_n(state, kStateValues + cols, Lanes{});
+    std::ranges::fill(state[kStateMax].of, kNoScore);
+    for (int lane = 0; lane < lanes_ && !args_->sinks.empty(); ++lane) {
+      state[kStateMax].of[lane] = args_->sinks.address<float>()[Head(lane)];
+      state[kStateSum].of[lane] = 1;
+    }
+    return state;
+  }
 
   Visibility visibility() const {
     Visibility visible{};
     for (int lane = 0; lane < lanes_; ++lane) {
       visible.first[lane] = FirstVisible(lane);
-      visible.last[lane] = Position(lane);
+      visible.last[lane] = LastVisible(lane);
     }
     return visible;
   }
@@ -64,33 +86,25 @@ class QueryTile {
 
  private:
   int Token(int lane) const { return (first_query_ + lane) / group_; }
-  int Position(int lane) const { return segment_->first_position + Token(lane); }
-  int FirstVisible(int lane) const { return window_ == 0 ? 0 : std::max(0, Position(lane) + 1 - window_); }
+  int Head(int lane) const { return first_head_ + (first_query_ + lane) % group_; }
+  int LastVisible(int lane) const {
+    const int position = segment_->first_position + Token(lane);
+    return args_->selection.most > 0 ? std::min(position, args_->selection.most - 1) : position;
+  }
+  int FirstVisible(int lane) const {
+    return args_->window == 0 ? 0 : std::max(0, LastVisible(lane) + 1 - args_->window);
+  }
   float* Row(Tensor tensor, int lane) const {
-    return tensor.address<float>(segment_->first_row + Token(lane),
-                                 first_head_ + (first_query_ + lane) % group_);
+    return tensor.address<float>(segment_->first_row + Token(lane), Head(lane));
   }
 
+  const AttentionArgs* args_;
   const AttentionSegment* segment_;
   int first_head_;
   int group_;
   int first_query_;
   int lanes_;
-  int window_;
 };
-
-Lanes* TakeEmptyState(Arena& scratch, int cols) {
-  Lanes* state = scratch.Take<Lanes>(kStateValues + cols).address();
-  std::fill_n(state, kStateValues + cols, Lanes{});
-  std::ranges::fill(state[kStateMax].of, kNoScore);
-  return state;
-}
-
-FloatRows TakeRows(Arena& scratch, int rows, int cols) {
-  const int stride =
-      RoundUp(cols, kPanelRows) + kPanelRows;  // Off the powers of two, which share cache sets.
-  return {scratch.Take<float>(rows * stride).address(), stride};
-}
 
 // Gives the fp32 rows of `count` positions from `first` on.
 using BlockReader = FunctionRef<FloatRows(int first, int count)>;
@@ -122,13 +136,6 @@ void AttendSpan(const AttentionKernels& kernels, const QueryTile& tile, int span
   }
 }
 
-const std::byte* CacheRow(const AttentionArgs& args, const AttentionSegment& segment, int head, int position,
-                          int first_col) {
-  const std::int64_t page = args.pages.address()[segment.first_page + position / kPageTokens];
-  return args.cache.rows.Cols(first_col, 0)
-      .address(args.cache.RowOf(page * kPageTokens + position % kPageTokens, head));
-}
-
 // One tile's queries against the cache as it is stored.
 class PagedTile {
  public:
@@ -152,10 +159,8 @@ class PagedTile {
 
  private:
   FloatRows Widen(int first, int count, int first_col, int cols) const {
-    for (int i = 0; i < count; ++i) {
-      const std::byte* row = CacheRow(args_, tile_.segment(), tile_.cache_head(), first + i, first_col);
-      context_.row.widen(row, args_.cache.rows.dtype(), cols, block_[i]);
-    }
+    const CacheReader cache(context_, args_, tile_.segment(), tile_.cache_head());
+    for (int i = 0; i < count; ++i) cache.Read(tile_.PositionOf(first + i), {first_col, cols}, block_[i]);
     return block_;
   }
 
@@ -180,7 +185,7 @@ void AttendSpansInParallel(const Context& context, const AttentionArgs& args,
   });
   context.pool.ParallelFor(Count(tiles), [&](int t, int thread) {
     Arena scratch = context.ThreadScratch(thread);
-    Lanes* state = TakeEmptyState(scratch, out.cols());
+    Lanes* state = tiles[t].TakeFirstState(scratch, out.cols());
     for (int index = t == 0 ? 0 : ends[t - 1]; index < ends[t]; ++index) {
       context.attention.merge(state_of(index), out.cols(), state);
     }
@@ -197,27 +202,28 @@ class ExpandedSpan {
         args_(args),
         to_key_(to_key),
         to_value_(to_value),
-        rope_cols_(args.cache.key_cols - to_key.cols),
-        latents_(context.TakeStaged(scratch, kExpandedKeys, to_key)),
+        rope_cols_(args.cache.key_cols - args.cache.value_cols),
+        latent_(scratch.Take<float>(args.cache.value_cols).address()),
+        staged_(
+            scratch.Take<std::byte>(kExpandedKeys * InputForm::MostRowBytes(to_key.padded_cols())).address()),
         keys_(TakeRows(scratch, kSpanKeys, to_key.rows + rope_cols_)),
         values_(TakeRows(scratch, kSpanKeys, to_value.rows)) {}
 
-  void Expand(const AttentionSegment& segment, int first_position, int count) {
+  void Expand(const AttentionSegment& segment, int first_position, int count, const Arena& scratch) {
     first_position_ = first_position;
-    const DType dtype = args_.cache.rows.dtype();
+    const CacheReader cache(context_, args_, segment, 0);
+    const int latent_cols = args_.cache.value_cols;
+    const Product product = context_.ProductFor(to_key_);
     for (int first = 0; first < count; first += kExpandedKeys) {
-      const int rows = std::min(kExpandedKeys, count - first);
-      const auto cached = [&](int i, int col) {
-        return CacheRow(args_, segment, 0, first_position + first + i, col);
-      };
-      for (int i = 0; i < rows; ++i) {
-        context_.row.stage(cached(i, 0), dtype, to_key_.cols, latents_.quantized, latents_.At(i));
-      }
-      context_.gemm.multiply(latents_, rows, to_key_, 0, to_key_.panels(), {keys_[first], keys_.stride});
-      context_.gemm.multiply(latents_, rows, to_value_, 0, to_value_.panels(),
-                             {values_[first], values_.stride});
-      for (int i = 0; i < rows; ++i) {
-        context_.row.widen(cached(i, to_key_.cols), dtype, rope_cols_, keys_[first + i] + to_key_.rows);
+      const StagedRows staged{staged_, std::min(kExpandedKeys, count - first), product.form};
+      staged.ForEachRow({0, staged.rows}, [&](int i, StagedRow target) {
+        cache.Read(first_position + first + i, {0, latent_cols}, latent_);
+        context_.Stage(latent_, DType::kF32, latent_cols, to_key_, staged.form, target, scratch);
+      });
+      context_.Multiply(product, staged, to_key_, {0, to_key_.rows}, {keys_[first], keys_.stride});
+      context_.Multiply(product, staged, to_value_, {0, to_value_.rows}, {values_[first], values_.stride});
+      for (int i = first; i < first + staged.rows; ++i) {
+        cache.Read(first_position + i, {latent_cols, rope_cols_}, keys_[i] + to_key_.rows);
       }
     }
   }
@@ -239,14 +245,16 @@ class ExpandedSpan {
   const Matrix& to_key_;
   const Matrix& to_value_;
   int rope_cols_;
-  StagedRows latents_;
+  float* latent_;
+  std::byte* staged_;
   FloatRows keys_;
   FloatRows values_;
   int first_position_ = 0;
 };
 
-std::span<const AttentionSegment> Segments(const AttentionArgs& args) {
-  return {args.segments.address(), static_cast<std::size_t>(args.segments.size())};
+// A tile takes the queries of several tokens, unless each has positions of its own.
+int QueriesPerRun(const AttentionArgs& args, const AttentionSegment& segment, int group) {
+  return args.selection.most > 0 ? group : segment.rows * group;
 }
 
 }  // namespace
@@ -255,7 +263,8 @@ void CpuDevice::PagedAttention(Tensor queries, const AttentionArgs& args, Tensor
   const int group = queries.heads() / args.cache.heads;
   std::size_t count = 0;
   for (const AttentionSegment& segment : Segments(args)) {
-    count += args.cache.heads * CeilDiv(segment.rows * group, kTileQueries);
+    const int run = QueriesPerRun(args, segment, group);
+    count += args.cache.heads * (segment.rows * group / run) * CeilDiv(run, kTileQueries);
   }
   Arena shared = context_.SharedScratch();
   const std::span tiles(shared.Take<QueryTile>(count).address(), count);
@@ -264,8 +273,9 @@ void CpuDevice::PagedAttention(Tensor queries, const AttentionArgs& args, Tensor
   count = 0;
   for (const AttentionSegment& segment : Segments(args)) {
     for (int head = 0; head < queries.heads(); head += group) {
-      for (int query = 0; query < segment.rows * group; query += kTileQueries, ++count) {
-        tiles[count] = QueryTile(segment, head, group, query, args.window);
+      const int run = QueriesPerRun(args, segment, group);
+      for (int query = 0; query < segment.rows * group; query += tiles[count++].lanes()) {
+        tiles[count] = QueryTile(args, segment, head, group, {query, run - query % run});
         ends[count] = spans += tiles[count].end_span() - tiles[count].first_span();
       }
     }
@@ -280,8 +290,8 @@ void CpuDevice::PagedAttention(Tensor queries, const AttentionArgs& args, Tensor
   context_.pool.ParallelFor(Count(tiles), [&](int t, int thread) {
     Arena scratch = context_.ThreadScratch(thread);
     const PagedTile tile(context_, args, tiles[t], queries, scratch);
-    Lanes* state = TakeEmptyState(scratch, out.cols());
-    Lanes* later = TakeEmptyState(scratch, out.cols());
+    Lanes* state = tiles[t].TakeFirstState(scratch, out.cols());
+    Lanes* later = TakeState(scratch, out.cols());
     for (int span = tiles[t].first_span(); span < tiles[t].end_span(); ++span) {
       tile.Attend(span, later);
       context_.attention.merge(later, out.cols(), state);
@@ -305,7 +315,9 @@ void CpuDevice::ExpandedAttention(Tensor queries, const AttentionArgs& args, con
     const AttentionSegment& piece = pieces[task / queries.heads()];
     const int head = task % queries.heads();
     const int tiles = CeilDiv(piece.rows, kTileQueries);
-    const auto tile = [&](int t) { return QueryTile(piece, head, 1, t * kTileQueries, args.window); };
+    const auto tile = [&](int t) {
+      return QueryTile(args, piece, head, 1, {t * kTileQueries, piece.rows - t * kTileQueries});
+    };
 
     Arena scratch = context_.ThreadScratch(thread);
     ExpandedSpan expanded(context_, args, expansion.keys.address()[head], expansion.values.address()[head],
@@ -314,12 +326,12 @@ void CpuDevice::ExpandedAttention(Tensor queries, const AttentionArgs& args, con
     Lanes* states[kExpandedQueries / kTileQueries];
     for (int t = 0; t < tiles; ++t) {
       packed[t] = tile(t).Load(queries, scratch);
-      states[t] = TakeEmptyState(scratch, out.cols());
+      states[t] = tile(t).TakeFirstState(scratch, out.cols());
     }
-    Lanes* later = TakeEmptyState(scratch, out.cols());
+    Lanes* later = TakeState(scratch, out.cols());
     const int end = piece.first_position + piece.rows;
     for (int span = tile(0).first_span(); span * kSpanKeys < end; ++span) {
-      expanded.Expand(piece, span * kSpanKeys, std::min(kSpanKeys, end - span * kSpanKeys));
+      expanded.Expand(piece, span * kSpanKeys, std::min(kSpanKeys, end - span * kSpanKeys), scratch);
       for (int t = 0; t < tiles; ++t) {
         if (span < tile(t).first_span() || span >= tile(t).end_span()) continue;
         expanded.Attend(tile(t), packed[t], later);

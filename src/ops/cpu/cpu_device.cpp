@@ -2,25 +2,69 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
+
+#include "ops/panel.h"
 
 namespace moiety::cpu {
 
-Context::Context(ThreadPool& threads, Precision precision, Isa isa)
+Context::Context(ThreadPool& threads, Precision precision, Isa chosen)
     : pool(threads),
+      isa(chosen),
       row(GetRowKernels(isa)),
-      gemm(GetGemmKernels(isa)),
       attention(GetAttentionKernels(isa)),
       precision_(precision),
+      gemm_(GetGemmKernels(isa)),
       shared_scratch_(Mapping::Private(kSharedScratchBytes)),
       thread_scratch_(Mapping::Private(threads.threads() * kThreadScratchBytes)) {}
 
-std::int64_t Context::StagedStride(const Matrix& weights) const {
-  return StagedRows::Stride(weights.cols, Quantizes(weights));
+Product Context::ProductFor(const Matrix& weights) const {
+  return gemm_.choose(weights, precision_ == Precision::kAuto ? weights.rounding : InputRounding::kNone, isa);
 }
 
-StagedRows Context::TakeStaged(Arena& arena, int rows, const Matrix& weights) const {
-  const std::int64_t stride = StagedStride(weights);
-  return {arena.Take<std::byte>(rows * stride).address(), stride, Quantizes(weights)};
+void Context::Stage(const void* source, DType dtype, int cols, const Matrix& weights, const InputForm& form,
+                    StagedRow target, Arena scratch) const {
+  float* values = scratch.Take<float>(RoundUp(cols, kMaxGroupCols)).address();
+  row.widen(source, dtype, cols, values);
+  if (!weights.input_order.empty()) {
+    float* ordered = scratch.Take<float>(RoundUp(weights.cols, kMaxGroupCols)).address();
+    std::transform(weights.input_order.address(), weights.input_order.address() + weights.cols, ordered,
+                   [=](int col) { return col < 0 ? 0 : values[col]; });
+    values = ordered;
+  }
+  StageInPlace(values, {0, weights.cols}, weights, form, target);
+}
+
+void Context::StageInPlace(float* values, Range cols, const Matrix& weights, const InputForm& form,
+                           StagedRow target) const {
+  const int padded = cols.end() == weights.cols ? weights.padded_cols() - cols.first : cols.count;
+  std::fill(values + cols.count, values + padded, 0.0F);
+  if (!weights.input_scales.empty()) {
+    std::transform(values, values + cols.count, weights.input_scales.address() + cols.first, values,
+                   std::multiplies());
+  }
+  for (int first = 0; first < cols.count && RoundsToFp8(weights); first += kScaledCols) {
+    alignas(float) std::byte rounded[RowBytes(DType::kScaledF8, kScaledCols)];
+    const int count = std::min(kScaledCols, cols.count - first);
+    row.narrow(values + first, count, DType::kScaledF8, rounded);
+    row.widen(rounded, DType::kScaledF8, count, values + first);
+  }
+  if (weights.rotated) Rotate(values, padded);
+  row.stage(values, padded, form, target.From(cols.first));
+}
+
+int Context::StripFor(const Matrix& weights) const {
+  if (RoundsToFp8(weights)) return kScaledCols;
+  const InputForm form = ProductFor(weights).form;
+  return std::max(kStripOutputs, IsInteger(form.type) ? form.group_steps * kStepCols : 0);
+}
+
+void Context::Multiply(const Product& product, const StagedRows& x, const Matrix& weights, Range outputs,
+                       FloatRows out) const {
+  product.multiply(x, weights, outputs, out);
+  for (int r = 0; r < x.rows && !weights.bias.empty(); ++r) {
+    row.accumulate(weights.bias.address() + outputs.first, DType::kF32, 1, outputs.count, out[r]);
+  }
 }
 
 void Context::ForEachRow(int rows, std::int64_t cols, FunctionRef<void(int row)> body) const {

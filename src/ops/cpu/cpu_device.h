@@ -14,7 +14,7 @@ class Context {
   // Operations work through large batches in slabs that fit this, whatever the batch size.
   static constexpr std::int64_t kSharedScratchBytes = 32 << 20;
 
-  Context(ThreadPool& threads, Precision precision, Isa isa);
+  Context(ThreadPool& threads, Precision precision, Isa chosen);
 
   // Each call starts afresh: scratch holds nothing between operations, or between a thread's tasks.
   Arena SharedScratch() const { return Arena({shared_scratch_.data(), kSharedScratchBytes}); }
@@ -22,46 +22,58 @@ class Context {
     return Arena({thread_scratch_.data() + thread * kThreadScratchBytes, kThreadScratchBytes});
   }
 
-  // Room for `rows` inputs of `weights`, in the form that its kernel takes.
-  StagedRows TakeStaged(Arena& arena, int rows, const Matrix& weights) const;
-  std::int64_t StagedStride(const Matrix& weights) const;
+  Product ProductFor(const Matrix& weights) const;
+  // Stages a row of inputs for a product with `weights`.
+  void Stage(const void* row, DType dtype, int cols, const Matrix& weights, const InputForm& form,
+             StagedRow target, Arena scratch) const;
+  // The same for some columns that are in the matrix's order already, from the start of a strip. It changes
+  // `values`, which has room for whole strips.
+  void StageInPlace(float* values, Range cols, const Matrix& weights, const InputForm& form,
+                    StagedRow target) const;
+  // With the bias.
+  void Multiply(const Product& product, const StagedRows& x, const Matrix& weights, Range outputs,
+                FloatRows out) const;
+  // The least width at which a row of inputs can be cut for StageInPlace.
+  int StripFor(const Matrix& weights) const;
 
   // Calls body(row) for each row. Rows are shared out only when there is enough work to pay for it.
   void ForEachRow(int rows, std::int64_t cols, FunctionRef<void(int row)> body) const;
 
   ThreadPool& pool;
+  const Isa isa;
   const RowKernels row;
-  const GemmKernels gemm;
   const AttentionKernels attention;
 
  private:
   static constexpr std::int64_t kThreadScratchBytes = 32 << 20;
 
-  bool Quantizes(const Matrix& weights) const {
-    return precision_ == Precision::kAuto && weights.dtype == DType::kI8;
+  bool RoundsToFp8(const Matrix& weights) const {
+    return precision_ == Precision::kAuto && weights.rounding == InputRounding::kFp8;
   }
 
   Precision precision_;
+  GemmKernels gemm_;
   Mapping shared_scratch_;
   Mapping thread_scratch_;
 };
 
-// The operations are defined in row_ops.cpp, matrix_ops.cpp, attention_ops.cpp and expert_ops.cpp.
+// The operations are defined in the *_ops.cpp files.
 class CpuDevice final : public Device {
  public:
-  CpuDevice(ThreadPool& pool, Precision precision, Isa isa) : isa_(isa), context_(pool, precision, isa) {}
+  CpuDevice(ThreadPool& pool, Precision precision, Isa isa) : context_(pool, precision, isa) {}
 
-  std::string_view kernels() const override { return Name(isa_); }
+  std::string_view kernels() const override { return Name(context_.isa); }
   DeviceMemory Allocate(std::int64_t bytes) override;
 
   void Embed(const Matrix& table, int first_token, DeviceInts tokens, float scale, Tensor out) override;
   void Copy(Tensor source, Tensor target) override;
   void GatherRows(Tensor source, DeviceInts rows, Tensor target) override;
-  void AddBias(Tensor bias, Tensor x) override;
+  void Clamp(Tensor x, float limit) override;
+  void GateRows(Tensor logits, Tensor x) override;
   void Add(Tensor x, float scale, Tensor sum) override;
-  void RmsNorm(Tensor x, const NormWeights& norm, Tensor out) override;
-  void AddRmsNorm(Tensor residual, Tensor delta, float delta_scale, const NormWeights& norm,
-                  Tensor out) override;
+  void Normalize(Tensor x, const NormWeights& norm, Tensor out) override;
+  void AddAndNormalize(Tensor residual, Tensor delta, float delta_scale, const NormWeights& norm,
+                       Tensor out) override;
 
   void Linear(Tensor x, const Matrix& weights, Tensor out) override;
   void LinearPerHead(Tensor x, DeviceSpan<Matrix> weights, Tensor out) override;
@@ -75,8 +87,10 @@ class CpuDevice final : public Device {
   void PagedAttention(Tensor queries, const AttentionArgs& args, Tensor out) override;
   void ExpandedAttention(Tensor queries, const AttentionArgs& args, const LatentExpansion& expansion,
                          Tensor out) override;
+  void SelectPositions(const IndexQueries& queries, const AttentionArgs& args, const Selection& out) override;
 
-  void Route(Tensor logits, const RouterConfig& config, Tensor bias, const Routing& out) override;
+  void Route(Tensor logits, const RouterConfig& config, const RouterTables& tables,
+             const Routing& out) override;
   void ForceRouting(ForcedRouting kind, int experts, const Routing& routing) override;
   void CountTokens(const Routing& routing, DeviceInts counts) override;
   void PlanDispatch(const Routing& routing, const UnitRoutes& routes, const ExchangeContext& exchange,
@@ -90,7 +104,6 @@ class CpuDevice final : public Device {
   void CopyIn(const void* host, std::int64_t bytes, void* target) override;
   void CopyOut(const void* source, std::int64_t bytes, void* host) override;
 
-  Isa isa_;
   Context context_;
 };
 

@@ -29,6 +29,12 @@ void Score(const float* logits, const RouterConfig& config, float* scores) {
     for (int e = 0; e < config.experts; ++e) scores[e] = 1 / (1 + std::exp(-logits[e]));
     return;
   }
+  if (config.scoring == Scoring::kSqrtSoftplus) {
+    for (int e = 0; e < config.experts; ++e) {
+      scores[e] = std::sqrt(std::max(logits[e], 0.0F) + std::log1p(std::exp(-std::abs(logits[e]))));
+    }
+    return;
+  }
   const float largest = *std::max_element(logits, logits + config.experts);
   float sum = 0;
   for (int e = 0; e < config.experts; ++e) sum += scores[e] = std::exp(logits[e] - largest);
@@ -52,19 +58,18 @@ ExpertSet ExpertsOfLosingGroups(const float* choice, const RouterConfig& config)
   return losers;
 }
 
-void RouteToken(const float* logits, const RouterConfig& config, const float* bias, std::int32_t* experts,
-                float* weights) {
-  float scores[kMaxExperts];
+void ChooseExperts(const float* scores, const RouterConfig& config, const float* bias,
+                   std::int32_t* experts) {
   float choice[kMaxExperts];
-  Score(logits, config, scores);
   for (int e = 0; e < config.experts; ++e) choice[e] = config.has_bias ? scores[e] + bias[e] : scores[e];
-
   ExpertSet excluded = ExpertsOfLosingGroups(choice, config);
+  for (int slot = 0; slot < config.top_k; ++slot) experts[slot] = TakeBest(choice, config.experts, excluded);
+}
+
+void WeighExperts(const float* scores, const RouterConfig& config, const std::int32_t* experts,
+                  float* weights) {
   float sum = 0;
-  for (int slot = 0; slot < config.top_k; ++slot) {
-    experts[slot] = TakeBest(choice, config.experts, excluded);
-    sum += weights[slot] = scores[experts[slot]];
-  }
+  for (int slot = 0; slot < config.top_k; ++slot) sum += weights[slot] = scores[experts[slot]];
   for (int slot = 0; slot < config.top_k; ++slot) {
     if (config.renormalize) weights[slot] /= sum + 1e-20F;
     weights[slot] *= config.scale;
@@ -123,11 +128,20 @@ int SortRequests(std::span<const Request> requests, const Wanted& wanted, const 
 
 }  // namespace
 
-void CpuDevice::Route(Tensor logits, const RouterConfig& config, Tensor bias, const Routing& out) {
+void CpuDevice::Route(Tensor logits, const RouterConfig& config, const RouterTables& tables,
+                      const Routing& out) {
   constexpr int kCostOfExp = 32;
   context_.ForEachRow(logits.rows(), kCostOfExp * config.experts, [&](int token) {
-    RouteToken(logits.address<float>(token), config, bias.address<float>(),
-               out.experts.address() + std::int64_t{token} * config.top_k, out.weights.address<float>(token));
+    float scores[kMaxExperts];
+    Score(logits.address<float>(token), config, scores);
+    std::int32_t* experts = out.experts.address() + std::int64_t{token} * config.top_k;
+    if (tables.hash.empty()) {
+      ChooseExperts(scores, config, tables.bias.address<float>(), experts);
+    } else {
+      const std::int64_t id = tables.token_ids.address()[token];
+      std::copy_n(tables.hash.address() + id * config.top_k, config.top_k, experts);
+    }
+    WeighExperts(scores, config, experts, out.weights.address<float>(token));
   });
 }
 
@@ -163,13 +177,14 @@ void CpuDevice::PlanDispatch(const Routing& routing, const UnitRoutes& routes,
   std::ranges::fill(offsets, 0);
   for (int i = 0; i < count; ++i) {
     const auto way = routes.ways == 1 ? 0 : Mix(routing.first_token + i / per_token) % routes.ways;
-    const int rank = routes.ranks.address()[unit(i) * routes.ways + way];
-    places.address()[i] = {rank, offsets[rank + 1]++};
+    const int rank = unit(i) < 0 ? -1 : routes.ranks.address()[unit(i) * routes.ways + way];
+    places.address()[i] = {rank, rank < 0 ? 0 : offsets[rank + 1]++};
   }
   std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
   for (int i = 0; i < count; ++i) {
     const RowRef place = places.address()[i];
-    message.assignments.address()[offsets[place.tensor] + place.row] = {i / per_token, unit(i)};
+    if (place.tensor >= 0)
+      message.assignments.address()[offsets[place.tensor] + place.row] = {i / per_token, unit(i)};
   }
 }
 
@@ -213,6 +228,7 @@ void CpuDevice::Combine(std::span<const Tensor> results, DeviceSpan<RowRef> plac
       std::fill_n(sum, cols, 0.0F);
       for (int i = 0; i < per_token; ++i) {
         const RowRef place = places.address()[token * per_token + i];
+        if (place.tensor < 0) continue;
         const Tensor& rows = results[place.tensor];
         context_.row.accumulate(rows.Cols(first, cols).address(place.row), rows.dtype(),
                                 weights.address<float>(token)[i / slices], cols, sum);

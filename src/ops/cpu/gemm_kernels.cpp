@@ -1,10 +1,12 @@
+#include <utility>
+
 #include "ops/cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "ops/cpu/gemm_kernels.cpp"
 #include <hwy/foreach_target.h>
 
-#include "ops/cpu/simd-inl.h"
+#include "ops/cpu/decode-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
@@ -14,255 +16,236 @@ namespace {
 // slowly, which shows on panels of a few pages.
 constexpr int kPrefetchBytes = 1024;
 
-// What a register tile works on: a few rows of `x`, and `kVectors` vectors of neighbouring outputs.
+// What a register tile works on: a few staged rows, and some vectors of neighbouring outputs.
 struct Tile {
-  StagedRows x;
-  const std::byte* panel;  // The panel of the first output.
-  std::int64_t panel_bytes;
-  int panel_row;  // Its row there; not 0 only if a tile is narrower than a panel.
-  int cols;
-  int group_cols;
+  const std::byte* x;
+  const InputForm& form;
+  const Matrix& weights;
+  int first_output;
   FloatRows out;
-
-  const std::byte* PanelOf(int vector) const { return panel + vector * kLanes / kPanelRows * panel_bytes; }
-  int RowOf(int vector) const { return (kLanes == 1 ? panel_row : 0) + vector * kLanes % kPanelRows; }
 };
 
-template <int kRows, int kVectors>
-struct Sums {
-  Floats of[kRows][kVectors];
-
-  HWY_INLINE Sums() {
-    MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) of[i / kVectors][i % kVectors] = hn::Zero(kF32);
-  }
-
-  // Adds one input column, whose weights `load(vector)` gives.
-  template <class Load>
-  HWY_INLINE void Add(const Tile& tile, int col, const Load& load) {
-    Floats weights[kVectors];
-    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = load(v);
-    MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Floats x = hn::Set(kF32, reinterpret_cast<const float*>(tile.x.At(r))[col]);
-      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) of[r][v] = hn::MulAdd(weights[v], x, of[r][v]);
-    }
-  }
-};
-
-// Scaled formats sum each group on its own, then add it to the output: the registers cannot hold both.
-HWY_INLINE void AddScaled(Floats sum, Floats scale, bool first_group, float* out) {
-  hn::StoreU(hn::MulAdd(sum, scale, first_group ? hn::Zero(kF32) : LoadFloats(out)), kF32, out);
-}
-
+// Where the weights of each vector of a tile lie.
 template <int kVectors>
-HWY_INLINE void Prefetch(const Tile& tile, std::int64_t offset) {
-  MOIETY_UNROLL for (int v = 0; v < kVectors; v += kPanelRows / kLanes) {
-    __builtin_prefetch(tile.PanelOf(v) + offset + kPrefetchBytes);
+class Columns {
+ public:
+  HWY_INLINE explicit Columns(const Tile& tile)
+      : first_row_(kVectors * kLanes < kPanelRows ? tile.first_output % kPanelRows : 0) {
+    // Past the matrix's end, the last panel is computed again.
+    for (int i = 0; i < kPanels; ++i) {
+      const int panel = std::min(tile.first_output / kPanelRows + i, tile.weights.panels() - 1);
+      panels_[i] = tile.weights.data.address() + panel * tile.weights.panel_bytes();
+    }
   }
-}
 
-template <class T>
-struct FloatWeights {
-  template <int kRows, int kVectors>
-  static HWY_NOINLINE void Multiply(const Tile tile) {
-    Sums<kRows, kVectors> sums;
-    for (int col = 0; col < tile.cols; ++col) {
-      Prefetch<kVectors>(tile, col * (kPanelRows * sizeof(T)));
-      sums.Add(tile, col, [&](int v) HWY_ATTR {
-        return LoadFloats(reinterpret_cast<const T*>(tile.PanelOf(v)) + col * kPanelRows + tile.RowOf(v));
-      });
-    }
-    MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
-      hn::StoreU(sums.of[i / kVectors][i % kVectors], kF32, tile.out[i / kVectors] + i % kVectors * kLanes);
-    }
+  // The vector's first element of a line, or of a header's array.
+  template <class T>
+  HWY_INLINE const T* At(int vector, std::int64_t offset) const {
+    return reinterpret_cast<const T*>(panels_[vector * kLanes / kPanelRows] + offset) + first_row_ +
+           vector * kLanes % kPanelRows;
   }
+
+  HWY_INLINE void Prefetch(std::int64_t offset) const {
+    MOIETY_UNROLL for (const std::byte* panel : panels_) __builtin_prefetch(panel + offset + kPrefetchBytes);
+  }
+
+  HWY_INLINE Floats Scales(int vector, std::int64_t header, DType type) const {
+    if (HWY_LIKELY(type == DType::kBF16)) return LoadFloats(At<std::uint16_t>(vector, header));
+    return type == DType::kF32 ? LoadFloats(At<float>(vector, header))
+                               : LoadFloats(At<hwy::float16_t>(vector, header));
+  }
+
+  HWY_INLINE Words Zeros(int vector, std::int64_t offset) const {
+    return hn::PromoteTo(kWords, hn::LoadU(kAs<std::uint8_t>, At<std::uint8_t>(vector, offset)));
+  }
+
+ private:
+  static constexpr int kPanels = CeilDiv(kVectors * kLanes, kPanelRows);
+
+  const std::byte* panels_[kPanels];
+  int first_row_;
 };
 
-struct Fp8Weights {
-  // Moves the sign, exponent and mantissa into an F16. That is exact for every finite code, subnormals
-  // included, and gives the value over 256.
-  static HWY_INLINE Floats LoadOver256(const std::byte* codes) {
-    constexpr auto kHalves = kAs<std::int16_t>;
-    const auto bytes = hn::LoadU(kAs<std::int8_t>, reinterpret_cast<const std::int8_t*>(codes));
-    const auto bits = hn::ShiftLeft<7>(hn::PromoteTo(kHalves, bytes)) & hn::Set(kHalves, ~0x4000);
-    return hn::PromoteTo(kF32, hn::BitCast(kAs<hwy::float16_t>, bits));
-  }
+template <class Codes, int kRows, int kVectors>
+class TileProduct {
+ public:
+  static HWY_NOINLINE void Run(const Tile& tile) {
+    const Columns<kVectors> columns(tile);
+    const MatrixLayout layout = tile.weights;
+    const FloatRows out = tile.out;
+    const int steps = tile.form.steps;
+    const int run_steps = kScaled ? tile.form.group_steps : steps;
+    const std::byte* x = tile.x;
+    for (int r = 0; r < kRows && (kScaled || steps == 0); ++r) std::fill_n(out[r], kVectors * kLanes, 0.0F);
 
-  template <int kRows, int kVectors>
-  static HWY_NOINLINE void Multiply(const Tile tile) {
     std::int64_t offset = 0;
-    for (int first = 0; first < tile.cols; first += tile.group_cols) {
-      const std::int64_t scales = offset;
-      offset += kPanelRows * sizeof(float);
-      Sums<kRows, kVectors> sums;
-      const int end = std::min(first + tile.group_cols, tile.cols);
-      for (int col = first; col < end; ++col, offset += kPanelRows) {
-        Prefetch<kVectors>(tile, offset);
-        sums.Add(tile, col,
-                 [&](int v) HWY_ATTR { return LoadOver256(tile.PanelOf(v) + offset + tile.RowOf(v)); });
+    std::int64_t header = 0;
+    for (int step = 0; step < steps;) {
+      if (kScaled && (step * kStepCols & (layout.group_cols - 1)) == 0) {
+        header = offset;
+        offset += layout.header_bytes();
       }
-      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Floats scale =
-            LoadFloats(reinterpret_cast<const float*>(tile.PanelOf(v) + scales) + tile.RowOf(v)) *
-            hn::Set(kF32, 256);
-        MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
-          AddScaled(sums.of[r][v], scale, first == 0, tile.out[r] + v * kLanes);
+      const std::byte* first_step = x;
+      Words zeros[kVectors];
+      Words sums[kRows][kVectors];
+      Start(columns, layout, header, first_step, zeros, sums);
+      for (const int end = std::min(steps, step + run_steps); step < end; ++step, x += kRows * kStepBytes) {
+        MOIETY_KEEP_LOOP for (int line = 0; line < kStepLines; ++line, offset += kLineBytes) {
+          columns.Prefetch(offset);
+          AddLine(columns, offset, x + line * Codes::kParts * 4, zeros, sums);
         }
+      }
+      Finish(columns, layout, header, first_step, sums, out);
+    }
+  }
+
+ private:
+  static constexpr InputType kInput = Codes::kInput;
+  static constexpr bool kScaled = HasScales(Codes::kEncoding);
+  static constexpr bool kMayHaveZeros =
+      Codes::kEncoding == Encoding::kInt8 || Codes::kEncoding == Encoding::kInt4;
+  static constexpr int kStepBytes = StepBytes(kInput);
+  static constexpr int kStepLines = kStepCols * BitsOf(Codes::kEncoding) / 32;
+
+  static HWY_INLINE const StepHeader& HeaderOf(const std::byte* step, int row) {
+    return reinterpret_cast<const StepHeader*>(step + (row + 1) * kStepBytes)[-1];
+  }
+
+  static HWY_INLINE void Start(const Columns<kVectors>& columns, const MatrixLayout& layout,
+                               std::int64_t header, const std::byte* step, Words (&zeros)[kVectors],
+                               Words (&sums)[kRows][kVectors]) {
+    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
+      zeros[v] = hn::Set(kWords, kMayHaveZeros ? MiddleCode(Codes::kEncoding) : 0);
+      MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
+        sums[r][v] = IsInteger(kInput) ? hn::Set(kWords, HeaderOf(step, r).offset) : hn::Zero(kWords);
+      }
+    }
+    if (!kMayHaveZeros || HWY_LIKELY(!layout.has_zeros)) return;
+    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Words shift = zeros[v] - hn::Set(kWords, Codes::kZero);
+      zeros[v] = columns.Zeros(v, header + layout.scale_bytes());
+      MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
+        if constexpr (IsInteger(kInput)) sums[r][v] = TimesZeros<kInput>(sums[r][v], zeros[v] - shift);
+      }
+    }
+  }
+
+  template <int kPart = 0>
+  static HWY_INLINE void AddLine(const Columns<kVectors>& columns, std::int64_t offset, const std::byte* x,
+                                 const Words (&zeros)[kVectors], Words (&sums)[kRows][kVectors]) {
+    Words weights[kVectors];
+    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
+      weights[v] =
+          Codes::template Part<kPart>(LoadWords(columns.template At<std::uint32_t>(v, offset)), zeros[v]);
+    }
+    MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
+      const Words inputs = BroadcastWord(x + r * kStepBytes + 4 * kPart);
+      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
+          AddDot<kInput>(weights[v], inputs, sums[r][v]);
+    }
+    if constexpr (kPart + 1 < Codes::kParts) AddLine<kPart + 1>(columns, offset, x, zeros, sums);
+  }
+
+  // Scaled encodings sum each group on its own, then add it to the output: the registers cannot hold both.
+  static HWY_INLINE void Finish(const Columns<kVectors>& columns, const MatrixLayout& layout,
+                                std::int64_t header, const std::byte* step,
+                                const Words (&sums)[kRows][kVectors], FloatRows out) {
+    Floats scales[kVectors];
+    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
+      scales[v] = kScaled ? columns.Scales(v, header, layout.scale_type) : hn::Zero(kF32);
+      if constexpr (Codes::kGain != 1) scales[v] *= hn::Set(kF32, Codes::kGain);
+    }
+    float* row = out.data;
+    MOIETY_UNROLL for (int r = 0; r < kRows; ++r, row += out.stride) {
+      const Floats input_scale = hn::Set(kF32, IsInteger(kInput) ? HeaderOf(step, r).scale : 1.0F);
+      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
+        Floats result = FinishDot<kInput>(sums[r][v]);
+        const Floats scale = IsInteger(kInput) ? scales[v] * input_scale : scales[v];
+        if constexpr (kScaled) result = hn::MulAdd(result, scale, LoadFloats(row + v * kLanes));
+        hn::StoreU(result, kF32, row + v * kLanes);
       }
     }
   }
 };
 
-HWY_INLINE const Int8Group& GroupOf(const Tile& tile, int vector, int group) {
-  return reinterpret_cast<const Int8Group*>(tile.PanelOf(vector))[group];
+// Few rows take several panels at once: more sums hide the latency of each, and more streams keep the memory
+// bus full.
+constexpr int TileVectors(int rows) {
+  return rows == 1 ? std::min(8, kStripOutputs / kLanes) : rows <= kRegisters / 8 ? 4 : 2;
 }
 
-// The two weights of each lane, as 32-bit integers.
-template <int kWhich>
-HWY_INLINE Ints LoadOfPairs(const std::int8_t* pairs) {
-  const auto both = hn::LoadU(kAs<std::int16_t>, reinterpret_cast<const std::int16_t*>(pairs));
-  return hn::ShiftRight<24>(hn::ShiftLeft < kWhich == 0 ? 24 : 16 > (hn::PromoteTo(kAs<std::int32_t>, both)));
-}
-
-// Int8 weights with fp32 activations, for the float32 mode.
-struct WidenedInt8Weights {
-  template <int kRows, int kVectors>
-  static HWY_NOINLINE void Multiply(const Tile tile) {
-    for (int group = 0; group * kInt8GroupCols < tile.cols; ++group) {
-      Sums<kRows, kVectors> sums;
-      for (int pair = 0; pair < kInt8GroupCols / 2; ++pair) {
-        const int col = group * kInt8GroupCols + 2 * pair;
-        const auto pairs = [&](int v) { return GroupOf(tile, v, group).pairs[pair][tile.RowOf(v)]; };
-        sums.Add(tile, col, [&](int v) HWY_ATTR { return hn::ConvertTo(kF32, LoadOfPairs<0>(pairs(v))); });
-        sums.Add(tile, col + 1,
-                 [&](int v) HWY_ATTR { return hn::ConvertTo(kF32, LoadOfPairs<1>(pairs(v))); });
-      }
-      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Floats scale = LoadFloats(GroupOf(tile, v, group).scales + tile.RowOf(v));
-        MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
-          AddScaled(sums.of[r][v], scale, group == 0, tile.out[r] + v * kLanes);
-        }
-      }
+template <class Codes, int kRows = 1>
+void MultiplyRows(int rows, Tile tile, int outputs) {
+  if (rows == kRows) {
+    constexpr int kVectors = TileVectors(kRows);
+    for (const int end = tile.first_output + outputs; tile.first_output < end;) {
+      TileProduct<Codes, kRows, kVectors>::Run(tile);
+      tile.first_output += kVectors * kLanes;
+      tile.out.data += kVectors * kLanes;
     }
+  } else if constexpr (kRows < Codes::kTileRows) {
+    MultiplyRows<Codes, (kRows < kShortTileRows ? kRows + 1 : Codes::kTileRows)>(rows, tile, outputs);
   }
-};
+}
 
-// The one primitive that Highway lacks: sum += w0 * x0 + w1 * x1 in each lane.
-#if HWY_TARGET == HWY_AVX2
-struct Pairs {
-  __m256i both;
-};
-HWY_INLINE Pairs LoadPairs(const std::int8_t* pairs) {
-  return {_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(pairs)))};
-}
-HWY_INLINE Pairs BroadcastPair(const std::int16_t* pair) {
-  return {_mm256_broadcastd_epi32(_mm_loadu_si32(pair))};
-}
-HWY_INLINE Ints AddDot(Pairs weights, Pairs x, Ints sum) {
-  // Assembly, because GCC otherwise gathers the products first and spills the sums.
-  __m256i product;
-  asm("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-      : "+x"(sum.raw), "=&x"(product)
-      : "x"(weights.both), "x"(x.both));
-  return sum;
-}
-#else
-struct Pairs {
-  Ints first, second;
-};
-HWY_INLINE Pairs LoadPairs(const std::int8_t* pairs) {
-  return {LoadOfPairs<0>(pairs), LoadOfPairs<1>(pairs)};
-}
-HWY_INLINE Pairs BroadcastPair(const std::int16_t* pair) {
-  return {hn::Set(kAs<std::int32_t>, pair[0]), hn::Set(kAs<std::int32_t>, pair[1])};
-}
-HWY_INLINE Ints AddDot(Pairs weights, Pairs x, Ints sum) {
-  return sum + weights.first * x.first + weights.second * x.second;
-}
-#endif
-
-// Int8 weights with quantised activations. A group's sum is below 2^28, so it is exact.
-struct Int8Weights {
-  template <int kRows, int kVectors>
-  static HWY_NOINLINE void Multiply(const Tile tile) {
-    for (int group = 0; group * kInt8GroupCols < tile.cols; ++group) {
-      const auto x = [&](int r) { return reinterpret_cast<const QuantizedGroup*>(tile.x.At(r)) + group; };
-      Ints sums[kRows][kVectors];
-      MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
-        sums[i / kVectors][i % kVectors] = hn::Zero(kAs<std::int32_t>);
-      }
-      // Two pairs fill a cache line.
-      for (int line = 0; line < kInt8GroupCols / 4; ++line) {
-        Prefetch<kVectors>(tile, group * sizeof(Int8Group) + line * 64);
-        MOIETY_UNROLL for (int pair = 2 * line; pair < 2 * line + 2; ++pair) {
-          Pairs weights[kVectors];
-          MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
-            weights[v] = LoadPairs(GroupOf(tile, v, group).pairs[pair][tile.RowOf(v)]);
-          }
-          MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
-            const Pairs inputs = BroadcastPair(x(r)->values + 2 * pair);
-            MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
-                AddDot(weights[v], inputs, sums[r][v]);
-          }
-        }
-      }
-      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Floats scale = LoadFloats(GroupOf(tile, v, group).scales + tile.RowOf(v));
-        MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
-          AddScaled(hn::ConvertTo(kF32, sums[r][v]), scale * hn::Set(kF32, x(r)->scale), group == 0,
-                    tile.out[r] + v * kLanes);
-        }
-      }
-    }
-  }
-};
-
-template <class Weights>
-void MultiplyAs(StagedRows x, int rows, const Matrix& weights, int first_panel, int panels, FloatRows out) {
-  const std::int64_t panel_bytes = weights.panel_bytes();
-  const std::byte* start = weights.data.address() + first_panel * panel_bytes;
-  const int outputs = panels * kPanelRows;
-  ForEachRowTile(rows, [&](int row, auto height) HWY_ATTR {
-    // Few rows take several panels at once: more sums hide the latency of each, and more streams keep the
-    // memory bus full.
-    constexpr int kRows = decltype(height)::value;
-    constexpr int kWide = kRows == 1 ? 8 : kRows == 2 ? 4 : 2;
-    const auto tile = [&](int output) {
-      return Tile{x.From(row),
-                  start + output / kPanelRows * panel_bytes,
-                  panel_bytes,
-                  output % kPanelRows,
-                  weights.cols,
-                  weights.group_cols,
-                  {out[row] + output, out.stride}};
-    };
-    int output = 0;
-    for (; output + kWide * kLanes <= outputs; output += kWide * kLanes) {
-      Weights::template Multiply<kRows, kWide>(tile(output));
-    }
-    for (; output < outputs; output += 2 * kLanes) Weights::template Multiply<kRows, 2>(tile(output));
+template <class Codes>
+void Multiply(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out) {
+  x.ForEachTile([&](Range rows) HWY_ATTR {
+    MultiplyRows<Codes>(rows.count,
+                        {x.TileData(rows), x.form, weights, outputs.first, {out[rows.first], out.stride}},
+                        outputs.count);
   });
 }
 
-void Multiply(StagedRows x, int rows, const Matrix& weights, int first_panel, int panels, FloatRows out) {
-  const auto choose = [&] {
-    switch (weights.dtype) {
-      case DType::kF32:
-        return MultiplyAs<FloatWeights<float>>;
-      case DType::kF16:
-        return MultiplyAs<FloatWeights<hwy::float16_t>>;
-      case DType::kBF16:
-        return MultiplyAs<FloatWeights<std::uint16_t>>;
-      case DType::kF8E4M3:
-        return MultiplyAs<Fp8Weights>;
-      case DType::kI8:
-        break;
-    }
-    return x.quantized ? MultiplyAs<Int8Weights> : MultiplyAs<WidenedInt8Weights>;
-  };
-  choose()(x, rows, weights, first_panel, panels, out);
+template <class Codes>
+Product ProductOf(const Matrix& weights) {
+  const bool halves = Codes::kInput == InputType::kInt8InHalves;  // They hold one step's sum at most.
+  return {{.type = Codes::kInput,
+           .steps = weights.padded_cols() / kStepCols,
+           .group_steps = HasScales(Codes::kEncoding) && !halves ? weights.group_cols / kStepCols : 1,
+           .zero = weights.has_zeros ? 1 : Codes::kZero,
+           .tile_rows = Codes::kTileRows},
+          Multiply<Codes>};
 }
 
-GemmKernels Table() { return {Multiply}; }
+Product Choose(const Matrix& weights, [[maybe_unused]] InputRounding rounding, [[maybe_unused]] Isa isa) {
+  const Encoding encoding = weights.encoding;
+#if HWY_TARGET == HWY_AVX3
+  if (rounding != InputRounding::kNone && isa == Isa::kAvx512Bf16) {
+    if (encoding == Encoding::kBF16) return ProductOf<BF16ToBF16>(weights);
+    if (encoding == Encoding::kFp8) return ProductOf<Fp8ToBF16>(weights);
+  }
+#endif
+#if HWY_TARGET != HWY_SCALAR
+  if (rounding != InputRounding::kNone) {
+    if (encoding == Encoding::kInt8) {
+      return rounding == InputRounding::kFine ? ProductOf<Int8ToInt16>(weights)
+                                              : ProductOf<Int8ToFastest>(weights);
+    }
+    if (encoding == Encoding::kInt4) return ProductOf<Int4ToInt8>(weights);
+    if (encoding == Encoding::kFp4) return ProductOf<Fp4ToInt8>(weights);
+  }
+#endif
+  switch (encoding) {
+    case Encoding::kF32:
+      return ProductOf<F32ToFloat>(weights);
+    case Encoding::kF16:
+      return ProductOf<F16ToFloat>(weights);
+    case Encoding::kBF16:
+      return ProductOf<BF16ToFloat>(weights);
+    case Encoding::kFp8:
+      return ProductOf<Fp8ToFloat>(weights);
+    case Encoding::kInt8:
+      return ProductOf<CodesToFloat<Encoding::kInt8>>(weights);
+    case Encoding::kInt4:
+      return ProductOf<CodesToFloat<Encoding::kInt4>>(weights);
+    case Encoding::kFp4:
+      break;
+  }
+  return ProductOf<CodesToFloat<Encoding::kFp4>>(weights);
+}
+
+GemmKernels Table() { return {Choose}; }
 
 }  // namespace
 }  // namespace moiety::cpu::HWY_NAMESPACE

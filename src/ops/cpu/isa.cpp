@@ -1,28 +1,47 @@
 #include "ops/cpu/isa.h"
 
+#include <fmt/format.h>
 #include <hwy/targets.h>
+#include <sys/auxv.h>
 
 #include <cstdlib>
+#include <vector>
 
 #include "base/error.h"
 
 namespace moiety::cpu {
 
-std::string_view Name(Isa isa) { return isa == Isa::kAvx2 ? "avx2" : "portable"; }
+std::string_view Name(Isa isa) {
+  constexpr std::array kNames = {"portable", "neon", "avx2", "avx512", "avx512bf16"};
+  return kNames[static_cast<int>(isa)];
+}
 
 bool IsSupported(Isa isa) {
-  return isa == Isa::kPortable || (hwy::SupportedTargets() & HWY_TARGETS & HWY_AVX2) != 0;
+  [[maybe_unused]] const std::int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;
+#if HWY_ARCH_X86
+  const bool avx512 = (targets & HWY_AVX3) != 0 && __builtin_cpu_supports("avx512vnni");
+  if (isa == Isa::kAvx2) return (targets & HWY_AVX2) != 0;
+  if (isa == Isa::kAvx512) return avx512;
+  if (isa == Isa::kAvx512Bf16) {
+    return avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
+  }
+#elif HWY_ARCH_ARM_A64
+  if (isa == Isa::kNeon) return (targets & HWY_NEON) != 0 && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#endif
+  return isa == Isa::kPortable;
 }
 
 Isa ChooseIsa() {
-  const char* forced = std::getenv("MOIETY_ISA");
-  const bool any = forced == nullptr || *forced == '\0';
-  for (const Isa isa : {Isa::kAvx2, Isa::kPortable}) {
-    if (IsSupported(isa) && (any || Name(isa) == forced)) return isa;
+  const char* variable = std::getenv("MOIETY_ISA");
+  const std::string_view forced = variable == nullptr ? "" : variable;
+  std::vector<std::string_view> supported;
+  for (const Isa isa : kIsas) {
+    if (!IsSupported(isa)) continue;
+    if (forced.empty() || Name(isa) == forced) return isa;
+    supported.push_back(Name(isa));
   }
-  Fail<InvalidArgumentError>("MOIETY_ISA is {}, but this processor can run only {}",
-                             Quoted(any ? "" : forced),
-                             IsSupported(Isa::kAvx2) ? "avx2 and portable" : "portable");
+  Fail<InvalidArgumentError>("MOIETY_ISA is {}, but this processor can run only {}", Quoted(forced),
+                             fmt::join(supported, ", "));
 }
 
 }  // namespace moiety::cpu

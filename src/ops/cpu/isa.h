@@ -1,10 +1,20 @@
 #pragma once
 
+#include <array>
 #include <string_view>
 
 namespace moiety::cpu {
 
-enum class Isa { kPortable, kAvx2 };
+enum class Isa {
+  kPortable,
+  kNeon,  // With the dot product instructions.
+  kAvx2,
+  kAvx512,      // With VNNI.
+  kAvx512Bf16,  // Also with BF16 and VBMI.
+};
+
+// The best first.
+inline constexpr std::array kIsas = {Isa::kAvx512Bf16, Isa::kAvx512, Isa::kAvx2, Isa::kNeon, Isa::kPortable};
 
 std::string_view Name(Isa isa);
 bool IsSupported(Isa isa);

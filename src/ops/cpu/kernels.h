@@ -6,40 +6,13 @@
 #include "base/arithmetic.h"
 #include "base/dtype.h"
 #include "ops/cpu/isa.h"
+#include "ops/cpu/staging.h"
 #include "ops/matrix.h"
 
 // The inner loops, compiled once per instruction set from one source. Each call runs on one thread; the
 // other files of this folder decide who computes what.
 
 namespace moiety::cpu {
-
-// Activations for int8 weights. They keep 16 bits because AVX2 multiplies 16-bit pairs as fast as it
-// multiplies signed bytes, and the rounding then costs no accuracy worth measuring.
-struct QuantizedGroup {
-  std::int16_t values[kInt8GroupCols];
-  float scale;
-};
-
-// Rows made ready for a matrix product: fp32, or QuantizedGroups. Both are zero-padded to whole groups.
-struct StagedRows {
-  std::byte* data = nullptr;
-  std::int64_t stride = 0;
-  bool quantized = false;
-
-  static std::int64_t GroupBytes(bool quantized) {
-    return quantized ? sizeof(QuantizedGroup) : kInt8GroupCols * sizeof(float);
-  }
-  // The extra cache line keeps the rows of a tile out of each other's cache sets.
-  static std::int64_t Stride(int cols, bool quantized) {
-    return RoundUp(CeilDiv(cols, kInt8GroupCols) * GroupBytes(quantized), 64) + 64;
-  }
-
-  // `col` starts a group.
-  std::byte* At(int row, int col = 0) const {
-    return data + row * stride + col / kInt8GroupCols * GroupBytes(quantized);
-  }
-  StagedRows From(int row) const { return {At(row), stride, quantized}; }
-};
 
 // Rows of fp32 that a kernel reads or writes.
 struct FloatRows {
@@ -49,19 +22,21 @@ struct FloatRows {
   float* operator[](std::int64_t row) const { return data + row * stride; }
 };
 
-// `dtype` is F32 or BF16 throughout.
 struct RowKernels {
+  // `dtype` is F32, F16 or BF16, or a scaled type if these are whole rows.
   void (*widen)(const void* source, DType dtype, int count, float* target);
   void (*narrow)(const float* source, int count, DType dtype, void* target);
-  void (*stage)(const void* source, DType dtype, int count, bool quantized, std::byte* target);
-  // sum += weight * source
+  // values = scale * codes. Narrowing saturates.
+  void (*widen_fp8)(const void* codes, int count, float scale, float* values);
+  void (*narrow_fp8)(const float* values, int count, float scale, void* codes);
+  // `count` is whole steps, from the start of a group.
+  void (*stage)(const float* values, int count, const InputForm& form, StagedRow target);
+  // sum += weight * source, which is F32 or BF16.
   void (*accumulate)(const void* source, DType dtype, float weight, int count, float* sum);
   void (*rms_norm)(const float* x, const float* gain, float epsilon, int count, float* out);
-  // gate = silu(gate) * up
-  void (*swiglu)(float* gate, const float* up, int count);
+  // The result replaces `up`. `gate` is null for a plain FFN.
+  void (*activate)(const Activation& activation, const float* gate, float* up, int count);
 };
-
-inline constexpr int kFp8GroupCols = 128;
 
 // For rows on their way between ranks. `dtype` is F32, F16 or BF16.
 struct WireKernels {
@@ -78,9 +53,18 @@ struct WireKernels {
                        float* scales);
 };
 
+// Products are computed in strips of this many outputs.
+inline constexpr int kStripOutputs = 64;
+
+// How one matrix is multiplied.
+struct Product {
+  InputForm form;
+  // out[r][c] = x[r] . weights[outputs.first + c]. It starts at a strip, and writes whole strips.
+  void (*multiply)(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out);
+};
+
 struct GemmKernels {
-  // out[r][c] = x[r] . weights[first_panel * 16 + c], for every c of `panels` whole panels.
-  void (*multiply)(StagedRows x, int rows, const Matrix& weights, int first_panel, int panels, FloatRows out);
+  Product (*choose)(const Matrix& weights, InputRounding rounding, Isa isa);
 };
 
 // Attention runs on tiles of 16 queries, one per lane. Lanes never mix, so a query's bits do not depend on

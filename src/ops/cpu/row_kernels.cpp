@@ -1,4 +1,5 @@
 #include <cmath>
+#include <limits>
 
 #include "ops/cpu/kernels.h"
 
@@ -6,51 +7,133 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/row_kernels.cpp"
 #include <hwy/foreach_target.h>
 
-#include "ops/cpu/simd-inl.h"
+#include "ops/cpu/convert-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
-void Widen(const void* source, DType dtype, int count, float* target) {
-  if (dtype == DType::kF32) {
-    std::memcpy(target, source, count * sizeof(float));
-    return;
+constexpr float kLeastScale = 0x1p-120F;
+
+// To nearest, ties to even: adding 1.5 * 2^23 leaves the integer in the low bits.
+HWY_INLINE Ints RoundToInts(Floats values) {
+  const Floats shifter = hn::Set(kF32, 0x1.8p23F);
+  return hn::BitCast(kAs<std::int32_t>, values + shifter) - hn::BitCast(kAs<std::int32_t>, shifter);
+}
+
+template <class T>
+HWY_INLINE Ints LoadSomeBytes(const T* source, int count) {
+  T padded[kLanes] = {};
+  if (HWY_UNLIKELY(count < kLanes)) source = static_cast<const T*>(std::memcpy(padded, source, count));
+  return hn::PromoteTo(kAs<std::int32_t>, hn::LoadU(kAs<T>, source));
+}
+
+// Through an F16, which holds every finite code exactly, over 256.
+void WidenFp8(const void* source, int count, float scale, float* values) {
+  const auto* codes = static_cast<const std::int8_t*>(source);
+  for (int i = 0; i < count; i += kLanes) {
+    const Words bits =
+        hn::ShiftLeft<7>(AsWords(LoadSomeBytes(codes + i, count - i))) & hn::Set(kWords, 0xBF80);
+    const auto halves = hn::BitCast(kAs<hwy::float16_t>, hn::TruncateTo(kAs<std::uint16_t>, bits));
+    StoreSome(hn::PromoteTo(kF32, halves) * hn::Set(kF32, 256 * scale), values + i, count - i);
   }
-  const auto* halves = static_cast<const std::uint16_t*>(source);
-  for (int i = 0; i < count; i += kLanes) StoreSome(LoadSome(halves + i, count - i), target + i, count - i);
+}
+
+void NarrowFp8(const float* values, int count, float scale, void* codes) {
+  for (int i = 0; i < count; i += kLanes) {
+    StoreSome(RoundToE4M3(LoadSome(values + i, count - i) * hn::Set(kF32, 1 / scale)),
+              static_cast<std::uint8_t*>(codes) + i, count - i);
+  }
+}
+
+void WidenScaled(const void* source, DType dtype, int cols, float* target) {
+  const auto* codes = static_cast<const std::int8_t*>(source);
+  const auto* scales = reinterpret_cast<const float*>(codes + RoundUp(cols, 4));
+  for (int first = 0; first < cols; first += kScaledCols, ++scales) {
+    const int end = std::min(first + kScaledCols, cols);
+    if (dtype == DType::kScaledF8) WidenFp8(codes + first, end - first, *scales, target + first);
+    for (int i = first; i < end && dtype == DType::kScaledI8; i += kLanes) {
+      StoreSome(hn::ConvertTo(kF32, LoadSomeBytes(codes + i, end - i)) * hn::Set(kF32, *scales), target + i,
+                end - i);
+    }
+  }
+}
+
+void NarrowScaled(const float* source, int cols, DType dtype, void* target) {
+  auto* codes = static_cast<std::int8_t*>(target);
+  auto* scales = reinterpret_cast<float*>(codes + RoundUp(cols, 4));
+  for (int first = 0; first < cols; first += kScaledCols, ++scales) {
+    const int end = std::min(first + kScaledCols, cols);
+    const float limit = dtype == DType::kScaledF8 ? 448 : 127;
+    *scales = std::max(LargestMagnitude(source + first, end - first) / limit, kLeastScale);
+    if (dtype == DType::kScaledF8) NarrowFp8(source + first, end - first, *scales, codes + first);
+    for (int i = first; i < end && dtype == DType::kScaledI8; i += kLanes) {
+      const Ints steps = RoundToInts(LoadSome(source + i, end - i) * hn::Set(kF32, 1 / *scales));
+      StoreSome(hn::DemoteTo(kAs<std::int8_t>, steps), codes + i, end - i);
+    }
+  }
+}
+
+template <class Type>
+void WidenFrom(const void* source, int count, float* target) {
+  const auto* values = static_cast<const typename Type::Stored*>(source);
+  for (int i = 0; i < count; i += kLanes) StoreSome(Type::Load(values + i, count - i), target + i, count - i);
+}
+
+template <class Type>
+void NarrowTo(const float* source, int count, void* target) {
+  auto* values = static_cast<typename Type::Stored*>(target);
+  for (int i = 0; i < count; i += kLanes)
+    StoreSome(Type::Round(LoadSome(source + i, count - i)), values + i, count - i);
+}
+
+void Widen(const void* source, DType dtype, int count, float* target) {
+  if (IsScaled(dtype)) return WidenScaled(source, dtype, count, target);
+  (dtype == DType::kF32   ? WidenFrom<F32>
+   : dtype == DType::kF16 ? WidenFrom<F16>
+                          : WidenFrom<BF16>)(source, count, target);
 }
 
 void Narrow(const float* source, int count, DType dtype, void* target) {
-  if (dtype == DType::kF32) {
-    std::memcpy(target, source, count * sizeof(float));
-    return;
-  }
-  for (int i = 0; i < count; i += kLanes) {
-    StoreSome(RoundToBF16(LoadSome(source + i, count - i)), static_cast<std::uint16_t*>(target) + i,
-              count - i);
+  if (IsScaled(dtype)) return NarrowScaled(source, count, dtype, target);
+  (dtype == DType::kF32   ? NarrowTo<F32>
+   : dtype == DType::kF16 ? NarrowTo<F16>
+                          : NarrowTo<BF16>)(source, count, target);
+}
+
+template <class T>
+void StageIntegers(const float* values, int count, const InputForm& form, StagedRow target) {
+  const int group_cols = form.group_steps * kStepCols;
+  const bool in_halves = form.type == InputType::kInt8InHalves;
+  const Ints place = hn::Iota(kAs<std::int32_t>, 0) & hn::Set(kAs<std::int32_t>, in_halves ? 2 : 0);
+  const Ints shifts = hn::ShiftLeft<3>(place);
+  for (int first = 0; first < count; first += group_cols) {
+    const int cols = std::min(group_cols, count - first);
+    const float scale =
+        std::max(LargestMagnitude(values + first, cols) / std::numeric_limits<T>::max(), kLeastScale);
+    const Floats inverse = hn::Set(kF32, 1 / scale);
+    Words sum = hn::Zero(kWords);
+    for (int col = first; col < first + cols; col += kStepCols) {
+      T* step = reinterpret_cast<T*>(target.From(col).first_step);
+      for (int i = 0; i < kStepCols; i += kLanes) {
+        const Ints steps = RoundToInts(LoadFloats(values + col + i) * inverse);
+        hn::StoreU(hn::DemoteTo(kAs<T>, steps), kAs<T>, step + i);
+        sum += AsWords(steps);
+      }
+    }
+    std::uint32_t offset = hn::GetLane(hn::SumOfLanes(kWords, sum << AsWords(shifts))) * -form.zero;
+    if (in_halves) offset += (offset & 0x8000) << 1;  // What a negative low half has borrowed.
+    *reinterpret_cast<StepHeader*>(target.From(first).first_step + kStepCols * sizeof(T)) = {scale, offset};
   }
 }
 
-void Quantize(const float* values, QuantizedGroup& group) {
-  group.scale = std::max(LargestMagnitude(values, kInt8GroupCols) / 32767, 0x1p-120F);
-  const Floats inverse = hn::Set(kF32, 1 / group.scale);
-  const Floats shifter = hn::Set(kF32, 0x1.8p23F);  // Rounds to an integer, in the low bits.
-  for (int i = 0; i < kInt8GroupCols; i += kLanes) {
-    const Floats shifted = LoadFloats(values + i) * inverse + shifter;
-    const Ints steps = hn::BitCast(kAs<std::int32_t>, shifted) - hn::BitCast(kAs<std::int32_t>, shifter);
-    hn::StoreU(hn::DemoteTo(kAs<std::int16_t>, steps), kAs<std::int16_t>, group.values + i);
-  }
-}
-
-void Stage(const void* source, DType dtype, int count, bool quantized, std::byte* target) {
-  for (int first = 0; first < count; first += kInt8GroupCols, target += StagedRows::GroupBytes(quantized)) {
-    HWY_ALIGN float buffer[kInt8GroupCols];
-    float* values = quantized ? buffer : reinterpret_cast<float*>(target);
-    const int cols = std::min(kInt8GroupCols, count - first);
-    Widen(static_cast<const std::byte*>(source) + first * SizeOf(dtype), dtype, cols, values);
-    std::fill(values + cols, values + kInt8GroupCols, 0.0F);
-    if (quantized) Quantize(values, *reinterpret_cast<QuantizedGroup*>(target));
+void Stage(const float* values, int count, const InputForm& form, StagedRow target) {
+  if (form.type == InputType::kInt16) return StageIntegers<std::int16_t>(values, count, form, target);
+  if (IsInteger(form.type)) return StageIntegers<std::int8_t>(values, count, form, target);
+  for (int col = 0; col < count; col += kStepCols) {
+    std::byte* step = target.From(col).first_step;
+    form.type == InputType::kF32 ? NarrowTo<F32>(values + col, kStepCols, step)
+                                 : NarrowTo<BF16>(values + col, kStepCols, step);
   }
 }
 
@@ -81,17 +164,51 @@ void RmsNorm(const float* x, const float* gain, float epsilon, int count, float*
   }
 }
 
-void SwiGlu(float* gate, const float* up, int count) {
+HWY_INLINE Floats Sigmoid(Floats x) {
   const Floats one = hn::Set(kF32, 1.0F);
+  const Floats small = ExpNonPositive(hn::Neg(hn::Abs(x)));
+  return hn::IfThenElse(hn::Lt(x, hn::Zero(kF32)), small, one) / (one + small);
+}
+
+// The normal distribution function, to 1e-7: Abramowitz and Stegun, 7.1.26.
+HWY_INLINE Floats NormalBelow(Floats x) {
+  const Floats one = hn::Set(kF32, 1.0F);
+  const Floats t = one / hn::MulAdd(hn::Abs(x), hn::Set(kF32, 0.3275911F * 0.70710678F), one);
+  Floats series = hn::Set(kF32, 1.061405429F);
+  for (const float term : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F}) {
+    series = hn::MulAdd(series, t, hn::Set(kF32, term));
+  }
+  const Floats tail = series * t * hn::Set(kF32, 0.5F) * ExpNonPositive(x * x * hn::Set(kF32, -0.5F));
+  return hn::IfThenElse(hn::Lt(x, hn::Zero(kF32)), tail, one - tail);
+}
+
+HWY_INLINE Floats Apply(const Activation& activation, Floats x) {
+  if (activation.function == Activation::Function::kSilu)
+    return x * Sigmoid(x * hn::Set(kF32, activation.alpha));
+  if (activation.function == Activation::Function::kGelu) return x * NormalBelow(x);
+  // (1 + tanh y) / 2 is sigmoid(2 y).
+  return x *
+         Sigmoid(x * hn::MulAdd(x * x, hn::Set(kF32, 1.59576912F * 0.044715F), hn::Set(kF32, 1.59576912F)));
+}
+
+// Unlike Min, it keeps a NaN on every instruction set.
+HWY_INLINE Floats AtMost(Floats x, Floats limit) { return hn::IfThenElse(hn::Gt(x, limit), limit, x); }
+
+void Activate(const Activation& activation, const float* gate, float* up, int count) {
+  const Floats limit = hn::Set(kF32, activation.limit);
   for (int i = 0; i < count; i += kLanes) {
-    const Floats x = LoadSome(gate + i, count - i);
-    const Floats small = ExpNonPositive(hn::Neg(hn::Abs(x)));
-    const Floats sigmoid = hn::IfThenElse(hn::Lt(x, hn::Zero(kF32)), small, one) / (one + small);
-    StoreSome(x * sigmoid * LoadSome(up + i, count - i), gate + i, count - i);
+    const Floats value = LoadSome(up + i, count - i);
+    if (gate == nullptr) {
+      StoreSome(Apply(activation, value), up + i, count - i);
+      continue;
+    }
+    const Floats linear =
+        hn::CopySignToAbs(AtMost(hn::Abs(value), limit), value) + hn::Set(kF32, activation.up_offset);
+    StoreSome(Apply(activation, AtMost(LoadSome(gate + i, count - i), limit)) * linear, up + i, count - i);
   }
 }
 
-RowKernels Table() { return {Widen, Narrow, Stage, Accumulate, RmsNorm, SwiGlu}; }
+RowKernels Table() { return {Widen, Narrow, WidenFp8, NarrowFp8, Stage, Accumulate, RmsNorm, Activate}; }
 
 }  // namespace
 }  // namespace moiety::cpu::HWY_NAMESPACE

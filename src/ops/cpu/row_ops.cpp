@@ -2,10 +2,23 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "ops/cpu/cpu_device.h"
+#include "ops/panel.h"
 
 namespace moiety::cpu {
+namespace {
+
+void NormalizeRow(const RowKernels& kernels, const float* x, const NormWeights& norm, int cols, float* out) {
+  if (norm.bias.empty()) return kernels.rms_norm(x, norm.gain.address<float>(), norm.epsilon, cols, out);
+  const float mean = std::accumulate(x, x + cols, 0.0F) / static_cast<float>(cols);
+  std::transform(x, x + cols, out, [=](float value) { return value - mean; });
+  kernels.rms_norm(out, norm.gain.address<float>(), norm.epsilon, cols, out);
+  kernels.accumulate(norm.bias.address(), DType::kF32, 1, cols, out);
+}
+
+}  // namespace
 
 void CpuDevice::Embed(const Matrix& table, int first_token, DeviceInts tokens, float scale, Tensor out) {
   // A row is scattered over its whole panel, which makes it as costly as 16.
@@ -39,32 +52,39 @@ void CpuDevice::GatherRows(Tensor source, DeviceInts rows, Tensor target) {
   });
 }
 
-void CpuDevice::AddBias(Tensor bias, Tensor x) {
+void CpuDevice::Clamp(Tensor x, float limit) {
   context_.ForEachRow(x.rows(), x.cols(), [&](int r) {
-    context_.row.accumulate(bias.address(), DType::kF32, 1, x.cols(), x.address<float>(r));
+    for (float& value : std::span(x.address<float>(r), x.cols())) value = std::clamp(value, -limit, limit);
+  });
+}
+
+void CpuDevice::GateRows(Tensor logits, Tensor x) {
+  context_.ForEachRow(x.rows(), x.cols(), [&](int r) {
+    const float gate = 1 / (1 + std::exp(-*logits.address<float>(r)));
+    for (float& value : std::span(x.address<float>(r), x.cols())) value *= gate;
   });
 }
 
 void CpuDevice::Add(Tensor x, float scale, Tensor sum) {
   context_.ForEachRow(x.rows(), x.cols(), [&](int r) {
-    context_.row.accumulate(x.address(r), DType::kF32, scale, x.cols(), sum.address<float>(r));
+    context_.row.accumulate(x.address(r), x.dtype(), scale, x.cols(), sum.address<float>(r));
   });
 }
 
-void CpuDevice::RmsNorm(Tensor x, const NormWeights& norm, Tensor out) {
-  context_.ForEachRow(x.rows(), x.cols(), [&](int r) {
-    context_.row.rms_norm(x.address<float>(r), norm.gain.address<float>(), norm.epsilon, x.cols(),
-                          out.address<float>(r));
+void CpuDevice::Normalize(Tensor x, const NormWeights& norm, Tensor out) {
+  context_.ForEachRow(x.rows(), x.heads() * x.cols(), [&](int r) {
+    for (int head = 0; head < x.heads(); ++head) {
+      NormalizeRow(context_.row, x.address<float>(r, head), norm, x.cols(), out.address<float>(r, head));
+    }
   });
 }
 
-void CpuDevice::AddRmsNorm(Tensor residual, Tensor delta, float delta_scale, const NormWeights& norm,
-                           Tensor out) {
+void CpuDevice::AddAndNormalize(Tensor residual, Tensor delta, float delta_scale, const NormWeights& norm,
+                                Tensor out) {
   context_.ForEachRow(residual.rows(), residual.cols(), [&](int r) {
     auto* sum = residual.address<float>(r);
     context_.row.accumulate(delta.address(r), DType::kF32, delta_scale, residual.cols(), sum);
-    context_.row.rms_norm(sum, norm.gain.address<float>(), norm.epsilon, residual.cols(),
-                          out.address<float>(r));
+    NormalizeRow(context_.row, sum, norm, residual.cols(), out.address<float>(r));
   });
 }
 
@@ -83,7 +103,7 @@ void CpuDevice::RopeAngles(DeviceInts positions, Tensor frequencies, float scale
 }
 
 void CpuDevice::Rope(Tensor angles, RopeStyle style, Tensor x) {
-  const int count = x.cols() / 2;
+  const int count = angles.cols() / 2;
   const int step = style == RopeStyle::kPairs ? 2 : 1;
   const int partner = style == RopeStyle::kPairs ? 1 : count;
   context_.ForEachRow(x.rows(), x.heads() * x.cols(), [&](int r) {
@@ -105,8 +125,12 @@ void CpuDevice::StoreInCache(Tensor x, DeviceInts slots, const KvCache& cache, i
   const Tensor target = cache.rows.Cols(first_col, x.cols());
   context_.ForEachRow(x.rows(), x.heads() * x.cols(), [&](int r) {
     for (int head = 0; head < x.heads(); ++head) {
-      context_.row.narrow(x.address<float>(r, head), x.cols(), target.dtype(),
-                          target.address(cache.RowOf(slots.address()[r], head)));
+      std::byte* row = target.address(cache.RowOf(slots.address()[r], head));
+      if (target.dtype() == DType::kF8E4M3) {
+        context_.row.narrow_fp8(x.address<float>(r, head), x.cols(), cache.ScaleAt(first_col), row);
+      } else {
+        context_.row.narrow(x.address<float>(r, head), x.cols(), target.dtype(), row);
+      }
     }
   });
 }

@@ -19,8 +19,18 @@
 
 #ifndef MOIETY_CALL_FOR
 // Calls the version of `function` that was compiled for `isa`.
+#if HWY_ARCH_X86
+#define MOIETY_CALL_FOR(isa, function)               \
+  ((isa) >= Isa::kAvx512 ? HWY_CHOOSE_AVX3(function) \
+   : (isa) == Isa::kAvx2 ? HWY_CHOOSE_AVX2(function) \
+                         : HWY_CHOOSE_FALLBACK(function))()
+#else
 #define MOIETY_CALL_FOR(isa, function) \
-  ((isa) == Isa::kAvx2 ? HWY_CHOOSE_AVX2(function) : HWY_CHOOSE_FALLBACK(function))()
+  ((isa) == Isa::kNeon ? HWY_CHOOSE_NEON(function) : HWY_CHOOSE_FALLBACK(function))()
+#endif
+// Loops over a register tile must unroll fully, or the tile lives in memory.
+#define MOIETY_UNROLL _Pragma("GCC unroll 32")
+#define MOIETY_KEEP_LOOP _Pragma("GCC unroll 1")
 #endif
 
 HWY_BEFORE_NAMESPACE();
@@ -38,8 +48,25 @@ inline constexpr hn::Rebind<T, FloatTag> kAs{};
 inline constexpr FloatTag kF32{};
 inline constexpr int kLanes = static_cast<int>(hn::MaxLanes(kF32));
 
-// The rows of a register tile. With two vectors each, their 12 sums leave 4 of 16 registers for operands.
-inline constexpr int kTileRows = 6;
+inline constexpr int kRegisters = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 32 : 16;
+
+// Lanes of 32 bits, whatever they hold.
+inline constexpr auto kWords = kAs<std::uint32_t>;
+using Words = hn::Vec<hn::RebindToUnsigned<FloatTag>>;
+
+template <class Vector>
+HWY_INLINE Words AsWords(Vector vector) {
+  return hn::BitCast(kWords, vector);
+}
+HWY_INLINE Floats AsFloats(Words words) { return hn::BitCast(kF32, words); }
+HWY_INLINE Words LoadWords(const void* source) {
+  return hn::LoadU(kWords, static_cast<const std::uint32_t*>(source));
+}
+HWY_INLINE Words BroadcastWord(const void* source) {
+  std::uint32_t word = 0;
+  std::memcpy(&word, source, sizeof(word));
+  return hn::Set(kWords, word);
+}
 
 HWY_INLINE Floats LoadFloats(const float* source) { return hn::LoadU(kF32, source); }
 HWY_INLINE Floats LoadFloats(const hwy::float16_t* source) {
@@ -68,22 +95,11 @@ HWY_INLINE void StoreSome(Vector values, T* target, int count) {
   std::memcpy(target, padded, count * sizeof(T));
 }
 
-// To nearest, ties to even.
-HWY_INLINE auto RoundToBF16(Floats values) {
-  constexpr auto kBits = kAs<std::uint32_t>;
-  // A NaN's payload could carry into its sign, so it is replaced first.
-  const auto bits = hn::BitCast(kBits, hn::IfThenElse(hn::Eq(values, values), values, hn::Set(kF32, NAN)));
-  const auto half_step = hn::Set(kBits, 0x7FFF) + (hn::ShiftRight<16>(bits) & hn::Set(kBits, 1));
-  return hn::DemoteTo(kAs<std::uint16_t>,
-                      hn::BitCast(kAs<std::int32_t>, hn::ShiftRight<16>(bits + half_step)));
-}
-
-// The largest magnitude of `count` values, a multiple of the vector length. The maximum is taken over their
-// bits, which unlike that of the floats lets a NaN through.
+// The maximum is taken over the bits, which unlike that of the floats lets a NaN through.
 HWY_INLINE float LargestMagnitude(const float* values, int count) {
   Ints largest = hn::Zero(kAs<std::int32_t>);
   for (int i = 0; i < count; i += kLanes) {
-    largest = hn::Max(largest, hn::BitCast(kAs<std::int32_t>, hn::Abs(LoadFloats(values + i))));
+    largest = hn::Max(largest, hn::BitCast(kAs<std::int32_t>, hn::Abs(LoadSome(values + i, count - i))));
   }
   return hn::GetLane(hn::BitCast(kF32, hn::MaxOfLanes(kAs<std::int32_t>, largest)));
 }
@@ -107,28 +123,7 @@ HWY_INLINE Floats ExpNonPositive(Floats x) {
   return hn::IfThenZeroElse(vanishes, series * hn::BitCast(kF32, hn::ShiftLeft<23>(exponent)));
 }
 
-// Cuts `rows` into near-equal tiles (7 is 4 + 3: a tile of 1 would waste the multipliers) and calls
-// body(first_row, height), with the height as a compile-time constant.
-template <class Body>
-HWY_INLINE void ForEachRowTile(int rows, const Body& body) {
-  for (int first = 0, tiles = (rows + kTileRows - 1) / kTileRows; tiles > 0; --tiles) {
-    const int height = (rows - first + tiles - 1) / tiles;
-    if (height == 1) body(first, std::integral_constant<int, 1>());
-    if (height == 2) body(first, std::integral_constant<int, 2>());
-    if (height == 3) body(first, std::integral_constant<int, 3>());
-    if (height == 4) body(first, std::integral_constant<int, 4>());
-    if (height == 5) body(first, std::integral_constant<int, 5>());
-    if (height == 6) body(first, std::integral_constant<int, 6>());
-    first += height;
-  }
-}
-
 }  // namespace moiety::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
-
-#ifndef MOIETY_UNROLL
-// Loops over a register tile must unroll fully, or the tile lives in memory.
-#define MOIETY_UNROLL _Pragma("GCC unroll 16")
-#endif
 
 #endif

@@ -6,7 +6,7 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/wire_kernels.cpp"
 #include <hwy/foreach_target.h>
 
-#include "ops/cpu/simd-inl.h"
+#include "ops/cpu/convert-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
@@ -19,8 +19,8 @@ void Copy(const void* source, std::int64_t bytes, void* target) {
   const auto* from = static_cast<const std::uint8_t*>(source);
   auto* to = static_cast<std::uint8_t*>(target);
   std::int64_t done = 0;
-#if HWY_TARGET == HWY_AVX2
-  const hn::ScalableTag<std::uint8_t> tag;
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
+  const hn::FixedTag<std::uint8_t, 32> tag;
   for (; done + 64 <= bytes; done += 64) {
     __builtin_prefetch(from + done + kPrefetchBytes);
     hn::StoreU(hn::LoadU(tag, from + done), tag, to + done);
@@ -34,10 +34,10 @@ void Stream(const void* source, std::int64_t bytes, void* target) {
   const auto* from = static_cast<const std::uint8_t*>(source);
   auto* to = static_cast<std::uint8_t*>(target);
   std::int64_t done = 0;
-#if HWY_TARGET == HWY_AVX2
+#if HWY_TARGET == HWY_AVX2 || HWY_TARGET == HWY_AVX3
   constexpr std::int64_t kWorthAFence = 2048;
   if (bytes >= kWorthAFence) {
-    const hn::ScalableTag<std::uint8_t> tag;
+    const hn::FixedTag<std::uint8_t, 32> tag;
     done = -reinterpret_cast<std::intptr_t>(to) & 63;
     Copy(from, done, to);
     for (; done + 64 <= bytes; done += 64) {
@@ -49,41 +49,6 @@ void Stream(const void* source, std::int64_t bytes, void* target) {
 #endif
   Copy(from + done, bytes - done, to + done);
 }
-
-struct F32 {
-  using Stored = float;
-  static HWY_INLINE Floats Load(const float* source, int count) { return LoadSome(source, count); }
-  static HWY_INLINE Floats Round(Floats values) { return values; }
-};
-
-struct BF16 {
-  using Stored = std::uint16_t;
-  static HWY_INLINE Floats Load(const Stored* source, int count) { return LoadSome(source, count); }
-  static HWY_INLINE auto Round(Floats values) { return RoundToBF16(values); }
-};
-
-struct F16 {
-#if HWY_TARGET == HWY_AVX2
-  using Stored = hwy::float16_t;
-  static HWY_INLINE Floats Load(const Stored* source, int count) { return LoadSome(source, count); }
-  static HWY_INLINE auto Round(Floats values) { return hn::DemoteTo(kAs<Stored>, values); }
-#else
-  // Highway's portable conversions truncate, and know no infinity.
-  using Stored = std::uint16_t;
-  static HWY_INLINE Floats Load(const Stored* source, int count) {
-    float values[kLanes] = {};
-    std::transform(source, source + std::min(count, kLanes), values, FromF16);
-    return LoadFloats(values);
-  }
-  static HWY_INLINE auto Round(Floats vector) {
-    float values[kLanes];
-    Stored rounded[kLanes];
-    hn::StoreU(vector, kF32, values);
-    std::transform(values, values + kLanes, rounded, ToF16);
-    return hn::LoadU(kAs<Stored>, rounded);
-  }
-#endif
-};
 
 // `cols` are left from `first` on.
 template <class Type, int kVectors>
@@ -122,29 +87,12 @@ void WeightedSum(const void* const* rows, const float* weights, int count, DType
   WeightedSumOf<BF16>(rows, weights, count, cols, out);
 }
 
-// To nearest, ties to even. The magnitudes are at most 448, give or take a rounding.
-HWY_INLINE auto RoundToE4M3(Floats values) {
-  constexpr auto kInts = kAs<std::int32_t>;
-  const Floats magnitude = hn::Abs(values);
-  const Ints bits = hn::BitCast(kInts, hn::Min(magnitude, hn::Set(kF32, 448.0F)));
-  const Ints half_step = hn::Set(kInts, 0x7FFFF) + (hn::ShiftRight<20>(bits) & hn::Set(kInts, 1));
-  const Ints normal = hn::ShiftRight<20>(bits + half_step) - hn::Set(kInts, (127 - 7) << 3);
-  // Next to 2^14, floats are 2^-9 apart, as the subnormal codes are.
-  const Floats shifter = hn::Set(kF32, 0x1p14F);
-  const Ints subnormal = hn::BitCast(kInts, magnitude + shifter) - hn::BitCast(kInts, shifter);
-  Ints code =
-      hn::IfThenElse(hn::RebindMask(kInts, hn::Lt(magnitude, hn::Set(kF32, 0x1p-6F))), subnormal, normal);
-  code = hn::IfThenElse(hn::RebindMask(kInts, hn::Eq(values, values)), code, hn::Set(kInts, 0x7F));
-  return hn::DemoteTo(kAs<std::uint8_t>,
-                      code | (hn::ShiftRight<24>(hn::BitCast(kInts, values)) & hn::Set(kInts, 0x80)));
-}
-
 template <class Type>
 void QuantizeFp8Of(const void* row, int cols, bool power_of_two, std::uint8_t* codes, float* scales) {
-  for (int first = 0; first < cols; first += kFp8GroupCols) {
+  for (int first = 0; first < cols; first += kScaledCols) {
     const auto* source = static_cast<const typename Type::Stored*>(row) + first;
-    const int count = std::min(kFp8GroupCols, cols - first);
-    HWY_ALIGN float values[kFp8GroupCols];
+    const int count = std::min(kScaledCols, cols - first);
+    HWY_ALIGN float values[kScaledCols];
     for (int i = 0; i < count; i += kLanes) hn::Store(Type::Load(source + i, count - i), kF32, values + i);
     const float largest = std::max(LargestMagnitude(values, RoundUp(count, kLanes)), 1e-4F);
     float scale = largest * (1.0F / 448);

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <span>
+
+#include "ops/cpu/cpu_device.h"
+
+// What the operations over the paged cache share.
+
+namespace moiety::cpu {
+
+inline std::span<const AttentionSegment> Segments(const AttentionArgs& args) {
+  return {args.segments.address(), static_cast<std::size_t>(args.segments.size())};
+}
+
+inline FloatRows TakeRows(Arena& scratch, int rows, int cols) {
+  // Whole strips, and off the powers of two, which share cache sets.
+  const int stride = RoundUp(cols, kStripOutputs) + kPanelRows;
+  return {scratch.Take<float>(rows * stride).address(), stride};
+}
+
+// One head of one sequence.
+class CacheReader {
+ public:
+  CacheReader(const Context& context, const AttentionArgs& args, const AttentionSegment& segment, int head)
+      : kernels_(context.row),
+        cache_(args.cache),
+        pages_(args.pages.address() + segment.first_page),
+        head_(head) {}
+
+  const std::byte* Row(int position, int first_col) const {
+    const std::int64_t slot =
+        std::int64_t{pages_[position / kPageTokens]} * kPageTokens + position % kPageTokens;
+    return cache_.rows.Cols(first_col, 0).address(cache_.RowOf(slot, head_));
+  }
+
+  void Read(int position, Range cols, float* values) const {
+    const std::byte* row = Row(position, cols.first);
+    if (cache_.rows.dtype() != DType::kF8E4M3)
+      return kernels_.widen(row, cache_.rows.dtype(), cols.count, values);
+    kernels_.widen_fp8(row, cols.count, cache_.ScaleAt(cols.first), values);
+  }
+
+ private:
+  const RowKernels& kernels_;
+  const KvCache& cache_;
+  const std::int32_t* pages_;
+  int head_;
+};
+
+}  // namespace moiety::cpu

@@ -1,0 +1,80 @@
+// Vectors of fp32 to and from the narrower types of rows.
+#if defined(MOIETY_CONVERT_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef MOIETY_CONVERT_INL_H
+#undef MOIETY_CONVERT_INL_H
+#else
+#define MOIETY_CONVERT_INL_H
+#endif
+
+#include "base/dtype.h"
+#include "ops/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace moiety::cpu::HWY_NAMESPACE {
+
+// To nearest, ties to even.
+HWY_INLINE auto RoundToBF16(Floats values) {
+  constexpr auto kBits = kAs<std::uint32_t>;
+  // A NaN's payload could carry into its sign, so it is replaced first.
+  const auto bits = hn::BitCast(kBits, hn::IfThenElse(hn::Eq(values, values), values, hn::Set(kF32, NAN)));
+  const auto half_step = hn::Set(kBits, 0x7FFF) + (hn::ShiftRight<16>(bits) & hn::Set(kBits, 1));
+  return hn::DemoteTo(kAs<std::uint16_t>,
+                      hn::BitCast(kAs<std::int32_t>, hn::ShiftRight<16>(bits + half_step)));
+}
+
+struct F32 {
+  using Stored = float;
+  static HWY_INLINE Floats Load(const float* source, int count) { return LoadSome(source, count); }
+  static HWY_INLINE Floats Round(Floats values) { return values; }
+};
+
+struct BF16 {
+  using Stored = std::uint16_t;
+  static HWY_INLINE Floats Load(const Stored* source, int count) { return LoadSome(source, count); }
+  static HWY_INLINE auto Round(Floats values) { return RoundToBF16(values); }
+};
+
+struct F16 {
+#if HWY_TARGET != HWY_SCALAR
+  using Stored = hwy::float16_t;
+  static HWY_INLINE Floats Load(const Stored* source, int count) { return LoadSome(source, count); }
+  static HWY_INLINE auto Round(Floats values) { return hn::DemoteTo(kAs<Stored>, values); }
+#else
+  // Highway's portable conversions truncate, and know no infinity.
+  using Stored = std::uint16_t;
+  static HWY_INLINE Floats Load(const Stored* source, int count) {
+    float values[kLanes] = {};
+    std::transform(source, source + std::min(count, kLanes), values, FromF16);
+    return LoadFloats(values);
+  }
+  static HWY_INLINE auto Round(Floats vector) {
+    float values[kLanes];
+    Stored rounded[kLanes];
+    hn::StoreU(vector, kF32, values);
+    std::transform(values, values + kLanes, rounded, ToF16);
+    return hn::LoadU(kAs<Stored>, rounded);
+  }
+#endif
+};
+
+// To nearest, ties to even. It saturates at 448.
+HWY_INLINE auto RoundToE4M3(Floats values) {
+  constexpr auto kInts = kAs<std::int32_t>;
+  const Floats magnitude = hn::Abs(values);
+  const Ints bits = hn::BitCast(kInts, hn::Min(magnitude, hn::Set(kF32, 448.0F)));
+  const Ints half_step = hn::Set(kInts, 0x7FFFF) + (hn::ShiftRight<20>(bits) & hn::Set(kInts, 1));
+  const Ints normal = hn::ShiftRight<20>(bits + half_step) - hn::Set(kInts, (127 - 7) << 3);
+  // Next to 2^14, floats are 2^-9 apart, as the subnormal codes are.
+  const Floats shifter = hn::Set(kF32, 0x1p14F);
+  const Ints subnormal = hn::BitCast(kInts, magnitude + shifter) - hn::BitCast(kInts, shifter);
+  Ints code =
+      hn::IfThenElse(hn::RebindMask(kInts, hn::Lt(magnitude, hn::Set(kF32, 0x1p-6F))), subnormal, normal);
+  code = hn::IfThenElse(hn::RebindMask(kInts, hn::Eq(values, values)), code, hn::Set(kInts, 0x7F));
+  return hn::DemoteTo(kAs<std::uint8_t>,
+                      code | (hn::ShiftRight<24>(hn::BitCast(kInts, values)) & hn::Set(kInts, 0x80)));
+}
+
+}  // namespace moiety::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,206 @@
+// How each encoding's words become the operands of a dot product. A decoder has:
+//
+//   kEncoding, kInput   what it multiplies
+//   Part<p>             the operand that meets the inputs' p-th word of these columns
+//   kGain               what the sum is to be multiplied by, besides the scales
+//   kZero               the code of an integer operand that stands for 0
+#if defined(MOIETY_DECODE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef MOIETY_DECODE_INL_H
+#undef MOIETY_DECODE_INL_H
+#else
+#define MOIETY_DECODE_INL_H
+#endif
+
+#include <array>
+
+#include "ops/cpu/dot-inl.h"
+#include "ops/matrix.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace moiety::cpu::HWY_NAMESPACE {
+
+template <Encoding kFrom, InputType kTo>
+struct Decoder {
+  static constexpr Encoding kEncoding = kFrom;
+  static constexpr InputType kInput = kTo;
+  static constexpr int kParts = 8 * ValueBytes(kTo) / BitsOf(kFrom);
+  static constexpr float kGain = 1;
+  static constexpr int kZero = 0;
+  static constexpr int kTileRows = kLanes == 1 ? 2 : kRegisters == 32 ? 12 : kShortTileRows;
+};
+
+// Moves bit kFrom of each lane to kTo.
+template <int kFrom, int kTo>
+HWY_INLINE Words MoveBit(Words words) {
+  if constexpr (kFrom > kTo) return hn::ShiftRight<kFrom - kTo>(words);
+  if constexpr (kFrom < kTo) return hn::ShiftLeft<kTo - kFrom>(words);
+  return words;
+}
+
+HWY_INLINE Words Masked(Words words, std::uint32_t mask) { return words & hn::Set(kWords, mask); }
+HWY_INLINE auto LowHalves(Words words) { return hn::TruncateTo(kAs<std::uint16_t>, words); }
+
+template <class Halves>
+HWY_INLINE Words WidenF16(Halves halves) {
+  return AsWords(hn::PromoteTo(kF32, hn::BitCast(kAs<hwy::float16_t>, halves)));
+}
+
+// With fp32 inputs, every encoding is widened exactly.
+
+struct F32ToFloat : Decoder<Encoding::kF32, InputType::kF32> {
+  template <int>
+  static HWY_INLINE Words Part(Words words, Words) {
+    return words;
+  }
+};
+
+struct F16ToFloat : Decoder<Encoding::kF16, InputType::kF32> {
+  template <int kPart>
+  static HWY_INLINE Words Part(Words words, Words) {
+    return WidenF16(LowHalves(MoveBit<16 * kPart, 0>(words)));
+  }
+};
+
+struct BF16ToFloat : Decoder<Encoding::kBF16, InputType::kF32> {
+  template <int kPart>
+  static HWY_INLINE Words Part(Words words, Words) {
+    return kPart == 0 ? hn::ShiftLeft<16>(words) : Masked(words, 0xFFFF0000);
+  }
+};
+
+// The sign, exponent and mantissa move into an F16. That is exact for every finite code, subnormals included.
+struct Fp8ToFloat : Decoder<Encoding::kFp8, InputType::kF32> {
+  static constexpr float kGain = 0x1p8F;
+
+  template <int kPart>
+  static HWY_INLINE Words Part(Words words, Words) {
+    constexpr auto kHalves = kAs<std::int16_t>;
+    const auto high_bytes = hn::BitCast(kHalves, LowHalves(MoveBit<8 * kPart, 8>(words)));
+    return WidenF16(hn::ShiftRight<1>(high_bytes) & hn::Set(kHalves, static_cast<std::int16_t>(0xBF80)));
+  }
+};
+
+// Only the float32 mode and the portable path take these, so they spare the compiler the taller tiles.
+template <Encoding kFrom>
+struct CodesToFloat : Decoder<kFrom, InputType::kF32> {
+  static constexpr float kGain = kFrom == Encoding::kFp4 ? 0x1p14F : 1;
+  static constexpr int kTileRows = 2;
+
+  template <int kPart>
+  static HWY_INLINE Words Part(Words words, Words zeros) {
+    constexpr int kBit = kPart % 4 * 8 + kPart / 4 * 4;
+    if constexpr (kFrom == Encoding::kFp4) {
+      return WidenF16(
+          LowHalves(Masked(MoveBit<kBit, 9>(words), 0x0E00) | Masked(MoveBit<kBit, 12>(words), 0x8000)));
+    }
+    const Words codes = Masked(MoveBit<kBit, 0>(words), (1 << BitsOf(kFrom)) - 1);
+    return AsWords(hn::ConvertTo(kF32, hn::BitCast(kAs<std::int32_t>, codes - zeros)));
+  }
+};
+
+#if HWY_TARGET != HWY_SCALAR
+
+// table[byte], or 0 for a byte with its top bit set. Each 16 bytes of a vector are a table of their own.
+HWY_INLINE Words LookUp16(Words table, Words indices) {
+  const hn::Repartition<std::uint8_t, FloatTag> bytes;
+  return AsWords(hn::TableLookupBytesOr0(hn::BitCast(bytes, table), hn::BitCast(bytes, indices)));
+}
+
+HWY_INLINE Words Repeated(const std::array<std::uint8_t, 16>& bytes) {
+  return AsWords(hn::LoadDup128(hn::Repartition<std::uint8_t, FloatTag>(), bytes.data()));
+}
+
+struct Int8ToInt16 : Decoder<Encoding::kInt8, InputType::kInt16> {
+  static constexpr int kZero = 128;
+
+  template <int kPart>
+  static HWY_INLINE Words Part(Words words, Words) {
+    constexpr std::uint8_t kFirst = 2 * kPart;
+    constexpr std::uint8_t kNone = 0x80;
+    alignas(16) static constexpr std::array<std::uint8_t, 16> kSpread = {
+        kFirst,     kNone, kFirst + 1, kNone, kFirst + 4,  kNone, kFirst + 5,  kNone,
+        kFirst + 8, kNone, kFirst + 9, kNone, kFirst + 12, kNone, kFirst + 13, kNone};
+    return LookUp16(words, Repeated(kSpread));
+  }
+};
+
+#if HWY_TARGET == HWY_AVX2
+// Its byte products would overflow with weights of 8 bits, and are no faster than 16-bit ones if they must
+// not.
+using Int8ToFastest = Int8ToInt16;
+inline constexpr InputType kNibbleInput = InputType::kInt8InHalves;
+#else
+struct Int8ToFastest : Decoder<Encoding::kInt8, InputType::kInt8> {
+  static constexpr int kZero = HWY_TARGET == HWY_NEON ? 0 : 128;
+
+  template <int>
+  static HWY_INLINE Words Part(Words words, Words) {
+    return kZero == 0 ? words ^ hn::Set(kWords, 0x80808080) : words;
+  }
+};
+inline constexpr InputType kNibbleInput = InputType::kInt8;
+#endif
+
+struct Int4ToInt8 : Decoder<Encoding::kInt4, kNibbleInput> {
+  static constexpr int kZero = 8;
+
+  template <int kPart>
+  static HWY_INLINE Words Part(Words words, Words) {
+    return Masked(MoveBit<4 * kPart, 0>(words), 0x0F0F0F0F);
+  }
+};
+
+// Twice the values of E2M1 are integers.
+struct Fp4ToInt8 : Decoder<Encoding::kFp4, kNibbleInput> {
+  static constexpr float kGain = 0.5F;
+  static constexpr int kZero = 12;
+
+  template <int kPart>
+  static HWY_INLINE Words Part(Words words, Words zeros) {
+    alignas(16) static constexpr std::array<std::uint8_t, 16> kTwicePlus12 = {12, 13, 14, 15, 16, 18, 20, 24,
+                                                                              12, 11, 10, 9,  8,  6,  4,  0};
+    return LookUp16(Repeated(kTwicePlus12), Int4ToInt8::Part<kPart>(words, zeros));
+  }
+};
+
+#endif
+
+#if HWY_TARGET == HWY_AVX3
+
+struct BF16ToBF16 : Decoder<Encoding::kBF16, InputType::kBF16> {
+  template <int>
+  static HWY_INLINE Words Part(Words words, Words) {
+    return words;
+  }
+};
+
+// Through tables of the BF16's two bytes, since the dot product would flush shifted subnormals to zero.
+struct Fp8ToBF16 : Decoder<Encoding::kFp8, InputType::kBF16> {
+  static constexpr std::array<std::uint8_t, 128> TableOfByte(int byte) {
+    std::array<std::uint8_t, 128> table{};
+    for (int code = 1; code < 128; ++code) {
+      const auto subnormal = std::bit_cast<std::int32_t>(static_cast<float>(code) * 0x1p-9F) >> 16;
+      table[code] = static_cast<std::uint8_t>((code < 8 ? subnormal : (code << 4) + (120 << 7)) >> 8 * byte);
+    }
+    return table;
+  }
+
+  template <int kPart>
+  static HWY_INLINE Words Part(Words words, Words) {
+    alignas(64) static constexpr std::array kLow = TableOfByte(0);
+    alignas(64) static constexpr std::array kHigh = TableOfByte(1);
+    alignas(16) static constexpr std::array<std::uint8_t, 16> kFirstPairsFirst = {0, 1, 4, 5, 8,  9,  12, 13,
+                                                                                  2, 3, 6, 7, 10, 11, 14, 15};
+    const Words codes = LookUp16(words, Repeated(kFirstPairsFirst));
+    const Words low = LookUp128(kLow.data(), codes);
+    const Words high = hn::OrAnd(LookUp128(kHigh.data(), codes), codes, hn::Set(kWords, 0x80808080));
+    return {kPart == 0 ? _mm512_unpacklo_epi8(low.raw, high.raw) : _mm512_unpackhi_epi8(low.raw, high.raw)};
+  }
+};
+
+#endif
+
+}  // namespace moiety::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,117 @@
+// Choosing the positions that sparse attention sees.
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <numeric>
+
+#include "ops/cpu/cache_reader.h"
+
+namespace moiety::cpu {
+namespace {
+
+constexpr int kScoredKeysPerTask = 512;
+constexpr int kScoredKeysPerBlock = 32;
+
+// A row that has more earlier positions than it may see.
+struct ScoredRow {
+  const AttentionSegment* segment;
+  int row;
+  int keys;
+  float* scores;
+  int tasks_so_far;  // Its own included.
+};
+
+void ScoreKeys(const Context& context, const IndexQueries& index, const CacheReader& cache,
+               const ScoredRow& row, Range keys, Arena scratch) {
+  const int heads = index.queries.heads();
+  const int cols = index.queries.cols();
+  Lanes* packed = scratch.Take<Lanes>(CeilDiv(heads, kTileQueries) * cols).address();
+  std::fill_n(packed, CeilDiv(heads, kTileQueries) * cols, Lanes{});
+  for (int head = 0; head < heads; ++head) {
+    const float* query = index.queries.address<float>(row.row, head);
+    for (int col = 0; col < cols; ++col)
+      packed[head / kTileQueries * cols + col].of[head % kTileQueries] = query[col];
+  }
+  const float* weights = index.weights.address<float>(row.row);
+  const FloatRows block = TakeRows(scratch, kScoredKeysPerBlock, cols);
+  for (int first = keys.first; first < keys.end(); first += kScoredKeysPerBlock) {
+    const int count = std::min(kScoredKeysPerBlock, keys.end() - first);
+    for (int i = 0; i < count; ++i) cache.Read(first + i, {index.key_col, cols}, block[i]);
+    Lanes sums[kScoredKeysPerBlock] = {};
+    for (int head = 0; head < heads; head += kTileQueries) {
+      const int lanes = std::min(kTileQueries, heads - head);
+      Lanes dots[kScoredKeysPerBlock];
+      context.attention.score(packed + head / kTileQueries * cols, lanes, block, count, cols, dots);
+      for (int i = 0; i < count; ++i) {
+        for (int lane = 0; lane < lanes; ++lane)
+          sums[i].of[lane] += weights[head + lane] * std::max(dots[i].of[lane], 0.0F);
+      }
+    }
+    for (int i = 0; i < count; ++i) {
+      const float score = std::accumulate(std::begin(sums[i].of), std::end(sums[i].of), 0.0F);
+      // Scores must have an order.
+      row.scores[first + i] = std::isnan(score) ? -std::numeric_limits<float>::infinity() : score;
+    }
+  }
+}
+
+void KeepBest(std::span<const float> scores, std::span<std::int32_t> positions, Arena scratch) {
+  const std::span ranked(scratch.Take<float>(Count(scores)).address(), scores.size());
+  std::ranges::copy(scores, ranked.begin());
+  std::ranges::nth_element(ranked, ranked.begin() + Count(positions) - 1, std::greater());
+  const float threshold = ranked[positions.size() - 1];
+  auto ties = std::ranges::count(ranked.first(positions.size()), threshold);
+  auto next = positions.begin();
+  for (int key = 0; key < Count(scores); ++key) {
+    if (scores[key] > threshold || (scores[key] == threshold && ties-- > 0)) *next++ = key;
+  }
+}
+
+}  // namespace
+
+void CpuDevice::SelectPositions(const IndexQueries& queries, const AttentionArgs& args,
+                                const Selection& out) {
+  const auto positions_of = [&](std::int64_t row) {
+    return std::span(out.positions.address() + row * out.most, out.most);
+  };
+  Arena scratch = context_.SharedScratch();
+  ScoredRow* const waiting = scratch.Take<ScoredRow>(queries.queries.rows()).address();
+  const Arena after_rows = scratch;
+  std::size_t count = 0;
+  const auto finish_waiting = [&] {
+    const std::span rows(waiting, count);
+    context_.pool.ParallelFor(rows.empty() ? 0 : rows.back().tasks_so_far, [&](int task, int thread) {
+      const ScoredRow& row = *std::ranges::upper_bound(rows, task, {}, &ScoredRow::tasks_so_far);
+      const int first = (row.tasks_so_far - 1 - task) * kScoredKeysPerTask;
+      ScoreKeys(context_, queries, {context_, args, *row.segment, 0}, row,
+                {first, std::min(kScoredKeysPerTask, row.keys - first)}, context_.ThreadScratch(thread));
+    });
+    context_.pool.ParallelFor(Count(rows), [&](int i, int thread) {
+      KeepBest(std::span(rows[i].scores, rows[i].keys), positions_of(rows[i].row),
+               context_.ThreadScratch(thread));
+    });
+    scratch = after_rows;
+    count = 0;
+  };
+
+  for (const AttentionSegment& segment : Segments(args)) {
+    for (int i = 0; i < segment.rows; ++i) {
+      const int row = segment.first_row + i;
+      const int keys = segment.first_position + i + 1;
+      if (keys <= out.most) {
+        std::iota(positions_of(row).begin(), positions_of(row).begin() + keys, 0);
+        continue;
+      }
+      if (scratch.used() + RoundUp(keys, 16) * SizeOf(DType::kF32) > Context::kSharedScratchBytes)
+        finish_waiting();
+      const int tasks =
+          CeilDiv(keys, kScoredKeysPerTask) + (count == 0 ? 0 : waiting[count - 1].tasks_so_far);
+      waiting[count++] = {&segment, row, keys, scratch.Take<float>(keys).address(), tasks};
+    }
+  }
+  finish_waiting();
+}
+
+}  // namespace moiety::cpu

@@ -1,0 +1,97 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "base/arithmetic.h"
+#include "base/split.h"
+
+// The rows that go into a matrix product, laid out in the order in which its kernel reads them: by register
+// tile, then by step of 32 columns, then by row. A row's step is a run of 32-bit words, each of which meets
+// one operand of the weights.
+
+namespace moiety::cpu {
+
+inline constexpr int kStepCols = 32;
+// Tiles up to this height come in every size. A taller one comes only at the instruction set's full height.
+inline constexpr int kShortTileRows = 6;
+
+enum class InputType : std::uint8_t {
+  kF32,
+  kBF16,
+  kInt16,
+  kInt8,
+  kInt8InHalves,  // For a dot product that sums each half of a word in 16 bits.
+};
+
+constexpr bool IsInteger(InputType type) { return type >= InputType::kInt16; }
+constexpr int ValueBytes(InputType type) {
+  return type == InputType::kF32 ? 4 : type == InputType::kBF16 || type == InputType::kInt16 ? 2 : 1;
+}
+
+// Follows the values of an integer step. Only that of a group's first step is read.
+struct StepHeader {
+  float scale;
+  // -zero * the sum of the group's values. A dot product with unsigned codes starts from it.
+  std::uint32_t offset;
+};
+
+constexpr int StepBytes(InputType type) {
+  return kStepCols * ValueBytes(type) + (IsInteger(type) ? static_cast<int>(sizeof(StepHeader)) : 0);
+}
+
+struct InputForm {
+  InputType type = InputType::kF32;
+  int steps = 0;
+  int group_steps = 1;  // Those that share a scale.
+  int zero = 0;
+  int tile_rows = 1;  // The tallest tile.
+
+  std::int64_t row_bytes() const { return std::int64_t{steps} * StepBytes(type); }
+  static std::int64_t MostRowBytes(int cols) { return CeilDiv(cols, kStepCols) * StepBytes(InputType::kF32); }
+  bool operator==(const InputForm&) const = default;
+};
+
+// Where one row's steps lie.
+struct StagedRow {
+  std::byte* first_step = nullptr;
+  std::int64_t stride = 0;
+
+  StagedRow From(int col) const { return {first_step + col / kStepCols * stride, stride}; }
+};
+
+struct StagedRows {
+  std::byte* data = nullptr;
+  int rows = 0;
+  InputForm form;
+
+  // Calls body(tile's rows). What is left after the tall tiles is cut evenly: 7 is 4 + 3, since a tile of 1
+  // would waste the multipliers.
+  template <class Body>
+  void ForEachTile(const Body& body) const {
+    const int short_rows = std::min(form.tile_rows, kShortTileRows);
+    for (int first = 0; first < rows;) {
+      const int left = rows - first;
+      const bool tall = form.tile_rows > short_rows && left >= form.tile_rows;
+      const int height = tall ? form.tile_rows : CeilDiv(left, CeilDiv(left, short_rows));
+      body(Range{first, height});
+      first += height;
+    }
+  }
+
+  // Calls body(row, where it lies) for these rows.
+  template <class Body>
+  void ForEachRow(Range wanted, const Body& body) const {
+    const int step_bytes = StepBytes(form.type);
+    ForEachTile([&](Range tile) {
+      for (int row = std::max(tile.first, wanted.first); row < std::min(tile.end(), wanted.end()); ++row) {
+        body(row, StagedRow{TileData(tile) + (row - tile.first) * step_bytes, tile.count * step_bytes});
+      }
+    });
+  }
+
+  std::byte* TileData(Range tile) const { return data + tile.first * form.row_bytes(); }
+};
+
+}  // namespace moiety::cpu
