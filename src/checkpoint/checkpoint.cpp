@@ -15,39 +15,44 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::optional<DType> ParseDType(const std::string& name, Checkpoint::Accept accept) {
-  for (const DType dtype : {DType::kF32, DType::kF16, DType::kBF16}) {
-    if (name == Name(dtype)) return dtype;
+std::optional<DType> ParseDType(const std::string& name) {
+  for (int type = 0; type <= static_cast<int>(DType::kI64); ++type) {
+    if (name == Name(static_cast<DType>(type))) return static_cast<DType>(type);
   }
-  if (accept == Checkpoint::Accept::kFloatsOrFp8 && name == Name(DType::kF8E4M3)) return DType::kF8E4M3;
   return std::nullopt;
 }
 
-}  // namespace
-
-std::optional<ScaleBlock> ReadQuantization(const fs::path& folder, const ConfigReader& config) {
-  // NVIDIA's checkpoints keep their settings here, and may say nothing in config.json.
-  if (const fs::path other = folder / "hf_quant_config.json"; HasEntry(other)) {
-    const ConfigReader file(other);
-    file.Object("quantization").value_or(file).Reject("quant_algo", "moiety supports only block-wise fp8");
-  }
-  const std::optional<ConfigReader> settings = config.Object("quantization_config");
-  if (!settings) return std::nullopt;
-  settings->Choice("quant_method", {"fp8"});
-  settings->Choice("fmt", {"e4m3"}, "e4m3");
-  const std::vector<int> block = settings->Ints("weight_block_size", {1, 1 << 20});
-  if (block.size() != 2)
-    settings->Reject("weight_block_size", "moiety supports only fp8 in blocks of [rows, columns]");
-  return ScaleBlock{block[0], block[1]};
+bool SameButForOnes(Shape first, Shape second) {
+  std::erase(first, 1);
+  std::erase(second, 1);
+  return first == second;
 }
+
+void CheckTypeAndShape(const StoredTensor& tensor, const Shape& shape, const DTypes& types) {
+  if (std::ranges::count(types, tensor.dtype) == 0) {
+    std::vector<std::string_view> names;
+    for (const DType type : types) names.push_back(Name(type));
+    tensor.Reject(fmt::format("has the type {}, but config.json implies {}", Name(tensor.dtype),
+                              fmt::join(names, " or ")));
+  }
+  if (!SameButForOnes(tensor.shape, shape)) {
+    tensor.Reject(fmt::format("has shape [{:.200}], but {} [{}]",
+                              fmt::to_string(fmt::join(tensor.shape, ", ")),
+                              tensor.file != nullptr ? "config.json implies" : "the other arguments imply",
+                              fmt::join(shape, ", ")));
+  }
+}
+
+}  // namespace
 
 std::int64_t StoredTensor::elements() const {
   return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
 }
 
 void StoredTensor::Read(std::int64_t first, std::int64_t count, void* target) const {
-  if (file == nullptr) return MakeUpValues(*this, first, count, target);
-  file->Read(offset + first * SizeOf(dtype), count * SizeOf(dtype), target);
+  if (file != nullptr) return file->Read(offset + first * SizeOf(dtype), count * SizeOf(dtype), target);
+  if (memory == nullptr) return MakeUpValues(*this, first, count, target);
+  std::copy_n(memory + first * SizeOf(dtype), count * SizeOf(dtype), static_cast<std::byte*>(target));
 }
 
 void StoredTensor::ReadWidened(std::int64_t first, std::int64_t count, float* target) const {
@@ -58,11 +63,12 @@ void StoredTensor::ReadWidened(std::int64_t first, std::int64_t count, float* ta
 }
 
 void StoredTensor::Reject(std::string_view problem) const {
+  if (file == nullptr) Fail<InvalidArgumentError>("{} {}", name, problem);
   Fail<CheckpointError>("{}: tensor {} {}", file->path().string(), name, problem);
 }
 
-Checkpoint::Checkpoint(const fs::path& folder, std::optional<ScaleBlock> fp8_block)
-    : folder_(folder), fp8_block_(fp8_block) {
+Checkpoint::Checkpoint(const fs::path& folder, Storage storage)
+    : folder_(folder), storage_(std::move(storage)) {
   if (HasEntry(folder / "model.safetensors")) {
     AddShard("model.safetensors");
   } else if (const fs::path index = folder / "model.safetensors.index.json"; HasEntry(index)) {
@@ -79,6 +85,17 @@ Checkpoint::Checkpoint(const fs::path& folder, std::optional<ScaleBlock> fp8_blo
   }
 }
 
+Checkpoint::Checkpoint(const std::vector<StoredTensor>& tensors) {
+  for (const StoredTensor& tensor : tensors) required_.emplace(tensor.name, tensor);
+}
+
+std::string Checkpoint::UsualName(const std::string& stored) const {
+  for (const Storage::Renaming& renaming : storage_.renamings) {
+    if (stored.starts_with(renaming.stored)) return renaming.usual + stored.substr(renaming.stored.size());
+  }
+  return stored;
+}
+
 void Checkpoint::ReadIndex(const fs::path& index) {
   const nlohmann::json root = ReadJsonObject(index);
   const auto map = root.find("weight_map");
@@ -89,16 +106,16 @@ void Checkpoint::ReadIndex(const fs::path& index) {
       Fail<CheckpointError>("{}: the shard of {} must be a file in the folder, not {}", index.string(),
                             Quoted(tensor), Quoted(shard.is_string() ? name : shard.dump()));
     }
-    shard_of_.emplace(tensor, name);
+    places_.emplace(UsualName(tensor), Place{tensor, name});
   }
 }
 
 void Checkpoint::AddShard(const std::string& file_name) {
   for (const auto& entry : Shard(file_name).entries()) {
-    const auto [known, added] = shard_of_.emplace(entry.first, file_name);
+    const auto [known, added] = places_.emplace(UsualName(entry.first), Place{entry.first, file_name});
     if (!added) {
       Fail<CheckpointError>("{}: tensor {} is in both {} and {}, and no index says which to use",
-                            folder_.string(), Quoted(entry.first), known->second, file_name);
+                            folder_.string(), Quoted(entry.first), known->second.shard, file_name);
     }
   }
 }
@@ -108,32 +125,39 @@ const SafetensorsFile& Checkpoint::Shard(const std::string& file_name) {
   return open != shards_.end() ? open->second : shards_.emplace(file_name, folder_ / file_name).first->second;
 }
 
-StoredTensor Checkpoint::Require(const std::string& name, const Shape& shape, Accept accept) {
-  if (assumed_)
-    return {name, fp8_block_ && accept == Accept::kFloatsOrFp8 ? DType::kF8E4M3 : *assumed_, shape};
+std::optional<DType> Checkpoint::TypeOf(const std::string& name) {
+  if (const auto known = required_.find(name); known != required_.end()) return known->second.dtype;
+  const auto place = places_.find(name);
+  if (place == places_.end()) return std::nullopt;
+  const auto& entries = Shard(place->second.shard).entries();
+  const auto entry = entries.find(place->second.stored_name);
+  return entry == entries.end() ? std::nullopt : ParseDType(entry->second.dtype);
+}
 
-  const auto shard_name = shard_of_.find(name);
-  if (shard_name == shard_of_.end())
-    Fail<CheckpointError>("{}: tensor {} is missing", folder_.string(), name);
-  const SafetensorsFile& shard = Shard(shard_name->second);
-  StoredTensor tensor{.name = name, .shape = shape, .file = &shard.file()};
-  const auto found = shard.entries().find(name);
+StoredTensor Checkpoint::Require(const std::string& name, const Shape& shape, const DTypes& types) {
+  if (assumed_) return {name, types == kFloatTypes ? storage_.floats : types.front(), shape};
+  if (const auto known = required_.find(name); known != required_.end()) {
+    CheckTypeAndShape(known->second, shape, types);
+    return known->second;
+  }
+  const auto place = places_.find(name);
+  if (place == places_.end()) Fail<CheckpointError>("{}: tensor {} is missing", folder_.string(), name);
+  const SafetensorsFile& shard = Shard(place->second.shard);
+  StoredTensor tensor{.name = place->second.stored_name, .file = &shard.file()};
+  const auto found = shard.entries().find(tensor.name);
   if (found == shard.entries().end()) tensor.Reject("is missing, though the index puts it in this shard");
   const SafetensorsFile::Entry& entry = found->second;
 
-  const std::optional<DType> dtype = ParseDType(entry.dtype, accept);
+  const std::optional<DType> dtype = ParseDType(entry.dtype);
   if (!dtype) tensor.Reject(fmt::format("has the unsupported type {}", Quoted(entry.dtype)));
-  if (entry.shape != shape) {
-    tensor.Reject(fmt::format("has shape [{:.200}], but config.json implies [{}]",
-                              fmt::to_string(fmt::join(entry.shape, ", ")), fmt::join(shape, ", ")));
-  }
+  tensor.dtype = *dtype;
+  tensor.shape = entry.shape;
+  tensor.offset = entry.offset;
+  CheckTypeAndShape(tensor, shape, types);
   const std::int64_t bytes = SizeOf(*dtype) * tensor.elements();
   if (entry.bytes != bytes)
     tensor.Reject(fmt::format("has {} bytes, but its shape needs {}", entry.bytes, bytes));
-  tensor.dtype = *dtype;
-  tensor.offset = entry.offset;
-  required_.try_emplace(name, tensor);
-  return tensor;
+  return required_.emplace(name, std::move(tensor)).first->second;
 }
 
 }  // namespace moiety

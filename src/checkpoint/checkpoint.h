@@ -8,26 +8,20 @@
 #include <vector>
 
 #include "base/dtype.h"
-#include "checkpoint/config_reader.h"
+#include "checkpoint/quant_scheme.h"
 #include "checkpoint/safetensors.h"
 
 namespace moiety {
 
-// The block of weights that share one FP8 scale.
-struct ScaleBlock {
-  int rows = 0;
-  int cols = 0;
-};
-
-// The checkpoint's own quantisation: block-wise FP8, or none. Any other kind is refused by name.
-std::optional<ScaleBlock> ReadQuantization(const std::filesystem::path& folder, const ConfigReader& config);
-
+// It is in a file or in memory. If in neither, its values are made up.
 struct StoredTensor {
   std::string name;
   DType dtype = DType::kF32;
   Shape shape;
-  const File* file = nullptr;  // Null if the values are made up.
+  const File* file = nullptr;
   std::int64_t offset = 0;
+  const std::byte* memory = nullptr;
+  std::optional<float> made_up_constant;
 
   std::int64_t elements() const;
   // Counts in elements.
@@ -37,35 +31,61 @@ struct StoredTensor {
   [[noreturn]] void Reject(std::string_view problem) const;
 };
 
+// What config.json says of how the tensors are stored.
+struct Storage {
+  // Names that start with `stored` are asked for with `usual` in its place.
+  struct Renaming {
+    std::string stored;
+    std::string usual;
+  };
+
+  QuantScheme quantization;
+  std::vector<Renaming> renamings;
+  DType floats = DType::kBF16;  // Or F32. Only the tensors themselves are sure.
+};
+
+using DTypes = std::vector<DType>;
+inline const DTypes kFloatTypes = {DType::kBF16, DType::kF32, DType::kF16};
+
 // The tensors of a model folder. A shard is opened when a tensor in it is first asked for, so tensors that
 // nobody asks for (other ranks' experts, multi-token prediction layers) cost nothing.
 class Checkpoint {
  public:
-  Checkpoint(const std::filesystem::path& folder, std::optional<ScaleBlock> fp8_block);
+  Checkpoint(const std::filesystem::path& folder, Storage storage);
+  // Tensors in the caller's memory.
+  explicit Checkpoint(const std::vector<StoredTensor>& tensors);
+  // A stand-in that has any tensor that is required of it, with made-up values. It gives a model's size, and
+  // its speed, before any weights are on disk.
+  static Checkpoint Assumed(Storage storage) { return Checkpoint(std::move(storage)); }
 
-  // A stand-in that has every tensor, with made-up values. Those that cannot be FP8 are `floats`: F32 or
-  // BF16. It gives a model's size, and its speed, before any weights are on disk.
-  static Checkpoint Assumed(std::optional<ScaleBlock> fp8_block, DType floats) { return {fp8_block, floats}; }
+  bool assumed() const { return assumed_; }
+  const QuantScheme& quantization() const { return storage_.quantization; }
+  bool Contains(const std::string& name) const { return places_.contains(name) || required_.contains(name); }
+  // Unset for a tensor that is missing, or of a type that moiety does not know.
+  std::optional<DType> TypeOf(const std::string& name);
 
-  const std::optional<ScaleBlock>& fp8_block() const { return fp8_block_; }
-  bool Contains(const std::string& name) const { return shard_of_.contains(name); }
-
-  enum class Accept { kFloats, kFloatsOrFp8 };
-  StoredTensor Require(const std::string& name, const Shape& shape, Accept accept);
-  // The tensors in files that Require has returned.
+  // Axes of length 1 do not count in the shape. An assumed tensor has the first of the types.
+  StoredTensor Require(const std::string& name, const Shape& shape, const DTypes& types);
+  // The real tensors that Require has returned.
   const std::map<std::string, StoredTensor>& required() const { return required_; }
 
  private:
-  Checkpoint(std::optional<ScaleBlock> fp8_block, DType floats) : fp8_block_(fp8_block), assumed_(floats) {}
+  struct Place {
+    std::string stored_name;
+    std::string shard;
+  };
+
+  explicit Checkpoint(Storage storage) : storage_(std::move(storage)), assumed_(true) {}
 
   void ReadIndex(const std::filesystem::path& index);
   void AddShard(const std::string& file_name);
+  std::string UsualName(const std::string& stored) const;
   const SafetensorsFile& Shard(const std::string& file_name);
 
   std::filesystem::path folder_;
-  std::optional<ScaleBlock> fp8_block_;
-  std::optional<DType> assumed_;
-  std::unordered_map<std::string, std::string> shard_of_;
+  Storage storage_;
+  bool assumed_ = false;
+  std::unordered_map<std::string, Place> places_;
   std::map<std::string, SafetensorsFile> shards_;
   std::map<std::string, StoredTensor> required_;
 };

@@ -104,6 +104,20 @@ std::string ConfigReader::String(std::string_view key) const {
   return value->get<std::string>();
 }
 
+std::vector<std::string> ConfigReader::Strings(std::string_view key) const {
+  const json* value = Find(key);
+  if (value == nullptr) return {};
+  if (!value->is_array()) return {String(key)};
+  if (!std::ranges::all_of(*value, &json::is_string)) Reject(key, "it must hold strings");
+  return value->get<std::vector<std::string>>();
+}
+
+std::vector<std::string> ConfigReader::Keys() const {
+  std::vector<std::string> keys;
+  for (const auto& item : object_->items()) keys.push_back(item.key());
+  return keys;
+}
+
 std::string_view ConfigReader::Choice(std::string_view key, const std::vector<std::string_view>& choices,
                                       std::optional<std::string_view> fallback) const {
   if (!Has(key) && fallback) return *fallback;

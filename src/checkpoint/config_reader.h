@@ -23,6 +23,7 @@ class ConfigReader {
   explicit ConfigReader(const std::filesystem::path& path);
 
   bool Has(std::string_view key) const { return Find(key) != nullptr; }
+  std::vector<std::string> Keys() const;
   // Of several spellings of a key, the first that is present, else the first.
   std::string_view Spelling(std::initializer_list<std::string_view> keys) const;
 
@@ -33,6 +34,8 @@ class ConfigReader {
   double Positive(std::string_view key, std::optional<double> fallback = {}) const;
   bool Bool(std::string_view key, bool fallback) const;
   std::string String(std::string_view key) const;
+  // A list, or a single string. Absent is empty.
+  std::vector<std::string> Strings(std::string_view key) const;
   // One of `choices`, in any letter case.
   std::string_view Choice(std::string_view key, const std::vector<std::string_view>& choices,
                           std::optional<std::string_view> fallback = {}) const;

@@ -33,16 +33,17 @@ std::uint64_t TensorDigest(const StoredTensor& tensor) {
 
 Fingerprint Fingerprint::Of(const std::filesystem::path& folder, const Checkpoint& checkpoint) {
   // Tensors of a kind differ only in the numbers of their layer and expert.
-  std::map<std::string, std::vector<const StoredTensor*>> kinds;
+  std::map<std::string, std::vector<const std::string*>> kinds;
   for (const auto& [name, tensor] : checkpoint.required()) {
     std::string kind = name;
     std::erase_if(kind, [](unsigned char c) { return std::isdigit(c) != 0; });
-    kinds[kind].push_back(&tensor);
+    kinds[kind].push_back(&name);
   }
   Fingerprint fingerprint{ConfigDigest(folder)};
   for (const auto& [kind, tensors] : kinds) {
     for (int i = 0; i < Count(tensors); i += CeilDiv(Count(tensors), kSamplesPerKind)) {
-      fingerprint.samples.push_back({tensors[i]->name, tensors[i]->shape, TensorDigest(*tensors[i])});
+      const StoredTensor& tensor = checkpoint.required().at(*tensors[i]);
+      fingerprint.samples.push_back({*tensors[i], tensor.shape, TensorDigest(tensor)});
     }
   }
   return fingerprint;
@@ -57,8 +58,8 @@ void Fingerprint::CheckConfig(const std::filesystem::path& folder) const {
 
 void Fingerprint::CheckTensors(Checkpoint& checkpoint) const {
   for (const Sample& sample : samples) {
-    const StoredTensor tensor =
-        checkpoint.Require(sample.tensor, sample.shape, Checkpoint::Accept::kFloatsOrFp8);
+    const StoredTensor tensor = checkpoint.Require(sample.tensor, sample.shape,
+                                                   {checkpoint.TypeOf(sample.tensor).value_or(DType::kF32)});
     if (TensorDigest(tensor) != sample.digest) {
       tensor.Reject("differs from the coordinator's: this is another checkpoint");
     }

@@ -23,9 +23,9 @@ void Fill(std::uint32_t seed, std::int64_t first, std::int64_t count, void* targ
 
 void MakeUpValues(const StoredTensor& tensor, std::int64_t first, std::int64_t count, void* target) {
   const auto seed = static_cast<std::uint32_t>(Digest(tensor.name));
-  const bool is_vector = tensor.shape.size() == 1;
-  const float middle = is_vector ? 1 : 0;
-  const float step = is_vector ? 0 : 0x1p-31F * std::sqrt(3 / static_cast<float>(tensor.shape.back()));
+  const float middle = tensor.made_up_constant.value_or(0);
+  const float step =
+      tensor.made_up_constant ? 0 : 0x1p-31F * std::sqrt(3 / static_cast<float>(tensor.shape.back()));
   const auto value = [=](std::uint32_t bits) {
     return middle + step * static_cast<float>(static_cast<std::int32_t>(bits));
   };
@@ -35,6 +35,15 @@ void MakeUpValues(const StoredTensor& tensor, std::int64_t first, std::int64_t c
     return Fill<std::uint8_t>(seed, first, count, target,
                               [](std::uint32_t bits) { return bits >> 24 & 0xB7; });
   }
+  if (tensor.dtype == DType::kI32)
+    return Fill<std::uint32_t>(seed, first, count, target,
+                               [](std::uint32_t bits) { return bits ^ bits >> 16; });
+  if (SizeOf(tensor.dtype) == 1) {
+    const std::uint32_t exponent = std::bit_cast<std::uint32_t>(middle) >> 23;
+    return Fill<std::uint8_t>(seed, first, count, target,
+                              [=](std::uint32_t bits) { return exponent != 0 ? exponent : bits >> 24; });
+  }
+  if (tensor.dtype != DType::kBF16) tensor.Reject("cannot be made up");
   Fill<std::uint16_t>(seed, first, count, target,
                       [&](std::uint32_t bits) { return std::bit_cast<std::uint32_t>(value(bits)) >> 16; });
 }

@@ -6,7 +6,7 @@
 
 namespace moiety {
 
-// Values for a tensor that is in no file: ones in a vector, else noise that keeps activations near their
+// Values for a tensor that is in no file: its constant, else noise that keeps activations near their
 // size. They depend on the tensor's name and the index alone, so every layout computes the same model.
 void MakeUpValues(const StoredTensor& tensor, std::int64_t first, std::int64_t count, void* target);
 

@@ -1,56 +1,87 @@
 #include "checkpoint/weight_loader.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <deque>
 #include <numeric>
 
+#include "base/require.h"
+
 namespace moiety {
-namespace {
 
-// The type of the rows that PackPanel takes for a layout.
-DType RowType(const MatrixLayout& layout) { return layout.dtype == DType::kI8 ? DType::kF32 : layout.dtype; }
-
-int ScalesPerRow(const MatrixLayout& layout) {
-  return layout.dtype == DType::kF8E4M3 ? CeilDiv(layout.cols, layout.group_cols) : 0;
+WeightOptions WeightOptions::Parse(const std::string& dtype, const std::optional<std::string>& quantization,
+                                   const std::string& activation_dtype) {
+  WeightOptions options;
+  options.precision =
+      ParseChoice<Precision>("dtype", dtype, {{"auto", Precision::kAuto}, {"float32", Precision::kFloat32}});
+  if (quantization) {
+    options.quantization = ParseChoice<Encoding>(
+        "quantization", *quantization,
+        {{"int8", Encoding::kInt8}, {"int4", Encoding::kInt4}, {"fp8", Encoding::kFp8}});
+  }
+  options.fp8_activations =
+      ParseChoice<bool>("activation_dtype", activation_dtype, {{"auto", false}, {"fp8", true}});
+  Require(!options.fp8_activations || options.precision == Precision::kAuto, "activation_dtype",
+          Quoted(activation_dtype), "auto where dtype is float32");
+  return options;
 }
 
-void ReadAs(DType dtype, const StoredRows& source, int first, int count, std::byte* values, float* scales) {
-  if (dtype == source.dtype()) return source.Read(first, count, values, scales);
-  source.ReadWidened(first, count, reinterpret_cast<float*>(values));
+bool WeightLoader::HasMatrix(const std::string& name) const {
+  const RowsOf site{name};
+  return Has(name) || Has(name + "_packed") || Has(site.Beside("qweight")) || Has(site.Beside("blocks"));
 }
-
-}  // namespace
-
-WeightLoader::WeightLoader(Checkpoint& checkpoint, Quantization quantization)
-    : checkpoint_(checkpoint), quantization_(quantization) {}
-
-WeightLoader::WeightLoader(Checkpoint& checkpoint, Quantization quantization, const Destination& destination,
-                           DeviceBytes memory)
-    : checkpoint_(checkpoint), quantization_(quantization), destination_(destination), arena_(memory) {}
 
 int WeightLoader::granule() const {
-  const int groups = quantization_ == Quantization::kInt8 ? kInt8GroupCols : kPanelRows;
-  const std::optional<ScaleBlock>& block = checkpoint_.fp8_block();
-  return block ? std::lcm(groups, block->cols) : groups;
+  int granule = options_.quantization ? QuantizedLayout(*options_.quantization).group_cols : kPanelRows;
+  if (options_.fp8_activations) granule = kScaledCols;
+  for (const QuantScheme::Rule& rule : checkpoint_.quantization().rules) {
+    granule = std::max(granule, std::gcd(rule.format.group_cols, kMaxGroupCols));
+  }
+  return granule;
 }
 
-Matrix WeightLoader::Pack(const MatrixLayout& layout, RowReader read) {
-  const Matrix matrix{layout, arena_.Take<std::byte>(layout.bytes())};
+MatrixLayout WeightLoader::Part::Layout(InputRounding rounding) const {
+  return rounded_to ? QuantizedLayout(*rounded_to, rounding).Sized(0, plan.span.count)
+                    : LayoutAsStored(stored, plan);
+}
+
+Range WeightLoader::Part::RowSpan() const {
+  int first = stored.rows;
+  int end = 0;
+  for (const int row : rows) {
+    if (row >= 0) first = std::min(first, row);
+    end = std::max(end, row + 1);
+  }
+  return {first, std::max(0, end - first)};
+}
+
+WeightLoader::Part WeightLoader::Describe(const RowsOf& rows, std::optional<Encoding> quantization) {
+  Part part{rows, StoredMatrix::Find(checkpoint_, rows)};
+  part.plan = ColumnPlan::For(part.stored, rows.cols);
+  if (part.stored.encoding <= Encoding::kFp8 && part.stored.encoding != quantization)
+    part.rounded_to = quantization;
+  part.rows.resize(rows.rows.count);
+  for (int i = 0; i < rows.rows.count; ++i) part.rows[i] = rows.Row(i);
+  parameters_ += std::int64_t{rows.rows.count} * (rows.cols.count + (rows.has_bias ? 1 : 0));
+  return part;
+}
+
+Matrix WeightLoader::PackPanels(const MatrixLayout& layout, InputRounding rounding,
+                                FunctionRef<void(Range, PanelRows&)> fill) {
+  const bool to_fp8 =
+      options_.fp8_activations && layout.encoding == Encoding::kFp8 && rounding != InputRounding::kNone;
+  const Matrix matrix{layout, arena_.Take<std::byte>(layout.bytes()),
+                      to_fp8 ? InputRounding::kFp8 : rounding};
   if (!loading() || matrix.data.empty()) return matrix;
   destination_.pool->ParallelFor(layout.panels(), [&](int panel, int) {
     // A panel at a time, so that a weight is read, converted and packed while it is in cache.
-    thread_local std::vector<std::byte> values;
-    thread_local std::vector<float> scales;
+    thread_local PanelRows rows;
     thread_local std::vector<std::byte> packed;
-    const std::int64_t row_bytes = layout.cols * SizeOf(RowType(layout));
-    const int count = std::min(kPanelRows, layout.rows - panel * kPanelRows);
-    values.resize(kPanelRows * row_bytes);
-    std::fill(values.begin() + count * row_bytes, values.end(), std::byte{0});
-    scales.assign(kPanelRows * ScalesPerRow(layout), 0);
+    rows.Reset(layout);
+    fill({panel * kPanelRows, std::min(kPanelRows, layout.rows - panel * kPanelRows)}, rows);
     packed.resize(layout.panel_bytes());
-
-    read(panel * kPanelRows, count, values.data(), scales.data());
-    PackPanel(layout, values.data(), scales.data(), packed.data());
+    rows.Pack(packed.data());
     destination_.device->Upload(packed.data(),
                                 matrix.data.Slice(panel * layout.panel_bytes(), layout.panel_bytes()));
     *destination_.loaded += layout.panel_bytes();
@@ -58,68 +89,187 @@ Matrix WeightLoader::Pack(const MatrixLayout& layout, RowReader read) {
   return matrix;
 }
 
-Matrix WeightLoader::Load(const std::vector<RowsOf>& parts, Quantization quantization) {
-  std::vector<StoredRows> sources;
-  sources.reserve(parts.size());
-  for (const RowsOf& part : parts) sources.emplace_back(checkpoint_, part);
-
-  MatrixLayout layout{sources[0].dtype(), 0, sources[0].cols(), sources[0].group_cols()};
-  for (const StoredRows& source : sources) {
-    layout.rows += source.rows();
-    if (source.dtype() != layout.dtype) layout.dtype = DType::kF32;  // The one type that holds them all.
+Matrix WeightLoader::Pack(std::span<const Part> parts, InputRounding rounding, bool inputs_in_order) {
+  MatrixLayout layout = parts[0].Layout(rounding);
+  std::deque<MatrixReader> readers;
+  for (const Part& part : parts) {
+    layout.rows += Count(part.rows);
+    if (loading()) readers.emplace_back(part.stored, part.plan, part.RowSpan());
   }
-  if (quantization == Quantization::kInt8) layout.dtype = DType::kI8;
-  parameters_ += std::int64_t{layout.rows} * layout.cols;
-
-  return Pack(layout, [&](int first, int count, std::byte* values, float* scales) {
-    for (const StoredRows& source : sources) {
-      const int rows = std::min(count, source.rows() - first);
-      if (rows > 0) {
-        ReadAs(RowType(layout), source, first, rows, values, scales);
-        values += SizeOf(RowType(layout)) * rows * layout.cols;
-        scales += rows * ScalesPerRow(layout);
-        count -= rows;
+  Matrix matrix = PackPanels(layout, rounding, [&](Range wanted, PanelRows& panel) {
+    for (int p = 0, before = 0; p < Count(parts); before += Count(parts[p++].rows)) {
+      const int first = std::max(wanted.first, before);
+      const int count = std::min(wanted.end(), before + Count(parts[p].rows)) - first;
+      if (count <= 0) continue;
+      const std::span rows = std::span(parts[p].rows).subspan(first - before, count);
+      if (!parts[p].rounded_to) {
+        readers[p].Read(rows, panel, first - wanted.first);
+        continue;
       }
-      first = std::max(0, first - source.rows());
+      thread_local std::vector<float> values;
+      values.resize(kPanelRows * layout.cols);
+      readers[p].ReadWidened(rows, values.data());
+      for (int i = 0; i < count; ++i) panel.Quantize(first - wanted.first + i, &values[i * layout.cols]);
     }
   });
+  if (!parts[0].rounded_to && !inputs_in_order) matrix.input_order = Store(parts[0].plan.order);
+  if (!parts[0].rounded_to && !parts[0].stored.smoothing.empty()) {
+    matrix.input_scales = Store(loading() ? readers[0].smoothing() : std::vector<float>(layout.cols));
+  }
+  matrix.bias = LoadBias(parts);
+  return matrix;
+}
+
+DeviceSpan<float> WeightLoader::LoadBias(std::span<const Part> parts) {
+  if (std::ranges::none_of(parts, [](const Part& part) { return part.site.has_bias; })) return {};
+  std::vector<float> bias;
+  for (const Part& part : parts) {
+    const RowsOf& site = part.site;
+    std::vector<float> stored(part.stored.rows);
+    if (site.has_bias) {
+      StoredTensor tensor =
+          checkpoint_.Require(site.Beside("bias"), {site.shape.begin(), site.shape.end() - 1}, kFloatTypes);
+      tensor.made_up_constant = 0;
+      if (loading())
+        tensor.ReadWidened(std::int64_t{site.matrix} * Count(stored), Count(stored), stored.data());
+    }
+    for (const int row : part.rows) bias.push_back(row < 0 ? 0 : stored[row]);
+  }
+  return Store(bias);
+}
+
+std::vector<Matrix> WeightLoader::LoadStacked(const std::vector<RowsOf>& sites) {
+  std::vector<Part> parts;
+  parts.reserve(sites.size());
+  for (const RowsOf& site : sites) parts.push_back(Describe(site, options_.quantization));
+  const auto joins_the_first = [&](const Part& part) {
+    return part.Layout(InputRounding::kFine) == parts[0].Layout(InputRounding::kFine) &&
+           part.plan == parts[0].plan && part.stored.smoothing.empty();
+  };
+  // Outside the FFNs, 8-bit activations cost more accuracy than the weights' own rounding.
+  if (std::ranges::all_of(parts, joins_the_first)) return {Pack(parts, InputRounding::kFine)};
+  std::vector<Matrix> matrices;
+  matrices.reserve(parts.size());
+  for (const Part& part : parts) matrices.push_back(Pack({&part, 1}, InputRounding::kFine));
+  return matrices;
+}
+
+Matrix WeightLoader::LoadExact(const RowsOf& rows) {
+  const Part part = Describe(rows, std::nullopt);
+  return Pack({&part, 1}, InputRounding::kNone);
+}
+
+Matrix WeightLoader::LoadTable(const RowsOf& rows, bool quantized) {
+  const Part part = Describe(rows, quantized ? options_.quantization : std::nullopt);
+  if (!part.plan.order.empty() || !part.stored.smoothing.empty()) {
+    part.stored.codes.tensor.Reject(
+        "is an embedding, which cannot have activation order, smoothing or groups below 32");
+  }
+  return Pack({&part, 1}, InputRounding::kFine);
+}
+
+Ffn WeightLoader::LoadFfn(const std::optional<RowsOf>& gate, const RowsOf& up, const RowsOf& down,
+                          Split split) {
+  const Range width = split.Of(up.rows.count, granule());
+  Part last = Describe(down.Cols(width).WithBias(down.has_bias && split.part == 0), options_.quantization);
+  // The other two put their rows in the order of these columns, so nothing is shuffled at run time.
+  if (!last.rounded_to) last.plan = ColumnPlan::For(last.stored, width, /*sorted=*/true);
+  const auto pack = [&](const Part& part, bool inputs_in_order) {
+    // Without a rotation, an outlier would take most of 8 bits from its group.
+    return Pack({&part, 1}, part.rounded_to ? InputRounding::kFast : InputRounding::kFine, inputs_in_order);
+  };
+  const auto load_first = [&](const RowsOf& site) {
+    Part part = Describe(site.Rows(width), options_.quantization);
+    if (!last.rounded_to) {
+      part.rows.resize(last.plan.cols());
+      for (int i = 0; i < Count(part.rows); ++i)
+        part.rows[i] = last.plan.Source(i) < 0 ? -1 : site.Row(last.plan.Source(i));
+    }
+    return pack(part, false);
+  };
+  return {gate ? load_first(*gate) : Matrix(), load_first(up), pack(last, true)};
 }
 
 Matrix WeightLoader::LoadTransposed(const RowsOf& rows) {
-  const StoredRows source(checkpoint_, rows);
-  const MatrixLayout layout{quantization_ == Quantization::kInt8 ? DType::kI8 : source.dtype(), source.cols(),
-                            source.rows(), source.group_rows()};
-  const std::int64_t size = SizeOf(RowType(layout));
-  std::vector<std::byte> stored;
-  std::vector<float> stored_scales;
-  if (loading()) {
-    stored.resize(size * source.rows() * source.cols());
-    stored_scales.resize(source.rows() * source.groups());
-    ReadAs(RowType(layout), source, 0, source.rows(), stored.data(), stored_scales.data());
+  const std::int64_t counted = parameters_;
+  Part part = Describe(rows, options_.quantization);
+  parameters_ = counted;
+  StoredMatrix& stored = part.stored;
+  const bool has_blocks =
+      stored.block_rows >= kMinGroupCols && stored.group_of_col.empty() && stored.smoothing.empty();
+  if (!part.rounded_to && (!HasScales(stored.encoding) || has_blocks)) {
+    for (Grid* grid : {&stored.codes, &stored.scales, &stored.zeros}) std::swap(grid->rows, grid->cols);
+    if (!HasScales(stored.encoding)) stored.block_rows = stored.rows;
+    std::swap(stored.rows, stored.cols);
+    std::swap(stored.block_rows, stored.group_cols);
+    part.plan = ColumnPlan::For(stored, rows.rows);
+    part.rows.resize(rows.cols.count);
+    std::iota(part.rows.begin(), part.rows.end(), rows.cols.first);
+    return Pack({&part, 1}, InputRounding::kFine);
   }
-  return Pack(layout, [&](int first, int count, std::byte* values, float* scales) {
-    for (int row = first; row < first + count; ++row) {
-      for (int col = 0; col < layout.cols; ++col, values += size) {
-        std::memcpy(values, &stored[(col * layout.rows + row) * size], size);
-      }
-      for (int group = 0; group < ScalesPerRow(layout); ++group) {
-        *scales++ = stored_scales[group * layout.group_cols * source.groups() + row / source.group_cols()];
+
+  // Scales that run along the rows fit no layout once they run along the columns.
+  const int inputs = rows.rows.count;
+  const int outputs = rows.cols.count;
+  const bool exact = options_.precision == Precision::kFloat32;
+  std::vector<float> values(loading() ? inputs * outputs : 0);
+  if (loading()) {
+    const MatrixReader reader(stored, part.plan, part.RowSpan());
+    for (int first = 0; first < inputs; first += kPanelRows) {
+      reader.ReadWidened(std::span(part.rows).subspan(first, std::min(kPanelRows, inputs - first)),
+                         &values[first * outputs]);
+    }
+  }
+  const MatrixLayout layout =
+      exact && !part.rounded_to
+          ? MatrixLayout{Encoding::kF32, outputs, inputs}
+          : QuantizedLayout(Encoding::kInt8, InputRounding::kFine).Sized(outputs, inputs);
+  return PackPanels(layout, InputRounding::kFine, [&](Range wanted, PanelRows& panel) {
+    std::vector<float> column(inputs);
+    for (int row = 0; row < wanted.count; ++row) {
+      for (int i = 0; i < inputs; ++i) column[i] = values[i * outputs + wanted.first + row];
+      if (layout.encoding == Encoding::kInt8) {
+        panel.Quantize(row, column.data());
+      } else {
+        std::memcpy(panel.codes(row), column.data(), inputs * sizeof(float));
       }
     }
   });
 }
 
-Tensor WeightLoader::LoadVectors(const std::vector<VectorPart>& parts) {
-  std::vector<float> values;
-  for (const auto& [name, size, range] : parts) {
-    const StoredTensor tensor = checkpoint_.Require(name, {size}, Checkpoint::Accept::kFloats);
-    values.resize(values.size() + range.count);
-    if (loading()) tensor.ReadWidened(range.first, range.count, &values[values.size() - range.count]);
-  }
-  parameters_ += Count(values);
-  const Tensor row = arena_.TakeTensor(DType::kF32, 1, Count(values));
-  if (loading()) destination_.device->Upload(values.data(), row);
+Tensor WeightLoader::LoadVector(const std::string& name, int size, std::optional<Range> part) {
+  const Range range = part.value_or(Range{0, size});
+  StoredTensor tensor = checkpoint_.Require(name, {size}, kFloatTypes);
+  tensor.made_up_constant = 1;
+  parameters_ += range.count;
+  const Tensor row = arena_.TakeTensor(DType::kF32, 1, range.count);
+  if (!loading()) return row;
+  std::vector<float> values(range.count);
+  tensor.ReadWidened(range.first, range.count, values.data());
+  destination_.device->Upload(values.data(), row);
   return row;
+}
+
+DeviceInts WeightLoader::LoadIndices(const std::string& name, const Shape& shape, int end) {
+  const StoredTensor tensor = checkpoint_.Require(name, shape, {DType::kI64, DType::kI32});
+  if (!loading()) return arena_.Take<std::int32_t>(tensor.elements());
+  std::vector<float> values(tensor.elements());
+  tensor.ReadWidened(0, tensor.elements(), values.data());
+  for (const float value : values) {
+    if (value < 0 || value >= static_cast<float>(end))
+      tensor.Reject(fmt::format("holds {}, outside 0 to {}", value, end - 1));
+  }
+  return Store(std::vector<std::int32_t>(values.begin(), values.end()));
+}
+
+std::optional<float> WeightLoader::ReadScale(const std::vector<std::string>& names) {
+  const auto name = std::ranges::find_if(names, [&](const std::string& each) { return Has(each); });
+  if (name == names.end()) return std::nullopt;
+  const StoredTensor tensor = checkpoint_.Require(*name, {1}, kFloatTypes);
+  float scale = 0;
+  tensor.ReadWidened(0, 1, &scale);
+  if (!std::isnormal(scale) || scale < 0) tensor.Reject("holds a scale that is not finite and positive");
+  return scale;
 }
 
 }  // namespace moiety

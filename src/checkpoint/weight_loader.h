@@ -2,21 +2,32 @@
 
 #include <atomic>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/arena.h"
 #include "base/thread_pool.h"
-#include "checkpoint/stored_rows.h"
+#include "checkpoint/matrix_reader.h"
 #include "ops/device.h"
 
 namespace moiety {
 
-enum class Quantization { kNone, kInt8 };
+// What is made of a checkpoint's weights.
+struct WeightOptions {
+  // From the public options' words. Throws if one is unknown.
+  static WeightOptions Parse(const std::string& dtype, const std::optional<std::string>& quantization,
+                             const std::string& activation_dtype);
+
+  Precision precision = Precision::kAuto;
+  // What float and FP8 weights are rounded to. Integer and FP4 ones stay as they are.
+  std::optional<Encoding> quantization;
+  bool fp8_activations = false;  // For FP8 weights.
+};
 
 // Turns a checkpoint's tensors into packed weights on a device.
 //
-// A loader without a destination checks every name, type and shape and counts the bytes, but reads no data
+// A loader without a destination checks every name, type and shape and counts the bytes, but reads no weights
 // and returns views that must not be used. A model is built once that way before any rank starts.
 class WeightLoader {
  public:
@@ -26,33 +37,42 @@ class WeightLoader {
     std::atomic<std::int64_t>* loaded = nullptr;  // Rises by the bytes of the matrices.
   };
 
-  WeightLoader(Checkpoint& checkpoint, Quantization quantization);
+  WeightLoader(Checkpoint& checkpoint, const WeightOptions& options)
+      : checkpoint_(checkpoint), options_(options) {}
   // `memory` has as many bytes as a counting loader took.
-  WeightLoader(Checkpoint& checkpoint, Quantization quantization, const Destination& destination,
-               DeviceBytes memory);
+  WeightLoader(Checkpoint& checkpoint, const WeightOptions& options, const Destination& destination,
+               DeviceBytes memory)
+      : checkpoint_(checkpoint), options_(options), destination_(destination), arena_(memory) {}
 
   bool Has(const std::string& name) const { return checkpoint_.Contains(name); }
+  // In any format.
+  bool HasMatrix(const std::string& name) const;
   std::int64_t bytes() const { return arena_.used(); }
   std::int64_t parameters() const { return parameters_; }
-  // Cutting a width at multiples of this splits no block of weights or of activations that share a scale.
+  // Cutting a width at multiples of this splits no group of weights or of activations that share a scale.
   int granule() const;
 
-  // The parts stacked, so that one product computes them all.
-  Matrix Load(const std::vector<RowsOf>& parts) { return Load(parts, quantization_); }
-  Matrix LoadUnquantized(const RowsOf& rows) { return Load({rows}, Quantization::kNone); }
+  // Matrices with the same inputs: as one, so that one product computes them all, if their formats allow it.
+  std::vector<Matrix> LoadStacked(const std::vector<RowsOf>& parts);
+  Matrix Load(const RowsOf& rows) { return LoadStacked({rows}).front(); }
+  // Neither it nor its inputs are rounded.
+  Matrix LoadExact(const RowsOf& rows);
+  // One that Embed can read.
+  Matrix LoadTable(const RowsOf& rows, bool quantized);
   // A second form of weights that have been loaded already.
   Matrix LoadTransposed(const RowsOf& rows);
+  // A slice of an FFN's width. Only the first has the bias of `down`.
+  Ffn LoadFfn(const std::optional<RowsOf>& gate, const RowsOf& up, const RowsOf& down, Split split);
 
-  struct VectorPart {
-    std::string name;
-    int size = 0;
-    Range range{0, size};
-  };
-  // One row of fp32: the parts, end to end.
-  Tensor LoadVectors(const std::vector<VectorPart>& parts);
+  // One row of fp32.
+  Tensor LoadVector(const std::string& name, int size, std::optional<Range> part = {});
   NormWeights LoadNorm(const std::string& name, int size, float epsilon) {
-    return {LoadVectors({{name, size}}), epsilon};
+    return {LoadVector(name, size), epsilon};
   }
+  // Each is from 0 to below `end`.
+  DeviceInts LoadIndices(const std::string& name, const Shape& shape, int end);
+  // The first of these tensors that the checkpoint has. It must be one positive number.
+  std::optional<float> ReadScale(const std::vector<std::string>& names);
 
   // A table that was made on the host.
   template <class T>
@@ -63,15 +83,27 @@ class WeightLoader {
   }
 
  private:
-  // Fills in `count` rows from `first` on, in the form that PackPanel takes.
-  using RowReader = FunctionRef<void(int first, int count, std::byte* values, float* scales)>;
+  // Rows that go into a packed matrix.
+  struct Part {
+    RowsOf site;
+    StoredMatrix stored;
+    ColumnPlan plan;
+    std::optional<Encoding> rounded_to;
+    std::vector<int> rows;  // -1 is a row of zeros.
+
+    MatrixLayout Layout(InputRounding rounding) const;
+    Range RowSpan() const;
+  };
 
   bool loading() const { return destination_.device != nullptr; }
-  Matrix Load(const std::vector<RowsOf>& parts, Quantization quantization);
-  Matrix Pack(const MatrixLayout& layout, RowReader read);
+  Part Describe(const RowsOf& rows, std::optional<Encoding> quantization);
+  Matrix Pack(std::span<const Part> parts, InputRounding rounding, bool inputs_in_order = false);
+  Matrix PackPanels(const MatrixLayout& layout, InputRounding rounding,
+                    FunctionRef<void(Range rows, PanelRows&)> fill);
+  DeviceSpan<float> LoadBias(std::span<const Part> parts);
 
   Checkpoint& checkpoint_;
-  Quantization quantization_;
+  WeightOptions options_;
   Destination destination_;
   Arena arena_;
   std::int64_t parameters_ = 0;

@@ -1,0 +1,239 @@
+#include "checkpoint/quant_scheme.h"
+
+#include <re2/re2.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "checkpoint/file.h"
+
+namespace moiety {
+namespace {
+
+constexpr int kWhole = WeightFormat::kWhole;
+constexpr IntRange kBlockSizes{1, 1 << 20};
+constexpr int kMxfp4Cols = 32;
+constexpr std::size_t kMaxRules = 1024;
+constexpr std::size_t kMaxExpressions = 4096;
+constexpr const char* kRoutedExperts = R"(re:.*\.experts\.)";
+
+void AddRule(QuantScheme& scheme, const WeightFormat& format, const std::vector<std::string>& targets = {}) {
+  if (scheme.rules.size() == kMaxRules)
+    Fail<CheckpointError>("the quantisation has more than {} groups", kMaxRules);
+  QuantScheme::Rule& rule = scheme.rules.emplace_back(QuantScheme::Rule{format});
+  for (const std::string& target : targets) rule.targets.Add(target);
+}
+
+Encoding ReadIntegerBits(const ConfigReader& settings, std::string_view key,
+                         std::optional<int> fallback = {}) {
+  const int bits = settings.Int(key, {1, 32}, fallback);
+  if (bits != 4 && bits != 8) settings.Reject(key, "moiety supports only 4 and 8");
+  return bits == 4 ? Encoding::kInt4 : Encoding::kInt8;
+}
+
+int ReadGroupCols(const ConfigReader& settings, std::string_view key, int fallback) {
+  const int cols = settings.Int(key, {-1, kBlockSizes.max}, fallback);
+  return cols <= 1 ? kWhole : cols;
+}
+
+void ReadBlock(const ConfigReader& settings, std::string_view key, WeightFormat& format) {
+  const std::vector<int> block = settings.Ints(key, kBlockSizes);
+  if (block.size() != 2) settings.Reject(key, "it must be [rows, columns]");
+  format.block_rows = block[0];
+  format.group_cols = block[1];
+}
+
+void ReadFp8(const ConfigReader& settings, const ConfigReader& config, QuantScheme& scheme) {
+  settings.Choice("fmt", {"e4m3"}, "e4m3");
+  if (config.Choice("expert_dtype", {"fp4", "fp8"}, "fp8") == "fp4") {
+    AddRule(scheme, {.encoding = Encoding::kFp4, .group_cols = kMxfp4Cols}, {kRoutedExperts});
+  }
+  WeightFormat format;
+  if (settings.Has("weight_block_size")) {
+    ReadBlock(settings, "weight_block_size", format);
+  } else {
+    AddRule(scheme, format);  // A scale for each row is written with the same settings as one for all.
+    format.block_rows = kWhole;
+  }
+  AddRule(scheme, format);
+}
+
+WeightFormat ReadCompressedWeights(const ConfigReader& weights, const ConfigReader& with_format) {
+  const bool is_float = weights.Choice("type", {"int", "float"}, "int") == "float";
+  const Encoding integer = ReadIntegerBits(weights, "num_bits", 8);
+  if (is_float && integer == Encoding::kInt4 && weights.Int("group_size", kBlockSizes, 16) != kMxfp4Cols) {
+    weights.Reject("group_size", "of the 4-bit floats moiety supports only MXFP4, with 32, and not NVFP4");
+  }
+  const bool packed = with_format
+                          .Choice("format", {"float-quantized", "int-quantized", "naive-quantized", "dense",
+                                             "pack-quantized", "mxfp4-pack-quantized"})
+                          .ends_with("pack-quantized");
+  WeightFormat format{.packing = packed ? Packing::kCompressed : Packing::kPlain,
+                      .encoding = packed ? integer : Encoding::kInt8,
+                      .has_zeros = !is_float && !weights.Bool("symmetric", true)};
+  if (is_float) format.encoding = integer == Encoding::kInt4 ? Encoding::kFp4 : Encoding::kFp8;
+  const auto strategy = weights.Choice("strategy", {"tensor", "channel", "group", "block"},
+                                       weights.Has("group_size") ? "group" : "tensor");
+  if (strategy == "tensor") format.block_rows = kWhole;
+  if (strategy == "group") format.group_cols = ReadGroupCols(weights, "group_size", -1);
+  if (strategy == "block") ReadBlock(weights, "block_structure", format);
+  return format;
+}
+
+void ReadCompressedTensors(const ConfigReader& settings, QuantScheme& scheme) {
+  if (settings.Object("transform_config"))
+    settings.Reject("transform_config", "moiety applies no transforms");
+  if (const auto sparsity = settings.Object("sparsity_config"))
+    sparsity->Choice("format", {"dense"}, "dense");
+  const std::optional<ConfigReader> groups = settings.Object("config_groups");
+  if (!groups) return;  // Only the KV cache is quantised.
+  for (const std::string& name : groups->Keys()) {
+    const std::optional<ConfigReader> group = groups->Object(name);
+    const std::optional<ConfigReader> weights = group ? group->Object("weights") : std::nullopt;
+    if (!group || !weights) continue;
+    AddRule(scheme, ReadCompressedWeights(*weights, group->Has("format") ? *group : settings),
+            group->Strings("targets"));
+  }
+}
+
+void ReadAwq(const ConfigReader& settings, QuantScheme& scheme) {
+  settings.Choice(settings.Spelling({"version", "format"}), {"gemm"}, "gemm");
+  const std::string_view bits = settings.Spelling({"bits", "w_bit"});
+  if (ReadIntegerBits(settings, bits, 4) != Encoding::kInt4) settings.Reject(bits, "AWQ's gemm layout has 4");
+  AddRule(scheme, {Packing::kAwq, Encoding::kInt4, 1,
+                   ReadGroupCols(settings, settings.Spelling({"group_size", "q_group_size"}), 128),
+                   settings.Bool("zero_point", true)});
+}
+
+void ReadGptq(const ConfigReader& settings, QuantScheme& scheme) {
+  const auto kind =
+      settings.Choice(settings.Spelling({"checkpoint_format", "format"}), {"gptq", "gptq_v2"}, "gptq");
+  settings.Choice("pack_dtype", {"int32"}, "int32");
+  const WeightFormat usual{kind == "gptq" ? Packing::kGptq : Packing::kGptqV2,
+                           ReadIntegerBits(settings, "bits"), 1, ReadGroupCols(settings, "group_size", 128),
+                           /*has_zeros=*/true};
+  // Patterns with other settings, or, after "-:", with no quantisation.
+  if (const std::optional<ConfigReader> dynamic = settings.Object("dynamic")) {
+    for (const std::string& key : dynamic->Keys()) {
+      if (key.starts_with("-:")) scheme.ignored.Add("re:" + key.substr(2));
+      const std::optional<ConfigReader> own = dynamic->Object(key);
+      if (!own) continue;
+      WeightFormat format = usual;
+      format.encoding = ReadIntegerBits(*own, "bits", BitsOf(usual.encoding));
+      format.group_cols = ReadGroupCols(*own, "group_size", usual.group_cols);
+      AddRule(scheme, format, {"re:" + key.substr(key.starts_with("+:") ? 2 : 0)});
+    }
+  }
+  AddRule(scheme, usual);
+}
+
+void ReadSmoothQuant(const ConfigReader& settings, QuantScheme& scheme) {
+  const auto precision = [&](std::string_view key, std::string_view fallback) {
+    return settings.Choice(key, {"int8", "int4", "fp8"}, fallback);
+  };
+  const auto encoding = [](std::string_view name) {
+    return name == "fp8" ? Encoding::kFp8 : name == "int4" ? Encoding::kInt4 : Encoding::kInt8;
+  };
+  const Packing packing =
+      settings.Choice("input_quant_method", {"per_token", "per_tensor"}, "per_token") == "per_token"
+          ? Packing::kSmoothQuant
+          : Packing::kStaticSmoothQuant;
+  const int group_cols = ReadGroupCols(settings, "group_size", 1);
+  const std::string_view usual = precision("weight_precision", "int8");
+  AddRule(scheme, {packing, encoding(precision("expert_weight_precision", usual)), 1, group_cols},
+          {kRoutedExperts});
+  AddRule(scheme,
+          {settings.Bool("force_use_weightonly_except_expert", false) ? Packing::kWeightOnly : packing,
+           encoding(usual), 1, settings.Bool("only_expert_per_group", false) ? kWhole : group_cols});
+}
+
+std::string_view MethodOf(const ConfigReader& settings) {
+  if (settings.Has("quant_algo"))
+    settings.Reject("quant_algo", "moiety does not support ModelOpt's formats, NVFP4 among them");
+  if (settings.Has("quant_mode")) return settings.Choice("quant_mode", {"smoothquant", "weightonly"});
+  // The quantisers' own files are older than the key.
+  const auto implied = settings.Has("w_bit")      ? "awq"
+                       : settings.Has("desc_act") ? std::optional("gptq")
+                                                  : std::nullopt;
+  return settings.Choice("quant_method", {"fp8", "fbgemm_fp8", "compressed-tensors", "awq", "gptq", "mxfp4"},
+                         implied);
+}
+
+std::optional<ConfigReader> FindSettings(const std::filesystem::path& folder,
+                                         const std::vector<ConfigReader>& configs) {
+  // NVIDIA's checkpoints keep theirs here, and may say nothing in config.json, or something else.
+  if (const auto path = folder / "hf_quant_config.json"; HasEntry(path)) {
+    const ConfigReader file(path);
+    return file.Object("quantization").value_or(file);
+  }
+  for (const ConfigReader& config : configs) {
+    if (auto settings = config.Object(config.Spelling({"quantization_config", "compression_config"})))
+      return settings;
+  }
+  for (const char* name : {"quantize_config.json", "quant_config.json"}) {
+    if (HasEntry(folder / name)) return ConfigReader(folder / name);
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+void ModuleSet::Add(const std::string& pattern) {
+  std::string expression;
+  if (pattern.starts_with("re:")) {
+    expression = pattern.substr(3);
+    RE2::GlobalReplace(&expression, R"(\\Z)", "$");  // Python's spelling.
+  } else if (pattern.find('*') != std::string::npos) {
+    expression = RE2::QuoteMeta(pattern) + R"((\.|$))";
+    RE2::GlobalReplace(&expression, R"(\\\*)", ".*");
+  } else {
+    return names_.push_back(pattern);
+  }
+  if (expressions_.size() == kMaxExpressions) {
+    Fail<CheckpointError>("the quantisation has more than {} patterns", kMaxExpressions);
+  }
+  // One that RE2 cannot compile matches nothing. That can only make a plan's sizes less exact.
+  RE2::Options options(RE2::Quiet);
+  options.set_max_mem(64 << 10);
+  expressions_.push_back(std::make_shared<RE2>(expression, options));
+}
+
+bool ModuleSet::Contains(const std::string& module) const {
+  const auto names_it = [&](const std::string& name) {
+    if (name.size() >= module.size()) return name == module;
+    return (module.starts_with(name) && module[name.size()] == '.') ||
+           (module.ends_with(name) && module[module.size() - name.size() - 1] == '.');
+  };
+  return std::ranges::any_of(names_, names_it) ||
+         std::ranges::any_of(expressions_, [&](const auto& expression) {
+           return expression->Match(module, 0, module.size(), RE2::ANCHOR_START, nullptr, 0);
+         });
+}
+
+QuantScheme QuantScheme::Read(const std::filesystem::path& folder, const std::vector<ConfigReader>& configs) {
+  QuantScheme scheme;
+  const std::optional<ConfigReader> settings = FindSettings(folder, configs);
+  if (!settings) return scheme;
+  const std::string_view method = MethodOf(*settings);
+  if (method.ends_with("fp8")) ReadFp8(*settings, configs.back(), scheme);
+  if (method == "compressed-tensors") ReadCompressedTensors(*settings, scheme);
+  if (method == "awq") ReadAwq(*settings, scheme);
+  if (method == "gptq") ReadGptq(*settings, scheme);
+  if (method == "mxfp4") AddRule(scheme, {Packing::kMxfp4Blocks, Encoding::kFp4, 1, kMxfp4Cols});
+  if (method == "smoothquant") ReadSmoothQuant(*settings, scheme);
+  if (method == "weightonly") AddRule(scheme, {Packing::kWeightOnly, ReadIntegerBits(*settings, "bits")});
+  for (const char* key : {"ignore", "ignored_layers", "modules_to_not_convert"}) {
+    for (const std::string& pattern : settings->Strings(key)) scheme.ignored.Add(pattern);
+  }
+  return scheme;
+}
+
+std::vector<WeightFormat> QuantScheme::FormatsOf(const std::string& module) const {
+  std::vector<WeightFormat> formats;
+  std::vector<WeightFormat> others;
+  for (const Rule& rule : rules) (rule.targets.Contains(module) ? formats : others).push_back(rule.format);
+  formats.insert(formats.end(), others.rbegin(), others.rend());
+  return formats;
+}
+
+}  // namespace moiety
