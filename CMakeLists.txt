@@ -3,6 +3,7 @@ project(moiety VERSION 0.1.0 LANGUAGES CXX)
 
 option(MOIETY_TESTS "Build the tests, the examples and the benchmarks" OFF)
 option(MOIETY_PYTHON "Build the Python extension" OFF)
+option(MOIETY_FUZZ "Build only the fuzzer, with clang" OFF)
 option(MOIETY_WERROR "Treat warnings as errors" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -30,6 +31,12 @@ add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow -Wno-missing-field-
                     $<$<BOOL:${MOIETY_WERROR}>:-Werror>)
 if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND MOIETY_WERROR)
   add_compile_options(-Wno-subobject-linkage)  # GCC takes a joined file for a header.
+endif()
+
+if(MOIETY_FUZZ)
+  enable_testing()
+  add_subdirectory(tests/fuzz)
+  return()
 endif()
 
 add_subdirectory(src)

@@ -3,9 +3,10 @@ PROMPT ?= In three sentences, why is the sky blue?
 PYTHON ?= python3
 
 BUILD_PACKAGES := ca-certificates ccache cmake cppzmq-dev g++ libfmt-dev libhwloc-dev libhwy-dev \
-	libmsgpack-cxx-dev libsodium-dev libspdlog-dev libucx-dev libzmq3-dev ninja-build nlohmann-json3-dev \
-	pkg-config python3-dev python3-venv
+	libmsgpack-cxx-dev libre2-dev libsodium-dev libspdlog-dev libucx-dev libzmq3-dev ninja-build \
+	nlohmann-json3-dev pkg-config python3-dev python3-venv
 TEST_PACKAGES := iproute2 libgtest-dev libopenmpi-dev openmpi-bin
+FUZZ_PACKAGES := clang libclang-rt-dev
 LINT_PACKAGES := clang-format clang-tidy
 
 BIN := .venv/bin
@@ -36,9 +37,10 @@ test: setup
 	$(BIN)/pytest
 
 sanitize: packages
-	@scripts/install-packages $(TEST_PACKAGES)
+	@scripts/install-packages $(TEST_PACKAGES) $(FUZZ_PACKAGES)
 	$(call cxx_tests,sanitize)
 	$(call cxx_tests,races)
+	$(call cxx_tests,fuzz)
 
 lint: setup
 	@scripts/install-packages $(LINT_PACKAGES)

@@ -10,7 +10,7 @@
 
 #include <cstring>
 
-#include "ep_bindings.h"
+#include "bindings.h"
 #include "moiety/engine.h"
 
 namespace moiety {
@@ -67,7 +67,10 @@ void BindRequests(nb::module_& module) {
       .def_rw("logprobs", &SamplingParams::logprobs);
 
   nb::class_<Request>(module, "Request")
-      .def(nb::init<std::vector<TokenId>, SamplingParams>(), "prompt"_a, "params"_a);
+      .def(nb::init<std::vector<TokenId>, SamplingParams>(), "prompt"_a, "params"_a)
+      .def_static("of_embeddings", [](const ArrayOf<const float>& rows, const SamplingParams& params) {
+        return Request{{}, params, {rows.data(), rows.data() + rows.size()}};
+      });
 
   nb::class_<Logprob>(module, "Logprob")
       .def_ro("token", &Logprob::token)
@@ -111,6 +114,9 @@ void BindSettings(nb::module_& module) {
       .def_rw("allow_mixed_isa", &EngineOptions::allow_mixed_isa)
       .def_rw("dtype", &EngineOptions::dtype)
       .def_rw("quantization", &EngineOptions::quantization)
+      .def_rw("activation_dtype", &EngineOptions::activation_dtype)
+      .def_rw("dispatch_dtype", &EngineOptions::dispatch_dtype)
+      .def_rw("kv_cache_dtype", &EngineOptions::kv_cache_dtype)
       .def_rw("max_model_len", &EngineOptions::max_model_len)
       .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
       .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
@@ -230,6 +236,7 @@ void BindEngine(nb::module_& module) {
           },
           "data_parallel_size"_a, "on_wait"_a)
       .def_prop_ro("vocab_size", &Engine::vocab_size)
+      .def_prop_ro("hidden_size", &Engine::hidden_size)
       .def_prop_ro("max_model_len", &Engine::max_model_len)
       .def("ranks", &Engine::ranks)
       .def("stats", &Engine::stats)
@@ -249,4 +256,5 @@ NB_MODULE(_core, module) {  // NOLINT: nanobind's macro
   moiety::BindPlans(module);
   moiety::BindEngine(module);
   moiety::ep::Bind(module);
+  moiety::moe::Bind(module);
 }

@@ -1,14 +1,13 @@
 // The dispatch/combine library on numpy arrays. The Python side checks shapes and types, and keeps arrays
 // alive while an operation is in flight; the library checks their sizes again.
 
-#include "ep_bindings.h"
-
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
 #include <mutex>
 
+#include "bindings.h"
 #include "moiety/ep.h"
 
 namespace moiety::ep {
@@ -17,24 +16,10 @@ namespace {
 namespace nb = nanobind;
 using namespace nb::literals;
 
-using AnyInput = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
-using AnyOutput = nb::ndarray<nb::c_contig, nb::device::cpu>;
-template <class T>
-using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
-
 ConstBytes View(const AnyInput& array) {
   return {static_cast<const std::byte*>(array.data()), array.nbytes()};
 }
 Bytes View(const AnyOutput& array) { return {static_cast<std::byte*>(array.data()), array.nbytes()}; }
-template <class T>
-std::span<T> Items(const Array<T>& array) {
-  return {array.data(), array.size()};
-}
-
-template <class T>
-auto Copied(std::span<const T> items) {
-  return nb::ndarray<nb::numpy, const T>(items.data(), {items.size()}).cast(nb::rv_policy::copy);
-}
 
 nb::ndarray<nb::numpy, std::uint8_t> Shared(Bytes bytes, std::shared_ptr<const void> owner) {
   using Owner = std::shared_ptr<const void>;
@@ -43,14 +28,8 @@ nb::ndarray<nb::numpy, std::uint8_t> Shared(Bytes bytes, std::shared_ptr<const v
   return {bytes.data(), {bytes.size()}, capsule};
 }
 
-// Lets Ctrl-C end a wait.
-void CheckSignals() {
-  const nb::gil_scoped_acquire held;
-  if (PyErr_CheckSignals() != 0) throw nb::python_error();
-}
-
 struct Waiting {
-  Array<std::int32_t> active;
+  ArrayOf<std::int32_t> active;
   std::int64_t timeout_us;  // Negative: no limit.
 
   Peers peers() const {
@@ -114,7 +93,7 @@ void BindTypes(nb::module_& module) {
       .def_ro("size", &Group::size);
 
   nb::class_<Waiting>(module, "Waiting")
-      .def(nb::init<Array<std::int32_t>, std::int64_t>(), "active"_a.noconvert(), "timeout_us"_a);
+      .def(nb::init<ArrayOf<std::int32_t>, std::int64_t>(), "active"_a.noconvert(), "timeout_us"_a);
 
   nb::enum_<Element>(module, "Element")
       .value("bfloat16", Element::kBF16)
@@ -166,9 +145,9 @@ void BindBuffer(nb::module_& module) {
       .def(
           "start_dispatch",
           [](Self& self, const DispatchShape& shape, const Waiting& waiting, const AnyInput& rows,
-             bool borrow_rows, const Array<const std::int64_t>& expert_ids, const AnyInput& scales,
-             const Array<const float>& weights, const Array<const std::uint8_t>& to_rank,
-             const Array<const std::int32_t>& per_expert) {
+             bool borrow_rows, const ArrayOf<const std::int64_t>& expert_ids, const AnyInput& scales,
+             const ArrayOf<const float>& weights, const ArrayOf<const std::uint8_t>& to_rank,
+             const ArrayOf<const std::int32_t>& per_expert) {
             const Tokens tokens{static_cast<int>(rows.shape(0)),
                                 View(rows),
                                 Items(expert_ids),
@@ -189,8 +168,8 @@ void BindBuffer(nb::module_& module) {
       .def(
           "finish_dispatch",
           [](Self& self, const Dispatch& dispatch, const Waiting& waiting, const AnyOutput& rows,
-             const AnyOutput& scales, const Array<std::int32_t>& source_tokens,
-             const Array<std::int64_t>& expert_ids, const Array<float>& weights) {
+             const AnyOutput& scales, const ArrayOf<std::int32_t>& source_tokens,
+             const ArrayOf<std::int64_t>& expert_ids, const ArrayOf<float>& weights) {
             const Received received{View(rows), View(scales), Items(source_tokens), Items(expert_ids),
                                     Items(weights)};
             self([&](Buffer& buffer) { buffer.FinishDispatch(dispatch, received, waiting.peers()); });
@@ -208,8 +187,8 @@ void BindBuffer(nb::module_& module) {
           "start_combine",
           [](Self& self, const Dispatch& dispatch, const Waiting& waiting, Element element,
              const AnyInput& rows, bool borrow_rows, const AnyOutput& out,
-             const Array<const std::int64_t>& expert_ids, const Array<const float>& weights,
-             const Array<float>& out_weights, const std::vector<AnyInput>& biases) {
+             const ArrayOf<const std::int64_t>& expert_ids, const ArrayOf<const float>& weights,
+             const ArrayOf<float>& out_weights, const std::vector<AnyInput>& biases) {
             Results results{
                 element,           static_cast<int>(out.shape(1)),
                 View(rows),        borrow_rows,
@@ -247,7 +226,7 @@ void BindRawRows(nb::module_& module) {
       .def("send_results", array(&RawBuffer::send_results))
       .def("received_results", array(&RawBuffer::received_results))
       .def("dispatch",
-           [](Self& self, const Array<const std::int64_t>& rows_per_expert, const Waiting& waiting) {
+           [](Self& self, const ArrayOf<const std::int64_t>& rows_per_expert, const Waiting& waiting) {
              return Copied(self([&](RawBuffer& buffer) {
                return buffer.Dispatch(Items(rows_per_expert), waiting.peers());
              }));
@@ -257,18 +236,18 @@ void BindRawRows(nb::module_& module) {
       });
 
   module.def("permute", [](const AnyInput& rows, std::int64_t row_bytes,
-                           const Array<const std::int64_t>& expert_ids, int experts, const AnyOutput& out) {
+                           const ArrayOf<const std::int64_t>& expert_ids, int experts, const AnyOutput& out) {
     const Permutation permutation = Permute(View(rows), row_bytes, Items(expert_ids),
                                             static_cast<int>(expert_ids.shape(1)), experts, View(out));
     return nb::make_tuple(Copied<std::int64_t>(permutation.rows_per_expert),
                           Copied<std::int64_t>(permutation.positions));
   });
   module.def("unpermute",
-             [](const AnyInput& rows, std::int64_t row_bytes, const Array<const std::int64_t>& positions,
+             [](const AnyInput& rows, std::int64_t row_bytes, const ArrayOf<const std::int64_t>& positions,
                 const AnyOutput& out) { Unpermute(View(rows), row_bytes, Items(positions), View(out)); });
   module.def("unpermute_and_sum",
-             [](const AnyInput& rows, Element element, const Array<const std::int64_t>& positions,
-                const Array<const float>& weights, const AnyOutput& out) {
+             [](const AnyInput& rows, Element element, const ArrayOf<const std::int64_t>& positions,
+                const ArrayOf<const float>& weights, const AnyOutput& out) {
                UnpermuteAndSum(View(rows), element, static_cast<int>(rows.shape(1)), Items(positions),
                                Items(weights), static_cast<int>(positions.shape(1)), View(out));
              });

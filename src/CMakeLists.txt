@@ -5,6 +5,7 @@ find_package(spdlog REQUIRED)
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
+pkg_check_modules(re2 REQUIRED IMPORTED_TARGET re2)
 pkg_check_modules(zmq REQUIRED IMPORTED_TARGET libzmq cppzmq libsodium)
 # Header-only. Its own CMake package would pull in Boost, which it does not need.
 find_path(MSGPACK_INCLUDE_DIR msgpack.hpp REQUIRED)
@@ -30,7 +31,7 @@ moiety_layer(base USES PkgConfig::hwloc spdlog::spdlog)
 moiety_layer(ops ABOVE base USES hwy::hwy)
 moiety_layer(transport ABOVE ops USES moiety_msgpack ${CMAKE_DL_LIBS})
 moiety_layer(ep ABOVE transport)
-moiety_layer(checkpoint ABOVE ep USES nlohmann_json::nlohmann_json)
+moiety_layer(checkpoint ABOVE ep USES nlohmann_json::nlohmann_json PkgConfig::re2)
 moiety_layer(moe ABOVE checkpoint)
 moiety_layer(model ABOVE moe)
 moiety_layer(engine ABOVE model USES PkgConfig::zmq moiety_msgpack)
@@ -41,19 +42,21 @@ set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 target_include_directories(moiety_base PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(moiety_base PUBLIC fmt::fmt Threads::Threads)
-target_compile_definitions(moiety_ops PRIVATE "HWY_DISABLED_TARGETS=(~(HWY_AVX2|HWY_EMU128|HWY_SCALAR))")
+target_compile_definitions(moiety_ops PRIVATE "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_SCALAR))" HWY_BROKEN_EMU128=1
+                                              HWY_COMPILE_ALL_ATTAINABLE)
 target_compile_definitions(moiety_transport PUBLIC MOIETY_VERSION="${PROJECT_VERSION}")
 target_include_directories(moiety_transport SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
 
 add_executable(moiety-worker engine/worker/worker_main.cpp)
 target_link_libraries(moiety-worker PRIVATE moiety_engine)
 
-# What programs link, moiety::engine and moiety::ep: the public headers alone.
-foreach(name engine ep)
+# What programs link, moiety::engine, moiety::moe and moiety::ep: the public headers alone.
+foreach(name engine moe ep)
   add_library(moiety_public_${name} INTERFACE)
   add_library(moiety::${name} ALIAS moiety_public_${name})
   target_include_directories(moiety_public_${name} INTERFACE ${PROJECT_SOURCE_DIR}/include)
   target_compile_features(moiety_public_${name} INTERFACE cxx_std_20)
   target_link_libraries(moiety_public_${name} INTERFACE $<LINK_ONLY:moiety_${name}>)
 endforeach()
+target_link_libraries(moiety_public_moe INTERFACE $<LINK_ONLY:moiety_model>)  # For the families.
 add_dependencies(moiety_public_engine moiety-worker)

@@ -41,7 +41,10 @@ struct EngineOptions {
   bool allow_mixed_isa = false;               ///< Lets instruction sets differ, and so gives up "same bits".
 
   std::string dtype = "auto";               ///< "auto" or "float32".
-  std::optional<std::string> quantization;  ///< "int8" quantises while loading.
+  std::optional<std::string> quantization;  ///< "int8", "int4" or "fp8" quantises while loading.
+  std::string activation_dtype = "auto";    ///< "fp8" rounds the inputs of FP8 weights to FP8.
+  std::string dispatch_dtype = "auto";      ///< "fp8" or "int8" halves the rows that go to the experts.
+  std::string kv_cache_dtype = "auto";      ///< "fp8" halves the cache.
 
   std::optional<int> max_model_len;  ///< Unset: the model's limit, or what the KV cache holds if less.
   int max_num_seqs = 64;             ///< Per replica.
@@ -139,6 +142,9 @@ struct ModelPlan {
 struct Request {
   std::vector<TokenId> prompt;
   SamplingParams params;
+  /// In place of `prompt`: for each position, a row of `Engine::hidden_size()` as the embedding table has
+  /// them.
+  std::vector<float> prompt_embeds;
 };
 
 /// Runs a model on worker processes: token ids in, token ids out. Every method is thread-safe.
@@ -180,6 +186,7 @@ class Engine {
   void Resize(int data_parallel_size, const std::function<void()>& on_wait = {});
 
   int vocab_size() const;
+  int hidden_size() const;
   int max_model_len() const;
   std::vector<RankInfo> ranks() const;
   EngineStats stats() const;

@@ -10,6 +10,7 @@ from moiety._core import (
     RankInfo,
 )
 from moiety.llm import LLM
+from moiety.moe import MoE, route
 from moiety.outputs import CompletionOutput, Logprob, RequestOutput
 from moiety.sampling_params import SamplingParams
 
@@ -21,9 +22,11 @@ __all__ = [
     "Error",
     "InvalidArgumentError",
     "Logprob",
+    "MoE",
     "OutOfMemoryError",
     "RankError",
     "RankInfo",
     "RequestOutput",
     "SamplingParams",
+    "route",
 ]

@@ -47,10 +47,16 @@ class Array:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
         return self.like(np.frombuffer(pages, carrier).reshape(shape), dtype)
 
+    def widened(self) -> NDArray[np.float32]:
+        if self.dtype == "bfloat16":
+            return (self.data.astype(np.int32) << 16).view(np.float32)
+        return self.data.astype(np.float32, copy=False)
+
     def export(self) -> Tensor:
         """The caller's kind of tensor, over the same memory."""
         if not self.is_torch:
-            return self.data
+            # numpy knows BF16 once ml_dtypes has been imported.
+            return self.data.view(np.sctypeDict.get(self.dtype, self.data.dtype))
         torch = sys.modules["torch"]
         return torch.from_numpy(self.data).view(getattr(torch, self.dtype))
 

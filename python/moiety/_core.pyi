@@ -30,6 +30,8 @@ class SamplingParams:
 
 class Request:
     def __init__(self, prompt: Sequence[int], params: SamplingParams) -> None: ...
+    @staticmethod
+    def of_embeddings(rows: NDArray[np.float32], params: SamplingParams, /) -> Request: ...
 
 class Logprob:
     token: int
@@ -63,6 +65,9 @@ class EngineOptions:
     allow_mixed_isa: bool
     dtype: str
     quantization: str | None
+    activation_dtype: str
+    dispatch_dtype: str
+    kv_cache_dtype: str
     max_model_len: int | None
     max_num_seqs: int
     max_num_batched_tokens: int
@@ -137,6 +142,7 @@ class ModelPlan:
 
 class Engine:
     vocab_size: int
+    hidden_size: int
     max_model_len: int
     def __init__(self, options: EngineOptions, on_progress: Callable[[int, int], None]) -> None: ...
     @staticmethod
@@ -274,3 +280,74 @@ def unpermute(rows: _Array, row_bytes: int, positions: _Array, out: _Array, /) -
 def unpermute_and_sum(
     rows: _Array, element: Element, positions: _Array, weights: _Array, out: _Array, /
 ) -> None: ...
+
+class RouterOptions:
+    top_k: int
+    scoring: str
+    renormalize: bool
+    num_groups: int
+    top_groups: int
+    scale: float
+    bias: NDArray[Any]
+    hash_table: NDArray[np.int32]
+
+class Activation:
+    activation: str
+    alpha: float
+    limit: float | None
+    up_offset: float
+
+class Quantization:
+    quantization: str | None
+    activation_dtype: str
+
+class RuntimeOptions:
+    threads: int | None
+    dtype: str
+    max_tokens: int
+    group: Group
+    expert_parallel_size: int | None
+    mode: str
+    dispatch_dtype: str
+
+class Runtime:
+    def __init__(self, options: RuntimeOptions, timeout_ms: int | None) -> None: ...
+
+def route(
+    logits: NDArray[Any], router: RouterOptions, token_ids: NDArray[np.int32] | None
+) -> tuple[NDArray[np.float32], NDArray[np.int32]]: ...
+
+class Batch:
+    def __init__(
+        self,
+        hidden: NDArray[Any],
+        token_ids: NDArray[np.int32] | None,
+        residual: NDArray[Any] | None,
+        weights: NDArray[np.float32] | None,
+        ids: NDArray[np.int32] | None,
+        reduce: bool,
+    ) -> None: ...
+
+class Pending:
+    def finish(self, out: NDArray[Any], /) -> None: ...
+
+class Layer:
+    hidden_size: int
+    experts: int
+    top_k: int
+    weight_bytes: int
+    def __init__(
+        self,
+        runtime: Runtime,
+        tensors: dict[str, NDArray[Any]],
+        router: RouterOptions,
+        activation: Activation,
+        quantization: Quantization,
+        /,
+    ) -> None: ...
+    @staticmethod
+    def from_checkpoint(
+        runtime: Runtime, folder: Path, layer: int, quantization: Quantization, /
+    ) -> Layer: ...
+    def forward(self, batch: Batch, out: NDArray[Any], /) -> None: ...
+    def begin(self, batch: Batch, /) -> Pending: ...

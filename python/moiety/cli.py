@@ -141,10 +141,10 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     engine: Flags,
 ) -> None:
-    """Show a layout's memory, traffic and survivable failures. It needs only config.json."""
+    """Show a layout's memory, traffic and survivable failures, from a model's folder or its config.json."""
     options = _engine.options_from(engine)
-    options.model = hub.find_settings(model)
-    result = _core.Engine.plan(options, hosts)
+    with planning.folder_of(model) as options.model:
+        result = _core.Engine.plan(options, hosts)
     if as_json:
         print(json.dumps(planning.as_dict(result)))
     else:

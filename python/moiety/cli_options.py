@@ -27,7 +27,10 @@ _ENGINE_HELP = {
     "Engine": {
         "device": "Only cpu in this version.",
         "dtype": "auto, or float32 to round nothing below fp32.",
-        "quantization": "int8 quantises the weights while they load.",
+        "quantization": "int8, int4 or fp8 quantises the weights while they load.",
+        "activation_dtype": "fp8 rounds the inputs of FP8 weights to FP8, as their publishers do.",
+        "dispatch_dtype": "fp8 or int8 halves the rows that go to the experts.",
+        "kv_cache_dtype": "fp8 halves the KV cache.",
         "max_model_len": "Longest prompt plus answer. Default: the model's limit.",
         "max_num_seqs": "Requests that a replica runs at once.",
         "max_num_batched_tokens": "Tokens that a replica computes in one step.",

@@ -3,12 +3,12 @@
 import os
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moiety import _core, _engine, hub
+from moiety import _arrays, _core, _engine, hub
 from moiety._core import InvalidArgumentError
 from moiety.completion import Completion
 from moiety.outputs import CompletionOutput, RequestOutput
@@ -16,9 +16,20 @@ from moiety.sampling_params import SamplingParams
 from moiety.tokenizer import Tokenizer, has_tokenizer
 
 Prompt = str | Mapping[str, Any]
-"""Text, {"prompt": text} or {"prompt_token_ids": [...]}."""
+"""Text, {"prompt": text}, {"prompt_token_ids": [...]} or {"prompt_embeds": array}."""
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class _Input(NamedTuple):
+    text: str | None
+    token_ids: list[int]
+    embeddings: NDArray[np.float32] | None = None
+
+    def request(self, params: _core.SamplingParams) -> _core.Request:
+        if self.embeddings is None:
+            return _core.Request(self.token_ids, params)
+        return _core.Request.of_embeddings(self.embeddings, params)
 
 
 class LLM:
@@ -42,6 +53,9 @@ class LLM:
         device: str = "cpu",
         dtype: str = "auto",
         quantization: str | None = None,
+        activation_dtype: str = "auto",
+        dispatch_dtype: str = "auto",
+        kv_cache_dtype: str = "auto",
         max_model_len: int | None = None,
         max_num_seqs: int = 64,
         max_num_batched_tokens: int = 512,
@@ -108,8 +122,9 @@ class LLM:
             else list(prompts)
         )
         params = self._params_for(len(batch), sampling_params)
-        results = [self._new_result(prompt) for prompt in batch]
-        for number, chunk in self._run([result.prompt_token_ids for result in results], params):
+        inputs = [self._read(prompt) for prompt in batch]
+        results = [RequestOutput(prompt.text, prompt.token_ids, []) for prompt in inputs]
+        for number, chunk in self._run(inputs, params):
             outputs = results[number].outputs
             outputs += [CompletionOutput(index) for index in range(len(outputs), params[number].n)]
             outputs[chunk.index].extend(chunk)
@@ -144,9 +159,7 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> Iterator[CompletionOutput]:
         """Yield what is new as it comes. Closing or dropping the iterator cancels the request."""
-        for _, chunk in self._run(
-            [self._new_result(prompt).prompt_token_ids], self._params_for(1, sampling_params)
-        ):
+        for _, chunk in self._run([self._read(prompt)], self._params_for(1, sampling_params)):
             yield chunk
 
     def logits(self, token_ids: Iterable[int], prompt_len: int | None = None) -> NDArray[np.float32]:
@@ -162,7 +175,7 @@ class LLM:
             return np.concatenate([output.logits for output in outputs]).reshape(len(ids), -1)
 
     def _run(
-        self, prompts: list[list[int]], params: list[SamplingParams]
+        self, prompts: list[_Input], params: list[SamplingParams]
     ) -> Iterator[tuple[int, CompletionOutput]]:
         """Yield (the prompt's number, what is new) until every completion has ended."""
         requests, completions = [], []
@@ -170,12 +183,15 @@ class LLM:
             if settings.stop_strings():
                 self._need_tokenizer("a stop string")
             for index, sample in enumerate(settings.per_sample()):
-                requests.append(_core.Request(prompt, sample))
+                requests.append(prompt.request(sample))
                 completions.append((number, index))
         ids = self.engine.submit(requests)
         with _engine.Requests(self.engine, ids) as outputs:
             by_id = {
-                request: (number, Completion(index, prompts[number], params[number], self.tokenizer))
+                request: (
+                    number,
+                    Completion(index, prompts[number].token_ids, params[number], self.tokenizer),
+                )
                 for request, (number, index) in zip(ids, completions, strict=True)
             }
             for output in outputs:
@@ -185,18 +201,23 @@ class LLM:
                     outputs.cancel(output.id)
                 yield number, chunk
 
-    def _new_result(self, prompt: Prompt) -> RequestOutput:
+    def _read(self, prompt: Prompt) -> _Input:
         fields = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
         text = fields.get("prompt")
+        if (rows := fields.get("prompt_embeds")) is not None:
+            if fields.get("prompt_token_ids") is not None:
+                raise InvalidArgumentError("a prompt has both prompt_token_ids and prompt_embeds")
+            shape = [None, self.engine.hidden_size]
+            return _Input(
+                text, [], _arrays.read("prompt_embeds", rows, [*_arrays.FLOATS, "float64"], shape).widened()
+            )
         if "prompt_token_ids" in fields:
-            return RequestOutput(text, _engine.token_ids(fields["prompt_token_ids"]), [])
+            return _Input(text, _engine.token_ids(fields["prompt_token_ids"]))
         if not isinstance(text, str):
             raise InvalidArgumentError(
-                f'a prompt must be text or {{"prompt_token_ids": [...]}}, not {reprlib.repr(prompt)}'
+                f"a prompt needs text, prompt_token_ids or prompt_embeds; it is {reprlib.repr(prompt)}"
             )
-        return RequestOutput(
-            text, self._need_tokenizer("a text prompt").encode(text, self.engine.max_model_len), []
-        )
+        return _Input(text, self._need_tokenizer("a text prompt").encode(text, self.engine.max_model_len))
 
     @staticmethod
     def _params_for(count: int, params: Params) -> list[SamplingParams]:

@@ -1,5 +1,10 @@
 """Showing what a layout needs and survives."""
 
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -7,7 +12,8 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from moiety import _core
+from moiety import _core, hub
+from moiety._core import CheckpointError
 
 _WIRE = ("dispatch", "combine", "all_reduce", "pipeline")
 _RANK = (
@@ -21,6 +27,30 @@ _RANK = (
     "working_bytes",
     "loss_is_survivable",
 )
+
+
+@contextmanager
+def folder_of(model: str) -> Iterator[Path]:
+    """The model's folder, or one that stands in for it if `model` is a config file."""
+    if not os.path.isfile(model):  # noqa: PTH113
+        yield _checked(hub.find_settings(model), model)
+    elif (path := Path(model).absolute()).name == "config.json":
+        yield _checked(path.parent, str(path.parent))
+    else:
+        with tempfile.TemporaryDirectory(prefix="moiety-") as folder:
+            Path(folder, "config.json").symlink_to(path)
+            try:
+                yield _checked(Path(folder), path.name)
+            except CheckpointError as error:
+                message = str(error).replace(f"{folder}/config.json", model).replace(folder, model)
+                raise CheckpointError(message) from None
+
+
+def _checked(folder: Path, name: str) -> Path:
+    # Some of these say what they are only in a second file. Without it, they would be planned as BF16.
+    if "nvfp4" in Path(name).name.lower() and {path.name for path in folder.iterdir()} == {"config.json"}:
+        raise CheckpointError(f"{name} is NVFP4 by its name, and moiety does not support NVFP4")
+    return folder
 
 
 def as_dict(plan: _core.ModelPlan) -> dict[str, Any]:

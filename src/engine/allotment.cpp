@@ -131,7 +131,8 @@ std::vector<std::int64_t> Budgets(const Blueprint& blueprint, std::span<const Re
   }
   std::int64_t available = 0;
   for (const auto& pool : pools) available += pool.second;
-  const bool can_shrink = blueprint.source.quantization == Quantization::kNone && !blueprint.config.fp8_block;
+  const bool can_shrink =
+      !blueprint.source.weights.quantization && blueprint.config.storage.quantization.empty();
   Fail<OutOfMemoryError>(
       "{} does not fit in memory: on {} rank{} it needs at least {} for weights and {} to work in, and {} is "
       "available{}{}",

@@ -4,9 +4,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "base/error.h"
+#include "base/require.h"
 #include "base/topology.h"
 #include "engine/validation.h"
+#include "ep/exchange.h"
 #include "model/workspace.h"
 #include "moe/ffn_weights.h"
 #include "moiety/group.h"
@@ -16,20 +17,24 @@ namespace {
 
 // A worker's code, libraries and scratch memory.
 constexpr std::int64_t kProcessBytes = 32 << 20;
-// The (token, slot, slice) triples that one rank can sort in a step.
-constexpr std::int64_t kMaxAssignments = 3 << 19;
 
 ModelSource SourceFor(const EngineOptions& options) {
   ValidateOptions(options);
-  const ForcedRouting routing = options.routing == "balanced" ? ForcedRouting::kBalanced
-                                : options.routing == "random" ? ForcedRouting::kRandom
-                                                              : ForcedRouting::kNone;
-  return {.folder = absolute(options.model).string(),
-          .dummy = options.load_format == "dummy",
-          .layers = options.num_layers,
-          .routing = routing,
-          .precision = options.dtype == "float32" ? Precision::kFloat32 : Precision::kAuto,
-          .quantization = options.quantization ? Quantization::kInt8 : Quantization::kNone};
+  const auto routing = ParseChoice<ForcedRouting>("routing", options.routing,
+                                                  {{"model", ForcedRouting::kNone},
+                                                   {"balanced", ForcedRouting::kBalanced},
+                                                   {"random", ForcedRouting::kRandom}});
+  const auto weights = WeightOptions::Parse(options.dtype, options.quantization, options.activation_dtype);
+  return {
+      .folder = absolute(options.model).string(),
+      .dummy = ParseChoice<bool>("load_format", options.load_format, {{"auto", false}, {"dummy", true}}),
+      .layers = options.num_layers,
+      .routing = routing,
+      .weights = weights,
+      .dispatch_type = ParseDispatchType(options.dispatch_dtype, weights.precision),
+      .cache_type = ParseChoice<DType>(
+          "kv_cache_dtype", options.kv_cache_dtype,
+          {{"auto", StorageType(weights.precision)}, {"fp8", DType::kF8E4M3}, {"fp8_e4m3", DType::kF8E4M3}})};
 }
 
 // Stages are balanced for a decode step of this many tokens. A CPU does about four multiply-adds in the time
@@ -73,8 +78,8 @@ Blueprint::Blueprint(const EngineOptions& chosen, Inspect inspect)
   ChooseGrid();
   const bool has_files = inspect == Inspect::kTensors && !source.dummy;
   Checkpoint checkpoint =
-      has_files || source.dummy ? source.Open(config) : Checkpoint::Assumed(config.fp8_block, DType::kBF16);
-  WeightLoader counter(checkpoint, source.quantization);
+      has_files || source.dummy ? source.Open(config) : Checkpoint::Assumed({config.storage.quantization});
+  WeightLoader counter(checkpoint, source.weights);
   layout.expert_slices = std::min(group_size, CeilDiv(config.moe.width, counter.granule()));
   CheckReplicas(replicas);
   CutLayers(checkpoint);
@@ -82,7 +87,7 @@ Blueprint::Blueprint(const EngineOptions& chosen, Inspect inspect)
   Measure(checkpoint);
   if (has_files) {
     for (const Unit& unit : Placement(config.experts_per_layer, 1).Units({0, config.layers()})) {
-      LoadExpert(counter, config.moe, config.hidden, unit, 1);
+      LoadExpert(counter, config.moe, unit, 1);
     }
   }
   fingerprint = Fingerprint::Of(source.folder, checkpoint);
@@ -141,7 +146,7 @@ void Blueprint::CutLayers(Checkpoint& checkpoint) {
   parameters = active_parameters = (config.tied_embeddings ? 1 : 2) * table + config.hidden;
   std::vector<double> costs;
   for (int layer = 0; layer < config.layers(); ++layer) {
-    WeightLoader counter(checkpoint, source.quantization);
+    WeightLoader counter(checkpoint, source.weights);
     const DecoderLayer whole(config, layer, {}, counter);
     const int experts = config.experts_per_layer[layer];
     parameters += counter.parameters() + experts * expert;
@@ -196,7 +201,7 @@ void Blueprint::Measure(Checkpoint& checkpoint) {
   for (const Range& layers : layout.stages) {
     std::vector<RoleBytes>& stage = role_bytes_.emplace_back();
     for (int slice = 0; slice < layout.tensor_slices; ++slice) {
-      WeightLoader counter(checkpoint, source.quantization);
+      WeightLoader counter(checkpoint, source.weights);
       const ModelWeights weights(config, {layers, {slice, layout.tensor_slices}}, counter);
       Arena arena;
       const Workspace workspace(config, weights, limits, arena);
@@ -204,15 +209,14 @@ void Blueprint::Measure(Checkpoint& checkpoint) {
       const std::int64_t rows = 2 * limits.max_tokens * float_row;
       const std::int64_t logits =
           weights.last_stage ? 2 * SizeOf(DType::kF32) * limits.max_sequences * weights.vocabulary.count : 0;
-      stage.push_back(
-          {counter.bytes(), arena.used() + rows + logits, weights.PageBytes(StorageType(source.precision))});
+      stage.push_back({counter.bytes(), arena.used() + rows + logits, weights.PageBytes(source.cache_type)});
     }
   }
   for (int layer = 0; layer < config.layers(); ++layer) {
     std::vector<std::int64_t>& slices = unit_bytes.emplace_back(layout.expert_slices);
     for (int slice = 0; slice < Count(slices) && config.experts_per_layer[layer] > 0; ++slice) {
-      WeightLoader counter(checkpoint, source.quantization);
-      LoadExpert(counter, config.moe, config.hidden, {layer, 0, slice}, Count(slices));
+      WeightLoader counter(checkpoint, source.weights);
+      LoadExpert(counter, config.moe, {layer, 0, slice}, Count(slices));
       slices[slice] = counter.bytes();
     }
   }
@@ -223,7 +227,7 @@ RoleBytes Blueprint::BytesOf(const Role& role) const {
   // The rows that it computes and those that it gets back, if both are about an even share.
   const std::int64_t rows = std::int64_t{2} * CeilDiv(layout.limits.max_tokens, layout.tensor_slices) *
                             config.moe.router.top_k * layout.expert_slices;
-  bytes.working += kProcessBytes + rows * SizeOf(StorageType(source.precision)) * config.hidden;
+  bytes.working += kProcessBytes + rows * RowBytes(source.result_type(), config.hidden);
   return bytes;
 }
 

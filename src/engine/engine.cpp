@@ -105,18 +105,27 @@ Engine::~Engine() {
 std::vector<RequestId> Engine::Submit(std::vector<Request> requests) {
   std::vector<Sequence> sequences;
   for (Request& request : requests) {
-    ValidatePrompt(request.prompt, vocab_size(), max_model_len(), /*room=*/1);
+    const bool embedded = !request.prompt_embeds.empty();
+    if (embedded) ValidateEmbeddings(request, hidden_size());
+    const std::int64_t length =
+        embedded ? std::ssize(request.prompt_embeds) / hidden_size() : std::ssize(request.prompt);
+    ValidateLength(length, max_model_len(), /*room=*/1);
+    ValidateTokens(request.prompt, vocab_size());
+    request.prompt.resize(length, kNoToken);
     ValidateParams(request.params, vocab_size());
     if (!request.params.seed) request.params.seed = RandomBits();
     const int prompt_len = Count(request.prompt);
-    sequences.push_back(
-        {.tokens = std::move(request.prompt), .prompt_len = prompt_len, .params = request.params});
+    sequences.push_back({.tokens = std::move(request.prompt),
+                         .prompt_len = prompt_len,
+                         .params = request.params,
+                         .embeddings = std::move(request.prompt_embeds)});
   }
   return impl_->mailbox().Submit(std::move(sequences));
 }
 
 RequestId Engine::SubmitLogits(std::vector<TokenId> tokens, std::optional<int> prompt_len) {
-  ValidatePrompt(tokens, vocab_size(), max_model_len(), /*room=*/0);
+  ValidateLength(std::ssize(tokens), max_model_len(), /*room=*/0);
+  ValidateTokens(tokens, vocab_size());
   const int length = prompt_len.value_or(Count(tokens));
   if (length < 0 || length > Count(tokens)) {
     Fail<InvalidArgumentError>("prompt_len is {}, but it must be from 0 to {}", length, tokens.size());
@@ -148,6 +157,7 @@ void Engine::Resize(int data_parallel_size, const std::function<void()>& on_wait
 }
 
 int Engine::vocab_size() const { return impl_->blueprint.config.vocab_size; }
+int Engine::hidden_size() const { return impl_->blueprint.config.hidden; }
 int Engine::max_model_len() const { return impl_->max_model_len; }
 std::vector<RankInfo> Engine::ranks() const { return impl_->mailbox().ranks(); }
 EngineStats Engine::stats() const { return impl_->mailbox().stats(); }

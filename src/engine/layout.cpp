@@ -9,6 +9,11 @@ namespace moiety {
 
 ModelConfig ModelSource::ReadConfig() const {
   ModelConfig config = ReadModelConfig(folder);
+  if (config.only_moe_layers) {
+    Fail<CheckpointError>(
+        "{}: model_type is '{}', but moiety runs only its MoE layers, through MoE.from_checkpoint", folder,
+        config.type);
+  }
   if (layers > config.layers()) {
     Fail<InvalidArgumentError>("num_layers is {}, but the model has {}", layers.value_or(0), config.layers());
   }
@@ -18,8 +23,7 @@ ModelConfig ModelSource::ReadConfig() const {
 }
 
 Checkpoint ModelSource::Open(const ModelConfig& config) const {
-  if (!dummy) return {std::filesystem::path(folder), config.fp8_block};
-  return Checkpoint::Assumed(config.fp8_block, config.declares_float32 ? DType::kF32 : DType::kBF16);
+  return dummy ? Checkpoint::Assumed(config.storage) : Checkpoint(folder, config.storage);
 }
 
 RankRole Published(const Role& role) {

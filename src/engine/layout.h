@@ -21,9 +21,11 @@ struct ModelSource {
   bool dummy = false;  // The weights are made up.
   std::optional<int> layers;
   ForcedRouting routing = ForcedRouting::kNone;
-  Precision precision = Precision::kAuto;
-  Quantization quantization = Quantization::kNone;
+  WeightOptions weights;
+  DType dispatch_type = DType::kBF16;
+  DType cache_type = DType::kBF16;
 
+  DType result_type() const { return StorageType(weights.precision); }
   ModelConfig ReadConfig() const;
   Checkpoint Open(const ModelConfig& config) const;
 };

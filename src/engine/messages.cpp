@@ -27,7 +27,8 @@ MOIETY_FIELDS(Fingerprint, config, samples)
 MOIETY_FIELDS(Unit, layer, expert, slice)
 MOIETY_FIELDS(LayerRoutes, ways, ranks)
 MOIETY_FIELDS(ModelLimits, max_tokens, max_sequences, pages)
-MOIETY_FIELDS(ModelSource, folder, dummy, layers, routing, precision, quantization)
+MOIETY_FIELDS(WeightOptions, precision, quantization, fp8_activations)
+MOIETY_FIELDS(ModelSource, folder, dummy, layers, routing, weights, dispatch_type, cache_type)
 MOIETY_FIELDS(Role, stage, replica, slice)
 MOIETY_FIELDS(Layout, stages, tensor_slices, expert_slices, limits)
 MOIETY_FIELDS(SamplingParams, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
@@ -35,7 +36,7 @@ MOIETY_FIELDS(SamplingParams, temperature, top_k, top_p, min_p, repetition_penal
               logprobs)
 MOIETY_FIELDS(Logprob, token, logprob, rank)
 MOIETY_FIELDS(StepId, epoch, number)
-MOIETY_FIELDS(Chunk, tokens, first_position, prompt_len, pages, outputs)
+MOIETY_FIELDS(Chunk, tokens, first_position, prompt_len, pages, outputs, embeddings)
 MOIETY_FIELDS(Draw, params, position, prompt_len, history)
 MOIETY_FIELDS(ChunkResult, token, logprobs, logits)
 MOIETY_FIELDS(Hello, version)
@@ -66,7 +67,8 @@ inline std::tuple<> Fields(const Rejoin&) { return {}; }
 MSGPACK_ADD_ENUM(moiety::Activity);
 MSGPACK_ADD_ENUM(moiety::ForcedRouting);
 MSGPACK_ADD_ENUM(moiety::Precision);
-MSGPACK_ADD_ENUM(moiety::Quantization);
+MSGPACK_ADD_ENUM(moiety::DType);
+MSGPACK_ADD_ENUM(moiety::Encoding);
 MSGPACK_ADD_ENUM(moiety::Failure::Kind);
 
 namespace msgpack {
@@ -97,9 +99,9 @@ MSGPACK_API_VERSION_NAMESPACE(MSGPACK_DEFAULT_API_NS) {
 
   // As raw bytes: an array would cost 24 bytes a value to unpack.
   template <>
-  struct pack<moiety::LogitRows> {
+  struct pack<moiety::FloatBlock> {
     template <class Stream>
-    packer<Stream>& operator()(packer<Stream>& out, const moiety::LogitRows& rows) const {
+    packer<Stream>& operator()(packer<Stream>& out, const moiety::FloatBlock& rows) const {
       const std::uint32_t bytes = checked_get_container_size(rows.values.size() * sizeof(float));
       out.pack_bin(bytes);
       return bytes == 0 ? out : out.pack_bin_body(reinterpret_cast<const char*>(rows.values.data()), bytes);
@@ -107,8 +109,8 @@ MSGPACK_API_VERSION_NAMESPACE(MSGPACK_DEFAULT_API_NS) {
   };
 
   template <>
-  struct convert<moiety::LogitRows> {
-    const msgpack::object& operator()(const msgpack::object& in, moiety::LogitRows& rows) const {
+  struct convert<moiety::FloatBlock> {
+    const msgpack::object& operator()(const msgpack::object& in, moiety::FloatBlock& rows) const {
       if (in.type != type::BIN || in.via.bin.size % sizeof(float) != 0) throw type_error();
       rows.values.resize(in.via.bin.size / sizeof(float));
       if (!rows.values.empty()) std::memcpy(rows.values.data(), in.via.bin.ptr, in.via.bin.size);

@@ -44,7 +44,8 @@ void AddExchange(const Blueprint& blueprint, const Placement& placement, int sta
     ++units[rank];
     if (std::exchange(last_expert[rank], unit.expert) != unit.expert) ++experts[rank];
   }
-  const double row = SizeOf(StorageType(blueprint.source.precision)) * blueprint.config.hidden;
+  const double token_row = RowBytes(blueprint.source.dispatch_type, blueprint.config.hidden);
+  const double result_row = RowBytes(blueprint.source.result_type(), blueprint.config.hidden);
   const double owners = blueprint.replicas * blueprint.layout.tensor_slices;
   for (int rank = 0; rank < Count(units); ++rank) {
     const Role& role = blueprint.roles[rank];
@@ -53,8 +54,8 @@ void AddExchange(const Blueprint& blueprint, const Placement& placement, int sta
     for (int slot = 0; slot < router.top_k; ++slot) {
       missed *= std::max(0.0, 1 - 1.0 * experts[rank] / (router.experts - slot));
     }
-    wire.dispatch += foreign * row * (1 - missed);
-    wire.combine += foreign * row * units[rank] * router.top_k / router.experts;
+    wire.dispatch += foreign * token_row * (1 - missed);
+    wire.combine += foreign * result_row * units[rank] * router.top_k / router.experts;
   }
 }
 

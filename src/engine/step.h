@@ -46,14 +46,10 @@ inline bool HasPenalties(const SamplingParams& params) {
   return params.repetition_penalty != 1 || params.presence_penalty != 0 || params.frequency_penalty != 0;
 }
 
-struct LogitRows {
-  std::vector<float> values;
-};
-
 struct ChunkResult {
   std::optional<TokenId> token;  // Unset after a draw if the logits were not finite.
   std::vector<Logprob> logprobs;
-  LogitRows logits;
+  FloatBlock logits;
 };
 
 struct StepResult {

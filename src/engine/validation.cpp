@@ -5,27 +5,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "base/error.h"
+#include "base/require.h"
 
 namespace moiety {
 namespace {
-
-// Comparisons are written so that a NaN fails them.
-template <class T>
-void Require(bool holds, std::string_view name, const T& value, std::string_view rule) {
-  if (!holds) Fail<InvalidArgumentError>("{} is {}, but it must be {}", name, value, rule);
-}
-
-template <class T>
-void RequireRange(std::string_view name, T value, std::type_identity_t<T> min, std::type_identity_t<T> max) {
-  if (!(value >= min && value <= max)) Require(false, name, value, fmt::format("from {} to {}", min, max));
-}
-
-void RequireChoice(std::string_view name, const std::string& value,
-                   std::initializer_list<std::string_view> choices) {
-  Require(std::ranges::count(choices, value) > 0, name, Quoted(value),
-          fmt::to_string(fmt::join(choices, " or ")));
-}
 
 void RequireToken(TokenId token, int vocab_size, std::string_view place) {
   if (token < 0 || token >= vocab_size) {
@@ -50,13 +33,9 @@ void ValidateOptions(const EngineOptions& options) {
   RequireRange("num_layers", options.num_layers.value_or(1), 1, 256);
   Require(options.join_timeout > 0, "join_timeout", options.join_timeout, "positive");
   Require(options.recovery_timeout >= 0, "recovery_timeout", options.recovery_timeout, "0 or more");
-  RequireChoice("overlap", options.overlap, {"auto", "on", "off"});
-  RequireChoice("routing", options.routing, {"model", "balanced", "random"});
-  RequireChoice("load_format", options.load_format, {"auto", "dummy"});
+  Require(options.overlap == "auto" || options.overlap == "on" || options.overlap == "off", "overlap",
+          Quoted(options.overlap), "auto or on or off");
   RequireRange("threads", options.threads.value_or(1), 1, 1024);
-  RequireChoice("dtype", options.dtype, {"auto", "float32"});
-  const std::string quantization = options.quantization.value_or("int8");
-  Require(quantization == "int8", "quantization", Quoted(quantization), "int8, or unset");
   RequireRange("max_num_seqs", options.max_num_seqs, 1, 4096);
   RequireRange("max_num_batched_tokens", options.max_num_batched_tokens, 1, 32768);
   const int max_model_len = options.max_model_len.value_or(1);
@@ -87,13 +66,26 @@ void ValidateParams(const SamplingParams& params, int vocab_size) {
   }
 }
 
-void ValidatePrompt(std::span<const TokenId> prompt, int vocab_size, int max_model_len, int room) {
-  if (prompt.empty()) Fail<InvalidArgumentError>("the prompt is empty");
-  if (std::ssize(prompt) + room > max_model_len) {
-    Fail<InvalidArgumentError>("the prompt is too long: it has {} tokens, and max_model_len is {}{}",
-                               prompt.size(), max_model_len, room > 0 ? " with the answer" : "");
+void ValidateLength(std::int64_t tokens, int max_model_len, int room) {
+  if (tokens == 0) Fail<InvalidArgumentError>("the prompt is empty");
+  if (tokens + room > max_model_len) {
+    Fail<InvalidArgumentError>("the prompt is too long: it has {} tokens, and max_model_len is {}{}", tokens,
+                               max_model_len, room > 0 ? " with the answer" : "");
   }
+}
+
+void ValidateTokens(std::span<const TokenId> prompt, int vocab_size) {
   for (const TokenId token : prompt) RequireToken(token, vocab_size, "the prompt");
+}
+
+void ValidateEmbeddings(const Request& request, int hidden) {
+  if (!request.prompt.empty()) Fail<InvalidArgumentError>("a request has both token ids and prompt_embeds");
+  if (request.prompt_embeds.size() % hidden != 0) {
+    Fail<InvalidArgumentError>("prompt_embeds has {} values, but it must have rows of {}",
+                               request.prompt_embeds.size(), hidden);
+  }
+  for (const float value : request.prompt_embeds)
+    Require(std::isfinite(value), "a value of prompt_embeds", value, "finite");
 }
 
 }  // namespace moiety

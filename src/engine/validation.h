@@ -12,6 +12,8 @@ void ValidateOptions(const EngineOptions& options);
 void ValidateParams(const SamplingParams& params, int vocab_size);
 
 // `room` is how many more tokens the context must be able to take.
-void ValidatePrompt(std::span<const TokenId> prompt, int vocab_size, int max_model_len, int room);
+void ValidateLength(std::int64_t tokens, int max_model_len, int room);
+void ValidateTokens(std::span<const TokenId> prompt, int vocab_size);
+void ValidateEmbeddings(const Request& request, int hidden);
 
 }  // namespace moiety

@@ -9,7 +9,7 @@
 
 namespace moiety {
 
-// What attention needs to know of a step's tokens. Prompt positions come before generated ones.
+// What attention needs to know of a step's tokens. Those in the prompt form come first.
 struct AttentionBatch {
   DeviceSpan<AttentionSegment> segments;
   int prompt_segments = 0;
@@ -37,9 +37,26 @@ class Attention {
                        Tensor out) const = 0;
 };
 
-std::unique_ptr<Attention> LoadAttention(const GqaConfig& config, int hidden, const std::string& prefix,
-                                         Split split, WeightLoader& loader);
-std::unique_ptr<Attention> LoadAttention(const MlaConfig& config, int hidden, const std::string& prefix,
-                                         Split split, WeightLoader& loader);
+// Which block to load.
+struct AttentionSite {
+  const ModelConfig& model;
+  int layer;
+  Split split;
+  std::string prefix = model.moe.Prefix(layer) + "self_attn.";
+
+  // The checkpoint's scale for an FP8 cache, else 1. `part` is "k" or "v".
+  float CacheScale(const std::string& part, WeightLoader& loader) const {
+    const std::string scale = part + "_scale";
+    return loader
+        .ReadScale({prefix + scale, prefix + "attn." + scale, prefix + part + "_proj." + scale,
+                    prefix + part + "_proj.output_scale", prefix + "kv_scale"})
+        .value_or(1);
+  }
+};
+
+std::unique_ptr<Attention> LoadAttention(const GqaConfig& config, const AttentionSite& site,
+                                         WeightLoader& loader);
+std::unique_ptr<Attention> LoadAttention(const MlaConfig& config, const AttentionSite& site,
+                                         WeightLoader& loader);
 
 }  // namespace moiety

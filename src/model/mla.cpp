@@ -3,8 +3,10 @@
 // Prompt positions expand the latents to per-head keys and values, which is cheaper for many queries.
 // Generated positions absorb the expansion into the query and attend to the latents directly. The two round
 // differently, so the form follows from the position alone, never from the shape of the batch.
+// With an indexer, a position that cannot see all earlier ones takes the absorbed form too.
 
 #include "model/attention.h"
+#include "model/indexer.h"
 #include "model/projection.h"
 
 namespace moiety {
@@ -15,11 +17,13 @@ constexpr float kLatentEpsilon = 1e-6F;
 
 class LatentAttention final : public Attention {
  public:
-  LatentAttention(const MlaConfig& whole, int hidden, const std::string& prefix, Range heads,
-                  WeightLoader& loader)
+  LatentAttention(const MlaConfig& whole, const AttentionSite& site, Range heads, WeightLoader& loader)
       : config_(whole),
         query_cols_(heads.count * (whole.nope_cols + whole.rope_cols)),
-        cache_cols_(whole.latent_cols + whole.rope_cols) {
+        cache_cols_(whole.latent_cols + whole.rope_cols),
+        cache_scale_(site.CacheScale("k", loader)) {
+    const std::string& prefix = site.prefix;
+    const int hidden = site.model.hidden;
     config_.heads = heads.count;
     const int head_cols = whole.nope_cols + whole.rope_cols;
     const Projection::Part query =
@@ -32,7 +36,7 @@ class LatentAttention final : public Attention {
       query_norm_ = loader.LoadNorm(prefix + "q_a_layernorm.weight", whole.query_latent_cols, kLatentEpsilon);
       const RowsOf all =
           RowsOf::All(prefix + "q_b_proj.weight", whole.heads * head_cols, whole.query_latent_cols);
-      query_up_ = loader.Load({all.Rows(heads * head_cols)});
+      query_up_ = loader.Load(all.Rows(heads * head_cols));
     }
     latent_norm_ = loader.LoadNorm(prefix + "kv_a_layernorm.weight", whole.latent_cols, kLatentEpsilon);
     const int expanded_cols = whole.nope_cols + whole.value_cols;
@@ -41,14 +45,18 @@ class LatentAttention final : public Attention {
                   loader);
     output_ = Projection({{prefix + "o_proj", hidden, whole.has_bias}}, whole.heads * whole.value_cols,
                          heads * whole.value_cols, loader);
+    if (whole.indexer)
+      indexer_.emplace(*whole.indexer, hidden, whole.query_latent_cols, prefix + "indexer.", loader);
   }
 
-  CacheShape cache_shape() const override { return {1, cache_cols_}; }
+  CacheShape cache_shape() const override {
+    return {1, cache_cols_ + (config_.indexer ? config_.indexer->head_cols : 0)};
+  }
 
   std::int64_t ScratchBytes(int tokens) const override {
     Arena counter;
     TakeBuffers(tokens, counter);
-    return counter.used();
+    return counter.used() + (indexer_ ? indexer_->ScratchBytes(tokens) : 0);
   }
 
   void Forward(Device& device, const AttentionBatch& batch, Tensor cache_rows, Tensor x, Arena scratch,
@@ -61,9 +69,9 @@ class LatentAttention final : public Attention {
 
     const Tensor entry = buffers.projected.Cols(query_part, cache_cols_);
     const Tensor latent = entry.Cols(0, config_.latent_cols);
-    device.RmsNorm(latent, latent_norm_, latent);
+    device.Normalize(latent, latent_norm_, latent);
     device.Rope(batch.angles, batch.rope_style, entry.Cols(config_.latent_cols, config_.rope_cols));
-    const KvCache cache{cache_rows, 1, cache_cols_, /*value_offset=*/0, config_.latent_cols};
+    const KvCache cache{cache_rows, 1, cache_cols_, /*value_offset=*/0, config_.latent_cols, cache_scale_};
     device.StoreInCache(entry, batch.slots, cache, 0);
 
     const Tensor attended = buffers.attended.SplitHeads(config_.heads);
@@ -71,6 +79,10 @@ class LatentAttention final : public Attention {
     device.ExpandedAttention(queries, args, expansion_, attended);
     args.segments =
         batch.segments.Slice(batch.prompt_segments, batch.segments.size() - batch.prompt_segments);
+    if (indexer_) {
+      args.selection = indexer_->Select(device, batch, args, batch.prompt_rows, x,
+                                        buffers.projected.Cols(0, query_part), scratch);
+    }
     AttendAbsorbed(device, args, batch.prompt_rows, queries, buffers, attended);
     output_.Forward(device, buffers.attended, out);
   }
@@ -102,10 +114,10 @@ class LatentAttention final : public Attention {
     std::vector<Matrix> absorbers;
     for (int head = 0; head < config_.heads; ++head) {
       const RowsOf key = rows.Rows({head * rows_per_head, config_.nope_cols});
-      keys.push_back(loader.Load({key}));
+      keys.push_back(loader.Load(key));
       absorbers.push_back(loader.LoadTransposed(key));
       values.push_back(
-          loader.Load({rows.Rows({head * rows_per_head + config_.nope_cols, config_.value_cols})}));
+          loader.Load(rows.Rows({head * rows_per_head + config_.nope_cols, config_.value_cols})));
     }
     expansion_ = {loader.Store(keys), loader.Store(values)};
     absorbers_ = loader.Store(absorbers);
@@ -113,7 +125,7 @@ class LatentAttention final : public Attention {
 
   Tensor FinishQueries(Device& device, const AttentionBatch& batch, Tensor projected, Tensor expanded) const {
     if (compresses_queries()) {
-      device.RmsNorm(projected, query_norm_, projected);
+      device.Normalize(projected, query_norm_, projected);
       device.Linear(projected, query_up_, expanded);
     }
     const Tensor queries = (compresses_queries() ? expanded : projected).SplitHeads(config_.heads);
@@ -137,6 +149,7 @@ class LatentAttention final : public Attention {
   MlaConfig config_;  // With this rank's head count. Every rank computes and caches the latents.
   int query_cols_;
   int cache_cols_;
+  float cache_scale_;
   Projection input_;
   NormWeights query_norm_;
   Matrix query_up_;
@@ -144,13 +157,14 @@ class LatentAttention final : public Attention {
   LatentExpansion expansion_;
   DeviceSpan<Matrix> absorbers_;  // The transposes of expansion_.keys.
   Projection output_;
+  std::optional<Indexer> indexer_;
 };
 
 }  // namespace
 
-std::unique_ptr<Attention> LoadAttention(const MlaConfig& config, int hidden, const std::string& prefix,
-                                         Split split, WeightLoader& loader) {
-  return std::make_unique<LatentAttention>(config, hidden, prefix, split.Of(config.heads), loader);
+std::unique_ptr<Attention> LoadAttention(const MlaConfig& config, const AttentionSite& site,
+                                         WeightLoader& loader) {
+  return std::make_unique<LatentAttention>(config, site, site.split.Of(config.heads), loader);
 }
 
 }  // namespace moiety

@@ -47,7 +47,7 @@ void Model::Forward(std::span<const Chunk> chunks, int micro_batches, Connection
     pass.memory = &work_.micro_batches[i];
     pass.links = &links;
     pass.rows.micro_batch = i;
-    pass.batch.Assemble(chunks, {i, micro_batches});
+    pass.batch.Assemble(chunks, {i, micro_batches}, config_);
     runs[i] = Run(pass, /*alone=*/micro_batches == 1);
   }
   TakeTurns(runs, links);
@@ -86,7 +86,7 @@ Pausable Model::Run(Pass& pass, bool alone) {
 
     timeline_.Enter(micro_batch, index);
     if (shared && !alone) StartFfn(pass, *shared, Activity::kSharedExperts);
-    Combine(pass, *moe, routing);
+    Combine(pass, *moe, x, routing);
   }
   End(pass);
 }
@@ -96,9 +96,7 @@ void Model::Begin(Pass& pass) {
   const Workspace::MicroBatch& memory = *pass.memory;
   const Split split = weights_.share.split;
   const int rows = Count(batch.tokens);
-  pass.rows.by_rank.clear();
-  for (int rank = 0; rank < split.parts; ++rank)
-    pass.rows.by_rank.push_back(Split{rank, split.parts}.Of(rows));
+  pass.rows = OwnedRows::Even(pass.rows.micro_batch, rows, split.parts);
   pass.residual = memory.residual.FirstRows(split.Of(rows).count);
   pass.delta.reset();
 
@@ -113,8 +111,13 @@ void Model::Begin(Pass& pass) {
                     .angles = angles,
                     .rope_style = config_.rope.style};
 
-  if (!weights_.first_stage)
-    return pass.links->from_earlier_stage->Receive(pass.rows.micro_batch, pass.residual);
+  if (weights_.first_stage) return Embed(pass);
+  pass.links->from_earlier_stage->Receive(pass.rows.micro_batch, pass.residual);
+}
+
+void Model::Embed(Pass& pass) {
+  const Batch& batch = pass.batch;
+  const Workspace::MicroBatch& memory = *pass.memory;
   // One rank has a token's row, and the others add zeros.
   AllReduce& tensor = *pass.links->tensor;
   device_.Embed(weights_.embedding, weights_.vocabulary.first,
@@ -122,6 +125,15 @@ void Model::Begin(Pass& pass) {
                 tensor.BeginSum(pass.rows));
   tensor.SendParts(pass.rows);
   device_.Copy(tensor.FinishSum(pass.rows, memory.delta), pass.residual);
+
+  // A row that came as an embedding is zeros so far.
+  const Range own = pass.rows.by_rank[weights_.share.split.part];
+  for (const auto& [row, embedding] : batch.given_rows) {
+    if (row < own.first || row >= own.end()) continue;
+    const Tensor given = memory.delta.Rows(row - own.first, 1);
+    device_.Upload(embedding, given);
+    device_.Add(given, config_.embedding_scale, pass.residual.Rows(row - own.first, 1));
+  }
 }
 
 void Model::Attend(Pass& pass, int layer) {
@@ -150,7 +162,7 @@ Routing Model::Dispatch(Pass& pass, int layer, const MoeLayer& moe, Tensor x) {
   const std::uint64_t first_token =
       routed_rows_ * exchange.team().size() + exchange.team().index() * x.rows();
   routed_rows_ += x.rows();
-  const Routing routing = moe.Route(device_, x, first_token, Arena(pass.memory->scratch));
+  const Routing routing = moe.Route(device_, x, /*token_ids=*/{}, first_token, Arena(pass.memory->scratch));
   exchange.SendTokens(pass.rows.micro_batch, x, routing, pass.links->experts->routes(layer));
   const int experts = config_.moe.router.experts;
   device_.CountTokens(routing,
@@ -158,10 +170,11 @@ Routing Model::Dispatch(Pass& pass, int layer, const MoeLayer& moe, Tensor x) {
   return routing;
 }
 
-void Model::Combine(Pass& pass, const MoeLayer& moe, const Routing& routing) {
+void Model::Combine(Pass& pass, const MoeLayer& moe, Tensor x, const Routing& routing) {
   const auto timed = timeline_.Time(Activity::kCombine);
   const Tensor out = pass.memory->delta.FirstRows(pass.residual.rows());
   const Tensor shared = moe.shared() ? pass.links->tensor->FinishSum(pass.rows, out) : Tensor();
+  moe.GateShared(device_, x, shared, Arena(pass.memory->scratch));
   pass.links->exchange->ReceiveResults(pass.rows.micro_batch, routing.weights, shared, out);
   pass.delta = out;
 }
@@ -182,9 +195,9 @@ void Model::End(Pass& pass) {
 Tensor Model::Normalize(Pass& pass, const NormWeights& norm) {
   const Tensor normed = pass.links->tensor->BeginShare(pass.rows);
   if (pass.delta) {
-    device_.AddRmsNorm(pass.residual, *pass.delta, config_.residual_scale, norm, normed);
+    device_.AddAndNormalize(pass.residual, *pass.delta, config_.residual_scale, norm, normed);
   } else {
-    device_.RmsNorm(pass.residual, norm, normed);
+    device_.Normalize(pass.residual, norm, normed);
   }
   return normed;
 }

@@ -47,11 +47,12 @@ class Model {
 
   Pausable Run(Pass& pass, bool alone);
   void Begin(Pass& pass);
+  void Embed(Pass& pass);
   void Attend(Pass& pass, int layer);
   // Sends this rank's part of the result. FinishSum completes it.
   void StartFfn(Pass& pass, const Ffn& ffn, Activity activity);
   Routing Dispatch(Pass& pass, int layer, const MoeLayer& moe, Tensor x);
-  void Combine(Pass& pass, const MoeLayer& moe, const Routing& routing);
+  void Combine(Pass& pass, const MoeLayer& moe, Tensor x, const Routing& routing);
   void End(Pass& pass);
 
   // Adds the last block's result to the residual stream, and returns this rank's own rows, normalised.

@@ -16,9 +16,19 @@ struct Family {
 };
 
 constexpr std::array kFamilies = {
-    Family{"deepseek_v2", ReadDeepSeekV2}, Family{"deepseek_v3", ReadDeepSeekV3},
-    Family{"granitemoe", ReadGraniteMoe},  Family{"kimi_k2", ReadDeepSeekV3},
+    Family{"deepseek_v2", ReadDeepSeekV2},
+    Family{"deepseek_v3", ReadDeepSeekV3},
+    Family{"deepseek_v32", ReadDeepSeekV32},
+    Family{"deepseek_v4", ReadDeepSeekV4},
+    Family{"glm4_moe", ReadGlm4Moe},
+    Family{"gpt_oss", ReadGptOss},
+    Family{"granitemoe", ReadGraniteMoe},
+    Family{"kimi_k2", ReadDeepSeekV3},
+    Family{"kimi_k25", ReadKimiK25},
     Family{"mixtral", ReadMixtral},
+    Family{"olmoe", ReadOlmoe},
+    Family{"qwen2_moe", ReadQwen2Moe},
+    Family{"qwen3_moe", ReadQwen3Moe},
 };
 
 const Family& FindFamily(const ConfigReader& config) {
@@ -44,10 +54,14 @@ ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
   const Family& family = FindFamily(config);
   ModelConfig model = family.read(config);
   model.type = family.model_type;
-  model.fp8_block = ReadQuantization(folder, config);
-  const std::string_view dtype = config.Spelling({"dtype", "torch_dtype"});
-  model.declares_float32 = config.Has(dtype) && config.String(dtype) == "float32";
-  AddEndTokens(config, model);
+  std::vector<ConfigReader> configs = {config};
+  if (const std::optional<ConfigReader> text = config.Object("text_config")) configs.push_back(*text);
+  model.storage.quantization = QuantScheme::Read(folder, configs);
+  for (const ConfigReader& each : configs) {
+    const std::string_view dtype = each.Spelling({"dtype", "torch_dtype"});
+    if (each.Has(dtype) && each.String(dtype) == "float32") model.storage.floats = DType::kF32;
+    AddEndTokens(each, model);
+  }
   if (const auto generation = folder / "generation_config.json"; HasEntry(generation)) {
     AddEndTokens(ConfigReader(generation), model);
   }

@@ -13,14 +13,28 @@
 
 namespace moiety {
 
+// An RMSNorm of the queries and of the keys, before they are rotated.
+enum class QueryKeyNorm { kNone, kPerHead, kOverAllHeads };
+
 // Grouped-query attention.
 struct GqaConfig {
   int heads = 0;
   int kv_heads = 0;
   int head_cols = 0;
-  int window = 0;  // 0: no sliding window.
-  bool has_bias = false;
+  std::vector<int> windows;  // By layer. 0: no sliding window.
+  bool has_input_bias = false;
+  bool has_output_bias = false;
+  bool has_sinks = false;
+  QueryKeyNorm norm = QueryKeyNorm::kNone;
+  std::optional<float> limit;  // Of the magnitudes in queries, keys and values.
   float scale = 1;
+};
+
+// With one, a query attends only to the `top_k` positions that it ranks highest.
+struct IndexerConfig {
+  int heads = 0;
+  int head_cols = 0;
+  int top_k = 0;
 };
 
 // Multi-head latent attention.
@@ -33,11 +47,13 @@ struct MlaConfig {
   int value_cols = 0;
   bool has_bias = false;
   float scale = 1;
+  std::optional<IndexerConfig> indexer;
 };
 
 // A model as properties. Only families/ knows models by name.
 struct ModelConfig {
   std::string type;
+  bool only_moe_layers = false;  // The rest of it is not supported, and not described here.
   int vocab_size = 0;
   int hidden = 0;
   int max_positions = 0;
@@ -54,12 +70,15 @@ struct ModelConfig {
   std::vector<int> experts_per_layer;  // 0 for a dense layer.
   int dense_width = 0;
 
-  std::optional<ScaleBlock> fp8_block;
-  bool declares_float32 =
-      false;  // What config.json says of the weights. Only the tensors themselves are sure.
+  Storage storage;
   std::vector<TokenId> end_tokens;
 
   int layers() const { return Count(experts_per_layer); }
+  // Prompt positions from this one on are computed as generated ones are.
+  int prompt_form_limit() const {
+    const auto* mla = std::get_if<MlaConfig>(&attention);
+    return mla != nullptr && mla->indexer ? mla->indexer->top_k : max_positions;
+  }
   int heads() const {
     return std::visit([](const auto& kind) { return kind.heads; }, attention);
   }

@@ -7,13 +7,13 @@
 
 namespace moiety {
 
-// Linear modules that read the same input, computed as one product.
+// Linear modules that read the same input, with their outputs side by side.
 class Projection {
  public:
   struct Part {
     std::string module;  // Its tensors are MODULE.weight and MODULE.bias.
     int outputs = 0;
-    bool has_bias = false;  // Parts with a bias come last.
+    bool has_bias = false;
     Range own_outputs{0, outputs};
   };
 
@@ -23,29 +23,29 @@ class Projection {
 
   // With only some of the inputs, the result is a part of a sum. The first part has the bias.
   Projection(const std::vector<Part>& parts, int inputs, Range own_inputs, WeightLoader& loader) {
-    std::vector<RowsOf> weights;
-    std::vector<WeightLoader::VectorPart> biases;
+    std::vector<RowsOf> sites;
     for (const Part& part : parts) {
-      weights.push_back(
-          RowsOf::All(part.module + ".weight", part.outputs, inputs).Rows(part.own_outputs).Cols(own_inputs));
-      if (part.has_bias && own_inputs.first == 0) {
-        biases.push_back({part.module + ".bias", part.outputs, part.own_outputs});
-      }
+      const RowsOf all = RowsOf::All(part.module + ".weight", part.outputs, inputs);
+      sites.push_back(
+          all.Rows(part.own_outputs).Cols(own_inputs).WithBias(part.has_bias && own_inputs.first == 0));
+      outputs_ += part.own_outputs.count;
     }
-    weights_ = loader.Load(weights);
-    if (!biases.empty()) bias_ = loader.LoadVectors(biases);
+    matrices_ = loader.LoadStacked(sites);
   }
 
-  int outputs() const { return weights_.rows; }
+  int outputs() const { return outputs_; }
 
   void Forward(Device& device, Tensor x, Tensor out) const {
-    device.Linear(x, weights_, out);
-    if (!bias_.empty()) device.AddBias(bias_, out.Cols(outputs() - bias_.cols(), bias_.cols()));
+    int first = 0;
+    for (const Matrix& matrix : matrices_) {
+      device.Linear(x, matrix, out.Cols(first, matrix.rows));
+      first += matrix.rows;
+    }
   }
 
  private:
-  Matrix weights_;
-  Tensor bias_;
+  std::vector<Matrix> matrices_;
+  int outputs_ = 0;
 };
 
 }  // namespace moiety

@@ -60,19 +60,26 @@ void ApplyYarn(const ConfigReader& config, const ConfigReader& yarn, double thet
 
 }  // namespace
 
-RopeConfig ReadRope(const ConfigReader& config, int cols, double default_theta) {
+RopeConfig ReadRope(const ConfigReader& config, int head_cols, double default_theta,
+                    std::optional<double> default_fraction) {
   const std::optional<ConfigReader> parameters = config.Object("rope_parameters");
   std::optional<ConfigReader> scaling = config.Object("rope_scaling");
   if (!scaling) scaling = parameters;
 
   double theta = ReadTheta(config, default_theta);
+  double fraction = default_fraction.value_or(1);
   for (const std::optional<ConfigReader>& settings : {std::optional(config), parameters, scaling}) {
     if (!settings) continue;
     theta = ReadTheta(*settings, theta);
-    if (settings->Number("partial_rotary_factor", 1) != 1) {
-      settings->Reject("partial_rotary_factor", "this model type rotates whole heads");
-    }
+    constexpr std::string_view kFraction = "partial_rotary_factor";
+    fraction = settings->Positive(kFraction, fraction);
+    if (fraction != 1 && !default_fraction)
+      settings->Reject(kFraction, "this model type rotates whole heads");
+    if (fraction > 1) settings->Reject(kFraction, "it must be at most 1");
   }
+  const auto cols = static_cast<int>(head_cols * fraction);
+  if (cols == 0 || cols % 2 != 0)
+    config.Reject("partial_rotary_factor", "it must leave an even number of a head's columns");
 
   RopeConfig rope;
   for (int j = 0; j < cols / 2; ++j) rope.frequencies.push_back(1 / Period(theta, j, cols));

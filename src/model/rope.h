@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "checkpoint/config_reader.h"
@@ -15,6 +16,8 @@ struct RopeConfig {
 };
 
 // Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
-RopeConfig ReadRope(const ConfigReader& config, int cols, double default_theta);
+// With a default for it, `partial_rotary_factor` says how much of a head's start is rotated.
+RopeConfig ReadRope(const ConfigReader& config, int head_cols, double default_theta,
+                    std::optional<double> default_fraction = {});
 
 }  // namespace moiety

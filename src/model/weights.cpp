@@ -7,18 +7,18 @@
 namespace moiety {
 
 DecoderLayer::DecoderLayer(const ModelConfig& config, int layer, Split split, WeightLoader& loader) {
-  const std::string prefix = LayerPrefix(layer);
+  const std::string prefix = config.moe.Prefix(layer);
   attention_norm = loader.LoadNorm(prefix + "input_layernorm.weight", config.hidden, config.norm_epsilon);
   attention = std::visit(
       [&](const auto& kind) {
-        return LoadAttention(kind, config.hidden, prefix + "self_attn.", split, loader);
+        return LoadAttention(kind, {config, layer, split}, loader);
       },
       config.attention);
   ffn_norm = loader.LoadNorm(prefix + "post_attention_layernorm.weight", config.hidden, config.norm_epsilon);
   if (config.experts_per_layer[layer] > 0) {
-    ffn.emplace<MoeLayer>(config.moe, config.hidden, layer, split, loader);
+    ffn.emplace<MoeLayer>(config.moe, layer, split, loader);
   } else {
-    ffn = LoadDenseFfn(loader, prefix + "mlp.", config.hidden, config.dense_width, split);
+    ffn = LoadDenseFfn(loader, config.moe, layer, FfnNames::Projections("mlp."), config.dense_width, split);
   }
 }
 
@@ -35,11 +35,12 @@ ModelWeights::ModelWeights(const ModelConfig& config, const ModelShare& own, Wei
   if (config.tied_embeddings) {
     // A writer keeps either one of two tied tensors.
     const bool only_head = !loader.Has(embedding_rows.name) && loader.Has(head_rows.name);
-    if (first_stage || last_stage) embedding = head = loader.Load({only_head ? head_rows : embedding_rows});
+    if (first_stage || last_stage)
+      embedding = head = loader.LoadTable(only_head ? head_rows : embedding_rows, /*quantized=*/true);
   } else {
     // A step reads one row per token, so rounding the table would gain no speed.
-    if (first_stage) embedding = loader.LoadUnquantized(embedding_rows);
-    if (last_stage) head = loader.Load({head_rows});
+    if (first_stage) embedding = loader.LoadTable(embedding_rows, /*quantized=*/false);
+    if (last_stage) head = loader.Load(head_rows);
   }
   for (int layer = own.layers.first; layer < own.layers.end(); ++layer) {
     layers.emplace_back(config, layer, own.split, loader);
@@ -47,13 +48,9 @@ ModelWeights::ModelWeights(const ModelConfig& config, const ModelShare& own, Wei
   if (last_stage) final_norm = loader.LoadNorm("model.norm.weight", config.hidden, config.norm_epsilon);
 }
 
-std::int64_t ModelWeights::ScratchBytes(int tokens) const {
+std::int64_t ModelWeights::AttentionScratchBytes(int tokens) const {
   std::int64_t bytes = 0;
-  for (const DecoderLayer& layer : layers) {
-    bytes = std::max(bytes, layer.attention->ScratchBytes(tokens));
-    if (const auto* moe = std::get_if<MoeLayer>(&layer.ffn))
-      bytes = std::max(bytes, moe->ScratchBytes(tokens));
-  }
+  for (const DecoderLayer& layer : layers) bytes = std::max(bytes, layer.attention->ScratchBytes(tokens));
   return bytes;
 }
 

@@ -29,8 +29,7 @@ struct DecoderLayer {
 struct ModelWeights {
   ModelWeights(const ModelConfig& config, const ModelShare& own, WeightLoader& loader);
 
-  // The most that any block needs.
-  std::int64_t ScratchBytes(int tokens) const;
+  std::int64_t AttentionScratchBytes(int tokens) const;
   // Of one page, over all of these layers.
   std::int64_t PageBytes(DType cache_type) const;
 

@@ -1,5 +1,7 @@
 #include "model/workspace.h"
 
+#include <algorithm>
+
 namespace moiety {
 
 Workspace::Workspace(const ModelConfig& config, const ModelWeights& weights, const ModelLimits& limits,
@@ -12,18 +14,20 @@ Workspace::Workspace(const ModelConfig& config, const ModelWeights& weights, con
     const int tokens = CeilDiv(limits.max_tokens, i + 1);
     const int owned = CeilDiv(tokens, weights.share.split.parts);
     const int kept = weights.last_stage ? owned : 0;
-    micro_batches[i] = {.tokens = arena.Take<std::int32_t>(tokens),
-                        .positions = arena.Take<std::int32_t>(tokens),
-                        .slots = arena.Take<std::int32_t>(tokens),
-                        .pages = arena.Take<std::int32_t>(limits.pages),
-                        .kept_rows = arena.Take<std::int32_t>(kept),
-                        .segments = arena.Take<AttentionSegment>(2 * limits.max_sequences),
-                        .angles = arena.TakeTensor(DType::kF32, tokens, 2 * frequencies.cols()),
-                        .scratch = arena.Take<std::byte>(weights.ScratchBytes(tokens)),
-                        .residual = take_rows(owned),
-                        .delta = take_rows(owned),
-                        .kept_residual = take_rows(kept),
-                        .kept_delta = take_rows(kept)};
+    micro_batches[i] = {
+        .tokens = arena.Take<std::int32_t>(tokens),
+        .positions = arena.Take<std::int32_t>(tokens),
+        .slots = arena.Take<std::int32_t>(tokens),
+        .pages = arena.Take<std::int32_t>(limits.pages),
+        .kept_rows = arena.Take<std::int32_t>(kept),
+        .segments = arena.Take<AttentionSegment>(2 * limits.max_sequences),
+        .angles = arena.TakeTensor(DType::kF32, tokens, 2 * frequencies.cols()),
+        .scratch = arena.Take<std::byte>(std::max(weights.AttentionScratchBytes(tokens),
+                                                  MoeLayer::ScratchBytes(config.moe.router, tokens))),
+        .residual = take_rows(owned),
+        .delta = take_rows(owned),
+        .kept_residual = take_rows(kept),
+        .kept_delta = take_rows(kept)};
   }
   outputs = take_rows(weights.last_stage ? limits.max_tokens : 0);
 }

@@ -7,17 +7,17 @@ namespace moiety {
 LoadedUnits LoadUnits(const ExpertSource& source, std::span<const Unit> units,
                       const WeightLoader::Destination& destination) {
   const auto load = [&](WeightLoader loader, const Unit& unit) {
-    const Ffn ffn = LoadExpert(loader, source.config, source.hidden, unit, source.slices);
+    const Ffn ffn = LoadExpert(loader, source.config, unit, source.slices);
     return std::pair(ffn, loader.bytes());
   };
   // All are allocated before any is touched, so that huge pages can span neighbours.
   LoadedUnits loaded;
   for (const Unit& unit : units) {
     loaded[unit].memory =
-        destination.device->Allocate(load({source.checkpoint, source.quantization}, unit).second);
+        destination.device->Allocate(load({source.checkpoint, source.options}, unit).second);
   }
   for (auto& [unit, held] : loaded) {
-    held.ffn = load({source.checkpoint, source.quantization, destination, held.memory.bytes}, unit).first;
+    held.ffn = load({source.checkpoint, source.options, destination, held.memory.bytes}, unit).first;
   }
   return loaded;
 }

@@ -20,9 +20,8 @@ using LoadedUnits = std::map<Unit, LoadedUnit>;
 
 struct ExpertSource {
   Checkpoint& checkpoint;
-  Quantization quantization;
+  WeightOptions options;
   const MoeConfig& config;
-  int hidden;
   int slices;
 };
 

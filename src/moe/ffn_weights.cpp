@@ -6,53 +6,63 @@
 namespace moiety {
 namespace {
 
-std::string Numbered(std::string pattern, int expert) {
-  const std::size_t mark = pattern.find("{}");
-  return mark == std::string::npos ? pattern : pattern.replace(mark, 2, std::to_string(expert));
-}
-
-Ffn LoadSlice(WeightLoader& loader, const RowsOf& gate, const RowsOf& up, const RowsOf& down, Split split) {
-  const Range width = split.Of(gate.rows.count, loader.granule());
-  return {loader.Load({gate.Rows(width)}), loader.Load({up.Rows(width)}), loader.Load({down.Cols(width)})};
+// site(name, rows, cols) says where one of the matrices is.
+template <class Site>
+Ffn LoadSlice(WeightLoader& loader, const MoeConfig& config, const FfnNames& names, int width, Split split,
+              const Site& site) {
+  const auto find = [&](const std::string& name, int rows, int cols) {
+    return WithAnyBias(site(name, rows, cols), config, loader);
+  };
+  std::optional<RowsOf> gate;
+  RowsOf up;
+  if (names.up.empty()) {
+    const RowsOf both = find(names.gate, 2 * width, config.hidden);
+    const int step = config.interleaved ? 2 : 1;
+    gate = both.Rows({0, width}, step);
+    up = both.Rows({config.interleaved ? 1 : width, width}, step);
+  } else {
+    if (!names.gate.empty()) gate = find(names.gate, width, config.hidden);
+    up = find(names.up, width, config.hidden);
+  }
+  Ffn ffn = loader.LoadFfn(gate, up, find(names.down, config.hidden, width), split);
+  ffn.activation = config.activation;
+  return ffn;
 }
 
 }  // namespace
 
-std::string LayerPrefix(int layer) { return fmt::format("model.layers.{}.", layer); }
-
 // The one with the most tensors present. If one is missing, the error then names the right one.
 const MoeNames& ChooseNames(const MoeConfig& config, int layer, const WeightLoader& loader) {
-  const std::string prefix = LayerPrefix(layer);
+  const std::string prefix = config.Prefix(layer);
   const auto present = [&](const MoeNames& names) {
     return std::ranges::count_if(
-        std::array{&names.router, &names.gate, &names.down},
-        [&](const std::string* name) { return loader.Has(prefix + Numbered(*name, 0)); });
+        std::array{&names.router, &names.experts.gate, &names.experts.down},
+        [&](const std::string* name) { return loader.HasMatrix(prefix + Numbered(*name, 0)); });
   };
   return *std::ranges::max_element(config.namings, {}, present);
 }
 
-Ffn LoadDenseFfn(WeightLoader& loader, const std::string& prefix, int hidden, int width, Split split) {
-  return LoadSlice(loader, RowsOf::All(prefix + "gate_proj.weight", width, hidden),
-                   RowsOf::All(prefix + "up_proj.weight", width, hidden),
-                   RowsOf::All(prefix + "down_proj.weight", hidden, width), split);
+RowsOf WithAnyBias(const RowsOf& site, const MoeConfig& config, const WeightLoader& loader) {
+  return site.WithBias(config.needs_biases || loader.Has(site.Beside("bias")));
 }
 
-Ffn LoadExpert(WeightLoader& loader, const MoeConfig& config, int hidden, const Unit& unit, int slices) {
-  const MoeNames& names = ChooseNames(config, unit.layer, loader);
-  const auto name = [&](const std::string& pattern) {
-    return LayerPrefix(unit.layer) + Numbered(pattern, unit.expert);
+Ffn LoadDenseFfn(WeightLoader& loader, const MoeConfig& config, int layer, const FfnNames& names, int width,
+                 Split split) {
+  return LoadSlice(loader, config, names, width, split, [&](const std::string& name, int rows, int cols) {
+    return RowsOf::All(config.Prefix(layer) + name, rows, cols);
+  });
+}
+
+Ffn LoadExpert(WeightLoader& loader, const MoeConfig& config, const Unit& unit, int slices) {
+  const auto site = [&](const std::string& pattern, int rows, int cols) {
+    const std::string name = config.Prefix(unit.layer) + Numbered(pattern, unit.expert);
+    if (pattern.find("{}") != std::string::npos) return RowsOf::All(name, rows, cols);
+    RowsOf stacked = RowsOf::Stacked(name, config.router.experts, unit.expert, rows, cols);
+    stacked.transposed = config.transposed;
+    return stacked;
   };
-  const int width = config.width;
-  const Split split{unit.slice, slices};
-  if (!names.up.empty()) {
-    return LoadSlice(loader, RowsOf::All(name(names.gate), width, hidden),
-                     RowsOf::All(name(names.up), width, hidden), RowsOf::All(name(names.down), hidden, width),
-                     split);
-  }
-  const int experts = config.router.experts;
-  const RowsOf gate_up = RowsOf::Stacked(name(names.gate), experts, unit.expert, 2 * width, hidden);
-  return LoadSlice(loader, gate_up.Rows({0, width}), gate_up.Rows({width, width}),
-                   RowsOf::Stacked(name(names.down), experts, unit.expert, hidden, width), split);
+  return LoadSlice(loader, config, ChooseNames(config, unit.layer, loader).experts, config.width,
+                   {unit.slice, slices}, site);
 }
 
 }  // namespace moiety

@@ -10,15 +10,16 @@
 
 namespace moiety {
 
-// What the names of a layer's tensors start with.
-std::string LayerPrefix(int layer);
-
 // The naming that the checkpoint uses for this layer.
 const MoeNames& ChooseNames(const MoeConfig& config, int layer, const WeightLoader& loader);
 
-// Loads a slice of PREFIX{gate,up,down}_proj.weight.
-Ffn LoadDenseFfn(WeightLoader& loader, const std::string& prefix, int hidden, int width, Split split);
+// `site`, with a bias if the checkpoint has one or must have one.
+RowsOf WithAnyBias(const RowsOf& site, const MoeConfig& config, const WeightLoader& loader);
 
-Ffn LoadExpert(WeightLoader& loader, const MoeConfig& config, int hidden, const Unit& unit, int slices);
+// A dense block, or the shared experts.
+Ffn LoadDenseFfn(WeightLoader& loader, const MoeConfig& config, int layer, const FfnNames& names, int width,
+                 Split split);
+
+Ffn LoadExpert(WeightLoader& loader, const MoeConfig& config, const Unit& unit, int slices);
 
 }  // namespace moiety

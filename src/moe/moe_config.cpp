@@ -6,8 +6,14 @@
 
 namespace moiety {
 
+std::string Numbered(std::string pattern, int number) {
+  const std::size_t mark = pattern.find("{}");
+  return mark == std::string::npos ? pattern : pattern.replace(mark, 2, std::to_string(number));
+}
+
+std::string MoeConfig::Prefix(int layer) const { return Numbered(layer_prefix, layer); }
+
 RouterConfig ReadRouter(const ConfigReader& config) {
-  constexpr int kMaxTopK = 64;
   RouterConfig router;
   router.experts =
       config.Int(config.Spelling({"n_routed_experts", "num_local_experts", "num_experts"}), {1, kMaxExperts});

@@ -1,5 +1,7 @@
 #include "moe/moe_layer.h"
 
+#include <algorithm>
+
 #include "moe/ffn_weights.h"
 
 namespace moiety {
@@ -14,31 +16,49 @@ struct MoeLayer::Buffers {
   Routing routing;
 };
 
-MoeLayer::MoeLayer(const MoeConfig& config, int hidden, int layer, Split split, WeightLoader& loader)
+MoeLayer::MoeLayer(const MoeConfig& config, int layer, Split split, WeightLoader& loader)
     : router_(config.router), forced_(config.forced) {
-  const std::string prefix = LayerPrefix(layer);
+  const std::string prefix = config.Prefix(layer);
+  const MoeNames& names = ChooseNames(config, layer, loader);
   // The router is small, and rounding it would change which experts are chosen.
-  router_weights_ = loader.LoadUnquantized(
-      RowsOf::All(prefix + ChooseNames(config, layer, loader).router, router_.experts, hidden));
-  if (router_.has_bias)
-    router_bias_ = loader.LoadVectors({{prefix + "mlp.gate.e_score_correction_bias", router_.experts}});
-  if (config.shared_width > 0)
-    shared_ = LoadDenseFfn(loader, prefix + "mlp.shared_experts.", hidden, config.shared_width, split);
+  if (!names.router.empty()) {
+    const RowsOf site = RowsOf::All(prefix + names.router, router_.experts, config.hidden);
+    const bool is_correction = site.Beside("bias") == prefix + names.correction_bias;
+    router_weights_ = loader.LoadExact(is_correction ? site : WithAnyBias(site, config, loader));
+  }
+  if (std::ranges::count(config.hashed_layers, layer) > 0) {
+    tables_.hash =
+        loader.LoadIndices(prefix + names.hash_table, {config.hashed_tokens, router_.top_k}, router_.experts);
+  } else if (router_.has_bias) {
+    tables_.bias = loader.LoadVector(prefix + names.correction_bias, router_.experts);
+  }
+  if (config.shared_width == 0) return;
+  shared_ = LoadDenseFfn(loader, config, layer, names.shared, config.shared_width, split);
+  if (config.gates_shared)
+    shared_gate_ = loader.LoadExact(RowsOf::All(prefix + names.shared_gate, 1, config.hidden));
 }
 
-std::int64_t MoeLayer::ScratchBytes(int tokens) const {
+std::int64_t MoeLayer::ScratchBytes(const RouterConfig& router, int tokens) {
   Arena counter;
-  Buffers(router_, tokens, counter);
+  Buffers(router, tokens, counter);
   return counter.used();
 }
 
-Routing MoeLayer::Route(Device& device, Tensor x, std::uint64_t first_token, Arena scratch) const {
+Routing MoeLayer::Route(Device& device, Tensor x, DeviceInts token_ids, std::uint64_t first_token,
+                        Arena scratch) const {
   Buffers buffers(router_, x.rows(), scratch);
   buffers.routing.first_token = first_token;
   device.Linear(x, router_weights_, buffers.logits);
-  device.Route(buffers.logits, router_, router_bias_, buffers.routing);
+  device.Route(buffers.logits, router_, {tables_.bias, tables_.hash, token_ids}, buffers.routing);
   if (forced_ != ForcedRouting::kNone) device.ForceRouting(forced_, router_.experts, buffers.routing);
   return buffers.routing;
+}
+
+void MoeLayer::GateShared(Device& device, Tensor x, Tensor output, Arena scratch) const {
+  if (shared_gate_.rows == 0) return;
+  const Tensor logits = Buffers(router_, x.rows(), scratch).logits.Cols(0, 1);
+  device.Linear(x, shared_gate_, logits);
+  device.GateRows(logits, output);
 }
 
 }  // namespace moiety

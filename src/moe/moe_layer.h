@@ -11,13 +11,19 @@ namespace moiety {
 // `Experts` has the routed ones.
 class MoeLayer {
  public:
-  MoeLayer(const MoeConfig& config, int hidden, int layer, Split split, WeightLoader& loader);
+  MoeLayer(const MoeConfig& config, int layer, Split split, WeightLoader& loader);
 
   const std::optional<Ffn>& shared() const { return shared_; }
+  bool has_router() const { return router_weights_.rows > 0; }
+  bool needs_token_ids() const { return !tables_.hash.empty(); }
 
-  std::int64_t ScratchBytes(int tokens) const;
+  static std::int64_t ScratchBytes(const RouterConfig& router, int tokens);
   // The result lies in `scratch`.
-  Routing Route(Device& device, Tensor x, std::uint64_t first_token, Arena scratch) const;
+  Routing Route(Device& device, Tensor x, DeviceInts token_ids, std::uint64_t first_token,
+                Arena scratch) const;
+  // Applies the shared experts' gate, if they have one, to their `output` for `x`. It leaves what Route has
+  // put in the same scratch.
+  void GateShared(Device& device, Tensor x, Tensor output, Arena scratch) const;
 
  private:
   struct Buffers;
@@ -25,8 +31,9 @@ class MoeLayer {
   RouterConfig router_;
   ForcedRouting forced_;
   Matrix router_weights_;
-  Tensor router_bias_;
+  RouterTables tables_;
   std::optional<Ffn> shared_;
+  Matrix shared_gate_;
 };
 
 }  // namespace moiety

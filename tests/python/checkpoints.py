@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 # No width is a multiple of a vector, a panel or a quantisation group.
 VOCAB = 211
@@ -95,20 +95,88 @@ MODELS = {
         "rope_parameters": _YARN,
     },
     "mixtral_windowed": {**_GQA, "model_type": "mixtral", "num_local_experts": 2, "sliding_window": 37},
+    "deepseek_v32": {
+        **_MLA,
+        "model_type": "deepseek_v32",
+        "n_group": 3,
+        "topk_group": 2,
+        "index_topk": 29,
+        "index_n_heads": 24,  # Enough that no two positions tie at a score of zero.
+        "index_head_dim": 14,
+        "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
+    "kimi_k25": {
+        "model_type": "kimi_k25",
+        "text_config": {**_COMMON, **_MLA, "model_type": "kimi_k2", "n_group": 1, "topk_group": 1},
+        "vision_config": {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+        },
+        "tie_word_embeddings": False,
+    },
+    "glm4_moe": {
+        **_GQA,
+        "model_type": "glm4_moe",
+        "head_dim": 20,
+        "n_routed_experts": 6,
+        "n_group": 3,
+        "topk_group": 2,
+        "moe_intermediate_size": 37,
+        "routed_scaling_factor": 2.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+    },
+    "qwen2_moe": {
+        **_GQA,
+        "model_type": "qwen2_moe",
+        "num_experts": 7,
+        "moe_intermediate_size": 37,
+        "shared_expert_intermediate_size": 51,
+        "mlp_only_layers": [1],
+        "use_sliding_window": True,
+        "sliding_window": 23,
+        "max_window_layers": 2,
+    },
+    "qwen3_moe": {
+        **_GQA,
+        "model_type": "qwen3_moe",
+        "head_dim": 22,
+        "num_experts": 7,
+        "moe_intermediate_size": 37,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [0],
+        "rope_parameters": _YARN,
+    },
+    "olmoe": {**_GQA, "model_type": "olmoe", "num_experts": 7, "clip_qkv": 1.5, "pad_token_id": None},
+    "gpt_oss": {
+        **_GQA,
+        "model_type": "gpt_oss",
+        "head_dim": 22,
+        "num_local_experts": 5,
+        "sliding_window": 19,
+        "rope_parameters": {**_YARN, "truncate": False},
+    },
 }
 
 
-def build(name, **changes):
-    settings = {**_COMMON, **json.loads(json.dumps(MODELS[name])), **changes}
+def build(settings):
+    settings = json.loads(json.dumps(settings if "text_config" in settings else _COMMON | settings))
     # transformers has no class for Kimi K2, which is DeepSeek-V3 under another name.
-    model_type = settings.pop("model_type").replace("kimi_k2", "deepseek_v3")
-    config = AutoConfig.for_model(model_type, **settings)
-    model = AutoModelForCausalLM.from_config(config, **_PLAIN)
+    model_type = settings.pop("model_type")
+    config = AutoConfig.for_model("deepseek_v3" if model_type == "kimi_k2" else model_type, **settings)
+    kind = AutoModelForImageTextToText if "text_config" in settings else AutoModelForCausalLM
+    model = kind.from_config(config, **_PLAIN)
     generator = torch.Generator().manual_seed(0)
     for key, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
         if "correction_bias" in key:
             tensor.copy_(0.3 * noise - 1.5)  # Negative even after the score is added.
+        elif "tid2eid" in key:
+            tensor.copy_(torch.randint(config.n_routed_experts, tensor.shape, generator=generator))
+        elif key.endswith("gate_up_proj_bias"):
+            tensor.copy_(4 * noise)  # Often past the clamp.
         elif tensor.ndim == 1:
             tensor.copy_(0.3 * noise + ("norm" in key))
         else:
@@ -118,7 +186,7 @@ def build(name, **changes):
 
 def write(name, folder, dtype=torch.float32, changes=None, **save_options):
     """Returns the reference, in float32, with the weights as they were stored."""
-    model = build(name, **(changes or {}))
+    model = build(MODELS[name] | (changes or {}))
     for parameter in model.parameters():
         parameter.data = parameter.data.to(dtype)
     model.save_pretrained(folder, **save_options)
@@ -146,6 +214,12 @@ def load_reference(folder):
 def reference_logits(model, tokens):
     with torch.no_grad():
         return model(torch.tensor([tokens])).logits[0].numpy()
+
+
+def block_output(block, x, *token_ids):
+    with torch.no_grad():
+        out = block(x, *token_ids)
+    return out[0] if isinstance(out, tuple) else out
 
 
 def random_tokens(count, seed=0):

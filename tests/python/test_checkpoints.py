@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from checkpoints import assert_matches, edit_config, edit_tensors, load_reference, random_tokens, write
+from checkpoints import assert_matches, edit_config, edit_tensors, random_tokens, write
 from moiety import LLM, SamplingParams
 
 
@@ -48,6 +48,19 @@ def test_shards_behind_the_hub_caches_links(keep_index, written, tmp_path):
     assert np.array_equal(logits_of(snapshot), logits_of(written("deepseek_v3")[0]))
 
 
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model."])
+def test_the_names_of_a_text_model_within_a_larger_one(prefix, written, copy_of):
+    def rename(tensors):
+        for key in [key for key in tensors if key.startswith("language_model.model.")]:
+            tensors[key.replace("language_model.model.", prefix).replace("blocks", "layers")] = tensors.pop(
+                key
+            )
+
+    folder = copy_of("kimi_k25")
+    edit_tensors(folder, rename)
+    assert np.array_equal(logits_of(folder), logits_of(written("kimi_k25")[0]))
+
+
 def test_multi_token_prediction_layer_is_skipped(written, copy_of):
     folder = copy_of("deepseek_v3")
     extra = {
@@ -60,71 +73,12 @@ def test_multi_token_prediction_layer_is_skipped(written, copy_of):
         assert_matches(llm, written("deepseek_v3")[1])
 
 
-def to_fp8(weight, block):
-    """Returns the codes, the scales, and the floats that they stand for."""
-    rows, cols = (-(-size // step) for size, step in zip(weight.shape[-2:], block, strict=True))
-    scales = 2e-3 + 4e-3 * torch.rand(*weight.shape[:-2], rows, cols)
-    spread = scales.repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
-    spread = spread[..., : weight.shape[-2], : weight.shape[-1]]
-    codes = (weight / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return codes, scales, codes.float() * spread
-
-
-@pytest.mark.parametrize(
-    ("name", "block", "fused", "left_alone"),
-    [
-        ("deepseek_v3", (128, 128), False, "lm_head"),
-        ("deepseek_v3", (16, 32), False, "kv_a_proj"),  # Shares one product with q_a_proj.
-        ("deepseek_v2_lite", (32, 16), True, "lm_head"),
-        ("mixtral", (32, 32), False, "w3"),
-    ],
-)
-def test_block_fp8_with_ragged_blocks(name, block, fused, left_alone, tmp_path):
-    torch.manual_seed(0)
-    packed, plain = tmp_path / "fp8", tmp_path / "plain"
-    write(name, packed, save_original_format=not fused)
-    shutil.copytree(packed, plain)
-    widened = {}
-
-    def quantise(tensors):
-        for key, weight in list(tensors.items()):
-            if weight.ndim > 1 and not any(part in key for part in ("embed", "gate.weight", left_alone)):
-                tensors[key], tensors[key + "_scale_inv"], widened[key] = to_fp8(weight, block)
-
-    edit_tensors(packed, quantise)
-    edit_config(
-        packed, quantization_config={"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": block}
-    )
-    edit_tensors(plain, lambda tensors: tensors.update(widened))
-    for slices in (1, 3):  # Heads end within blocks.
-        with LLM(packed, dtype="float32", data_parallel_size=2, tensor_parallel_size=slices) as llm:
-            assert_matches(llm, load_reference(plain))
-    assert np.array_equal(logits_of(packed, quantization="int8"), logits_of(plain, quantization="int8"))
-
-
 def test_a_tokenizer_loads_beside_a_model_that_transformers_does_not_know(copy_of, text_model):
     folder = copy_of("kimi_k2")
     for path in text_model.glob("tokenizer*"):
         shutil.copy(path, folder)
     with LLM(folder) as llm:
         assert llm.tokenizer.decode(llm.generate("abc")[0].prompt_token_ids) == "abc"
-
-
-def test_int8_matches_its_definition(copy_of):
-    """Groups of 64 inputs, each with a BF16 scale that is its largest magnitude over 127, rounded up."""
-    folder = copy_of("mixtral")
-
-    def round_weights(tensors):
-        for key, weight in tensors.items():
-            if weight.ndim == 2 and "embed" not in key and "gate.weight" not in key:
-                for group in weight.split(64, dim=1):
-                    bits = (group.abs().amax(1, keepdim=True) / 127).view(torch.int32)
-                    scale = ((bits + 0xFFFF) & ~0xFFFF).view(torch.float32)
-                    group.copy_((group * (1 / scale)).round() * scale)
-
-    with LLM(folder, dtype="float32", quantization="int8") as llm:
-        edit_tensors(folder, round_weights)
-        assert_matches(llm, load_reference(folder))
 
 
 @pytest.mark.parametrize("type_key", ["type", "rope_type"])

@@ -5,7 +5,7 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from moiety import LLM
+from moiety import LLM, CheckpointError
 from moiety.cli import app
 
 # The published sizes, which give 671 B parameters.
@@ -39,6 +39,14 @@ def run(folder, flags):
 
 def plan(folder, flags=""):
     return json.loads(run(folder, flags + " --json"))
+
+
+def test_a_config_file_can_stand_for_its_model(tmp_path):
+    for name in ("v3.json", "V3-NVFP4.json"):
+        (tmp_path / name).write_text(json.dumps(DEEPSEEK_V3))
+    assert round(plan(tmp_path / "v3.json")["parameters"] / 1e9) == 671
+    with pytest.raises(CheckpointError, match="does not support NVFP4"):
+        run(tmp_path / "V3-NVFP4.json", "")
 
 
 def test_a_config_is_enough(tmp_path):

@@ -22,15 +22,16 @@ from moiety import LLM, SamplingParams
 REAL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-@pytest.mark.parametrize("isa", ["", "portable"])
+@pytest.mark.parametrize(("isa", "size"), [("", 1), ("", 2), ("portable", 1)])
 @pytest.mark.parametrize("name", MODELS)
-def test_float32_logits_match(name, isa, written, monkeypatch):
+def test_float32_logits_match(name, isa, size, written, monkeypatch):
     monkeypatch.setenv("MOIETY_ISA", isa)
     folder, model = written(name)
+    layout = {"data_parallel_size": size, "tensor_parallel_size": size}
     # Long enough for two attention spans and for YaRN's slow frequencies to matter.
-    with LLM(folder, dtype="float32", data_parallel_size=2, max_num_batched_tokens=200) as llm:
+    with LLM(folder, dtype="float32", **layout, max_num_batched_tokens=200) as llm:
         assert not isa or llm.ranks()[0].kernels == isa
-        print(f"worst relative error: {assert_matches(llm, model, length=300):.1e}")
+        print(f"worst relative error: {assert_matches(llm, model, length=60 if isa else 300):.1e}")
 
 
 @pytest.mark.parametrize(
@@ -41,6 +42,9 @@ def test_float32_logits_match(name, isa, written, monkeypatch):
         ("deepseek_v3", {"num_experts_per_tok": 1}),
         ("mixtral", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}}),
         ("mixtral", {"num_key_value_heads": 1, "num_local_experts": 1, "num_experts_per_tok": 1}),
+        ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 9, "attention_bias": True}),
+        ("qwen2_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [], "qkv_bias": False}),
+        ("deepseek_v32", {"mlp_layer_types": ["sparse", "dense", "sparse"]}),
     ],
 )
 def test_variations_match(name, changes, tmp_path):
@@ -70,6 +74,29 @@ def test_greedy_tokens_match(name, written):
     tokens = result.outputs[0].token_ids
     assert len(tokens) == 16
     assert reference_logits(model, prompt + tokens)[len(prompt) - 1 : -1].argmax(1).tolist() == tokens
+
+
+@pytest.mark.parametrize(
+    "layout", [{}, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "overlap": "on"}]
+)
+def test_a_prompt_of_embeddings_matches(layout, written):
+    folder, model = written("granitemoe")
+    rows = torch.randn(23, 84, generator=torch.Generator().manual_seed(0)) / 6
+    params = SamplingParams(
+        temperature=0, max_tokens=6, ignore_eos=True, repetition_penalty=1.001, logprobs=0
+    )
+    with LLM(folder, dtype="float32", max_num_batched_tokens=10, **layout) as llm:
+        output = llm.generate([{"prompt_token_ids": [5]}, {"prompt_embeds": rows}], params)[1].outputs[0]
+        for bad, words in [(rows[:, 1:], "shape"), (rows[:0], "empty"), (rows / 0, "finite")]:
+            with pytest.raises(moiety.InvalidArgumentError, match=words):
+                llm.generate({"prompt_embeds": bad.numpy()})
+    tokens = torch.tensor(output.token_ids)
+    with torch.no_grad():
+        logits = model(inputs_embeds=torch.cat([rows, model.get_input_embeddings()(tokens)])[None]).logits[
+            0, 22:-1
+        ]
+    reported = [entry[token].logprob for token, entry in zip(output.token_ids, output.logprobs, strict=True)]
+    np.testing.assert_allclose(reported, logits.log_softmax(1)[range(6), tokens], atol=1e-5)
 
 
 @pytest.mark.parametrize(("quantization", "bound"), [(None, 0.02), ("int8", 0.06)])

@@ -28,10 +28,10 @@ LAYOUTS = [
 ]
 MODES = [
     ("deepseek_v3", {}),
-    ("deepseek_v3", {"quantization": "int8"}),
+    ("deepseek_v32", {"quantization": "int8", "kv_cache_dtype": "fp8"}),
     ("deepseek_v2_lite", {"dtype": "float32"}),
     ("granitemoe", {"quantization": "int8"}),
-    ("mixtral_windowed", {}),
+    ("gpt_oss", {"quantization": "int4", "dispatch_dtype": "fp8"}),
 ]
 
 

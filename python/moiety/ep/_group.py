@@ -8,9 +8,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from moiety import _core
+from moiety import _arrays, _core
 from moiety._core import InvalidArgumentError
-from moiety.ep import _arrays
 
 _LAUNCHER_VARIABLES = [
     ("RANK", "WORLD_SIZE"),

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from moiety import _core
+from moiety import _arrays, _core
+from moiety._arrays import FLOATS, FP8, Array, Tensor
 from moiety._core import InvalidArgumentError
 from moiety._engine import fill
-from moiety.ep import _arrays
-from moiety.ep._arrays import FLOATS, FP8, Array, Tensor
 from moiety.ep._base import Call, Handle
 from moiety.ep._events import EventOverlap, Pending
 

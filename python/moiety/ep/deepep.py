@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moiety import _core
+from moiety import _arrays, _core
+from moiety._arrays import Tensor
 from moiety._core import InvalidArgumentError, RankError
-from moiety.ep import _arrays, _normal
-from moiety.ep._arrays import Tensor
+from moiety.ep import _normal
 from moiety.ep._base import BufferBase, Call, Handle, size_hint
 from moiety.ep._events import EventHandle, EventOverlap, Finish
 from moiety.ep._group import all_active, waiting

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from moiety import _core
-from moiety.ep._arrays import Tensor
+from moiety._arrays import Tensor
 from moiety.ep._base import BufferBase, Call, Handle, size_hint
 from moiety.ep._events import EventHandle, EventOverlap, Finish
 from moiety.ep._group import native_group, waiting

@@ -5,11 +5,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moiety import _core
+from moiety import _arrays, _core
+from moiety._arrays import FLOATS, Tensor
 from moiety._core import InvalidArgumentError, RankError
 from moiety._engine import fill
-from moiety.ep import _arrays
-from moiety.ep._arrays import FLOATS, Tensor
 from moiety.ep._group import all_active, native_group, waiting
 
 

@@ -15,6 +15,7 @@ struct Sequence {
   std::vector<TokenId> tokens;  // The prompt, then what has been generated.
   int prompt_len = 0;
   std::optional<SamplingParams> params;  // Unset: the request wants logits and generates nothing.
+  std::vector<float> embeddings;         // A row for each position of the prompt, if it came that way.
 
   // Set while a replica runs it.
   std::optional<int> replica;

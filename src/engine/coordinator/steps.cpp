@@ -21,6 +21,13 @@ void AddToPlan(const Work& work, StepPlan& plan) {
   chunk.first_position = work.positions.first;
   chunk.prompt_len = sequence.prompt_len;
   chunk.pages.assign(sequence.pages.begin(), sequence.pages.begin() + CeilDiv(end, kPageTokens));
+  if (!sequence.embeddings.empty()) {
+    const auto row = [&](int position) {
+      return sequence.embeddings.begin() +
+             std::ssize(sequence.embeddings) / sequence.prompt_len * std::min(position, sequence.prompt_len);
+    };
+    chunk.embeddings.values.assign(row(work.positions.first), row(end));
+  }
   if (!sequence.params) {
     chunk.outputs = std::clamp(end - sequence.furthest, 0, work.positions.count);
   } else if (end == Count(sequence.tokens)) {
@@ -123,6 +130,9 @@ std::vector<std::optional<StepPlan>> Steps::Plan(bool reports_load) {
     if (!role) continue;
     StepPlan& plan = plans[rank].emplace(StepPlan{step.id, {}, {}, step.micro_batches, reports_load});
     if (role->attends()) plan.chunks = by_replica[role->replica].chunks;
+    for (Chunk& chunk : plan.chunks) {
+      if (role->stage > 0) chunk.embeddings = {};
+    }
     if (Answers(*role)) plan.draws = by_replica[role->replica].draws;
     ++step.awaited;
   }

@@ -24,14 +24,13 @@ void Loader::Run(const Job& job) {
   ThreadPool pool(job.threads);
   const WeightLoader::Destination destination{&device_, &pool, &loaded_};
   if (job.share) {
-    WeightLoader counter(checkpoint_, source_.quantization);
+    WeightLoader counter(checkpoint_, source_.weights);
     const ModelWeights counted(config_, *job.share, counter);
     result_.memory = device_.Allocate(counter.bytes());
-    WeightLoader loader(checkpoint_, source_.quantization, destination, result_.memory.bytes);
+    WeightLoader loader(checkpoint_, source_.weights, destination, result_.memory.bytes);
     result_.weights = std::make_unique<ModelWeights>(config_, *job.share, loader);
   }
-  result_.units = LoadUnits({checkpoint_, source_.quantization, config_.moe, config_.hidden, job.slices},
-                            job.units, destination);
+  result_.units = LoadUnits({checkpoint_, source_.weights, config_.moe, job.slices}, job.units, destination);
 }
 
 std::optional<Loader::Result> Loader::Take() {

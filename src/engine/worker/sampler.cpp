@@ -33,12 +33,13 @@ void Sampler::Penalize(std::span<float> logits, const Draw& draw) {
   // 0 for a token that has not occurred, else 1 + the times that it was generated.
   counts_.resize(logits.size());
   for (int i = 0; i < Count(draw.history); ++i) {
+    if (draw.history[i] == kNoToken) continue;
     int& count = counts_[draw.history[i]];
     count = std::max(count, 1) + (i >= draw.prompt_len ? 1 : 0);
   }
   const SamplingParams& params = draw.params;
   for (const TokenId token : draw.history) {
-    if (counts_[token] == 0) continue;
+    if (token == kNoToken || counts_[token] == 0) continue;
     const int generated = counts_[token] - 1;
     counts_[token] = 0;
     float& logit = logits[token];

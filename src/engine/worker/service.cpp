@@ -188,7 +188,7 @@ Probed Service::Prepare(const Probe& probe) {
   const int cores = quota ? std::clamp(*quota / probe.cores.parts, 1, affinity.cores) : affinity.cores;
   pool_ = std::make_unique<ThreadPool>(options_.threads.value_or(probe.threads.value_or(cores)));
   running_pool_ = pool_.get();
-  device_ = std::make_unique<cpu::CpuDevice>(*pool_, source_.precision, cpu::ChooseIsa());
+  device_ = std::make_unique<cpu::CpuDevice>(*pool_, source_.weights.precision, cpu::ChooseIsa());
   return {pool_->threads(), probe.measures_speed ? MeasureSpeed(*device_) : 1};
 }
 
@@ -197,7 +197,7 @@ void Service::Work(const Setup& setup) {
   const Worker::Contact contact{std::bind_front(&Service::AllGather, this),
                                 std::bind_front(&Service::KeepsWaiting, this)};
   // Never destroyed: after a failure, the report must not wait for a load to end.
-  auto& worker = *new Worker(config_, source_.precision, setup, *device_, *pool_, contact);
+  auto& worker = *new Worker(config_, source_, setup, *device_, *pool_, contact);
   auto& loader = *new Loader(source_, config_, *device_, loaded_bytes_);
   for (;;) {
     if (queue_.empty()) Fetch(1s, loader.wake_fd());

@@ -9,7 +9,7 @@ namespace moiety {
 double MeasureSpeed(Device& device) {
   constexpr int kRows = 4;
   constexpr std::chrono::milliseconds kDuration{250};
-  Matrix weights{{DType::kBF16, /*rows=*/16384, /*cols=*/4096}};
+  Matrix weights{{Encoding::kBF16, /*rows=*/16384, /*cols=*/4096}};
   Tensor x;
   Tensor out;
   const DeviceMemory memory = device.LayOut([&](Arena& arena) {

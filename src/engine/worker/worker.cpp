@@ -5,10 +5,10 @@
 
 namespace moiety {
 
-Worker::Worker(const ModelConfig& config, Precision precision, Setup setup, Device& device, ThreadPool& pool,
-               Contact contact)
+Worker::Worker(const ModelConfig& config, const ModelSource& source, Setup setup, Device& device,
+               ThreadPool& pool, Contact contact)
     : config_(config),
-      precision_(precision),
+      source_(source),
       setup_(std::move(setup)),
       device_(device),
       pool_(pool),
@@ -33,7 +33,7 @@ void Worker::Add(Loader::Result loaded) {
   if (!loaded.weights) return;
   weight_memory_ = std::move(loaded.memory);
   model_ = std::make_unique<Model>(config_, std::move(*loaded.weights), setup_.layout.limits,
-                                   StorageType(precision_), device_, timeline_);
+                                   source_.cache_type, device_, timeline_);
 }
 
 TeamOptions Worker::TeamOf(const Form& form, FunctionRef<bool(const Role&)> is_member) {
@@ -70,7 +70,7 @@ void Worker::Connect(const Form& form) {
   links_.exchange = std::make_unique<Exchange>(
       device_, stage,
       ExchangeShape{owners, owned_rows, config_.hidden, router.top_k, router.experts, layout.expert_slices,
-                    StorageType(precision_)});
+                    source_.dispatch_type, source_.result_type()});
   if (!role_.attends()) return;
 
   links_.tensor = std::make_unique<AllReduce>(

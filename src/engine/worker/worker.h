@@ -22,7 +22,7 @@ class Worker {
     std::function<bool(int rank, std::chrono::milliseconds silence)> keeps_waiting;
   };
 
-  Worker(const ModelConfig& config, Precision precision, Setup setup, Device& device, ThreadPool& pool,
+  Worker(const ModelConfig& config, const ModelSource& source, Setup setup, Device& device, ThreadPool& pool,
          Contact contact);
 
   // What is still to be loaded for its role, with these units.
@@ -44,7 +44,7 @@ class Worker {
   void AnswerSome(const StepPlan& plan, int first, int count, StepResult& result);
 
   const ModelConfig& config_;
-  Precision precision_;
+  const ModelSource& source_;
   Setup setup_;
   Device& device_;
   ThreadPool& pool_;

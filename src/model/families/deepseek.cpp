@@ -1,8 +1,7 @@
-// DeepSeek V2 and V3. R1 and Kimi K2 are V3 with other numbers.
+// DeepSeek V2, V3 and V3.2. R1 and Kimi K2 are V3 with other numbers.
 
 #include <cmath>
 
-#include "base/arithmetic.h"
 #include "model/families/families.h"
 
 namespace moiety {
@@ -11,8 +10,7 @@ namespace {
 RouterConfig ReadDeepSeekRouter(const ConfigReader& config, std::string_view default_scoring,
                                 std::string_view default_method) {
   RouterConfig router = ReadRouter(config);
-  const auto scoring = config.Choice("scoring_func", {"softmax", "sigmoid"}, default_scoring);
-  router.scoring = scoring == "sigmoid" ? Scoring::kSigmoid : Scoring::kSoftmax;
+  router.scoring = ReadScoring(config, default_scoring);
   const auto method =
       config.Choice("topk_method", {"greedy", "group_limited_greedy", "noaux_tc"}, default_method);
   router.has_bias = method == "noaux_tc";
@@ -42,22 +40,11 @@ ModelConfig ReadDeepSeek(const ConfigReader& config, const RouterConfig& router)
   mla.scale = static_cast<float>(model.rope.softmax_gain / std::sqrt(mla.nope_cols + mla.rope_cols));
   model.attention = mla;
 
-  model.moe.width = config.Int("moe_intermediate_size", kWidths);
-  model.moe.shared_width =
-      model.moe.width * config.Int("n_shared_experts", {0, kWidths.max / model.moe.width}, 0);
-  model.moe.namings = {
-      {"mlp.gate.weight", "mlp.experts.{}.gate_proj.weight", "mlp.experts.{}.up_proj.weight",
-       "mlp.experts.{}.down_proj.weight"},
-      MoeNames::Fused(),
-  };
-
+  ReadSharedExperts(config, 0, model.moe);
   const int leading_dense = config.Int("first_k_dense_replace", {0, kWidths.max}, 0);
   const int period = config.Int("moe_layer_freq", kWidths, 1);
-  for (int layer = 0; layer < Count(model.experts_per_layer); ++layer) {
-    if (layer >= leading_dense && layer % period == 0) continue;
-    model.experts_per_layer[layer] = 0;
-    model.dense_width = config.Int("intermediate_size", kWidths);
-  }
+  KeepExpertsWhere(
+      config, [&](int layer) { return layer >= leading_dense && layer % period == 0; }, model);
   return model;
 }
 
@@ -76,6 +63,16 @@ ModelConfig ReadDeepSeekV3(const ConfigReader& config) {
   router.renormalize = config.Bool("norm_topk_prob", true);
   router.scale = static_cast<float>(config.Positive("routed_scaling_factor", 2.5));
   return ReadDeepSeek(config, router);
+}
+
+ModelConfig ReadDeepSeekV32(const ConfigReader& config) {
+  ModelConfig model = ReadDeepSeekV3(config);
+  auto& mla = std::get<MlaConfig>(model.attention);
+  if (mla.query_latent_cols == 0) config.Reject("q_lora_rank", "the indexer reads the compressed queries");
+  mla.indexer = {.heads = config.Int("index_n_heads", kHeadCounts),
+                 .head_cols = config.Int("index_head_dim", {mla.rope_cols, kHeadWidths.max}),
+                 .top_k = config.Int("index_topk", kWidths)};
+  return model;
 }
 
 }  // namespace moiety

@@ -8,9 +8,9 @@ ModelConfig ReadGraniteMoe(const ConfigReader& config) {
   model.residual_scale = static_cast<float>(config.Number("residual_multiplier", 1));
   model.logit_divisor = static_cast<float>(config.Positive("logits_scaling", 1));
 
-  GqaConfig gqa = ReadGqa(config, model.hidden);
+  GqaConfig gqa = ReadGqa(config, model);
   gqa.scale = static_cast<float>(config.Number("attention_multiplier", 1));
-  gqa.has_bias = config.Bool("attention_bias", false);
+  gqa.has_input_bias = gqa.has_output_bias = config.Bool("attention_bias", false);
   model.attention = gqa;
   model.rope = ReadRope(config, gqa.head_cols, 1e4);
 
@@ -18,10 +18,9 @@ ModelConfig ReadGraniteMoe(const ConfigReader& config) {
   model.moe.router.renormalize = true;
   model.moe.width = config.Int("intermediate_size", kWidths);
   model.moe.namings = {
-      {"block_sparse_moe.router.layer.weight", "block_sparse_moe.input_linear.weight", "",
-       "block_sparse_moe.output_linear.weight"},
-      {"block_sparse_moe.router.weight", "block_sparse_moe.experts.gate_up_proj", "",
-       "block_sparse_moe.experts.down_proj"},
+      {"block_sparse_moe.router.layer.weight",
+       {"block_sparse_moe.input_linear.weight", "", "block_sparse_moe.output_linear.weight"}},
+      {"block_sparse_moe.router.weight", FfnNames::Fused("block_sparse_moe.experts.")},
   };
   return model;
 }

@@ -1,0 +1,154 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "moiety/group.h"
+
+/// The engine's MoE layer, for other programs. Arrays are dense, in host memory. A call that throws
+/// InvalidArgumentError leaves its objects usable.
+///
+/// E is the number of experts, H the hidden size, I an expert's width, S that of the shared experts, and T
+/// the number of tokens.
+
+namespace moiety::moe {
+
+enum class Type { kF32, kF16, kBF16 };
+
+/// Without a shape, it is absent.
+struct Array {
+  const void* data = nullptr;
+  Type type = Type::kF32;
+  std::vector<std::int64_t> shape;
+};
+
+struct RouterOptions {
+  int top_k = 0;
+  std::string scoring = "softmax";  ///< Or "sigmoid", or "sqrtsoftplus".
+  bool renormalize = false;
+  /// Experts are chosen within the best groups. With a bias, a group counts by its two best, else by its
+  /// best.
+  int num_groups = 1;
+  int top_groups = 1;
+  Array bias;  ///< [E]. It steers the choice, and not the weights.
+  float scale = 1;
+  /// [vocabulary][top_k]. If given, a token's id chooses its experts, and the scores only weigh them.
+  std::span<const std::int32_t> hash_table;
+};
+
+/// [T][top_k] each, the best expert first. Ties go to the lower index.
+struct Routes {
+  std::vector<float> weights;
+  std::vector<std::int32_t> ids;
+};
+
+/// `logits` is [T, E].
+Routes Route(const Array& logits, const RouterOptions& options, std::span<const std::int32_t> token_ids = {});
+
+struct RuntimeOptions {
+  std::optional<int> threads;  ///< Unset: the physical cores.
+  std::string dtype = "auto";  ///< Or "float32", which rounds nothing below fp32.
+  /// Of one rank, in one exchange. Memory for them is taken only as it is used.
+  int max_tokens = 2048;
+
+  ep::Group group;
+  /// Experts are spread over this many sets of ranks, and each is sliced over its set. Unset is the group's
+  /// size, which is expert parallelism; 1 is tensor parallelism.
+  std::optional<int> expert_parallel_size;
+  /// "all_to_all": each rank brings its own tokens. "all_reduce": all bring the same ones, each computes its
+  /// own experts, and the sums are added. Only there may the bits depend on where the experts are.
+  std::string mode = "all_to_all";
+  std::string dispatch_dtype = "auto";  ///< "fp8" or "int8" halves the rows that go to the experts.
+  /// A rank that is silent for longer gives a RankError, now and in all later calls of the layers so far.
+  /// Unset waits for ever.
+  std::optional<std::chrono::milliseconds> timeout = std::chrono::seconds(100);
+  std::function<void()> on_idle;  ///< As in ep::Peers. An exception from it has the same effect.
+};
+
+/// The threads, the working memory and the connections that a model's layers share. Its layers may be called
+/// from any thread, one call at a time. All ranks make the same layers and the same calls, in the same order.
+class Runtime;
+std::shared_ptr<Runtime> MakeRuntime(const RuntimeOptions& options = {});
+
+struct Quantization {
+  std::optional<std::string> weights;     ///< "int8", "int4" or "fp8" rounds the experts while they load.
+  std::string activation_dtype = "auto";  ///< "fp8" rounds the inputs of FP8 weights to FP8.
+};
+
+/// An expert is down(f(min(gate x, limit)) * (clamp(up x, -limit, limit) + up_offset)), or without a gate,
+/// down(f(up x)).
+struct Activation {
+  std::string function = "silu";  ///< Or "gelu", or "gelu_tanh".
+  float alpha = 1;                ///< SiLU is x * sigmoid(alpha * x).
+  std::optional<float> limit;
+  float up_offset = 0;
+};
+
+/// By name. A rank copies its share, so they need not outlive the layer. Only `down` and one of `up` and
+/// `gate_up` are needed.
+///
+///     router [E, H]      gate, up [E, I, H]      gate_up [E, 2 I, H], the gate's rows first      down [E, H,
+///     I] shared_gate, shared_up [S, H]      shared_down [H, S] shared_router [1, H]: the sigmoid of its
+///     product multiplies the shared experts' output NAME_bias, for any of these but the last: its shape
+///     without the last axis
+using Tensors = std::map<std::string, Array>;
+
+struct Batch {
+  Array hidden;                             ///< [T, H]
+  std::span<const std::int32_t> token_ids;  ///< [T], for a layer with a hash table.
+  Array residual;                           ///< [T, H], to be added to the result.
+  /// [T][top_k] each, in place of the router's choice. An id of -1 is no expert.
+  std::span<const float> weights;
+  std::span<const std::int32_t> ids;
+  /// False gives this rank's part of the sum, in "all_reduce" mode. Rank 0's has the residual.
+  bool reduce = true;
+};
+
+/// A batch that has begun. One that is dropped is finished, and thrown away, when its room is needed.
+class Pending {
+ public:
+  /// `out` gets [T, H] of the input's type.
+  void Finish(void* out);
+
+ private:
+  friend class Layer;
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+class Layer {
+ public:
+  Layer(std::shared_ptr<Runtime> runtime, const Tensors& tensors, const RouterOptions& router,
+        const Activation& activation = {}, const Quantization& quantization = {});
+  /// In any family and format that the engine has, or DeepSeek-V4's.
+  static Layer FromCheckpoint(std::shared_ptr<Runtime> runtime, const std::filesystem::path& folder,
+                              int layer, const Quantization& quantization = {});
+
+  /// `out` gets [T, H] of the input's type. T is limited only where several ranks are in "all_to_all" mode.
+  void Forward(const Batch& batch, void* out) const;
+  /// Sends the batch on its way, and keeps none of its arrays. Two batches can be in flight among a runtime's
+  /// layers of one shape.
+  Pending Begin(const Batch& batch) const;
+
+  int hidden_size() const;
+  int experts() const;
+  int top_k() const;
+  std::int64_t weight_bytes() const;  ///< On this rank.
+
+  struct Impl;
+
+ private:
+  explicit Layer(std::shared_ptr<const Impl> impl) : impl_(std::move(impl)) {}
+
+  std::shared_ptr<const Impl> impl_;
+};
+
+}  // namespace moiety::moe

@@ -1,0 +1,156 @@
+// The MoE layer on numpy arrays. An array of int16 holds the bits of BF16, which numpy lacks.
+
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+
+#include "bindings.h"
+#include "moiety/moe.h"
+
+namespace moiety::moe {
+namespace {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+Array FloatsOf(const AnyInput& array) {
+  if (!array.is_valid()) return {};
+  const bool is_bits = array.dtype() == nb::dtype<std::int16_t>();
+  const Type type = is_bits ? Type::kBF16 : array.itemsize() == 2 ? Type::kF16 : Type::kF32;
+  return {array.data(), type, {array.shape_ptr(), array.shape_ptr() + array.ndim()}};
+}
+
+// These hold the arrays that the library's structs only point to.
+
+struct HeldRouter : RouterOptions {
+  AnyInput held_bias;
+  ArrayOf<const std::int32_t> held_table;
+
+  RouterOptions View() const {
+    RouterOptions options = *this;  // NOLINT: the slice is what is wanted
+    options.bias = FloatsOf(held_bias);
+    options.hash_table = Items(held_table);
+    return options;
+  }
+};
+
+struct HeldBatch {
+  AnyInput hidden;
+  ArrayOf<const std::int32_t> token_ids;
+  AnyInput residual;
+  ArrayOf<const float> weights;
+  ArrayOf<const std::int32_t> ids;
+  bool reduce;
+
+  Batch View() const {
+    return {FloatsOf(hidden), Items(token_ids), FloatsOf(residual), Items(weights), Items(ids), reduce};
+  }
+};
+
+struct HeldRuntime {
+  std::shared_ptr<Runtime> runtime;
+};
+
+void BindOptions(nb::module_& module) {
+  nb::class_<HeldRouter>(module, "RouterOptions")
+      .def(nb::init())
+      .def_rw("top_k", &HeldRouter::top_k)
+      .def_rw("scoring", &HeldRouter::scoring)
+      .def_rw("renormalize", &HeldRouter::renormalize)
+      .def_rw("num_groups", &HeldRouter::num_groups)
+      .def_rw("top_groups", &HeldRouter::top_groups)
+      .def_rw("scale", &HeldRouter::scale)
+      .def_rw("bias", &HeldRouter::held_bias)
+      .def_rw("hash_table", &HeldRouter::held_table);
+
+  nb::class_<Activation>(module, "Activation")
+      .def(nb::init())
+      .def_rw("activation", &Activation::function)
+      .def_rw("alpha", &Activation::alpha)
+      .def_rw("limit", &Activation::limit)
+      .def_rw("up_offset", &Activation::up_offset);
+
+  nb::class_<Quantization>(module, "Quantization")
+      .def(nb::init())
+      .def_rw("quantization", &Quantization::weights)
+      .def_rw("activation_dtype", &Quantization::activation_dtype);
+
+  nb::class_<RuntimeOptions>(module, "RuntimeOptions")
+      .def(nb::init())
+      .def_rw("threads", &RuntimeOptions::threads)
+      .def_rw("dtype", &RuntimeOptions::dtype)
+      .def_rw("max_tokens", &RuntimeOptions::max_tokens)
+      .def_rw("group", &RuntimeOptions::group)
+      .def_rw("expert_parallel_size", &RuntimeOptions::expert_parallel_size)
+      .def_rw("mode", &RuntimeOptions::mode)
+      .def_rw("dispatch_dtype", &RuntimeOptions::dispatch_dtype);
+
+  nb::class_<HeldRuntime>(module, "Runtime", nb::is_weak_referenceable())
+      .def(
+          "__init__",
+          [](HeldRuntime* self, RuntimeOptions options, std::optional<std::int64_t> timeout_ms) {
+            options.timeout =
+                timeout_ms ? std::optional(std::chrono::milliseconds(*timeout_ms)) : std::nullopt;
+            options.on_idle = CheckSignals;
+            new (self) HeldRuntime{MakeRuntime(options)};
+          },
+          "options"_a, "timeout_ms"_a.none());
+}
+
+}  // namespace
+
+void Bind(nb::module_& module) {
+  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+  using Ids = ArrayOf<const std::int32_t>;
+  BindOptions(module);
+
+  module.def(
+      "route",
+      [](const AnyInput& logits, const HeldRouter& router, const Ids& token_ids) {
+        const Routes routes = Route(FloatsOf(logits), router.View(), Items(token_ids));
+        return nb::make_tuple(Copied<float>(routes.weights), Copied<std::int32_t>(routes.ids));
+      },
+      "logits"_a, "router"_a, "token_ids"_a.none());
+
+  nb::class_<HeldBatch>(module, "Batch")
+      .def(nb::init<AnyInput, Ids, AnyInput, ArrayOf<const float>, Ids, bool>(), "hidden"_a,
+           "token_ids"_a.none(), "residual"_a.none(), "weights"_a.none(), "ids"_a.none(), "reduce"_a);
+
+  nb::class_<Pending>(module, "Pending")
+      .def(
+          "finish", [](Pending& pending, const AnyOutput& out) { pending.Finish(out.data()); }, WithoutGil());
+
+  nb::class_<Layer>(module, "Layer")
+      .def("__init__",
+           [](Layer* self, const HeldRuntime& held, const std::map<std::string, AnyInput>& arrays,
+              const HeldRouter& router, const Activation& activation, const Quantization& quantization) {
+             Tensors tensors;
+             for (const auto& [name, array] : arrays) tensors[name] = FloatsOf(array);
+             const nb::gil_scoped_release released;
+             new (self) Layer(held.runtime, tensors, router.View(), activation, quantization);
+           })
+      .def_static(
+          "from_checkpoint",
+          [](const HeldRuntime& held, const std::filesystem::path& folder, int layer,
+             const Quantization& quantization) {
+            return Layer::FromCheckpoint(held.runtime, folder, layer, quantization);
+          },
+          WithoutGil())
+      .def(
+          "forward",
+          [](const Layer& layer, const HeldBatch& batch, const AnyOutput& out) {
+            layer.Forward(batch.View(), out.data());
+          },
+          WithoutGil())
+      .def(
+          "begin", [](const Layer& layer, const HeldBatch& batch) { return layer.Begin(batch.View()); },
+          WithoutGil())
+      .def_prop_ro("hidden_size", &Layer::hidden_size)
+      .def_prop_ro("experts", &Layer::experts)
+      .def_prop_ro("top_k", &Layer::top_k)
+      .def_prop_ro("weight_bytes", &Layer::weight_bytes);
+}
+
+}  // namespace moiety::moe

@@ -1,0 +1,26 @@
+#include "model/families/families.h"
+
+namespace moiety {
+
+ModelConfig ReadGptOss(const ConfigReader& config) {
+  ModelConfig model = ReadDecoder(config, ReadRouter(config), 1e-5);
+  MoeConfig& moe = model.moe;
+  moe.router.renormalize = true;  // The softmax of the chosen logits.
+  moe.width = config.Int("intermediate_size", kWidths);
+  moe.activation = {.alpha = static_cast<float>(config.Positive("swiglu_alpha", 1.702)),
+                    .limit = static_cast<float>(config.Positive("swiglu_limit", 7)),
+                    .up_offset = 1};
+  moe.namings = {{.router = "mlp.router.weight", .experts = FfnNames::Fused("mlp.experts.")}};
+  moe.needs_biases = moe.interleaved = moe.transposed = true;
+
+  GqaConfig gqa = ReadGqa(config, model);
+  gqa.has_input_bias = gqa.has_output_bias = config.Bool("attention_bias", true);
+  gqa.has_sinks = true;
+  ReadWindows(
+      config, config.Int("sliding_window", kWindows, 128), [](int layer) { return layer % 2 == 0; }, gqa);
+  model.attention = gqa;
+  model.rope = ReadRope(config, gqa.head_cols, 150000);
+  return model;
+}
+
+}  // namespace moiety

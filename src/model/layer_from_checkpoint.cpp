@@ -1,0 +1,19 @@
+// moe::Layer::FromCheckpoint. It is here because only the families can read a config.
+
+#include "base/require.h"
+#include "model/model_config.h"
+#include "moe/library/runtime.h"
+
+namespace moiety::moe {
+
+Layer Layer::FromCheckpoint(std::shared_ptr<Runtime> runtime, const std::filesystem::path& folder, int layer,
+                            const Quantization& quantization) {
+  const ModelConfig config = ReadModelConfig(folder);
+  RequireRange("layer", layer, 0, config.layers() - 1);
+  if (config.experts_per_layer[layer] == 0)
+    Fail<InvalidArgumentError>("layer {} is dense: it has no experts", layer);
+  Checkpoint checkpoint(folder, config.storage);
+  return Layer(Runtime::Load(std::move(runtime), checkpoint, config.moe, layer, quantization));
+}
+
+}  // namespace moiety::moe

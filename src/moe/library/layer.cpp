@@ -1,0 +1,96 @@
+// moe::Layer: checking a call, and cutting it to the size of an exchange.
+
+#include "base/require.h"
+#include "moe/library/arguments.h"
+#include "moe/library/runtime.h"
+
+namespace moiety::moe {
+namespace {
+
+// Returns the number of tokens.
+int CheckBatch(const Layer::Impl& layer, const Batch& batch) {
+  const MoeConfig& config = layer.weights->config;
+  const int tokens = CheckRows("hidden", batch.hidden, {}, config.hidden);
+  if (!batch.residual.shape.empty()) CheckRows("residual", batch.residual, tokens, config.hidden);
+  Require(batch.reduce || !layer.station->has_several_owners(), "reduce", "false", "true in all_to_all mode");
+  if (batch.ids.empty() && batch.weights.empty()) {
+    if (tokens > 0 && !layer.weights->moe.has_router())
+      Fail<InvalidArgumentError>("the layer has no router, so it needs the routing");
+    if (layer.weights->moe.needs_token_ids()) CheckTokenIds(batch.token_ids, tokens, config.hashed_tokens);
+    return tokens;
+  }
+  const std::int64_t slots = std::int64_t{tokens} * config.router.top_k;
+  for (const std::int64_t size : {std::ssize(batch.ids), std::ssize(batch.weights)}) {
+    Require(size == slots, "the size of the routing", size,
+            fmt::format("{} tokens x top_k = {}", tokens, config.router.top_k));
+  }
+  for (const std::int32_t id : batch.ids)
+    RequireRange("an expert of the routing", id, -1, config.router.experts - 1);
+  return tokens;
+}
+
+void CheckFits(const Station& station, int tokens) {
+  Require(tokens <= station.max_tokens(), "the number of tokens", tokens,
+          fmt::format("at most max_tokens = {}", station.max_tokens()));
+}
+
+}  // namespace
+
+struct Pending::State {
+  std::shared_ptr<const Layer::Impl> layer;
+  Array out;
+  int lane = 0;
+};
+
+Layer::Layer(std::shared_ptr<Runtime> runtime, const Tensors& tensors, const RouterOptions& router,
+             const Activation& activation, const Quantization& quantization) {
+  const GivenLayer given(tensors, router, activation);
+  Checkpoint checkpoint(given.stored);
+  impl_ = Runtime::Load(std::move(runtime), checkpoint, given.config, /*layer=*/0, quantization);
+}
+
+void Layer::Forward(const Batch& batch, void* out) const {
+  Station& station = *impl_->station;
+  const int tokens = CheckBatch(*impl_, batch);
+  if (station.has_several_owners()) CheckFits(station, tokens);
+  const Array target{out, batch.hidden.type, batch.hidden.shape};
+  const std::lock_guard lock(impl_->runtime->mutex);
+  // A rank with no tokens still serves its experts.
+  for (int first = 0; first == 0 || first < tokens; first += station.max_tokens()) {
+    const Range rows{first, std::min(station.max_tokens(), tokens - first)};
+    station.Finish(station.Begin(impl_->weights, batch, rows, impl_), ViewOf(target, rows));
+  }
+}
+
+Pending Layer::Begin(const Batch& batch) const {
+  const int tokens = CheckBatch(*impl_, batch);
+  CheckFits(*impl_->station, tokens);
+  Pending pending;
+  pending.state_ = std::make_shared<Pending::State>(
+      Pending::State{impl_, {nullptr, batch.hidden.type, batch.hidden.shape}});
+  const std::lock_guard lock(impl_->runtime->mutex);
+  pending.state_->lane = impl_->station->Begin(impl_->weights, batch, {0, tokens}, pending.state_);
+  return pending;
+}
+
+void Pending::Finish(void* out) {
+  if (!state_) Fail<InvalidArgumentError>("the batch has been finished already");
+  const Layer::Impl& layer = *state_->layer;
+  const std::lock_guard lock(layer.runtime->mutex);
+  if (state_->lane < 0) Fail<InvalidArgumentError>("the batch has been finished already");
+  state_->out.data = out;
+  layer.station->Finish(std::exchange(state_->lane, -1),
+                        ViewOf(state_->out, {0, static_cast<int>(state_->out.shape[0])}));
+}
+
+int Layer::hidden_size() const { return impl_->weights->config.hidden; }
+int Layer::experts() const { return impl_->weights->config.router.experts; }
+int Layer::top_k() const { return impl_->weights->config.router.top_k; }
+
+std::int64_t Layer::weight_bytes() const {
+  std::int64_t bytes = impl_->weights->memory.bytes.size();
+  for (const auto& [unit, held] : impl_->weights->units) bytes += held.memory.bytes.size();
+  return bytes;
+}
+
+}  // namespace moiety::moe

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+
+#include "ep/all_reduce.h"
+#include "moe/experts.h"
+#include "moe/moe_layer.h"
+#include "moiety/moe.h"
+
+namespace moiety::moe {
+
+// One rank's share of a layer.
+struct LayerWeights {
+  MoeConfig config;
+  int layer;
+  DeviceMemory memory;
+  MoeLayer moe;
+  LoadedUnits units;
+  Experts experts;
+};
+
+// Takes batches through the layers of one shape, two at a time.
+class Station {
+ public:
+  Station(Device& device, const RuntimeOptions& options, const ExchangeShape& shape, bool reduces);
+
+  bool in_step() const { return !halfway_; }
+  int max_tokens() const { return shape_.max_tokens; }
+  // Whether ranks may bring different numbers of tokens.
+  bool has_several_owners() const { return shape_.owners > 1; }
+
+  // Takes some rows of a batch that has been checked. The lane that it returns is the caller's for as long as
+  // `ticket` lives.
+  int Begin(std::shared_ptr<const LayerWeights> weights, const Batch& batch, Range rows,
+            std::weak_ptr<const void> ticket);
+  // `out` may be empty, to drop the result.
+  void Finish(int lane, Tensor out);
+
+ private:
+  struct Lane {
+    std::shared_ptr<const LayerWeights> weights;  // Null while the lane is free.
+    std::weak_ptr<const void> ticket;
+    Routing routing;
+    OwnedRows rows;
+    Tensor addend;
+    bool served = false;
+    bool sums_ranks = false;
+
+    Tensor x;
+    Tensor sum;
+    DeviceInts token_ids;
+    Routing given_routing;
+    DeviceBytes scratch;
+  };
+
+  TeamOptions TeamFor(ep::Group group);
+  int FreeLane();
+  Routing Route(Lane& lane, Tensor x, const Batch& batch, Range rows);
+  void AddLocalTerms(Lane& lane, Tensor x, const Batch& batch, Range rows);
+  void Serve(int lane);
+  // Refuses to start if an earlier call has ended halfway, and marks this one as under way.
+  void Enter();
+  // Throws if a rank has been lost.
+  void Leave();
+
+  Device& device_;
+  const RuntimeOptions& options_;
+  ExchangeShape shape_;
+  Timeline timeline_;
+  Exchange exchange_;
+  std::optional<AllReduce> all_reduce_;
+  std::array<Lane, kMaxMicroBatches> lanes_;
+  DeviceMemory memory_;
+  bool halfway_ = false;
+};
+
+}  // namespace moiety::moe

@@ -1,0 +1,14 @@
+# Only the readers, so that a second compiler has little to build.
+set(src ${PROJECT_SOURCE_DIR}/src)
+file(GLOB families CONFIGURE_DEPENDS ${src}/model/families/*.cpp)
+file(GLOB readers CONFIGURE_DEPENDS ${src}/checkpoint/*.cpp)
+list(FILTER readers EXCLUDE REGEX "fingerprint|weight_loader")
+add_executable(readers-fuzzer readers_fuzzer.cpp ${readers} ${families} ${src}/base/dtype.cpp ${src}/base/error.cpp
+               ${src}/model/model_config.cpp ${src}/model/rope.cpp ${src}/moe/moe_config.cpp ${src}/ops/panel.cpp)
+target_include_directories(readers-fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/include ${src})
+target_link_libraries(readers-fuzzer PRIVATE fmt re2)
+
+set(corpus ${CMAKE_CURRENT_BINARY_DIR}/corpus)
+file(MAKE_DIRECTORY ${corpus})
+add_test(NAME readers-fuzzer COMMAND readers-fuzzer -seed=1 -runs=20000 -timeout=10 -verbosity=0
+                                     ${corpus} ${CMAKE_CURRENT_SOURCE_DIR}/seeds)

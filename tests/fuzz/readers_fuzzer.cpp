@@ -1,0 +1,89 @@
+// A libFuzzer target for what reads a checkpoint: config.json, the quantisation settings, a safetensors
+// header and the formats of one matrix. Any outcome but a result or a moiety::Error is a fault.
+//
+// An input is a config, then a line of "---", then a safetensors file. If another such line follows, what
+// precedes it is only the header, and what comes after it is repeated to fill the data. So seeds can be text.
+
+#include <cstdint>
+#include <cstdlib>
+#include <fstream>
+#include <numeric>
+#include <string_view>
+
+#include "checkpoint/matrix_reader.h"
+#include "model/model_config.h"
+#include "moiety/error.h"
+
+namespace moiety {
+namespace {
+
+constexpr std::string_view kSeparator = "\n---\n";
+constexpr int kRows = 8;
+constexpr int kCols = 64;
+constexpr std::size_t kDataBytes = 4096;
+
+struct Folder {
+  Folder() {
+    std::string pattern = std::filesystem::temp_directory_path() / "moiety-fuzz-XXXXXX";
+    path = mkdtemp(pattern.data());
+  }
+  ~Folder() {
+    std::error_code ignored;
+    remove_all(path, ignored);
+  }
+
+  // Truncating a file in place would make some file systems flush it.
+  void Write(const char* name, std::string_view bytes) const {
+    remove(path / name);
+    std::ofstream(path / name, std::ios::binary) << bytes;
+  }
+
+  std::filesystem::path path;
+};
+
+std::string SafetensorsOf(std::string_view text) {
+  const std::uint64_t length = text.find(kSeparator);
+  if (length == std::string_view::npos) return std::string(text);
+  const std::string_view filler = text.substr(length + kSeparator.size());
+  std::string file(reinterpret_cast<const char*>(&length), sizeof(length));
+  file += text.substr(0, length);
+  for (std::size_t filled = 0; !filler.empty() && filled < kDataBytes; filled += filler.size())
+    file += filler;
+  return file;
+}
+
+void ReadMatrix(const std::filesystem::path& folder) {
+  Checkpoint checkpoint(folder, {QuantScheme::Read(folder, {ConfigReader(folder / "config.json")})});
+  const StoredMatrix matrix = StoredMatrix::Find(checkpoint, RowsOf::All("w.weight", kRows, kCols));
+  int rows[kRows];
+  std::iota(std::begin(rows), std::end(rows), 0);
+  for (const Range cols : {Range{0, kCols}, {5, 40}}) {
+    const ColumnPlan plan = ColumnPlan::For(matrix, cols);
+    std::vector<float> values(kRows * cols.count);
+    MatrixReader(matrix, plan, {0, kRows}).ReadWidened(rows, values.data());
+  }
+}
+
+template <class Read>
+void ReadOrRefuse(const Read& read) {
+  try {
+    read();
+  } catch (const Error&) {
+  }
+}
+
+}  // namespace
+}  // namespace moiety
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  using namespace moiety;
+  static const Folder folder;
+  const std::string_view input(reinterpret_cast<const char*>(data), size);
+  const std::size_t cut = input.find(kSeparator);
+  folder.Write("config.json", input.substr(0, cut));
+  ReadOrRefuse([] { ReadModelConfig(folder.path); });
+  if (cut == std::string_view::npos) return 0;
+  folder.Write("model.safetensors", SafetensorsOf(input.substr(cut + kSeparator.size())));
+  ReadOrRefuse([] { ReadMatrix(folder.path); });
+  return 0;
+}

@@ -1,0 +1,373 @@
+"""`moiety.route` and `moiety.MoE`, against plain torch and transformers."""
+
+import runpy
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+import formats
+import moiety
+import ranks
+from checkpoints import MODELS, block_output, build, edit_config, edit_tensors, load_reference
+from moiety import MoE
+
+HIDDEN, WIDTH, EXPERTS, TOP_K = 70, 90, 6, 3
+
+
+def noise(seed, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    return float((actual.float() - expected).norm() / expected.norm().clamp_min(1e-30))
+
+
+def plain_route(
+    logits, top_k, scoring="softmax", renormalize=False, num_groups=1, top_groups=1, bias=None, scale=1.0
+):
+    scores = {
+        "softmax": logits.softmax(-1),
+        "sigmoid": logits.sigmoid(),
+        "sqrtsoftplus": functional.softplus(logits).sqrt(),
+    }[scoring]
+    choice = (scores if bias is None else scores + bias).unflatten(-1, (num_groups, -1))
+    if top_groups < num_groups:
+        merit = choice.amax(-1) if bias is None else choice.topk(2).values.sum(-1)
+        losers = merit.argsort(descending=True, stable=True)[..., top_groups:]
+        choice = choice.scatter(-2, losers[..., None].expand(*losers.shape, choice.shape[-1]), -torch.inf)
+    ids = choice.flatten(-2).argsort(descending=True, stable=True)[..., :top_k]
+    weights = scores.gather(-1, ids)
+    return scale * (weights / weights.sum(-1, True) if renormalize else weights), ids
+
+
+@given(st.data())
+def test_route_matches_plain_torch(data):
+    groups, size = data.draw(st.integers(1, 5)), data.draw(st.integers(2, 9))
+    seed, kept = data.draw(st.integers(0, 999)), data.draw(st.integers(1, groups))
+    top_k = data.draw(st.integers(1, kept * size))
+    options = {
+        "scoring": data.draw(st.sampled_from(["softmax", "sigmoid", "sqrtsoftplus"])),
+        "renormalize": data.draw(st.booleans()),
+        "num_groups": groups,
+        "top_groups": kept,
+        "bias": noise(seed + 1, groups * size) - 2 if data.draw(st.booleans()) else None,
+        "scale": 2.5,
+    }
+    logits = noise(seed, 2, data.draw(st.integers(0, 4)), groups * size)
+    logits = logits.to(data.draw(st.sampled_from([torch.float32, torch.float16, torch.bfloat16])))
+    weights, ids = moiety.route(logits, top_k, **options)
+    expected_weights, expected_ids = plain_route(logits.float(), top_k, **options)
+    assert torch.equal(ids, expected_ids)
+    torch.testing.assert_close(weights, expected_weights)
+
+
+def test_route_by_hash_on_numpy():
+    logits, table = np.log([[1.0, 3, 4, 2], [5, 1, 1, 3]]), np.array([[0, 1], [3, 3], [2, 0]])
+    weights, ids = moiety.route(logits, 2, token_ids=[2, 1], hash_table=table)
+    assert (type(ids), ids.tolist()) == (np.ndarray, [[2, 0], [3, 3]])
+    np.testing.assert_allclose(weights, [[0.4, 0.1], [0.3, 0.3]], rtol=1e-6)
+
+
+def tensors(gated=True, shared=True, biases=True):
+    shapes = {"router": (EXPERTS, HIDDEN), "up": (EXPERTS, WIDTH, HIDDEN), "down": (EXPERTS, HIDDEN, WIDTH)}
+    if gated:
+        shapes["gate"] = shapes["up"]
+    if shared:
+        shapes |= {f"shared_{name}": shape[1:] for name, shape in shapes.items() if name != "router"}
+    made = {
+        name: 2 * noise(seed, *shape) / shape[-1] ** 0.5 for seed, (name, shape) in enumerate(shapes.items())
+    }
+    if biases:
+        made |= {f"{name}_bias": noise(len(name), *shape[:-1]) for name, shape in shapes.items()}
+    return made | ({"shared_router": noise(99, 1, HIDDEN) / 8} if shared else {})
+
+
+def plain_layer(x, given, routing=None, activation="silu", alpha=1.0, limit=torch.inf, up_offset=0.0):
+    def linear(name, rows, *expert):
+        bias = given.get(f"{name}_bias")
+        return functional.linear(rows, given[name][expert], None if bias is None else bias[expert])
+
+    def f(z):
+        if activation == "silu":
+            return z * (alpha * z).sigmoid()
+        return functional.gelu(z, approximate="tanh" if activation == "gelu_tanh" else "none")
+
+    def ffn(prefix, *expert):
+        up = linear(f"{prefix}up", x, *expert)
+        if "gate" not in given:
+            return linear(f"{prefix}down", f(up), *expert)
+        gate = linear(f"{prefix}gate", x, *expert).clamp(max=limit)
+        return linear(f"{prefix}down", f(gate) * (up.clamp(-limit, limit) + up_offset), *expert)
+
+    weights, ids = routing or plain_route(linear("router", x), TOP_K)
+    out = sum((weights * (ids == expert)).sum(-1, True) * ffn("", expert) for expert in range(EXPERTS))
+    return out + linear("shared_router", x).sigmoid() * ffn("shared_") if "shared_up" in given else out
+
+
+@pytest.mark.parametrize(
+    ("kind", "activation"),
+    [
+        ({"shared": False, "biases": False}, {}),
+        ({}, {"alpha": 1.702, "limit": 1.5, "up_offset": 1.0}),
+        ({}, {"activation": "gelu_tanh"}),
+        ({"gated": False}, {"activation": "gelu"}),
+    ],
+    ids=str,
+)
+def test_a_layer_of_tensors_matches_plain_torch(kind, activation):
+    given, x, residual = tensors(**kind), noise(1, 2, 11, HIDDEN), noise(2, 2, 11, HIDDEN)
+    layer = MoE(**given, **activation, top_k=TOP_K, dtype="float32", max_tokens=8)
+    expected = plain_layer(x, given, **activation)
+    assert error(layer(x), expected) < 1e-5
+    assert error(layer(x, residual=residual), expected + residual) < 1e-5
+    assert layer(x[:0]).shape == (0, 11, HIDDEN)
+
+    routing = noise(3, 2, 11, TOP_K), torch.arange(66).reshape(2, 11, TOP_K) ** 2 % (EXPERTS + 1) - 1
+    without_router = MoE(
+        **{name: value for name, value in given.items() if not name.startswith("router")},
+        **activation,
+        top_k=TOP_K,
+        dtype="float32",
+    )
+    for each in (layer, without_router):
+        assert error(each(x, routing=routing), plain_layer(x, given, routing, **activation)) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_results_have_the_inputs_type_and_kind(dtype):
+    given = {name: value.to(dtype) for name, value in tensors().items()}
+    x = noise(1, HIDDEN, 9).to(dtype).T.requires_grad_()
+    out = MoE(**given, top_k=TOP_K)(x)
+    assert out.dtype == dtype
+    assert (
+        error(out, plain_layer(x.detach().float(), {name: value.float() for name, value in given.items()}))
+        < 0.01
+    )
+    given["gate_up"] = torch.cat([given.pop("gate"), given.pop("up")], 1)
+    given["gate_up_bias"] = torch.cat([given.pop("gate_bias"), given.pop("up_bias")], 1)
+    assert torch.equal(MoE(**given, top_k=TOP_K, threads=3)(x[4]), out[4])
+    if dtype != torch.bfloat16:
+        on_numpy = MoE(**{name: value.numpy() for name, value in given.items()}, top_k=TOP_K)
+        assert np.array_equal(on_numpy(x.detach().numpy()), out.numpy())
+
+
+def test_two_batches_can_be_in_flight():
+    first, second = MoE(**tensors(), top_k=TOP_K), MoE(**tensors(biases=False), top_k=TOP_K)
+    x, y = noise(1, 5, HIDDEN), noise(2, 3, HIDDEN)
+    expected = first(x), second(y)
+    pending = first.begin(x), second.begin(y)
+    x.zero_()
+    with pytest.raises(moiety.InvalidArgumentError, match="in flight"):
+        first(x)
+    assert torch.equal(second.finish(pending[1]), expected[1])
+    assert torch.equal(pending[0].finish(), expected[0])
+    with pytest.raises(moiety.InvalidArgumentError, match="finished already"):
+        pending[0].finish()
+    for _ in range(3):
+        first.begin(x)
+    assert torch.equal(second(y), expected[1])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_checkpoints_layer_matches_transformers(name, written):
+    folder, model = written(name)
+    layer, x = model.get_decoder().layers[2], noise(1, 1, 30, 84)
+    expected = block_output(getattr(layer, "mlp", None) or layer.block_sparse_moe, x)
+    assert error(MoE.from_checkpoint(folder, 2, dtype="float32")(x), expected) < 1e-5
+
+
+@pytest.fixture(scope="module")
+def deepseek_v4():
+    sizes = {"hidden_size": 128, "moe_intermediate_size": 64, "n_routed_experts": 8, "num_experts_per_tok": 3}
+    attention = {
+        "num_attention_heads": 2,
+        "head_dim": 32,
+        "q_lora_rank": 16,
+        "o_groups": 2,
+        "o_lora_rank": 8,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+    }
+    return build(
+        {"model_type": "deepseek_v4", **sizes, **attention, "mlp_layer_types": ["hash_moe", "moe", "moe"]}
+    )
+
+
+@pytest.mark.parametrize("form", ["published", "fused", "fp4"])
+def test_deepseek_v4_layers_match_past_the_clamp(form, deepseek_v4, tmp_path):
+    folder, model = tmp_path / "source", deepseek_v4
+    model.save_pretrained(folder, save_original_format=form != "fused")
+    if form == "fp4":
+        blocks = formats.fp8((128, 128), "scale", torch.float8_e8m0fnu)
+        writer = formats.by_module((r"\.experts\.", formats.deepseek_fp4), ("", blocks))
+        settings = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
+        folder, plain = formats.quantise_copy(
+            folder, formats.by_writer(writer, settings, only="_?experts"), tmp_path
+        )
+        edit_config(folder, expert_dtype="fp4")
+        model = load_reference(plain)
+    if form != "fused":
+
+        def as_published(stored):
+            stored.update({key.removeprefix("model."): stored.pop(key) for key in list(stored)})
+            assert {
+                "layers.0.ffn.gate.tid2eid",
+                "layers.1.ffn.gate.bias",
+                "layers.1.ffn.experts.7.w3.weight",
+            } <= stored.keys()
+
+        edit_tensors(folder, as_published)
+        edit_config(folder, remove=["mlp_layer_types"], num_hash_layers=1)
+
+    x, token_ids = 12 * noise(1, 1, 40, 128), torch.arange(40)[None] * 5
+    for number in (0, 1):
+        block = model.model.layers[number].mlp
+        assert (x @ block.shared_experts.up_proj.weight.T).abs().gt(10).float().mean() > 0.3
+        expected = block_output(block, x, token_ids)
+        assert error(MoE.from_checkpoint(folder, number, dtype="float32")(x, token_ids), expected) < 1e-5
+        assert error(MoE.from_checkpoint(folder, number)(x, token_ids), expected) < 0.05
+    with pytest.raises(moiety.InvalidArgumentError, match="needs token_ids"):
+        MoE.from_checkpoint(folder, 0)(x)
+    with pytest.raises(moiety.CheckpointError, match=r"'deepseek_v4'.*only its MoE layers"):
+        moiety.LLM(folder)
+
+
+def own_tokens(rank):
+    return noise(rank, rank * 5 % 7, HIDDEN)  # Rank 0 has none.
+
+
+def all_to_all(group, options):
+    layers = [MoE(**tensors(biases=biases), top_k=TOP_K, group=group, **options) for biases in (True, False)]
+    x = own_tokens(group.rank)
+    out = layers[0](x)
+    halves = [layers[0].begin(x[:2]), layers[0].begin(x[2:])]
+    for half in range(2):
+        halves[half] = layers[1].begin(halves[half].finish())
+    assert torch.equal(torch.cat([half.finish() for half in halves]), layers[1](out))
+    return out.numpy(), layers[0].weight_bytes
+
+
+@pytest.mark.parametrize(
+    ("size", "transport", "options"),
+    [(4, "auto", {}), (7, "auto", {"dispatch_dtype": "fp8"}), (3, "ucx", {"dispatch_dtype": "int8"})],
+)
+def test_expert_parallelism_keeps_the_bits_of_one_rank(size, transport, options):
+    alone = MoE(**tensors(), top_k=TOP_K, **options)
+    for rank, (out, weight_bytes) in enumerate(ranks.run(all_to_all, size, options, transport=transport)):
+        assert np.array_equal(out, alone(own_tokens(rank)).numpy())
+        assert weight_bytes < 0.5 * alone.weight_bytes
+
+
+def test_tensor_and_hybrid_parallelism_have_the_bits_of_their_slices():
+    tensor = ranks.run(all_to_all, 2, {"expert_parallel_size": 1, "dtype": "float32"})
+    hybrid = ranks.run(all_to_all, 4, {"expert_parallel_size": 2, "dtype": "float32"})
+    assert np.array_equal(tensor[1][0], hybrid[1][0])
+    for rank in (1, 2, 3):
+        assert error(torch.from_numpy(hybrid[rank][0]), plain_layer(own_tokens(rank), tensors())) < 1e-5
+
+
+def all_reduce(group, sets):
+    layer = MoE(
+        **tensors(),
+        top_k=TOP_K,
+        group=group,
+        mode="all_reduce",
+        expert_parallel_size=sets,
+        dtype="float32",
+        max_tokens=8,
+    )
+    x = noise(1, 11, HIDDEN)
+    out = layer(x, residual=x)
+    halves = [layer.begin(half, residual=half) for half in (x[:2], x[2:10])]
+    assert torch.equal(torch.cat([half.finish() for half in halves]), out[:10])
+    return out.numpy(), layer(x, residual=x, reduce=False).numpy()
+
+
+@pytest.mark.parametrize(("size", "sets", "transport"), [(3, None, "auto"), (3, 1, "ucx"), (4, 2, "auto")])
+def test_local_experts_and_one_all_reduce(size, sets, transport):
+    sums, parts = zip(*ranks.run(all_reduce, size, sets, transport=transport), strict=True)
+    x = noise(1, 11, HIDDEN)
+    assert error(torch.from_numpy(sums[0]), plain_layer(x, tensors()) + x) < 1e-5
+    assert all(np.array_equal(each, sum(parts)) for each in sums)
+
+
+def disagree_and_leave(group):
+    with pytest.raises(moiety.InvalidArgumentError, match=r"rank . has hidden 70, 1 of 6"):
+        MoE(**tensors(), top_k=1 + group.rank, group=group)
+    layer = MoE(**tensors(), top_k=TOP_K, group=group, timeout=0.3, max_tokens=4)
+    with pytest.raises(moiety.InvalidArgumentError, match="max_tokens = 4"):
+        layer(noise(1, 5, HIDDEN))
+    with pytest.raises(moiety.InvalidArgumentError, match="reduce"):
+        layer(noise(1, 1, HIDDEN), reduce=False)
+    if group.rank == 1:
+        return time.sleep(1.5)
+    for words in ("rank 1 was lost", "out of step"):
+        with pytest.raises(moiety.RankError, match=words):
+            layer(noise(1, 1, HIDDEN))
+    return None
+
+
+def test_ranks_that_disagree_or_fall_silent_give_errors():
+    ranks.run(disagree_and_leave, 2)
+
+
+X = noise(1, 2, HIDDEN)
+
+
+@pytest.mark.parametrize(
+    ("changes", "call", "words"),
+    [
+        ({"down": None}, {}, "down is missing"),
+        ({"shared_up": None}, {}, "shared_up is missing"),
+        ({"gait": X}, {}, "'gait' has no place"),
+        ({"up": noise(1, EXPERTS, HIDDEN, WIDTH)}, {}, r"up has shape \[6, 70, 90\].*\[6, 90, 70\]"),
+        ({"down_bias": X}, {}, "down_bias has shape"),
+        ({"router": X.long()}, {}, "router is int64"),
+        ({"top_k": 7}, {}, "top_k is 7"),
+        ({"top_k": "2"}, {}, "top_k is '2'"),
+        ({"num_groups": 4}, {}, "num_groups is 4"),
+        ({"scoring": "tanh"}, {}, "scoring is 'tanh'"),
+        ({"activation": "relu"}, {}, "activation is 'relu'"),
+        ({"limit": float("nan")}, {}, "limit is nan"),
+        ({"bias": X[0]}, {}, "bias has shape"),
+        ({"mode": "ring"}, {}, "mode is 'ring'"),
+        ({"expert_parallel_size": 2}, {}, "expert_parallel_size is 2"),
+        ({"timeout": -1}, {}, "timeout is -1"),
+        ({"hash_table": torch.full((4, TOP_K), 6)}, {}, "hash_table holds 6"),
+        ({"hash_table": torch.zeros(4, TOP_K).long()}, {"token_ids": [1, 4]}, "token_ids is 4"),
+        ({"hash_table": torch.zeros(4, TOP_K).long()}, {"token_ids": [1, 2**32]}, "token_ids is 4294967296"),
+        ({"router": None, "router_bias": None}, {}, "needs the routing"),
+        ({}, {"hidden": X[:, 1:]}, r"hidden has shape \[2, 69\]"),
+        ({}, {"hidden": X.tolist()}, "hidden must be a torch tensor"),
+        ({}, {"residual": X[:1]}, "residual has shape"),
+        ({}, {"routing": (X[:, :3], torch.full((2, 3), 6))}, "an expert of the routing is 6"),
+        ({}, {"routing": (X[:1, :3], torch.zeros(2, 3).int())}, "size of the routing is 3"),
+    ],
+)
+def test_bad_arguments_are_named(changes, call, words):
+    with pytest.raises(moiety.InvalidArgumentError, match=words):
+        MoE(**tensors() | {"top_k": TOP_K} | changes)(**{"hidden": X} | call)
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"), [(0, "layer 0 is dense"), (3, "layer is 3"), ("1", "layer is '1'")]
+)
+def test_a_layer_without_experts_is_refused(layer, words, written):
+    with pytest.raises(moiety.InvalidArgumentError, match=words):
+        MoE.from_checkpoint(written("deepseek_v3")[0], layer)
+
+
+def test_the_example_swaps_a_models_layers(text_model):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "transformers_layer.py"))
+    model, tokens = load_reference(text_model), torch.arange(20)[None]
+    with torch.no_grad():
+        expected = model(tokens).logits
+        assert example["swap_moe_blocks"](model, text_model, dtype="float32") == 3
+        assert 0 < error(model(tokens).logits, expected) < 1e-5
