@@ -17,6 +17,8 @@ PACKAGE_INPUTS := pyproject.toml CMakeLists.txt python/CMakeLists.txt src/CMakeL
 
 # More compilers than cores only costs memory.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+# One spelling for pip and for the presets, so that ccache gives the second build what the first has compiled.
+export CXX
 # Passed through the environment, so that the shell leaves their text alone.
 export MODEL PROMPT
 

@@ -10,3 +10,6 @@ if(MPI_FOUND)
   add_executable(exchange exchange.cpp)
   target_link_libraries(exchange PRIVATE moiety_ep MPI::MPI_CXX)
 endif()
+
+add_executable(kernels kernels.cpp)
+target_link_libraries(kernels PRIVATE moiety_ops)

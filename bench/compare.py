@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time moiety and a llama-bench in turn on the same model, and print medians and ratios.
+"""Time moiety and ik_llama.cpp's llama-bench in turn on quarter-lite, and print medians and ratios.
 
 The two alternate because shared machines drift. Run nothing else meanwhile.
 """
@@ -10,12 +10,26 @@ import shlex
 import statistics
 import subprocess
 import sys
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import make_quarter_lite as shape
+from moiety import LLM, bench
 
-class Speeds(NamedTuple):
-    prefill: float
-    decode: float
+PEER_FORMATS = {"int8": "Q8_0", "int4": "Q4_0", "bf16": "BF16"}
+
+
+class Case(NamedTuple):
+    name: str
+    workload: bench.Workload
+    peer_flags: str
+
+
+PREFILL = Case("Prefill, 512 tokens", bench.Workload(512, 1, 1), "-p 512 -n 0")
+DECODE = Case("Decode, one stream", bench.Workload(1, 64, 1), "-p 0 -n 64")
+# llama-bench has no streams, and a prefill of 16 tokens reads the same weights.
+STREAMS = Case("Decode, 16 streams", bench.Workload(1, 16, 16), "-p 16 -n 0")
+LONG = Case("Decode after 4,096 tokens", bench.Workload(4096, 32, 1), "-p 0 -n 0 -gp 4096,32")
 
 
 def run_json(*command: object) -> Any:
@@ -29,34 +43,114 @@ def run_json(*command: object) -> Any:
     return json.loads(result.stdout)
 
 
-def time_moiety(args: argparse.Namespace) -> Speeds:
-    def bench(prompt_tokens: int, output_tokens: int) -> Any:
-        return run_json(
-            *(sys.executable, "-m", "moiety", "bench", args.model, "--json", "--threads", args.threads),
-            *(
-                "--prompt-tokens",
-                prompt_tokens,
-                "--output-tokens",
-                output_tokens,
-                *shlex.split(args.moiety_args),
-            ),
+def time_peer(args: argparse.Namespace, weights: str, cases: list[Case]) -> dict[str, float]:
+    def speeds(some: list[Case], repetitions: int) -> dict[str, float]:
+        flags = [word for case in some for word in case.peer_flags.split()]
+        model = args.gguf.format(PEER_FORMATS[weights])
+        tests = run_json(
+            args.llama_bench,
+            "-m",
+            model,
+            "-t",
+            args.threads,
+            "-r",
+            repetitions,
+            "-o",
+            "json",
+            *flags,
+            *shlex.split(args.llama_args),
         )
+        by_size = {(test["n_prompt"], test["n_gen"]): test["samples_ts"] for test in tests}
+        sizes = {PREFILL: (512, 0), DECODE: (0, 64), STREAMS: (16, 0), LONG: (4096, 32)}
+        # The first of several repetitions touches memory for the first time, as the long case's prompt does.
+        return {case.name: statistics.mean(by_size[sizes[case]][1:] or by_size[sizes[case]]) for case in some}
 
-    # Two runs, because llama-bench decodes from an empty context.
-    return Speeds(
-        bench(args.prompt_tokens, 1)["prefill_tokens_per_s"],
-        bench(1, args.output_tokens)["decode_tokens_per_s"],
+    return speeds([case for case in cases if case != LONG], 2) | (speeds([LONG], 1) if LONG in cases else {})
+
+
+def share_of_ceiling(
+    llm: LLM, weights: str, case: Case, speeds: bench.Speeds, ceilings: dict[str, float]
+) -> float:
+    """Prefill by its products with weights, decode by the bytes of weights and cache that it reads."""
+    table, expert = shape.VOCAB * shape.HIDDEN, 3 * shape.HIDDEN * shape.EXPERT
+    routed_layers = shape.LAYERS - 1
+    attention = (
+        (shape.QUERY + shape.LATENT + shape.ROPE + shape.HEADS * shape.VALUE) * shape.HIDDEN
+        + shape.HEADS * (shape.NOPE + shape.ROPE) * shape.QUERY
+        + shape.HEADS * (shape.NOPE + shape.VALUE) * shape.LATENT
+    )
+    always = shape.LAYERS * attention + 3 * shape.HIDDEN * shape.DENSE + routed_layers * shape.SHARED * expert
+    if case == PREFILL:
+        # Only the last position needs the last FFN.
+        products = always + (routed_layers - 1) * shape.TOP_K * expert - shape.SHARED * expert
+        return (
+            2
+            * products
+            * speeds.prefill_tokens_per_s
+            / 1e9
+            / ceilings["bf16_gops" if weights == "bf16" else "int8_gops"]
+        )
+    bytes_a_weight = (llm.ranks()[0].weight_bytes - 2 * table) / (
+        always + table + routed_layers * shape.EXPERTS * expert
+    )
+    cache = 2 * case.workload.prompt_tokens * shape.LAYERS * (shape.LATENT + shape.ROPE)
+    step_bytes = bytes_a_weight * (always + table + speeds.experts_touched_per_step * expert) + cache
+    return (
+        step_bytes * speeds.decode_tokens_per_s / case.workload.concurrency / 1e9 / ceilings["read_gb_per_s"]
     )
 
 
-def time_peer(args: argparse.Namespace) -> Speeds:
-    # Its first repetition touches memory for the first time, so it serves as the warm-up.
-    tests = run_json(
-        *(args.llama_bench, "-m", args.gguf, "-t", args.threads, "-p", args.prompt_tokens),
-        *("-n", args.output_tokens, "-r", 2, "-o", "json", *shlex.split(args.llama_args)),
-    )
-    speeds = {test["n_gen"] > 0: test["samples_ts"][-1] for test in tests}
-    return Speeds(speeds[False], speeds[True])
+def compare(args: argparse.Namespace, weights: str) -> list[dict[str, Any]]:
+    cases = [PREFILL, DECODE] if weights == "bf16" else [PREFILL, DECODE, STREAMS, LONG]
+    samples: dict[Case, list[tuple[float, float, float]]] = {case: [] for case in cases}
+    with LLM(args.model, threads=args.threads, quantization=None if weights == "bf16" else weights) as llm:
+        for number in range(args.rounds):
+            ours = {
+                case: bench.measure(llm.engine, case.workload, seed=number, warm_up=case != LONG)
+                for case in cases
+            }
+            ceilings = run_json(args.roofline, args.threads)
+            print(ceilings, file=sys.stderr)
+            theirs = time_peer(args, weights, cases)
+            for case, speeds in ours.items():
+                own = speeds.prefill_tokens_per_s if case == PREFILL else speeds.decode_tokens_per_s
+                samples[case].append(
+                    (own, theirs[case.name], share_of_ceiling(llm, weights, case, speeds, ceilings))
+                )
+                print(f"{weights}, {case.name}: {own:.1f} and {theirs[case.name]:.1f}", file=sys.stderr)
+    columns = ("moiety", "peer", "share")
+    return [
+        {"case": case.name, "weights": weights}
+        | dict(zip(columns, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+        for case, rounds in samples.items()
+    ]
+
+
+def draw(rows: list[dict[str, Any]], path: Path) -> None:
+    from matplotlib import pyplot
+
+    cases = list(dict.fromkeys(row["case"] for row in rows))
+    figure, panels = pyplot.subplots(1, len(cases), figsize=(3 * len(cases), 3), layout="constrained")
+    for case, panel in zip(cases, panels, strict=True):
+        own = [row for row in rows if row["case"] == case]
+        for key, label, shift, colour in [
+            ("moiety", "moiety", -0.2, "#1f6f8b"),
+            ("peer", "ik_llama.cpp", 0.2, "#b8b8b8"),
+        ]:
+            bars = panel.bar(
+                [i + shift for i in range(len(own))],
+                [row[key] for row in own],
+                0.4,
+                label=label,
+                color=colour,
+            )
+            panel.bar_label(bars, fmt="%.0f", fontsize=8)
+        panel.set_xticks(range(len(own)), [row["weights"] for row in own])
+        panel.set_title(case, fontsize=10)
+        panel.spines[["top", "right"]].set_visible(False)
+    panels[0].set_ylabel("Tokens/s")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=90)
 
 
 def main() -> None:
@@ -64,31 +158,24 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", required=True, help="the checkpoint's folder")
-    parser.add_argument("--gguf", required=True, help="the same weights, for llama-bench")
+    parser.add_argument("--gguf", required=True, help="the same weights, with {} for Q8_0, Q4_0 or BF16")
     parser.add_argument("--llama-bench", required=True, help="the program")
-    parser.add_argument("--moiety-args", default="", help='such as "--quantization int8"')
-    parser.add_argument("--llama-args", default="", help='such as "-rtr 1"')
+    parser.add_argument("--llama-args", default="-rtr 1 -thp 1")
+    parser.add_argument("--roofline", default="build/release/bin/roofline", help="the program")
+    parser.add_argument("--weights", nargs="+", choices=PEER_FORMATS, default=list(PEER_FORMATS))
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--prompt-tokens", type=int, default=512)
-    parser.add_argument("--output-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--chart", type=Path, help="a picture to write, which needs matplotlib")
     args = parser.parse_args()
 
-    ours, theirs = [], []
-    for number in range(1, args.rounds + 1):
-        ours.append(time_moiety(args))
-        theirs.append(time_peer(args))
-        print(
-            f"round {number}: moiety {ours[-1].prefill:.1f} / {ours[-1].decode:.1f}",
-            end=", ",
-            file=sys.stderr,
-        )
-        print(f"llama-bench {theirs[-1].prefill:.1f} / {theirs[-1].decode:.1f}", file=sys.stderr)
-
-    print(f"{'tokens/s':10}{'moiety':>10}{'llama-bench':>14}{'ratio':>8}")
-    for phase in Speeds._fields:
-        own, peer = (statistics.median(getattr(speeds, phase) for speeds in runs) for runs in (ours, theirs))
-        print(f"{phase:10}{own:10.1f}{peer:14.1f}{own / peer:8.2f}")
+    rows = [row for weights in args.weights for row in compare(args, weights)]
+    print("| Tokens/s | Weights | moiety | Peer | Ratio | Of the ceiling |\n|---|---|---|---|---|---|")
+    for row in rows:
+        own, peer = row["moiety"], row["peer"]
+        figures = f"{own:.1f} | {peer:.1f} | {own / peer:.2f} | {row['share']:.0%}"
+        print(f"| {row['case']} | {row['weights']} | {figures} |")
+    if args.chart:
+        draw(rows, args.chart)
 
 
 if __name__ == "__main__":

@@ -28,15 +28,18 @@ class Speeds:
     """In decode, summed over the layers."""
 
 
-def measure(engine: _core.Engine, workload: Workload) -> Speeds:
-    """Run the workload after a warm-up, which keeps the first touch of memory out of the timing."""
+def measure(engine: _core.Engine, workload: Workload, seed: int = 0, warm_up: bool = True) -> Speeds:
+    """Run the workload. The warm-up keeps the first touch of memory out of the timing."""
     if workload.prompt_tokens + workload.output_tokens >= engine.max_model_len:
         raise InvalidArgumentError(
             f"{workload.prompt_tokens} + {workload.output_tokens} tokens leave no room in max_model_len, "
             f"which is {engine.max_model_len}"
         )
-    rng = np.random.default_rng(0)
-    _run(engine, replace(workload, output_tokens=min(workload.output_tokens, _WARM_UP_OUTPUT_TOKENS)), rng)
+    rng = np.random.default_rng(seed)
+    if warm_up:
+        _run(
+            engine, replace(workload, output_tokens=min(workload.output_tokens, _WARM_UP_OUTPUT_TOKENS)), rng
+        )
     return _run(engine, workload, rng)
 
 

@@ -237,7 +237,7 @@ Matrix WeightLoader::LoadTransposed(const RowsOf& rows) {
   });
 }
 
-Tensor WeightLoader::LoadVector(const std::string& name, int size, std::optional<Range> part) {
+Tensor WeightLoader::LoadVector(const std::string& name, int size, std::optional<Range> part, float factor) {
   const Range range = part.value_or(Range{0, size});
   StoredTensor tensor = checkpoint_.Require(name, {size}, kFloatTypes);
   tensor.made_up_constant = 1;
@@ -246,6 +246,7 @@ Tensor WeightLoader::LoadVector(const std::string& name, int size, std::optional
   if (!loading()) return row;
   std::vector<float> values(range.count);
   tensor.ReadWidened(range.first, range.count, values.data());
+  for (float& value : values) value *= factor;
   destination_.device->Upload(values.data(), row);
   return row;
 }

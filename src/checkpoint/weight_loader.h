@@ -65,7 +65,7 @@ class WeightLoader {
   Ffn LoadFfn(const std::optional<RowsOf>& gate, const RowsOf& up, const RowsOf& down, Split split);
 
   // One row of fp32.
-  Tensor LoadVector(const std::string& name, int size, std::optional<Range> part = {});
+  Tensor LoadVector(const std::string& name, int size, std::optional<Range> part = {}, float factor = 1);
   NormWeights LoadNorm(const std::string& name, int size, float epsilon) {
     return {LoadVector(name, size), epsilon};
   }

@@ -233,12 +233,6 @@ void Model::Logits(int first_output, std::span<const int> collectors, AllReduce&
   const int count = Count(collectors);
   device_.Linear(work_.outputs.Rows(first_output, count), weights_.head, tensor.BeginCollect(count));
   tensor.FinishCollect(collectors, host);
-  for (std::int64_t row = 0; row < count && config_.logit_divisor != 1; ++row) {
-    if (collectors[row] != weights_.share.split.part) continue;
-    for (float& logit : std::span(host + row * config_.vocab_size, config_.vocab_size)) {
-      logit /= config_.logit_divisor;
-    }
-  }
 }
 
 std::vector<std::int32_t> Model::TakeExpertLoad() {

@@ -32,6 +32,13 @@ constexpr std::array kFamilies = {
 };
 
 const Family& FindFamily(const ConfigReader& config) {
+  const auto mentions_experts = [](const std::string& key) {
+    return key.find("expert") != std::string::npos;
+  };
+  if (config.Has("model_type") && config.Has("intermediate_size") &&
+      std::ranges::none_of(config.Keys(), mentions_experts)) {
+    config.Reject("model_type", "moiety runs only models with experts, and this one is dense");
+  }
   std::vector<std::string_view> types;
   types.reserve(kFamilies.size());
   for (const Family& family : kFamilies) types.push_back(family.model_type);

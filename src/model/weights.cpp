@@ -45,7 +45,11 @@ ModelWeights::ModelWeights(const ModelConfig& config, const ModelShare& own, Wei
   for (int layer = own.layers.first; layer < own.layers.end(); ++layer) {
     layers.emplace_back(config, layer, own.split, loader);
   }
-  if (last_stage) final_norm = loader.LoadNorm("model.norm.weight", config.hidden, config.norm_epsilon);
+  if (last_stage) {
+    // Dividing here spares a pass over the logits.
+    final_norm = {loader.LoadVector("model.norm.weight", config.hidden, {}, 1 / config.logit_divisor),
+                  config.norm_epsilon};
+  }
 }
 
 std::int64_t ModelWeights::AttentionScratchBytes(int tokens) const {

@@ -62,7 +62,7 @@ class Device {
     return memory;
   }
 
-  // Safe to call from several threads, for different targets.
+  // Unlike the other operations, safe to call from several threads, for different targets.
   template <class T>
   void Upload(const T* host, DeviceSpan<T> target) {
     CopyIn(host, target.size() * sizeof(T), target.address());

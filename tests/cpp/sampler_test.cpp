@@ -2,7 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
+#include <random>
 #include <set>
 
 namespace moiety::test {
@@ -32,6 +35,36 @@ TEST(Sampler, FiltersKeepTheRightTokens) {
   EXPECT_EQ(Drawn({.top_k = 3, .top_p = 0.75F}), (std::set{1, 4}));
   EXPECT_EQ(Drawn({.min_p = 0.2F}), (std::set{0, 1, 2, 4}));
   EXPECT_EQ(Drawn({.min_p = 1}), std::set{1});
+}
+
+TEST(Sampler, FiltersAndFrequenciesHoldOverManyBlocks) {
+  std::mt19937 random(1);
+  std::vector<float> logits(1301);
+  // On a grid, so that the filters end within ties.
+  for (float& logit : logits) logit = std::round(std::normal_distribution<float>(0, 8)(random)) / 4;
+  std::vector<TokenId> order(logits.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](TokenId token) { return logits[token]; });
+
+  for (SamplingParams params :
+       {SamplingParams{.top_k = 4}, {.top_k = 20}, {.top_p = 0.5F}, {.top_k = 300, .top_p = 0.6F}}) {
+    params.seed = 3;
+    std::vector<double> mass = {0};
+    for (const TokenId token : std::span(order).first(params.top_k > 0 ? params.top_k : order.size())) {
+      mass.push_back(mass.back() + std::exp(logits[token]));
+    }
+    const auto kept = std::ranges::lower_bound(mass, params.top_p * mass.back()) - mass.begin();
+    constexpr int kDraws = 3000;
+    std::map<TokenId, int> counts;
+    Sampler sampler;
+    for (int position = 0; position < kDraws; ++position)
+      ++counts[sampler.Sample(logits, {params, position}).token.value()];
+    EXPECT_EQ(Count(counts), kept);
+    for (const TokenId token : std::span(order).first(kept)) {
+      const double expected = kDraws * std::exp(logits[token]) / mass[kept];
+      EXPECT_NEAR(counts[token], expected, 4 * std::sqrt(expected));
+    }
+  }
 }
 
 TEST(Sampler, OnlyTheRepetitionPenaltyCountsThePrompt) {

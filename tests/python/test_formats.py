@@ -34,7 +34,7 @@ _WIDE = {
 _MLA = {
     "kv_lora_rank": 128,
     "q_lora_rank": 128,
-    "qk_nope_head_dim": 32,
+    "qk_nope_head_dim": 64,
     "qk_rope_head_dim": 16,
     "v_head_dim": 48,
 }
@@ -44,7 +44,7 @@ SHAPES = {
         **_WIDE,
         **_MLA,
         "intermediate_size": 384,
-        "n_routed_experts": 6,
+        "n_routed_experts": 12,
         "n_group": 1,
         "topk_group": 1,
     },

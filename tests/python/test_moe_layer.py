@@ -1,7 +1,6 @@
 """`moiety.route` and `moiety.MoE`, against plain torch and transformers."""
 
 import runpy
-import time
 from pathlib import Path
 
 import numpy as np
@@ -9,42 +8,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.nn import functional
 
 import formats
 import moiety
-import ranks
 from checkpoints import MODELS, block_output, build, edit_config, edit_tensors, load_reference
 from moiety import MoE
-
-HIDDEN, WIDTH, EXPERTS, TOP_K = 70, 90, 6, 3
-
-
-def noise(seed, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def error(actual, expected):
-    assert actual.shape == expected.shape
-    return float((actual.float() - expected).norm() / expected.norm().clamp_min(1e-30))
-
-
-def plain_route(
-    logits, top_k, scoring="softmax", renormalize=False, num_groups=1, top_groups=1, bias=None, scale=1.0
-):
-    scores = {
-        "softmax": logits.softmax(-1),
-        "sigmoid": logits.sigmoid(),
-        "sqrtsoftplus": functional.softplus(logits).sqrt(),
-    }[scoring]
-    choice = (scores if bias is None else scores + bias).unflatten(-1, (num_groups, -1))
-    if top_groups < num_groups:
-        merit = choice.amax(-1) if bias is None else choice.topk(2).values.sum(-1)
-        losers = merit.argsort(descending=True, stable=True)[..., top_groups:]
-        choice = choice.scatter(-2, losers[..., None].expand(*losers.shape, choice.shape[-1]), -torch.inf)
-    ids = choice.flatten(-2).argsort(descending=True, stable=True)[..., :top_k]
-    weights = scores.gather(-1, ids)
-    return scale * (weights / weights.sum(-1, True) if renormalize else weights), ids
+from plain_moe import EXPERTS, HIDDEN, TOP_K, WIDTH, error, noise, plain_layer, plain_route, tensors
 
 
 @given(st.data())
@@ -73,42 +42,6 @@ def test_route_by_hash_on_numpy():
     weights, ids = moiety.route(logits, 2, token_ids=[2, 1], hash_table=table)
     assert (type(ids), ids.tolist()) == (np.ndarray, [[2, 0], [3, 3]])
     np.testing.assert_allclose(weights, [[0.4, 0.1], [0.3, 0.3]], rtol=1e-6)
-
-
-def tensors(gated=True, shared=True, biases=True):
-    shapes = {"router": (EXPERTS, HIDDEN), "up": (EXPERTS, WIDTH, HIDDEN), "down": (EXPERTS, HIDDEN, WIDTH)}
-    if gated:
-        shapes["gate"] = shapes["up"]
-    if shared:
-        shapes |= {f"shared_{name}": shape[1:] for name, shape in shapes.items() if name != "router"}
-    made = {
-        name: 2 * noise(seed, *shape) / shape[-1] ** 0.5 for seed, (name, shape) in enumerate(shapes.items())
-    }
-    if biases:
-        made |= {f"{name}_bias": noise(len(name), *shape[:-1]) for name, shape in shapes.items()}
-    return made | ({"shared_router": noise(99, 1, HIDDEN) / 8} if shared else {})
-
-
-def plain_layer(x, given, routing=None, activation="silu", alpha=1.0, limit=torch.inf, up_offset=0.0):
-    def linear(name, rows, *expert):
-        bias = given.get(f"{name}_bias")
-        return functional.linear(rows, given[name][expert], None if bias is None else bias[expert])
-
-    def f(z):
-        if activation == "silu":
-            return z * (alpha * z).sigmoid()
-        return functional.gelu(z, approximate="tanh" if activation == "gelu_tanh" else "none")
-
-    def ffn(prefix, *expert):
-        up = linear(f"{prefix}up", x, *expert)
-        if "gate" not in given:
-            return linear(f"{prefix}down", f(up), *expert)
-        gate = linear(f"{prefix}gate", x, *expert).clamp(max=limit)
-        return linear(f"{prefix}down", f(gate) * (up.clamp(-limit, limit) + up_offset), *expert)
-
-    weights, ids = routing or plain_route(linear("router", x), TOP_K)
-    out = sum((weights * (ids == expert)).sum(-1, True) * ffn("", expert) for expert in range(EXPERTS))
-    return out + linear("shared_router", x).sigmoid() * ffn("shared_") if "shared_up" in given else out
 
 
 @pytest.mark.parametrize(
@@ -237,85 +170,6 @@ def test_deepseek_v4_layers_match_past_the_clamp(form, deepseek_v4, tmp_path):
         MoE.from_checkpoint(folder, 0)(x)
     with pytest.raises(moiety.CheckpointError, match=r"'deepseek_v4'.*only its MoE layers"):
         moiety.LLM(folder)
-
-
-def own_tokens(rank):
-    return noise(rank, rank * 5 % 7, HIDDEN)  # Rank 0 has none.
-
-
-def all_to_all(group, options):
-    layers = [MoE(**tensors(biases=biases), top_k=TOP_K, group=group, **options) for biases in (True, False)]
-    x = own_tokens(group.rank)
-    out = layers[0](x)
-    halves = [layers[0].begin(x[:2]), layers[0].begin(x[2:])]
-    for half in range(2):
-        halves[half] = layers[1].begin(halves[half].finish())
-    assert torch.equal(torch.cat([half.finish() for half in halves]), layers[1](out))
-    return out.numpy(), layers[0].weight_bytes
-
-
-@pytest.mark.parametrize(
-    ("size", "transport", "options"),
-    [(4, "auto", {}), (7, "auto", {"dispatch_dtype": "fp8"}), (3, "ucx", {"dispatch_dtype": "int8"})],
-)
-def test_expert_parallelism_keeps_the_bits_of_one_rank(size, transport, options):
-    alone = MoE(**tensors(), top_k=TOP_K, **options)
-    for rank, (out, weight_bytes) in enumerate(ranks.run(all_to_all, size, options, transport=transport)):
-        assert np.array_equal(out, alone(own_tokens(rank)).numpy())
-        assert weight_bytes < 0.5 * alone.weight_bytes
-
-
-def test_tensor_and_hybrid_parallelism_have_the_bits_of_their_slices():
-    tensor = ranks.run(all_to_all, 2, {"expert_parallel_size": 1, "dtype": "float32"})
-    hybrid = ranks.run(all_to_all, 4, {"expert_parallel_size": 2, "dtype": "float32"})
-    assert np.array_equal(tensor[1][0], hybrid[1][0])
-    for rank in (1, 2, 3):
-        assert error(torch.from_numpy(hybrid[rank][0]), plain_layer(own_tokens(rank), tensors())) < 1e-5
-
-
-def all_reduce(group, sets):
-    layer = MoE(
-        **tensors(),
-        top_k=TOP_K,
-        group=group,
-        mode="all_reduce",
-        expert_parallel_size=sets,
-        dtype="float32",
-        max_tokens=8,
-    )
-    x = noise(1, 11, HIDDEN)
-    out = layer(x, residual=x)
-    halves = [layer.begin(half, residual=half) for half in (x[:2], x[2:10])]
-    assert torch.equal(torch.cat([half.finish() for half in halves]), out[:10])
-    return out.numpy(), layer(x, residual=x, reduce=False).numpy()
-
-
-@pytest.mark.parametrize(("size", "sets", "transport"), [(3, None, "auto"), (3, 1, "ucx"), (4, 2, "auto")])
-def test_local_experts_and_one_all_reduce(size, sets, transport):
-    sums, parts = zip(*ranks.run(all_reduce, size, sets, transport=transport), strict=True)
-    x = noise(1, 11, HIDDEN)
-    assert error(torch.from_numpy(sums[0]), plain_layer(x, tensors()) + x) < 1e-5
-    assert all(np.array_equal(each, sum(parts)) for each in sums)
-
-
-def disagree_and_leave(group):
-    with pytest.raises(moiety.InvalidArgumentError, match=r"rank . has hidden 70, 1 of 6"):
-        MoE(**tensors(), top_k=1 + group.rank, group=group)
-    layer = MoE(**tensors(), top_k=TOP_K, group=group, timeout=0.3, max_tokens=4)
-    with pytest.raises(moiety.InvalidArgumentError, match="max_tokens = 4"):
-        layer(noise(1, 5, HIDDEN))
-    with pytest.raises(moiety.InvalidArgumentError, match="reduce"):
-        layer(noise(1, 1, HIDDEN), reduce=False)
-    if group.rank == 1:
-        return time.sleep(1.5)
-    for words in ("rank 1 was lost", "out of step"):
-        with pytest.raises(moiety.RankError, match=words):
-            layer(noise(1, 1, HIDDEN))
-    return None
-
-
-def test_ranks_that_disagree_or_fall_silent_give_errors():
-    ranks.run(disagree_and_leave, 2)
 
 
 X = noise(1, 2, HIDDEN)

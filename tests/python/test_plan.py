@@ -49,6 +49,15 @@ def test_a_config_file_can_stand_for_its_model(tmp_path):
         run(tmp_path / "V3-NVFP4.json", "")
 
 
+def test_a_dense_model_is_refused_as_such(tmp_path):
+    dense = {key: value for key, value in DEEPSEEK_V3.items() if "expert" not in key} | {
+        "model_type": "qwen3"
+    }
+    (tmp_path / "config.json").write_text(json.dumps(dense))
+    with pytest.raises(CheckpointError, match=r"'qwen3'.*is dense"):
+        run(tmp_path, "")
+
+
 def test_a_config_is_enough(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK_V3))
     result = plan(tmp_path, "--dp 8 --tp 8")

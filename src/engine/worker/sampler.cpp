@@ -1,7 +1,12 @@
 #include "engine/worker/sampler.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
+#include <functional>
+#include <limits>
+#include <numeric>
 
 #include "base/arithmetic.h"
 #include "base/random.h"
@@ -15,14 +20,40 @@ double Uniform(const Draw& draw) {
   return static_cast<double>(Mix(stream + draw.position) >> 11) * 0x1p-53;
 }
 
+template <class T>
+std::span<T> BlockOf(std::span<T> values, int block) {
+  const int first = block * cpu::kLogitBlock;
+  return values.subspan(first, std::min(cpu::kLogitBlock, Count(values) - first));
+}
+
+double Total(std::span<const float> weights) { return std::reduce(weights.begin(), weights.end(), 0.0); }
+
+// The weight in which `mass` ends, which then counts from that weight's start. It is never one of 0.
+int FindMass(std::span<const float> weights, double& mass) {
+  int last = 0;
+  for (int i = 0; i < Count(weights); ++i) {
+    if (weights[i] == 0) continue;
+    if (mass < weights[i]) return i;
+    mass -= weights[last = i];
+  }
+  mass += weights[last];
+  return last;
+}
+
 }  // namespace
+
+bool Sampler::FindMaxima(std::span<const float> logits) {
+  maxima_.resize(CeilDiv(Count(logits), cpu::kLogitBlock));
+  return kernels_.find_maxima(logits.data(), Count(logits), maxima_.data());
+}
 
 ChunkResult Sampler::Sample(std::span<float> logits, const Draw& draw) {
   ChunkResult result;
-  if (!std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) return result;
+  if (!FindMaxima(logits)) return result;
   if (draw.params.logprobs) raw_logits_.assign(logits.begin(), logits.end());
   for (const auto& [token, bias] : draw.params.logit_bias) logits[token] += bias;
   if (HasPenalties(draw.params)) Penalize(logits, draw);
+  if (HasPenalties(draw.params) || !draw.params.logit_bias.empty()) FindMaxima(logits);
   const TokenId token = Choose(logits, draw);
   result.token = token;
   if (draw.params.logprobs) result.logprobs = Logprobs(token, *draw.params.logprobs);
@@ -51,67 +82,108 @@ void Sampler::Penalize(std::span<float> logits, const Draw& draw) {
 
 TokenId Sampler::Choose(std::span<const float> logits, const Draw& draw) {
   const SamplingParams& params = draw.params;
-  const auto best = static_cast<TokenId>(std::ranges::max_element(logits) - logits.begin());
-  if (params.temperature == 0 || std::isinf(logits[best])) return best;
-
-  // Candidates start with their logits as weights, so that top-k is exact and spares most exponentials.
-  candidates_.clear();
-  for (TokenId token = 0; token < Count(logits); ++token) candidates_.push_back({logits[token], token});
-  if (params.top_k > 0) KeepTop(params.top_k);
-  for (Candidate& candidate : candidates_) {
-    candidate.weight = std::exp((candidate.weight - logits[best]) / params.temperature);
+  const float largest = std::ranges::max(maxima_);
+  const bool greedy = params.temperature == 0 || std::isinf(largest);
+  const int top_k = greedy ? 1 : params.top_k;
+  if (top_k > 0) {
+    FindTop(logits, top_k);
+    if (greedy) return candidates_.front().token;
+    std::ranges::sort(candidates_, {}, &Candidate::token);
+    some_logits_.resize(candidates_.size());
+    std::ranges::transform(candidates_, some_logits_.begin(), &Candidate::weight);
   }
-  std::erase_if(candidates_, [&](const Candidate& c) { return c.weight == 0 || c.weight < params.min_p; });
+  Weigh(top_k > 0 ? some_logits_ : logits, {largest, params.temperature, params.min_p});
   if (params.top_p < 1) KeepNucleus(params.top_p);
-
-  double left = Uniform(draw) * TotalWeight();
-  for (const Candidate& candidate : candidates_) {
-    left -= candidate.weight;
-    if (left < 0) return candidate.token;
-  }
-  return candidates_.back().token;
+  const int picked = Pick(Uniform(draw));
+  return top_k > 0 ? candidates_[picked].token : picked;
 }
 
-void Sampler::KeepTop(int count) {
-  count = std::min(count, Count(candidates_));
+void Sampler::FindTop(std::span<const float> logits, int count) {
+  count = std::min(count, Count(logits));
+  // That many blocks each have a logit as large as this, so no smaller one can be among the top.
+  float floor = -std::numeric_limits<float>::infinity();
+  if (count > 0 && count <= Count(maxima_)) {
+    some_logits_ = maxima_;
+    std::ranges::nth_element(some_logits_, some_logits_.begin() + count - 1, std::greater());
+    floor = some_logits_[count - 1];
+  }
+  candidates_.clear();
+  for (int block = 0; block < Count(maxima_) && count > 0; ++block) {
+    if (maxima_[block] < floor) continue;
+    for (const float& logit : BlockOf(logits, block)) {
+      if (logit >= floor) candidates_.push_back({logit, static_cast<TokenId>(&logit - logits.data())});
+    }
+  }
   std::partial_sort(candidates_.begin(), candidates_.begin() + count, candidates_.end(), Precedes);
   candidates_.resize(count);
 }
 
-void Sampler::KeepNucleus(float top_p) {
-  const double total = TotalWeight();
-  // Tokens this light cannot together make up the excluded mass, so they need no sorting.
-  const double negligible = (1.0 - top_p) * total / Count(candidates_);
-  std::erase_if(candidates_, [&](const Candidate& c) { return c.weight < negligible && c.weight < 1; });
-  std::ranges::sort(candidates_, Precedes);
-  int kept = 0;
-  for (double mass = 0; kept < Count(candidates_) && mass < top_p * total; ++kept)
-    mass += candidates_[kept].weight;
-  candidates_.resize(kept);
+void Sampler::Weigh(std::span<const float> logits, const cpu::Tempering& tempering) {
+  weights_.resize(logits.size());
+  sums_.resize(CeilDiv(Count(logits), cpu::kLogitBlock));
+  kernels_.weigh(logits.data(), Count(logits), tempering, weights_.data(), sums_.data());
 }
 
-double Sampler::TotalWeight() const {
-  double total = 0;
-  for (const Candidate& candidate : candidates_) total += candidate.weight;
-  return total;
+// A histogram over the weights' leading bits finds where the nucleus ends, so only that bin is sorted.
+void Sampler::KeepNucleus(float top_p) {
+  constexpr int kShift = 19;
+  const auto bin_of = [](float weight) { return std::bit_cast<std::int32_t>(weight) >> kShift; };
+  std::array<double, (std::bit_cast<std::int32_t>(1.0F) >> kShift) + 1> masses{};
+  const double total = Total(sums_);
+  // Tokens this light cannot together make up the excluded mass.
+  const double negligible = std::min(1.0, (1.0 - top_p) * total / Count(weights_));
+  for (int block = 0; block < Count(sums_); ++block) {
+    if (sums_[block] < negligible) sums_[block] = 0;
+    if (sums_[block] == 0) continue;
+    for (const float weight : BlockOf<float>(weights_, block)) masses[bin_of(weight)] += weight;
+  }
+  double missing = top_p * total;
+  int last_bin = Count(masses) - 1;
+  for (; last_bin > 0 && masses[last_bin] < missing; --last_bin) missing -= masses[last_bin];
+
+  borderline_.clear();
+  const auto ceiling = std::bit_cast<float>((last_bin + 1) << kShift);
+  for (int block = 0; block < Count(sums_); ++block) {
+    if (sums_[block] == 0) continue;
+    const std::span weights = BlockOf<float>(weights_, block);
+    for (const float& weight : weights) {
+      if (bin_of(weight) == last_bin)
+        borderline_.push_back({weight, static_cast<TokenId>(&weight - weights_.data())});
+    }
+    for (float& weight : weights) weight = weight < ceiling ? 0 : weight;
+    sums_[block] = static_cast<float>(Total(weights));
+  }
+  std::ranges::sort(borderline_, Precedes);
+  for (const auto& [weight, index] : borderline_) {
+    if (missing <= 0) break;
+    weights_[index] = weight;
+    sums_[index / cpu::kLogitBlock] += weight;
+    missing -= weight;
+  }
+}
+
+int Sampler::Pick(double fraction) const {
+  double mass = fraction * Total(sums_);
+  const int block = FindMass(sums_, mass);
+  return block * cpu::kLogitBlock + FindMass(BlockOf<const float>(weights_, block), mass);
 }
 
 std::vector<Logprob> Sampler::Logprobs(TokenId drawn, int most_likely) {
-  const float largest = std::ranges::max(raw_logits_);
-  double total = 0;
+  FindMaxima(raw_logits_);
+  const float largest = std::ranges::max(maxima_);
+  Weigh(raw_logits_, {largest});
+  const double total = Total(sums_);
   int drawn_rank = 1;
-  candidates_.clear();
-  for (TokenId token = 0; token < Count(raw_logits_); ++token) {
-    total += std::exp(raw_logits_[token] - largest);
-    candidates_.push_back({raw_logits_[token], token});
-    if (Precedes(candidates_.back(), {raw_logits_[drawn], drawn})) ++drawn_rank;
-  }
+  for (TokenId token = 0; token < drawn; ++token)
+    drawn_rank += raw_logits_[token] >= raw_logits_[drawn] ? 1 : 0;
+  for (TokenId token = drawn; token < Count(raw_logits_); ++token)
+    drawn_rank += raw_logits_[token] > raw_logits_[drawn] ? 1 : 0;
   const auto logprob = [&](TokenId token) {
     return static_cast<float>(raw_logits_[token] - largest - std::log(total));
   };
 
   std::vector<Logprob> logprobs = {{drawn, logprob(drawn), drawn_rank}};
-  KeepTop(most_likely);
+  FindTop(raw_logits_, most_likely);
   for (int i = 0; i < Count(candidates_); ++i) {
     const TokenId token = candidates_[i].token;
     if (token != drawn) logprobs.push_back({token, logprob(token), i + 1});

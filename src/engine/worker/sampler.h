@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "engine/step.h"
+#include "ops/cpu/kernels.h"
 
 namespace moiety {
 
@@ -23,14 +24,25 @@ class Sampler {
     return a.weight != b.weight ? a.weight > b.weight : a.token < b.token;
   }
 
+  // Returns whether all are finite.
+  bool FindMaxima(std::span<const float> logits);
   void Penalize(std::span<float> logits, const Draw& draw);
   TokenId Choose(std::span<const float> logits, const Draw& draw);
-  void KeepTop(int count);
+  // Fills `candidates_`, the likeliest first, from the logits that FindMaxima saw last.
+  void FindTop(std::span<const float> logits, int count);
+  // These work on `weights_` and `sums_`.
+  void Weigh(std::span<const float> logits, const cpu::Tempering& tempering);
   void KeepNucleus(float top_p);
-  double TotalWeight() const;
+  int Pick(double fraction) const;
   std::vector<Logprob> Logprobs(TokenId drawn, int most_likely);
 
+  cpu::LogitKernels kernels_ = cpu::GetLogitKernels(cpu::ChooseIsa());
+  std::vector<float> maxima_;  // By block.
+  std::vector<float> weights_;
+  std::vector<float> sums_;  // By block.
   std::vector<Candidate> candidates_;
+  std::vector<Candidate> borderline_;
+  std::vector<float> some_logits_;
   std::vector<float> raw_logits_;
   std::vector<int> counts_;
 };

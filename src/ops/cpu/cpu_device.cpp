@@ -85,6 +85,13 @@ void CpuDevice::CopyIn(const void* host, std::int64_t bytes, void* target) {
   if (bytes > 0) std::memcpy(target, host, bytes);
 }
 
-void CpuDevice::CopyOut(const void* source, std::int64_t bytes, void* host) { CopyIn(source, bytes, host); }
+void CpuDevice::CopyOut(const void* source, std::int64_t bytes, void* host) {
+  constexpr std::int64_t kBytesPerTask = 64 << 10;
+  context_.pool.ParallelFor(static_cast<int>(CeilDiv(bytes, kBytesPerTask)), [&](std::int64_t task, int) {
+    const std::int64_t first = task * kBytesPerTask;
+    std::memcpy(static_cast<std::byte*>(host) + first, static_cast<const std::byte*>(source) + first,
+                std::min(kBytesPerTask, bytes - first));
+  });
+}
 
 }  // namespace moiety::cpu

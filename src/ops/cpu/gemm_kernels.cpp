@@ -14,7 +14,7 @@ namespace {
 
 // How far ahead of its use a panel is fetched. The hardware prefetcher stops at page boundaries and starts
 // slowly, which shows on panels of a few pages.
-constexpr int kPrefetchBytes = 1024;
+constexpr int kPrefetchBytes = 2048;
 
 // What a register tile works on: a few staged rows, and some vectors of neighbouring outputs.
 struct Tile {
@@ -46,7 +46,8 @@ class Columns {
   }
 
   HWY_INLINE void Prefetch(std::int64_t offset) const {
-    MOIETY_UNROLL for (const std::byte* panel : panels_) __builtin_prefetch(panel + offset + kPrefetchBytes);
+    MOIETY_UNROLL for (const std::byte* panel : panels_)
+        __builtin_prefetch(panel + offset + kPrefetchBytes, 0, /*into L2*/ 2);
   }
 
   HWY_INLINE Floats Scales(int vector, std::int64_t header, DType type) const {

@@ -102,9 +102,26 @@ struct AttentionKernels {
   void (*merge)(const Lanes* later, int cols, Lanes* state);
 };
 
+// A sampler sums up blocks of this many logits, so that it need look into only a few.
+inline constexpr int kLogitBlock = 256;
+
+struct Tempering {
+  float largest = 0;
+  float temperature = 1;
+  float least_weight = 0;
+};
+
+struct LogitKernels {
+  // Of each block. Returns whether all logits are finite.
+  bool (*find_maxima)(const float* logits, int count, float* maxima);
+  // weights = e^((logits - largest) / temperature), or 0 below the least; and each block's sum.
+  void (*weigh)(const float* logits, int count, const Tempering& tempering, float* weights, float* sums);
+};
+
 RowKernels GetRowKernels(Isa isa);
 WireKernels GetWireKernels(Isa isa);
 GemmKernels GetGemmKernels(Isa isa);
 AttentionKernels GetAttentionKernels(Isa isa);
+LogitKernels GetLogitKernels(Isa isa);
 
 }  // namespace moiety::cpu
