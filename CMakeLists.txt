@@ -3,8 +3,10 @@ project(moiety VERSION 0.1.0 LANGUAGES CXX)
 
 option(MOIETY_TESTS "Build the tests, the examples and the benchmarks" OFF)
 option(MOIETY_PYTHON "Build the Python extension" OFF)
-option(MOIETY_FUZZ "Build only the fuzzer, with clang" OFF)
 option(MOIETY_WERROR "Treat warnings as errors" OFF)
+
+set(MOIETY_ONLY "" CACHE STRING "Build only this folder of tests, which has its own compiler: fuzz or arm")
+set(MOIETY_TARGETS "HWY_AVX3|HWY_AVX2|HWY_NEON" CACHE STRING "The kernels to build, besides the portable ones")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -33,9 +35,13 @@ if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND MOIETY_WERROR)
   add_compile_options(-Wno-subobject-linkage)  # GCC takes a joined file for a header.
 endif()
 
-if(MOIETY_FUZZ)
+# The portable kernels are Highway's scalar ones on every compiler.
+set(MOIETY_HIGHWAY_DEFINITIONS "HWY_DISABLED_TARGETS=(~(${MOIETY_TARGETS}|HWY_SCALAR))" HWY_BROKEN_EMU128=1
+    HWY_COMPILE_ALL_ATTAINABLE)
+
+if(MOIETY_ONLY)
   enable_testing()
-  add_subdirectory(tests/fuzz)
+  add_subdirectory(tests/${MOIETY_ONLY})
   return()
 endif()
 

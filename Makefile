@@ -7,6 +7,7 @@ BUILD_PACKAGES := ca-certificates ccache cmake cppzmq-dev g++ libfmt-dev libhwlo
 	nlohmann-json3-dev pkg-config python3-dev python3-venv
 TEST_PACKAGES := iproute2 libgtest-dev libopenmpi-dev openmpi-bin
 FUZZ_PACKAGES := clang libclang-rt-dev
+ARM_PACKAGES := g++-aarch64-linux-gnu qemu-user
 LINT_PACKAGES := clang-format clang-tidy
 
 BIN := .venv/bin
@@ -24,7 +25,7 @@ export MODEL PROMPT
 
 cxx_tests = cmake --preset $(1) --log-level=WARNING && cmake --build --preset $(1) && ctest --preset $(1)
 
-.PHONY: run setup test sanitize lint format clean packages
+.PHONY: run setup test sanitize arm lint format clean packages
 
 run: .venv/.built
 	@$(BIN)/moiety generate "$$MODEL" --dp 2 --chat --temperature 0 --prompt "$$PROMPT" || { \
@@ -43,6 +44,10 @@ sanitize: packages
 	$(call cxx_tests,sanitize)
 	$(call cxx_tests,races)
 	$(call cxx_tests,fuzz)
+
+arm: packages
+	@scripts/install-packages libgtest-dev $(ARM_PACKAGES)
+	$(call cxx_tests,arm)
 
 lint: setup
 	@scripts/install-packages $(LINT_PACKAGES)

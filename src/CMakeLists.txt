@@ -42,8 +42,7 @@ set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 target_include_directories(moiety_base PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(moiety_base PUBLIC fmt::fmt Threads::Threads)
-target_compile_definitions(moiety_ops PRIVATE "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_SCALAR))" HWY_BROKEN_EMU128=1
-                                              HWY_COMPILE_ALL_ATTAINABLE)
+target_compile_definitions(moiety_ops PRIVATE ${MOIETY_HIGHWAY_DEFINITIONS})
 target_compile_definitions(moiety_transport PUBLIC MOIETY_VERSION="${PROJECT_VERSION}")
 target_include_directories(moiety_transport SYSTEM PRIVATE ${UCX_INCLUDE_DIR})
 

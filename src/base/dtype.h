@@ -54,17 +54,6 @@ inline std::uint16_t ToBF16(float value) {
   return static_cast<std::uint16_t>((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16);
 }
 
-// For magnitudes of at most 448. Free of branches, so that loops over it vectorise.
-inline std::uint8_t ToF8E4M3(float value) {
-  const auto bits = std::bit_cast<std::int32_t>(value);
-  const std::int32_t magnitude = bits & 0x7FFFFFFF;
-  const std::int32_t normal = ((magnitude + 0x7FFFF + ((magnitude >> 20) & 1)) >> 20) - ((127 - 7) << 3);
-  // Next to 2^14, floats are 2^-9 apart, as the subnormal codes are.
-  const std::int32_t subnormal = std::bit_cast<std::int32_t>(std::bit_cast<float>(magnitude) + 0x1p14F) & 0xF;
-  const std::int32_t is_small = -static_cast<std::int32_t>(magnitude < std::bit_cast<std::int32_t>(0x1p-6F));
-  return static_cast<std::uint8_t>((subnormal & is_small) | (normal & ~is_small) | ((bits >> 24) & 0x80));
-}
-
 constexpr bool IsNanF8E4M3(std::uint8_t bits) { return (bits & 0x7F) == 0x7F; }
 
 // For loading; kernels have their own. Not for the scaled types.

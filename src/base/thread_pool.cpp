@@ -1,10 +1,12 @@
 #include "base/thread_pool.h"
 
 #include <system_error>
+#include <tuple>
 #include <utility>
 
 #include "base/error.h"
 #include "base/futex.h"
+#include "base/split.h"
 
 namespace moiety {
 namespace {
@@ -14,7 +16,7 @@ constexpr std::chrono::microseconds kPatience{1000};
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads) : runs_(threads) {
   try {
     for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back(&ThreadPool::Help, this, thread);
   } catch (const std::system_error& error) {
@@ -26,6 +28,8 @@ ThreadPool::ThreadPool(int threads) {
 ThreadPool::~ThreadPool() { Stop(); }
 
 void ThreadPool::Stop() {
+  // A forked child has the helpers' handles but not their threads. It can neither join nor destroy them.
+  if (process_.forked()) std::ignore = new std::vector(std::exchange(helpers_, {}));
   stopping_ = true;
   ++loops_;
   loops_.notify_all();
@@ -38,9 +42,12 @@ void ThreadPool::ParallelFor(int count, Task task) {
     return;
   }
   task_ = &task;
-  count_ = count;
   unfinished_ = count;
-  unclaimed_ = count;
+  for (int thread = 0; thread < std::min(count, threads()); ++thread) {
+    const Range run = Split{thread, threads()}.Of(count);
+    runs_[thread].end_and_next.store(static_cast<std::uint64_t>(run.end()) << 32 | run.first,
+                                     std::memory_order_release);
+  }
   ++loops_;
   loops_.notify_all();
 
@@ -60,17 +67,27 @@ void ThreadPool::Help(int thread) {
 }
 
 void ThreadPool::RunTasks(int thread) {
-  int done = 0;
-  for (int left = unclaimed_--; left > 0; left = unclaimed_--, ++done) {
+  for (int i = 0; i < Count(runs_) && unfinished_ != 0; ++i) {
+    const int done = Drain(runs_[(thread + i) % Count(runs_)], thread);
+    if (done > 0 && (unfinished_ -= done) == 0) unfinished_.notify_one();
+  }
+}
+
+int ThreadPool::Drain(Run& run, int thread) {
+  const auto has_task = [](std::uint64_t state) { return static_cast<std::uint32_t>(state) < state >> 32; };
+  // Looking first leaves the line of a finished run shared.
+  for (int done = 0;; ++done) {
+    if (!has_task(run.end_and_next.load(std::memory_order_relaxed))) return done;
+    const std::uint64_t claim = run.end_and_next++;
+    if (!has_task(claim)) return done;
     if (thread == 0) CountProgress();
     try {
-      (*task_)(count_ - left, thread);
+      (*task_)(static_cast<int>(static_cast<std::uint32_t>(claim)), thread);
     } catch (...) {
       const std::lock_guard lock(error_mutex_);
       if (!error_) error_ = std::current_exception();
     }
   }
-  if (done > 0 && (unfinished_ -= done) == 0) unfinished_.notify_one();
 }
 
 }  // namespace moiety

@@ -8,11 +8,15 @@
 #include <vector>
 
 #include "base/arithmetic.h"
+#include "base/fork.h"
 #include "base/function_ref.h"
 
 namespace moiety {
 
-// Shares out numbered tasks through one counter. The calling thread is thread 0 and works too.
+// Shares out numbered tasks. The calling thread is thread 0 and works too.
+//
+// Each thread has a run of consecutive tasks with a counter of its own, and helps with the others' runs once
+// its own is done. So threads seldom contend, and a task can fetch ahead what the next one will read.
 //
 // A loop ends when its tasks are done, not when every thread has shown up, so a thread that is asleep or
 // has lost its core delays nobody.
@@ -32,8 +36,15 @@ class ThreadPool {
   void ParallelFor(int count, Task task);
 
  private:
+  // The end of a run in the high half, and its next task in the low one: a claim is then a single addition.
+  struct alignas(64) Run {
+    std::atomic<std::uint64_t> end_and_next{0};
+  };
+
   void Help(int thread);
   void RunTasks(int thread);
+  // Returns how many it ran.
+  int Drain(Run& run, int thread);
   void Stop();
   void CountProgress() {
     progress_.store(progress_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
@@ -41,9 +52,9 @@ class ThreadPool {
 
   // Read only by a thread that has claimed a task, which keeps the loop from ending.
   const Task* task_ = nullptr;
-  int count_ = 0;
 
-  alignas(64) std::atomic<int> unclaimed_{0};
+  std::vector<Run> runs_;
+
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<unsigned> loops_{0};
   std::atomic<bool> stopping_{false};
@@ -52,6 +63,7 @@ class ThreadPool {
 
   std::mutex error_mutex_;
   std::exception_ptr error_;
+  ForkCheck process_;
   std::vector<std::thread> helpers_;
 };
 

@@ -158,11 +158,17 @@ class FormatReader {
     if (in_order) groups.clear();
   }
 
+  // A checkpoint's formats may differ in nothing else.
+  bool HasZeros() const {
+    const bool is_integer = format_.encoding == Encoding::kInt8 || format_.encoding == Encoding::kInt4;
+    return format_.has_zeros || (is_integer && checkpoint_.Contains(site_.name + "_zero_point"));
+  }
+
   void ReadPlain() {
     ReadBytes(site_.name);
     // In spite of its name, the weights are multiplied by the first as well.
     ReadScales(Spelling({site_.name + "_scale_inv", site_.name + "_scale", site_.Beside("scale")}));
-    if (format_.has_zeros) matrix_.zeros = Table(site_.name + "_zero_point", blocks_, groups_, {DType::kI8});
+    if (HasZeros()) matrix_.zeros = Table(site_.name + "_zero_point", blocks_, groups_, {DType::kI8});
     matrix_.zero_shift = matrix_.code_shift;
     ReadGroupOfCol(site_.name + "_g_idx");
   }
@@ -177,7 +183,7 @@ class FormatReader {
     if (const std::string name = site_.name + "_zero_point"; checkpoint_.TypeOf(name) == DType::kI8) {
       matrix_.zeros = Table(name, blocks_, groups_, {DType::kI8});
       matrix_.zero_shift = MiddleCode(format_.encoding);
-    } else if (format_.has_zeros) {
+    } else if (HasZeros()) {
       matrix_.zeros = PackedDownColumns(name, blocks_, groups_);
     }
     ReadGroupOfCol(site_.name + "_g_idx");

@@ -263,14 +263,21 @@ DeviceInts WeightLoader::LoadIndices(const std::string& name, const Shape& shape
   return Store(std::vector<std::int32_t>(values.begin(), values.end()));
 }
 
-std::optional<float> WeightLoader::ReadScale(const std::vector<std::string>& names) {
+float WeightLoader::ReadCacheScale(const std::vector<std::string>& names, int heads) {
   const auto name = std::ranges::find_if(names, [&](const std::string& each) { return Has(each); });
-  if (name == names.end()) return std::nullopt;
-  const StoredTensor tensor = checkpoint_.Require(*name, {1}, kFloatTypes);
-  float scale = 0;
-  tensor.ReadWidened(0, 1, &scale);
-  if (!std::isnormal(scale) || scale < 0) tensor.Reject("holds a scale that is not finite and positive");
-  return scale;
+  if (name == names.end() || !options_.fp8_cache) return 1;
+  StoredTensor tensor;
+  try {
+    tensor = checkpoint_.Require(*name, {heads}, kFloatTypes);
+  } catch (const CheckpointError&) {
+    tensor = checkpoint_.Require(*name, {1}, kFloatTypes);
+  }
+  std::vector<float> scales(tensor.elements());
+  tensor.ReadWidened(0, tensor.elements(), scales.data());
+  for (const float scale : scales) {
+    if (!std::isnormal(scale) || scale < 0) tensor.Reject("holds a scale that is not finite and positive");
+  }
+  return std::ranges::max(scales);
 }
 
 }  // namespace moiety

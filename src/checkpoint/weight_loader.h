@@ -22,6 +22,7 @@ struct WeightOptions {
   Precision precision = Precision::kAuto;
   // What float and FP8 weights are rounded to. Integer and FP4 ones stay as they are.
   std::optional<Encoding> quantization;
+  bool fp8_cache = false;
   bool fp8_activations = false;  // For FP8 weights.
 };
 
@@ -71,8 +72,9 @@ class WeightLoader {
   }
   // Each is from 0 to below `end`.
   DeviceInts LoadIndices(const std::string& name, const Shape& shape, int end);
-  // The first of these tensors that the checkpoint has. It must be one positive number.
-  std::optional<float> ReadScale(const std::vector<std::string>& names);
+  // For an FP8 cache, the first of these tensors that the checkpoint has; else 1. Of one for each head, the
+  // largest.
+  float ReadCacheScale(const std::vector<std::string>& names, int heads);
 
   // A table that was made on the host.
   template <class T>

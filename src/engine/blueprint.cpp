@@ -24,17 +24,15 @@ ModelSource SourceFor(const EngineOptions& options) {
                                                   {{"model", ForcedRouting::kNone},
                                                    {"balanced", ForcedRouting::kBalanced},
                                                    {"random", ForcedRouting::kRandom}});
-  const auto weights = WeightOptions::Parse(options.dtype, options.quantization, options.activation_dtype);
-  return {
-      .folder = absolute(options.model).string(),
-      .dummy = ParseChoice<bool>("load_format", options.load_format, {{"auto", false}, {"dummy", true}}),
-      .layers = options.num_layers,
-      .routing = routing,
-      .weights = weights,
-      .dispatch_type = ParseDispatchType(options.dispatch_dtype, weights.precision),
-      .cache_type = ParseChoice<DType>(
-          "kv_cache_dtype", options.kv_cache_dtype,
-          {{"auto", StorageType(weights.precision)}, {"fp8", DType::kF8E4M3}, {"fp8_e4m3", DType::kF8E4M3}})};
+  auto weights = WeightOptions::Parse(options.dtype, options.quantization, options.activation_dtype);
+  weights.fp8_cache = ParseChoice<bool>("kv_cache_dtype", options.kv_cache_dtype,
+                                        {{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}});
+  return {.folder = absolute(options.model).string(),
+          .dummy = ParseChoice<bool>("load_format", options.load_format, {{"auto", false}, {"dummy", true}}),
+          .layers = options.num_layers,
+          .routing = routing,
+          .weights = weights,
+          .dispatch_type = ParseDispatchType(options.dispatch_dtype, weights.precision)};
 }
 
 // Stages are balanced for a decode step of this many tokens. A CPU does about four multiply-adds in the time
@@ -209,7 +207,8 @@ void Blueprint::Measure(Checkpoint& checkpoint) {
       const std::int64_t rows = 2 * limits.max_tokens * float_row;
       const std::int64_t logits =
           weights.last_stage ? 2 * SizeOf(DType::kF32) * limits.max_sequences * weights.vocabulary.count : 0;
-      stage.push_back({counter.bytes(), arena.used() + rows + logits, weights.PageBytes(source.cache_type)});
+      stage.push_back(
+          {counter.bytes(), arena.used() + rows + logits, weights.PageBytes(source.cache_type())});
     }
   }
   for (int layer = 0; layer < config.layers(); ++layer) {

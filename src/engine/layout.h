@@ -23,8 +23,8 @@ struct ModelSource {
   ForcedRouting routing = ForcedRouting::kNone;
   WeightOptions weights;
   DType dispatch_type = DType::kBF16;
-  DType cache_type = DType::kBF16;
 
+  DType cache_type() const { return weights.fp8_cache ? DType::kF8E4M3 : result_type(); }
   DType result_type() const { return StorageType(weights.precision); }
   ModelConfig ReadConfig() const;
   Checkpoint Open(const ModelConfig& config) const;

@@ -8,9 +8,11 @@ namespace {
 int SumChannel(const OwnedRows& rows) { return 2 * rows.micro_batch; }
 int ShareChannel(const OwnedRows& rows) { return 2 * rows.micro_batch + 1; }
 constexpr int kCollectChannel = 0;
+constexpr int kCountBytes = 64;  // With its alignment.
 
 std::int64_t ChannelBytes(const AllReduce::Shape& shape, int ranks) {
-  return SizeOf(DType::kF32) * std::max(std::int64_t{shape.max_rows} * shape.cols,
+  return 2 * kCountBytes +
+         SizeOf(DType::kF32) * std::max(std::int64_t{shape.max_rows} * shape.cols,
                                         std::int64_t{shape.max_wide_rows} * CeilDiv(shape.wide_cols, ranks));
 }
 
@@ -25,6 +27,12 @@ Tensor AllReduce::RowsOf(int channel, int member, Range rows) const {
       .Rows(rows.first, rows.count);
 }
 
+DeviceInts AllReduce::RowCountOf(int channel, int member) const {
+  Arena inbox = team_.Inbox(channel, member);
+  inbox.TakeTensor(DType::kF32, shape_.max_rows, shape_.cols);
+  return inbox.Take<std::int32_t>(1);
+}
+
 Tensor AllReduce::WideRowsOf(int member, int rows) const {
   return team_.Inbox(kCollectChannel, member).TakeTensor(DType::kF32, rows, WideCols(member).count);
 }
@@ -36,8 +44,11 @@ Tensor AllReduce::BeginSum(const OwnedRows& rows) {
 
 void AllReduce::SendParts(const OwnedRows& rows) {
   if (team_.size() == 1) return;
+  const std::int32_t count = rows.count();
+  if (shape_.checks_rows) device_.Upload(&count, RowCountOf(SumChannel(rows), team_.index()));
   team_.Publish(SumChannel(rows), [&](int peer, Parcel& parcel) {
     parcel.Add(RowsOf(SumChannel(rows), team_.index(), rows.by_rank[peer]));
+    if (shape_.checks_rows) parcel.Add(RowCountOf(SumChannel(rows), team_.index()));
   });
 }
 
@@ -48,6 +59,11 @@ Tensor AllReduce::FinishSum(const OwnedRows& rows, Tensor room) {
   const auto timed = team_.timeline().Time(Activity::kAllReduce);
   const Tensor sum = room.FirstRows(own.count);
   team_.Receive(channel);
+  for (int member = 0; member < team_.size() && shape_.checks_rows; ++member) {
+    std::int32_t count = 0;
+    device_.Download(RowCountOf(channel, member), &count);
+    if (count != rows.count()) team_.Blame(member);
+  }
   device_.Copy(RowsOf(channel, 0, own), sum);
   for (int member = 1; member < team_.size(); ++member) device_.Add(RowsOf(channel, member, own), 1, sum);
   team_.Release(channel);

@@ -34,6 +34,7 @@ class AllReduce {
     int cols = 0;
     int max_wide_rows = 0;  // Those that Collect takes.
     int wide_cols = 0;
+    bool checks_rows = false;  // A rank that brings another number of them to a sum is then taken for lost.
   };
 
   AllReduce(Device& device, const TeamOptions& team, const Shape& shape);
@@ -58,6 +59,7 @@ class AllReduce {
 
  private:
   Tensor RowsOf(int channel, int member, Range rows) const;
+  DeviceInts RowCountOf(int channel, int member) const;
   Range WideCols(int member) const { return Split{member, team_.size()}.Of(shape_.wide_cols); }
   Tensor WideRowsOf(int member, int rows) const;
 

@@ -45,12 +45,11 @@ struct AttentionSite {
   std::string prefix = model.moe.Prefix(layer) + "self_attn.";
 
   // The checkpoint's scale for an FP8 cache, else 1. `part` is "k" or "v".
-  float CacheScale(const std::string& part, WeightLoader& loader) const {
+  float CacheScale(const std::string& part, int heads, WeightLoader& loader) const {
     const std::string scale = part + "_scale";
-    return loader
-        .ReadScale({prefix + scale, prefix + "attn." + scale, prefix + part + "_proj." + scale,
-                    prefix + part + "_proj.output_scale", prefix + "kv_scale"})
-        .value_or(1);
+    return loader.ReadCacheScale({prefix + scale, prefix + "attn." + scale, prefix + part + "_proj." + scale,
+                                  prefix + part + "_proj.output_scale", prefix + "kv_scale"},
+                                 heads);
   }
 };
 

@@ -31,8 +31,8 @@ class GroupedQueryAttention final : public Attention {
         own_(OwnHeads(config, site.split)),
         // A norm over all heads needs them all. Computing them again is cheaper than a sum over the ranks.
         projected_(config.norm == QueryKeyNorm::kOverAllHeads ? OwnHeads(config, {}) : own_),
-        key_scale_(site.CacheScale("k", loader)),
-        value_scale_(site.CacheScale("v", loader)) {
+        key_scale_(site.CacheScale("k", config.kv_heads, loader)),
+        value_scale_(site.CacheScale("v", config.kv_heads, loader)) {
     const std::string& prefix = site.prefix;
     const int hidden = site.model.hidden;
     const int cols = config.head_cols;

@@ -21,7 +21,7 @@ class LatentAttention final : public Attention {
       : config_(whole),
         query_cols_(heads.count * (whole.nope_cols + whole.rope_cols)),
         cache_cols_(whole.latent_cols + whole.rope_cols),
-        cache_scale_(site.CacheScale("k", loader)) {
+        cache_scale_(site.CacheScale("k", whole.heads, loader)) {
     const std::string& prefix = site.prefix;
     const int hidden = site.model.hidden;
     config_.heads = heads.count;

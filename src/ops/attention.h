@@ -23,7 +23,10 @@ struct KvCache {
   float key_scale = 1;
   float value_scale = 1;
 
-  float ScaleAt(int col) const { return col < key_cols ? key_scale : value_scale; }
+  // What follows both, an indexer's key, has no scale.
+  float ScaleAt(int col) const {
+    return col < key_cols ? key_scale : col < value_offset + value_cols ? value_scale : 1;
+  }
   // A slot is page * kPageTokens + token.
   std::int64_t RowOf(std::int64_t slot, int head) const {
     return (slot / kPageTokens * heads + head) * kPageTokens + slot % kPageTokens;

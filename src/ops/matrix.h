@@ -53,7 +53,8 @@ struct MatrixLayout {
   int group_cols = kMaxGroupCols;  // 32, 64 or 128.
   DType scale_type = DType::kF32;  // Or F16, or BF16.
   bool has_zeros = false;
-  // Each kRotatedCols columns have gone through Rotate, and the inputs must too.
+  // Each kRotatedCols columns have gone through a Hadamard transform, and the inputs must too. It keeps dot
+  // products, is its own inverse, and spreads an outlier over its group, so that both round with less loss.
   bool rotated = false;
 
   MatrixLayout Sized(int new_rows, int new_cols) const {

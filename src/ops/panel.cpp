@@ -102,7 +102,6 @@ void UnpackRow(const MatrixLayout& layout, const std::byte* panel, int row, floa
   const bool scaled = HasScales(layout.encoding);
   const bool nibbles = BitsOf(layout.encoding) == 4;
   const int step = scaled ? layout.group_cols : kMaxGroupCols;
-  float decoded[kMaxGroupCols];
   for (int first = 0; first < layout.padded_cols(); first += step) {
     float scale = 1;
     int zero = 0;
@@ -120,13 +119,7 @@ void UnpackRow(const MatrixLayout& layout, const std::byte* panel, int row, floa
       *next++ = nibbles ? word & 0x0F0F0F0F : word;
       if (nibbles) *next++ = word >> 4 & 0x0F0F0F0F;
     }
-    const int held = first % kMaxGroupCols + count;
-    Decode(layout.encoding, reinterpret_cast<const std::byte*>(codes), count, scale, zero,
-           decoded + held - count);
-    if (held < kMaxGroupCols && first + count < layout.padded_cols()) continue;
-    if (layout.rotated) Rotate(decoded, held);
-    const int start = first + count - held;
-    std::copy_n(decoded, std::min(held, layout.cols - start), values + start);
+    Decode(layout.encoding, reinterpret_cast<const std::byte*>(codes), count, scale, zero, values + first);
   }
 }
 

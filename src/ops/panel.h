@@ -35,17 +35,13 @@ class PanelRows {
 };
 
 // For weights that are rounded to kInt8, kInt4 or kFp8 while they load. It has no size yet. Where the
-// inputs are to be fine, so are the groups of int8.
+// inputs are to be fine, so are the groups.
 MatrixLayout QuantizedLayout(Encoding encoding, InputRounding rounding = InputRounding::kFast);
-
-// A Hadamard transform of each kRotatedCols values. It keeps dot products, is its own inverse, and spreads an
-// outlier over its group, so that 8 bits are enough for activations too.
-void Rotate(float* values, int count);
 
 // values = scale * what the codes stand for. They are as PanelRows holds them.
 void Decode(Encoding encoding, const std::byte* codes, int count, float scale, int zero, float* values);
 
-// Reads one row of a packed panel back.
+// Reads one row of a packed panel back, with its padding, and still rotated if it is.
 void UnpackRow(const MatrixLayout& layout, const std::byte* panel, int row, float* values);
 
 }  // namespace moiety

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 #include <functional>
+#include <map>
 #include <numeric>
 
 #include "device_test.h"
@@ -28,19 +29,38 @@ std::vector<int> Slots() {
 
 using RowAt = std::function<Floats(int position)>;
 
+Floats AsBF16(Floats values) {
+  for (float& value : values) value = FromBF16(ToBF16(value));
+  return values;
+}
+
+// With `in_bf16`, all that is multiplied is rounded: a weight as a share of the largest among its 256
+// positions.
 Floats PlainAttention(const Floats& query, int first, int last, const RowAt& key, const RowAt& value,
-                      double total = 0) {
+                      bool in_bf16 = false, double total = 0) {
+  const auto rounded = [&](const Floats& values) { return in_bf16 ? AsBF16(values) : values; };
+  const Floats operand = rounded(query);
+  std::vector<double> scores(last + 1);
+  std::map<int, double> largest;
+  for (int p = first; p <= last; ++p) {
+    scores[p] = kScale * std::inner_product(operand.begin(), operand.end(), rounded(key(p)).data(), 0.0);
+    largest[p / 256] = largest.contains(p / 256) ? std::max(largest[p / 256], scores[p]) : scores[p];
+  }
   std::vector<double> sum(value(0).size());
   for (int p = first; p <= last; ++p) {
     const double weight =
-        std::exp(kScale * std::inner_product(query.begin(), query.end(), key(p).data(), 0.0));
-    const Floats row = value(p);
+        rounded({static_cast<float>(std::exp(scores[p] - largest[p / 256]))})[0] * std::exp(largest[p / 256]);
+    const Floats row = rounded(value(p));
     for (int i = 0; i < Count(sum); ++i) sum[i] += weight * row[i];
-    total += weight;
+    total += std::exp(scores[p]);
   }
   Floats out(sum.size());
   std::ranges::transform(sum, out.begin(), [&](double x) { return static_cast<float>(x / total); });
   return out;
+}
+
+bool AttendsInBF16(const Backend& backend) {
+  return backend.isa == cpu::Isa::kAvx512Bf16 && backend.precision == Precision::kAuto;
 }
 
 // The sequence in pieces of every kind: long, short, and single positions at and beside a span's edge.
@@ -56,7 +76,7 @@ std::vector<AttentionSegment> Pieces() {
 
 TEST_P(DeviceTest, PagedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
   constexpr int kHeads = 6;
-  constexpr int kCols = 11;
+  constexpr int kCols = 10;
   const Floats rows = Stored(Random(kLength * 2 * 2 * kCols));
   const Floats queries = Random(kLength * kHeads * kCols);
   const Tensor q = Put(queries, kHeads * kCols).SplitHeads(kHeads);
@@ -76,8 +96,9 @@ TEST_P(DeviceTest, PagedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
         };
         const int index = (p * kHeads + head) * kCols;
         const int first = window == 0 ? 0 : std::max(0, p + 1 - window);
-        EXPECT_TRUE(Near(Slice(out, index, kCols),
-                         PlainAttention(Slice(queries, index, kCols), first, p, part(0), part(kCols))));
+        EXPECT_TRUE(
+            Near(Slice(out, index, kCols), PlainAttention(Slice(queries, index, kCols), first, p, part(0),
+                                                          part(kCols), AttendsInBF16(GetParam()))));
       }
     }
     // With several threads, a short piece has its spans computed in parallel.
@@ -94,10 +115,10 @@ TEST_P(DeviceTest, PagedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
 }
 
 TEST_P(DeviceTest, PagedAttentionTakesSinksAndAScaledFp8Cache) {
-  constexpr int kCols = 11;
+  constexpr int kCols = 515;  // More than is widened at a time.
   Floats rows = Random(kLength * 2 * kCols);
   rows[0] = 1000;
-  const Floats queries = Random(2 * kCols);
+  const Floats queries = Random(2 * kCols, 0.1F);
   const Floats sinks = {6, -1};
   const KvCache cache{Zeros(kLength, 2 * kCols, DType::kF8E4M3), 1, kCols, kCols, kCols, 0x1p-6F, 0x1p-3F};
   for (const int col : {0, kCols})
@@ -116,7 +137,7 @@ TEST_P(DeviceTest, PagedAttentionTakesSinksAndAScaledFp8Cache) {
   };
   for (int head = 0; head < 2; ++head) {
     EXPECT_TRUE(Near(Slice(Get(out), head * kCols, kCols),
-                     PlainAttention(Slice(queries, head * kCols, kCols), 0, 300, part(0), part(kCols),
+                     PlainAttention(Slice(queries, head * kCols, kCols), 0, 300, part(0), part(kCols), false,
                                     std::exp(sinks[head]))));
   }
 }
@@ -167,8 +188,8 @@ TEST_P(DeviceTest, SparseAttentionSeesThePositionsWithTheBestIndexScores) {
 TEST_P(DeviceTest, ExpandedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
   constexpr int kLatent = 21;
   constexpr int kRope = 4;
-  constexpr int kKey = 13 + kRope;
-  constexpr int kValue = 18;
+  constexpr int kKey = 14 + kRope;
+  constexpr int kValue = 51;
   const Floats rows = Stored(Random(kLength * (kLatent + kRope)));
   const Floats queries = Random(kLength * 2 * kKey);
   const Tensor q = Put(queries, 2 * kKey).SplitHeads(2);
@@ -198,7 +219,8 @@ TEST_P(DeviceTest, ExpandedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
     };
     const auto value = [&](int at) { return Product(to_value, latent(at)); };
     for (const int p : {0, 256, 559}) {
-      const Floats expected = PlainAttention(Slice(queries, (p * 2 + 1) * kKey, kKey), 0, p, key, value);
+      const Floats expected = PlainAttention(Slice(queries, (p * 2 + 1) * kKey, kKey), 0, p, key, value,
+                                             AttendsInBF16(GetParam()));
       EXPECT_TRUE(Near(Slice(out, (p * 2 + 1) * kValue, kValue), expected));
     }
   }

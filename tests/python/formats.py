@@ -163,7 +163,9 @@ def by_writer(writer, settings, file=None, only=""):
     return quantise
 
 
-def compressed_tensors(groups, ignore=()):
+def compressed_tensors(groups, ignore=(), verbatim=False):
+    """The package spells out its targets. Older versions wrote them verbatim."""
+
     def calibrate(linear):
         settings, weight = linear.quantization_scheme.weights, linear.weight.data
         shape = linear.weight_scale.shape if linear.weight_scale.ndim == 2 else (1, 1)
@@ -204,6 +206,16 @@ def compressed_tensors(groups, ignore=()):
                 tensors[key] = (value.bfloat16() if value.dtype == torch.float32 else value).contiguous()
 
         edit_tensors(folder, edit)
+        if verbatim:
+            settings = json.loads(Path(folder, "config.json").read_text())["quantization_config"]
+            first, second = sorted(
+                settings["config_groups"].values(), key=lambda group: group["weights"]["symmetric"]
+            )
+            settings["config_groups"] = {
+                "a": first | {"targets": _ALL},
+                "b": second | {"targets": ["re:.*self_attn.*"]},
+            }
+            edit_config(folder, quantization_config=settings)
         return floats
 
     return quantise
@@ -242,6 +254,9 @@ FORMATS = {
             "second": _int4([r"re:.*layers\.1\.mlp"], group_size=64),
             "FP8_DYNAMIC": [r"re:.*layers\.1\.self_attn"],
         }
+    ),
+    "ct_partly_symmetric": compressed_tensors(
+        {"W4A16_ASYM": _ALL, "W4A16": ["re:.*self_attn.*"]}, verbatim=True
     ),
     "awq": by_writer(awq, {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "GEMM"}),
     "gptq_int4": by_writer(gptq(4, 128), _gptq_settings(4, 128)),

@@ -187,22 +187,26 @@ def test_rounding_at_load_matches_its_definition(quantization, rounded, wide, tm
         assert_matches(llm, load_reference(tmp_path))
 
 
-def test_int4_at_load_is_nearer_than_plain_rounding():
+def test_int4_at_load_is_as_near_as_plain_rounding_with_twice_the_scales():
     """Plain: the extreme value of each 32 goes to -8. An identity input reads the weights back."""
-    weight = torch.randn(64, 256, generator=torch.Generator().manual_seed(0))
+    torch.manual_seed(0)
+    weight = torch.distributions.StudentT(10).sample((256, 256))  # Tails like a real model's.
     groups = weight.unflatten(1, (-1, 32))
     scale = groups.gather(2, groups.abs().argmax(2, keepdim=True)) / -8
     plain = ((groups / scale).round().clamp(-8, 7) * scale).flatten(1)
 
-    # Rounding keeps these powers of two, and GELU passes them unchanged.
-    up, down = -16 * torch.eye(256)[None], torch.cat([weight, torch.zeros(192, 256)])[None]
-    layer = moiety.MoE(up=up, down=down, top_k=1, activation="gelu", quantization="int4", dtype="float32")
-    ours = layer(
-        -torch.eye(256), routing=(torch.full((256, 1), 1 / 16), torch.zeros(256, 1, dtype=torch.int64))
-    ).T[:64]
-    assert max(len(group.unique()) for group in ours.reshape(-1, 32)) <= 16
-    assert 0.8 < (ours - weight).norm() / (plain - weight).norm() < 0.98
-    assert layer.weight_bytes == 2 * 256 * 256 * 4.5 / 8
+    # Rounding keeps a multiple of the identity, up to its scale, and GELU passes large values unchanged.
+    layer = moiety.MoE(
+        up=16 * torch.eye(256)[None],
+        down=weight[None],
+        top_k=1,
+        activation="gelu",
+        quantization="int4",
+        dtype="float32",
+    )
+    ours = layer(torch.eye(256), routing=(torch.ones(256, 1), torch.zeros(256, 1, dtype=torch.int64))).T
+    assert 0.9 < (ours / 16 - weight).norm() / (plain - weight).norm() < 1.0
+    assert layer.weight_bytes == 2 * 256 * 256 * 4.25 / 8
 
 
 @pytest.mark.parametrize(
@@ -253,13 +257,19 @@ def test_an_fp8_cache_takes_the_checkpoints_scales(name, norm, scale, wide, tmp_
     expected = logits_of(folder)
     assert median_error(logits_of(folder, kv_cache_dtype="fp8"), expected) > 0.3
     names = [f"model.layers.{layer}.self_attn.{scale}" for layer in range(2)]
-    edit_tensors(folder, lambda tensors: tensors.update({key: torch.tensor(32.0) for key in names}))
+    edit_tensors(
+        folder,
+        lambda tensors: tensors.update(
+            {names[0]: torch.tensor(32.0), names[1]: 4 * torch.arange(1.0, 9)[:, None, None]}
+        ),
+    )
     with LLM(folder, kv_cache_dtype="fp8", max_model_len=64) as half, LLM(folder, max_model_len=64) as whole:
         assert median_error(half.logits(TOKENS, prompt_len=25), expected) < 0.2
         assert 2 * half.ranks()[0].kv_cache_bytes == whole.ranks()[0].kv_cache_bytes
     edit_tensors(folder, lambda tensors: tensors[names[1]].fill_(torch.inf))
     with pytest.raises(moiety.CheckpointError, match=f"{names[1]} holds a scale that is not finite"):
         LLM(folder, kv_cache_dtype="fp8")
+    assert np.array_equal(logits_of(folder), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """`moiety.MoE` on several ranks. Each imports this file, so it leaves transformers out."""
 
+import os
+import signal
 import time
 
 import numpy as np
@@ -89,3 +91,28 @@ def disagree_and_leave(group):
 
 def test_ranks_that_disagree_or_fall_silent_give_errors():
     ranks.run(disagree_and_leave, 2)
+
+
+def bring_other_tokens(group):
+    layer = MoE(**tensors(), top_k=TOP_K, group=group, mode="all_reduce", timeout=5)
+    with pytest.raises(moiety.RankError, match="another number of tokens"):
+        layer(noise(1, 4 + 2 * group.rank, HIDDEN))
+
+
+@pytest.mark.parametrize("transport", ranks.TRANSPORTS)
+def test_an_all_reduce_of_unequal_batches_is_an_error(transport):
+    ranks.run(bring_other_tokens, 2, transport=transport)
+
+
+def drop_in_a_fork(_):
+    layers = [MoE(**tensors(), top_k=TOP_K, threads=3)]
+    expected = layers[0](own_tokens(1))
+    if (child := os.fork()) == 0:
+        signal.alarm(20)
+        layers[0] = MoE(**tensors(), top_k=TOP_K, threads=3)
+        os._exit(0 if torch.equal(layers[0](own_tokens(1)), expected) else 1)
+    return os.waitpid(child, 0)[1]
+
+
+def test_a_forked_child_can_drop_a_layer_and_make_its_own():
+    assert ranks.run(drop_in_a_fork, 1) == [0]

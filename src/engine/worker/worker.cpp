@@ -33,7 +33,7 @@ void Worker::Add(Loader::Result loaded) {
   if (!loaded.weights) return;
   weight_memory_ = std::move(loaded.memory);
   model_ = std::make_unique<Model>(config_, std::move(*loaded.weights), setup_.layout.limits,
-                                   source_.cache_type, device_, timeline_);
+                                   source_.cache_type(), device_, timeline_);
 }
 
 TeamOptions Worker::TeamOf(const Form& form, FunctionRef<bool(const Role&)> is_member) {

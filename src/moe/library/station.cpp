@@ -25,7 +25,9 @@ Station::Station(Device& device, const RuntimeOptions& options, const ExchangeSh
       shape_(shape),
       exchange_(device, TeamFor(reduces ? ep::Group() : options.group), shape) {
   if (reduces)
-    all_reduce_.emplace(device, TeamFor(options.group), AllReduce::Shape{shape.max_tokens, shape.hidden});
+    all_reduce_.emplace(
+        device, TeamFor(options.group),
+        AllReduce::Shape{.max_rows = shape.max_tokens, .cols = shape.hidden, .checks_rows = true});
   memory_ = device.LayOut([&](Arena& arena) {
     const int tokens = shape.max_tokens;
     for (Lane& lane : lanes_) {
@@ -48,7 +50,8 @@ void Station::Leave() {
   exchange_.Finish();
   const Status status = all_reduce_ ? all_reduce_->team().status() : exchange_.team().status();
   if (!status.ok())
-    Fail<RankError>("rank {} was lost: it fell silent, or gave up on this one", status.lost_rank);
+    Fail<RankError>("rank {} was lost: it fell silent, or {}", status.lost_rank,
+                    all_reduce_ ? "brought another number of tokens" : "gave up on this one");
   halfway_ = false;
 }
 

@@ -4,75 +4,167 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/attention_kernels.cpp"
 #include <hwy/foreach_target.h>
 
-#include "ops/cpu/simd-inl.h"
+#include "ops/cpu/convert-inl.h"
+#include "ops/cpu/dot-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
-// Cuts `rows` into near-equal tiles (7 is 4 + 3: a tile of 1 would waste the multipliers) and calls
-// body(first_row, height), with the height as a compile-time constant.
-template <class Body>
-HWY_INLINE void ForEachRowTile(int rows, const Body& body) {
-  for (int first = 0, tiles = (rows + kShortTileRows - 1) / kShortTileRows; tiles > 0; --tiles) {
-    const int height = (rows - first + tiles - 1) / tiles;
-    if (height == 1) body(first, std::integral_constant<int, 1>());
-    if (height == 2) body(first, std::integral_constant<int, 2>());
-    if (height == 3) body(first, std::integral_constant<int, 3>());
-    if (height == 4) body(first, std::integral_constant<int, 4>());
-    if (height == 5) body(first, std::integral_constant<int, 5>());
-    if (height == 6) body(first, std::integral_constant<int, 6>());
-    first += height;
-  }
+// A register tile has all of a tile's lanes, for this many keys or value columns.
+constexpr int kTileVectors = std::min(kTileQueries / kLanes, 2);
+constexpr int kScoredKeys = kLanes == 16 ? 8 : kLanes == 1 ? 2 : 6;
+constexpr int kWeighedCols = kLanes == 16 ? 16 : kLanes == 1 ? 2 : 6;
+// Rows are widened in pieces that stay in L1.
+constexpr int kKeyPieceCols = 512;
+constexpr int kValuePieceCols = kLanes == 16 ? 32 : 48;
+constexpr int kValuePieceRows = 128;
+
+HWY_INLINE void WidenCols(const KeyRows& source, int row, Range cols, float* target) {
+  const std::byte* start = source.rows[row] + (source.cols.first + cols.first) * SizeOf(source.dtype);
+  if (source.dtype == DType::kF8E4M3) return WidenFp8(start, cols.count, source.scale, target);
+  source.dtype == DType::kF32 ? WidenFrom<F32>(start, cols.count, target)
+                              : WidenFrom<BF16>(start, cols.count, target);
 }
 
-// A matrix of scalars, read along either axis.
-struct Strided {
-  const float* data;
-  std::int64_t row_stride;
-  std::int64_t step_stride;
-};
-
-// out[r] += scalars[r][step] * vectors[step], in order of step, for the lanes from `lane` on.
-template <int kRows, int kVectors>
-HWY_NOINLINE void AddProducts(Strided scalars, const Lanes* vectors, int steps, int lane, Lanes* out) {
-  Floats sums[kRows][kVectors];
-  MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
-    sums[i / kVectors][i % kVectors] = LoadFloats(out[i / kVectors].of + lane + i % kVectors * kLanes);
-  }
-  for (int step = 0; step < steps; ++step, scalars.data += scalars.step_stride) {
-    Floats operands[kVectors];
-    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) operands[v] =
-        LoadFloats(vectors[step].of + lane + v * kLanes);
-    MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Floats scalar = hn::Set(kF32, scalars.data[r * scalars.row_stride]);
-      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
-          hn::MulAdd(operands[v], scalar, sums[r][v]);
+// out[r] += word(r, step) * vectors[step], in order of step, for the lanes from `lane` on.
+template <InputType kType, int kRows, int kVectors, class WordAt, class OnLine>
+HWY_INLINE void AddProducts(const WordAt& word, const Lanes* vectors, int steps, int lane, Lanes* out,
+                            const OnLine& on_line) {
+  Words sums[kRows][kVectors];
+  MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) sums[i / kVectors][i % kVectors] =
+      LoadWords(out[i / kVectors].of + lane + i % kVectors * kLanes);
+  for (std::int64_t first = 0; first < steps; first += 16) {
+    on_line(first);
+    const std::int64_t end = std::min<std::int64_t>(first + 16, steps);
+    MOIETY_KEEP_LOOP for (std::int64_t step = first; step < end; ++step) {
+      Words operands[kVectors];
+      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) operands[v] =
+          LoadWords(vectors[step].of + lane + v * kLanes);
+      MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
+        MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
+            AddDotWithWord<kType>(operands[v], word(r, step), sums[r][v]);
+      }
     }
   }
   MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
-    hn::StoreU(sums[i / kVectors][i % kVectors], kF32, out[i / kVectors].of + lane + i % kVectors * kLanes);
+    hn::StoreU(FinishDot<kType>(sums[i / kVectors][i % kVectors]), kF32,
+               out[i / kVectors].of + lane + i % kVectors * kLanes);
   }
 }
 
-void AddAllProducts(Strided scalars, int rows, const Lanes* vectors, int steps, int lanes, Lanes* out) {
-  ForEachRowTile(rows, [&](int row, auto height) HWY_ATTR {
-    constexpr int kRows = decltype(height)::value;
-    const Strided tile{scalars.data + row * scalars.row_stride, scalars.row_stride, scalars.step_stride};
-    int lane = 0;
+template <InputType kType, int kRows, class WordAt, class OnLine>
+HWY_INLINE void AddToLanes(const WordAt& word, const Lanes* vectors, int steps, int lanes, Lanes* out,
+                           const OnLine& on_line) {
+  int lane = 0;
+  if constexpr (kTileVectors == 2) {
     for (; lane + kLanes < lanes; lane += 2 * kLanes)
-      AddProducts<kRows, 2>(tile, vectors, steps, lane, out + row);
-    if (lane < lanes) AddProducts<kRows, 1>(tile, vectors, steps, lane, out + row);
-  });
+      AddProducts<kType, kRows, 2>(word, vectors, steps, lane, out, on_line);
+  }
+  if (lane < lanes) AddProducts<kType, kRows, 1>(word, vectors, steps, lane, out, on_line);
 }
 
-void Score(const Lanes* queries, int lanes, FloatRows keys, int count, int cols, Lanes* scores) {
-  std::fill_n(scores, count, Lanes{});
-  AddAllProducts({keys.data, keys.stride, 1}, count, queries, cols, lanes, scores);
+// Past the last key, it is scored again, and that score dropped.
+template <InputType kType>
+void ScoreAs(const Lanes* queries, int lanes, const KeyRows& keys, int row_bytes, Lanes* scores) {
+  const int count = Count(keys.rows);
+  const bool in_place = kType == InputType::kBF16 || keys.dtype == DType::kF32;
+  const int words = keys.cols.count * ValueBytes(kType) / 4;
+  const int lines_a_turn = CeilDiv(CeilDiv(row_bytes, 64), CeilDiv(words, 16));
+  for (int key = 0; key < count; key += kScoredKeys) {
+    Lanes sums[kScoredKeys] = {};
+    for (int first = 0; first < words; first += kKeyPieceCols) {
+      const int steps = std::min(kKeyPieceCols, words - first);
+      HWY_ALIGN float widened[kScoredKeys][kKeyPieceCols + 16];
+      const std::byte* rows[kScoredKeys];
+      for (int r = 0; r < kScoredKeys; ++r) {
+        const int row = std::min(key + r, count - 1);
+        if (!in_place) WidenCols(keys, row, {first, steps}, widened[r]);
+        rows[r] = in_place ? keys.rows[row] + keys.cols.first * SizeOf(keys.dtype) + 4 * first
+                           : reinterpret_cast<const std::byte*>(widened[r]);
+      }
+      const auto fetch_ahead = [&](std::int64_t step) {
+        const std::int64_t start = (first + step) * 4 * lines_a_turn;
+        for (int row = key + kScoredKeys; row < std::min(key + 2 * kScoredKeys, count) && start < row_bytes;
+             ++row) {
+          for (int line = 0; line < lines_a_turn; ++line)
+            __builtin_prefetch(keys.rows[row] + start + 64 * line, 0, 2);
+        }
+      };
+      AddToLanes<kType, kScoredKeys>([&](int r, std::int64_t step) { return rows[r] + 4 * step; },
+                                     queries + first, steps, lanes, sums, fetch_ahead);
+    }
+    std::copy_n(sums, std::min(kScoredKeys, count - key), scores + key);
+  }
 }
 
-void Weigh(const Lanes* weights, int lanes, FloatRows values, int count, int cols, Lanes* sums) {
-  AddAllProducts({values.data, 1, values.stride}, cols, weights, count, lanes, sums);
+// fill(step, columns, words) gives a word for each of those columns.
+template <InputType kType, class Fill>
+HWY_INLINE void WeighAs(const Lanes* weights, int steps, int lanes, int cols, Lanes* sums, const Fill& fill) {
+  HWY_ALIGN float piece[kValuePieceRows][kValuePieceCols];
+  for (int col = 0; col < cols; col += kValuePieceCols) {
+    const int width = std::min(kValuePieceCols, cols - col);
+    Lanes totals[kValuePieceCols] = {};
+    for (int first = 0; first < steps; first += kValuePieceRows) {
+      const int rows = std::min(kValuePieceRows, steps - first);
+      for (int i = 0; i < rows; ++i) {
+        if (width < kValuePieceCols) std::fill_n(piece[i], kValuePieceCols, 0.0F);
+        fill(first + i, Range{col, width}, piece[i]);
+      }
+      for (int c = 0; c < width; c += kWeighedCols) {
+        AddToLanes<kType, kWeighedCols>([&](int r, std::int64_t step) { return &piece[step][c + r]; },
+                                        weights + first, rows, lanes, totals + c, [](std::int64_t) {});
+      }
+    }
+    std::copy_n(totals, width, sums + col);
+  }
+}
+
+#if HWY_TARGET == HWY_AVX3
+// A pair is two neighbouring keys. An odd one out is paired with itself, at a weight of 0.
+void WeighInPairs(Lanes* weights, int lanes, const KeyRows& values, Lanes* sums) {
+  const int count = Count(values.rows);
+  const auto pair_up = [](auto low, auto high) HWY_ATTR {
+    return hn::PromoteTo(kWords, low) | hn::ShiftLeft<16>(hn::PromoteTo(kWords, high));
+  };
+  for (int key = 0; key < count; key += 2) {
+    const Floats second = key + 1 < count ? LoadFloats(weights[key + 1].of) : hn::Zero(kF32);
+    hn::Store(AsFloats(pair_up(RoundToBF16(LoadFloats(weights[key].of)), RoundToBF16(second))), kF32,
+              weights[key / 2].of);
+  }
+  // Where each half of 16 pairs comes from, among the 64 values of two rows.
+  const hn::Repartition<std::uint16_t, FloatTag> halves;
+  const auto low =
+      hn::BitCast(halves, hn::Iota(kWords, 0) * hn::Set(kWords, 0x00010001) + hn::Set(kWords, 32 << 16));
+  const auto high = low + hn::Set(halves, 16);
+  const auto fill = [&](int pair, Range cols, float* words) HWY_ATTR {
+    const auto load = [&](int key) HWY_ATTR {
+      const auto* row = reinterpret_cast<const std::uint16_t*>(values.rows[std::min(key, count - 1)]);
+      return hn::MaskedLoad(hn::FirstN(halves, cols.count), halves, row + values.cols.first + cols.first).raw;
+    };
+    const __m512i first = load(2 * pair);
+    const __m512i second = load(2 * pair + 1);
+    _mm512_store_si512(words, _mm512_permutex2var_epi16(first, low.raw, second));
+    _mm512_store_si512(words + kLanes, _mm512_permutex2var_epi16(first, high.raw, second));
+  };
+  WeighAs<InputType::kBF16>(weights, CeilDiv(count, 2), lanes, values.cols.count, sums, fill);
+}
+#endif
+
+void Score(const Lanes* queries, int lanes, const KeyRows& keys, int row_bytes, Lanes* scores) {
+#if HWY_TARGET == HWY_AVX3
+  if (keys.in_pairs) return ScoreAs<InputType::kBF16>(queries, lanes, keys, row_bytes, scores);
+#endif
+  ScoreAs<InputType::kF32>(queries, lanes, keys, row_bytes, scores);
+}
+
+void Weigh(Lanes* weights, int lanes, const KeyRows& values, Lanes* sums) {
+#if HWY_TARGET == HWY_AVX3
+  if (values.in_pairs) return WeighInPairs(weights, lanes, values, sums);
+#endif
+  WeighAs<InputType::kF32>(weights, Count(values.rows), lanes, values.cols.count, sums,
+                           [&](int key, Range cols, float* words)
+                               HWY_ATTR { WidenCols(values, key, cols, words); });
 }
 
 // A hidden key gets a weight of exactly 0, so it changes no bit of any sum.

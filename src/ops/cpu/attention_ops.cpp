@@ -5,16 +5,21 @@
 // arithmetic is the same, so the choice is free to follow the batch and the thread count.
 
 #include <algorithm>
+#include <bit>
 
 #include "ops/cpu/cache_reader.h"
 
 namespace moiety::cpu {
 namespace {
 
-constexpr int kSpanKeys = 256;
-constexpr int kBlockKeys = 32;  // Widened to fp32 at a time.
 // Queries that share one expansion of the latents, and whose states stay in a thread's scratch.
 constexpr int kExpandedQueries = 512;
+
+FloatRows TakeRows(Arena& scratch, int rows, int cols) {
+  // Whole strips, and off the powers of two, which share cache sets.
+  const int stride = RoundUp(cols, kStripOutputs) + kPanelRows;
+  return {scratch.Take<float>(rows * stride).address(), stride};
+}
 
 Lanes* TakeState(Arena& scratch, int cols) { return scratch.Take<Lanes>(kStateValues + cols).address(); }
 
@@ -66,14 +71,24 @@ class QueryTile {
     return visible;
   }
 
-  Lanes* Load(Tensor queries, Arena& scratch) const {
+  const Lanes* Load(Tensor queries, bool in_pairs, Arena& scratch) const {
     Lanes* packed = scratch.Take<Lanes>(queries.cols()).address();
-    std::fill_n(packed, queries.cols(), Lanes{});
+    LoadInto(queries, in_pairs, packed);
+    return packed;
+  }
+
+  void LoadInto(Tensor queries, bool in_pairs, Lanes* packed) const {
+    const int words = in_pairs ? queries.cols() / 2 : queries.cols();
+    std::fill_n(packed, words, Lanes{});
     for (int lane = 0; lane < lanes_; ++lane) {
       const float* query = Row(queries, lane);
-      for (int col = 0; col < queries.cols(); ++col) packed[col].of[lane] = query[col];
+      for (int i = 0; i < words; ++i) {
+        packed[i].of[lane] =
+            in_pairs
+                ? std::bit_cast<float>(ToBF16(query[2 * i]) | std::uint32_t{ToBF16(query[2 * i + 1])} << 16)
+                : query[i];
+      }
     }
-    return packed;
   }
 
   void Store(const Lanes* state, Tensor out) const {
@@ -106,82 +121,67 @@ class QueryTile {
   int lanes_;
 };
 
-// Gives the fp32 rows of `count` positions from `first` on.
-using BlockReader = FunctionRef<FloatRows(int first, int count)>;
+// Whether attention over this cache multiplies BF16 pairs, with keys of this width.
+bool TakesPairs(const Context& context, const KvCache& cache, int key_cols) {
+  return context.isa == Isa::kAvx512Bf16 && cache.rows.dtype() == DType::kBF16 && key_cols % 2 == 0;
+}
+
+// The keys of a span that a tile may see. They start at an even one, so that pairs do not depend on the tile.
+Range KeysOf(const QueryTile& tile, int span) {
+  const int first = std::max(span * kSpanKeys, tile.first_key() / 2 * 2);
+  return {first, std::min((span + 1) * kSpanKeys, tile.end_key()) - first};
+}
 
 struct SpanInputs {
   const Lanes* queries;
-  BlockReader keys;
-  int key_cols;
-  BlockReader values;
-  int value_cols;
+  int first_key;
+  KeyRows keys;
+  KeyRows values;
   float scale;
 };
 
-void AttendSpan(const AttentionKernels& kernels, const QueryTile& tile, int span, const SpanInputs& in,
-                Lanes* state) {
-  const int first = std::max(span * kSpanKeys, tile.first_key());
-  const int count = std::min((span + 1) * kSpanKeys, tile.end_key()) - first;
+void AttendSpan(const AttentionKernels& kernels, const QueryTile& tile, const SpanInputs& in, Lanes* state) {
   Lanes scores[kSpanKeys];
-  for (int key = 0; key < count; key += kBlockKeys) {
-    const int keys = std::min(kBlockKeys, count - key);
-    kernels.score(in.queries, tile.lanes(), in.keys(first + key, keys), keys, in.key_cols, scores + key);
-  }
-  kernels.softmax(scores, count, first, tile.visibility(), in.scale, state);
-  std::fill_n(state + kStateValues, in.value_cols, Lanes{});
-  for (int key = 0; key < count; key += kBlockKeys) {
-    const int keys = std::min(kBlockKeys, count - key);
-    kernels.weigh(scores + key, tile.lanes(), in.values(first + key, keys), keys, in.value_cols,
-                  state + kStateValues);
-  }
+  const auto row_bytes =
+      static_cast<int>(std::max(in.keys.cols.end(), in.values.cols.end()) * SizeOf(in.keys.dtype));
+  kernels.score(in.queries, tile.lanes(), in.keys, row_bytes, scores);
+  kernels.softmax(scores, Count(in.keys.rows), in.first_key, tile.visibility(), in.scale, state);
+  kernels.weigh(scores, tile.lanes(), in.values, state + kStateValues);
 }
 
-// One tile's queries against the cache as it is stored.
-class PagedTile {
- public:
-  PagedTile(const Context& context, const AttentionArgs& args, const QueryTile& tile, Tensor queries,
-            Arena& scratch)
-      : context_(context),
-        args_(args),
-        tile_(tile),
-        queries_(tile.Load(queries, scratch)),
-        block_(TakeRows(scratch, kBlockKeys, args.cache.rows.cols())) {}
-
-  void Attend(int span, Lanes* state) const {
-    const KvCache& cache = args_.cache;
-    const auto keys = [&](int first, int count) { return Widen(first, count, 0, cache.key_cols); };
-    const auto values = [&](int first, int count) {
-      return Widen(first, count, cache.value_offset, cache.value_cols);
-    };
-    AttendSpan(context_.attention, tile_, span,
-               {queries_, keys, cache.key_cols, values, cache.value_cols, args_.scale}, state);
-  }
-
- private:
-  FloatRows Widen(int first, int count, int first_col, int cols) const {
-    const CacheReader cache(context_, args_, tile_.segment(), tile_.cache_head());
-    for (int i = 0; i < count; ++i) cache.Read(tile_.PositionOf(first + i), {first_col, cols}, block_[i]);
-    return block_;
-  }
-
-  const Context& context_;
-  const AttentionArgs& args_;
-  const QueryTile& tile_;
-  const Lanes* queries_;
-  FloatRows block_;
-};
+// Against the cache as it is stored.
+void AttendCachedSpan(const Context& context, const AttentionArgs& args, const QueryTile& tile,
+                      const Lanes* queries, int span, Lanes* state) {
+  const KvCache& cache = args.cache;
+  const CacheReader reader(context, args, tile.segment(), tile.cache_head());
+  const Range keys = KeysOf(tile, span);
+  const std::byte* rows[kSpanKeys];
+  for (int i = 0; i < keys.count; ++i) rows[i] = reader.Row(tile.PositionOf(keys.first + i));
+  const auto part = [&](Range cols) {
+    return KeyRows{std::span(rows, keys.count), cols, cache.rows.dtype(), cache.ScaleAt(cols.first),
+                   TakesPairs(context, cache, cache.key_cols)};
+  };
+  AttendSpan(context.attention, tile,
+             {queries, keys.first, part({0, cache.key_cols}), part({cache.value_offset, cache.value_cols}),
+              args.scale},
+             state);
+}
 
 // For when there are too few tiles to occupy the threads, as in the decoding of one long sequence.
-// `ends[t]` counts the spans of the tiles up to and including t.
+// `ends[t]` counts the spans of the tiles up to and including t. `states` has room for the
+// state of each span, and then for the tiles' queries.
 void AttendSpansInParallel(const Context& context, const AttentionArgs& args,
                            std::span<const QueryTile> tiles, std::span<const int> ends, Lanes* states,
                            Tensor queries, Tensor out) {
   const auto state_of = [&](int index) { return states + std::int64_t{index} * (kStateValues + out.cols()); };
-  context.pool.ParallelFor(ends.back(), [&](int index, int thread) {
+  const auto queries_of = [&](std::int64_t t) { return state_of(ends.back()) + t * queries.cols(); };
+  context.pool.ParallelFor(Count(tiles), [&](int t, int) {
+    tiles[t].LoadInto(queries, TakesPairs(context, args.cache, queries.cols()), queries_of(t));
+  });
+  context.pool.ParallelFor(ends.back(), [&](int index, int) {
     const auto t = std::ranges::upper_bound(ends, index) - ends.begin();
-    Arena scratch = context.ThreadScratch(thread);
-    PagedTile(context, args, tiles[t], queries, scratch)
-        .Attend(tiles[t].end_span() - (ends[t] - index), state_of(index));
+    AttendCachedSpan(context, args, tiles[t], queries_of(t), tiles[t].end_span() - (ends[t] - index),
+                     state_of(index));
   });
   context.pool.ParallelFor(Count(tiles), [&](int t, int thread) {
     Arena scratch = context.ThreadScratch(thread);
@@ -193,7 +193,7 @@ void AttendSpansInParallel(const Context& context, const AttentionArgs& args,
   });
 }
 
-// One head's keys and values for one span, computed from the cached latents.
+// One head's keys and values for one span, computed from the cached latents. A row is a key, then its value.
 class ExpandedSpan {
  public:
   ExpandedSpan(const Context& context, const AttentionArgs& args, const Matrix& to_key,
@@ -202,12 +202,18 @@ class ExpandedSpan {
         args_(args),
         to_key_(to_key),
         to_value_(to_value),
-        rope_cols_(args.cache.key_cols - args.cache.value_cols),
+        key_cols_(to_key.rows + args.cache.key_cols - args.cache.value_cols),
+        in_pairs_(TakesPairs(context, args.cache, key_cols_)),
         latent_(scratch.Take<float>(args.cache.value_cols).address()),
         staged_(
             scratch.Take<std::byte>(kExpandedKeys * InputForm::MostRowBytes(to_key.padded_cols())).address()),
-        keys_(TakeRows(scratch, kSpanKeys, to_key.rows + rope_cols_)),
-        values_(TakeRows(scratch, kSpanKeys, to_value.rows)) {}
+        products_(TakeRows(scratch, kExpandedKeys, key_cols_ + RoundUp(to_value.rows, kStripOutputs))),
+        rows_(scratch.TakeTensor(in_pairs_ ? DType::kBF16 : DType::kF32, kSpanKeys,
+                                 RoundUp(key_cols_ + to_value.rows, 64) + 32)) {
+    for (int i = 0; i < kSpanKeys; ++i) addresses_[i] = rows_.address(i);
+  }
+
+  bool in_pairs() const { return in_pairs_; }
 
   void Expand(const AttentionSegment& segment, int first_position, int count, const Arena& scratch) {
     first_position_ = first_position;
@@ -220,21 +226,27 @@ class ExpandedSpan {
         cache.Read(first_position + first + i, {0, latent_cols}, latent_);
         context_.Stage(latent_, DType::kF32, latent_cols, to_key_, staged.form, target, scratch);
       });
-      context_.Multiply(product, staged, to_key_, {0, to_key_.rows}, {keys_[first], keys_.stride});
-      context_.Multiply(product, staged, to_value_, {0, to_value_.rows}, {values_[first], values_.stride});
-      for (int i = first; i < first + staged.rows; ++i) {
-        cache.Read(first_position + i, {latent_cols, rope_cols_}, keys_[i] + to_key_.rows);
+      context_.Multiply(product, staged, to_key_, {0, to_key_.rows}, products_);
+      context_.Multiply(product, staged, to_value_, {0, to_value_.rows},
+                        {products_.data + key_cols_, products_.stride});
+      for (int i = 0; i < staged.rows; ++i) {
+        cache.Read(first_position + first + i, {latent_cols, key_cols_ - to_key_.rows},
+                   products_[i] + to_key_.rows);
+        context_.row.narrow(products_[i], key_cols_ + to_value_.rows, rows_.dtype(),
+                            rows_.address(first + i));
       }
     }
   }
 
   void Attend(const QueryTile& tile, const Lanes* queries, Lanes* state) const {
-    const auto keys = [&](int first, int) { return FloatRows{keys_[first - first_position_], keys_.stride}; };
-    const auto values = [&](int first, int) {
-      return FloatRows{values_[first - first_position_], values_.stride};
+    const Range keys = KeysOf(tile, first_position_ / kSpanKeys);
+    const auto part = [&](Range cols) {
+      return KeyRows{std::span(addresses_).subspan(keys.first - first_position_, keys.count), cols,
+                     rows_.dtype(), 1, in_pairs_};
     };
-    AttendSpan(context_.attention, tile, first_position_ / kSpanKeys,
-               {queries, keys, to_key_.rows + rope_cols_, values, to_value_.rows, args_.scale}, state);
+    AttendSpan(context_.attention, tile,
+               {queries, keys.first, part({0, key_cols_}), part({key_cols_, to_value_.rows}), args_.scale},
+               state);
   }
 
  private:
@@ -244,11 +256,13 @@ class ExpandedSpan {
   const AttentionArgs& args_;
   const Matrix& to_key_;
   const Matrix& to_value_;
-  int rope_cols_;
+  int key_cols_;
+  bool in_pairs_;
   float* latent_;
   std::byte* staged_;
-  FloatRows keys_;
-  FloatRows values_;
+  FloatRows products_;
+  Tensor rows_;
+  const std::byte* addresses_[kSpanKeys];
   int first_position_ = 0;
 };
 
@@ -281,7 +295,8 @@ void CpuDevice::PagedAttention(Tensor queries, const AttentionArgs& args, Tensor
     }
   }
 
-  const std::int64_t state_lanes = std::int64_t{spans} * (kStateValues + out.cols());
+  const std::int64_t state_lanes =
+      std::int64_t{spans} * (kStateValues + out.cols()) + Count(tiles) * queries.cols();
   const bool fits = shared.used() + state_lanes * std::int64_t{sizeof(Lanes)} <= Context::kSharedScratchBytes;
   if (fits && spans > Count(tiles) && Count(tiles) < 4 * (context_.pool.threads() - 1)) {
     return AttendSpansInParallel(context_, args, tiles, ends, shared.Take<Lanes>(state_lanes).address(),
@@ -289,11 +304,11 @@ void CpuDevice::PagedAttention(Tensor queries, const AttentionArgs& args, Tensor
   }
   context_.pool.ParallelFor(Count(tiles), [&](int t, int thread) {
     Arena scratch = context_.ThreadScratch(thread);
-    const PagedTile tile(context_, args, tiles[t], queries, scratch);
+    const Lanes* packed = tiles[t].Load(queries, TakesPairs(context_, args.cache, queries.cols()), scratch);
     Lanes* state = tiles[t].TakeFirstState(scratch, out.cols());
     Lanes* later = TakeState(scratch, out.cols());
     for (int span = tiles[t].first_span(); span < tiles[t].end_span(); ++span) {
-      tile.Attend(span, later);
+      AttendCachedSpan(context_, args, tiles[t], packed, span, later);
       context_.attention.merge(later, out.cols(), state);
     }
     tiles[t].Store(state, out);
@@ -325,7 +340,7 @@ void CpuDevice::ExpandedAttention(Tensor queries, const AttentionArgs& args, con
     const Lanes* packed[kExpandedQueries / kTileQueries];
     Lanes* states[kExpandedQueries / kTileQueries];
     for (int t = 0; t < tiles; ++t) {
-      packed[t] = tile(t).Load(queries, scratch);
+      packed[t] = tile(t).Load(queries, expanded.in_pairs(), scratch);
       states[t] = tile(t).TakeFirstState(scratch, out.cols());
     }
     Lanes* later = TakeState(scratch, out.cols());

@@ -12,12 +12,6 @@ inline std::span<const AttentionSegment> Segments(const AttentionArgs& args) {
   return {args.segments.address(), static_cast<std::size_t>(args.segments.size())};
 }
 
-inline FloatRows TakeRows(Arena& scratch, int rows, int cols) {
-  // Whole strips, and off the powers of two, which share cache sets.
-  const int stride = RoundUp(cols, kStripOutputs) + kPanelRows;
-  return {scratch.Take<float>(rows * stride).address(), stride};
-}
-
 // One head of one sequence.
 class CacheReader {
  public:
@@ -27,14 +21,14 @@ class CacheReader {
         pages_(args.pages.address() + segment.first_page),
         head_(head) {}
 
-  const std::byte* Row(int position, int first_col) const {
+  const std::byte* Row(int position) const {
     const std::int64_t slot =
         std::int64_t{pages_[position / kPageTokens]} * kPageTokens + position % kPageTokens;
-    return cache_.rows.Cols(first_col, 0).address(cache_.RowOf(slot, head_));
+    return cache_.rows.address(cache_.RowOf(slot, head_));
   }
 
   void Read(int position, Range cols, float* values) const {
-    const std::byte* row = Row(position, cols.first);
+    const std::byte* row = Row(position) + cols.first * SizeOf(cache_.rows.dtype());
     if (cache_.rows.dtype() != DType::kF8E4M3)
       return kernels_.widen(row, cache_.rows.dtype(), cols.count, values);
     kernels_.widen_fp8(row, cols.count, cache_.ScaleAt(cols.first), values);

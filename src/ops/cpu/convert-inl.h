@@ -12,6 +12,16 @@
 HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 
+// Its inverse is finite, with room to spare.
+inline constexpr float kLeastScale = 0x1p-120F;
+// Adding it rounds to an integer, with ties to even, and leaves that in the low bits.
+inline constexpr float kRounder = 0x1.8p23F;
+
+HWY_INLINE Ints RoundToInts(Floats values) {
+  return hn::BitCast(kAs<std::int32_t>,
+                     AsWords(values + hn::Set(kF32, kRounder)) - AsWords(hn::Set(kF32, kRounder)));
+}
+
 // To nearest, ties to even.
 HWY_INLINE auto RoundToBF16(Floats values) {
   constexpr auto kBits = kAs<std::uint32_t>;
@@ -72,6 +82,30 @@ HWY_INLINE auto RoundToE4M3(Floats values) {
   code = hn::IfThenElse(hn::RebindMask(kInts, hn::Eq(values, values)), code, hn::Set(kInts, 0x7F));
   return hn::DemoteTo(kAs<std::uint8_t>,
                       code | (hn::ShiftRight<24>(hn::BitCast(kInts, values)) & hn::Set(kInts, 0x80)));
+}
+
+template <class T>
+HWY_INLINE Ints LoadSomeBytes(const T* source, int count) {
+  T padded[kLanes] = {};
+  if (HWY_UNLIKELY(count < kLanes)) source = static_cast<const T*>(std::memcpy(padded, source, count));
+  return hn::PromoteTo(kAs<std::int32_t>, hn::LoadU(kAs<T>, source));
+}
+
+// Through an F16, which holds every finite code exactly, over 256.
+inline void WidenFp8(const void* source, int count, float scale, float* values) {
+  const auto* codes = static_cast<const std::int8_t*>(source);
+  for (int i = 0; i < count; i += kLanes) {
+    const Words bits =
+        hn::ShiftLeft<7>(AsWords(LoadSomeBytes(codes + i, count - i))) & hn::Set(kWords, 0xBF80);
+    const auto halves = hn::BitCast(kAs<hwy::float16_t>, hn::TruncateTo(kAs<std::uint16_t>, bits));
+    StoreSome(hn::PromoteTo(kF32, halves) * hn::Set(kF32, 256 * scale), values + i, count - i);
+  }
+}
+
+template <class Type>
+void WidenFrom(const void* source, int count, float* target) {
+  const auto* values = static_cast<const typename Type::Stored*>(source);
+  for (int i = 0; i < count; i += kLanes) StoreSome(Type::Load(values + i, count - i), target + i, count - i);
 }
 
 }  // namespace moiety::cpu::HWY_NAMESPACE

@@ -4,14 +4,13 @@
 #include <cstring>
 #include <functional>
 
-#include "ops/panel.h"
-
 namespace moiety::cpu {
 
 Context::Context(ThreadPool& threads, Precision precision, Isa chosen)
     : pool(threads),
       isa(chosen),
       row(GetRowKernels(isa)),
+      quantize(GetQuantizeKernels(isa)),
       attention(GetAttentionKernels(isa)),
       precision_(precision),
       gemm_(GetGemmKernels(isa)),
@@ -49,7 +48,7 @@ void Context::StageInPlace(float* values, Range cols, const Matrix& weights, con
     row.narrow(values + first, count, DType::kScaledF8, rounded);
     row.widen(rounded, DType::kScaledF8, count, values + first);
   }
-  if (weights.rotated) Rotate(values, padded);
+  if (weights.rotated) quantize.rotate(values, padded);
   row.stage(values, padded, form, target.From(cols.first));
 }
 

@@ -42,6 +42,7 @@ class Context {
   ThreadPool& pool;
   const Isa isa;
   const RowKernels row;
+  const QuantizeKernels quantize;
   const AttentionKernels attention;
 
  private:

@@ -20,7 +20,12 @@ HWY_INLINE Words AddDot(Words weights, Words x, Words sum);
 
 template <>
 HWY_INLINE Words AddDot<InputType::kF32>(Words weights, Words x, Words sum) {
+#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(x.raw));
+  return sum;
+#else
   return AsWords(hn::MulAdd(AsFloats(weights), AsFloats(x), AsFloats(sum)));
+#endif
 }
 
 #if HWY_TARGET == HWY_AVX3
@@ -91,6 +96,23 @@ HWY_INLINE Words AddDot<InputType::kInt8>(Words weights, Words x, Words sum) {
 }
 
 #endif
+
+// For a word of `x` that only one dot product needs. AVX-512 spreads it within the instruction.
+template <InputType kType>
+HWY_INLINE Words AddDotWithWord(Words weights, const void* x, Words sum) {
+#if HWY_TARGET == HWY_AVX3
+  const auto& word = *static_cast<const char(*)[4]>(x);
+  if constexpr (kType == InputType::kBF16) {
+    asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "m"(word));
+    return sum;
+  }
+  if constexpr (kType == InputType::kF32) {
+    asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "m"(word));
+    return sum;
+  }
+#endif
+  return AddDot<kType>(weights, BroadcastWord(x), sum);
+}
 
 // The start of a sum whose lanes have their own zero points. `offset` was staged for a zero of 1.
 template <InputType kType>

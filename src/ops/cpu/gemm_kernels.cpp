@@ -1,5 +1,3 @@
-#include <utility>
-
 #include "ops/cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -14,13 +12,37 @@ namespace {
 
 // How far ahead of its use a panel is fetched. The hardware prefetcher stops at page boundaries and starts
 // slowly, which shows on panels of a few pages.
-constexpr int kPrefetchBytes = 2048;
+constexpr int kPrefetchBytes = 1536;
+
+// A matrix as the inner loops want it, with nothing left to work out.
+struct Panels {
+  Panels(const Matrix& weights, const InputForm& form)
+      : data(weights.data.address()),
+        bytes(weights.panel_bytes()),
+        count(weights.panels()),
+        steps(form.steps),
+        run_steps(HasScales(weights.encoding) ? form.group_steps : form.steps),
+        group_mask(weights.group_cols / kStepCols - 1),
+        scale_bytes(weights.scale_bytes()),
+        header_bytes(weights.header_bytes()),
+        scale_type(weights.scale_type),
+        has_zeros(weights.has_zeros) {}
+
+  const std::byte* data;
+  std::int64_t bytes;
+  int count;
+  int steps;
+  int run_steps;  // Summed before they are scaled.
+  int group_mask;
+  int scale_bytes;
+  int header_bytes;
+  DType scale_type;
+  bool has_zeros;
+};
 
 // What a register tile works on: a few staged rows, and some vectors of neighbouring outputs.
 struct Tile {
   const std::byte* x;
-  const InputForm& form;
-  const Matrix& weights;
   int first_output;
   FloatRows out;
 };
@@ -29,12 +51,13 @@ struct Tile {
 template <int kVectors>
 class Columns {
  public:
-  HWY_INLINE explicit Columns(const Tile& tile)
-      : first_row_(kVectors * kLanes < kPanelRows ? tile.first_output % kPanelRows : 0) {
+  static constexpr int kPanels = CeilDiv(kVectors * kLanes, kPanelRows);
+
+  HWY_INLINE Columns(const Panels& panels, int first_output)
+      : first_row_(kVectors * kLanes < kPanelRows ? first_output % kPanelRows : 0) {
     // Past the matrix's end, the last panel is computed again.
     for (int i = 0; i < kPanels; ++i) {
-      const int panel = std::min(tile.first_output / kPanelRows + i, tile.weights.panels() - 1);
-      panels_[i] = tile.weights.data.address() + panel * tile.weights.panel_bytes();
+      panels_[i] = panels.data + std::min(first_output / kPanelRows + i, panels.count - 1) * panels.bytes;
     }
   }
 
@@ -46,14 +69,15 @@ class Columns {
   }
 
   HWY_INLINE void Prefetch(std::int64_t offset) const {
-    MOIETY_UNROLL for (const std::byte* panel : panels_)
-        __builtin_prefetch(panel + offset + kPrefetchBytes, 0, /*into L2*/ 2);
+    MOIETY_UNROLL for (const std::byte* panel : panels_) __builtin_prefetch(panel + offset, 0, /*into L2*/ 2);
   }
 
-  HWY_INLINE Floats Scales(int vector, std::int64_t header, DType type) const {
-    if (HWY_LIKELY(type == DType::kBF16)) return LoadFloats(At<std::uint16_t>(vector, header));
-    return type == DType::kF32 ? LoadFloats(At<float>(vector, header))
-                               : LoadFloats(At<hwy::float16_t>(vector, header));
+  HWY_INLINE void LoadScales(std::int64_t header, DType type, Floats (&scales)[kVectors]) const {
+    const auto load = [&]<class T>(T) HWY_ATTR {
+      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = LoadFloats(At<T>(v, header));
+    };
+    if (HWY_LIKELY(type == DType::kBF16)) return load(std::uint16_t{});
+    type == DType::kF32 ? load(float{}) : load(hwy::float16_t{});
   }
 
   HWY_INLINE Words Zeros(int vector, std::int64_t offset) const {
@@ -61,70 +85,90 @@ class Columns {
   }
 
  private:
-  static constexpr int kPanels = CeilDiv(kVectors * kLanes, kPanelRows);
-
   const std::byte* panels_[kPanels];
   int first_row_;
 };
 
+// Scaled encodings sum each run of steps on its own, then scale that sum and add it to the total.
 template <class Codes, int kRows, int kVectors>
 class TileProduct {
  public:
-  static HWY_NOINLINE void Run(const Tile& tile) {
-    const Columns<kVectors> columns(tile);
-    const MatrixLayout layout = tile.weights;
-    const FloatRows out = tile.out;
-    const int steps = tile.form.steps;
-    const int run_steps = kScaled ? tile.form.group_steps : steps;
+  static HWY_NOINLINE void Run(const Panels& shared, const Tile& tile) {
+    const Panels panels = shared;
+    const Columns<kVectors> columns(panels, tile.first_output);
     const std::byte* x = tile.x;
-    for (int r = 0; r < kRows && (kScaled || steps == 0); ++r) std::fill_n(out[r], kVectors * kLanes, 0.0F);
+    Floats totals[kRows * kVectors];
+    MOIETY_UNROLL for (Floats& total : totals) total = hn::Zero(kF32);
 
+    const std::int64_t turn = panels.bytes - kPrefetchBytes;
+    const std::int64_t skip = (columns.kPanels - 1) * panels.bytes;
     std::int64_t offset = 0;
     std::int64_t header = 0;
-    for (int step = 0; step < steps;) {
-      if (kScaled && (step * kStepCols & (layout.group_cols - 1)) == 0) {
+    for (int step = 0; step < panels.steps;) {
+      if (kScaled && (!kSplitsGroups || (step & panels.group_mask) == 0)) {
         header = offset;
-        offset += layout.header_bytes();
+        offset += panels.header_bytes;
       }
-      const std::byte* first_step = x;
       Words zeros[kVectors];
       Words sums[kRows][kVectors];
-      Start(columns, layout, header, first_step, zeros, sums);
-      for (const int end = std::min(steps, step + run_steps); step < end; ++step, x += kRows * kStepBytes) {
-        MOIETY_KEEP_LOOP for (int line = 0; line < kStepLines; ++line, offset += kLineBytes) {
-          columns.Prefetch(offset);
-          AddLine(columns, offset, x + line * Codes::kParts * 4, zeros, sums);
+      Start(panels, columns, header, x, zeros, sums);
+      const std::byte* first_step = x;
+      const int steps = std::min(panels.steps - step, panels.run_steps);
+      // Near its end, a panel makes way for the one that the next tile has in its place.
+      const auto ahead = [&] { return offset + kPrefetchBytes + (offset < turn ? 0 : skip); };
+      if constexpr (kScaled)
+        columns.Prefetch(ahead() - kLineBytes);  // The header has pushed the lines along.
+      for (const int end = step + steps; step < end; ++step, x += kRows * kStepBytes) {
+        const std::int64_t distance = ahead() - offset;
+        MOIETY_KEEP_LOOP for (int line = 0; line < kStepLines; line += kUnrolledLines) {
+          MOIETY_UNROLL for (int i = 0; i < kUnrolledLines; ++i, offset += kLineBytes) {
+            columns.Prefetch(offset + distance);
+            AddLine(columns, offset, x + (line + i) * kLineInputBytes, zeros, sums);
+          }
         }
       }
-      Finish(columns, layout, header, first_step, sums, out);
+      Finish(panels, columns, header, first_step, sums, totals);
+    }
+    MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
+      hn::StoreU(totals[i], kF32, tile.out[i / kVectors] + i % kVectors * kLanes);
     }
   }
 
  private:
   static constexpr InputType kInput = Codes::kInput;
   static constexpr bool kScaled = HasScales(Codes::kEncoding);
+  static constexpr bool kSplitsGroups = kInput == InputType::kInt8InHalves;
   static constexpr bool kMayHaveZeros =
       Codes::kEncoding == Encoding::kInt8 || Codes::kEncoding == Encoding::kInt4;
   static constexpr int kStepBytes = StepBytes(kInput);
   static constexpr int kStepLines = kStepCols * BitsOf(Codes::kEncoding) / 32;
+  static constexpr int kLineInputBytes = Codes::kParts * 4;
+  // Lines in one pass of the innermost loop. A small tile would spend much of its time on that loop's
+  // counting.
+  static constexpr int kUnrolledLines =
+      kRows * kVectors * Codes::kParts <= 16 && kInput != InputType::kF32 ? 4 : 1;
 
   static HWY_INLINE const StepHeader& HeaderOf(const std::byte* step, int row) {
     return reinterpret_cast<const StepHeader*>(step + (row + 1) * kStepBytes)[-1];
   }
 
-  static HWY_INLINE void Start(const Columns<kVectors>& columns, const MatrixLayout& layout,
-                               std::int64_t header, const std::byte* step, Words (&zeros)[kVectors],
+  static HWY_INLINE void Start(const Panels& panels, const Columns<kVectors>& columns, std::int64_t header,
+                               const std::byte* step, Words (&zeros)[kVectors],
                                Words (&sums)[kRows][kVectors]) {
+    // If GCC sees that all sums start as the same zero, it copies them from register to register in the loop.
+    static constexpr std::uint32_t kNothing[kRows] = {};
+    const std::uint32_t* nothing = kNothing;
+    if constexpr (kScaled && !IsInteger(kInput)) asm volatile("" : "+r"(nothing));
     MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
       zeros[v] = hn::Set(kWords, kMayHaveZeros ? MiddleCode(Codes::kEncoding) : 0);
       MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
-        sums[r][v] = IsInteger(kInput) ? hn::Set(kWords, HeaderOf(step, r).offset) : hn::Zero(kWords);
+        sums[r][v] = hn::Set(kWords, IsInteger(kInput) ? HeaderOf(step, r).offset : nothing[r]);
       }
     }
-    if (!kMayHaveZeros || HWY_LIKELY(!layout.has_zeros)) return;
+    if (!kMayHaveZeros || HWY_LIKELY(!panels.has_zeros)) return;
     MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
       const Words shift = zeros[v] - hn::Set(kWords, Codes::kZero);
-      zeros[v] = columns.Zeros(v, header + layout.scale_bytes());
+      zeros[v] = columns.Zeros(v, header + panels.scale_bytes);
       MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
         if constexpr (IsInteger(kInput)) sums[r][v] = TimesZeros<kInput>(sums[r][v], zeros[v] - shift);
       }
@@ -147,23 +191,24 @@ class TileProduct {
     if constexpr (kPart + 1 < Codes::kParts) AddLine<kPart + 1>(columns, offset, x, zeros, sums);
   }
 
-  // Scaled encodings sum each group on its own, then add it to the output: the registers cannot hold both.
-  static HWY_INLINE void Finish(const Columns<kVectors>& columns, const MatrixLayout& layout,
-                                std::int64_t header, const std::byte* step,
-                                const Words (&sums)[kRows][kVectors], FloatRows out) {
-    Floats scales[kVectors];
-    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
-      scales[v] = kScaled ? columns.Scales(v, header, layout.scale_type) : hn::Zero(kF32);
-      if constexpr (Codes::kGain != 1) scales[v] *= hn::Set(kF32, Codes::kGain);
+  static HWY_INLINE void Finish(const Panels& panels, const Columns<kVectors>& columns, std::int64_t header,
+                                const std::byte* step, const Words (&sums)[kRows][kVectors], Floats* totals) {
+    if constexpr (!kScaled) {
+      MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) totals[i] =
+          FinishDot<kInput>(sums[i / kVectors][i % kVectors]);
+      return;
     }
-    float* row = out.data;
-    MOIETY_UNROLL for (int r = 0; r < kRows; ++r, row += out.stride) {
+    // Where the totals do not fit the registers too, it must be they that stay in memory, and not the sums.
+    if constexpr (kRows * kVectors > kRegisters / 4) asm volatile("" : "+r"(totals));
+    Floats scales[kVectors];
+    columns.LoadScales(header, panels.scale_type, scales);
+    MOIETY_UNROLL for (Floats& scale : scales) scale =
+        Codes::kGain == 1 ? scale : scale * hn::Set(kF32, Codes::kGain);
+    MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
       const Floats input_scale = hn::Set(kF32, IsInteger(kInput) ? HeaderOf(step, r).scale : 1.0F);
       MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
-        Floats result = FinishDot<kInput>(sums[r][v]);
         const Floats scale = IsInteger(kInput) ? scales[v] * input_scale : scales[v];
-        if constexpr (kScaled) result = hn::MulAdd(result, scale, LoadFloats(row + v * kLanes));
-        hn::StoreU(result, kF32, row + v * kLanes);
+        totals[r * kVectors + v] = hn::MulAdd(FinishDot<kInput>(sums[r][v]), scale, totals[r * kVectors + v]);
       }
     }
   }
@@ -176,26 +221,29 @@ constexpr int TileVectors(int rows) {
 }
 
 template <class Codes, int kRows = 1>
-void MultiplyRows(int rows, Tile tile, int outputs) {
+void MultiplyRows(int rows, const Panels& panels, Tile tile, int outputs) {
   if (rows == kRows) {
     constexpr int kVectors = TileVectors(kRows);
     for (const int end = tile.first_output + outputs; tile.first_output < end;) {
-      TileProduct<Codes, kRows, kVectors>::Run(tile);
+      TileProduct<Codes, kRows, kVectors>::Run(panels, tile);
       tile.first_output += kVectors * kLanes;
       tile.out.data += kVectors * kLanes;
     }
   } else if constexpr (kRows < Codes::kTileRows) {
-    MultiplyRows<Codes, (kRows < kShortTileRows ? kRows + 1 : Codes::kTileRows)>(rows, tile, outputs);
+    MultiplyRows<Codes, (kRows < kShortTileRows ? kRows + 1 : Codes::kTileRows)>(rows, panels, tile, outputs);
   }
 }
 
 template <class Codes>
 void Multiply(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out) {
-  x.ForEachTile([&](Range rows) HWY_ATTR {
-    MultiplyRows<Codes>(rows.count,
-                        {x.TileData(rows), x.form, weights, outputs.first, {out[rows.first], out.stride}},
-                        outputs.count);
-  });
+  const Panels panels(weights, x.form);
+  for (int done = 0; done < outputs.count; done += kStripOutputs) {
+    x.ForEachTile([&](Range rows) HWY_ATTR {
+      MultiplyRows<Codes>(rows.count, panels,
+                          {x.TileData(rows), outputs.first + done, {out[rows.first] + done, out.stride}},
+                          std::min(kStripOutputs, outputs.count - done));
+    });
+  }
 }
 
 template <class Codes>

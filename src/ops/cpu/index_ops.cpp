@@ -23,8 +23,10 @@ struct ScoredRow {
   int tasks_so_far;  // Its own included.
 };
 
-void ScoreKeys(const Context& context, const IndexQueries& index, const CacheReader& cache,
+void ScoreKeys(const Context& context, const IndexQueries& index, const AttentionArgs& args,
                const ScoredRow& row, Range keys, Arena scratch) {
+  const CacheReader cache(context, args, *row.segment, 0);
+  const DType dtype = args.cache.rows.dtype();
   const int heads = index.queries.heads();
   const int cols = index.queries.cols();
   Lanes* packed = scratch.Take<Lanes>(CeilDiv(heads, kTileQueries) * cols).address();
@@ -35,15 +37,16 @@ void ScoreKeys(const Context& context, const IndexQueries& index, const CacheRea
       packed[head / kTileQueries * cols + col].of[head % kTileQueries] = query[col];
   }
   const float* weights = index.weights.address<float>(row.row);
-  const FloatRows block = TakeRows(scratch, kScoredKeysPerBlock, cols);
   for (int first = keys.first; first < keys.end(); first += kScoredKeysPerBlock) {
     const int count = std::min(kScoredKeysPerBlock, keys.end() - first);
-    for (int i = 0; i < count; ++i) cache.Read(first + i, {index.key_col, cols}, block[i]);
+    const std::byte* rows[kScoredKeysPerBlock];
+    for (int i = 0; i < count; ++i) rows[i] = cache.Row(first + i) + index.key_col * SizeOf(dtype);
+    const KeyRows block{std::span(rows, count), {0, cols}, dtype};
     Lanes sums[kScoredKeysPerBlock] = {};
     for (int head = 0; head < heads; head += kTileQueries) {
       const int lanes = std::min(kTileQueries, heads - head);
       Lanes dots[kScoredKeysPerBlock];
-      context.attention.score(packed + head / kTileQueries * cols, lanes, block, count, cols, dots);
+      context.attention.score(packed + head / kTileQueries * cols, lanes, block, cols * SizeOf(dtype), dots);
       for (int i = 0; i < count; ++i) {
         for (int lane = 0; lane < lanes; ++lane)
           sums[i].of[lane] += weights[head + lane] * std::max(dots[i].of[lane], 0.0F);
@@ -85,8 +88,8 @@ void CpuDevice::SelectPositions(const IndexQueries& queries, const AttentionArgs
     context_.pool.ParallelFor(rows.empty() ? 0 : rows.back().tasks_so_far, [&](int task, int thread) {
       const ScoredRow& row = *std::ranges::upper_bound(rows, task, {}, &ScoredRow::tasks_so_far);
       const int first = (row.tasks_so_far - 1 - task) * kScoredKeysPerTask;
-      ScoreKeys(context_, queries, {context_, args, *row.segment, 0}, row,
-                {first, std::min(kScoredKeysPerTask, row.keys - first)}, context_.ThreadScratch(thread));
+      ScoreKeys(context_, queries, args, row, {first, std::min(kScoredKeysPerTask, row.keys - first)},
+                context_.ThreadScratch(thread));
     });
     context_.pool.ParallelFor(Count(rows), [&](int i, int thread) {
       KeepBest(std::span(rows[i].scores, rows[i].keys), positions_of(rows[i].row),

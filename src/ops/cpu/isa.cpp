@@ -17,8 +17,8 @@ std::string_view Name(Isa isa) {
 }
 
 bool IsSupported(Isa isa) {
-  [[maybe_unused]] const std::int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;
 #if HWY_ARCH_X86
+  const std::int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;
   const bool avx512 = (targets & HWY_AVX3) != 0 && __builtin_cpu_supports("avx512vnni");
   if (isa == Isa::kAvx2) return (targets & HWY_AVX2) != 0;
   if (isa == Isa::kAvx512) return avx512;
@@ -26,7 +26,7 @@ bool IsSupported(Isa isa) {
     return avx512 && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vbmi");
   }
 #elif HWY_ARCH_ARM_A64
-  if (isa == Isa::kNeon) return (targets & HWY_NEON) != 0 && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+  if (isa == Isa::kNeon) return (HWY_TARGETS & HWY_NEON) != 0 && (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
 #endif
   return isa == Isa::kPortable;
 }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "base/arithmetic.h"
 #include "base/dtype.h"
@@ -67,6 +68,13 @@ struct GemmKernels {
   Product (*choose)(const Matrix& weights, InputRounding rounding, Isa isa);
 };
 
+struct QuantizeKernels {
+  // The transform of MatrixLayout::rotated, in place.
+  void (*rotate)(float* values, int count);
+  // One row, as PanelRows holds it.
+  void (*quantize)(const float* values, const MatrixLayout& layout, std::byte* codes, float* scales);
+};
+
 // Attention runs on tiles of 16 queries, one per lane. Lanes never mix, so a query's bits do not depend on
 // its neighbours, and heads that share a key (GQA, MLA) share its load too.
 inline constexpr int kTileQueries = 16;
@@ -89,15 +97,27 @@ inline constexpr int kStateValues = 2;
 // The maximum of no scores. It is finite so that differences of maxima are never NaN.
 inline constexpr float kNoScore = -1e30F;
 
+inline constexpr int kSpanKeys = 256;
+
+// The same columns of up to kSpanKeys rows, which may lie anywhere.
+struct KeyRows {
+  std::span<const std::byte* const> rows;
+  Range cols;
+  DType dtype = DType::kF32;  // Or BF16, or F8E4M3.
+  float scale = 1;            // Of FP8.
+  // Whether the products are of BF16 pairs. A lane of a query then has two columns, and weights are rounded.
+  bool in_pairs = false;
+};
+
 // `lanes` is how many queries the tile really has; the others may be skipped.
 struct AttentionKernels {
-  // scores[k] = keys[k] . queries
-  void (*score)(const Lanes* queries, int lanes, FloatRows keys, int count, int cols, Lanes* scores);
+  // scores[k] = keys[k] . queries. It fetches the rows ahead, as far as `row_bytes`.
+  void (*score)(const Lanes* queries, int lanes, const KeyRows& keys, int row_bytes, Lanes* scores);
   // Turns the scores of the keys from `first_position` on into weights, and sets the state's max and sum.
   void (*softmax)(Lanes* scores, int count, int first_position, const Visibility& visible, float scale,
                   Lanes* state);
-  // sums[c] += weights[k] * values[k][c], in order of k
-  void (*weigh)(const Lanes* weights, int lanes, FloatRows values, int count, int cols, Lanes* sums);
+  // sums[c] = the sum of weights[k] * values[k][c], in order of k. It may overwrite the weights.
+  void (*weigh)(Lanes* weights, int lanes, const KeyRows& values, Lanes* sums);
   // Folds the state of later keys into `state`.
   void (*merge)(const Lanes* later, int cols, Lanes* state);
 };
@@ -121,6 +141,7 @@ struct LogitKernels {
 RowKernels GetRowKernels(Isa isa);
 WireKernels GetWireKernels(Isa isa);
 GemmKernels GetGemmKernels(Isa isa);
+QuantizeKernels GetQuantizeKernels(Isa isa);
 AttentionKernels GetAttentionKernels(Isa isa);
 LogitKernels GetLogitKernels(Isa isa);
 

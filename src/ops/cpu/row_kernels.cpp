@@ -13,32 +13,6 @@ HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr float kLeastScale = 0x1p-120F;
-
-// To nearest, ties to even: adding 1.5 * 2^23 leaves the integer in the low bits.
-HWY_INLINE Ints RoundToInts(Floats values) {
-  const Floats shifter = hn::Set(kF32, 0x1.8p23F);
-  return hn::BitCast(kAs<std::int32_t>, values + shifter) - hn::BitCast(kAs<std::int32_t>, shifter);
-}
-
-template <class T>
-HWY_INLINE Ints LoadSomeBytes(const T* source, int count) {
-  T padded[kLanes] = {};
-  if (HWY_UNLIKELY(count < kLanes)) source = static_cast<const T*>(std::memcpy(padded, source, count));
-  return hn::PromoteTo(kAs<std::int32_t>, hn::LoadU(kAs<T>, source));
-}
-
-// Through an F16, which holds every finite code exactly, over 256.
-void WidenFp8(const void* source, int count, float scale, float* values) {
-  const auto* codes = static_cast<const std::int8_t*>(source);
-  for (int i = 0; i < count; i += kLanes) {
-    const Words bits =
-        hn::ShiftLeft<7>(AsWords(LoadSomeBytes(codes + i, count - i))) & hn::Set(kWords, 0xBF80);
-    const auto halves = hn::BitCast(kAs<hwy::float16_t>, hn::TruncateTo(kAs<std::uint16_t>, bits));
-    StoreSome(hn::PromoteTo(kF32, halves) * hn::Set(kF32, 256 * scale), values + i, count - i);
-  }
-}
-
 void NarrowFp8(const float* values, int count, float scale, void* codes) {
   for (int i = 0; i < count; i += kLanes) {
     StoreSome(RoundToE4M3(LoadSome(values + i, count - i) * hn::Set(kF32, 1 / scale)),
@@ -72,12 +46,6 @@ void NarrowScaled(const float* source, int cols, DType dtype, void* target) {
       StoreSome(hn::DemoteTo(kAs<std::int8_t>, steps), codes + i, end - i);
     }
   }
-}
-
-template <class Type>
-void WidenFrom(const void* source, int count, float* target) {
-  const auto* values = static_cast<const typename Type::Stored*>(source);
-  for (int i = 0; i < count; i += kLanes) StoreSome(Type::Load(values + i, count - i), target + i, count - i);
 }
 
 template <class Type>

@@ -21,14 +21,16 @@ void NormalizeRow(const RowKernels& kernels, const float* x, const NormWeights& 
 }  // namespace
 
 void CpuDevice::Embed(const Matrix& table, int first_token, DeviceInts tokens, float scale, Tensor out) {
-  // A row is scattered over its whole panel, which makes it as costly as 16.
-  context_.ForEachRow(out.rows(), kPanelRows * out.cols(), [&](int r) {
+  // A row is scattered over its whole panel, which makes it costly enough to be a task.
+  context_.pool.ParallelFor(out.rows(), [&](int r, int thread) {
     const int token = tokens.address()[r] - first_token;
     auto* values = out.address<float>(r);
     if (token < 0 || token >= table.rows) return std::fill(values, values + out.cols(), 0.0F);
+    float* padded = context_.ThreadScratch(thread).Take<float>(table.padded_cols()).address();
     UnpackRow(table, table.data.address() + token / kPanelRows * table.panel_bytes(), token % kPanelRows,
-              values);
-    for (int col = 0; col < out.cols(); ++col) values[col] *= scale;
+              padded);
+    if (table.rotated) context_.quantize.rotate(padded, table.padded_cols());
+    std::transform(padded, padded + out.cols(), values, [=](float value) { return value * scale; });
   });
 }
 
