@@ -23,9 +23,9 @@ export CXX
 # Passed through the environment, so that the shell leaves their text alone.
 export MODEL PROMPT
 
-cxx_tests = cmake --preset $(1) --log-level=WARNING && cmake --build --preset $(1) && ctest --preset $(1)
+cxx_tests = cmake --preset $(1) --log-level=WARNING && cmake --build --preset $(1) && ctest --preset $(1) -j $(CMAKE_BUILD_PARALLEL_LEVEL)
 
-.PHONY: run setup test sanitize arm lint format clean packages
+.PHONY: run setup test sanitize arm lint format clean packages all-packages
 
 run: .venv/.built
 	@$(BIN)/moiety generate "$$MODEL" --dp 2 --chat --temperature 0 --prompt "$$PROMPT" || { \
@@ -69,6 +69,9 @@ clean:
 
 packages:
 	@scripts/install-packages $(BUILD_PACKAGES)
+
+all-packages:
+	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(FUZZ_PACKAGES) $(ARM_PACKAGES) $(LINT_PACKAGES)
 
 # The build tools live in the environment, so that a rebuild is incremental.
 .venv/.created: | packages

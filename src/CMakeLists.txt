@@ -39,6 +39,11 @@ moiety_layer(engine ABOVE model USES PkgConfig::zmq moiety_msgpack)
 # Each of these includes itself once for every instruction set.
 file(GLOB kernels ops/cpu/*_kernels.cpp)
 set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+if(CMAKE_CXX_FLAGS_DEBUG MATCHES "-fsanitize=address")
+  # Its hundreds of unrolled tiles take minutes to compile with every check. Their bounds are what matters.
+  set_source_files_properties(ops/cpu/gemm_kernels.cpp PROPERTIES COMPILE_OPTIONS
+                              "-fno-sanitize=undefined;-fno-sanitize-address-use-after-scope")
+endif()
 
 target_include_directories(moiety_base PUBLIC ${PROJECT_SOURCE_DIR}/include ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(moiety_base PUBLIC fmt::fmt Threads::Threads)

@@ -54,7 +54,7 @@ class WeightLoader {
   int granule() const;
 
   // Matrices with the same inputs: as one, so that one product computes them all, if their formats allow it.
-  std::vector<Matrix> LoadStacked(const std::vector<RowsOf>& parts);
+  std::vector<Matrix> LoadStacked(const std::vector<RowsOf>& sites);
   Matrix Load(const RowsOf& rows) { return LoadStacked({rows}).front(); }
   // Neither it nor its inputs are rounded.
   Matrix LoadExact(const RowsOf& rows);

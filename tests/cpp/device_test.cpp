@@ -133,7 +133,7 @@ TestMatrix DeviceTest::RandomMatrix(MatrixLayout format, int rows, int cols) {
       std::memcpy(panel.codes(r) + col * CeilDiv(bits, 8), &code, CeilDiv(bits, 8));
       values[row * padded + col] = scale * ValueOf(encoding, code, zero);
     }
-    if (r == kPanelRows - 1) panel.Pack(&packed[row / kPanelRows * format.panel_bytes()]);
+    if (r == kPanelRows - 1) panel.Pack(packed.data() + row / kPanelRows * format.panel_bytes());
   }
   return {{format, PutArray(packed)}, values};
 }

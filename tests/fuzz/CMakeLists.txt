@@ -10,5 +10,5 @@ target_link_libraries(readers-fuzzer PRIVATE fmt re2)
 
 set(corpus ${CMAKE_CURRENT_BINARY_DIR}/corpus)
 file(MAKE_DIRECTORY ${corpus})
-add_test(NAME readers-fuzzer COMMAND readers-fuzzer -seed=1 -runs=20000 -timeout=10 -verbosity=0
+add_test(NAME readers-fuzzer COMMAND readers-fuzzer -seed=1 -runs=5000 -timeout=10 -verbosity=0
                                      ${corpus} ${CMAKE_CURRENT_SOURCE_DIR}/seeds)

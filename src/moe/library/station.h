@@ -31,12 +31,12 @@ class Station {
   // Whether ranks may bring different numbers of tokens.
   bool has_several_owners() const { return shape_.owners > 1; }
 
-  // Takes some rows of a batch that has been checked. The lane that it returns is the caller's for as long as
-  // `ticket` lives.
+  // Takes some rows of a batch that has been checked. The lane whose index it returns is the caller's for as
+  // long as `ticket` lives.
   int Begin(std::shared_ptr<const LayerWeights> weights, const Batch& batch, Range rows,
             std::weak_ptr<const void> ticket);
   // `out` may be empty, to drop the result.
-  void Finish(int lane, Tensor out);
+  void Finish(int index, Tensor out);
 
  private:
   struct Lane {
@@ -59,7 +59,7 @@ class Station {
   int FreeLane();
   Routing Route(Lane& lane, Tensor x, const Batch& batch, Range rows);
   void AddLocalTerms(Lane& lane, Tensor x, const Batch& batch, Range rows);
-  void Serve(int lane);
+  void Serve(int index);
   // Refuses to start if an earlier call has ended halfway, and marks this one as under way.
   void Enter();
   // Throws if a rank has been lost.

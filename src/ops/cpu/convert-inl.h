@@ -87,7 +87,8 @@ HWY_INLINE auto RoundToE4M3(Floats values) {
 template <class T>
 HWY_INLINE Ints LoadSomeBytes(const T* source, int count) {
   T padded[kLanes] = {};
-  if (HWY_UNLIKELY(count < kLanes)) source = static_cast<const T*>(std::memcpy(padded, source, count));
+  if (HWY_UNLIKELY(count < kLanes))
+    source = static_cast<const T*>(std::memcpy(padded, source, std::max(count, 0)));
   return hn::PromoteTo(kAs<std::int32_t>, hn::LoadU(kAs<T>, source));
 }
 

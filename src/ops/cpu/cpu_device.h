@@ -24,7 +24,7 @@ class Context {
 
   Product ProductFor(const Matrix& weights) const;
   // Stages a row of inputs for a product with `weights`.
-  void Stage(const void* row, DType dtype, int cols, const Matrix& weights, const InputForm& form,
+  void Stage(const void* source, DType dtype, int cols, const Matrix& weights, const InputForm& form,
              StagedRow target, Arena scratch) const;
   // The same for some columns that are in the matrix's order already, from the start of a strip. It changes
   // `values`, which has room for whole strips.

@@ -83,7 +83,7 @@ template <class T>
 HWY_INLINE Floats LoadSome(const T* source, int count) {
   if (HWY_LIKELY(count >= kLanes)) return LoadFloats(source);
   T padded[kLanes] = {};
-  std::memcpy(padded, source, count * sizeof(T));
+  std::memcpy(padded, source, std::max(count, 0) * sizeof(T));
   return LoadFloats(padded);
 }
 
@@ -92,7 +92,7 @@ HWY_INLINE void StoreSome(Vector values, T* target, int count) {
   if (HWY_LIKELY(count >= kLanes)) return hn::StoreU(values, kAs<T>, target);
   T padded[kLanes];
   hn::StoreU(values, kAs<T>, padded);
-  std::memcpy(target, padded, count * sizeof(T));
+  std::memcpy(target, padded, std::max(count, 0) * sizeof(T));
 }
 
 // The maximum is taken over the bits, which unlike that of the floats lets a NaN through.
