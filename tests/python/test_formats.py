@@ -156,12 +156,13 @@ def _bf16_at_least(scale, steps_up=0):
 
 
 def _as_int8(key, weight):
-    """Rotated, then rounded with the best of four scales."""
+    """Rotated, then rounded with the best of four or eight scales."""
     hadamard = functools.reduce(torch.kron, [torch.tensor([[1.0, 1], [1, -1]], dtype=torch.float64)] * 6) / 8
     rotated = (weight.double().unflatten(1, (-1, 64)) @ hadamard).float()
     groups = rotated.reshape(-1, 1, 64 if "mlp" in key else 32)
     scales = _bf16_at_least(
-        groups.abs().amax(2, keepdim=True) / 127, torch.arange(4, dtype=torch.int32)[:, None]
+        groups.abs().amax(2, keepdim=True) / 127,
+        torch.arange(256 // groups.shape[2], dtype=torch.int32)[:, None],
     )
     scaled = groups * (1 / scales)
     best = ((scaled.round() - scaled).norm(dim=2) * scales[..., 0]).argmin(1)
@@ -214,7 +215,7 @@ def test_int4_at_load_is_as_near_as_plain_rounding_with_twice_the_scales():
     [
         ("deepseek_v3", {"quantization": "int8"}, 0.08),
         ("deepseek_v3", {"quantization": "fp8", "activation_dtype": "fp8"}, 0.5),
-        ("deepseek_v3", {"quantization": "int4"}, 0.7),
+        ("qwen3_moe", {"quantization": "int4"}, 0.7),
         ("qwen3_moe", {"dispatch_dtype": "int8"}, 0.04),
         ("qwen3_moe", {"dispatch_dtype": "fp8"}, 0.1),
         ("qwen3_moe", {"kv_cache_dtype": "fp8"}, 0.2),

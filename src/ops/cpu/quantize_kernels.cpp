@@ -65,12 +65,13 @@ HWY_INLINE float CoveringScale(float largest, float limit, std::uint32_t later =
   return std::bit_cast<float>((bits + 0xFFFF + (later << 16)) & ~0xFFFFU);
 }
 
-// Neighbouring scales round quite differently, so the best of a few leaves a tenth less squared error.
+// Neighbouring scales round quite differently, so the best of a few leaves a tenth less squared error. In a
+// small group they differ more, and more are worth trying.
 template <int kCols>
 HWY_INLINE float ToInt8(const float* values, float largest, std::uint8_t* codes) {
   float scale = 0;
   float least_error = std::numeric_limits<float>::infinity();
-  MOIETY_UNROLL for (std::uint32_t later = 0; later < 4; ++later) {
+  MOIETY_UNROLL for (std::uint32_t later = 0; later < 256 / kCols; ++later) {
     const float candidate = CoveringScale(largest, 127, later);
     Floats squares = hn::Zero(kF32);
     for (int i = 0; i < kCols; i += kLanes) {

@@ -1,0 +1,48 @@
+#!/usr/bin/env python3
+"""Print the time of a decode step, and a rank's memory, at several lengths of context."""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+
+from moiety import LLM, SamplingParams
+
+STEPS = 60
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "config", type=Path, help="a config.json, whose weights are made up and rounded to int4"
+    )
+    parser.add_argument("--change", type=json.loads, default={}, help="a JSON object of other values for it")
+    parser.add_argument("--lengths", type=int, nargs="+", default=[1000, 4000, 10000])
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(json.loads(args.config.read_text()) | args.change))
+        with LLM(folder, load_format="dummy", quantization="int4", max_num_seqs=1) as llm:
+            rank = llm.ranks()[0]
+            print("| Context | Step, ms | Resident MB | Of which cache |\n|---|---|---|---|")
+            for length in args.lengths:
+                params = SamplingParams(max_tokens=STEPS, ignore_eos=True, seed=0)
+                times = [
+                    time.perf_counter() for _ in llm.stream({"prompt_token_ids": list(range(length))}, params)
+                ]
+                step = statistics.median(later - earlier for earlier, later in pairwise(times))
+                resident = psutil.Process(rank.pid).memory_info().rss
+                cache = rank.kv_cache_bytes * (length + STEPS) / llm.engine.max_model_len
+                print(
+                    f"| {length:,} | {1000 * step:.1f} | {resident / 1e6:.0f} | {cache / 1e6:.0f} |",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
