@@ -39,7 +39,7 @@ def main() -> None:
                 resident = psutil.Process(rank.pid).memory_info().rss
                 cache = rank.kv_cache_bytes * (length + STEPS) / llm.engine.max_model_len
                 print(
-                    f"| {length:,} | {1000 * step:.1f} | {resident / 1e6:.0f} | {cache / 1e6:.0f} |",
+                    f"| {length:,} | {1000 * step:.2f} | {resident / 1e6:.0f} | {cache / 1e6:.0f} |",
                     flush=True,
                 )
 
