@@ -14,3 +14,7 @@ moiety_tests(moiety-tests ${CMAKE_CURRENT_SOURCE_DIR} moiety_engine)
 add_dependencies(moiety-tests moiety-worker)
 # Apart, which shows that the library needs nothing above it.
 moiety_tests(moiety-ep-tests ep moiety_ep)
+
+# Never built here: it puts the fuzzer's source before clang-tidy.
+add_library(fuzzer-source OBJECT EXCLUDE_FROM_ALL ../fuzz/readers_fuzzer.cpp)
+target_link_libraries(fuzzer-source PRIVATE moiety_model)
