@@ -1,0 +1,154 @@
+"""A model's way of replying, and how it is recognised."""
+
+# ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from moiety._core import InvalidArgumentError
+from moiety.replies import grammar, history
+from moiety.replies.events import Output
+from moiety.replies.formats import (
+    CALL_FORMATS,
+    GLM_47_CALLS,
+    HARMONY_CALLS,
+    REASONING_FORMATS,
+    CallFormat,
+    Phase,
+    ReasoningFormat,
+)
+from moiety.replies.harmony import Messages
+from moiety.replies.lark import Lark
+from moiety.replies.parameters import Tool
+from moiety.replies.readers import Body, first_reader
+from moiety.replies.scanner import ReplyParser
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+TOOL_CALL_PARSERS = tuple(CALL_FORMATS)
+REASONING_PARSERS = tuple(REASONING_FORMATS)
+
+# The first whose texts are all in the template. Several formats share <tool_call>.
+_CALL_SIGNS = {
+    "openai": ("<|channel|>",),
+    "deepseek_v32": ("｜DSML｜",),
+    "deepseek_v3": ("<｜tool▁sep｜>", "```json"),
+    "deepseek_v31": ("<｜tool▁sep｜>",),
+    "kimi_k2": ("<|tool_calls_section_begin|>",),
+    "glm45": ("<arg_key>",),
+    "qwen3_coder": ("<function=", "<parameter="),
+    "granite": ("<|tool_call|>",),
+    "hermes": ("<tool_call>",),
+    "mistral": ("[TOOL_CALLS]",),
+}
+_REASONING_SIGNS = {
+    "granite": ("my thought process:",),
+    "kimi_k2": ("think>", "<|tool_calls_section_begin|>"),
+    "deepseek_r1": ("think>",),
+}
+_BY_MODEL_TYPE: dict[str, tuple[str, str | None]] = {
+    "deepseek_v3": ("deepseek_v3", "deepseek_v3"),
+    "deepseek_v32": ("deepseek_v32", "deepseek_v3"),
+    "glm4_moe": ("glm45", "glm45"),
+    "gpt_oss": ("openai", "openai_gptoss"),
+    "granitemoe": ("granite", None),
+    "kimi_k2": ("kimi_k2", "kimi_k2"),
+    "kimi_k25": ("kimi_k2", "kimi_k2"),
+    "qwen2_moe": ("hermes", None),
+    "qwen3_moe": ("hermes", "qwen3"),
+}
+
+
+class Dialect:
+    def __init__(
+        self, calls: CallFormat | None, reasoning: ReasoningFormat | None, template: str, reasons: bool
+    ) -> None:
+        self._calls = calls
+        self._reasoning = reasoning
+        self._reasons = reasons
+        self.has_tools = calls is not None
+        # The texts that may be special tokens, and that the parser must see.
+        self.markers = tuple(dict.fromkeys(t for each in (reasoning, calls) if each for t in each.tokens))
+        # For a family that publishes no template.
+        self.chat_template: str | None = None
+        if not template and calls is CALL_FORMATS["deepseek_v32"]:
+            self.chat_template = Path(__file__).with_name("deepseek_v32.jinja").read_text(encoding="utf-8")
+        self._template = template or self.chat_template or ""
+
+    def prepare(
+        self, messages: list[dict[str, Any]], tools: Sequence[Mapping[str, Any]] = ()
+    ) -> list[dict[str, Any]]:
+        """OpenAI's messages as the template expects them; the originals stay as they are.
+
+        If the template ignores tools, as DeepSeek-V3's does, the system message describes `tools`.
+        """
+        return history.prepare(messages, tools, self._template, self._calls)
+
+    def markers_to_read(self, tools: Sequence[Tool]) -> tuple[str, ...]:
+        """With no tools nothing reads the markers of calls, so as special tokens they would be content."""
+        return self.markers if tools else self._reasoning.tokens if self._reasoning else ()
+
+    def parser(self, prompt: str, tools: Sequence[Tool], begun: str = "") -> ReplyParser:
+        """With no tools, the markers of calls are content. `begun` is a message that it continues."""
+        start = self._reasoning.rewind(prompt, begun) if self._reasoning else prompt
+        if self._calls is HARMONY_CALLS:
+            return ReplyParser(Messages(Output(), {tool.name for tool in tools}).first_reader(start))
+        resumes = len(start) < len(prompt.rstrip())
+        return ReplyParser(first_reader(Body(Output(), self._calls, tools), self._reasoning, start, resumes))
+
+    def grammar(
+        self,
+        prompt: str,
+        vocabulary: "LLTokenizer",
+        *,
+        answer: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] = (),
+        parallel: bool = True,
+        begun: str = "",
+    ) -> str:
+        """For a reply that, after any reasoning, is JSON that fits `answer` or is calls of `tools`."""
+        if answer is None and not tools:
+            raise InvalidArgumentError("a grammar needs a schema for the answer, or tools")
+        if tools and not self._calls:
+            raise InvalidArgumentError("this model has no known format for tool calls")
+        lark = Lark(vocabulary, self.markers)
+        calls = grammar.tool_calls(lark, self._calls, tools, parallel) if self._calls and tools else None
+        reasoning = self._reasoning
+        prompt = reasoning.rewind(prompt, begun) if reasoning else prompt
+        if reasoning and not self._reasons and reasoning.phase(prompt) is Phase.BEFORE_REASONING:
+            reasoning = None  # A model that never learnt to close the block could open it to escape.
+        return lark.grammar(grammar.reply(lark, reasoning, prompt, answer, calls))
+
+
+def _recognise(template: str, signs: Mapping[str, tuple[str, ...]]) -> str | None:
+    return next((name for name, texts in signs.items() if all(text in template for text in texts)), None)
+
+
+def choose_dialect(
+    model_type: str,
+    chat_template: str,
+    tool_call_parser: str | None = None,
+    reasoning_parser: str | None = None,
+) -> Dialect:
+    """By the parsers' names if given, then by the markers in the template, then by the model's type."""
+    for kind, name, known in [
+        ("tool call", tool_call_parser, TOOL_CALL_PARSERS),
+        ("reasoning", reasoning_parser, REASONING_PARSERS),
+    ]:
+        if name is not None and name not in known:
+            raise InvalidArgumentError(f"there is no {kind} parser {name!r}; there are {', '.join(known)}")
+    usual_calls, usual_reasoning = _BY_MODEL_TYPE.get(model_type, (None, None))
+    calls = tool_call_parser or _recognise(chat_template, _CALL_SIGNS) or usual_calls
+    reasoning = reasoning_parser or _recognise(chat_template, _REASONING_SIGNS)
+    reasons = bool(reasoning or not chat_template)
+    reasoning = reasoning or usual_reasoning
+    if calls == "openai" or reasoning == "openai_gptoss":
+        if tool_call_parser not in (None, "openai") or reasoning_parser not in (None, "openai_gptoss"):
+            raise InvalidArgumentError("the parsers openai and openai_gptoss work only with each other")
+        calls, reasoning, reasons = "openai", "openai_gptoss", True
+    call_format = CALL_FORMATS.get(calls or "")
+    if calls == "glm45" and "</arg_key><arg_value>" in chat_template:
+        call_format = GLM_47_CALLS
+    return Dialect(call_format, REASONING_FORMATS.get(reasoning or ""), chat_template, reasons)

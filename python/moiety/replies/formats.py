@@ -1,0 +1,232 @@
+"""The markers of each family."""
+
+# ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+
+
+@dataclass(frozen=True)
+class Tags:
+    """Arguments written one by one: `key`, the name, `before_text` or `before_json`, the value, `end`."""
+
+    key: str
+    before_text: str
+    before_json: str
+    end: str
+    # What the parser looks for. A value's start may say whether it is a string.
+    value_starts: dict[str, bool | None]
+    value_ends: tuple[str, ...]
+    key_end: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CallFormat:
+    """Calls are written as `first` name `after_name` arguments (`between` name ...) `last`."""
+
+    first: str
+    after_name: str
+    between: str | None  # None where a call ends the reply.
+    last: str
+    tags: Tags | None = None  # Without them, the arguments are JSON.
+    tokens: tuple[str, ...]  # What a tokenizer may have as special tokens.
+    # What the parser looks for, which is more lenient. With no `name_ends`, name and arguments are the
+    # members of a JSON object.
+    opens: tuple[str, ...] = ()
+    name_ends: tuple[str, ...] = ()
+    closes: tuple[str, ...] = ()
+    numbered: bool = False  # The name stands in an id: "functions.name:0".
+    history_id: str = ""  # The form that the ids of earlier calls must have.
+
+
+def _deepseek(call: str, after_name: str, call_end: str, gap: str, name_end: str) -> CallFormat:
+    begin, end, one_end = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁end｜>"
+    fence = call_end.strip()
+    return CallFormat(
+        first=begin + call,
+        after_name=after_name,
+        between=call_end + one_end + gap + call,
+        last=call_end + one_end + end,
+        tokens=(begin, end, "<｜tool▁call▁begin｜>", one_end, "<｜tool▁sep｜>"),
+        opens=(call,),
+        name_ends=(name_end,),
+        closes=(begin, end, one_end, *((fence + one_end, f"{fence}\n{one_end}") if fence else ())),
+    )
+
+
+def _glm(gap: str) -> CallFormat:
+    before_value = f"</arg_key>{gap}<arg_value>"
+    return CallFormat(
+        first="<tool_call>",
+        after_name=gap,
+        between=f"</tool_call>{gap}<tool_call>",
+        last="</tool_call>",
+        tags=Tags(
+            key="<arg_key>",
+            before_text=before_value,
+            before_json=before_value,
+            end=f"</arg_value>{gap}",
+            value_starts={"<arg_value>": None},
+            value_ends=("</arg_value>",),
+            key_end="</arg_key>",
+        ),
+        tokens=("<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+        opens=("<tool_call>",),
+        name_ends=("<arg_key>",),
+        closes=("</tool_call>",),
+    )
+
+
+def _json_list(marker: str, *other_opens: str, history_id: str = "") -> CallFormat:
+    return CallFormat(
+        first=marker + '[{"name": "',
+        after_name='", "arguments": ',
+        between='}, {"name": "',
+        last="}]",
+        tokens=(marker,),
+        opens=(marker, *other_opens),
+        closes=tuple(each.replace("<", "</") for each in other_opens),
+        history_id=history_id,
+    )
+
+
+HARMONY_ENDS = ("<|end|>", "<|call|>", "<|return|>")
+HARMONY_TOKENS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", *HARMONY_ENDS)
+HARMONY_CALLS = CallFormat(
+    first="<|channel|>commentary to=functions.",
+    after_name=" <|constrain|>json<|message|>",
+    between=None,
+    last="",  # <|call|> is one of the model's end tokens.
+    tokens=HARMONY_TOKENS,
+)
+GLM_47_CALLS = _glm("")
+
+CALL_FORMATS = {
+    "deepseek_v3": _deepseek(
+        "<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n", "\n```", "\n", "```json"
+    ),
+    "deepseek_v31": _deepseek("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "", "", "<｜tool▁sep｜>"),
+    "deepseek_v32": CallFormat(
+        first='<｜DSML｜function_calls>\n<｜DSML｜invoke name="',
+        after_name='">\n',
+        between='</｜DSML｜invoke>\n<｜DSML｜invoke name="',
+        last="</｜DSML｜invoke>\n</｜DSML｜function_calls>",
+        tags=Tags(
+            key='<｜DSML｜parameter name="',
+            before_text='" string="true">',
+            before_json='" string="false">',
+            end="</｜DSML｜parameter>\n",
+            value_starts={'" string="true">': True, '" string="false">': False, '">': None},
+            value_ends=("</｜DSML｜parameter>",),
+        ),
+        tokens=("｜DSML｜",),
+        opens=('<｜DSML｜invoke name="',),
+        name_ends=('">',),
+        closes=("<｜DSML｜function_calls>", "</｜DSML｜invoke>", "</｜DSML｜function_calls>"),
+    ),
+    "glm45": _glm("\n"),
+    "granite": _json_list("<|tool_call|>", "<tool_call>"),
+    "hermes": CallFormat(
+        first='<tool_call>\n{"name": "',
+        after_name='", "arguments": ',
+        between='}\n</tool_call>\n<tool_call>\n{"name": "',
+        last="}\n</tool_call>",
+        tokens=("<tool_call>", "</tool_call>"),
+        opens=("<tool_call>",),
+        closes=("</tool_call>",),
+    ),
+    "kimi_k2": CallFormat(
+        first="<|tool_calls_section_begin|><|tool_call_begin|>functions.",
+        after_name="<|tool_call_argument_begin|>",
+        between="<|tool_call_end|><|tool_call_begin|>functions.",
+        last="<|tool_call_end|><|tool_calls_section_end|>",
+        tokens=(
+            "<|tool_calls_section_begin|>",
+            "<|tool_calls_section_end|>",
+            "<|tool_call_begin|>",
+            "<|tool_call_argument_begin|>",
+            "<|tool_call_end|>",
+        ),
+        opens=("<|tool_call_begin|>",),
+        name_ends=("<|tool_call_argument_begin|>",),
+        closes=("<|tool_calls_section_begin|>", "<|tool_call_end|>", "<|tool_calls_section_end|>"),
+        numbered=True,
+        history_id="functions.{name}:{index}",
+    ),
+    "mistral": _json_list("[TOOL_CALLS]", history_id="{index:09}"),
+    "openai": HARMONY_CALLS,
+    "qwen3_coder": CallFormat(
+        first="<tool_call>\n<function=",
+        after_name=">\n",
+        between="</function>\n</tool_call>\n<tool_call>\n<function=",
+        last="</function>\n</tool_call>",
+        tags=Tags(
+            key="<parameter=",
+            before_text=">\n",
+            before_json=">\n",
+            end="\n</parameter>\n",
+            # One newline on each side belongs to the tags, and any more to the value.
+            value_starts={">\n": None, ">": None},
+            value_ends=("\n</parameter>", "</parameter>", "\n</function>\n</tool_call>"),
+        ),
+        tokens=("<tool_call>", "</tool_call>"),
+        opens=("<function=",),
+        name_ends=(">",),
+        closes=("<tool_call>", "</function>", "</tool_call>"),
+    ),
+}
+
+
+class Phase(Enum):
+    """Where the prompt leaves the model."""
+
+    BEFORE_REASONING = auto()
+    IN_REASONING = auto()
+    AFTER_REASONING = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReasoningFormat:
+    opens: tuple[str, ...]
+    closes: tuple[str, ...]
+    tokens: tuple[str, ...] = ()
+    cue: str = ""  # The model reasons only if the prompt has this.
+    call_starts: tuple[str, ...] = ()  # Markers of calls that end the reasoning as well.
+
+    def phase(self, prompt: str) -> Phase:
+        prompt = prompt.rstrip()
+        if prompt.endswith(self.opens):
+            return Phase.IN_REASONING
+        return Phase.AFTER_REASONING if prompt.endswith(self.closes) else Phase.BEFORE_REASONING
+
+    def rewind(self, prompt: str, begun: str) -> str:
+        """A prompt that ends in `begun`, the start of the reply, back to the marker that sets its phase.
+
+        Markers further up do not count: a user may have written them.
+        """
+        begun = begun.strip()
+        if not begun or (at := prompt.rfind(begun)) < 0:
+            return prompt
+        markers = [each for each in self.closes if each in begun] or filter(begun.startswith, self.opens)
+        return prompt[:at] + next(iter(markers), "")
+
+
+HARMONY_FINAL = "<|channel|>final<|message|>"
+HARMONY_REASONING = ReasoningFormat(
+    opens=("<|channel|>analysis<|message|>",), closes=("<|end|><|start|>assistant",), tokens=HARMONY_TOKENS
+)
+_THINK = ReasoningFormat(opens=("<think>",), closes=("</think>",), tokens=("<think>", "</think>"))
+
+REASONING_FORMATS = {
+    "deepseek_r1": _THINK,
+    "deepseek_v3": _THINK,
+    "glm45": _THINK,
+    "granite": ReasoningFormat(
+        opens=("Here is my thought process:", "Here's my thought process:"),
+        closes=("Here is my response:", "Here's my response:"),
+        cue="my thought process:",
+    ),
+    "kimi_k2": replace(_THINK, call_starts=("<|tool_calls_section_begin|>",)),
+    "openai_gptoss": HARMONY_REASONING,
+    "qwen3": _THINK,
+}

@@ -1,0 +1,138 @@
+"""Grammars for whole replies, in the model's own format."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from moiety._core import InvalidArgumentError
+from moiety.replies.formats import (
+    HARMONY_FINAL,
+    HARMONY_REASONING,
+    HARMONY_TOKENS,
+    CallFormat,
+    Phase,
+    ReasoningFormat,
+    Tags,
+)
+from moiety.replies.json_text import quote
+from moiety.replies.lark import Lark, either
+from moiety.replies.parameters import Parameter, Schema, Signature, Tool, choices
+
+_GAP = r"/[ \n]{1,2}/?"
+_NO_ARGUMENTS = {"additionalProperties": False}
+
+
+def reply(
+    lark: Lark, reasoning: ReasoningFormat | None, prompt: str, answer: Schema | None, calls: str | None
+) -> str:
+    """Reasoning where the prompt allows it, and then the answer or the calls."""
+    content = None if answer is None else lark.json(answer)
+    if reasoning is HARMONY_REASONING:
+        return _harmony_reply(lark, prompt, content, calls)
+    body = either(filter(None, [content, calls]))
+    if not reasoning:
+        return body
+    phase = reasoning.phase(prompt)
+    if phase is Phase.AFTER_REASONING or (phase is Phase.BEFORE_REASONING and reasoning.cue not in prompt):
+        return f"{_GAP} {body}"
+    thoughts = either(lark.until(end, reasoning.closes + reasoning.call_starts) for end in reasoning.closes)
+    if phase is Phase.IN_REASONING:
+        return f"{thoughts} {_GAP} {body}"
+    return f"{_GAP} ({either(map(lark.text, reasoning.opens))} {thoughts} {_GAP})? {body}"
+
+
+def _harmony_reply(lark: Lark, prompt: str, content: str | None, calls: str | None) -> str:
+    (analysis,), (next_message,) = HARMONY_REASONING.opens, HARMONY_REASONING.closes
+    if prompt.endswith(HARMONY_FINAL):
+        return either(filter(None, [content, calls and f"{lark.text(next_message)} {calls}"]))
+    body = either(filter(None, [content and f"{lark.text(HARMONY_FINAL)} {content}", calls]))
+    thoughts = lark.until(next_message, HARMONY_TOKENS)
+    return (
+        f"{thoughts} {body}" if prompt.endswith(analysis) else f"({lark.text(analysis)} {thoughts})? {body}"
+    )
+
+
+def tool_calls(lark: Lark, calls: CallFormat, tools: Sequence[Tool], parallel: bool) -> str:
+    options = []
+    for tool in tools:
+        number = '":" /[0-9]{1,4}/' if calls.numbered else ""
+        if calls.tags:
+            arguments = _TaggedArguments(lark, calls.tags, tool).expression()
+        else:
+            arguments = lark.json({**(tool.parameters or _NO_ARGUMENTS), "type": "object"})
+        options.append(f"{quote(tool.name)} {number} {lark.text(calls.after_name)} {arguments}")
+    call = lark.rule(either(options))
+    more = f"({lark.text(calls.between)} {call})*" if parallel and calls.between else ""
+    return f"{lark.text(calls.first)} {call} {more} {lark.text(calls.last)}"
+
+
+def _bare_string(schema: Schema) -> str:
+    least, most = schema.get("minLength", 0), schema.get("maxLength")
+    if not isinstance(least, int) or not isinstance(most, int | None):
+        raise InvalidArgumentError(f"minLength and maxLength must be integers, not {least!r} and {most!r}")
+    length = f"/(?s:.{{{least},{'' if most is None else most}}})/"
+    if values := choices(schema):
+        return f"({either(quote(value) for value in values if isinstance(value, str))} & {length})"
+    return length
+
+
+class _TaggedArguments:
+    def __init__(self, lark: Lark, tags: Tags, tool: Tool) -> None:
+        self._lark = lark
+        self._tags = tags
+        self._tool = tool
+        self._signature = Signature(tool.parameters)
+
+    def _refusal(self, reason: str) -> InvalidArgumentError:
+        return InvalidArgumentError(
+            f"the parameters of tool {self._tool.name!r} cannot be enforced in this model's format: {reason}"
+        )
+
+    def expression(self) -> str:
+        if not (shapes := self._signature.shapes()):
+            raise self._refusal("the top level may have only properties, required and additionalProperties")
+        return either(map(self._shape, shapes))
+
+    def _shape(self, shape: Schema) -> str:
+        properties, required = shape.get("properties", {}), shape.get("required", [])
+        others = shape.get("additionalProperties", True)
+        members = []
+        for key, schema in {
+            **properties,
+            **{key: others for key in required if key not in properties},
+        }.items():
+            ends = (*self._tags.value_starts, self._tags.key_end or self._tags.key)
+            if key != key.strip() or any(end in key for end in ends):
+                raise self._refusal(f"the name {key!r} does not fit between its tags")
+            if schema is not False or key in required:
+                member = self._member(quote(key), schema, self._signature.parameter(key))
+                members.append(member if key in required else f"{member}?")
+        if not members and shape.get("additionalProperties"):
+            return self._member("/[A-Za-z0-9_-]{1,64}/", others, self._signature.parameter("")) + "*"
+        return " ".join(members) or '""'
+
+    def _member(self, key: str, schema: Any, read_as: Parameter) -> str:
+        lark, tags = self._lark, self._tags
+        parameter = Parameter.of([schema], self._tool.parameters)
+        says_type = tags.before_text != tags.before_json
+        values = []
+        is_bare = bool(parameter.bare and (says_type or read_as.bare))
+        if is_bare:
+            texts = [_bare_string(each) for each in parameter.bare]
+            if "null" in parameter.types and not says_type:
+                texts.append('"null"')
+            values.append(
+                f"{lark.text(tags.before_text)} {lark.until(tags.end, tags.value_ends, either(texts))}"
+            )
+        if not is_bare or (says_type and "null" in parameter.types):
+            value = '"null"' if is_bare else lark.json(self._standalone(schema))
+            values.append(f"{lark.text(tags.before_json)} {value} {lark.text(tags.end)}")
+        return lark.rule(f"{lark.text(tags.key)} {key} {either(values)}")
+
+    def _standalone(self, schema: Any) -> Schema:
+        """A property's schema, together with all that its references may point at."""
+        whole = json.dumps({"allOf": [schema]})
+        if '"$ref": "#' in whole:
+            root = {key: value for key, value in self._tool.parameters.items() if key != "$id"}
+            whole = json.dumps({"allOf": [schema], "$defs": {"tool": root}})
+        return dict(json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/tool')))

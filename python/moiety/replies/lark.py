@@ -1,0 +1,59 @@
+"""Writes grammars in llguidance's dialect of Lark."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from moiety.guide import JSON_LAYOUT
+from moiety.replies.json_text import quote
+from moiety.replies.parameters import Schema
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
+
+ANY_TEXT = "/(?s:.*)/"
+
+
+def either(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+class Lark:
+    """Its methods return expressions, and define the rules and terminals that those need."""
+
+    def __init__(self, vocabulary: "LLTokenizer", markers: Sequence[str]) -> None:
+        self._names: dict[str, str] = {}
+        self._special = {
+            marker: token
+            for marker in markers
+            for token in vocabulary.tokenize_str(marker, parse_special=True)
+            if vocabulary.is_special_token(token) and vocabulary.decode_bytes([token]) == marker.encode()
+        }
+        self._splitter = re.compile(f"({'|'.join(map(re.escape, self._special)) or '(?!)'})")
+
+    def _define(self, prefix: str, expression: str) -> str:
+        return self._names.setdefault(expression, f"{prefix}{len(self._names)}")
+
+    def rule(self, expression: str) -> str:
+        return self._define("rule", expression)
+
+    def text(self, text: str) -> str:
+        """Text in which the markers are special tokens, if the vocabulary has them as such."""
+        pieces = filter(None, self._splitter.split(text))
+        return " ".join(f"<[{self._special[p]}]>" if p in self._special else quote(p) for p in pieces)
+
+    def until(self, end: str, forbidden: Sequence[str], allowed: str = ANY_TEXT) -> str:
+        """Text that is `allowed`, and then `end`. The parser sees a marker even if it is spelled out."""
+        plain = self._splitter.split(end)[0]
+        free = f"({allowed} & ~({ANY_TEXT} {either(map(quote, forbidden))} {ANY_TEXT}))"
+        # One terminal: the lexer is greedy, and would not give back the start of `end`.
+        terminal = self._define("TEXT", f"{free} {quote(plain)}" if plain else free)
+        return f"{terminal} {self.text(end[len(plain) :])}"
+
+    def json(self, schema: Schema) -> str:
+        return self.rule("%json " + json.dumps({**schema, "x-guidance": JSON_LAYOUT}))
+
+    def grammar(self, start: str) -> str:
+        lines = [f"{name}: {expression}" for expression, name in self._names.items()]
+        return "\n".join(["%llguidance {}", f"start: {start}", *lines, ""])

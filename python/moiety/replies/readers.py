@@ -1,0 +1,130 @@
+"""The readers of reasoning and content, which lead to those of calls."""
+
+from collections.abc import Sequence
+
+from moiety.replies.events import Output
+from moiety.replies.formats import CallFormat, Phase, ReasoningFormat
+from moiety.replies.json_calls import JsonArguments, JsonCalls
+from moiety.replies.json_text import MaybeJson
+from moiety.replies.parameters import Signature, Tool
+from moiety.replies.scanner import ANY_WORD, Next, Reader
+from moiety.replies.tagged_calls import TaggedCall
+
+_NAME_PUNCTUATION = str.maketrans("", "", "_-.:/")
+_MAX_NAME_LENGTH = 256
+
+
+class Thoughts(Reader):
+    def add(self, text: str) -> None:
+        self.output.reasoning.add(text)
+
+
+class Answer(Reader):
+    def __init__(self, output: Output, markers: tuple[str, ...], following: Next) -> None:
+        super().__init__(output, markers, following)
+        self._json = MaybeJson()
+
+    def add(self, text: str) -> None:
+        self.output.content.add(text)
+        if self.markers:
+            self._json.add(text)
+        else:
+            self.output.content.flush()
+
+    def quotes(self, marker: str) -> bool:
+        return self._json.quotes(marker)
+
+
+class Body:
+    """What follows the reasoning: content and calls."""
+
+    def __init__(self, output: Output, calls: CallFormat | None, tools: Sequence[Tool]) -> None:
+        self.output = output
+        self.signatures = {tool.name: Signature(tool.parameters) for tool in tools}
+        self._calls = calls if tools else None
+        self._closed: set[tuple[int, str]] = set()  # Each call has each closing marker at most once.
+
+    def after(self, marker: str) -> Reader:
+        if not (calls := self._calls):
+            return Answer(self.output, (), self.after)
+        bounds = calls.opens + calls.closes
+        if marker in bounds + calls.name_ends + calls.tokens and not self._closes_call(calls, marker):
+            self.output.content.doubt(marker)
+        if marker not in calls.opens:
+            return Answer(self.output, bounds + calls.tokens, self.after)
+        if calls.name_ends:
+            return _Name(self, calls)
+        return JsonCalls(self.output, bounds, self.after)
+
+    def _closes_call(self, calls: CallFormat, marker: str) -> bool:
+        closing = (self.output.calls, marker)
+        if not self.output.calls or self.output.content.is_in_doubt or closing in self._closed:
+            return False
+        self._closed.add(closing)
+        return marker in calls.closes and marker not in calls.first
+
+
+class _Name(Reader):
+    def __init__(self, body: Body, calls: CallFormat) -> None:
+        super().__init__(body.output, calls.name_ends + calls.opens + calls.closes, body.after)
+        self._body = body
+        self._calls = calls
+        self._text = ""
+        self._is_prose = False
+
+    def add(self, text: str) -> None:
+        self._text += text
+        self._is_prose |= len(self._text) > _MAX_NAME_LENGTH or len(self._text.split()) > 1
+        if self._is_prose:
+            self.close()
+
+    def after(self, marker: str) -> Reader:
+        body, calls = self._body, self._calls
+        name = written = self._text.strip()
+        if calls.numbered:
+            stem, _, number = written.rpartition(":")
+            name = (stem if number.isdecimal() else written).removeprefix("functions.")
+        # A tool that was not offered counts only if it is written exactly as a call is.
+        is_exact = marker in calls.name_ends and not self._text.startswith(" ")
+        is_name = name in body.signatures or (is_exact and name.translate(_NAME_PUNCTUATION).isalnum())
+        if self._is_prose or not is_name:
+            return super().after(marker)
+        body.output.call(name)
+        bounds = calls.opens + calls.closes
+        arguments: Reader
+        if calls.tags:
+            signature = body.signatures.get(name) or Signature({})
+            arguments = TaggedCall(body.output, bounds, body.after, calls.tags, signature)
+        else:
+            arguments = JsonArguments(body.output, bounds, body.after)
+        return arguments.after(marker) if marker in arguments.markers else arguments
+
+    def close(self) -> None:
+        self.output.content.add(self._text)
+        self._text = ""
+
+    def cut(self, stop: str) -> bool:
+        return not self._is_prose
+
+
+def first_reader(body: Body, reasoning: ReasoningFormat | None, prompt: str, resumes: bool) -> Reader:
+    """A reply that `resumes` starts in the middle of a text, so its first spaces count."""
+    if not reasoning:
+        return body.after(ANY_WORD)
+    phase = reasoning.phase(prompt)
+    if phase is not Phase.BEFORE_REASONING and not resumes:
+        body.output.meet_marker()
+    if phase is Phase.AFTER_REASONING:
+        return body.after(ANY_WORD)
+    ends = reasoning.closes + (reasoning.call_starts if body.signatures else ())
+    if resumes:
+        is_open = phase is Phase.IN_REASONING
+        return Thoughts(body.output, ends, body.after) if is_open else body.after(ANY_WORD)
+
+    def following(marker: str) -> Reader:
+        if marker in reasoning.opens or (marker == ANY_WORD and phase is Phase.IN_REASONING):
+            return Thoughts(body.output, ends, body.after)
+        return body.after(marker)
+
+    # The block opens only at the very start, and some models open it again although the prompt has.
+    return Reader(body.output, (*reasoning.opens, *reasoning.closes, ANY_WORD), following)

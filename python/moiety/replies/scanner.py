@@ -1,0 +1,115 @@
+"""Cuts streamed text at markers, and hands the pieces to the reader of the current part of the reply."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+
+from moiety.replies.events import Event, Output
+from moiety.replies.json_text import string_ends_well
+
+ANY_WORD = ""  # As a marker: the place before anything that is neither whitespace nor another marker.
+
+Next = Callable[[str], "Reader"]  # From a marker to the reader of what follows it.
+
+
+class Reader:
+    """One state of the parser, which lasts until one of its markers. This one takes all text as content."""
+
+    def __init__(self, output: Output, markers: tuple[str, ...], following: Next) -> None:
+        self.output = output
+        self.markers = markers
+        self.following = following
+
+    def add(self, text: str) -> None:
+        self.output.content.add(text)
+
+    def quotes(self, marker: str) -> bool:
+        """Whether a marker at this place seems to stand in a JSON string."""
+        return False
+
+    def close(self) -> None:
+        """Gives out whatever is held back: this part of the reply, or the whole of it, has ended."""
+
+    def cut(self, stop: str) -> bool:
+        """In place of `close`, if the model had more to say. Returns whether a call is left unfinished."""
+        self.close()
+        return False
+
+    def after(self, marker: str) -> "Reader":
+        self.close()
+        return self.following(marker)
+
+
+class _Search:
+    def __init__(self, markers: tuple[str, ...]) -> None:
+        longest_first = sorted(markers, key=len, reverse=True)
+        self.pattern = re.compile("|".join(re.escape(each) or r"(?=\S)" for each in longest_first) or "(?!)")
+        self._stubs = {marker[:length] for marker in markers for length in range(1, len(marker))}
+        self._reach = max(map(len, self._stubs), default=0)
+
+    def undecided(self, text: str, start: int) -> int:
+        """From where on the text may yet grow into a marker."""
+        places = range(max(start, len(text) - self._reach), len(text))
+        return next((at for at in places if text[at:] in self._stubs), len(text))
+
+
+_search = cache(_Search)
+
+
+class ReplyParser:
+    """The events, joined, are the same wherever the text was cut."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._output = reader.output
+        self._held = ""
+        self.is_cut_in_call = False
+
+    def add(self, text: str) -> list[Event]:
+        self._scan(self._held + text)
+        return self._output.take()
+
+    def finish(self) -> list[Event]:
+        """The model has ended its reply."""
+        self._scan(self._held, is_whole=True)
+        self._reader.close()
+        self._output.content.settle()
+        self._output.content.flush()
+        return self._output.take()
+
+    def cut(self, stop: str = "") -> list[Event]:
+        """A limit, or the text `stop`, has ended it. An unfinished call must not become a valid one."""
+        self._scan(self._held, is_cut=True)
+        # A reply may well end in "<" or in a word that starts a phrase, but "<tool_c" was cut short.
+        stub = self._held.strip()
+        is_marker = self._output.content.is_in_doubt or (len(stub) > 2 and ("<" in stub or "[" in stub))
+        if not is_marker:
+            self._scan(self._held, is_whole=True)
+        self.is_cut_in_call = self._reader.cut(stop)
+        if is_marker or self._output.content.is_in_doubt:
+            self._output.meet_marker()
+        self._output.content.flush()
+        return self._output.take()
+
+    def _scan(self, text: str, is_whole: bool = False, is_cut: bool = False) -> None:
+        at = 0
+        while True:
+            search = _search(self._reader.markers)
+            undecided = len(text) if is_whole else search.undecided(text, at)
+            found = search.pattern.search(text, at)
+            if not found or found.start() >= undecided:
+                self._reader.add(text[at:undecided])
+                self._held = text[undecided:]
+                return
+            self._reader.add(text[at : found.start()])
+            marker, at = found[0], found.end()
+            is_quoted = self._reader.quotes(marker) and string_ends_well(text, found.start(), is_whole)
+            if is_quoted is None and not is_cut:
+                self._held = text[found.start() :]
+                return
+            if is_quoted is not False:
+                self._reader.add(marker)
+                continue
+            self._reader = self._reader.after(marker)
+            if marker != ANY_WORD and not self._output.content.is_in_doubt:
+                self._output.meet_marker()

@@ -1,0 +1,52 @@
+"""Runs a reply through a parser, and joins the events."""
+
+import json
+from typing import NamedTuple
+
+from moiety.replies import CallArguments, CallStart, Content, Reasoning, Tool, choose_dialect
+from reply_samples import REASONING_PARSER, TOOLS
+
+SAMPLE_TOOLS = [Tool(tool["function"]["name"], tool["function"]["parameters"]) for tool in TOOLS]
+
+
+class Reply(NamedTuple):
+    reasoning: str
+    content: str
+    calls: list
+
+
+def dialect_of(name):
+    if name == "glm47":
+        return choose_dialect("", "<think></arg_key><arg_value><arg_key>")
+    return choose_dialect("", "", name, REASONING_PARSER.get(name))
+
+
+def join(events):
+    calls = []
+    for event in events:
+        if isinstance(event, CallStart):
+            calls.append((event.name, ""))
+        elif isinstance(event, CallArguments):
+            calls[-1] = (calls[-1][0], calls[-1][1] + event.text)
+    texts = ("".join(e.text for e in events if isinstance(e, kind)) for kind in (Reasoning, Content))
+    return Reply(*texts, calls)
+
+
+def read_pieces(dialect, pieces, tools=SAMPLE_TOOLS, prompt="", begun="", is_cut=False):
+    parser = dialect.parser(prompt, tools, begun)
+    events = [event for piece in pieces for event in parser.add(piece)]
+    return join(events + (parser.cut() if is_cut else parser.finish()))
+
+
+def strict_json(text):
+    def refuse(constant):
+        raise ValueError(constant)
+
+    return json.loads(text, parse_constant=refuse)
+
+
+def read(dialect, text, tools=SAMPLE_TOOLS, prompt=""):
+    """The reply with its arguments decoded. It must be the same whole and character by character."""
+    reply = read_pieces(dialect, [text], tools, prompt)
+    assert read_pieces(dialect, text, tools, prompt) == reply
+    return reply._replace(calls=[(name, strict_json(arguments)) for name, arguments in reply.calls])

@@ -1,0 +1,401 @@
+"""Reading replies, the choice of a dialect, and the messages that templates are given."""
+
+# ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
+
+import copy
+import json
+import re
+from itertools import pairwise, product
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from moiety import InvalidArgumentError
+from moiety.replies import REASONING_PARSERS, TOOL_CALL_PARSERS, Content, Tool, choose_dialect
+from moiety.replies.formats import CALL_FORMATS
+from moiety.replies.json_text import is_json
+from reply_reading import SAMPLE_TOOLS, dialect_of, join, read, read_pieces, strict_json
+from reply_samples import SAMPLES, TOOLS
+
+TAGGED = ("deepseek_v32", "glm45", "qwen3_coder")
+every_format = pytest.mark.parametrize("name", TOOL_CALL_PARSERS)
+
+
+def examples(count):
+    return settings(max_examples=count, derandomize=True, deadline=None, database=None)
+
+
+@every_format
+def test_the_sample_is_read(name):
+    text, *expected = SAMPLES[name]
+    assert list(read(dialect_of(name), text)) == expected
+
+
+@every_format
+def test_a_reply_cut_short_gives_a_start_of_the_whole(name):
+    text, reasoning, _, calls = SAMPLES[name]
+    dialect = dialect_of(name)
+    for length in range(len(text)):
+        parser = dialect.parser("", SAMPLE_TOOLS)
+        reply = join(parser.add(text[:length]) + parser.cut())
+        assert reasoning.startswith(reply.reasoning.removesuffix("</").removesuffix("<|").rstrip("<\n"))
+        assert not any(marker in reply.content for marker in dialect.markers)
+        assert [call[0] for call in reply.calls] == [call[0] for call in calls[: len(reply.calls)]]
+        for (_, arguments), (_, whole) in zip(reply.calls, calls, strict=False):
+            assert arguments.startswith("{")
+            assert strict_json(arguments) == whole if is_json(arguments) else parser.is_cut_in_call
+    parser = dialect.parser("", SAMPLE_TOOLS)
+    parser.add(text)
+    assert (parser.cut(), parser.is_cut_in_call) == ([], False)
+
+
+@pytest.mark.parametrize(
+    ("name", "stop", "is_whole"),
+    [
+        ("hermes", "</tool_call>", True),
+        ("glm45", "</tool_call>", True),
+        ("qwen3_coder", "</function>", True),
+        ("glm45", "</arg_value>", False),
+        ("glm45", "<arg_key>", False),
+        ("hermes", '"arguments"', False),
+    ],
+)
+def test_a_stop_string_completes_a_call_only_if_it_is_the_calls_end(name, stop, is_whole):
+    parser = dialect_of(name).parser("", SAMPLE_TOOLS)
+    calls = join(parser.add(SAMPLES[name][0].partition(stop)[0]) + parser.cut(stop)).calls
+    assert (any(is_json(arguments) for _, arguments in calls), parser.is_cut_in_call) == (
+        is_whole,
+        not is_whole,
+    )
+
+
+@pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai", *TAGGED}))
+@pytest.mark.parametrize("city", ['5" wide', '5"', 'the "big" one', "C:\\"])
+def test_a_stray_quote_spoils_only_its_own_call(name, city):
+    if city == "C:\\" and name in ("granite", "mistral"):
+        return  # In a list, no marker shows where the next call starts.
+    text, _, content, calls = SAMPLES[name]
+    text = text.replace('"Zürich", "days": 3', f'"{city}"')
+    reply = read_pieces(dialect_of(name), [text])
+    assert reply == read_pieces(dialect_of(name), text)
+    (_, broken), (second, arguments) = reply.calls
+    assert broken.startswith(f'{{"city": "{city}"}}') and "<" not in broken
+    assert (reply.content, (second, strict_json(arguments))) == (content, calls[1])
+
+
+@pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai"}))
+def test_prose_about_markers_comes_back_whole(name):
+    dialect, form = dialect_of(name), CALL_FORMATS[name]
+    markers = {*form.opens, *form.closes, *form.tokens, *form.name_ends}
+    shapes = [
+        "Use {} and {} here.",
+        "A `{}` or\n\n{}",
+        "So {}{} [1] x",
+        'Say {}{{"a": 1}} {} ',
+        "See {}\n{}\n",
+    ]
+    for shape, first, second in product(shapes, markers, markers):
+        text = shape.format(first, second)
+        assert read(dialect, text) == ("", text, [])
+    prose = f"Write {form.opens[0]} like so."
+    assert join(dialect.parser("", SAMPLE_TOOLS).add(prose)).content == prose
+    text, _, content, calls = SAMPLES[name]
+    assert read(dialect, prose + text.split("</think>")[-1].lstrip()) == ("", prose + content, calls)
+
+
+@every_format
+def test_strings_stream(name):
+    text = SAMPLES[name][0]
+    reply = join(dialect_of(name).parser("", SAMPLE_TOOLS).add(text[: text.index("rich")]))
+    assert reply.calls == [("get_weather", '{"city": "Zü')]
+
+
+@every_format
+@examples(25)
+@given(data=st.data())
+def test_garbage_is_read_the_same_wherever_it_is_cut(name, data):
+    dialect = dialect_of(name)
+    parts = re.findall(r"<[^<>]*>|\w+|.", SAMPLES[name][0], re.DOTALL)
+    noise = [*parts, *dialect.markers, "\\", "NaN", "\\ud800", "<", " ", "]", "{", '"']
+    random = data.draw(st.randoms(use_true_random=True))
+    for damage in (0.02, 0.1, 1):
+        text = "".join(
+            "".join(random.choices(noise, k=random.randrange(3))) if random.random() < damage else part
+            for part in parts
+        )
+        cuts = sorted(random.choices(range(len(text) + 1), k=random.randrange(40)))
+        prompt, tools = random.choice(["", "<think>", "</think>"]), random.choice([SAMPLE_TOOLS] * 5 + [[]])
+        reply = read_pieces(dialect, [text], tools, prompt)
+        pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
+        assert read_pieces(dialect, pieces, tools, prompt) == reply
+        cut_short = [read_pieces(dialect, each, tools, prompt, is_cut=True) for each in (pieces, [text])]
+        assert cut_short[0] == cut_short[1]
+        assert name not in TAGGED or all(isinstance(strict_json(call[1]), dict) for call in reply.calls)
+
+
+@examples(200)
+@given(st.lists(st.sampled_from([*'[]{}:, "\\-', '"a"', '"a":', "1", "0.5e3", "null", "NaN"]), max_size=7))
+def test_json_is_what_the_json_module_says_it_is(tokens):
+    for text in ("".join(tokens), '{"k": [' + "".join(tokens) + "]}", "{" + "".join(tokens) + "}"):
+        try:
+            strict_json(text)
+        except ValueError:
+            assert not is_json(text)
+        else:
+            assert is_json(text.rstrip())
+
+
+@pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai"}))
+def test_without_tools_the_markers_of_calls_are_content(name):
+    text = SAMPLES[name][0].split("</think>")[-1].strip()
+    assert read(dialect_of(name), text, tools=[]) == ("", text, [])
+
+
+@every_format
+def test_a_marker_in_a_json_string_is_text(name):
+    dialect = dialect_of(name)
+    markers = " ".join([*dialect.markers, "</parameter>", "</｜DSML｜parameter>", "```"])
+    text = SAMPLES[name][0].replace('["x"]', f'["{markers}"]').replace('"Zürich"', f'"{markers}"')
+    assert markers in str(read(dialect, text).calls)
+    answer = f'{{"a": "\\"{markers}"}}'
+    assert read(dialect, answer) == ("", answer, [])
+
+
+TIME = '{"name": "time", "arguments": {}}'
+GLM_TIME = "<tool_call>time<arg_key>a</arg_key><arg_value>"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "content", "calls"),
+    [
+        ("hermes", f"A \n<tool_call>{TIME}</tool_call>\nB<tool_call>{TIME}", "A\nB", [("time", {})] * 2),
+        ("hermes", f'"Odd quote\n<tool_call>{TIME}</tool_call>', '"Odd quote', [("time", {})]),
+        ("hermes", '<tool_call>{"arguments": {"name": "x"}, "name": "f"}', "", [("f", {"name": "x"})]),
+        ("hermes", '<tool_call>{"name": "f", "arguments": "{\\"a\\": 1}"}', "", [("f", {"a": 1})]),
+        ("hermes", '<tool_call>{"name": "f", "parameters": {"a": 1}</tool_call>', "", [("f", {"a": 1})]),
+        ("hermes", '<tool_call>{"name": "f"}</tool_call>', "", [("f", {})]),
+        ("hermes", '<tool_call>{"nam": "f"}</tool_call>', None, []),
+        ("hermes", "<tool_call>not JSON</tool_call>", None, []),
+        ("hermes", "  1 < 2 <", "  1 < 2 <", []),
+        ("hermes", "Wait.\n<tool_c", None, []),
+        ("granite", f"<tool_call>[{TIME}]\n\n[1] Done.", "[1] Done.", [("time", {})]),
+        ("granite", "<|tool_call|>[1, 2]", None, []),
+        ("deepseek_v3", "```json\n{}\n```", "```json\n{}\n```", []),
+        ("deepseek_v31", "<｜tool▁call▁begin｜>save_note<｜tool▁call▁end｜>", "", [("save_note", {})]),
+        ("deepseek_v31", "<｜tool▁call▁begin｜>no name<｜tool▁sep｜>{}", None, []),
+        ("glm45", "<tool_call>save_note</tool_call>", "", [("save_note", {})]),
+        ("glm45", "<tool_call>name</tool_call>", None, []),
+        ("glm45", f"{GLM_TIME} b </arg_value></tool_call>", "", [("time", {"a": " b "})]),
+        ("glm45", "<tool_call>get_wea", None, []),
+        (
+            "qwen3_coder",
+            "<function=f><parameter=a>\n\nb\n\n</parameter></function>",
+            "",
+            [("f", {"a": "\nb\n"})],
+        ),
+        ("qwen3_coder", "<function=f><parameter=a>\n1\n</function>\n</tool_call>", "", [("f", {"a": 1})]),
+        ("openai", " to=functions.f<|channel|>commentary json<|message|>{}<|call|>", "", [("f", {})]),
+        ("openai", "<|channel|>final<|message|>Hello.<|return|>", "Hello.", []),
+        ("openai", "<|channel|>commentary to=functions.get_w", "to=functions.get_w", []),
+        ("openai", "<|channel|>fin", "", []),
+        ("openai", "No header at all", "No header at all", []),
+    ],
+)
+def test_unusual_replies(name, text, content, calls):
+    assert read(dialect_of(name), text) == ("", text if content is None else content, calls)
+
+
+def test_broken_json_reaches_the_client_as_it_was_written():
+    text = '<tool_call>{"name": "f", "arguments": {a: "b'
+    assert read_pieces(dialect_of("hermes"), text).calls == [("f", '{a: "b')]
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "12", "12"),
+        ({"type": "string"}, '"null"', '"null"'),
+        ({"$ref": "#/$defs/word"}, "true", "true"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "null", None),
+        ({"type": ["string", "null"]}, "12", "12"),
+        ({"type": ["string", "null"]}, "nullify", "nullify"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "number"}, " 1.5 ", 1.5),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "number"}, "-Infinity", "-Infinity"),
+        ({"type": "array"}, "[1,", "[1,"),
+        ({"type": "integer"}, "", ""),
+        ({}, '{"b": [1]}', {"b": [1]}),
+        ({"$ref": "#/properties/a"}, "1", 1),
+        ({"type": [{}], "anyOf": 3, "enum": 4}, "b", "b"),
+    ],
+)
+def test_the_schema_decides_what_bare_text_is(schema, text, value):
+    tool = Tool("time", {"properties": {"a": schema}, "$defs": {"word": {"type": "string"}}})
+    assert read(dialect_of("glm45"), f"{GLM_TIME}{text}</arg_value>", [tool]).calls == [
+        ("time", {"a": value})
+    ]
+
+
+@pytest.mark.parametrize("name", ["hermes", "glm45"])
+def test_nesting_has_no_limit(name):
+    deep = "[" * 5000 + "]" * 5000
+    assert deep in read_pieces(dialect_of(name), [SAMPLES[name][0].replace('["x"]', deep)]).calls[1][1]
+
+
+@pytest.mark.parametrize(
+    ("parser", "prompt", "text", "reasoning", "content"),
+    [
+        ("qwen3", "assistant\n", "<think>\na\n</think>\n\nb\n", "a", "b\n"),
+        ("qwen3", "a user's <think> assistant\n", " b <think>c</think>", "", " b <think>c</think>"),
+        ("qwen3", "<think>\n\n</think>\n\n", "<think>b", "", "<think>b"),
+        ("qwen3", "", f"<think><tool_call>{TIME}", f"<tool_call>{TIME}", ""),
+        ("deepseek_r1", "<think>\n", "a</think>b</think>", "a", "b</think>"),
+        ("deepseek_r1", "<think>\n", "<think>\na", "a", ""),
+        ("glm45", "<think></think>", "\nb", "", "b"),
+        ("kimi_k2", "", "<think>a<|tool_calls_section_begin|>", "a", ""),
+        ("granite", "", "Here is my thought process:\na\nHere's my response: b", "a", "b"),
+        ("granite", "", "Here is my", "", "Here is my"),
+        ("openai_gptoss", "<|channel|>analysis<|message|>", "a<|end|><|channel|>final<|message|>b", "a", "b"),
+        ("openai_gptoss", "", "<|channel|>analysis to=python<|message|>a", "a", ""),
+    ],
+)
+def test_reasoning(parser, prompt, text, reasoning, content):
+    dialect = choose_dialect("qwen2_moe", "", reasoning_parser=parser)
+    assert read(dialect, text, prompt=prompt) == (reasoning, content, [])
+
+
+@pytest.mark.parametrize(
+    ("parser", "head", "begun", "text", "reasoning", "content"),
+    [
+        ("qwen3", "assistant\n", "<think>\nSo", " a</think>b", " a", "b"),
+        ("deepseek_r1", "<think>\n", "So", " a</think>b", " a", "b"),
+        ("qwen3", "", "<think>a</think>So", " b", "", " b"),
+        ("qwen3", "a user's <think> assistant\n", "So", " b", "", " b"),
+        ("openai_gptoss", "<|channel|>analysis<|message|>", "So", " a", " a", ""),
+    ],
+)
+def test_a_continued_message_goes_on_where_it_stands(parser, head, begun, text, reasoning, content):
+    dialect = choose_dialect("qwen2_moe", "", reasoning_parser=parser)
+    assert read_pieces(dialect, text, prompt=head + begun, begun=begun) == (reasoning, content, [])
+
+
+def test_an_unknown_model_passes_text_through_at_once():
+    dialect = choose_dialect("olmoe", "{{ messages }}")
+    assert (dialect.has_tools, dialect.markers, dialect.chat_template) == (False, (), None)
+    parser = dialect.parser("", SAMPLE_TOOLS)
+    assert all(parser.add(text) == [Content(text)] for text in [" ", "<think>", "<", "a\n"])
+    assert parser.finish() == []
+
+
+@every_format
+def test_the_markers_in_the_template_choose_the_dialect(name):
+    text, *expected = SAMPLES[name]
+    assert list(read(choose_dialect("granitemoe", text), text)) == expected
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name"),
+    [
+        ("deepseek_v3", "deepseek_v3"),
+        ("deepseek_v32", "deepseek_v32"),
+        ("glm4_moe", "glm45"),
+        ("gpt_oss", "openai"),
+        ("granitemoe", "granite"),
+        ("kimi_k25", "kimi_k2"),
+        ("qwen3_moe", "hermes"),
+    ],
+)
+def test_the_model_type_chooses_where_the_template_does_not(model_type, name):
+    text, *expected = SAMPLES[name]
+    assert list(read(choose_dialect(model_type, ""), text)) == expected
+
+
+def test_bad_names_of_parsers_are_refused():
+    with pytest.raises(InvalidArgumentError, match=f"'x'.*{', '.join(TOOL_CALL_PARSERS)}"):
+        choose_dialect("", "", tool_call_parser="x")
+    with pytest.raises(InvalidArgumentError, match=f"'x'.*{', '.join(REASONING_PARSERS)}"):
+        choose_dialect("", "", reasoning_parser="x")
+    with pytest.raises(InvalidArgumentError, match="only with each other"):
+        choose_dialect("", "", "hermes", "openai_gptoss")
+
+
+CALLS = SAMPLES["hermes"][3]
+
+
+def conversation():
+    calls = [
+        {
+            "id": f"call_{name}",
+            "type": "function",
+            "function": {"name": name, "arguments": json.dumps(values)},
+        }
+        for name, values in CALLS
+    ]
+    return [
+        {"role": "developer", "content": "Be brief."},
+        {"role": "user", "content": "Weather?"},
+        {"role": "assistant", "content": None, "reasoning_content": "Hm.", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": call["id"], "content": "ok"} for call in calls),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("template", "kind"),
+    [
+        ("tool_calls {{ call.arguments | tojson }}", dict),
+        ("tool_calls {% if call.arguments is string %}", str),
+        ("tool_calls {{ call['arguments'] + '\n' }}", str),
+    ],
+)
+def test_arguments_are_what_the_template_takes(template, kind):
+    messages = conversation()
+    original = copy.deepcopy(messages)
+    prepared = choose_dialect("kimi_k2", template).prepare(messages)
+    assert messages == original
+    assert (prepared[0]["role"], prepared[2]["content"]) == ("system", "")
+    call = prepared[2]["tool_calls"][1]
+    assert isinstance(call["function"]["arguments"], kind)
+    assert call["id"] == prepared[4]["tool_call_id"] == "functions.save_note:1"
+
+
+@pytest.mark.parametrize("arguments", ["{", "[1]", "[" * 100_000], ids=["broken", "list", "deep"])
+def test_arguments_that_are_no_object_are_refused(arguments):
+    messages = conversation()
+    messages[2]["tool_calls"][0]["function"]["arguments"] = arguments
+    with pytest.raises(InvalidArgumentError, match=r"messages\[2\].*get_weather"):
+        dialect_of("glm45").prepare(messages)
+
+
+@pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai"}))
+def test_tools_and_calls_become_content_for_a_template_that_ignores_them(name):
+    dialect = choose_dialect("", "{{ messages }}", name)
+    system, _, assistant, *_ = dialect.prepare(conversation(), TOOLS)
+    assert system["content"].startswith("Be brief.") and "The forecast for a city" in system["content"]
+    assert read(dialect, assistant["content"]) == ("", "", CALLS)
+
+
+def test_harmony_gets_each_call_just_before_its_result():
+    messages = conversation()
+    prepared = dialect_of("openai").prepare([*messages[:3], messages[4], messages[3]])
+    assert [each["role"] for each in prepared] == ["system", "user", "assistant", "tool", "assistant", "tool"]
+    assert [each.get("thinking") for each in prepared[2::2]] == ["Hm.", None]
+    for call, result in (prepared[2:4], prepared[4:]):
+        assert [each["id"] for each in call["tool_calls"]] == [result["tool_call_id"]]
+
+
+def test_the_template_for_deepseek_v32_writes_what_the_parser_reads():
+    dialect = choose_dialect("deepseek_v32", "")
+    template = ImmutableSandboxedEnvironment().from_string(dialect.chat_template)
+    messages = dialect.prepare(conversation(), TOOLS)
+    options = {"tools": TOOLS, "thinking": True, "add_generation_prompt": True}
+    prompt, whole = (template.render(messages=each, **options) for each in (messages[:2], messages))
+    assert prompt.endswith("</functions>\n<｜User｜>Weather?<｜Assistant｜><think>")
+    reply, results = whole.removeprefix(prompt).split("<｜end▁of▁sentence｜>")
+    assert read(dialect, reply, prompt=prompt) == ("Hm.", "", CALLS)
+    assert (
+        results == "\n\n<function_results>" + "\n<result>ok</result>" * 2 + "\n</function_results>\n\n<think>"
+    )

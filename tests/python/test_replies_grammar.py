@@ -1,0 +1,165 @@
+"""Whatever a grammar lets the model write, the parser reads back as valid."""
+
+import random
+from functools import cache
+
+import jsonschema
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from moiety import InvalidArgumentError
+from moiety.replies import TOOL_CALL_PARSERS, Tool, choose_dialect
+from reply_reading import SAMPLE_TOOLS, dialect_of, read_pieces, strict_json
+from reply_samples import SAMPLES
+
+END = 256
+ANSWER = {
+    "type": "object",
+    "properties": {"said": {"$ref": "#/$defs/text"}},
+    "required": ["said"],
+    "additionalProperties": False,
+    "$defs": {"text": {"type": "string"}},
+}
+PROPERTIES = {
+    "text": {"type": "string"},
+    "short": {"type": "string", "minLength": 2, "maxLength": 3},
+    "unit": {"$ref": "#/$defs/unit"},
+    "maybe": {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]},
+    "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+    "mixed": {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 500, "maximum": 600}]},
+    "tree": {"$ref": "#/$defs/tree"},
+    "same": {"$ref": "#/properties/mixed"},
+    "flag": {"type": "boolean"},
+}
+DEFINITIONS = {
+    "unit": {"enum": ["1", "true", " °C\n"]},
+    "tree": {
+        "type": "array",
+        "items": {"anyOf": [{"$ref": "#/$defs/tree"}, {"type": "string"}]},
+        "maxItems": 2,
+    },
+}
+TOOLS = [
+    Tool("get", {}),
+    Tool("get_all", {"properties": PROPERTIES, "required": ["text", "unit"], "$defs": DEFINITIONS}),
+    Tool("answer", {"$ref": "#/$defs/top", "$defs": {"top": ANSWER, **ANSWER["$defs"]}}),
+    Tool("map", {"type": "object", "additionalProperties": {"type": "boolean"}}),
+]
+both_tokenizers = pytest.mark.parametrize("special", [True, False], ids=["special", "plain"])
+
+
+@cache
+def vocabulary_of(markers):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<eos>", *markers])
+    return LLTokenizer(tokenizer.to_str(), eos_token=END, slices=[])
+
+
+def matcher_of(dialect, special, prompt="", **wanted):
+    vocabulary = vocabulary_of(dialect.markers if special else ())
+    matcher = LLMatcher(vocabulary, dialect.grammar(prompt, vocabulary, **wanted), log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    return matcher, vocabulary
+
+
+def admits(dialect, text, special=True, prompt="", **wanted):
+    matcher, vocabulary = matcher_of(dialect, special, prompt, **wanted)
+    return matcher.consume_tokens(vocabulary.tokenize_str(text)) and matcher.is_accepting()
+
+
+def walk(matcher, vocabulary, phrases, rng):
+    """Random tokens, and as much of random phrases as the grammar takes: markers too, spelled out."""
+    matcher, tokens = matcher.deep_copy(), []
+    for _ in range(5000):
+        phrase = rng.choice(phrases)
+        step = rng.choice(
+            [vocabulary.tokenize_str(phrase), [t for c in phrase for t in vocabulary.tokenize_str(c)]]
+        )
+        step = step[: matcher.validate_tokens(step)] if rng.random() < 0.7 else []
+        if not step:
+            step = [rng.choice([token for token, bias in enumerate(matcher.compute_logit_bias()) if bias])]
+        assert not matcher.is_error(), matcher.get_error()
+        if step == [END]:
+            return vocabulary.decode_str(tokens)
+        matcher.consume_tokens(step)
+        tokens += step
+    raise AssertionError(f"no end to {vocabulary.decode_str(tokens)!r}")
+
+
+@both_tokenizers
+@pytest.mark.parametrize("name", [*TOOL_CALL_PARSERS, "glm47"])
+def test_random_walks_are_read_back_as_valid(name, special, walks=4):
+    dialect, rng = dialect_of(name), random.Random(name)
+    ends = ["\n</parameter>\n", "</｜DSML｜parameter>\n", "</arg_value>\n", "<|end|><|start|>assistant"]  # noqa: RUF001
+    phrases = [*dialect.markers, *ends, *'""]}>', '":', "null", "12", "\n"]
+    opened = "<|channel|>analysis<|message|>" if name == "openai" else "<think>\n"
+    closed = "<|channel|>final<|message|>" if name == "openai" else "</think>"
+    schemas = {tool.name: tool.parameters for tool in TOOLS}
+    for prompt, wanted in [
+        ("", {"tools": TOOLS}),
+        (opened, {"tools": TOOLS[1:2], "parallel": False}),
+        (closed, {"tools": TOOLS, "answer": ANSWER}),
+        ("", {"answer": ANSWER}),
+    ]:
+        matcher, vocabulary = matcher_of(dialect, special, prompt, **wanted)
+        for _ in range(walks):
+            text = walk(matcher, vocabulary, phrases, rng)
+            reply = read_pieces(dialect, [text], TOOLS, prompt)
+            if reply.calls:
+                assert "tools" in wanted and not reply.content, text
+                assert wanted.get("parallel", True) or len(reply.calls) == 1
+                for tool, arguments in reply.calls:
+                    jsonschema.Draft202012Validator(schemas[tool]).validate(strict_json(arguments))
+            else:
+                jsonschema.Draft202012Validator(wanted["answer"]).validate(strict_json(reply.content))
+
+
+@both_tokenizers
+@pytest.mark.parametrize("name", TOOL_CALL_PARSERS)
+def test_the_grammar_admits_the_models_own_spelling(name, special):
+    dialect = dialect_of(name)
+    preamble = "<|start|>assistant<|channel|>commentary<|message|>Let me look.<|end|>"
+    text = SAMPLES[name][0].replace(preamble, "").replace("\n\nLet me look.", "").replace("Let me look.", "")
+    assert admits(dialect, text.lstrip(), special, tools=SAMPLE_TOOLS)
+    assert not admits(dialect, text.lstrip().replace("city", "town"), special, tools=SAMPLE_TOOLS)
+    assert admits(dialect, text.lstrip(), special, tools=SAMPLE_TOOLS, parallel=False) == (name == "openai")
+
+
+def test_glm_47_writes_no_newlines():
+    text = "</think><tool_call>get_weather<arg_key>city</arg_key><arg_value>Bern</arg_value></tool_call>"
+    assert admits(dialect_of("glm47"), text, prompt="<think>", tools=SAMPLE_TOOLS)
+
+
+def test_whitespace_is_bounded_whatever_the_schema_asks():
+    dialect, schema = choose_dialect("olmoe", ""), {**ANSWER, "x-guidance": {"whitespace_flexible": True}}
+    assert admits(dialect, '{"said": "a"}', answer=schema)
+    for text in [' {"said": "a"}', '{"said":  "a"}', '{"said": "a"} ']:
+        assert not admits(dialect, text, answer=schema)
+
+
+def test_reasoning_is_admitted_only_where_the_model_reasons():
+    thought = "<think>a</think>1"
+    assert admits(choose_dialect("qwen3_moe", "</think>"), thought, answer={})
+    assert not admits(choose_dialect("qwen3_moe", "</think>"), thought, prompt="</think>\n\n", answer={})
+    assert not admits(choose_dialect("qwen3_moe", "<tool_call>"), thought, answer={})
+    cue = "Here is my thought process:"
+    granite, thought = choose_dialect("granitemoe", cue), f"{cue} a\nHere's my response: 1"
+    assert admits(granite, thought, prompt=f"Start with '{cue}'.", answer={})
+    assert not admits(granite, thought, answer={})
+
+
+@pytest.mark.parametrize(
+    ("dialect", "parameters", "message"),
+    [
+        (choose_dialect("olmoe", ""), {}, "no known format"),
+        (dialect_of("glm45"), {"minProperties": 1}, "'f' cannot be enforced"),
+        (dialect_of("qwen3_coder"), {"properties": {"a>b": {}}}, "'a>b'"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused(dialect, parameters, message):
+    with pytest.raises(InvalidArgumentError, match=message):
+        dialect.grammar("", vocabulary_of(()), tools=[Tool("f", parameters)])
