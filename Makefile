@@ -2,18 +2,16 @@ MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= In three sentences, why is the sky blue?
 PYTHON ?= python3
 
-BUILD_PACKAGES := ca-certificates ccache cmake cppzmq-dev g++ libfmt-dev libhwloc-dev libhwy-dev \
-	libmsgpack-cxx-dev libre2-dev libsodium-dev libspdlog-dev libucx-dev libzmq3-dev ninja-build \
-	nlohmann-json3-dev pkg-config python3-dev python3-venv
-TEST_PACKAGES := iproute2 libgtest-dev libopenmpi-dev openmpi-bin
+BUILD_PACKAGES := $(shell cat cmake/debian-packages.txt) ca-certificates ccache python3-venv
+TEST_PACKAGES := chromium chromium-driver git iproute2 libgtest-dev libopenmpi-dev openmpi-bin
 FUZZ_PACKAGES := clang libclang-rt-dev
-ARM_PACKAGES := g++-aarch64-linux-gnu qemu-user
+EMULATION_PACKAGES := g++-aarch64-linux-gnu libsimde-dev qemu-user
 LINT_PACKAGES := clang-format clang-tidy
 
 BIN := .venv/bin
 PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
-CXX_FILES := $(shell find bench examples include python src tests -name '*.h' -o -name '*.cpp')
-PACKAGE_INPUTS := pyproject.toml CMakeLists.txt python/CMakeLists.txt src/CMakeLists.txt \
+CXX_FILES := $(shell find bench examples include python src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+PACKAGE_INPUTS := pyproject.toml CMakeLists.txt python/CMakeLists.txt src/CMakeLists.txt $(wildcard cmake/*) \
 	$(filter include/% python/% src/%,$(CXX_FILES))
 
 # More compilers than cores only costs memory.
@@ -21,11 +19,11 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 # One spelling for pip and for the presets, so that ccache gives the second build what the first has compiled.
 export CXX
 # Passed through the environment, so that the shell leaves their text alone.
-export MODEL PROMPT
+export MODEL PROMPT PYTHON
 
 cxx_tests = cmake --preset $(1) --log-level=WARNING && cmake --build --preset $(1) && ctest --preset $(1) -j $(CMAKE_BUILD_PARALLEL_LEVEL)
 
-.PHONY: run setup test sanitize arm lint format clean packages all-packages
+.PHONY: run setup test sanitize emulate lint format wheel check-packages gpu-bundle clean packages all-packages
 
 run: .venv/.built
 	@$(BIN)/moiety generate "$$MODEL" --dp 2 --chat --temperature 0 --prompt "$$PROMPT" || { \
@@ -45,9 +43,10 @@ sanitize: packages
 	$(call cxx_tests,races)
 	$(call cxx_tests,fuzz)
 
-arm: packages
-	@scripts/install-packages libgtest-dev $(ARM_PACKAGES)
-	$(call cxx_tests,arm)
+emulate: packages
+	@scripts/install-packages libgtest-dev $(EMULATION_PACKAGES)
+	$(call cxx_tests,neon)
+	$(call cxx_tests,avx512)
 
 lint: setup
 	@scripts/install-packages $(LINT_PACKAGES)
@@ -64,14 +63,26 @@ format: setup
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 
+wheel: packages
+	scripts/build-wheel . dist
+
+check-packages: setup
+	scripts/check-packages
+
+gpu-bundle: packages
+	@scripts/install-packages $(TEST_PACKAGES)
+	cmake --preset release --log-level=WARNING && cmake --build --preset release
+	rm -rf build/gpu-bundle
+	scripts/build-gpu-bundle build/gpu-bundle
+
 clean:
-	rm -rf build .venv
+	rm -rf build dist .venv
 
 packages:
 	@scripts/install-packages $(BUILD_PACKAGES)
 
 all-packages:
-	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(FUZZ_PACKAGES) $(ARM_PACKAGES) $(LINT_PACKAGES)
+	@scripts/install-packages $(BUILD_PACKAGES) $(TEST_PACKAGES) $(FUZZ_PACKAGES) $(EMULATION_PACKAGES) $(LINT_PACKAGES)
 
 # The build tools live in the environment, so that a rebuild is incremental.
 .venv/.created: | packages

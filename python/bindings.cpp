@@ -8,7 +8,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <cstring>
+#include <string_view>
 
 #include "bindings.h"
 #include "moiety/engine.h"
@@ -20,6 +20,11 @@ namespace nb = nanobind;
 using namespace nb::literals;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
+// A path or a host's name need not be UTF-8.
+nb::object TextOf(std::string_view bytes) {
+  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
+}
+
 template <class Exception>
 nb::object BindError(nb::module_& module, const char* name, nb::handle bases) {
   const std::string full_name = std::string("moiety.") + name;
@@ -29,10 +34,7 @@ nb::object BindError(nb::module_& module, const char* name, nb::handle bases) {
     try {
       std::rethrow_exception(thrown);
     } catch (const Exception& error) {
-      // A path in the message need not be UTF-8.
-      const auto length = static_cast<Py_ssize_t>(std::strlen(error.what()));
-      const nb::object message = nb::steal(PyUnicode_DecodeUTF8(error.what(), length, "backslashreplace"));
-      PyErr_SetObject(static_cast<PyObject*>(python_type), message.ptr());
+      PyErr_SetObject(static_cast<PyObject*>(python_type), TextOf(error.what()).ptr());
     }
   };
   nb::register_exception_translator(translate, type.ptr());
@@ -47,6 +49,8 @@ void BindErrors(nb::module_& module) {
   BindError<OutOfMemoryError>(module, "OutOfMemoryError", base);
   BindError<RankError>(module, "RankError", base);
 }
+
+TokenMask MaskOf(const nb::bytes& bits) { return {bits.c_str(), bits.c_str() + bits.size()}; }
 
 void BindRequests(nb::module_& module) {
   nb::class_<SamplingParams>(module, "SamplingParams")
@@ -64,24 +68,33 @@ void BindRequests(nb::module_& module) {
       .def_rw("max_tokens", &SamplingParams::max_tokens)
       .def_rw("ignore_eos", &SamplingParams::ignore_eos)
       .def_rw("stop_token_ids", &SamplingParams::stop_token_ids)
-      .def_rw("logprobs", &SamplingParams::logprobs);
+      .def_rw("logprobs", &SamplingParams::logprobs)
+      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs);
 
   nb::class_<Request>(module, "Request")
       .def(nb::init<std::vector<TokenId>, SamplingParams>(), "prompt"_a, "params"_a)
-      .def_static("of_embeddings", [](const ArrayOf<const float>& rows, const SamplingParams& params) {
-        return Request{{}, params, {rows.data(), rows.data() + rows.size()}};
-      });
+      .def_static("of_embeddings",
+                  [](const ArrayOf<const float>& rows, const SamplingParams& params) {
+                    return Request{{}, params, {rows.data(), rows.data() + rows.size()}};
+                  })
+      .def("allow", [](Request& request, const nb::bytes& allowed) { request.allowed = MaskOf(allowed); });
 
   nb::class_<Logprob>(module, "Logprob")
       .def_ro("token", &Logprob::token)
       .def_ro("logprob", &Logprob::logprob)
       .def_ro("rank", &Logprob::rank);
 
+  nb::class_<PromptReport>(module, "PromptReport")
+      .def_ro("cached_tokens", &PromptReport::cached_tokens)
+      .def_ro("queue_seconds", &PromptReport::queue_seconds)
+      .def_ro("logprobs", &PromptReport::logprobs);
+
   nb::class_<Output>(module, "Output")
+      .def_ro("prompt", &Output::prompt)
       .def_ro("id", &Output::id)
       .def_ro("token_ids", &Output::token_ids)
       .def_ro("logprobs", &Output::logprobs)
-      .def_ro("error", &Output::error)
+      .def_prop_ro("error", [](const Output& output) { return TextOf(output.error); })
       .def_prop_ro("logits",
                    [](Output& output) {
                      return nb::ndarray<nb::numpy, float>(output.logits.data(), {output.logits.size()});
@@ -104,6 +117,8 @@ void BindSettings(nb::module_& module) {
       .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
       .def_rw("pipeline_parallel_size", &EngineOptions::pipeline_parallel_size)
       .def_rw("expert_parallel_size", &EngineOptions::expert_parallel_size)
+      .def_rw("device", &EngineOptions::device)
+      .def_rw("cpu_moe", &EngineOptions::cpu_moe)
       .def_rw("expert_only_ranks", &EngineOptions::expert_only_ranks)
       .def_rw("threads", &EngineOptions::threads)
       .def_rw("overlap", &EngineOptions::overlap)
@@ -121,6 +136,7 @@ void BindSettings(nb::module_& module) {
       .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
       .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
       .def_rw("kv_cache_memory_bytes", &EngineOptions::kv_cache_memory_bytes)
+      .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
       .def_rw("heartbeat_timeout", &EngineOptions::heartbeat_timeout)
       .def_rw("recovery_timeout", &EngineOptions::recovery_timeout)
       .def_rw("restart_workers", &EngineOptions::restart_workers)
@@ -147,7 +163,7 @@ void BindReports(nb::module_& module) {
   nb::class_<RankInfo>(module, "RankInfo")
       .def_ro("rank", &RankInfo::rank)
       .def_ro("role", &RankInfo::role)
-      .def_ro("host", &RankInfo::host)
+      .def_prop_ro("host", [](const RankInfo& info) { return TextOf(info.host); })
       .def_ro("pid", &RankInfo::pid)
       .def_prop_ro("state", state_name)
       .def_ro("threads", &RankInfo::threads)
@@ -169,7 +185,25 @@ void BindReports(nb::module_& module) {
       .def_ro("experts_touched", &EngineStats::experts_touched)
       .def_ro("overlapped_steps", &EngineStats::overlapped_steps)
       .def_ro("failovers", &EngineStats::failovers)
-      .def_ro("replayed_requests", &EngineStats::replayed_requests);
+      .def_ro("replayed_requests", &EngineStats::replayed_requests)
+      .def_ro("prompt_tokens", &EngineStats::prompt_tokens)
+      .def_ro("cached_tokens", &EngineStats::cached_tokens)
+      .def_ro("running_requests", &EngineStats::running_requests)
+      .def_ro("waiting_requests", &EngineStats::waiting_requests)
+      .def_ro("kv_cache_usage", &EngineStats::kv_cache_usage);
+
+  nb::class_<RankFailure>(module, "RankFailure")
+      .def_prop_ro("time",
+                   [](const RankFailure& failure) {
+                     return std::chrono::duration<double>(failure.time.time_since_epoch()).count();
+                   })
+      .def_ro("rank", &RankFailure::rank)
+      .def_prop_ro("reason", [](const RankFailure& failure) { return TextOf(failure.reason); });
+
+  nb::class_<EngineHealth>(module, "EngineHealth")
+      .def_ro("serving", &EngineHealth::serving)
+      .def_ro("uncovered_experts", &EngineHealth::uncovered_experts)
+      .def_ro("failures", &EngineHealth::failures);
 }
 
 void BindPlans(nb::module_& module) {
@@ -224,6 +258,16 @@ void BindEngine(nb::module_& module) {
             return engine.Poll(ids, std::chrono::milliseconds(timeout_ms));
           },
           "ids"_a, "timeout_ms"_a, WithoutGil())
+      .def(
+          "poll_all",
+          [](Engine& engine, int timeout_ms) {
+            return engine.PollAll(std::chrono::milliseconds(timeout_ms));
+          },
+          "timeout_ms"_a, WithoutGil())
+      .def(
+          "allow",
+          [](Engine& engine, RequestId id, const nb::bytes& allowed) { engine.Allow(id, MaskOf(allowed)); },
+          "id"_a, "allowed"_a)
       .def("cancel", &Engine::Cancel, "id"_a)
       .def(
           "resize",
@@ -238,6 +282,10 @@ void BindEngine(nb::module_& module) {
       .def_prop_ro("vocab_size", &Engine::vocab_size)
       .def_prop_ro("hidden_size", &Engine::hidden_size)
       .def_prop_ro("max_model_len", &Engine::max_model_len)
+      .def_prop_ro("model_type", &Engine::model_type)
+      .def_prop_ro("end_tokens", &Engine::end_tokens)
+      .def("health", &Engine::health)
+      .def("expert_load", &Engine::expert_load)
       .def("ranks", &Engine::ranks)
       .def("stats", &Engine::stats)
       .def("close", &Engine::Close, WithoutGil());

@@ -3,13 +3,18 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <optional>
 #include <span>
 
 namespace moiety {
 
 namespace ep {
 void Bind(nanobind::module_& module);
-}
+void BindGpu(nanobind::module_& module);
+}  // namespace ep
 namespace moe {
 void Bind(nanobind::module_& module);
 }
@@ -28,6 +33,55 @@ template <class T>
 auto Copied(std::span<const T> items) {
   return nanobind::ndarray<nanobind::numpy, const T>(items.data(), {items.size()})
       .cast(nanobind::rv_policy::copy);
+}
+
+inline nanobind::ndarray<nanobind::numpy, std::uint8_t> Shared(std::span<std::byte> bytes,
+                                                               std::shared_ptr<const void> owner) {
+  using Owner = std::shared_ptr<const void>;
+  const nanobind::capsule capsule(new Owner(std::move(owner)),
+                                  [](void* held) noexcept { delete static_cast<Owner*>(held); });
+  return {bytes.data(), {bytes.size()}, capsule};
+}
+
+// Calls run without the GIL, one at a time.
+template <class Object>
+class Guarded {
+ public:
+  template <class... Args>
+  explicit Guarded(const Args&... args) {
+    const nanobind::gil_scoped_release released;
+    object_ = std::make_shared<Object>(args...);
+  }
+
+  template <class Call>
+  auto operator()(const Call& call) {
+    const nanobind::gil_scoped_release released;
+    const std::lock_guard lock(mutex_);
+    return call(*object_);
+  }
+
+  const std::shared_ptr<Object>& object() const { return object_; }
+
+ private:
+  std::mutex mutex_;
+  std::shared_ptr<Object> object_;
+};
+
+inline void* PointerOf(std::uintptr_t number) {
+  return reinterpret_cast<void*>(number);  // NOLINT: torch gives addresses and streams as integers
+}
+
+// The memory of a dense CUDA tensor, or nothing for None.
+template <class T>
+std::span<T> OnGpu(nanobind::handle tensor) {
+  if (tensor.is_none()) return {};
+  return {static_cast<T*>(PointerOf(nanobind::cast<std::uintptr_t>(tensor.attr("data_ptr")()))),
+          nanobind::cast<std::size_t>(tensor.attr("nbytes")) / sizeof(T)};
+}
+
+// A negative number is no limit.
+inline std::optional<std::chrono::microseconds> Timeout(std::int64_t microseconds) {
+  return microseconds < 0 ? std::nullopt : std::optional(std::chrono::microseconds(microseconds));
 }
 
 // Lets Ctrl-C end a wait.

@@ -5,8 +5,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <mutex>
-
 #include "bindings.h"
 #include "moiety/ep.h"
 
@@ -21,46 +19,11 @@ ConstBytes View(const AnyInput& array) {
 }
 Bytes View(const AnyOutput& array) { return {static_cast<std::byte*>(array.data()), array.nbytes()}; }
 
-nb::ndarray<nb::numpy, std::uint8_t> Shared(Bytes bytes, std::shared_ptr<const void> owner) {
-  using Owner = std::shared_ptr<const void>;
-  const nb::capsule capsule(new Owner(std::move(owner)),
-                            [](void* held) noexcept { delete static_cast<Owner*>(held); });
-  return {bytes.data(), {bytes.size()}, capsule};
-}
-
 struct Waiting {
   ArrayOf<std::int32_t> active;
   std::int64_t timeout_us;  // Negative: no limit.
 
-  Peers peers() const {
-    return {Items(active),
-            timeout_us < 0 ? std::nullopt : std::optional(std::chrono::microseconds(timeout_us)),
-            CheckSignals};
-  }
-};
-
-// Calls run without the GIL, one at a time.
-template <class Object>
-class Guarded {
- public:
-  template <class... Args>
-  explicit Guarded(const Args&... args) {
-    const nb::gil_scoped_release released;
-    object_ = std::make_shared<Object>(args...);
-  }
-
-  template <class Call>
-  auto operator()(const Call& call) {
-    const nb::gil_scoped_release released;
-    const std::lock_guard lock(mutex_);
-    return call(*object_);
-  }
-
-  const std::shared_ptr<Object>& object() const { return object_; }
-
- private:
-  std::mutex mutex_;
-  std::shared_ptr<Object> object_;
+  Peers peers() const { return {Items(active), Timeout(timeout_us), CheckSignals}; }
 };
 
 Group GroupOf(int rank, int size, const nb::callable& all_gather, const std::string& meeting_host) {
@@ -259,6 +222,7 @@ void Bind(nb::module_& module) {
   BindTypes(module);
   BindBuffer(module);
   BindRawRows(module);
+  BindGpu(module);
 }
 
 }  // namespace moiety::ep

@@ -1,10 +1,14 @@
-// The MoE layer on numpy arrays. An array of int16 holds the bits of BF16, which numpy lacks.
+// The MoE layer on numpy arrays and CUDA tensors. An array of int16 holds the bits of BF16, which numpy
+// lacks.
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <any>
 
 #include "bindings.h"
 #include "moiety/moe.h"
@@ -22,6 +26,16 @@ Array FloatsOf(const AnyInput& array) {
   return {array.data(), type, {array.shape_ptr(), array.shape_ptr() + array.ndim()}};
 }
 
+Array GpuFloatsOf(nb::handle tensor) {
+  if (tensor.is_none()) return {};
+  const auto type = nb::cast<std::string>(tensor.attr("dtype").attr("__str__")());
+  return {OnGpu<std::byte>(tensor).data(),
+          type == "torch.float32"   ? Type::kF32
+          : type == "torch.float16" ? Type::kF16
+                                    : Type::kBF16,
+          nb::cast<std::vector<std::int64_t>>(tensor.attr("shape"))};
+}
+
 // These hold the arrays that the library's structs only point to.
 
 struct HeldRouter : RouterOptions {
@@ -37,16 +51,8 @@ struct HeldRouter : RouterOptions {
 };
 
 struct HeldBatch {
-  AnyInput hidden;
-  ArrayOf<const std::int32_t> token_ids;
-  AnyInput residual;
-  ArrayOf<const float> weights;
-  ArrayOf<const std::int32_t> ids;
-  bool reduce;
-
-  Batch View() const {
-    return {FloatsOf(hidden), Items(token_ids), FloatsOf(residual), Items(weights), Items(ids), reduce};
-  }
+  Batch view;
+  std::any arrays;
 };
 
 struct HeldRuntime {
@@ -79,6 +85,7 @@ void BindOptions(nb::module_& module) {
 
   nb::class_<RuntimeOptions>(module, "RuntimeOptions")
       .def(nb::init())
+      .def_rw("gpu", &RuntimeOptions::gpu)
       .def_rw("threads", &RuntimeOptions::threads)
       .def_rw("dtype", &RuntimeOptions::dtype)
       .def_rw("max_tokens", &RuntimeOptions::max_tokens)
@@ -114,13 +121,48 @@ void Bind(nb::module_& module) {
       },
       "logits"_a, "router"_a, "token_ids"_a.none());
 
+  module.def(
+      "route_on_gpu",
+      [](int gpu, std::uintptr_t stream, nb::handle logits, const HeldRouter& router, nb::handle bias,
+         nb::handle hash_table, nb::handle token_ids, nb::handle weights, nb::handle ids) {
+        RouterOptions options = router.View();
+        options.bias = GpuFloatsOf(bias);
+        options.hash_table = OnGpu<std::int32_t>(hash_table);
+        RouteOnGpu(gpu, PointerOf(stream), GpuFloatsOf(logits), options, OnGpu<std::int32_t>(token_ids),
+                   OnGpu<float>(weights).data(), OnGpu<std::int32_t>(ids).data());
+      },
+      "gpu"_a, "stream"_a, "logits"_a, "router"_a, "bias"_a.none(), "hash_table"_a.none(),
+      "token_ids"_a.none(), "weights"_a, "ids"_a);
+
   nb::class_<HeldBatch>(module, "Batch")
-      .def(nb::init<AnyInput, Ids, AnyInput, ArrayOf<const float>, Ids, bool>(), "hidden"_a,
-           "token_ids"_a.none(), "residual"_a.none(), "weights"_a.none(), "ids"_a.none(), "reduce"_a);
+      .def(
+          "__init__",
+          [](HeldBatch* self, const AnyInput& hidden, const Ids& token_ids, const AnyInput& residual,
+             const ArrayOf<const float>& weights, const Ids& ids, bool reduce) {
+            new (self) HeldBatch{
+                {FloatsOf(hidden), Items(token_ids), FloatsOf(residual), Items(weights), Items(ids), reduce},
+                std::tuple(hidden, token_ids, residual, weights, ids)};
+          },
+          "hidden"_a, "token_ids"_a.none(), "residual"_a.none(), "weights"_a.none(), "ids"_a.none(),
+          "reduce"_a)
+      .def_static(
+          "on_gpu",
+          [](nb::handle hidden, nb::handle token_ids, nb::handle residual, nb::handle weights, nb::handle ids,
+             bool reduce, std::uintptr_t stream) {
+            return HeldBatch{{GpuFloatsOf(hidden), OnGpu<std::int32_t>(token_ids), GpuFloatsOf(residual),
+                              OnGpu<float>(weights), OnGpu<std::int32_t>(ids), reduce, PointerOf(stream)},
+                             nb::make_tuple(hidden, token_ids, residual, weights, ids)};
+          },
+          "hidden"_a, "token_ids"_a.none(), "residual"_a.none(), "weights"_a.none(), "ids"_a.none(),
+          "reduce"_a, "stream"_a);
 
   nb::class_<Pending>(module, "Pending")
       .def(
-          "finish", [](Pending& pending, const AnyOutput& out) { pending.Finish(out.data()); }, WithoutGil());
+          "finish",
+          [](Pending& pending, std::uintptr_t out, std::uintptr_t stream) {
+            pending.Finish(PointerOf(out), PointerOf(stream));
+          },
+          WithoutGil());
 
   nb::class_<Layer>(module, "Layer")
       .def("__init__",
@@ -140,12 +182,12 @@ void Bind(nb::module_& module) {
           WithoutGil())
       .def(
           "forward",
-          [](const Layer& layer, const HeldBatch& batch, const AnyOutput& out) {
-            layer.Forward(batch.View(), out.data());
+          [](const Layer& layer, const HeldBatch& batch, std::uintptr_t out) {
+            layer.Forward(batch.view, PointerOf(out));
           },
           WithoutGil())
       .def(
-          "begin", [](const Layer& layer, const HeldBatch& batch) { return layer.Begin(batch.View()); },
+          "begin", [](const Layer& layer, const HeldBatch& batch) { return layer.Begin(batch.view); },
           WithoutGil())
       .def_prop_ro("hidden_size", &Layer::hidden_size)
       .def_prop_ro("experts", &Layer::experts)

@@ -40,6 +40,11 @@ struct EngineOptions {
   double join_timeout = kDefaultJoinTimeout;  ///< Seconds to wait for the others.
   bool allow_mixed_isa = false;               ///< Lets instruction sets differ, and so gives up "same bits".
 
+  std::string device = "cpu";  ///< Or "cuda": a host's ranks take its GPUs in turn.
+  /// With "cuda": only expert-only ranks hold routed experts, and they use their CPUs. If `expert_only_ranks`
+  /// is 0, each stage gets one for each NUMA node.
+  bool cpu_moe = false;
+
   std::string dtype = "auto";               ///< "auto" or "float32".
   std::optional<std::string> quantization;  ///< "int8", "int4" or "fp8" quantises while loading.
   std::string activation_dtype = "auto";    ///< "fp8" rounds the inputs of FP8 weights to FP8.
@@ -51,6 +56,7 @@ struct EngineOptions {
   int max_num_batched_tokens = 512;  ///< Per replica and step.
   /// Per rank. Unset: up to half of the memory that the weights leave, committed as it is used.
   std::optional<std::int64_t> kv_cache_memory_bytes;
+  bool enable_prefix_caching = true;  ///< Keeps KV pages for later requests that start with the same tokens.
 
   double heartbeat_timeout = 2.0;  ///< Seconds of silence after which a rank is evicted.
   double recovery_timeout = 60;    ///< Seconds for which requests wait when the survivors are not enough.
@@ -66,7 +72,8 @@ struct EngineOptions {
   std::string load_format = "auto";            ///< "dummy" makes the weights up, and needs only config.json.
   std::optional<int> num_layers;               ///< Loads only the first ones.
 
-  /// The `moiety-worker` program. Empty: look beside the running program, then on PATH.
+  /// The `moiety-worker` program. Empty: look beside the running program, then where `find_package` found it,
+  /// then on PATH.
   std::filesystem::path worker_path;
 };
 
@@ -89,14 +96,14 @@ struct RankInfo {
   int pid = 0;
   RankState state = RankState::kLoading;
   int threads = 0;
-  std::string kernels;  ///< The instruction set in use, such as "avx2".
+  std::string kernels;  ///< The instruction set in use, such as "avx2" or "sm_90".
   double speed = 1;     ///< As measured, beside the cluster's usual worker.
   std::int64_t weight_bytes = 0;
   std::int64_t kv_cache_bytes = 0;
   std::int64_t expert_rows = 0;  ///< Those that it has computed so far.
 };
 
-/// Totals since the engine started.
+/// Totals since the engine started, and its load now.
 struct EngineStats {
   std::int64_t steps = 0;
   std::int64_t computed_tokens = 0;
@@ -106,6 +113,24 @@ struct EngineStats {
   std::int64_t overlapped_steps = 0;   ///< Those that were cut into two micro-batches.
   std::int64_t failovers = 0;          ///< Ranks that were lost while they served.
   std::int64_t replayed_requests = 0;  ///< Those that lost their replica, and were computed again.
+  std::int64_t prompt_tokens = 0;      ///< Of the requests that have begun to run.
+  std::int64_t cached_tokens = 0;      ///< Those of them that the prefix cache had.
+
+  int running_requests = 0;
+  int waiting_requests = 0;
+  double kv_cache_usage = 0;  ///< The share of the replicas' pages that requests hold.
+};
+
+struct RankFailure {
+  std::chrono::system_clock::time_point time;
+  int rank = 0;
+  std::string reason;
+};
+
+struct EngineHealth {
+  bool serving = false;               ///< Whether requests can advance.
+  int uncovered_experts = 0;          ///< Those that no rank has loaded whole, summed over the layers.
+  std::vector<RankFailure> failures;  ///< The latest, oldest first.
 };
 
 struct RankPlan {
@@ -145,6 +170,8 @@ struct Request {
   /// In place of `prompt`: for each position, a row of `Engine::hidden_size()` as the embedding table has
   /// them.
   std::vector<float> prompt_embeds;
+  /// If set, it limits the first token, and each later one waits for `Engine::Allow`.
+  std::optional<TokenMask> allowed;
 };
 
 /// Runs a model on worker processes: token ids in, token ids out. Every method is thread-safe.
@@ -175,6 +202,13 @@ class Engine {
   /// id is valid until its finished output has been returned. Throws if the engine has been closed.
   std::vector<Output> Poll(std::span<const RequestId> ids, std::chrono::milliseconds timeout);
 
+  /// The same for all requests, for a caller that has the engine to itself.
+  std::vector<Output> PollAll(std::chrono::milliseconds timeout);
+
+  /// Limits the next token of a request that came with `Request::allowed`. Call it once after each token that
+  /// does not finish the request. Until then the request keeps its place; the others wait 20 ms at most.
+  void Allow(RequestId id, TokenMask allowed);
+
   /// Drops a request and its unread output. An id that is no longer valid is ignored.
   void Cancel(RequestId id);
 
@@ -188,8 +222,14 @@ class Engine {
   int vocab_size() const;
   int hidden_size() const;
   int max_model_len() const;
+  const std::string& model_type() const;
+  const std::vector<TokenId>& end_tokens() const;
   std::vector<RankInfo> ranks() const;
   EngineStats stats() const;
+  EngineHealth health() const;
+  /// The tokens that each expert has got, by layer; a dense layer has no entries. Ranks report them with a
+  /// step, a few times a second.
+  std::vector<std::vector<std::int64_t>> expert_load() const;
 
   /// Ends the ranks. The destructor does the same.
   void Close();

@@ -20,12 +20,16 @@ struct Group {
   int size = 1;
 
   /// Returns every rank's message, by rank. Only the ranks in `expected` call it. One that does not show up
-  /// may be given as an empty string.
+  /// may be given as an empty string. A group of one needs none.
   std::function<std::vector<std::string>(const std::string& message, std::span<const int> expected)>
       all_gather;
 
   /// A host that all ranks reach. Between hosts, TCP uses the network that leads there. May be empty.
   std::string meeting_host;
+
+  std::vector<std::string> Gather(const std::string& message, std::span<const int> expected) const {
+    return size == 1 ? std::vector{message} : all_gather(message, expected);
+  }
 };
 
 /// A group that meets at "HOST:PORT". For each meeting, whichever rank on that host comes first listens there

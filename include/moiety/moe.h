@@ -13,8 +13,8 @@
 
 #include "moiety/group.h"
 
-/// The engine's MoE layer, for other programs. Arrays are dense, in host memory. A call that throws
-/// InvalidArgumentError leaves its objects usable.
+/// The engine's MoE layer, for other programs. Arrays are dense, and in host memory unless a GPU is chosen. A
+/// call that throws InvalidArgumentError leaves its objects usable.
 ///
 /// E is the number of experts, H the hidden size, I an expert's width, S that of the shared experts, and T
 /// the number of tokens.
@@ -53,7 +53,16 @@ struct Routes {
 /// `logits` is [T, E].
 Routes Route(const Array& logits, const RouterOptions& options, std::span<const std::int32_t> token_ids = {});
 
+/// The same on a GPU, in the order of a cudaStream_t. All arrays are in its memory, and the floats are kF32.
+/// A token's id or a table's entry that is out of range gives the expert -1.
+void RouteOnGpu(int gpu, void* stream, const Array& logits, const RouterOptions& options,
+                std::span<const std::int32_t> token_ids, float* weights, std::int32_t* ids);
+
 struct RuntimeOptions {
+  /// With a GPU, a Batch's arrays and the result are in its memory, and an expert out of range counts as -1.
+  /// The weights still come from the host. One rank's calls do not wait for the GPU, and once a call of the
+  /// same size has been made they can be captured in a CUDA graph.
+  std::optional<int> gpu;
   std::optional<int> threads;  ///< Unset: the physical cores.
   std::string dtype = "auto";  ///< Or "float32", which rounds nothing below fp32.
   /// Of one rank, in one exchange. Memory for them is taken only as it is used.
@@ -95,10 +104,14 @@ struct Activation {
 /// By name. A rank copies its share, so they need not outlive the layer. Only `down` and one of `up` and
 /// `gate_up` are needed.
 ///
-///     router [E, H]      gate, up [E, I, H]      gate_up [E, 2 I, H], the gate's rows first      down [E, H,
-///     I] shared_gate, shared_up [S, H]      shared_down [H, S] shared_router [1, H]: the sigmoid of its
-///     product multiplies the shared experts' output NAME_bias, for any of these but the last: its shape
-///     without the last axis
+///     router                   [E, H]
+///     gate, up                 [E, I, H]
+///     gate_up                  [E, 2 I, H], the gate's rows first
+///     down                     [E, H, I]
+///     shared_gate, shared_up   [S, H]
+///     shared_down              [H, S]
+///     shared_router            [1, H]: the sigmoid of its product multiplies the shared experts' output
+///     NAME_bias                for any of these but the last: its shape without the last axis
 using Tensors = std::map<std::string, Array>;
 
 struct Batch {
@@ -110,13 +123,14 @@ struct Batch {
   std::span<const std::int32_t> ids;
   /// False gives this rank's part of the sum, in "all_reduce" mode. Rank 0's has the residual.
   bool reduce = true;
+  void* stream = nullptr;  ///< On a GPU: the cudaStream_t in whose order the work goes.
 };
 
 /// A batch that has begun. One that is dropped is finished, and thrown away, when its room is needed.
 class Pending {
  public:
   /// `out` gets [T, H] of the input's type.
-  void Finish(void* out);
+  void Finish(void* out, void* stream = nullptr);
 
  private:
   friend class Layer;

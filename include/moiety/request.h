@@ -32,7 +32,12 @@ struct SamplingParams {
 
   /// Report the log-probability of each drawn token, and of this many most likely ones.
   std::optional<int> logprobs;
+  /// The same for each prompt token but the first. Such a prompt is not taken from the prefix cache.
+  std::optional<int> prompt_logprobs;
 };
+
+/// The tokens that a draw may pick: token `t` if bit `t % 8` of byte `t / 8` is set. It may end early.
+using TokenMask = std::vector<std::uint8_t>;
 
 /// A log-probability under the model's own distribution, before any sampling step.
 struct Logprob {
@@ -51,6 +56,14 @@ enum class FinishReason {
   kUnavailable,  ///< Lost ranks were not replaced in time. `Output::error` says what is missing.
 };
 
+/// What became of a request's prompt.
+struct PromptReport {
+  int cached_tokens = 0;     ///< Those that the prefix cache had.
+  double queue_seconds = 0;  ///< Until its first step, to within about 10 ms.
+  /// If asked for, a list for each token but the first, in the form of `Output::logprobs`.
+  std::vector<std::vector<Logprob>> logprobs;
+};
+
 /// What a request has produced since it was last read.
 struct Output {
   RequestId id = 0;
@@ -61,6 +74,7 @@ struct Output {
   std::vector<float> logits;
   FinishReason finish_reason = FinishReason::kNone;
   std::string error;
+  std::optional<PromptReport> prompt;  ///< Comes with the first token.
 
   bool finished() const { return finish_reason != FinishReason::kNone; }
   bool empty() const { return !finished() && token_ids.empty() && logits.empty(); }

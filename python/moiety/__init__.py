@@ -2,6 +2,7 @@
 
 from moiety._core import (
     CheckpointError,
+    EngineHealth,
     EngineStats,
     Error,
     InvalidArgumentError,
@@ -9,6 +10,7 @@ from moiety._core import (
     RankError,
     RankInfo,
 )
+from moiety.guide import StructuredOutputsParams
 from moiety.llm import LLM
 from moiety.moe import MoE, route
 from moiety.outputs import CompletionOutput, Logprob, RequestOutput
@@ -18,6 +20,7 @@ __all__ = [
     "LLM",
     "CheckpointError",
     "CompletionOutput",
+    "EngineHealth",
     "EngineStats",
     "Error",
     "InvalidArgumentError",
@@ -28,5 +31,6 @@ __all__ = [
     "RankInfo",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
     "route",
 ]

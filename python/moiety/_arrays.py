@@ -22,13 +22,14 @@ _LAZY_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Array:
-    data: NDArray[Any]
+    data: Any
+    """A numpy array."""
     dtype: str
     is_torch: bool
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.data.shape
+        return tuple(self.data.shape)
 
     def like(self, data: NDArray[Any], dtype: str | None = None) -> "Array":
         return Array(data, dtype or data.dtype.name, self.is_torch)
@@ -47,10 +48,22 @@ class Array:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
         return self.like(np.frombuffer(pages, carrier).reshape(shape), dtype)
 
-    def widened(self) -> NDArray[np.float32]:
+    def room(self, *shape: int, dtype: str | None = None) -> "Array":
+        """Like `zeros`, where the values do not matter."""
+        return self.zeros(*shape, dtype=dtype)
+
+    def converted(self, dtype: str) -> "Array":
+        """To float32 or to an integer type."""
         if self.dtype == "bfloat16":
-            return (self.data.astype(np.int32) << 16).view(np.float32)
-        return self.data.astype(np.float32, copy=False)
+            return self.like((self.data.astype(np.int32) << 16).view(np.float32))
+        return self.like(self.data.astype(dtype, copy=False))
+
+    @property
+    def address(self) -> int:
+        return int(self.data.ctypes.data)
+
+    def export_copy(self) -> Tensor:
+        return self.like(self.data.copy(), self.dtype).export()
 
     def export(self) -> Tensor:
         """The caller's kind of tensor, over the same memory."""
@@ -64,6 +77,28 @@ class Array:
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
 
 
+def type_of(value: Tensor) -> str:
+    return str(value.dtype).removeprefix("torch.")
+
+
+def check(name: str, value: Tensor, dtypes: Sequence[str] | None, shape: Sequence[int | None]) -> str:
+    """Returns the type. None in `shape` is any size."""
+    torch = sys.modules.get("torch")
+    if not isinstance(value, np.ndarray if torch is None else np.ndarray | torch.Tensor):
+        raise InvalidArgumentError(
+            f"{name} must be a torch tensor or a numpy array, not {type(value).__name__}"
+        )
+    dtype = type_of(value)
+    if dtype == "object" or (dtypes is not None and dtype not in dtypes):
+        raise InvalidArgumentError(f"{name} is {dtype}, but it must be {' or '.join(dtypes or ['numbers'])}")
+    if value.ndim != len(shape) or any(
+        want not in (None, size) for want, size in zip(shape, value.shape, strict=True)
+    ):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise InvalidArgumentError(f"{name} has shape {list(value.shape)}, but it must have [{wanted}]")
+    return dtype
+
+
 def read(
     name: str,
     value: Tensor,
@@ -72,25 +107,12 @@ def read(
     *,
     writable: bool = False,
 ) -> Array:
-    """Check a tensor and view it densely, which may copy an input. None in `shape` is any size."""
-    torch = sys.modules.get("torch")
-    is_torch = torch is not None and isinstance(value, torch.Tensor)
-    if not is_torch and not isinstance(value, np.ndarray):
-        raise InvalidArgumentError(
-            f"{name} must be a torch tensor or a numpy array, not {type(value).__name__}"
-        )
-    dtype = str(value.dtype).removeprefix("torch.")
-    if dtype == "object" or (dtypes is not None and dtype not in dtypes):
-        raise InvalidArgumentError(f"{name} is {dtype}, but it must be {' or '.join(dtypes or ['numbers'])}")
-    if value.ndim != len(shape) or any(
-        want not in (None, size) for want, size in zip(shape, value.shape, strict=True)
-    ):
-        wanted = ", ".join("any" if size is None else str(size) for size in shape)
-        raise InvalidArgumentError(f"{name} has shape {list(value.shape)}, but it must have [{wanted}]")
+    """Check a tensor and view it densely, which may copy an input."""
+    dtype, is_torch = check(name, value, dtypes, shape), not isinstance(value, np.ndarray)
     if is_torch:
         if value.device.type != "cpu":
             raise InvalidArgumentError(f"{name} is on {value.device}, but it must be on the CPU")
-        value = value.detach().view(getattr(torch, _CARRIERS.get(dtype, dtype))).numpy()
+        value = value.detach().view(getattr(sys.modules["torch"], _CARRIERS.get(dtype, dtype))).numpy()
     elif dtype in _CARRIERS:
         value = value.view(_CARRIERS[dtype])
     if writable and not (value.flags.c_contiguous and value.flags.writeable):
@@ -99,4 +121,4 @@ def read(
 
 
 def read_indices(name: str, value: Tensor, shape: Sequence[int | None]) -> NDArray[np.int64]:
-    return read(name, value, ("int64", "int32"), shape).data.astype(np.int64, copy=False)
+    return np.asarray(read(name, value, ("int64", "int32"), shape).data, np.int64)

@@ -27,18 +27,26 @@ class SamplingParams:
     ignore_eos: bool
     stop_token_ids: list[int]
     logprobs: int | None
+    prompt_logprobs: int | None
 
 class Request:
     def __init__(self, prompt: Sequence[int], params: SamplingParams) -> None: ...
     @staticmethod
     def of_embeddings(rows: NDArray[np.float32], params: SamplingParams, /) -> Request: ...
+    def allow(self, allowed: bytes, /) -> None: ...
 
 class Logprob:
     token: int
     logprob: float
     rank: int
 
+class PromptReport:
+    cached_tokens: int
+    queue_seconds: float
+    logprobs: list[list[Logprob]]
+
 class Output:
+    prompt: PromptReport | None
     id: int
     token_ids: list[int]
     logprobs: list[list[Logprob]]
@@ -63,6 +71,8 @@ class EngineOptions:
     local_ranks: int | None
     join_timeout: float
     allow_mixed_isa: bool
+    device: str
+    cpu_moe: bool
     dtype: str
     quantization: str | None
     activation_dtype: str
@@ -72,6 +82,7 @@ class EngineOptions:
     max_num_seqs: int
     max_num_batched_tokens: int
     kv_cache_memory_bytes: int | None
+    enable_prefix_caching: bool
     heartbeat_timeout: float
     recovery_timeout: float
     restart_workers: bool
@@ -112,6 +123,21 @@ class EngineStats:
     overlapped_steps: int
     failovers: int
     replayed_requests: int
+    prompt_tokens: int
+    cached_tokens: int
+    running_requests: int
+    waiting_requests: int
+    kv_cache_usage: float
+
+class RankFailure:
+    time: float
+    rank: int
+    reason: str
+
+class EngineHealth:
+    serving: bool
+    uncovered_experts: int
+    failures: list[RankFailure]
 
 class RankPlan:
     rank: int
@@ -144,6 +170,8 @@ class Engine:
     vocab_size: int
     hidden_size: int
     max_model_len: int
+    model_type: str
+    end_tokens: list[int]
     def __init__(self, options: EngineOptions, on_progress: Callable[[int, int], None]) -> None: ...
     @staticmethod
     def check_config(options: EngineOptions) -> None: ...
@@ -153,9 +181,13 @@ class Engine:
     def submit(self, requests: Sequence[Request]) -> list[int]: ...
     def submit_logits(self, tokens: Sequence[int], prompt_len: int | None) -> int: ...
     def poll(self, ids: Sequence[int], timeout_ms: int) -> list[Output]: ...
+    def poll_all(self, timeout_ms: int) -> list[Output]: ...
+    def allow(self, id: int, allowed: bytes) -> None: ...
     def cancel(self, id: int) -> None: ...
     def ranks(self) -> list[RankInfo]: ...
     def stats(self) -> EngineStats: ...
+    def health(self) -> EngineHealth: ...
+    def expert_load(self) -> list[list[int]]: ...
     def close(self) -> None: ...
 
 # Dispatch and combine.
@@ -258,6 +290,38 @@ class Buffer:
     ) -> Combine: ...
     def finish_combine(self, combine: Combine, waiting: Waiting, /) -> None: ...
 
+class GpuWaiting:
+    def __init__(self, active: Any, timeout_us: int, requires_all: bool, ignores_list: bool) -> None: ...
+
+class GpuOperation:
+    def drop(self) -> None: ...
+
+class GpuBuffer:
+    is_usable: bool
+    def __init__(self, group: Group, gpu: int, max_message_bytes: int, /) -> None: ...
+    def active(self) -> NDArray[np.uint8]: ...
+    def synchronize(self, stream: int, /) -> None: ...
+    def state_words(self, shape: DispatchShape, tokens: int, /) -> int: ...
+    def start_dispatch(
+        self, shape: DispatchShape, waiting: GpuWaiting, stream: int, *tensors: Any
+    ) -> GpuOperation: ...
+    def await_counts(self, dispatch: GpuOperation, waiting: GpuWaiting, stream: int, /) -> None: ...
+    def finish_dispatch(
+        self, dispatch: GpuOperation, waiting: GpuWaiting, stream: int, *tensors: Any
+    ) -> Callable[[int], None]: ...
+    def start_combine(
+        self,
+        dispatch: GpuOperation,
+        waiting: GpuWaiting,
+        stream: int,
+        element: Element,
+        *tensors: Any,
+        **named: Any,
+    ) -> GpuOperation: ...
+    def finish_combine(
+        self, combine: GpuOperation, waiting: GpuWaiting, stream: int, /
+    ) -> Callable[[int], None]: ...
+
 class RawShape:
     experts: int
     max_rows: int
@@ -302,6 +366,7 @@ class Quantization:
     activation_dtype: str
 
 class RuntimeOptions:
+    gpu: int | None
     threads: int | None
     dtype: str
     max_tokens: int
@@ -316,8 +381,11 @@ class Runtime:
 def route(
     logits: NDArray[Any], router: RouterOptions, token_ids: NDArray[np.int32] | None
 ) -> tuple[NDArray[np.float32], NDArray[np.int32]]: ...
+def route_on_gpu(gpu: int, stream: int, logits: Any, router: RouterOptions, *tensors: Any) -> None: ...
 
 class Batch:
+    @staticmethod
+    def on_gpu(*parts: Any) -> Batch: ...
     def __init__(
         self,
         hidden: NDArray[Any],
@@ -329,7 +397,7 @@ class Batch:
     ) -> None: ...
 
 class Pending:
-    def finish(self, out: NDArray[Any], /) -> None: ...
+    def finish(self, out: int, stream: int, /) -> None: ...
 
 class Layer:
     hidden_size: int
@@ -349,5 +417,5 @@ class Layer:
     def from_checkpoint(
         runtime: Runtime, folder: Path, layer: int, quantization: Quantization, /
     ) -> Layer: ...
-    def forward(self, batch: Batch, out: NDArray[Any], /) -> None: ...
+    def forward(self, batch: Batch, out: int, /) -> None: ...
     def begin(self, batch: Batch, /) -> Pending: ...

@@ -17,7 +17,7 @@ Struct = TypeVar("Struct")
 WORKER = Path(_core.__file__).with_name("moiety-worker")
 
 # Python handles signals only between calls into the engine, so this bounds the delay of a Ctrl-C.
-_POLL_MS = 50
+POLL_MS = 50
 
 
 def fill(struct: Struct, **fields: Any) -> Struct:
@@ -34,8 +34,6 @@ def fill(struct: Struct, **fields: Any) -> Struct:
 
 def options_from(arguments: Mapping[str, Any]) -> _core.EngineOptions:
     """From the arguments of LLM, without the model. Those that are not the engine's are left out."""
-    if (device := arguments["device"]) != "cpu":
-        raise InvalidArgumentError(f"device is {device!r}, but this version supports only 'cpu'")
     options = _core.EngineOptions()
     names = [name for name in arguments if name != "model" and hasattr(options, name)]
     return fill(options, **{name: arguments[name] for name in names})
@@ -64,6 +62,11 @@ def start(options: _core.EngineOptions) -> _core.Engine:
         return _core.Engine(options, lambda done, total: progress.update(task, completed=done, total=total))
 
 
+def raise_if_failed(output: _core.Output) -> None:
+    if output.finish_reason in ("error", "unavailable"):
+        raise (Error if output.finish_reason == "error" else RankError)(output.error)
+
+
 class Requests:
     """Submitted requests. Iterating yields their output; leaving the block cancels what is unfinished."""
 
@@ -80,9 +83,8 @@ class Requests:
 
     def __iter__(self) -> Iterator[_core.Output]:
         while self._open:
-            for output in self._engine.poll(list(self._open), _POLL_MS):
-                if output.finish_reason in ("error", "unavailable"):
-                    raise (Error if output.finish_reason == "error" else RankError)(output.error)
+            for output in self._engine.poll(list(self._open), POLL_MS):
+                raise_if_failed(output)
                 if output.finish_reason:
                     del self._open[output.id]
                 yield output

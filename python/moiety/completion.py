@@ -1,54 +1,85 @@
 """One completion's way from the engine's tokens to text."""
 
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Collection, Sequence
+from functools import cached_property
 
 from moiety import _core
-from moiety.outputs import CompletionOutput, Logprob
+from moiety.guide import Guide
+from moiety.outputs import CompletionOutput, Logprob, PromptReport
 from moiety.sampling_params import SamplingParams
 from moiety.text_stream import Detokenizer, StopScanner
 from moiety.tokenizer import Tokenizer
 
 
 class Completion:
+    """`kept_tokens` are special tokens that stay in the text in any case."""
+
     def __init__(
-        self, index: int, prompt: Sequence[int], params: SamplingParams, tokenizer: Tokenizer | None
+        self,
+        index: int,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        tokenizer: Tokenizer | None,
+        guide: Guide | None = None,
+        kept_tokens: Collection[int] = (),
     ) -> None:
         self._index = index
         self._params = params
         self._tokenizer = tokenizer
-        decode = (
-            partial(tokenizer.decode, skip_special=params.skip_special_tokens) if tokenizer else lambda _: ""
-        )
-        self._detokenizer = Detokenizer(decode, prompt)
+        self._guide = guide
+        self._skipped = tokenizer.special_tokens if tokenizer and params.skip_special_tokens else ()
+        self._kept = kept_tokens
+        self._prompt = prompt
         self._scanner = StopScanner(params.stop_strings(), params.include_stop_str_in_output)
 
-    def advance(self, output: _core.Output) -> CompletionOutput:
-        """What is new. The engine may have run past a stop string; those tokens are dropped."""
-        chunk = CompletionOutput(self._index, finish_reason=output.finish_reason)
-        tokens = output.token_ids
-        for token in tokens:
-            chunk.token_ids.append(token)
-            is_stop_token = output.finish_reason == "stop" and len(chunk.token_ids) == len(tokens)
-            if is_stop_token and token in (self._params.stop_token_ids or ()):
-                chunk.stop_reason = token
-            if not is_stop_token or self._params.include_stop_str_in_output:
-                chunk.text += self._scanner.add(self._detokenizer.add(token))
-            if self._scanner.match:
-                break
-        if output.finish_reason and not self._scanner.match:
+    @cached_property
+    def _detokenizer(self) -> Detokenizer:
+        """Made late, when the engine has checked the prompt's ids."""
+        return Detokenizer(self._tokenizer.decode if self._tokenizer else lambda _: "", self._prompt)
+
+    def advance(self, engine: _core.Engine, output: _core.Output) -> CompletionOutput:
+        """What is new. It also tells the engine to stop, or which tokens may follow."""
+        chunk = self._read(output)
+        if self._guide and not chunk.finish_reason:
+            self._guide.advance(chunk.token_ids[-1])
+            if self._guide.complete:
+                chunk.finish_reason = "stop"
+            else:
+                engine.allow(output.id, self._guide.allowed)
+        if chunk.finish_reason and not self._scanner.match:
             chunk.text += self._scanner.add(self._detokenizer.pending_text())
             chunk.text += self._scanner.held
         if self._scanner.match:
             chunk.finish_reason, chunk.stop_reason = "stop", self._scanner.match
+        if chunk.finish_reason:
+            engine.cancel(output.id)
+        return chunk
+
+    def _read(self, output: _core.Output) -> CompletionOutput:
+        """The engine may have run past a stop string; those tokens are dropped."""
+        chunk = CompletionOutput(self._index, finish_reason=output.finish_reason)
+        tokens = output.token_ids
+        for token in tokens:
+            chunk.token_ids.append(token)
+            is_stop_token = chunk.finish_reason == "stop" and len(chunk.token_ids) == len(tokens)
+            if is_stop_token and token in (self._params.stop_token_ids or ()):
+                chunk.stop_reason = token
+            is_text = token not in self._skipped or token in self._kept
+            if is_text and (not is_stop_token or self._params.include_stop_str_in_output):
+                chunk.text += self._scanner.add(self._detokenizer.add(token))
+            if self._scanner.match:
+                break
         if self._params.logprobs is not None:
             chunk.logprobs = [self._describe(entries) for entries in output.logprobs[: len(chunk.token_ids)]]
         return chunk
 
+    def report(self, output: _core.Output) -> PromptReport | None:
+        if (report := output.prompt) is None:
+            return None
+        wanted = self._params.prompt_logprobs is not None
+        logprobs = [None, *map(self._describe, report.logprobs)] if wanted else None
+        return PromptReport(report.cached_tokens, report.queue_seconds, logprobs)
+
     def _describe(self, entries: list[_core.Logprob]) -> dict[int, Logprob]:
-        return {
-            entry.token: Logprob(
-                entry.logprob, entry.rank, self._tokenizer.decode([entry.token]) if self._tokenizer else None
-            )
-            for entry in entries
-        }
+        piece = self._tokenizer.piece if self._tokenizer else lambda _: None
+        return {entry.token: Logprob(entry.logprob, entry.rank, piece(entry.token)) for entry in entries}

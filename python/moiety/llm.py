@@ -1,17 +1,20 @@
 """The Python face of the engine."""
 
+import functools
 import os
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from llguidance import LLTokenizer
 from numpy.typing import NDArray
 
 from moiety import _arrays, _core, _engine, hub
 from moiety._core import InvalidArgumentError
 from moiety.completion import Completion
-from moiety.outputs import CompletionOutput, RequestOutput
+from moiety.guide import Guide, StructuredOutputsParams
+from moiety.outputs import CompletionOutput, PromptReport, RequestOutput
 from moiety.sampling_params import SamplingParams
 from moiety.tokenizer import Tokenizer, has_tokenizer
 
@@ -51,6 +54,7 @@ class LLM:
         threads: int | None = None,
         overlap: str = "auto",
         device: str = "cpu",
+        cpu_moe: bool = False,
         dtype: str = "auto",
         quantization: str | None = None,
         activation_dtype: str = "auto",
@@ -60,6 +64,7 @@ class LLM:
         max_num_seqs: int = 64,
         max_num_batched_tokens: int = 512,
         kv_cache_memory_bytes: int | None = None,
+        enable_prefix_caching: bool = True,
         master_addr: str | None = None,
         master_port: int | None = None,
         local_ranks: int | None = None,
@@ -112,6 +117,9 @@ class LLM:
     def stats(self) -> _core.EngineStats:
         return self.engine.stats()
 
+    def health(self) -> _core.EngineHealth:
+        return self.engine.health()
+
     def generate(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
     ) -> list[RequestOutput]:
@@ -124,10 +132,12 @@ class LLM:
         params = self._params_for(len(batch), sampling_params)
         inputs = [self._read(prompt) for prompt in batch]
         results = [RequestOutput(prompt.text, prompt.token_ids, []) for prompt in inputs]
-        for number, chunk in self._run(inputs, params):
-            outputs = results[number].outputs
-            outputs += [CompletionOutput(index) for index in range(len(outputs), params[number].n)]
-            outputs[chunk.index].extend(chunk)
+        for number, chunk, report in self._run(inputs, params):
+            result = results[number]
+            result.outputs += [CompletionOutput(i) for i in range(len(result.outputs), params[number].n)]
+            result.outputs[chunk.index].extend(chunk)
+            if report and chunk.index == 0:
+                result.prompt_logprobs, result.num_cached_tokens = report.logprobs, report.cached_tokens
         return results
 
     def chat(
@@ -149,8 +159,8 @@ class LLM:
         self, messages: Conversation, chat_template_kwargs: Mapping[str, Any] | None = None
     ) -> Prompt:
         """A conversation in the model's chat template, as a prompt for `generate` or `stream`."""
-        tokenizer = self._need_tokenizer("a chat")
-        text = tokenizer.render_chat(messages, **(chat_template_kwargs or {}))
+        tokenizer = self.need_tokenizer("a chat")
+        text = tokenizer.render_chat(messages, chat_template_kwargs or {})
         # The template has placed the special tokens already.
         ids = tokenizer.encode(text, self.engine.max_model_len, add_special=False)
         return {"prompt": text, "prompt_token_ids": ids}
@@ -159,7 +169,7 @@ class LLM:
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> Iterator[CompletionOutput]:
         """Yield what is new as it comes. Closing or dropping the iterator cancels the request."""
-        for _, chunk in self._run([self._read(prompt)], self._params_for(1, sampling_params)):
+        for _, chunk, _ in self._run([self._read(prompt)], self._params_for(1, sampling_params)):
             yield chunk
 
     def logits(self, token_ids: Iterable[int], prompt_len: int | None = None) -> NDArray[np.float32]:
@@ -174,32 +184,55 @@ class LLM:
         with _engine.Requests(self.engine, [request]) as outputs:
             return np.concatenate([output.logits for output in outputs]).reshape(len(ids), -1)
 
+    @functools.cached_property
+    def vocabulary(self) -> LLTokenizer:
+        """The tokens as grammars see them."""
+        tokenizer = self.need_tokenizer("structured output")
+        return tokenizer.vocabulary(self.engine.vocab_size, self.engine.end_tokens)
+
+    def prepare(
+        self, prompt: Prompt, params: SamplingParams, kept_tokens: Collection[int] = ()
+    ) -> list[tuple[_core.Request, Completion]]:
+        """For a caller that polls the engine itself: each sample's request, and the reader of its output."""
+        return self._prepare(self._read(prompt), params, kept_tokens)
+
+    def _prepare(
+        self, prompt: _Input, params: SamplingParams, kept_tokens: Collection[int] = ()
+    ) -> list[tuple[_core.Request, Completion]]:
+        if params.stop_strings():
+            self.need_tokenizer("a stop string")
+        if not isinstance(structure := params.structured_outputs, StructuredOutputsParams | None):
+            raise InvalidArgumentError("structured_outputs must be a StructuredOutputsParams")
+        guide = Guide.start(self.vocabulary, structure) if structure else None
+        samples = []
+        for index, sample in enumerate(params.per_sample()):
+            request = prompt.request(sample)
+            if guide:
+                request.allow(guide.allowed)
+            own_guide = guide.copy() if guide else None
+            samples.append(
+                (request, Completion(index, prompt.token_ids, params, self.tokenizer, own_guide, kept_tokens))
+            )
+        return samples
+
     def _run(
         self, prompts: list[_Input], params: list[SamplingParams]
-    ) -> Iterator[tuple[int, CompletionOutput]]:
-        """Yield (the prompt's number, what is new) until every completion has ended."""
-        requests, completions = [], []
-        for number, (prompt, settings) in enumerate(zip(prompts, params, strict=True)):
-            if settings.stop_strings():
-                self._need_tokenizer("a stop string")
-            for index, sample in enumerate(settings.per_sample()):
-                requests.append(prompt.request(sample))
-                completions.append((number, index))
-        ids = self.engine.submit(requests)
+    ) -> Iterator[tuple[int, CompletionOutput, PromptReport | None]]:
+        """Yield (the prompt's number, what is new, the report if it is) until every completion has ended."""
+        samples = [
+            (number, request, completion)
+            for number, (prompt, settings) in enumerate(zip(prompts, params, strict=True))
+            for request, completion in self._prepare(prompt, settings)
+        ]
+        ids = self.engine.submit([request for _, request, _ in samples])
         with _engine.Requests(self.engine, ids) as outputs:
-            by_id = {
-                request: (
-                    number,
-                    Completion(index, prompts[number].token_ids, params[number], self.tokenizer),
-                )
-                for request, (number, index) in zip(ids, completions, strict=True)
-            }
+            by_id = dict(zip(ids, samples, strict=True))
             for output in outputs:
-                number, completion = by_id[output.id]
-                chunk = completion.advance(output)
+                number, _, completion = by_id[output.id]
+                chunk = completion.advance(self.engine, output)
                 if chunk.finish_reason:
                     outputs.cancel(output.id)
-                yield number, chunk
+                yield number, chunk, completion.report(output)
 
     def _read(self, prompt: Prompt) -> _Input:
         fields = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
@@ -209,7 +242,11 @@ class LLM:
                 raise InvalidArgumentError("a prompt has both prompt_token_ids and prompt_embeds")
             shape = [None, self.engine.hidden_size]
             return _Input(
-                text, [], _arrays.read("prompt_embeds", rows, [*_arrays.FLOATS, "float64"], shape).widened()
+                text,
+                [],
+                _arrays.read("prompt_embeds", rows, [*_arrays.FLOATS, "float64"], shape)
+                .converted("float32")
+                .data,
             )
         if "prompt_token_ids" in fields:
             return _Input(text, _engine.token_ids(fields["prompt_token_ids"]))
@@ -217,7 +254,7 @@ class LLM:
             raise InvalidArgumentError(
                 f"a prompt needs text, prompt_token_ids or prompt_embeds; it is {reprlib.repr(prompt)}"
             )
-        return _Input(text, self._need_tokenizer("a text prompt").encode(text, self.engine.max_model_len))
+        return _Input(text, self.need_tokenizer("a text prompt").encode(text, self.engine.max_model_len))
 
     @staticmethod
     def _params_for(count: int, params: Params) -> list[SamplingParams]:
@@ -228,7 +265,7 @@ class LLM:
             )
         return each
 
-    def _need_tokenizer(self, purpose: str) -> Tokenizer:
+    def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
             raise InvalidArgumentError(f"{purpose} needs a tokenizer, and none was loaded from {self.folder}")
         return self.tokenizer

@@ -5,13 +5,13 @@ import operator
 import os
 import sys
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-from moiety import _arrays, _core, hub
+from moiety import _arrays, _core, _cuda, hub
 from moiety._arrays import FLOATS, Array, Tensor
 from moiety._core import InvalidArgumentError
 from moiety._engine import fill
@@ -32,6 +32,9 @@ def route(
     hash_table: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Each token's experts, best first: float32 weights and int64 ids, both [..., top_k]."""
+    if (gpu := _cuda.gpu_of(logits)) is not None:
+        options = _router(top_k, scoring, renormalize, num_groups, top_groups, None, scale, None)
+        return _route_on_gpu(gpu, logits, options, bias, token_ids, hash_table)
     options = _router(top_k, scoring, renormalize, num_groups, top_groups, bias, scale, hash_table)
     scores = _floats("logits", logits)
     weights, ids = _core.route(_rows(scores), options, _ids("token_ids", token_ids))
@@ -40,6 +43,32 @@ def route(
         scores.like(weights.reshape(shape).copy()).export(),
         scores.like(ids.reshape(shape).astype(np.int64)).export(),
     )
+
+
+def _route_on_gpu(
+    gpu: int,
+    logits: Tensor,
+    options: _core.RouterOptions,
+    bias: Tensor,
+    token_ids: Tensor,
+    hash_table: Tensor,
+) -> tuple[Tensor, Tensor]:
+    scores = _floats("logits", logits, gpu=gpu).converted("float32")
+    # The library refuses a top_k that is out of range, before it writes anything.
+    shape = (*scores.shape[:-1], min(max(options.top_k, 0), scores.shape[-1]))
+    weights, ids = scores.room(*shape), scores.room(*shape, dtype="int32")
+    _core.route_on_gpu(
+        gpu,
+        _cuda.current_stream(gpu),
+        _rows(scores),
+        options,
+        None if bias is None else _floats("bias", bias, gpu=gpu).converted("float32").data,
+        _ids("hash_table", hash_table, options.top_k, gpu),
+        _ids("token_ids", token_ids, gpu=gpu),
+        weights.data,
+        ids.data,
+    )
+    return weights.export(), ids.converted("int64").export()
 
 
 @dataclass(frozen=True)
@@ -54,10 +83,12 @@ class _Settings:
     mode: str = "all_to_all"
     dispatch_dtype: str = "auto"
     timeout: float | None = 100.0
+    device: Any = "cpu"
 
-    def runtime(self) -> _core.Runtime:
+    def runtime(self) -> "_Runtime":
         values = {field.name: getattr(self, field.name) for field in fields(self)}
         group, timeout = values.pop("group"), values.pop("timeout")
+        values["gpu"] = _cuda.parse_device(values.pop("device"))
         if self.threads is None and "torch" in sys.modules:
             values["threads"] = sys.modules["torch"].get_num_threads()
         options = fill(_core.RuntimeOptions(), **values)
@@ -70,12 +101,16 @@ class _Settings:
                 options.group = native_group(group)
             timeout_ms = None if timeout is None else math.ceil(min(timeout, 1e9) * 1000)
             runtime = _RUNTIMES[key] = _Runtime(options, timeout_ms)
-            runtime.group = group
+            runtime.group, runtime.gpu = group, options.gpu
         return runtime
 
 
 class _Runtime(_core.Runtime):
     group: Any
+    gpu: int | None
+
+    def stream(self) -> int:
+        return 0 if self.gpu is None else _cuda.current_stream(self.gpu)
 
 
 _RUNTIMES: weakref.WeakValueDictionary[tuple[Any, ...], _Runtime] = weakref.WeakValueDictionary()
@@ -85,11 +120,11 @@ _SETTINGS = [field.name for field in fields(_Settings)]
 class Pending:
     """A batch that has begun."""
 
-    def __init__(self, native: _core.Pending, hidden: Array) -> None:
-        self._native, self._out = native, _room_for(hidden)
+    def __init__(self, native: _core.Pending, hidden: Array, runtime: _Runtime) -> None:
+        self._native, self._out, self._runtime = native, _room_for(hidden), runtime
 
     def finish(self) -> Tensor:
-        self._native.finish(self._out.data)
+        self._native.finish(self._out.address, self._runtime.stream())
         return self._out.export()
 
 
@@ -101,7 +136,8 @@ class MoE:
     `router` [E, H]; `shared_gate` and `shared_up` [S, H], `shared_down` [H, S], `shared_router` [1, H];
     and `NAME_bias` for each but the last. The router's keywords are those of `route`.
 
-    Further keywords: dtype, threads, max_tokens, group, expert_parallel_size, mode, dispatch_dtype, timeout.
+    Further keywords: dtype, threads, max_tokens, group, expert_parallel_size, mode, dispatch_dtype, timeout,
+    and device, which is that of `down` unless it is given.
     """
 
     def __init__(
@@ -125,11 +161,14 @@ class MoE:
     ) -> None:
         settings = {name: value for name, value in tensors_and_settings.items() if name in _SETTINGS}
         tensors = {
-            name: _floats(name, value).data
+            name: _floats(name, _cuda.on_host(value)).data
             for name, value in tensors_and_settings.items()
             if name not in settings and value is not None
         }
+        if (gpu := _cuda.gpu_of(tensors_and_settings.get("down"))) is not None:
+            settings.setdefault("device", f"cuda:{gpu}")
         self._runtime = _Settings(**settings).runtime()
+        bias, hash_table = _cuda.on_host(bias), _cuda.on_host(hash_table)
         self._layer = _core.Layer(
             self._runtime,
             tensors,
@@ -196,9 +235,9 @@ class MoE:
         `routing` is (weights, ids), in place of the router's choice; an id of -1 is no expert. `reduce=False`
         gives this rank's part of the sum, in "all_reduce" mode.
         """
-        rows = _floats("hidden", hidden)
+        rows = _floats("hidden", hidden, gpu=self._runtime.gpu)
         out = _room_for(rows)
-        self._layer.forward(self._batch(rows, token_ids, residual, routing, reduce), out.data)
+        self._layer.forward(self._batch(rows, token_ids, residual, routing, reduce), out.address)
         return out.export()
 
     def begin(
@@ -211,8 +250,10 @@ class MoE:
         reduce: bool = True,
     ) -> Pending:
         """Send a batch on its way. Two can be in flight, so one's rows travel while the other computes."""
-        rows = _floats("hidden", hidden)
-        return Pending(self._layer.begin(self._batch(rows, token_ids, residual, routing, reduce)), rows)
+        rows = _floats("hidden", hidden, gpu=self._runtime.gpu)
+        return Pending(
+            self._layer.begin(self._batch(rows, token_ids, residual, routing, reduce)), rows, self._runtime
+        )
 
     def finish(self, pending: Pending) -> Tensor:
         if not isinstance(pending, Pending):
@@ -228,14 +269,16 @@ class MoE:
         reduce: bool,
     ) -> _core.Batch:
         added = weights = ids = None
+        gpu = self._runtime.gpu
         if residual is not None:
-            added = _rows(_arrays.read("residual", residual, FLOATS, hidden.shape))
+            added = _rows(_read("residual", residual, FLOATS, hidden.shape, gpu))
         if routing is not None:
             if not isinstance(routing, tuple | list) or len(routing) != 2:
                 raise InvalidArgumentError("routing must be (weights, ids), as route returns them")
-            weights = _floats("the routing's weights", routing[0], self.top_k).widened()
-            ids = _ids("the routing's ids", routing[1], self.top_k)
-        return _core.Batch(_rows(hidden), _ids("token_ids", token_ids), added, weights, ids, bool(reduce))
+            weights = _floats("the routing's weights", routing[0], self.top_k, gpu).converted("float32").data
+            ids = _ids("the routing's ids", routing[1], self.top_k, gpu)
+        parts = (_rows(hidden), _ids("token_ids", token_ids, gpu=gpu), added, weights, ids, bool(reduce))
+        return _core.Batch(*parts) if gpu is None else _core.Batch.on_gpu(*parts, self._runtime.stream())
 
 
 def _router(
@@ -270,28 +313,42 @@ def _any_shape(value: Tensor, last: int | None) -> list[int | None]:
     return [*[None] * (getattr(value, "ndim", 1) - 1), last]
 
 
-def _floats(name: str, value: Tensor, last: int | None = None) -> Array:
+def _read(
+    name: str, value: Tensor, dtypes: Sequence[str], shape: Sequence[int | None], gpu: int | None
+) -> Array:
+    return (
+        _arrays.read(name, value, dtypes, shape)
+        if gpu is None
+        else _cuda.read(gpu, name, value, dtypes, shape)
+    )
+
+
+def _floats(name: str, value: Tensor, last: int | None = None, gpu: int | None = None) -> Array:
     # numpy's default type.
     if isinstance(value, np.ndarray) and value.dtype == np.float64:
         value = value.astype(np.float32)
-    return _arrays.read(name, value, FLOATS, _any_shape(value, last))
+    return _read(name, value, FLOATS, _any_shape(value, last), gpu)
 
 
-def _ids(name: str, value: Tensor | None, last: int | None = None) -> NDArray[np.int32] | None:
+def _ids(name: str, value: Tensor | None, last: int | None = None, gpu: int | None = None) -> Any:
     if value is None:
         return None
     if isinstance(value, list | tuple):
         value = np.array(value) if value else np.zeros(0, np.int32)
-    ids = _arrays.read(name, value, ("int64", "int32"), _any_shape(value, last)).data
+    ids = _read(name, value, ("int64", "int32"), _any_shape(value, last), gpu).data
+    if gpu is not None:
+        return ids.clamp(-1, 2**31 - 1).int() if ids.itemsize > 4 else ids
     narrow = ids.astype(np.int32, copy=False)
     if narrow is not ids and not np.array_equal(narrow, ids):
         raise InvalidArgumentError(f"a value of {name} is {ids[narrow != ids][0]}, which is far out of range")
     return narrow
 
 
-def _rows(array: Array) -> NDArray[Any]:
+def _rows(array: Array) -> Any:
     return array.data.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
 def _room_for(hidden: Array) -> Array:
+    if isinstance(hidden, _cuda.GpuArray):
+        return hidden.room(*hidden.shape)
     return hidden.like(np.empty_like(hidden.data), hidden.dtype)

@@ -39,7 +39,19 @@ class CompletionOutput:
 
 
 @dataclass
+class PromptReport:
+    """What became of a prompt. It comes with a completion's first token."""
+
+    cached_tokens: int
+    queue_seconds: float
+    logprobs: list[dict[int, Logprob] | None] | None
+
+
+@dataclass
 class RequestOutput:
     prompt: str | None
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    """If asked for, an entry for each prompt token. The first is None."""
+    num_cached_tokens: int = field(default=0, compare=False)

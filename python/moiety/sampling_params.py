@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from moiety import _core, _engine
 from moiety._core import InvalidArgumentError
+from moiety.guide import StructuredOutputsParams
 
 _MAX_SAMPLES = 4096
 
@@ -30,6 +31,8 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def stop_strings(self) -> list[str]:
         stops = [] if self.stop is None else self.stop if isinstance(self.stop, list | tuple) else [self.stop]
@@ -59,6 +62,7 @@ class SamplingParams:
                 ignore_eos=self.ignore_eos,
                 stop_token_ids=[] if self.stop_token_ids is None else _engine.token_ids(self.stop_token_ids),
                 logprobs=self.logprobs,
+                prompt_logprobs=self.prompt_logprobs,
             )
             for index in range(self.n)
         ]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 _CONTEXT_TOKENS = 4
+_MOST_PENDING_TOKENS = 32
 
 
 class Detokenizer:
@@ -22,10 +23,20 @@ class Detokenizer:
     def add(self, token: int) -> str:
         self._pending.append(token)
         text = self.pending_text()
-        if not text or text.endswith("\ufffd"):
-            return ""
-        self._context, self._pending = self._pending, []
-        return text
+        if text and not text.endswith("\ufffd"):
+            self._context, self._pending = self._pending, []
+            return text
+        return self._release_early(text) if len(self._pending) > _MOST_PENDING_TOKENS else ""
+
+    def _release_early(self, text: str) -> str:
+        """In a long run of bytes that form no character, all but the last few are settled."""
+        for cut in range(len(self._pending) - 4, len(self._pending) - 8, -1):
+            rest = self._decode(self._pending[cut:])
+            settled = self._decode(self._context + self._pending[:cut])[len(self._decode(self._context)) :]
+            if settled + rest == text:
+                self._context, self._pending = [], self._pending[cut:]
+                return settled
+        return ""
 
     def pending_text(self) -> str:
         return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]

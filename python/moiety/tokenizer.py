@@ -1,12 +1,16 @@
 """Text to tokens and back, through the checkpoint's own tokenizer."""
 
 import codecs
+import functools
+import inspect
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from llguidance import LLTokenizer
 
 from moiety._core import CheckpointError, InvalidArgumentError
 
@@ -23,13 +27,20 @@ def first_line(error: BaseException) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
 
 
+def decode_text(data: bytes) -> str:
+    """A file's text, as editors save it."""
+    return data.decode(
+        "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    )
+
+
 @contextmanager
 def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
     """The folder, or a view of it with the marks removed: transformers refuses files that have one."""
     texts = {}
     for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
         if path.is_file() and (data := path.read_bytes()).startswith(_BYTE_ORDER_MARKS):
-            texts[path.name] = data.decode("utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-16")
+            texts[path.name] = decode_text(data)
     if not texts:
         yield folder
         return
@@ -60,6 +71,13 @@ class Tokenizer:
             if "trust_remote_code" in str(error):
                 reason = "it is code that comes with the model; set trust_remote_code to let it run"
             raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {reason}") from error
+        added = self._tokenizer.added_tokens_decoder
+        self.special_tokens: frozenset[int] = frozenset(
+            [*self._tokenizer.all_special_ids, *(token for token in added if added[token].special)]
+        )
+        self.piece = functools.cache(lambda token: self.decode([token]))
+        """The text of one token."""
+        self._special_ids = {self.piece(token): token for token in self.special_tokens}
 
     def encode(self, text: str, max_tokens: int, add_special: bool = True) -> list[int]:
         """Text far beyond `max_tokens` is refused from its start alone, without reading it all."""
@@ -91,11 +109,46 @@ class Tokenizer:
             self._tokenizer.decode(ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False)
         )
 
+    def special_ids(self, texts: Iterable[str]) -> frozenset[int]:
+        """Of those texts that are special tokens."""
+        return frozenset(self._special_ids[text] for text in texts if text in self._special_ids)
+
+    def vocabulary(self, size: int, end_tokens: list[int]) -> LLTokenizer:
+        """Every token's bytes, for grammars. It takes about a second. `size` is the model's."""
+        from llguidance import hf, tiktoken
+
+        options: Any = {"n_vocab": max(size, len(self._tokenizer)), "eos_token": end_tokens or None}
+        try:
+            if hasattr(self._tokenizer, "backend_tokenizer"):
+                return hf.from_tokenizer(self._tokenizer, **options)
+            return tiktoken.lltokenizer_from_encoding(self._tokenizer.model, **options)  # Kimi's.
+        except (AttributeError, ValueError) as error:
+            raise InvalidArgumentError(
+                f"this model's tokenizer does not support structured output: {first_line(error)}"
+            ) from error
+
     @property
     def has_chat_template(self) -> bool:
         return bool(self._tokenizer.chat_template)
 
-    def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
+    @property
+    def chat_template(self) -> str:
+        """Of several, the one for tools. Empty if there is none."""
+        template = self._tokenizer.chat_template or ""
+        return str(
+            template.get("tool_use", template.get("default", "")) if isinstance(template, dict) else template
+        )
+
+    @chat_template.setter
+    def chat_template(self, template: str) -> None:
+        self._tokenizer.chat_template = template
+
+    @functools.cached_property
+    def render_options(self) -> frozenset[str]:
+        """The keywords of `render_chat` that steer transformers, and do not reach the template."""
+        return frozenset(inspect.signature(self._tokenizer.apply_chat_template).parameters)
+
+    def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
         if not self.has_chat_template:
             raise InvalidArgumentError("this model has no chat template; give it a plain prompt instead")
         if not messages or not all(

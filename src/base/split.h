@@ -10,7 +10,7 @@ struct Range {
   int first = 0;
   int count = 0;
 
-  int end() const { return first + count; }
+  constexpr int end() const { return first + count; }
   // From heads to their columns, say.
   Range operator*(int factor) const { return {first * factor, count * factor}; }
   bool operator==(const Range&) const = default;

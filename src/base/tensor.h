@@ -26,6 +26,8 @@ class Tensor {
   int heads() const { return heads_; }
   int cols() const { return cols_; }
   bool empty() const { return rows_ == 0 || cols_ == 0; }
+  std::int64_t row_bytes() const { return row_bytes_; }
+  std::int64_t head_bytes() const { return head_bytes_; }
 
   Tensor Rows(int first, int count) const {
     Tensor view = *this;
@@ -74,12 +76,12 @@ class DeviceSpan {
   DeviceSpan() = default;
   DeviceSpan(T* address, std::int64_t size) : address_(address), size_(size) {}
 
-  std::int64_t size() const { return size_; }
-  bool empty() const { return size_ == 0; }
+  constexpr std::int64_t size() const { return size_; }
+  constexpr bool empty() const { return size_ == 0; }
   DeviceSpan Slice(std::int64_t first, std::int64_t count) const { return {address_ + first, count}; }
   DeviceSpan First(std::int64_t count) const { return {address_, count}; }
 
-  T* address() const { return address_; }
+  constexpr T* address() const { return address_; }
 
  private:
   T* address_ = nullptr;

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 #include <tuple>
 
 namespace moiety {
@@ -55,46 +56,59 @@ std::string Admission::SeatFirstWorkers() {
   return "";
 }
 
-void Admission::Probe(std::span<Worker* const> workers) {
+void Admission::Probe(std::span<Worker* const> workers, FunctionRef<Role(int rank)> role_of) {
   for (Worker* worker : workers) {
+    const int rank = worker->rank.value_or(0);
+    const bool uses_gpu = blueprint_.UsesGpu(role_of(rank));
+    // Ranks on GPUs need cores only to load, so they take none from those that compute on them.
     Split cores{0, 0};
+    std::set<int> taken_turns;
     for (const Worker& other : cluster_.workers()) {
-      const bool shares =
-          (worker->process && other.process) ||
-          (other.offer.machine == worker->offer.machine && other.offer.cores == worker->offer.cores);
-      if (!other.rank || !shares) continue;
+      if (!other.rank || blueprint_.UsesGpu(role_of(*other.rank)) != uses_gpu) continue;
+      const bool are_local = worker->process && other.process;
+      if (!are_local && other.offer.machine != worker->offer.machine) continue;
+      if (other.gpu_turn) taken_turns.insert(*other.gpu_turn);
+      if (!are_local && other.offer.cores != worker->offer.cores) continue;
       ++cores.parts;
-      if (other.rank < worker->rank) ++cores.part;
+      if (*other.rank < rank) ++cores.part;
     }
-    if (worker->process) cores = local_cores_.try_emplace(worker->rank.value_or(0), cores).first->second;
+    int gpu_turn = 0;
+    while (taken_turns.contains(gpu_turn)) ++gpu_turn;
+    moiety::Probe probe{cores, blueprint_.options.threads, /*measures_speed=*/blueprint_.listens,
+                        uses_gpu ? std::optional(gpu_turn) : std::nullopt};
+    if (worker->process) probe = local_probes_.try_emplace(rank, probe).first->second;
+    worker->gpu_turn = probe.gpu_turn;
     worker->stage = Worker::Stage::kProbing;
-    cluster_.Send(*worker,
-                  moiety::Probe{cores, blueprint_.options.threads, /*measures_speed=*/blueprint_.listens});
+    cluster_.Send(*worker, probe);
   }
 }
 
 std::vector<Resources> Admission::ResourcesOf(std::span<Worker* const> workers) {
-  if (usual_speed_ == 0) {
-    std::vector<double> speeds;
-    for (const Worker* worker : workers) speeds.push_back(worker->probed.speed);
-    std::ranges::sort(speeds);
-    usual_speed_ = speeds[speeds.size() / 2];
+  // Speeds are for sharing out experts, whose GPUs are all of one kind.
+  std::vector<double> speeds;
+  for (const Worker* worker : workers) {
+    if (worker->probed.gpu.empty()) speeds.push_back(worker->probed.speed);
   }
+  std::ranges::sort(speeds);
+  if (usual_speed_ == 0 && !speeds.empty()) usual_speed_ = speeds[speeds.size() / 2];
+
   std::map<std::string, std::int64_t> free_memory;
   for (const Worker* worker : workers) {
-    const Offer& offer = worker->offer;
-    std::int64_t& least = free_memory.try_emplace(offer.machine, offer.free_memory).first->second;
-    least = std::min(least, offer.free_memory);
+    const std::int64_t seen =
+        worker->probed.gpu.empty() ? worker->offer.free_memory : worker->probed.free_gpu_memory;
+    std::int64_t& least = free_memory.try_emplace(worker->Memory(), seen).first->second;
+    least = std::min(least, seen);
   }
   std::map<std::string, int> pools;
   std::vector<Resources> resources;
   for (const Worker* worker : workers) {
     const Offer& offer = worker->offer;
-    const double speed = worker->probed.speed / usual_speed_;
+    const double speed = worker->probed.gpu.empty() ? worker->probed.speed / usual_speed_ : 1;
+    const std::int64_t free = free_memory[worker->Memory()];
     resources.push_back(
         {.host = Number(hosts_, offer.host),
-         .memory_pool = Number(pools, offer.memory_limit ? worker->client.name : offer.machine),
-         .memory = std::min(offer.memory_limit.value_or(offer.free_memory), free_memory[offer.machine]),
+         .memory_pool = Number(pools, offer.memory_limit ? worker->client.name : worker->Memory()),
+         .memory = std::min(offer.memory_limit.value_or(free), free),
          .speed = speed < kNoise && speed > 1 / kNoise ? 1 : speed});
   }
   return resources;

@@ -19,7 +19,7 @@ class Admission {
   std::string SeatFirstWorkers();
 
   // For seated workers that have made their offers.
-  void Probe(std::span<Cluster::Worker* const> workers);
+  void Probe(std::span<Cluster::Worker* const> workers, FunctionRef<Role(int rank)> role_of);
   // Of workers that have answered their probes, and have loaded nothing yet.
   std::vector<Resources> ResourcesOf(std::span<Cluster::Worker* const> workers);
 
@@ -28,7 +28,7 @@ class Admission {
 
   const Blueprint& blueprint_;
   Cluster& cluster_;
-  std::map<int, Split> local_cores_;  // By rank, so that a restarted worker gets the same.
+  std::map<int, moiety::Probe> local_probes_;  // By rank, so that a restarted worker gets the same share.
   std::map<std::string, int> hosts_;
   double usual_speed_ = 0;
 };

@@ -62,8 +62,9 @@ std::optional<Placement> Place(const Blueprint& blueprint, std::span<const Resou
     std::vector<Holder> holders;
     holders.reserve(ranks.size());
     for (int rank = 0; rank < Count(ranks); ++rank) {
-      holders.push_back(
-          {blueprint.roles[rank].stage == stage, ranks[rank].host, ranks[rank].speed, room[rank]});
+      const Role& role = blueprint.roles[rank];
+      holders.push_back({role.stage == stage && blueprint.HoldsExperts(role), ranks[rank].host,
+                         ranks[rank].speed, room[rank]});
     }
     if (const auto count = std::ranges::count_if(holders, &Holder::eligible); count < copies) {
       Fail<InvalidArgumentError>(

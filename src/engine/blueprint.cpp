@@ -17,6 +17,8 @@ namespace {
 
 // A worker's code, libraries and scratch memory.
 constexpr std::int64_t kProcessBytes = 32 << 20;
+// On a GPU: kernels that load late, graphs, the other teams' boxes, and what the allocator rounds up.
+constexpr std::int64_t kGpuSlackBytes = 256 << 20;
 
 ModelSource SourceFor(const EngineOptions& options) {
   ValidateOptions(options);
@@ -115,7 +117,12 @@ void Blueprint::ChooseGrid() {
         "tensor_parallel_size = {} x {}",
         groups, replicas, slices);
   }
-  group_size = replicas * slices / groups;
+  group_size = options.cpu_moe ? 1 : replicas * slices / groups;
+  if (options.cpu_moe && options.expert_only_ranks == 0)
+    options.expert_only_ranks = stages * Topology().nodes();
+  if (options.cpu_moe)
+    Require(options.expert_only_ranks >= stages, "expert_only_ranks", options.expert_only_ranks,
+            "at least one for each stage, with cpu_moe");
   layout = {.stages = std::vector<Range>(stages),
             .tensor_slices = slices,
             .limits = {options.max_num_batched_tokens, options.max_num_seqs}};
@@ -168,7 +175,8 @@ Role Blueprint::NextExpertOnlyRole(std::span<const Role> present) const {
   const auto crowding = [&](int stage) {
     const auto first = config.experts_per_layer.begin() + layout.stages[stage].first;
     return std::reduce(first, first + layout.stages[stage].count, 0.0) /
-           std::ranges::count(present, stage, &Role::stage);
+           std::ranges::count_if(present,
+                                 [&](const Role& role) { return role.stage == stage && HoldsExperts(role); });
   };
   int fullest = 0;
   for (int stage = 1; stage < Count(layout.stages); ++stage)
@@ -221,8 +229,19 @@ void Blueprint::Measure(Checkpoint& checkpoint) {
   }
 }
 
+std::int64_t Blueprint::GpuExchangeBytes() const {
+  const int ranks = CeilDiv(Count(roles), Count(layout.stages));
+  const bool all_are_mapped = !listens && !options.cpu_moe;
+  return source.ExchangeFor(config, layout, replicas * layout.tensor_slices)
+      .GpuBytes(ranks, all_are_mapped ? 0 : ranks - 1);
+}
+
 RoleBytes Blueprint::BytesOf(const Role& role) const {
   RoleBytes bytes = role.attends() ? role_bytes_[role.stage][role.slice] : RoleBytes();
+  if (UsesGpu(role)) {
+    bytes.working += GpuExchangeBytes() + kGpuSlackBytes;
+    return bytes;
+  }
   // The rows that it computes and those that it gets back, if both are about an even share.
   const std::int64_t rows = std::int64_t{2} * CeilDiv(layout.limits.max_tokens, layout.tensor_slices) *
                             config.moe.router.top_k * layout.expert_slices;

@@ -27,6 +27,11 @@ struct Blueprint {
   // Throws if an option is out of range or the layout is impossible.
   Blueprint(const EngineOptions& chosen, Inspect inspect);
 
+  bool UsesGpu(const Role& role) const {
+    return options.device == "cuda" && (role.attends() || !options.cpu_moe);
+  }
+  bool HoldsExperts(const Role& role) const { return !options.cpu_moe || !role.attends(); }
+
   RoleBytes BytesOf(const Role& role) const;
   std::int64_t BytesOf(std::span<const Unit> units) const;
   // The ranks of one replica, by stage and slice.
@@ -57,6 +62,7 @@ struct Blueprint {
   void CutLayers(Checkpoint& checkpoint);
   void AssignRoles();
   void Measure(Checkpoint& checkpoint);
+  std::int64_t GpuExchangeBytes() const;
 
   std::vector<std::vector<RoleBytes>> role_bytes_;  // By stage, then by slice.
 };

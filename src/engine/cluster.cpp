@@ -9,6 +9,9 @@
 #include "base/random.h"
 #include "ops/cpu/isa.h"
 
+// Defined in programs that use an installed moiety, by cmake/moiety-config.cmake.
+extern "C" [[gnu::weak]] const char* MoietyInstalledWorker();
+
 namespace moiety {
 namespace {
 
@@ -21,9 +24,11 @@ constexpr auto kStartTimeout = 60s;
 std::filesystem::path FindWorker(const EngineOptions& options) {
   if (!options.worker_path.empty()) return options.worker_path;
   std::error_code ignored;
-  const auto beside =
-      std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() / "moiety-worker";
-  return exists(beside, ignored) ? beside : beside.filename();
+  auto beside = std::filesystem::read_symlink("/proc/self/exe", ignored).parent_path() / "moiety-worker";
+  if (exists(beside, ignored)) return beside;
+  if (MoietyInstalledWorker != nullptr && std::filesystem::exists(MoietyInstalledWorker(), ignored))
+    return MoietyInstalledWorker();
+  return beside.filename();
 }
 
 ControlServer::Client HeartbeatClient(const ControlServer::Client& client) {
@@ -157,10 +162,8 @@ void Cluster::Handle(Worker& worker, Message message) {
     Greet(worker, *hello);
   } else if (auto* offer = std::get_if<Offer>(&message)) {
     Consider(worker, std::move(*offer));
-  } else if (const auto* probed = std::get_if<Probed>(&message)) {
-    worker.probed = *probed;
-    worker.stage = Worker::Stage::kProbed;
-    has_news_ = true;
+  } else if (auto* probed = std::get_if<Probed>(&message)) {
+    Accept(worker, std::move(*probed));
   } else if (worker.stage != Worker::Stage::kSetUp || !worker.rank) {
     return;
   } else if (auto* gather = std::get_if<Gather>(&message)) {
@@ -190,6 +193,19 @@ void Cluster::Consider(Worker& worker, Offer offer) {
                            "equal, or allow_mixed_isa accepts results that depend on the layout",
                            Quoted(made.kernels), Quoted(kernels_)));
   }
+  has_news_ = true;
+}
+
+void Cluster::Accept(Worker& worker, Probed probed) {
+  if (!probed.gpu.empty() && gpu_kernels_.empty()) gpu_kernels_ = probed.kernels;
+  if (!probed.gpu.empty() && probed.kernels != gpu_kernels_ && !blueprint_.options.allow_mixed_isa) {
+    return End(worker,
+               fmt::format("has a GPU of {}, but the cluster has {}; allow_mixed_isa accepts results that "
+                           "depend on the layout",
+                           Quoted(probed.kernels), Quoted(gpu_kernels_)));
+  }
+  worker.probed = std::move(probed);
+  worker.stage = Worker::Stage::kProbed;
   has_news_ = true;
 }
 

@@ -29,12 +29,15 @@ class Cluster {
     std::optional<int> rank;  // Known from the start for a local one.
     Stage stage = Stage::kStarting;
     Offer offer;
+    std::optional<int> gpu_turn;
     Probed probed;
 
     std::chrono::duration<double> unanswered{0};
     std::int64_t loaded_bytes = 0;
 
     std::string Describe() const;
+    // Equal for probed workers whose weights share one memory.
+    std::string Memory() const { return offer.machine + probed.gpu; }
   };
 
   struct Event {
@@ -78,11 +81,13 @@ class Cluster {
   void Handle(Worker& worker, Message message);
   void Greet(Worker& worker, const Hello& hello);
   void Consider(Worker& worker, Offer offer);
+  void Accept(Worker& worker, Probed probed);
   void Relay(int rank, Gather gather);
 
   const Blueprint& blueprint_;
   std::string endpoint_;
   std::string kernels_;  // Those of the cluster. Empty until they are known.
+  std::string gpu_kernels_;
   ControlServer server_;
 
   std::list<Worker> workers_;

@@ -72,7 +72,8 @@ bool Driver::GatherWorkers() {
     if (!cluster_.TakeNews()) continue;
     if (!missing.empty()) missing = admission_.SeatFirstWorkers();
     if (all_are(Worker::Stage::kProbed)) return true;
-    if (all_are(Worker::Stage::kOffered)) admission_.Probe(cluster_.Seated());
+    if (all_are(Worker::Stage::kOffered))
+      admission_.Probe(cluster_.Seated(), [&](int rank) { return blueprint_.roles[rank]; });
   }
   return false;
 }
@@ -88,8 +89,11 @@ void Driver::Begin() {
   const Overlap overlap = options.overlap == "on"    ? Overlap::kOn
                           : options.overlap == "off" ? Overlap::kOff
                                                      : Overlap::kAuto;
+  const Sharing sharing = !options.enable_prefix_caching        ? Sharing::kNothing
+                          : blueprint_.config.has_prompt_form() ? Sharing::kPrompts
+                                                                : Sharing::kEverything;
   coordinator_ = std::make_unique<Coordinator>(
-      CoordinatorConfig{.steps = {layout_, max_model_len_, blueprint_.config.end_tokens, overlap},
+      CoordinatorConfig{.steps = {layout_, max_model_len_, blueprint_.config.end_tokens, overlap, sharing},
                         .custody = {layout_.stages, blueprint_.unit_bytes, options.expert_copies,
                                     options.num_redundant_experts},
                         .roles = blueprint_.roles,
@@ -112,7 +116,7 @@ void Driver::SetUp(Worker& worker, const Resources& resources, std::int64_t expe
   info.host = worker.offer.host_name;
   info.pid = worker.offer.pid;
   info.threads = worker.probed.threads;
-  info.kernels = worker.offer.kernels;
+  info.kernels = worker.probed.kernels;
   info.speed = resources.speed;
   info.kv_cache_bytes = layout_.limits.pages * blueprint_.BytesOf(role).page;
   seats_[rank].room = expert_room;
@@ -121,13 +125,17 @@ void Driver::SetUp(Worker& worker, const Resources& resources, std::int64_t expe
   worker.stage = Worker::Stage::kSetUp;
   cluster_.Send(worker,
                 Setup{rank, role, layout_, blueprint_.options.master_addr.value_or(""), trace_.has_value()});
-  coordinator_->Arrive(rank, {.host = resources.host, .speed = resources.speed, .room = expert_room});
+  coordinator_->Arrive(rank, {.eligible = blueprint_.HoldsExperts(role),
+                              .host = resources.host,
+                              .speed = resources.speed,
+                              .room = expert_room});
 }
 
 bool Driver::Turn() {
   Mailbox::Inbox inbox = mailbox_.TakeInbox();
   if (inbox.closing) return false;
   for (Sequence& sequence : inbox.added) coordinator_->Add(std::move(sequence));
+  for (auto& [id, allowed] : inbox.masks) coordinator_->Allow(id, std::move(allowed));
   for (const RequestId id : inbox.cancelled) coordinator_->Cancel(id);
   if (inbox.replicas) BeginResize(*inbox.replicas);
   if (const std::optional<Seconds> elapsed = Elapsed()) Tick(*elapsed);
@@ -194,6 +202,10 @@ void Driver::Publish() {
     if (const Worker* worker = cluster_.At(rank)) status.loaded_bytes += worker->loaded_bytes;
   }
   if (started_) status.loaded_bytes = status.total_bytes;
+  status.health = {coordinator_->can_serve(), coordinator_->uncovered_experts(), failures_};
+  const LoadCounter& load = coordinator_->expert_load();
+  if (std::exchange(published_reports_, load.reports()) != load.reports())
+    mailbox_.SetExpertLoad(load.totals());
   mailbox_.SetStatus(std::move(status));
 }
 

@@ -73,6 +73,8 @@ class Driver {
   bool started_ = false;  // Until then, a lost rank is an error.
   int max_model_len_ = 0;
   std::int64_t first_load_bytes_ = 0;
+  std::vector<RankFailure> failures_;
+  std::int64_t published_reports_ = -1;
   int replicas_;
   std::optional<Seconds> resize_wait_;  // Set during a resize: the time in which nothing was loading.
 };

@@ -15,6 +15,7 @@ using State = Membership::State;
 
 constexpr Seconds kFirstRestartDelay = 100ms;
 constexpr Seconds kLongestRestartDelay = 30s;
+constexpr int kKeptFailures = 20;
 
 std::string Describe(int rank, const Role& role) {
   if (!role.attends()) return fmt::format("rank {}: stage {}, experts only", rank, role.stage);
@@ -32,7 +33,11 @@ void Driver::AddSeat(int rank, const Role& role, bool local) {
 
 void Driver::OnVacancy(int rank, const std::string& reason, bool is_error) {
   Seat& seat = seats_[rank];
-  if (is_error) LogWarning(fmt::format("rank {} {}", rank, reason));
+  if (is_error) {
+    LogWarning(fmt::format("rank {} {}", rank, reason));
+    if (Count(failures_) == kKeptFailures) failures_.erase(failures_.begin());
+    failures_.push_back({std::chrono::system_clock::now(), rank, reason});
+  }
   if (!seat.local || !blueprint_.options.restart_workers) return;
   seat.restart_in = std::max(seat.next_delay, kFirstRestartDelay);
   seat.next_delay = std::min(2 * *seat.restart_in, kLongestRestartDelay);
@@ -75,7 +80,7 @@ void Driver::AdmitNewcomers() {
     Worker& worker = *next++;
     if (worker.stage == Worker::Stage::kOffered) {
       if (!worker.rank) cluster_.Seat(worker, SeatFor(worker.offer));
-      admission_.Probe(std::array{&worker});
+      admission_.Probe(std::array{&worker}, [&](int rank) { return coordinator_->seats()[rank].role; });
     } else if (worker.stage == Worker::Stage::kProbed) {
       SetUpNewcomer(worker);
     }
@@ -88,7 +93,8 @@ void Driver::SetUpNewcomer(Worker& worker) {
   const Resources resources = admission_.ResourcesOf(std::array{&worker}).front();
   // The others that have not loaded yet have seen the same free memory.
   const auto sharers = std::ranges::count_if(cluster_.Seated(), [&](const Worker* other) {
-    const bool nearby = (worker.process && other->process) || other->offer.machine == worker.offer.machine;
+    const bool nearby = other->probed.gpu == worker.probed.gpu &&
+                        ((worker.process && other->process) || other->offer.machine == worker.offer.machine);
     return other == &worker ||
            (nearby && !worker.offer.memory_limit && !coordinator_->IsUp(other->rank.value_or(0)));
   });

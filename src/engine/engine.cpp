@@ -13,6 +13,7 @@
 #include "engine/driver.h"
 #include "engine/mailbox.h"
 #include "engine/validation.h"
+#include "ops/gpus.h"
 
 namespace moiety {
 namespace {
@@ -20,7 +21,12 @@ namespace {
 using namespace std::chrono_literals;
 
 // With workers on other hosts, the memory is not known until they have come.
+// Nor is a GPU's, but that there is one must be clear before a model is downloaded.
 void CheckLocalFit(const Blueprint& blueprint) {
+  if (blueprint.options.device == "cuda") {
+    if (blueprint.local_ranks > 0) CountGpus();
+    return;
+  }
   if (blueprint.local_ranks < Count(blueprint.roles)) return;
   Allot(blueprint, std::vector(blueprint.roles.size(), Resources{.memory = AvailableMemory()}));
 }
@@ -113,12 +119,14 @@ std::vector<RequestId> Engine::Submit(std::vector<Request> requests) {
     ValidateTokens(request.prompt, vocab_size());
     request.prompt.resize(length, kNoToken);
     ValidateParams(request.params, vocab_size());
+    if (request.allowed) ValidateMask(*request.allowed, vocab_size());
     if (!request.params.seed) request.params.seed = RandomBits();
     const int prompt_len = Count(request.prompt);
     sequences.push_back({.tokens = std::move(request.prompt),
                          .prompt_len = prompt_len,
                          .params = request.params,
-                         .embeddings = std::move(request.prompt_embeds)});
+                         .embeddings = std::move(request.prompt_embeds),
+                         .allowed = std::move(request.allowed)});
   }
   return impl_->mailbox().Submit(std::move(sequences));
 }
@@ -137,9 +145,19 @@ std::vector<Output> Engine::Poll(std::span<const RequestId> ids, std::chrono::mi
   return impl_->mailbox().Poll(ids, timeout);
 }
 
+std::vector<Output> Engine::PollAll(std::chrono::milliseconds timeout) {
+  return impl_->mailbox().PollAll(timeout);
+}
+
+void Engine::Allow(RequestId id, TokenMask allowed) {
+  ValidateMask(allowed, vocab_size());
+  impl_->mailbox().Allow(id, std::move(allowed));
+}
+
 void Engine::Cancel(RequestId id) { impl_->mailbox().Cancel(id); }
 
 Output Engine::Generate(Request request) {
+  if (request.allowed) Fail<InvalidArgumentError>("a request with a token mask needs Submit, Poll and Allow");
   const std::vector<RequestId> ids = Submit({std::move(request)});
   Output output{.id = ids.front()};
   while (!output.finished()) {
@@ -159,8 +177,12 @@ void Engine::Resize(int data_parallel_size, const std::function<void()>& on_wait
 int Engine::vocab_size() const { return impl_->blueprint.config.vocab_size; }
 int Engine::hidden_size() const { return impl_->blueprint.config.hidden; }
 int Engine::max_model_len() const { return impl_->max_model_len; }
+const std::string& Engine::model_type() const { return impl_->blueprint.config.type; }
+const std::vector<TokenId>& Engine::end_tokens() const { return impl_->blueprint.config.end_tokens; }
 std::vector<RankInfo> Engine::ranks() const { return impl_->mailbox().ranks(); }
 EngineStats Engine::stats() const { return impl_->mailbox().stats(); }
+EngineHealth Engine::health() const { return impl_->mailbox().health(); }
+std::vector<std::vector<std::int64_t>> Engine::expert_load() const { return impl_->mailbox().expert_load(); }
 
 void Engine::Close() {
   if (!impl_->forked()) impl_->Close();

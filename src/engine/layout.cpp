@@ -26,6 +26,14 @@ Checkpoint ModelSource::Open(const ModelConfig& config) const {
   return dummy ? Checkpoint::Assumed(config.storage) : Checkpoint(folder, config.storage);
 }
 
+ExchangeShape ModelSource::ExchangeFor(const ModelConfig& config, const Layout& layout, int owners) const {
+  const RouterConfig& router = config.moe.router;
+  return {owners,         CeilDiv(layout.limits.max_tokens, layout.tensor_slices),
+          config.hidden,  router.top_k,
+          router.experts, layout.expert_slices,
+          dispatch_type,  result_type()};
+}
+
 RankRole Published(const Role& role) {
   return {role.stage, role.attends() ? std::optional(role.replica) : std::nullopt, role.slice};
 }

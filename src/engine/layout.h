@@ -7,6 +7,7 @@
 
 #include "base/split.h"
 #include "checkpoint/weight_loader.h"
+#include "ep/exchange.h"
 #include "model/limits.h"
 #include "model/model_config.h"
 #include "moiety/engine.h"
@@ -14,6 +15,8 @@
 // What the coordinator and every worker know of how a model is run.
 
 namespace moiety {
+
+struct Layout;
 
 // Where the weights come from, and what is made of them.
 struct ModelSource {
@@ -28,6 +31,7 @@ struct ModelSource {
   DType result_type() const { return StorageType(weights.precision); }
   ModelConfig ReadConfig() const;
   Checkpoint Open(const ModelConfig& config) const;
+  ExchangeShape ExchangeFor(const ModelConfig& config, const Layout& layout, int owners) const;
 };
 
 struct Role {

@@ -24,6 +24,12 @@ std::vector<RequestId> Mailbox::Submit(std::vector<Sequence> sequences) {
   return ids;
 }
 
+void Mailbox::Allow(RequestId id, TokenMask allowed) {
+  const std::lock_guard lock(mutex_);
+  inbox_.masks.emplace_back(id, std::move(allowed));
+  wake_.Set();
+}
+
 void Mailbox::Cancel(RequestId id) {
   const std::lock_guard lock(mutex_);
   if (unread_.erase(id) == 0) return;
@@ -38,27 +44,48 @@ void Mailbox::RequestClose() {
   wake_.Set();
 }
 
-std::vector<Output> Mailbox::Poll(std::span<const RequestId> ids, std::chrono::milliseconds timeout) {
-  const auto has_news = [&](RequestId id) {
-    const auto found = unread_.find(id);
-    if (found == unread_.end())
-      Fail<InvalidArgumentError>("request {} is unknown, finished or cancelled", id);
-    return !found->second.empty();
-  };
+std::vector<Output> Mailbox::Collect(std::chrono::milliseconds timeout,
+                                     FunctionRef<std::vector<RequestId>()> with_news) {
   std::unique_lock lock(mutex_);
+  std::vector<RequestId> ids;
   // Capped, since milliseconds::max() would overflow the clock.
-  changed_.wait_for(lock, std::min<std::chrono::milliseconds>(timeout, std::chrono::years(100)),
-                    [&] { return std::ranges::count_if(ids, has_news) > 0 || stop_reason_; });
+  changed_.wait_for(lock, std::min<std::chrono::milliseconds>(timeout, std::chrono::years(100)), [&] {
+    ids = with_news();
+    return !ids.empty() || stop_reason_;
+  });
   std::vector<Output> outputs;
   for (const RequestId id : ids) {
     const auto found = unread_.find(id);
-    if (found == unread_.end() || found->second.empty()) continue;
+    if (found == unread_.end() || found->second.empty()) continue;  // It was named twice.
     outputs.push_back(std::exchange(found->second, Output{.id = id}));
     if (outputs.back().finished()) unread_.erase(found);
   }
   // Tokens that were committed before a failure are still delivered.
   if (outputs.empty()) ThrowIfStopped();
   return outputs;
+}
+
+std::vector<Output> Mailbox::Poll(std::span<const RequestId> ids, std::chrono::milliseconds timeout) {
+  return Collect(timeout, [&] {
+    std::vector<RequestId> with_news;
+    for (const RequestId id : ids) {
+      const auto found = unread_.find(id);
+      if (found == unread_.end())
+        Fail<InvalidArgumentError>("request {} is unknown, finished or cancelled", id);
+      if (!found->second.empty()) with_news.push_back(id);
+    }
+    return with_news;
+  });
+}
+
+std::vector<Output> Mailbox::PollAll(std::chrono::milliseconds timeout) {
+  return Collect(timeout, [&] {
+    std::vector<RequestId> with_news;
+    for (const auto& [id, output] : unread_) {
+      if (!output.empty()) with_news.push_back(id);
+    }
+    return with_news;
+  });
 }
 
 Mailbox::Status Mailbox::AwaitStart(std::chrono::milliseconds timeout) {
@@ -94,6 +121,16 @@ EngineStats Mailbox::stats() const {
   return stats_;
 }
 
+EngineHealth Mailbox::health() const {
+  const std::lock_guard lock(mutex_);
+  return status_.health;
+}
+
+std::vector<std::vector<std::int64_t>> Mailbox::expert_load() const {
+  const std::lock_guard lock(mutex_);
+  return expert_load_;
+}
+
 Mailbox::Inbox Mailbox::TakeInbox() {
   const std::lock_guard lock(mutex_);
   wake_.Clear();
@@ -121,6 +158,11 @@ void Mailbox::SetStatus(Status status) {
   status_ = std::move(status);
 }
 
+void Mailbox::SetExpertLoad(std::vector<std::vector<std::int64_t>> load) {
+  const std::lock_guard lock(mutex_);
+  expert_load_ = std::move(load);
+}
+
 void Mailbox::EndResize(std::exception_ptr error) {
   const std::lock_guard lock(mutex_);
   resizing_ = false;
@@ -131,6 +173,7 @@ void Mailbox::EndResize(std::exception_ptr error) {
 void Mailbox::Stop(std::exception_ptr reason) {
   const std::lock_guard lock(mutex_);
   stop_reason_ = std::move(reason);
+  status_.health.serving = false;
   for (RankInfo& rank : status_.ranks) rank.state = RankState::kDown;
   changed_.notify_all();
 }

@@ -6,8 +6,10 @@
 #include <optional>
 #include <span>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
+#include "base/function_ref.h"
 #include "base/wake_signal.h"
 #include "engine/coordinator/sequence.h"
 #include "moiety/engine.h"
@@ -19,6 +21,7 @@ class Mailbox {
  public:
   struct Inbox {
     std::vector<Sequence> added;
+    std::vector<std::pair<RequestId, TokenMask>> masks;
     std::vector<RequestId> cancelled;
     std::optional<int> replicas;
     bool closing = false;
@@ -30,14 +33,17 @@ class Mailbox {
     std::int64_t loaded_bytes = 0;
     std::int64_t total_bytes = 0;
     std::vector<RankInfo> ranks;
+    EngineHealth health;
   };
 
   // For callers.
 
   std::vector<RequestId> Submit(std::vector<Sequence> sequences);
+  void Allow(RequestId id, TokenMask allowed);
   void Cancel(RequestId id);
   void RequestClose();
   std::vector<Output> Poll(std::span<const RequestId> ids, std::chrono::milliseconds timeout);
+  std::vector<Output> PollAll(std::chrono::milliseconds timeout);
   // Returns early if all ranks have come up. Throws if the engine has stopped instead.
   Status AwaitStart(std::chrono::milliseconds timeout);
   void RequestResize(int replicas);
@@ -45,6 +51,8 @@ class Mailbox {
   bool AwaitResize(std::chrono::milliseconds timeout);
   std::vector<RankInfo> ranks() const;
   EngineStats stats() const;
+  EngineHealth health() const;
+  std::vector<std::vector<std::int64_t>> expert_load() const;
 
   // For the coordinator's thread.
 
@@ -54,12 +62,16 @@ class Mailbox {
   bool closing() const;
   void Deliver(std::vector<Output> outputs, const EngineStats& stats);
   void SetStatus(Status status);
+  void SetExpertLoad(std::vector<std::vector<std::int64_t>> load);
   void EndResize(std::exception_ptr error);
   // From now on, callers get `reason` in place of waiting.
   void Stop(std::exception_ptr reason);
 
  private:
   void ThrowIfStopped() const;
+  // Waits until `with_news` names some requests, and takes their output.
+  std::vector<Output> Collect(std::chrono::milliseconds timeout,
+                              FunctionRef<std::vector<RequestId>()> with_news);
 
   WakeSignal wake_;
   mutable std::mutex mutex_;
@@ -71,6 +83,7 @@ class Mailbox {
   bool resizing_ = false;
   std::exception_ptr resize_error_;
   EngineStats stats_;
+  std::vector<std::vector<std::int64_t>> expert_load_;
   std::exception_ptr stop_reason_;
 };
 

@@ -66,11 +66,15 @@ struct Probe {
   Split cores;  // The worker's share of those that it may use.
   std::optional<int> threads;
   bool measures_speed = false;
+  std::optional<int> gpu_turn;  // For a rank on a GPU: a number that no other on its machine has.
 };
 
 struct Probed {
   int threads = 0;
   double speed = 1;
+  std::string kernels;
+  std::string gpu;  // Equal for workers that share one. Empty on a CPU.
+  std::int64_t free_gpu_memory = 0;
 };
 
 struct Setup {

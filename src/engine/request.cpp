@@ -21,6 +21,7 @@ void Output::Append(Output later) {
   Extend(token_ids, std::move(later.token_ids));
   Extend(logprobs, std::move(later.logprobs));
   Extend(logits, std::move(later.logits));
+  if (later.prompt) prompt = std::move(later.prompt);
   finish_reason = later.finish_reason;
   error = std::move(later.error);
 }

@@ -20,12 +20,14 @@ struct StepId {
   bool operator==(const StepId&) const = default;
 };
 
-// The drawing of one token.
+// What becomes of a chunk's logits: its first outputs score the prompt, and one more draws a token.
 struct Draw {
   SamplingParams params;  // With a seed.
   int position = 0;       // Of the new token.
   int prompt_len = 0;
   std::vector<TokenId> history;  // All earlier tokens, if a penalty needs them.
+  std::optional<TokenMask> allowed;
+  std::vector<TokenId> scored;  // The prompt tokens that follow those first outputs.
 };
 
 struct StepPlan {
@@ -50,6 +52,7 @@ struct ChunkResult {
   std::optional<TokenId> token;  // Unset after a draw if the logits were not finite.
   std::vector<Logprob> logprobs;
   FloatBlock logits;
+  std::vector<std::vector<Logprob>> scores;  // One is empty if its logits were not finite.
 };
 
 struct StepResult {

@@ -3,12 +3,16 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 
 #include "base/require.h"
 
 namespace moiety {
 namespace {
+
+// Keeps a step's answer small, since it has this many for every position.
+constexpr int kMaxPromptLogprobs = 128;
 
 void RequireToken(TokenId token, int vocab_size, std::string_view place) {
   if (token < 0 || token >= vocab_size) {
@@ -35,6 +39,9 @@ void ValidateOptions(const EngineOptions& options) {
   Require(options.recovery_timeout >= 0, "recovery_timeout", options.recovery_timeout, "0 or more");
   Require(options.overlap == "auto" || options.overlap == "on" || options.overlap == "off", "overlap",
           Quoted(options.overlap), "auto or on or off");
+  Require(options.device == "cpu" || options.device == "cuda", "device", Quoted(options.device),
+          "cpu or cuda");
+  Require(!options.cpu_moe || options.device == "cuda", "device", Quoted(options.device), "cuda for cpu_moe");
   RequireRange("threads", options.threads.value_or(1), 1, 1024);
   RequireRange("max_num_seqs", options.max_num_seqs, 1, 4096);
   RequireRange("max_num_batched_tokens", options.max_num_batched_tokens, 1, 32768);
@@ -59,6 +66,8 @@ void ValidateParams(const SamplingParams& params, int vocab_size) {
   const int max_tokens = params.max_tokens.value_or(1);
   Require(max_tokens > 0, "max_tokens", max_tokens, "positive");
   RequireRange("logprobs", params.logprobs.value_or(0), 0, vocab_size);
+  RequireRange("prompt_logprobs", params.prompt_logprobs.value_or(0), 0,
+               std::min(vocab_size, kMaxPromptLogprobs));
   for (const TokenId token : params.stop_token_ids) RequireToken(token, vocab_size, "stop_token_ids");
   for (const auto& [token, bias] : params.logit_bias) {
     RequireToken(token, vocab_size, "logit_bias");
@@ -78,7 +87,15 @@ void ValidateTokens(std::span<const TokenId> prompt, int vocab_size) {
   for (const TokenId token : prompt) RequireToken(token, vocab_size, "the prompt");
 }
 
+void ValidateMask(const TokenMask& allowed, int vocab_size) {
+  const auto first = std::ranges::find_if(allowed, [](std::uint8_t bits) { return bits != 0; });
+  if (first == allowed.end() || 8 * (first - allowed.begin()) + std::countr_zero(*first) >= vocab_size)
+    Fail<InvalidArgumentError>("the token mask allows no token");
+}
+
 void ValidateEmbeddings(const Request& request, int hidden) {
+  if (request.params.prompt_logprobs)
+    Fail<InvalidArgumentError>("prompt_logprobs needs a prompt of token ids");
   if (!request.prompt.empty()) Fail<InvalidArgumentError>("a request has both token ids and prompt_embeds");
   if (request.prompt_embeds.size() % hidden != 0) {
     Fail<InvalidArgumentError>("prompt_embeds has {} values, but it must have rows of {}",

@@ -14,6 +14,7 @@ void ValidateParams(const SamplingParams& params, int vocab_size);
 // `room` is how many more tokens the context must be able to take.
 void ValidateLength(std::int64_t tokens, int max_model_len, int room);
 void ValidateTokens(std::span<const TokenId> prompt, int vocab_size);
+void ValidateMask(const TokenMask& allowed, int vocab_size);
 void ValidateEmbeddings(const Request& request, int hidden);
 
 }  // namespace moiety

@@ -19,7 +19,9 @@ std::int64_t ChannelBytes(const AllReduce::Shape& shape, int ranks) {
 }  // namespace
 
 AllReduce::AllReduce(Device& device, const TeamOptions& team, const Shape& shape)
-    : device_(device), shape_(shape), team_(team, ChannelBytes(shape, team.group.size), "a tensor group") {}
+    : device_(device),
+      shape_(shape),
+      team_(device, team, ChannelBytes(shape, team.group.size), "a tensor group") {}
 
 Tensor AllReduce::RowsOf(int channel, int member, Range rows) const {
   return team_.Inbox(channel, member)

@@ -54,7 +54,7 @@ class AllReduce {
 
   // Room for this rank's columns of some wide rows, such as logits.
   Tensor BeginCollect(int rows);
-  // Puts row i together in the host memory of rank collectors[i], at host[i * wide_cols].
+  // Puts row i together in the host memory of rank collectors[i], at host[i * wide_cols]. -1 is no rank.
   void FinishCollect(std::span<const int> collectors, float* host);
 
  private:

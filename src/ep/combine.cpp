@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "base/arithmetic.h"
+#include "ep/checks.h"
 
 namespace moiety::ep {
 namespace {
@@ -33,12 +34,6 @@ struct Table {
 
 bool ByExpert(const DispatchState& dispatch) { return dispatch.shape.order == Order::kByExpert; }
 
-std::int64_t RowBytes(Element element, int hidden) {
-  RequireSummable(element);
-  RequireRange("the hidden size", hidden, 1, kMaxHidden);
-  return SizeOf(TypeOf(element)) * hidden;
-}
-
 // How many rows the caller's results have, and must have at least.
 std::int64_t ResultRows(const DispatchState& dispatch) {
   if (ByExpert(dispatch)) return dispatch.local_experts() * dispatch.rows_per_expert();
@@ -47,8 +42,6 @@ std::int64_t ResultRows(const DispatchState& dispatch) {
 
 void PlanByExpert(const DispatchState& dispatch, const Results& results, CombineState& state) {
   const std::int64_t top_k = dispatch.shape.top_k;
-  RequireSize("expert_ids", results.expert_ids.size(), dispatch.tokens * top_k);
-  RequireSize("weights", results.weights.size(), dispatch.tokens * top_k);
   std::vector<std::int32_t> indices(top_k);
   for (int token = 0; token < dispatch.tokens; ++token) {
     const std::span sent = std::span(dispatch.expert_ids).subspan(token * top_k, top_k);
@@ -73,9 +66,6 @@ void PlanByExpert(const DispatchState& dispatch, const Results& results, Combine
 }
 
 void PlanByRank(const DispatchState& dispatch, const Results& results, CombineState& state) {
-  RequireRange("weight_cols", results.weight_cols, 0, kMaxTopK);
-  RequireRoom("weights", results.weights.size(), ResultRows(dispatch) * results.weight_cols);
-  RequireSize("out_weights", results.out_weights.size(), std::int64_t{dispatch.tokens} * results.weight_cols);
   state.head.weight_cols = results.weight_cols;
   for (std::int64_t token = 0; token < dispatch.tokens; ++token) {
     for (int rank = 0; rank < dispatch.ranks; ++rank) {
@@ -113,7 +103,8 @@ bool FindBlocks(const CombineState& state, const Lane& lane, int peer, std::span
     const Block block = Snapshot(table.Of(rank)[b]);
     if (block.rows != state.expected_rows[std::int64_t{peer} * state.blocks + b]) return false;
     const bool borrowed = peer == rank && !state.borrowed.empty();
-    if (!borrowed && !inside(block.offset, block.rows * RowBytes(state.head.element, state.head.hidden)))
+    if (!borrowed &&
+        !inside(block.offset, block.rows * ResultRowBytes(state.head.element, state.head.hidden)))
       return false;
     if (!inside(block.weights_offset, block.rows * state.head.weight_cols * sizeof(float))) return false;
     sources[b] = {borrowed ? state.borrowed[b] : message.data() + block.offset,
@@ -129,15 +120,11 @@ Bytes ResultsInPlace(const DispatchState& dispatch, Element element, int hidden,
     Fail<InvalidArgumentError>("only a dispatch by expert has room for results in place");
   Cutter cutter(lane.Outbox());
   const Table table(cutter, dispatch.ranks, dispatch.local_experts());
-  return cutter.Take<std::byte>(ResultRows(dispatch) * RowBytes(element, hidden));
+  return cutter.Take<std::byte>(ResultRows(dispatch) * ResultRowBytes(element, hidden));
 }
 
 void PrepareCombine(const DispatchState& dispatch, const Results& results, CombineState& state) {
-  const std::int64_t row_bytes = RowBytes(results.element, results.hidden);
-  RequireRoom("the results", results.rows.size(), ResultRows(dispatch) * row_bytes);
-  RequireSize("out", results.out.size(), dispatch.tokens * row_bytes);
-  for (const ConstBytes bias : results.biases)
-    RequireSize("a bias", bias.size(), dispatch.tokens * row_bytes);
+  CheckResults(dispatch.shape, dispatch.tokens, ResultRows(dispatch), results);
   state.head = {dispatch.number, results.element, results.hidden};
   state.blocks = ByExpert(dispatch) ? dispatch.local_experts() : 1;
   state.expected_rows.assign(std::int64_t{dispatch.ranks} * state.blocks, 0);
@@ -150,7 +137,7 @@ void PrepareCombine(const DispatchState& dispatch, const Results& results, Combi
 void SendCombine(const DispatchState& dispatch, const Results& results,
                  const std::shared_ptr<CombineState>& state, Lane& lane, const Peers& peers) {
   const Bytes outbox = lane.Outbox();
-  const std::int64_t row_bytes = RowBytes(results.element, results.hidden);
+  const std::int64_t row_bytes = ResultRowBytes(results.element, results.hidden);
   const std::int64_t weight_bytes = state->head.weight_cols * sizeof(float);
   Cutter cutter(outbox);
   const Table table(cutter, dispatch.ranks, state->blocks);
@@ -209,7 +196,7 @@ void SendCombine(const DispatchState& dispatch, const Results& results,
 
 void ReceiveCombine(const CombineState& state, Lane& lane, const Peers& peers) {
   const CombineHead& head = state.head;
-  const std::int64_t row_bytes = RowBytes(head.element, head.hidden);
+  const std::int64_t row_bytes = ResultRowBytes(head.element, head.hidden);
   std::vector<Source> sources(state.expected_rows.size());
   RowSum rows;
   RowSum weights;

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ep/checks.h"
+
 namespace moiety::ep {
 namespace {
-
-constexpr int kWordBytes = 4;
 
 struct Head {
   DispatchShape shape;
@@ -50,29 +50,6 @@ struct Message {
   std::span<std::int32_t> per_expert;
   Bytes rows;
 };
-
-std::string Describe(const DispatchShape& shape) {
-  constexpr const char* kQuantized[] = {"", ", sent as FP8", ", sent as FP8 with round scales",
-                                        ", sent as FP8 with UE8M0 scales"};
-  return fmt::format(
-      "{} {}{}, top {} of {} experts, {}, {} scales and {} weights a token", shape.hidden,
-      Name(TypeOf(shape.element)), kQuantized[static_cast<unsigned>(shape.quantize) % 4], shape.top_k,
-      shape.experts,
-      shape.order == Order::kByRank ? "by rank" : fmt::format("at most {} tokens", shape.max_tokens),
-      shape.scale_words, shape.weight_cols);
-}
-
-void CheckShape(const DispatchShape& shape) {
-  const bool by_rank = shape.order == Order::kByRank;
-  RequireRange("the hidden size", shape.hidden, 1, kMaxHidden);
-  RequireRange("the number of experts", shape.experts, 1, kMaxExpertCount);
-  RequireRange("top_k", shape.top_k, 0, kMaxTopK);
-  RequireRange("the most tokens per rank", shape.max_tokens, 0, kMaxRows);
-  RequireRange("scale_words", shape.scale_words, 0, shape.quantize == Quantize::kNone ? kMaxHidden : 0);
-  if (shape.weight_cols != 0)
-    RequireRange("weight_cols", shape.weight_cols, by_rank ? shape.top_k : 0, by_rank ? shape.top_k : 0);
-  if (shape.quantize != Quantize::kNone) RequireSummable(shape.element);
-}
 
 void QuantizeRow(const DispatchShape& shape, const std::byte* source, Bytes row) {
   thread_local std::vector<float> scales;
@@ -172,19 +149,6 @@ class Unpacker {
   std::int64_t rows_ = 0;
 };
 
-void CheckReceived(const DispatchState& state, const Received& out) {
-  const DispatchShape& shape = state.shape;
-  const std::int64_t rows = std::ssize(out.source_tokens);
-  if (shape.order == Order::kByExpert) {
-    RequireSize("source_tokens", rows, state.local_experts() * state.rows_per_expert());
-  } else {
-    RequireSize("the received expert ids", out.expert_ids.size(), rows * shape.top_k);
-    RequireSize("the received weights", out.weights.size(), rows * shape.weight_cols);
-  }
-  RequireSize("the received rows", out.rows.size(), rows * shape.received_row_bytes());
-  RequireSize("the received scales", out.scales.size(), rows * shape.received_scale_words() * kWordBytes);
-}
-
 }  // namespace
 
 std::int64_t DispatchShape::received_row_bytes() const {
@@ -209,20 +173,8 @@ std::int64_t DispatchShape::MessageBytes(int ranks) const {
 
 void PrepareDispatch(const Tokens& tokens, DispatchState& state) {
   const DispatchShape& shape = state.shape;
-  CheckShape(shape);
-  if (shape.order == Order::kByExpert && tokens.count > shape.max_tokens) {
-    Fail<InvalidArgumentError>("there are {} tokens, but at most {} per rank were declared", tokens.count,
-                               shape.max_tokens);
-  }
-  RequireRange("the number of tokens", tokens.count, 0, kMaxRows);
+  CheckTokens(shape, tokens, state.ranks);
   const std::int64_t count = state.tokens = tokens.count;
-  RequireSize("rows", tokens.rows.size(), count * shape.hidden * SizeOf(TypeOf(shape.element)));
-  RequireSize("expert_ids", tokens.expert_ids.size(), count * shape.top_k);
-  RequireSize("scales", tokens.scales.size(), count * shape.scale_words * kWordBytes);
-  RequireSize("weights", tokens.weights.size(), count * shape.weight_cols);
-  if (!tokens.per_expert.empty()) {
-    RequireSize("per_expert", tokens.per_expert.size(), shape.order == Order::kByRank ? shape.experts : 0);
-  }
   RequireExpertIds(tokens.expert_ids, shape.top_k, shape.experts);
   state.expert_ids.assign(tokens.expert_ids.begin(), tokens.expert_ids.end());
   if (tokens.borrow_rows && shape.quantize == Quantize::kNone && shape.scale_words == 0)
@@ -236,7 +188,6 @@ void PrepareDispatch(const Tokens& tokens, DispatchState& state) {
     }
     return;
   }
-  RequireSize("to_rank", tokens.to_rank.size(), shape.order == Order::kByRank ? count * state.ranks : 0);
   for (std::int64_t i = 0; i < count * state.ranks; ++i) {
     state.to_rank[i % state.ranks * count + i / state.ranks] = tokens.to_rank[i] != 0 ? 1 : 0;
   }
@@ -293,7 +244,7 @@ void SendDispatch(const Tokens& tokens, const std::shared_ptr<DispatchState>& st
 }
 
 void ReceiveDispatch(DispatchState& state, const Received* received, Lane& lane, const Peers& peers) {
-  if (received != nullptr) CheckReceived(state, *received);
+  if (received != nullptr) CheckReceived(state.shape, state.ranks, *received);
   lane.Read(received != nullptr ? Arrival::kWhole : Arrival::kHead, peers, [&] {
     Unpacker unpacker(state, received);
     for (int source = 0; source < state.ranks; ++source) {

@@ -19,12 +19,17 @@ Tensor LayOutResults(const ExchangeShape& shape, Arena& arena) {
   return arena.TakeTensor(shape.result_type, shape.owners * shape.most_assignments(), shape.hidden);
 }
 
-std::int64_t ChannelBytes(const ExchangeShape& shape, int ranks) {
-  Arena dispatch;
-  Arena results;
-  LayOutDispatch(shape, ranks, dispatch);
-  LayOutResults(shape, results);
-  return std::max(dispatch.used(), results.used());
+std::int64_t DispatchBytes(const ExchangeShape& shape, int ranks) {
+  Arena counter;
+  LayOutDispatch(shape, ranks, counter);
+  return counter.used();
+}
+
+// Of a peer's results, a rank reads only its own section.
+Parcel::Extent ReadBy(const ExchangeShape& shape, const ep::Group& group, int channel) {
+  if (channel == DispatchChannel(channel / 2)) return {0, DispatchBytes(shape, group.size)};
+  if (group.rank >= shape.owners) return {};
+  return {group.rank * shape.section_bytes(), shape.section_bytes()};
 }
 
 RowGroups TakeGroups(int units, int entries, Arena& arena) {
@@ -34,6 +39,17 @@ RowGroups TakeGroups(int units, int entries, Arena& arena) {
 
 }  // namespace
 
+std::int64_t ExchangeShape::ChannelBytes(int ranks) const {
+  Arena results;
+  LayOutResults(*this, results);
+  return std::max(DispatchBytes(*this, ranks), results.used());
+}
+
+std::int64_t ExchangeShape::GpuBytes(int ranks, int distant) const {
+  return kMaxChannels * ChannelBytes(ranks) +
+         kMaxMicroBatches * distant * (DispatchBytes(*this, ranks) + section_bytes());
+}
+
 DType ParseDispatchType(const std::string& word, Precision precision) {
   return ParseChoice<DType>(
       "dispatch_dtype", word,
@@ -41,7 +57,10 @@ DType ParseDispatchType(const std::string& word, Precision precision) {
 }
 
 Exchange::Exchange(Device& device, const TeamOptions& team, const ExchangeShape& shape)
-    : device_(device), shape_(shape), team_(team, ChannelBytes(shape, team.group.size), "an MoE layer") {
+    : device_(device),
+      shape_(shape),
+      team_(device, team, shape.ChannelBytes(team.group.size), "an MoE layer",
+            std::bind_front(ReadBy, shape, team.group)) {
   const int section = shape.most_assignments();
   for (int micro_batch = 0; micro_batch < kMaxMicroBatches; ++micro_batch) {
     Lane& lane = lanes_[micro_batch];
@@ -72,6 +91,7 @@ Exchange::Exchange(Device& device, const TeamOptions& team, const ExchangeShape&
 void Exchange::SendTokens(int micro_batch, Tensor tokens, const Routing& routing, const UnitRoutes& routes) {
   const int channel = DispatchChannel(micro_batch);
   team_.Acquire(channel);
+  lanes_[micro_batch].assignments = tokens.rows() * shape_.top_k * shape_.slices;
   if (!owns_tokens()) return team_.Publish(channel, [](int, Parcel&) {});
   const Lane& lane = lanes_[micro_batch];
   const DispatchMessage& outbox = lane.dispatches[team_.index()];
@@ -104,6 +124,9 @@ ExpertWork Exchange::ReceiveTokens(int micro_batch, DeviceInts local_index, int 
     each->offsets = each->offsets.First(local_units + 1);
   const std::span messages = std::span(lane.dispatches).first(team_.status().ok() ? shape_.owners : 0);
   device_.GroupByExpert(messages, local_index, context_, groups);
+  // A GPU launches work for as many rows as there can be.
+  groups.local.sources = groups.local.sources.First(lane.assignments);
+  if (owns_tokens() && shape_.owners == 1) groups.awaited.sources = {};
   return {lane.dispatched_rows, groups, lane.own_results};
 }
 

@@ -26,6 +26,12 @@ struct ExchangeShape {
   DType result_type = DType::kBF16;
 
   int most_assignments() const { return max_tokens * top_k * slices; }
+  // Of the results that one rank can have for another.
+  std::int64_t section_bytes() const { return most_assignments() * RowBytes(result_type, hidden); }
+  std::int64_t ChannelBytes(int ranks) const;
+  // What a rank's boxes take of a GPU, whose memory is not lazy, if it cannot read so many of its peers in
+  // place.
+  std::int64_t GpuBytes(int ranks, int distant) const;
 };
 
 // The type of the tokens' rows, from the public option's word. Throws if it is unknown.
@@ -69,6 +75,7 @@ class Exchange {
     std::vector<Tensor> results;              // By rank: its section for this one.
     Tensor own_results;                       // All sections of this rank's.
     DeviceSpan<RowRef> places;
+    int assignments = 0;  // The most that this rank's tokens have.
     ExpertGroups groups;
   };
 

@@ -2,14 +2,12 @@
 
 #include <utility>
 
+#include "ep/checks.h"
+
 namespace moiety::ep {
 
 void Lane::Acquire(std::string_view operation, const Peers& peers) {
-  if (taken_ && !holder_.expired()) {
-    Fail<InvalidArgumentError>(
-        "one {0} too many: at most 2 can be in flight, and the {0} before the last has not been finished",
-        operation);
-  }
+  if (taken_ && !holder_.expired()) RefuseOneTooMany(operation);
   if (taken_) Discard(peers);
   transport_->Acquire(channel_, peers);
 }

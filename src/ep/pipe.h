@@ -10,7 +10,7 @@ namespace moiety {
 class Pipe {
  public:
   Pipe(Device& device, const TeamOptions& team, int max_rows, int cols)
-      : device_(device), team_(team, SizeOf(DType::kF32) * max_rows * cols, "a pipeline") {}
+      : device_(device), team_(device, team, SizeOf(DType::kF32) * max_rows * cols, "a pipeline") {}
 
   Team& team() { return team_; }
 

@@ -18,6 +18,7 @@ inline constexpr int kMaxHidden = 1 << 24;
 inline constexpr int kMaxExpertCount = 1 << 20;
 inline constexpr int kMaxTopK = 1 << 12;
 inline constexpr int kMaxRows = 1 << 24;
+inline constexpr int kWordBytes = 4;  // Of a scale.
 
 DType TypeOf(Element element);
 const cpu::WireKernels& Kernels();

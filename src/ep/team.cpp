@@ -7,38 +7,48 @@ namespace moiety {
 
 using namespace std::chrono_literals;
 
-Team::Team(const TeamOptions& options, std::int64_t channel_bytes, std::string purpose) try
-    : transport_(options.group, {.channel_bytes = channel_bytes,
-                                 .terms = std::move(purpose),
-                                 .epoch = options.epoch,
-                                 .lingers = false}),
+namespace {
+
+// It names a rank that fails by its number in the cluster.
+DeviceTransport Join(Device& device, const TeamOptions& team, std::int64_t channel_bytes, std::string purpose,
+                     const std::function<Parcel::Extent(int)>& read) {
+  try {
+    return {
+        device,
+        team.group,
+        {.channel_bytes = channel_bytes, .terms = std::move(purpose), .epoch = team.epoch, .lingers = false},
+        [&](int channel) {
+          return read ? read(channel) : Parcel::Extent{0, channel_bytes};
+        }};
+  } catch (const HandshakeError& error) {
+    throw HandshakeError(team.members[error.rank], error.reason);
+  }
+}
+
+}  // namespace
+
+Team::Team(Device& device, const TeamOptions& options, std::int64_t channel_bytes, std::string purpose,
+           const std::function<Parcel::Extent(int)>& read)
+    : transport_(Join(device, options, channel_bytes, std::move(purpose), read)),
       members_(options.members),
       active_(members_.size(), 1),
-      peers_{active_, std::nullopt, [this]{OnIdle();}
-}  // namespace moiety
-, timeline_(*options.timeline), keeps_waiting_(options.keeps_waiting) {}
-catch (const HandshakeError& error) {
-  throw HandshakeError(options.members[error.rank], error.reason);
-}
+      peers_{active_, std::nullopt, std::bind_front(&Team::OnIdle, this)},
+      timeline_(*options.timeline),
+      keeps_waiting_(options.keeps_waiting) {}
 
 // Silence is counted in calls, so that time in which this process did not run is not a peer's fault.
 void Team::OnIdle() {
-  const int member = transport_.awaited();
-  const std::pair now(member, transport_.Pulses(member));
+  const int member = transport_.control().awaited();
+  const std::pair now(member, transport_.control().Pulses(member));
   silence_ = std::exchange(awaited_and_heard_, now) == now ? silence_ + Transport::kLongestSlice : 0ms;
   if (!keeps_waiting_(members_[member], silence_)) Blame(member);
   NoticeLoss();
 }
 
-Arena Team::Inbox(int channel, int member) const {
-  const std::span box = transport_.Inbox(channel, member);
-  return Arena({box.data(), std::ssize(box)});
-}
-
 void Team::Acquire(int channel) {
   const auto timed = timeline_.Time(Activity::kWaiting);
   silence_ = 0ms;
-  transport_.Acquire(channel, peers_);
+  transport_.control().Acquire(channel, peers_);
   NoticeLoss();
 }
 
@@ -50,8 +60,7 @@ void Team::Receive(int channel) {
 }
 
 void Team::Release(int channel) {
-  transport_.Confirm(channel, peers_);
-  transport_.Release(channel);
+  transport_.Release(channel, peers_);
   NoticeLoss();
 }
 

@@ -9,7 +9,7 @@
 
 #include "base/arena.h"
 #include "base/timeline.h"
-#include "transport/transport.h"
+#include "transport/device_transport.h"
 
 namespace moiety {
 
@@ -37,17 +37,19 @@ struct TeamOptions {
 // but it stays safe to read. So a caller can go on to a convenient place, and ask for the status there.
 class Team {
  public:
-  Team(const TeamOptions& options, std::int64_t channel_bytes, std::string purpose);
+  // `read` is as DeviceTransport has it. Without it, all of every message may be read.
+  Team(Device& device, const TeamOptions& options, std::int64_t channel_bytes, std::string purpose,
+       const std::function<Parcel::Extent(int channel)>& read = {});
   Team(const Team&) = delete;
   Team& operator=(const Team&) = delete;
 
-  int index() const { return transport_.rank(); }
-  int size() const { return transport_.ranks(); }
+  int index() const { return transport_.control().rank(); }
+  int size() const { return transport_.control().ranks(); }
   Status status() const { return status_; }
   Timeline& timeline() const { return timeline_; }
 
   // This rank's own is its outbox.
-  Arena Inbox(int channel, int member) const;
+  Arena Inbox(int channel, int member) const { return transport_.Inbox(channel, member); }
 
   // The cycle of Transport.
   void Acquire(int channel);
@@ -56,14 +58,14 @@ class Team {
   void Release(int channel);
 
   // Tells the members that this rank is alive.
-  void Pulse() { transport_.Pulse(); }
+  void Pulse() { transport_.control().Pulse(); }
   void Blame(int member);
 
  private:
   void OnIdle();
   void NoticeLoss();
 
-  Transport transport_;
+  DeviceTransport transport_;
   std::vector<int> members_;
   std::vector<std::int32_t> active_;
   ep::Peers peers_;

@@ -229,10 +229,10 @@ void Model::KeepOutputs(Pass& pass) {
   pass.delta = keep(pass.delta.value_or(Tensor()), pass.memory->kept_delta);
 }
 
-void Model::Logits(int first_output, std::span<const int> collectors, AllReduce& tensor, float* host) {
-  const int count = Count(collectors);
-  device_.Linear(work_.outputs.Rows(first_output, count), weights_.head, tensor.BeginCollect(count));
-  tensor.FinishCollect(collectors, host);
+Tensor Model::Logits(int first_output, int count, AllReduce& tensor) {
+  const Tensor logits = tensor.BeginCollect(count);
+  device_.Linear(work_.outputs.Rows(first_output, count), weights_.head, logits);
+  return logits;
 }
 
 std::vector<std::int32_t> Model::TakeExpertLoad() {

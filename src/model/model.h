@@ -26,8 +26,8 @@ class Model {
 
   // For each position of the last Forward that needs logits, its chunk. Empty before the last stage.
   const std::vector<int>& output_chunks() const { return output_chunks_; }
-  // Computes up to `max_sequences` of those logits. Rank collectors[i] of the tensor group gets row i.
-  void Logits(int first_output, std::span<const int> collectors, AllReduce& tensor, float* host);
+  // Computes this rank's columns of up to `max_sequences` of those logits, for the tensor group to collect.
+  Tensor Logits(int first_output, int count, AllReduce& tensor);
 
   // By layer of the stage, then by expert: the tokens that this rank has routed since the last call.
   std::vector<std::int32_t> TakeExpertLoad();

@@ -74,6 +74,8 @@ struct ModelConfig {
   std::vector<TokenId> end_tokens;
 
   int layers() const { return Count(experts_per_layer); }
+  // Whether prompt positions are computed in a way that rounds differently from generated ones.
+  bool has_prompt_form() const { return std::holds_alternative<MlaConfig>(attention); }
   // Prompt positions from this one on are computed as generated ones are.
   int prompt_form_limit() const {
     const auto* mla = std::get_if<MlaConfig>(&attention);

@@ -9,6 +9,9 @@ Workspace::Workspace(const ModelConfig& config, const ModelWeights& weights, con
     : frequencies(arena.TakeTensor(DType::kF32, 1, Count(config.rope.frequencies))),
       expert_load(arena.Take<std::int32_t>(weights.share.layers.count * config.moe.router.experts)) {
   const auto take_rows = [&](int rows) { return arena.TakeTensor(DType::kF32, rows, config.hidden); };
+  // Sequences share pages, so their tables together can be longer than the cache.
+  const std::int64_t table_entries =
+      std::int64_t{limits.max_sequences} * std::min(limits.pages, CeilDiv(config.max_positions, kPageTokens));
   for (int i = 0; i < kMaxMicroBatches; ++i) {
     // A later one exists only in a step that is split.
     const int tokens = CeilDiv(limits.max_tokens, i + 1);
@@ -18,7 +21,7 @@ Workspace::Workspace(const ModelConfig& config, const ModelWeights& weights, con
         .tokens = arena.Take<std::int32_t>(tokens),
         .positions = arena.Take<std::int32_t>(tokens),
         .slots = arena.Take<std::int32_t>(tokens),
-        .pages = arena.Take<std::int32_t>(limits.pages),
+        .pages = arena.Take<std::int32_t>(table_entries),
         .kept_rows = arena.Take<std::int32_t>(kept),
         .segments = arena.Take<AttentionSegment>(2 * limits.max_sequences),
         .angles = arena.TakeTensor(DType::kF32, tokens, 2 * frequencies.cols()),

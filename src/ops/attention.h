@@ -11,6 +11,11 @@ namespace moiety {
 
 inline constexpr int kPageTokens = 16;
 
+// A slot is page * kPageTokens + token.
+constexpr std::int64_t CacheRow(std::int64_t slot, int head, int heads) {
+  return (slot / kPageTokens * heads + head) * kPageTokens + slot % kPageTokens;
+}
+
 // One layer's keys and values: a row for each (page, head, token), in that order. The key is the start of
 // a row and the value is anywhere in it, so that MLA's latent can serve as both.
 struct KvCache {
@@ -26,10 +31,6 @@ struct KvCache {
   // What follows both, an indexer's key, has no scale.
   float ScaleAt(int col) const {
     return col < key_cols ? key_scale : col < value_offset + value_cols ? value_scale : 1;
-  }
-  // A slot is page * kPageTokens + token.
-  std::int64_t RowOf(std::int64_t slot, int head) const {
-    return (slot / kPageTokens * heads + head) * kPageTokens + slot % kPageTokens;
   }
 };
 
@@ -55,7 +56,8 @@ struct IndexQueries {
   int key_col = 0;  // Where the index key lies in a cache row.
 };
 
-// Causal attention of each segment over its sequence. The segments' own keys are in the cache already.
+// Causal attention of each segment over its sequence. The segments are in order of their rows, and their own
+// keys are in the cache already.
 struct AttentionArgs {
   DeviceSpan<AttentionSegment> segments;
   DeviceInts pages;

@@ -36,6 +36,8 @@ struct [[nodiscard]] DeviceMemory {
   std::shared_ptr<const void> owner;
 };
 
+class Accelerator;
+
 // What a device can compute. Operations take effect in the order of the calls.
 //
 // Every implementation keeps one rule: the bits of an output row depend on that row's inputs alone, never
@@ -48,6 +50,8 @@ class Device {
 
   // The kernels in use, such as "avx2".
   virtual std::string_view kernels() const = 0;
+  // Null if its memory is the host's.
+  virtual Accelerator* accelerator() { return nullptr; }
 
   // Zeroed memory. Safe to call from any thread.
   virtual DeviceMemory Allocate(std::int64_t bytes) = 0;

@@ -64,17 +64,17 @@ struct MatrixLayout {
     return sized;
   }
 
-  int panels() const { return CeilDiv(rows, kPanelRows); }
-  int word_cols() const { return 32 / BitsOf(encoding); }
-  int padded_cols() const { return RoundUp(cols, rotated ? kRotatedCols : kMinGroupCols); }
-  int groups() const { return HasScales(encoding) ? CeilDiv(padded_cols(), group_cols) : 0; }
+  constexpr int panels() const { return CeilDiv(rows, kPanelRows); }
+  constexpr int word_cols() const { return 32 / BitsOf(encoding); }
+  constexpr int padded_cols() const { return RoundUp(cols, rotated ? kRotatedCols : kMinGroupCols); }
+  constexpr int groups() const { return HasScales(encoding) ? CeilDiv(padded_cols(), group_cols) : 0; }
 
-  int scale_bytes() const { return kPanelRows * static_cast<int>(SizeOf(scale_type)); }
-  int header_bytes() const { return scale_bytes() + (has_zeros ? kPanelRows : 0); }
-  std::int64_t panel_bytes() const {
+  constexpr int scale_bytes() const { return kPanelRows * static_cast<int>(SizeOf(scale_type)); }
+  constexpr int header_bytes() const { return scale_bytes() + (has_zeros ? kPanelRows : 0); }
+  constexpr std::int64_t panel_bytes() const {
     return std::int64_t{padded_cols() / word_cols()} * kLineBytes + groups() * header_bytes();
   }
-  std::int64_t bytes() const { return panels() * panel_bytes(); }
+  constexpr std::int64_t bytes() const { return panels() * panel_bytes(); }
 
   bool operator==(const MatrixLayout&) const = default;
 };

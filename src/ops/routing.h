@@ -73,7 +73,8 @@ struct DispatchMessage {
   Tensor rows;  // One per token.
 };
 
-// Rows sorted by the FFN that they go through: FFN g takes entries [offsets[g], offsets[g + 1]).
+// Rows sorted by the FFN that they go through: FFN g takes entries [offsets[g], offsets[g + 1]), in any
+// order.
 struct RowGroups {
   DeviceInts offsets;
   DeviceSpan<RowRef> sources;

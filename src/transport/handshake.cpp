@@ -18,11 +18,12 @@ namespace {
 // What a rank tells the others first.
 struct Card {
   std::string terms;
+  std::string note;
   std::string host;
   bool survivor = false;
   bool forces_ucx = false;
   RegionAddress region;
-  MSGPACK_DEFINE(terms, host, survivor, forces_ucx, region.pid, region.fd, region.incarnation,
+  MSGPACK_DEFINE(terms, note, host, survivor, forces_ucx, region.pid, region.fd, region.incarnation,
                  region.channel_bytes)
 };
 
@@ -48,7 +49,7 @@ class Meeting {
   std::vector<T> Gather(const T& own) {
     msgpack::sbuffer packed;
     msgpack::pack(packed, own);
-    const std::vector<std::string> messages = group_.all_gather({packed.data(), packed.size()}, present_);
+    const std::vector<std::string> messages = group_.Gather({packed.data(), packed.size()}, present_);
     if (Count(messages) != group_.size || messages[group_.rank].empty()) {
       Fail("all_gather must return {} messages, this rank's among them", group_.size);
     }
@@ -155,12 +156,12 @@ Links Handshake(const ep::Group& group, const TransportOptions& options) {
     Fail<InvalidArgumentError>("rank {} of {} is impossible: a group has 1 to {} ranks, numbered from 0",
                                group.rank, group.size, ep::kMaxRanks);
   }
-  if (!group.all_gather) Fail<InvalidArgumentError>("the group has no all_gather");
+  if (group.size > 1 && !group.all_gather) Fail<InvalidArgumentError>("the group has no all_gather");
   Links links{std::make_unique<SharedMemoryLink>(group.rank, options.channel_bytes)};
   Meeting meeting(group);
   const std::string terms = fmt::format("{} (moiety {})", options.terms, MOIETY_VERSION);
-  const std::vector<Card> cards =
-      meeting.Gather(Card{terms, HostIdentity(), options.survivor, ForcesUcx(), links.local->address()});
+  const std::vector<Card> cards = meeting.Gather(
+      Card{terms, options.note, HostIdentity(), options.survivor, ForcesUcx(), links.local->address()});
   const bool needs_all = std::ranges::none_of(cards, &Card::survivor);
   if (needs_all) meeting.RequireAll();
   for (const int peer : meeting.present()) {
@@ -176,6 +177,7 @@ Links Handshake(const ep::Group& group, const TransportOptions& options) {
   bool any_remote = false;
   for (int peer = 0; peer < group.size; ++peer) {
     links.channel_bytes.push_back(cards[peer].region.channel_bytes);
+    links.notes.push_back(cards[peer].note);
     if (shares(group.rank, peer) && shares(peer, group.rank)) {
       links.by_rank[peer] = links.local.get();
     } else {

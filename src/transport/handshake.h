@@ -13,6 +13,7 @@ namespace moiety {
 struct TransportOptions {
   std::int64_t channel_bytes = 0;  // Address space. Only what is written costs memory.
   std::string terms;               // What all ranks must agree on, in words for an error message.
+  std::string note;                // For the other ranks to read.
   std::uint32_t epoch = 0;
   // This rank was in the group before. If any was, the group forms without the ranks that do not show up.
   bool survivor = false;
@@ -35,6 +36,7 @@ struct Links {
   std::unique_ptr<UcxLink> remote;  // Only if some peer needs it.
   std::vector<Link*> by_rank;       // Null for a rank that did not show up.
   std::vector<std::int64_t> channel_bytes;
+  std::vector<std::string> notes;
 };
 
 // Joins every pair of ranks: by shared memory if they can map each other's, else by UCX.

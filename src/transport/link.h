@@ -22,6 +22,8 @@ class Parcel {
   struct Extent {
     std::int64_t offset;
     std::int64_t bytes;
+
+    std::int64_t end() const { return offset + bytes; }
   };
 
   void Reset(const std::byte* outbox) {
@@ -32,7 +34,7 @@ class Parcel {
 
   void Add(const void* first, std::int64_t bytes) {
     const std::int64_t offset = static_cast<const std::byte*>(first) - outbox_;
-    if (extents_.size() > head_extents_ && extents_.back().offset + extents_.back().bytes == offset) {
+    if (extents_.size() > head_extents_ && extents_.back().end() == offset) {
       extents_.back().bytes += bytes;
     } else if (bytes > 0) {
       extents_.push_back({offset, bytes});

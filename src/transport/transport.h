@@ -32,6 +32,7 @@ class Transport {
   bool IsConnected(int peer) const { return links_.by_rank[peer] != nullptr; }
   // Whether the peer reads this rank's outbox itself, and needs no parcel.
   bool ReadsInPlace(int peer) const { return links_.by_rank[peer] == links_.local.get(); }
+  const std::string& note(int peer) const { return links_.notes[peer]; }
   bool IsDistant(int peer) const { return links_.local->IsDistant(peer); }
 
   std::span<std::byte> Outbox(int channel) const { return Inbox(channel, rank_); }

@@ -142,6 +142,26 @@ TEST_P(DeviceTest, PagedAttentionTakesSinksAndAScaledFp8Cache) {
   }
 }
 
+TEST_P(DeviceTest, PagedAttentionMergesManySpans) {
+  constexpr int kKeys = 35 * 256;
+  constexpr int kCols = 8;
+  Floats rows = Random(kKeys * kCols);
+  std::ranges::transform(rows, rows.begin(), NearestFp8);
+  std::vector<int> slots(kKeys);
+  std::iota(slots.begin(), slots.end(), 0);
+  const KvCache cache{Zeros(kKeys, kCols, DType::kF8E4M3), 1, kCols, 0, kCols};
+  device().StoreInCache(Put(rows, kCols), PutArray(slots), cache, 0);
+  const Floats query = Random(kCols);
+  const auto row = [&](int at) { return Slice(rows, at * kCols, kCols); };
+  for (const int window : {kKeys, 4500}) {
+    const Tensor out = Zeros(1, kCols);
+    device().PagedAttention(
+        Put(query, kCols),
+        {PutArray<AttentionSegment>({{0, 1, kKeys - 1, 0}}), PutArray(slots), cache, kScale, window}, out);
+    EXPECT_TRUE(Near(Get(out), PlainAttention(query, kKeys - window, kKeys - 1, row, row)));
+  }
+}
+
 TEST_P(DeviceTest, SparseAttentionSeesThePositionsWithTheBestIndexScores) {
   constexpr int kCols = 5;
   constexpr int kHeads = 18;

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "ops/cpu/cpu_device.h"
+#include "ops/gpus.h"
 #include "ops/panel.h"
 
 namespace moiety::test {
@@ -41,20 +42,22 @@ void RoundInGroups(Floats& x, int cols, float limit, const Round& round) {
 }
 
 // What each back end does to a matrix's inputs.
-void RoundInputs(const Matrix& matrix, cpu::Isa isa, Floats& x) {
+void RoundInputs(const Matrix& matrix, std::optional<cpu::Isa> isa, Floats& x) {
   const Encoding encoding = matrix.encoding;
-  if (isa == cpu::Isa::kAvx512Bf16 && (encoding == Encoding::kBF16 || encoding == Encoding::kFp8)) {
+  const bool has_bf16 = encoding == Encoding::kBF16 || encoding == Encoding::kFp8;
+  if (isa ? isa == cpu::Isa::kAvx512Bf16 && has_bf16 : encoding != Encoding::kF32) {
     for (float& value : x) value = FromBF16(ToBF16(value));
   }
-  if (isa == cpu::Isa::kPortable || encoding <= Encoding::kFp8) return;
+  if (!isa || isa == cpu::Isa::kPortable || encoding <= Encoding::kFp8) return;
   const bool avx2 = isa == cpu::Isa::kAvx2;
   const bool wide = encoding == Encoding::kInt8 && (avx2 || matrix.rounding == InputRounding::kFine);
-  RoundInGroups(x, avx2 && !wide ? 32 : matrix.group_cols, wide ? 32767 : 127,
+  const int most_cols = !avx2 || wide ? 128 : encoding == Encoding::kInt4 && !matrix.has_zeros ? 64 : 32;
+  RoundInGroups(x, std::min(most_cols, matrix.group_cols), wide ? 32767 : 127,
                 [](float value) { return std::nearbyint(value); });
 }
 
 std::vector<Backend> AllBackends() {
-  std::vector<Backend> backends;
+  std::vector<Backend> backends = {{std::nullopt, Precision::kAuto}, {std::nullopt, Precision::kFloat32}};
   for (const cpu::Isa isa : cpu::kIsas) {
     backends.push_back({isa, Precision::kAuto});
     if (isa != cpu::Isa::kAvx512Bf16)
@@ -86,13 +89,24 @@ float NearestFp8(float value) {
 }
 
 void DeviceTest::SetUp() {
-  if (!IsSupported(GetParam().isa)) GTEST_SKIP() << "this processor lacks " << Name(GetParam().isa);
-  UseThreads(2);
+  if (const std::optional<cpu::Isa> isa = GetParam().isa) {
+    if (!IsSupported(*isa)) GTEST_SKIP() << "this processor lacks " << Name(*isa);
+    return UseThreads(2);
+  }
+  try {
+    CountGpus();
+  } catch (const Error& error) {
+    GTEST_SKIP() << error.what();
+  }
+  // In one mode there is so little scratch memory that work goes through it in slabs.
+  devices_.push_back(OpenGpu(0, GetParam().precision, storage() == DType::kF32 ? 448 << 10 : 64 << 20));
 }
 
 void DeviceTest::UseThreads(int threads) {
+  const std::optional<cpu::Isa> isa = GetParam().isa;
+  if (!isa) return;
   pools_.push_back(std::make_unique<ThreadPool>(threads));
-  devices_.push_back(std::make_unique<cpu::CpuDevice>(*pools_.back(), GetParam().precision, GetParam().isa));
+  devices_.push_back(std::make_unique<cpu::CpuDevice>(*pools_.back(), GetParam().precision, *isa));
 }
 
 Floats DeviceTest::Random(std::int64_t count, float deviation) {
@@ -139,9 +153,7 @@ TestMatrix DeviceTest::RandomMatrix(MatrixLayout format, int rows, int cols) {
 }
 
 Tensor DeviceTest::Zeros(int rows, int cols, DType dtype) {
-  Tensor tensor;
-  memory_.push_back(device().LayOut([&](Arena& arena) { tensor = arena.TakeTensor(dtype, rows, cols); }));
-  return tensor;
+  return {Allocate(rows * RowBytes(dtype, cols)), dtype, rows, cols};
 }
 
 Tensor DeviceTest::Put(const Floats& values, int cols, DType dtype) {
@@ -205,9 +217,10 @@ testing::AssertionResult Near(const Floats& actual, const Floats& expected, doub
   return testing::AssertionFailure() << "the relative error is " << std::sqrt(error / norm);
 }
 
-INSTANTIATE_TEST_SUITE_P(Cpu, DeviceTest, testing::ValuesIn(AllBackends()),
+INSTANTIATE_TEST_SUITE_P(All, DeviceTest, testing::ValuesIn(AllBackends()),
                          [](const testing::TestParamInfo<Backend>& backend) {
-                           return std::string(Name(backend.param.isa)) +
+                           const std::optional<cpu::Isa> isa = backend.param.isa;
+                           return std::string(isa ? Name(*isa) : "cuda") +
                                   (backend.param.precision == Precision::kAuto ? "_auto" : "_float32");
                          });
 

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <memory>
+#include <optional>
 #include <random>
 #include <vector>
 
@@ -17,7 +18,7 @@ namespace moiety::test {
 using Floats = std::vector<float>;
 
 struct Backend {
-  cpu::Isa isa;
+  std::optional<cpu::Isa> isa;  // Unset for CUDA.
   Precision precision;
 };
 
@@ -31,7 +32,7 @@ class DeviceTest : public testing::TestWithParam<Backend> {
  protected:
   void SetUp() override;
 
-  // Replaces the device with one that has this many threads. Memory stays valid.
+  // Replaces a CPU device with one that has this many threads. Memory stays valid.
   void UseThreads(int threads);
   Device& device() { return *devices_.back(); }
   static DType storage() { return StorageType(GetParam().precision); }
@@ -47,8 +48,7 @@ class DeviceTest : public testing::TestWithParam<Backend> {
 
   template <class T>
   DeviceSpan<T> PutArray(const std::vector<T>& values) {
-    DeviceSpan<T> array;
-    memory_.push_back(device().LayOut([&](Arena& arena) { array = arena.Take<T>(std::ssize(values)); }));
+    const DeviceSpan<T> array(static_cast<T*>(Allocate(values.size() * sizeof(T))), std::ssize(values));
     device().Upload(values.data(), array);
     return array;
   }
@@ -65,6 +65,11 @@ class DeviceTest : public testing::TestWithParam<Backend> {
   static Floats Stored(Floats values);
 
  private:
+  // With no padding, in which an overrun could hide.
+  void* Allocate(std::int64_t bytes) {
+    return memory_.emplace_back(device().Allocate(bytes)).bytes.address();
+  }
+
   std::mt19937 random_{1};
   std::vector<std::unique_ptr<ThreadPool>> pools_;
   std::vector<std::unique_ptr<Device>> devices_;

@@ -173,6 +173,21 @@ TEST_F(EngineTest, KeepsItsBitsThroughOverlapFailuresAndResizing) {
   EXPECT_EQ(engine.stats().failovers, 1);
 }
 
+TEST_F(EngineTest, TakesMasksAndReportsOnThePrompt) {
+  Engine engine(Write("mixtral"));
+  const std::vector<TokenId> prompt(40, 3);
+  EXPECT_EQ(engine.Generate({prompt, {.prompt_logprobs = 1}}).prompt.value().logprobs.size(), 39U);
+  const RequestId id = engine.Submit({{prompt, {.max_tokens = 5}, {}, TokenMask{1}}}).front();
+  EXPECT_TRUE(Throws<InvalidArgumentError>([&] { engine.Allow(id, {0, 0, 0, 0, 0, 0, 4}); }, "no token"));
+  Output whole;
+  while (!whole.finished()) {
+    whole.Append(engine.PollAll(1min).at(0));
+    engine.Allow(id, {static_cast<std::uint8_t>(1 << whole.token_ids.size())});
+  }
+  EXPECT_EQ(whole.token_ids, (std::vector{0, 1, 2, 3, 4}));
+  EXPECT_EQ(whole.prompt.value().cached_tokens, 32);
+}
+
 TEST_F(EngineTest, ReportsProgressAndLetsTheCallbackStopTheLoad) {
   const EngineOptions options = Write("mixtral");
   std::int64_t missing = -1;

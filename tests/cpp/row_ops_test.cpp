@@ -154,7 +154,8 @@ TEST_P(DeviceTest, GroupByExpertPutsOffUnitsThatOnlyThisRankWants) {
                          {.report = PutArray(std::vector<ExchangeReport>(1))}, out);
   EXPECT_EQ(GetArray(out.local.offsets), (std::vector{0, 1, 1}));
   EXPECT_EQ(GetArray(out.awaited.offsets), (std::vector{0, 0, 3}));
-  EXPECT_EQ(GetArray(out.awaited.targets.First(3)), (std::vector{1, 2, 3}));
+  const std::vector<int> targets = GetArray(out.awaited.targets.First(3));
+  EXPECT_EQ(std::set(targets.begin(), targets.end()), (std::set{1, 2, 3}));
   EXPECT_EQ(GetArray(out.counts), (std::vector{2, 2}));
 }
 

@@ -37,6 +37,25 @@ TEST(Sampler, FiltersKeepTheRightTokens) {
   EXPECT_EQ(Drawn({.min_p = 1}), std::set{1});
 }
 
+TEST(Sampler, AMaskRulesOutTokensBeforeTheFilters) {
+  Sampler sampler;
+  const auto drawn = [&](SamplingParams params) {
+    std::set<TokenId> tokens;
+    for (params.seed = 0; params.seed < 200; ++*params.seed) {
+      std::vector<float> logits(1000, 50);
+      logits[3] = -2;
+      logits[9] = logits[15] = -3;
+      tokens.insert(sampler.Sample(logits, {params, 0, 0, {3, 9, 15}, TokenMask{0x08, 0x82}}).token.value());
+    }
+    return tokens;
+  };
+  EXPECT_EQ(drawn({}), (std::set{3, 9, 15}));
+  EXPECT_EQ(drawn({.temperature = 0, .logit_bias = {{4, 100}}}), std::set{3});
+  EXPECT_EQ(drawn({.top_k = 500}), (std::set{3, 9, 15}));
+  EXPECT_EQ(drawn({.top_p = 0.7F}), (std::set{3, 9}));
+  EXPECT_EQ(drawn({.temperature = 0, .repetition_penalty = 3e38F}), std::set{3});
+}
+
 TEST(Sampler, FiltersAndFrequenciesHoldOverManyBlocks) {
   std::mt19937 random(1);
   std::vector<float> logits(1301);

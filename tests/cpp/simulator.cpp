@@ -24,6 +24,12 @@ constexpr TokenId kEnd = 0;
 std::uint64_t Extend(std::uint64_t context, TokenId token) { return Mix(context + token); }
 TokenId NextToken(std::uint64_t context) { return static_cast<TokenId>(context % kVocabulary); }
 
+TokenMask Only(TokenId token) {
+  TokenMask mask(token / 8 + 1);
+  mask.back() = 1 << token % 8;
+  return mask;
+}
+
 std::vector<TokenId> Continuation(const std::vector<TokenId>& prompt, int max_tokens) {
   std::uint64_t context = 0;
   for (const TokenId token : prompt) context = Extend(context, token);
@@ -75,7 +81,7 @@ CoordinatorConfig Simulation::MakeConfig() {
       holders.push_back({role.stage == stage, Count(holders) % 3, 1, /*room=*/100});
     LayerBalancer(placement, stage, holders, unit_bytes).GiveSpares(copies, 0);
   }
-  return {.steps = {layout, kMaxLength, {kEnd}, Overlap::kAuto},
+  return {.steps = {layout, kMaxLength, {kEnd}, Overlap::kAuto, static_cast<Sharing>(Below(3))},
           .custody = {layout.stages, std::vector(stages, unit_bytes), copies, /*spares=*/Below(3)},
           .roles = roles,
           .placement = placement,
@@ -110,19 +116,33 @@ std::string Simulation::Run(Tally& tally) {
     Coordinate();
   }
   const EngineStats stats = coordinator_->stats();
+  Require(stats.running_requests > 0 || stats.kv_cache_usage == 0, "no page is lost");
   tally = tally_;
   tally.failovers += stats.failovers;
   tally.replays += stats.replayed_requests;
   tally.preemptions += stats.preemptions;
+  tally.cached_tokens += stats.cached_tokens;
   return violation_;
 }
 
 void Simulation::AddRequest() {
   std::vector<TokenId> prompt(1 + Below(Below(4) == 0 ? kMaxLength - 1 : 20));
   for (TokenId& token : prompt) token = Below(kVocabulary);
+  if (!texts_.empty() && Below(2) == 0) {
+    const std::vector<TokenId>& earlier = texts_[std::max(0, Count(texts_) - 1 - Below(4))];
+    prompt.insert(prompt.begin(), earlier.begin(), earlier.end() - Below(Count(earlier)) / 2);
+    prompt.resize(std::min(Count(prompt) - Below(2), kMaxLength - 1));
+  }
   const int max_tokens = 1 + Below(20);
-  missing_[++last_request_] = Continuation(prompt, max_tokens);
-  coordinator_->Add({last_request_, prompt, Count(prompt), SamplingParams{.max_tokens = max_tokens}});
+  const std::vector<TokenId>& answer = missing_[++last_request_] = Continuation(prompt, max_tokens);
+  Sequence sequence{last_request_, prompt, Count(prompt), SamplingParams{.max_tokens = max_tokens}};
+  if (Below(4) == 0) {
+    sequence.allowed = Only(answer.front());
+    masks_[last_request_] = kNever;
+  }
+  coordinator_->Add(std::move(sequence));
+  prompt.insert(prompt.end(), answer.begin(), answer.end());
+  texts_.push_back(std::move(prompt));
 }
 
 void Simulation::Inject(Fault fault) {
@@ -183,8 +203,8 @@ void Simulation::Resize() {
 void Simulation::Join(int rank) {
   const Membership::Seat& seat = coordinator_->seats()[rank];
   if (seat.retired) return;
-  workers_[rank] = {.seat = seat.role, .cache = std::vector<std::uint64_t>(kMaxLength)};
-  coordinator_->Arrive(rank, {.host = rank % 3, .room = Below(4) == 0 ? 24 : 100});
+  workers_[rank] = {.seat = seat.role, .cache = std::vector<Slot>(kMaxLength)};
+  coordinator_->Arrive(rank, {.eligible = true, .host = rank % 3, .room = Below(4) == 0 ? 24 : 100});
 }
 
 void Simulation::Coordinate() {
@@ -207,6 +227,11 @@ void Simulation::Coordinate() {
   }
   for (const auto& [rank, time] : std::map(deaths_)) {
     if (time <= now_) coordinator_->Lose(rank, "crashed");
+  }
+  for (auto& [id, due] : masks_) {
+    if (due > now_ || !missing_.contains(id)) continue;
+    coordinator_->Allow(id, Only(missing_[id].front()));
+    due = kNever;
   }
   coordinator_->Tick(kTick);
   tally_.failovers_in_recovery += recovering ? coordinator_->stats().failovers - failovers : 0;
@@ -239,6 +264,7 @@ void Simulation::Check(const Output& output) {
           "each token is delivered exactly once " + output.error);
   if (right) missing.erase(missing.begin());
   if (output.finished()) missing_.erase(output.id);
+  if (masks_.contains(output.id)) masks_[output.id] = now_ + Below(4);
   ++tally_.tokens;
 }
 
@@ -315,20 +341,27 @@ bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
   int tokens = 0;
   for (int i = 0; i < Count(plan.chunks); ++i) {
     const Chunk& chunk = plan.chunks[i];
-    const auto slot = [&](int position) -> std::uint64_t& {
+    const auto slot = [&](int position) -> Slot& {
       return worker.cache.at(chunk.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
     };
     std::uint64_t context = 0;
     for (int position = 0; position < chunk.first_position + Count(chunk.tokens); ++position) {
-      if (position >= chunk.first_position) slot(position) = chunk.tokens[position - chunk.first_position];
-      context = Extend(context, static_cast<TokenId>(slot(position)));
+      const bool own_form = config_.steps.sharing == Sharing::kPrompts && position < chunk.prompt_len;
+      if (position >= chunk.first_position)
+        slot(position) = {chunk.tokens[position - chunk.first_position], context, own_form};
+      Require(slot(position).context == context && slot(position).prompt_form == own_form,
+              "a position is read as the request itself would have computed it");
+      context = Extend(context, slot(position).token);
     }
     // Only the last stage draws, so the others show a wrong cache in another way.
     Require(contexts_.try_emplace({plan.id.number, role.replica, i}, context).first->second == context,
             "a replica's ranks have the same cache");
     const bool answers =
         !plan.draws.empty() && AnsweringSlice(i, config_.steps.layout.tensor_slices) == role.slice;
-    if (answers && plan.draws[i]) result.chunks[i].token = NextToken(context);
+    if (const std::optional<Draw> draw = answers ? plan.draws[i] : std::nullopt) {
+      result.chunks[i].token = NextToken(context);
+      Require(!draw->allowed || draw->allowed == Only(NextToken(context)), "a draw has its own mask");
+    }
     tokens += Count(chunk.tokens);
   }
   Require(tokens <= kLimits.max_tokens && Count(plan.chunks) <= kLimits.max_sequences,

@@ -33,6 +33,7 @@ class Simulation {
     std::int64_t preemptions = 0;
     std::int64_t stale_results = 0;
     std::int64_t freed_units = 0;
+    std::int64_t cached_tokens = 0;
   };
 
   Simulation(int seed, Bug bug);
@@ -52,7 +53,13 @@ class Simulation {
     std::optional<Message> Take(int now);
   };
 
-  // Keeps a hash of a position's context where a real rank keeps its keys and values.
+  // What stands for a position's keys and values.
+  struct Slot {
+    TokenId token = 0;
+    std::uint64_t context = 0;  // A hash of the tokens before it.
+    bool prompt_form = false;
+  };
+
   struct Worker {
     Role seat;
     Wire in;
@@ -64,7 +71,7 @@ class Simulation {
     bool faulty = false;  // It may be evicted.
     std::set<int> cut_off_from;
 
-    std::vector<std::uint64_t> cache;
+    std::vector<Slot> cache;
     std::set<Unit> units;
     std::optional<std::pair<int, Load>> loading;  // With the time when it ends.
     bool has_weights = false;
@@ -110,6 +117,8 @@ class Simulation {
   std::map<RequestId, std::vector<TokenId>> missing_;
   std::map<std::tuple<std::uint64_t, int, int>, std::uint64_t> contexts_;  // By step, replica and chunk.
   std::map<std::pair<std::uint64_t, int>, LayerRoutes> routes_;            // By step and layer.
+  std::vector<std::vector<TokenId>> texts_;  // Each request's prompt and answer, for later ones to repeat.
+  std::map<RequestId, int> masks_;           // For the requests that need masks, when the next comes.
   RequestId last_request_ = 0;
   Tally tally_;
   std::string violation_;

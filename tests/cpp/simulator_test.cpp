@@ -15,8 +15,9 @@ TEST_P(Simulated, EveryTokenComesOnceWhateverFails) {
     ASSERT_EQ(Simulation(seed, Bug::kNone).Run(tally), "") << "seed " << seed;
   }
   // The runs did go where they were meant to.
-  for (const std::int64_t count : {tally.tokens, tally.failovers, tally.failovers_in_recovery, tally.replays,
-                                   tally.preemptions, tally.stale_results, tally.freed_units}) {
+  for (const std::int64_t count :
+       {tally.tokens, tally.failovers, tally.failovers_in_recovery, tally.replays, tally.preemptions,
+        tally.stale_results, tally.freed_units, tally.cached_tokens}) {
     EXPECT_GT(count, kSeedsPerTest / 10);
   }
 }

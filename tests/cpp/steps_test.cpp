@@ -55,6 +55,16 @@ TEST(Steps, SpreadRequestsOverReplicasAndDecodeBeforePrefilling) {
   }
 }
 
+TEST(Steps, DoNotHoldARequestForAReplicaThatDecodingKeepsFull) {
+  constexpr ModelLimits kOneAtATime{.max_tokens = 1, .max_sequences = 6, .pages = 12};
+  Steps steps({{.stages = std::vector<Range>(1), .limits = kOneAtATime}, kOneAtATime.pages * kPageTokens});
+  steps.Begin(1, {Role{0, 0}, Role{0, 1}});
+  Add(steps, 1, 2 * kPageTokens + 1);
+  for (int step = 0; step <= 2 * kPageTokens; ++step) Answer(steps, steps.Plan(false));
+  Add(steps, 2, 2 * kPageTokens + 1);
+  EXPECT_EQ(Lengths(steps.Plan(false).at(1)), std::vector{1});
+}
+
 TEST(Steps, KeepEveryStageBusy) {
   Steps streams = Running(1, 3);
   Steps prompt = Running(1, 3);
@@ -71,6 +81,21 @@ TEST(Steps, KeepEveryStageBusy) {
     Answer(streams, in_flight.front());
     in_flight.push_back(streams.Plan(false));
   }
+}
+
+TEST(Steps, WaitForAMaskOnlyBriefly) {
+  Steps steps = Running(1, 1);
+  steps.Add(
+      {.id = 1, .tokens = {5}, .prompt_len = 1, .params = SamplingParams{}, .allowed = TokenMask{0x80}});
+  Add(steps, 2, 1);
+  Answer(steps, steps.Plan(false));
+  EXPECT_TRUE(steps.Plan(false).empty());
+  steps.Allow(1, {0x81});
+  const Plans both = steps.Plan(false);
+  EXPECT_EQ(Lengths(both.at(0)), (std::vector{1, 1}));
+  Answer(steps, both);
+  steps.Tick(Seconds(0.02));
+  EXPECT_EQ(Lengths(steps.Plan(false).at(0)), std::vector{1});
 }
 
 TEST(Steps, GiveUpOnARequestThatKeepsTakingRanksDown) {
@@ -92,14 +117,16 @@ TEST(Custody, FreesSecondCopiesForExpertsThatHaveNone) {
     custody.FinishLoad(rank);
     return Count(units);
   };
-  for (int rank = 0; rank < 4; ++rank) custody.Arrive(rank, 0, {.room = 2}, /*needs_share=*/false);
+  for (int rank = 0; rank < 4; ++rank)
+    custody.Arrive(rank, 0, {.eligible = true, .room = 2}, /*needs_share=*/false);
   for (int rank = 0; rank < 4; ++rank) EXPECT_EQ(load(rank), 2);
   for (const int rank : {0, 1}) custody.Lose(rank);
   EXPECT_FALSE(custody.Retire(std::array{3}));
+  EXPECT_EQ(custody.UncoveredExperts(), 2);
   EXPECT_NE(custody.Homeless(), "");
   EXPECT_FALSE(custody.MakeRoom().empty());
   EXPECT_EQ(load(2) + load(3), 2);
-  EXPECT_TRUE(custody.Covered());
+  EXPECT_EQ(custody.UncoveredExperts(), 0);
 }
 
 TEST(OverlapPolicy, KeepsToTheQuickerWayAndTriesNothingWithoutWaits) {

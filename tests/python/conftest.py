@@ -3,11 +3,11 @@ import shutil
 
 import pytest
 from hypothesis import settings
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
 
 import checkpoints
+import gpus
 import hosts
+import texts
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,6 +30,16 @@ def copy_of(written, tmp_path):
     return lambda name: shutil.copytree(written(name)[0], tmp_path / name)
 
 
+@pytest.fixture(scope="module")
+def gpu():
+    if not gpus.IS_THERE:
+        pytest.skip("there is no GPU, and the emulator is not built: it needs nvcc")
+    with pytest.MonkeyPatch.context() as patch:
+        if not gpus.IS_REAL:
+            patch.setenv("MOIETY_CUDA_DRIVER", gpus.DRIVER)
+        yield
+
+
 @pytest.fixture
 def three_hosts():
     if not hosts.are_possible():
@@ -40,17 +50,6 @@ def three_hosts():
 
 @pytest.fixture(scope="session")
 def text_model(tmp_path_factory):
-    """A model with one token per byte, so that most characters span several tokens."""
     folder = tmp_path_factory.mktemp("text")
-    vocabulary = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    checkpoints.write("mixtral", folder, changes={"vocab_size": len(vocabulary)})
-    core = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = decoders.ByteLevel()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
-    tokenizer.chat_template = (
-        "<s>{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}"
-        "{% if add_generation_prompt %}assistant:{% endif %}"
-    )
-    tokenizer.save_pretrained(folder)
+    texts.write_byte_model(folder)
     return folder

@@ -20,7 +20,7 @@ def same(actual, expected):
 
 
 class Case:
-    def __init__(self, seed, ranks, rank):
+    def __init__(self, seed, ranks, rank, device="cpu"):
         self.random = choose = random.Random(seed)
         self.ranks, self.rank = ranks, rank
         self.hidden = choose.choice([1, 7, 128, 200, 1031, 40_000])
@@ -39,6 +39,8 @@ class Case:
         self.ids = [torch.randint(-1, self.experts, (n, self.top_k), generator=noise) for n in self.counts]
         # Powers of two, so that a fused multiply-add rounds as the plain loop does.
         self.weights = [2.0 ** torch.randint(-2, 2, (n, self.top_k), generator=noise) for n in self.counts]
+        for tensors in (self.x, self.ids, self.weights):
+            tensors[:] = [tensor.to(device) for tensor in tensors]
 
     def tokens_where(self, test):
         """(source rank, token), in the order in which they must arrive."""
@@ -72,7 +74,8 @@ def quantized(x, round_scale):
         amax = group.abs().amax(1, keepdim=True).clamp(min=1e-4)
         scale = amax * np.float32(1 / 448)
         if round_scale:
-            scale = torch.exp2(torch.ceil(torch.log2(scale.double()))).float()
+            fraction = scale.frexp().mantissa
+            scale = scale.where(fraction == 0.5, scale / fraction)
         codes.append(
             (group * (1 / scale if round_scale else torch.full_like(amax, 448) / amax)).to(
                 torch.float8_e4m3fn
@@ -132,7 +135,7 @@ def check_low_latency(case, buffer):
     if fp8 and block > 1 and scales.shape[2] > 1:
         assert scales.stride()[1:] == (1, block)
     if fp8 == "ue8m0":
-        exponents = torch.from_numpy(np.ascontiguousarray(scales.numpy()).view(np.uint8))
+        exponents = torch.tensor(np.ascontiguousarray(scales.cpu().numpy()).view(np.uint8))
         scales = torch.exp2(exponents[..., : -(-case.hidden // 128)].double() - 127).float()
     lend = buffer.get_next_low_latency_combine_buffer if is_deepep else buffer.get_next_combine_buffer
     results = lend(handle) if zero_copy else torch.empty(rows.shape, dtype=case.dtype)

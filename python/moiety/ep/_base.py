@@ -1,32 +1,39 @@
 """What the two Buffers share: the connection, handles, and the low-latency mode."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from moiety import _arrays, _core
+from moiety import _core, _cuda
 from moiety._arrays import FLOATS, FP8, Array, Tensor
 from moiety._core import Error, InvalidArgumentError
 from moiety._engine import fill
+from moiety.ep._calls import EVERYONE, Call, DetourCall, GpuCall, Patience
 from moiety.ep._events import EventOverlap, Finish, Pending
 from moiety.ep._group import all_active, native_group
+
+# For each of the four messages that a GPU has room for. A normal dispatch has no size to go by.
+_LEAST_GPU_MESSAGE_BYTES = 256 << 20
 
 
 class Handle(tuple[Any, ...]):
     """The tuple that callers know, with the dispatch that it describes attached."""
 
-    native: _core.Dispatch
+    native: Any
     shape: _core.DispatchShape
     finish: Pending
     x: Array
     """None of the dispatched rows: only their type."""
     tokens: int
+    gpu: int | None
 
-    def attach(self, native: _core.Dispatch, shape: _core.DispatchShape, finish: Pending, x: Array) -> Self:
+    def attach(self, native: Any, shape: _core.DispatchShape, finish: Pending, x: Array, call: Call) -> Self:
         self.native, self.shape, self.finish = native, shape, finish
         self.x, self.tokens = x.zeros(0), x.shape[0]
+        self.gpu = call.gpu
         return self
 
     @staticmethod
@@ -37,14 +44,13 @@ class Handle(tuple[Any, ...]):
         return handle
 
 
-@dataclass(frozen=True)
-class Call:
-    """The arguments that every low-latency call has."""
+def combining(call: Call, native: Any, in_use: object) -> Pending:
+    """The second half of a combine, which keeps its arrays until then."""
 
-    waiting: _core.Waiting
-    finish: Finish
-    after: Callable[[], None] = lambda: None
-    """Runs when the messages have been read."""
+    def conclude(_in_use: object = in_use) -> None:
+        call.after()
+
+    return Pending(partial(call.connection.finish_combine, native, call.waiting), conclude, native.drop)
 
 
 def size_hint(max_tokens: int, hidden: int, ranks: int, experts: int) -> int:
@@ -63,7 +69,11 @@ class BufferBase:
             native, max(min(int(message_bytes), 2**41), _core.DEFAULT_MESSAGE_BYTES)
         )
         self._active = all_active(self.group_size)
-        self._lent: Array | None = None
+        self._lent: Tensor = None
+        self._message_bytes = message_bytes
+        # From the first call with CUDA tensors on. The buffer is None if the ranks cannot share GPU memory.
+        self._gpu: int | None = None
+        self._gpu_buffer: _core.GpuBuffer | None = None
 
     @property
     def _native(self) -> _core.Buffer:
@@ -73,11 +83,46 @@ class BufferBase:
 
     def destroy(self) -> None:
         """Free the buffer now, and not when it is collected."""
-        self._connection = self._lent = None
+        self._connection = self._lent = self._gpu_buffer = None
 
     def transports(self) -> list[str]:
         """How each rank is reached: "shared memory", "ucx", or "none" if it missed the last meeting."""
         return [self._native.path_to(peer) for peer in range(self.group_size)]
+
+    def _call(self, gpu: int | None, patience: Patience, finish: Finish) -> Call:
+        connection = self._native
+        if gpu is not None and self._gpu is None:
+            self._meet_on(gpu)
+        if gpu not in (None, self._gpu):
+            raise InvalidArgumentError(
+                f"the tensors are on cuda:{gpu}, but the buffer is on cuda:{self._gpu}"
+            )
+        if gpu is not None and self._gpu_buffer is not None:
+            return GpuCall(gpu, self._gpu_buffer, self.group_size, patience, finish)
+        if patience.active is None:
+            patience = replace(patience, active=self._settled_active())
+        elif patience.active is EVERYONE:
+            patience = replace(patience, active=all_active(self.group_size))
+        return (
+            Call(connection, patience, finish)
+            if gpu is None
+            else DetourCall(gpu, connection, patience, finish)
+        )
+
+    def _meet_on(self, gpu: int) -> None:
+        # The hint has room for every result twice.
+        size = max(min(int(self._message_bytes) // 2, 2**40), _LEAST_GPU_MESSAGE_BYTES)
+        buffer = _core.GpuBuffer(native_group(self.group), gpu, size)
+        self._gpu = gpu
+        if buffer.is_usable:
+            buffer.active().view(np.int32)[:] = self._active
+            self._gpu_buffer, self._active = buffer, buffer.active().view(np.int32)
+
+    def _settled_active(self) -> NDArray[np.int32]:
+        """The buffer's own list, when no queued work can change it any more."""
+        if self._gpu is not None and self._gpu_buffer is not None:
+            self._gpu_buffer.synchronize(_cuda.current_stream(self._gpu))
+        return self._active
 
     def _local_experts(self, experts: int) -> int:
         return -(-experts // self.group_size)
@@ -92,9 +137,9 @@ class BufferBase:
         call: Call,
         cumulative: Tensor = None,
     ) -> tuple[Any, Tensor, Handle, EventOverlap, Pending | None]:
-        rows = _arrays.read("x", x, FLOATS, [None, None])
-        ids = _arrays.read_indices("topk_idx", topk_idx, [rows.shape[0], None])
-        hidden, ranks, connection = rows.shape[1], self.group_size, self._native
+        rows = call.read("x", x, FLOATS, [None, None])
+        ids = call.read_indices("topk_idx", topk_idx, [rows.shape[0], None])
+        hidden, ranks, connection = rows.shape[1], self.group_size, call.connection
         shape = fill(
             _core.DispatchShape(),
             element=_core.Element[rows.dtype],
@@ -108,21 +153,24 @@ class BufferBase:
         local, block = self._local_experts(experts), ranks * max_tokens
         totals = None
         if cumulative is not None:
-            totals = _arrays.read(
+            totals = call.read(
                 "cumulative_local_expert_recv_stats", cumulative, ["int32"], [local], writable=True
             ).data
         quantized = quantize != _core.Quantize.none
-        received = rows.zeros(local, block, hidden, dtype=FP8 if quantized else None)
+        received = rows.room(local, block, hidden, dtype=FP8 if quantized else None)
         scale_type = "int32" if quantize == _core.Quantize.ue8m0 else "float32"
-        scales = rows.zeros(local, shape.received_scale_words, block, dtype=scale_type)
+        scales = rows.room(local, shape.received_scale_words, block, dtype=scale_type)
         sources, counts = rows.zeros(local, block, dtype="int32"), rows.zeros(local, dtype="int32")
         ranges = rows.zeros(local, ranks, dtype="int64")
         native = connection.start_dispatch(shape, call.waiting, rows.data, call.finish.at_once, ids)
 
-        def finish() -> None:
-            connection.finish_dispatch(native, call.waiting, received.data, scales.data, sources.data)
-            by_source = native.expert_rows().reshape(local, ranks).astype(np.int64)
-            ends = by_source.cumsum(axis=1)
+        receive = partial(
+            connection.finish_dispatch, native, call.waiting, received.data, scales.data, sources.data
+        )
+
+        def conclude() -> None:
+            ranges.data[:] = by_source = native.expert_rows().reshape(local, ranks)
+            ends = ranges.data.cumsum(1)
             ranges.data[:] = (ends - by_source) << 32 | by_source
             counts.data[:] = ends[:, -1]
             if totals is not None:
@@ -130,15 +178,23 @@ class BufferBase:
             call.after()
 
         handle = Handle((sources.export(), ranges.export(), max_tokens, hidden, experts))
-        handle.attach(native, shape, Pending(finish, native.drop), rows)
+        handle.attach(native, shape, Pending(receive, conclude, native.drop), rows, call)
         recv_x = (received.export(), scales.export().swapaxes(1, 2)) if quantized else received.export()
         return recv_x, counts.export(), handle, *call.finish(handle.finish, x, topk_idx)
 
-    def _lend_results(self, handle: object, waiting: _core.Waiting) -> Tensor:
+    def _lend_results(self, handle: object, patience: Patience) -> Tensor:
         sent = Handle.check(handle, _core.Order.by_expert)
-        memory = self._native.next_results(sent.native, waiting, sent.shape.element, sent.shape.hidden)
-        self._lent = sent.x.over(memory, *sent[0].shape, sent.shape.hidden)
-        return self._lent.export()
+        shape = (*sent[0].shape, sent.shape.hidden)
+        if sent.gpu is not None:
+            self._lent = _cuda.GpuArray(sent[0], sent.x.dtype, True).room(*shape).export()
+            return self._lent
+        call = self._call(None, patience, Finish(False))
+        memory = call.connection.next_results(
+            sent.native, call.waiting, sent.shape.element, sent.shape.hidden
+        )
+        call.after()
+        self._lent = sent.x.over(memory, *shape).export()
+        return self._lent
 
     def _combine_by_expert(
         self,
@@ -148,22 +204,26 @@ class BufferBase:
         handle: object,
         zero_copy: bool,
         out: Tensor,
-        call: Call,
+        patience: Patience,
+        finish: Finish,
     ) -> tuple[Tensor, EventOverlap, Pending | None]:
-        sent, connection = Handle.check(handle, _core.Order.by_expert), self._native
-        rows = self._lent if zero_copy else _arrays.read("x", x, FLOATS, [*sent[0].shape, None])
-        if rows is None or rows.shape[:2] != tuple(sent[0].shape):
+        sent = Handle.check(handle, _core.Order.by_expert)
+        call = self._call(sent.gpu, patience, finish)
+        if zero_copy and (self._lent is None or tuple(self._lent.shape[:2]) != tuple(sent[0].shape)):
             raise InvalidArgumentError(
                 "zero_copy needs the results in the next combine buffer of this handle"
             )
+        rows = call.read("x", self._lent if zero_copy else x, FLOATS, [*sent[0].shape, None])
         slots = [sent.tokens, sent.shape.top_k]
-        ids = _arrays.read_indices("topk_idx", topk_idx, slots)
-        weights = _arrays.read("topk_weights", topk_weights, ["float32"], slots).data
+        ids = call.read_indices("topk_idx", topk_idx, slots)
+        weights = call.read("topk_weights", topk_weights, ["float32"], slots).data
         if out is None:
-            out = rows.zeros(sent.tokens, rows.shape[2]).export()
-        sums = _arrays.read("out", out, [rows.dtype], [sent.tokens, rows.shape[2]], writable=True)
+            sums = rows.room(sent.tokens, rows.shape[2])
+            out = sums.export()
+        else:
+            sums = call.read("out", out, [rows.dtype], [sent.tokens, rows.shape[2]], writable=True)
         sent.finish()
-        native = connection.start_combine(
+        native = call.connection.start_combine(
             sent.native,
             call.waiting,
             _core.Element[rows.dtype],
@@ -175,8 +235,6 @@ class BufferBase:
         )
         self._lent = None
 
-        def finish(_in_use: object = (rows, sums)) -> None:
-            connection.finish_combine(native, call.waiting)
-            call.after()
-
-        return out, *call.finish(Pending(finish, native.drop), x, topk_idx, topk_weights)
+        return out, *call.finish(
+            combining(call, native, (sent, rows, sums, ids, weights)), x, topk_idx, topk_weights
+        )

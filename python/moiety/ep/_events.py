@@ -4,40 +4,63 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+from moiety import _cuda
 from moiety._core import InvalidArgumentError
+
+Wait = Callable[[], None] | None
+"""Makes the current stream wait for work on a GPU."""
 
 
 class Pending:
-    """Finishes an operation, once. If that fails, the operation is dropped so that its lane comes free."""
+    """Finishes an operation, once. If that fails, the operation is dropped so that its lane comes free.
 
-    def __init__(self, finish: Callable[[], None], drop: Callable[[], None]) -> None:
-        self._calls: tuple[Callable[[], None], Callable[[], None]] | None = finish, drop
+    The two functions hold the operation's arrays, so they are kept until it has been waited for.
+    """
+
+    def __init__(
+        self, receive: Callable[[], Wait], conclude: Callable[[], None], drop: Callable[[], None]
+    ) -> None:
+        self._calls: tuple[Callable[[], Wait], Callable[[], None], Callable[[], None]] | None
+        self._calls = receive, conclude, drop
+        self._wait: Wait = None
+
+    def start(self) -> None:
+        """On a GPU, receiving can be queued before anybody waits for it."""
+        if self._calls is not None:
+            self._wait = self._calls[0]()
 
     def __call__(self) -> None:
         if self._calls is None:
             return
-        (finish, drop), self._calls = self._calls, None
+        (receive, conclude, drop), self._calls = self._calls, None
         try:
-            finish()
+            if wait := self._wait or receive():
+                wait()
+            conclude()
         except BaseException:
             drop()
             raise
 
 
 class EventHandle:
-    """Stands for work that may not have finished. On a CPU, the caller's own work always has."""
+    """Stands for an operation that may not have finished, or else for the current stream's work so far."""
 
     def __init__(self, pending: Pending | None = None) -> None:
         self._pending = pending
+        self._mark = None if pending else _cuda.mark()
 
     def current_stream_wait(self) -> None:
-        if self._pending is not None:
-            self._pending()
+        if (pending := self._pending) is not None:
+            self._pending = None
+            pending()
+            self._mark = _cuda.mark()  # For other streams.
+        elif self._mark is not None:
+            self._mark()
 
     def __del__(self) -> None:
-        # On a GPU, the results arrive even if nobody waits for the event.
-        if not sys.is_finalizing():
-            self.current_stream_wait()
+        # The results arrive even if nobody waits for the event.
+        if self._pending is not None and not sys.is_finalizing():
+            self._pending()
 
 
 class EventOverlap:
@@ -70,10 +93,13 @@ class Finish:
             raise InvalidArgumentError("async_finish and return_recv_hook cannot both be set")
         self._async_finish = async_finish
         self._return_hook = return_recv_hook
+        self.can_start_early = False
         self.at_once = not (async_finish or return_recv_hook)
 
     def __call__(self, pending: Pending, *tensors: Any) -> tuple[EventOverlap, Pending | None]:
         if self._async_finish:
+            if self.can_start_early:
+                pending.start()
             return EventOverlap(EventHandle(pending), tensors), None
         if self.at_once:
             pending()

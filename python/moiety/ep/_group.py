@@ -65,8 +65,12 @@ def native_group(group: Any) -> _core.Group:
 
 def waiting(active_ranks: _arrays.Tensor, timeout_us: int) -> _core.Waiting:
     active = _arrays.read("active_ranks", active_ranks, ["int32"], [None], writable=True).data
+    return _core.Waiting(active, microseconds(timeout_us))
+
+
+def microseconds(timeout_us: int) -> int:
     try:
-        return _core.Waiting(active, min(operator.index(timeout_us), 2**62))
+        return min(operator.index(timeout_us), 2**62)
     except TypeError:
         raise InvalidArgumentError(f"timeout_us is {timeout_us!r}, but it must be an integer") from None
 

@@ -1,21 +1,30 @@
 """DeepEP's normal mode: a row per (token, rank)."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from moiety import _arrays, _core
+from moiety import _arrays, _core, _cuda
 from moiety._arrays import FLOATS, FP8, Array, Tensor
 from moiety._core import InvalidArgumentError
 from moiety._engine import fill
-from moiety.ep._base import Call, Handle
+from moiety.ep._base import Handle, combining
+from moiety.ep._calls import Call
 from moiety.ep._events import EventOverlap, Pending
+
+UNCOUNTED = object()
+"""In place of the tokens per expert, which a dispatch by an earlier handle does not have."""
 
 
 def layout(topk_idx: Tensor, experts: int, ranks: int) -> tuple[Tensor, Tensor, Tensor]:
     """Tokens per rank, slots per expert, and which token goes to which rank."""
-    given = _arrays.read("topk_idx", topk_idx, ["int64", "int32"], [None, None])
     fill(_core.DispatchShape(), hidden=1, experts=experts).message_bytes(ranks)  # Checks the count.
+    if (gpu := _cuda.gpu_of(topk_idx)) is not None:
+        return _layout_on_gpu(
+            _cuda.read(gpu, "topk_idx", topk_idx, ["int64", "int32"], [None, None]), experts, ranks
+        )
+    given = _arrays.read("topk_idx", topk_idx, ["int64", "int32"], [None, None])
     ids = given.data
     if (wrong := np.argwhere((ids < -1) | (ids >= experts))).size:
         raise InvalidArgumentError(
@@ -29,28 +38,53 @@ def layout(topk_idx: Tensor, experts: int, ranks: int) -> tuple[Tensor, Tensor, 
     return given.like(per_rank).export(), given.like(per_expert).export(), given.like(in_rank).export()
 
 
+def _layout_on_gpu(given: Array, experts: int, ranks: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Slots with no expert are counted in one more column, so that nothing waits for the GPU."""
+    ids = given.converted("int64").data
+    is_valid = (ids >= 0) & (ids < experts)
+    in_rank = given.zeros(len(ids), ranks + 1, dtype="bool").data
+    in_rank = in_rank.scatter_(1, (ids // -(-experts // ranks)).where(is_valid, ranks), True)[
+        :, :ranks
+    ].contiguous()
+    per_expert = given.zeros(experts + 1, dtype="int32").data
+    per_expert.index_add_(0, ids.where(is_valid, experts).flatten(), is_valid.flatten().int())
+    return in_rank.sum(0).int(), per_expert[:experts], in_rank
+
+
 class NormalDispatch:
     """One dispatch: the constructor checks the caller's tensors, and `run` sends them."""
 
     def __init__(
-        self, ranks: int, x: Any, in_rank: Tensor, per_expert: Tensor, topk_idx: Tensor, topk_weights: Tensor
+        self,
+        call: Call,
+        ranks: int,
+        x: Any,
+        in_rank: Tensor,
+        per_expert: Tensor,
+        topk_idx: Tensor,
+        topk_weights: Tensor,
     ) -> None:
         if (topk_idx is None) != (topk_weights is None):
             raise InvalidArgumentError("topk_idx and topk_weights must be given together")
         x, scales = x if isinstance(x, tuple) and len(x) == 2 else (x, None)
-        self._rows = _arrays.read("x", x, [*FLOATS, FP8], [None, None])
+        self._call = call
+        self._rows = call.read("x", x, [*FLOATS, FP8], [None, None])
         tokens, hidden = self._rows.shape
         self._scales = (
             None
             if scales is None
-            else _arrays.read("the scales of x", scales, ["float32", "int32"], [tokens, None])
+            else call.read("the scales of x", scales, ["float32", "int32"], [tokens, None])
         )
-        self._in_rank = _arrays.read("is_token_in_rank", in_rank, ["bool"], [tokens, ranks])
-        self._per_expert = _arrays.read("num_tokens_per_expert", per_expert, ["int32"], [None]).data
+        self._in_rank = call.read("is_token_in_rank", in_rank, ["bool"], [tokens, ranks])
+        self._per_expert = (
+            self._rows.zeros(1, dtype="int32")
+            if per_expert is UNCOUNTED
+            else call.read("num_tokens_per_expert", per_expert, ["int32"], [None])
+        ).data
         self._ids = self._weights = None
         if topk_idx is not None:
-            self._ids = _arrays.read_indices("topk_idx", topk_idx, [tokens, None])
-            self._weights = _arrays.read("topk_weights", topk_weights, ["float32"], self._ids.shape).data
+            self._ids = call.read_indices("topk_idx", topk_idx, [tokens, None])
+            self._weights = call.read("topk_weights", topk_weights, ["float32"], self._ids.shape).data
         top_k = 0 if self._ids is None else self._ids.shape[1]
         self._shape = fill(
             _core.DispatchShape(),
@@ -64,12 +98,13 @@ class NormalDispatch:
         )
 
     def run(
-        self, connection: _core.Buffer, rank: int, worst_tokens: int, call: Call
+        self, rank: int, worst_tokens: int
     ) -> tuple[Any, Tensor, Tensor, list[int], Handle, EventOverlap]:
         """Waits for the counts unless `worst_tokens` sizes the outputs."""
+        call, connection = self._call, self._call.connection
         rows, shape, ranks = self._rows, self._shape, self._in_rank.shape[1]
         scales = None if self._scales is None else self._scales.data
-        to_rank = self._in_rank.data.view(np.uint8)
+        to_rank = self._in_rank.converted("uint8").data
         native = connection.start_dispatch(
             shape,
             call.waiting,
@@ -83,58 +118,55 @@ class NormalDispatch:
         )
         count, per_expert = worst_tokens, []
         if not worst_tokens:
-            Pending(lambda: connection.await_counts(native, call.waiting), native.drop)()
+            Pending(lambda: connection.await_counts(native, call.waiting), lambda: None, native.drop)()
             count = int(native.tokens_from().sum())
-            per_expert = native.expert_rows().reshape(-1, ranks).sum(axis=1).tolist()
+            per_expert = native.expert_rows().reshape(-1, ranks).sum(1).tolist()
 
         received = rows.zeros(count, shape.hidden)
         received_scales = (self._scales or rows).zeros(count, shape.scale_words)
         sources, prefixes = rows.zeros(count, dtype="int32"), rows.zeros(ranks, ranks, dtype="int32")
-        ids, weights = (
-            rows.like(np.full((count, shape.top_k), -1, np.int64)),
-            rows.zeros(count, shape.top_k, dtype="float32"),
+        ids, weights = (rows.zeros(count, shape.top_k, dtype=dtype) for dtype in ("int64", "float32"))
+        ids.data[:] = -1
+
+        receive = partial(
+            connection.finish_dispatch,
+            native,
+            call.waiting,
+            received.data,
+            received_scales.data,
+            sources.data,
+            ids.data,
+            weights.data,
         )
 
-        def finish() -> None:
-            connection.finish_dispatch(
-                native,
-                call.waiting,
-                received.data,
-                received_scales.data,
-                sources.data,
-                ids.data,
-                weights.data,
-            )
-            prefixes.data[:, rank] = native.tokens_from().cumsum()
+        def conclude() -> None:
+            prefixes.data[:, rank] = native.tokens_from().cumsum(0)
             call.after()
 
         # The empty items describe DeepEP's GPU channels, of which there are none here.
         none = rows.zeros(ranks, 0, dtype="int32").export()
-        in_rank = self._in_rank.like(self._in_rank.data.copy()).export()
+        in_rank = self._in_rank.export_copy()
         handle = Handle((prefixes.export(), none, none, sources.export(), in_rank, none))
-        handle.attach(native, shape, Pending(finish, native.drop), rows)
-        event, _ = call.finish(handle.finish)
+        handle.attach(native, shape, Pending(receive, conclude, native.drop), rows, call)
         recv_x = received.export() if self._scales is None else (received.export(), received_scales.export())
-        if self._ids is None:
-            return recv_x, None, None, per_expert, handle, event
-        return recv_x, ids.export(), weights.export(), per_expert, handle, event
+        recv_ids, recv_weights = (None, None) if self._ids is None else (ids.export(), weights.export())
+        return recv_x, recv_ids, recv_weights, per_expert, handle, call.finish(handle.finish)[0]
 
 
 def combine(
-    connection: _core.Buffer, x: Tensor, handle: object, topk_weights: Tensor, bias: Any, call: Call
+    x: Tensor, sent: Handle, topk_weights: Tensor, bias: Any, call: Call
 ) -> tuple[Tensor, Tensor, EventOverlap]:
-    sent = Handle.check(handle, _core.Order.by_rank)
-    rows = _arrays.read("x", x, FLOATS, [len(sent[3]), None])
+    rows = call.read("x", x, FLOATS, [len(sent[3]), None])
     sums = rows.zeros(sent.tokens, rows.shape[1])
     terms = bias if isinstance(bias, tuple | list) else [bias]
-    biases = [_arrays.read("bias", term, [rows.dtype], sums.shape).data for term in terms if term is not None]
+    biases = [call.read("bias", term, [rows.dtype], sums.shape).data for term in terms if term is not None]
     weights: Array | None = None
     weight_sums: Array | None = None
     if topk_weights is not None:
-        weights = _arrays.read("topk_weights", topk_weights, ["float32"], [rows.shape[0], None])
+        weights = call.read("topk_weights", topk_weights, ["float32"], [rows.shape[0], None])
         weight_sums = weights.zeros(sent.tokens, weights.shape[1])
     sent.finish()
-    native = connection.start_combine(
+    native = call.connection.start_combine(
         sent.native,
         call.waiting,
         _core.Element[rows.dtype],
@@ -145,10 +177,5 @@ def combine(
         out_weights=weight_sums.data if weight_sums else None,
         biases=biases,
     )
-
-    def finish(_in_use: object = (rows, sums, weight_sums, biases)) -> None:
-        connection.finish_combine(native, call.waiting)
-        call.after()
-
-    event, _ = call.finish(Pending(finish, native.drop))
-    return sums.export(), weight_sums.export() if weight_sums else None, event
+    outputs = sums.export(), weight_sums.export() if weight_sums else None
+    return *outputs, call.finish(combining(call, native, (sent, rows, sums, weight_sums, biases)))[0]

@@ -1,4 +1,4 @@
-"""DeepEP's (V1) Buffer, on CPU tensors. docs/dispatch-combine.md has the contract."""
+"""DeepEP's (V1) Buffer, on CPU or CUDA tensors. docs/dispatch-combine.md has the contract."""
 
 import operator
 from collections.abc import Callable
@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from moiety import _arrays, _core
+from moiety import _arrays, _core, _cuda
 from moiety._arrays import Tensor
-from moiety._core import InvalidArgumentError, RankError
+from moiety._core import InvalidArgumentError
 from moiety.ep import _normal
-from moiety.ep._base import BufferBase, Call, Handle, size_hint
+from moiety.ep._base import BufferBase, Handle, size_hint
+from moiety.ep._calls import EVERYONE, Call, Patience
 from moiety.ep._events import EventHandle, EventOverlap, Finish
-from moiety.ep._group import all_active, waiting
 
 __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap"]
 
@@ -31,7 +30,7 @@ def __getattr__(name: str) -> Any:
 
 @dataclass
 class Config:
-    """Tunes GPU kernels, so it has no effect here."""
+    """Tunes DeepEP's own kernels, so it has no effect here."""
 
     num_sms: int = 20
     num_max_nvl_chunked_send_tokens: int = 6
@@ -126,7 +125,7 @@ class Buffer(BufferBase):
         return size_hint(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
 
     def get_comm_stream(self) -> None:
-        """A CPU has no streams."""
+        """The buffer's stream is its own affair: every call is ordered after the current one."""
 
     # Normal mode.
 
@@ -164,22 +163,21 @@ class Buffer(BufferBase):
         """Returns `recv_x`, `recv_topk_idx`, `recv_topk_weights`, counts by expert, `handle`, `event`."""
         alignment = _whole_number("expert_alignment", expert_alignment, 1)
         worst_tokens = _whole_number("num_worst_tokens", num_worst_tokens, 0)
-        call = self._normal_call(previous_event, async_finish)
+        gpu = _cuda.gpu_of(x[0] if isinstance(x, tuple) and x else x)
+        call = self._normal_call(gpu, previous_event, async_finish)
         if handle is not None:
             if topk_idx is not None or topk_weights is not None:
                 raise InvalidArgumentError("topk_idx and topk_weights must be None when a handle is given")
             cached = Handle.check(handle, _core.Order.by_rank)
             is_token_in_rank, num_tokens_per_expert, worst_tokens = (
                 cached[4],
-                np.zeros(1, np.int32),
+                _normal.UNCOUNTED,
                 len(cached[3]),
             )
         sending = _normal.NormalDispatch(
-            self.group_size, x, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
+            call, self.group_size, x, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
         )
-        recv_x, ids, weights, per_expert, new_handle, event = sending.run(
-            self._native, self.rank, worst_tokens, call
-        )
+        recv_x, ids, weights, per_expert, new_handle, event = sending.run(self.rank, worst_tokens)
         if handle is not None:
             return recv_x, None, None, None, None, event
         return (
@@ -203,8 +201,9 @@ class Buffer(BufferBase):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, Tensor, EventOverlap]:
         """Returns the unweighted sum over ranks plus the biases, the sum of `topk_weights`, and `event`."""
+        sent = Handle.check(handle, _core.Order.by_rank)
         return _normal.combine(
-            self._native, x, handle, topk_weights, bias, self._normal_call(previous_event, async_finish)
+            x, sent, topk_weights, bias, self._normal_call(sent.gpu, previous_event, async_finish)
         )
 
     # Low-latency mode.
@@ -229,7 +228,9 @@ class Buffer(BufferBase):
         quantize = (
             "none" if not use_fp8 else "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "fp8"
         )
-        call = self._low_latency_call(Finish(async_finish, return_recv_hook))
+        call = self._call(
+            _cuda.gpu_of(x), self._low_latency_patience(), Finish(async_finish, return_recv_hook)
+        )
         return self._dispatch_by_expert(
             x,
             topk_idx,
@@ -256,51 +257,44 @@ class Buffer(BufferBase):
         """Returns the weighted sum, `event` and `hook`."""
         if zero_copy and use_logfmt:
             raise InvalidArgumentError("zero_copy and use_logfmt cannot both be set")
-        call = self._low_latency_call(Finish(async_finish, return_recv_hook))
-        return self._combine_by_expert(x, topk_idx, topk_weights, handle, zero_copy, out, call)
+        patience, finish = self._low_latency_patience(), Finish(async_finish, return_recv_hook)
+        return self._combine_by_expert(x, topk_idx, topk_weights, handle, zero_copy, out, patience, finish)
 
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         """Where to write the results for a combine with `zero_copy`."""
-        call = self._low_latency_call(Finish(False))
-        memory = self._lend_results(handle, call.waiting)
-        call.after()
-        return memory
+        return self._lend_results(handle, self._low_latency_patience())
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
         """Nothing needs cleaning, but as in DeepEP this waits for all ranks and notices the lost ones."""
-        nothing, call = np.zeros((0, 1), np.float32), self._low_latency_call(Finish(False))
+        nothing, call = (
+            np.zeros((0, 1), np.float32),
+            self._call(None, self._low_latency_patience(), Finish(False)),
+        )
         self._dispatch_by_expert(nothing, nothing.astype(np.int64), 0, 1, _core.Quantize.none, call)
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        self._active[_whole_number("rank_to_mask", rank_to_mask, 0, self.group_size - 1)] = not mask
+        self._settled_active()[_whole_number("rank_to_mask", rank_to_mask, 0, self.group_size - 1)] = not mask
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         """Writes 1 for each masked rank."""
-        _arrays.read("mask_status", mask_status, ["int32"], [self.group_size], writable=True).data[:] = (
-            self._active == 0
-        )
+        masked = self._settled_active() == 0
+        if _cuda.gpu_of(mask_status) is None:
+            _arrays.read("mask_status", mask_status, ["int32"], [self.group_size], writable=True).data[:] = (
+                masked
+            )
+        else:
+            _arrays.check("mask_status", mask_status, ["int32"], [self.group_size])
+            mask_status.copy_(mask_status.new_tensor(masked))
 
     def low_latency_clean_mask_buffer(self) -> None:
-        self._active[:] = 1
+        self._settled_active()[:] = 1
 
-    def _normal_call(self, previous_event: EventOverlap | None, async_finish: bool) -> Call:
+    def _normal_call(self, gpu: int | None, previous_event: EventOverlap | None, async_finish: bool) -> Call:
+        patience = Patience(EVERYONE, int(self._timeout * 1e6), requires_all=True)
         with previous_event or EventOverlap():
-            return self._strict_call(all_active(self.group_size), Finish(async_finish))
+            return self._call(gpu, patience, Finish(async_finish))
 
-    def _low_latency_call(self, finish: Finish) -> Call:
-        if self.enable_shrink:
-            return Call(waiting(self._active, int(self._timeout * 1e6)), finish)
-        return self._strict_call(self._active.copy(), finish)
-
-    def _strict_call(self, active: NDArray[np.int32], finish: Finish) -> Call:
-        before, timeout = active.copy(), self._timeout
-
-        def require_all() -> None:
-            if lost := np.flatnonzero(active != before).tolist():
-                raise RankError(
-                    f"rank {', '.join(map(str, lost))} was silent for {timeout} s, or has left this rank out"
-                )
-
-        return Call(waiting(active, int(timeout * 1e6)), finish, require_all)
+    def _low_latency_patience(self) -> Patience:
+        return Patience(None, int(self._timeout * 1e6), requires_all=not self.enable_shrink)

@@ -1,13 +1,14 @@
-"""Mooncake's expert-parallel Buffer, on CPU tensors. docs/dispatch-combine.md has the contract."""
+"""Mooncake's expert-parallel Buffer, on CPU or CUDA tensors. docs/dispatch-combine.md has the contract."""
 
 from collections.abc import Callable
 from typing import Any
 
-from moiety import _core
+from moiety import _core, _cuda
 from moiety._arrays import Tensor
-from moiety.ep._base import BufferBase, Call, Handle, size_hint
+from moiety.ep._base import BufferBase, Handle, size_hint
+from moiety.ep._calls import Patience
 from moiety.ep._events import EventHandle, EventOverlap, Finish
-from moiety.ep._group import native_group, waiting
+from moiety.ep._group import all_active, native_group
 
 __all__ = ["Buffer", "EventHandle", "EventOverlap"]
 
@@ -23,7 +24,7 @@ class Buffer(BufferBase):
     def __init__(self, group: Any, num_ep_buffer_bytes: int = 0, disable_p2p: bool = False) -> None:
         super().__init__(group, num_ep_buffer_bytes)
         self.num_ep_buffer_bytes = num_ep_buffer_bytes
-        self._waiting = waiting(self._active, _DEFAULT_TIMEOUT_US)
+        self._patience = Patience(None, _DEFAULT_TIMEOUT_US)
 
     @staticmethod
     def get_ep_buffer_size_hint(
@@ -34,8 +35,8 @@ class Buffer(BufferBase):
     def connect(self, is_update: bool = False) -> None:
         """Meet the other ranks again, through `self.group`. Earlier handles become invalid."""
         self._native.update_members(native_group(self.group))
-        self._active[:] = 1
-        self._lent = None
+        self._active = all_active(self.group_size)
+        self._lent = self._gpu = self._gpu_buffer = None
 
     def update_ep_member(self) -> None:
         """Take in replacements, which are constructing their Buffer. Then mark them in `active_ranks`."""
@@ -55,7 +56,9 @@ class Buffer(BufferBase):
     ) -> tuple[Any, Tensor, Handle, EventOverlap, Hook]:
         """Returns `recv_x` (with FP8, `(recv_x, scales)`), `recv_count`, `handle`, `event` and `hook`."""
         quantize = _core.Quantize.fp8 if use_fp8 or use_fp8 is None else _core.Quantize.none
-        call = self._call(active_ranks, timeout_us, Finish(async_finish, return_recv_hook))
+        call = self._call(
+            _cuda.gpu_of(x), self._remember(active_ranks, timeout_us), Finish(async_finish, return_recv_hook)
+        )
         return self._dispatch_by_expert(
             x, topk_idx, num_max_dispatch_tokens_per_rank, num_experts, quantize, call
         )
@@ -74,13 +77,13 @@ class Buffer(BufferBase):
         out: Tensor = None,
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """Returns `combined_x`, `event` and `hook`. The sum leaves out the experts of inactive ranks."""
-        call = self._call(active_ranks, timeout_us, Finish(async_finish, return_recv_hook))
-        return self._combine_by_expert(x, topk_idx, topk_weights, handle, zero_copy, out, call)
+        patience, finish = self._remember(active_ranks, timeout_us), Finish(async_finish, return_recv_hook)
+        return self._combine_by_expert(x, topk_idx, topk_weights, handle, zero_copy, out, patience, finish)
 
     def get_next_combine_buffer(self, handle: Handle) -> Tensor:
         """Where to write the results for a combine with `zero_copy`. It waits as the last call did."""
-        return self._lend_results(handle, self._waiting)
+        return self._lend_results(handle, self._patience)
 
-    def _call(self, active_ranks: Tensor, timeout_us: int, finish: Finish) -> Call:
-        self._waiting = waiting(self._active if active_ranks is None else active_ranks, timeout_us)
-        return Call(self._waiting, finish)
+    def _remember(self, active_ranks: Tensor, timeout_us: int) -> Patience:
+        self._patience = Patience(active_ranks, timeout_us)
+        return self._patience

@@ -8,13 +8,17 @@ namespace moiety {
 
 using State = Membership::State;
 
+// Often enough for a live view of the experts' load.
+constexpr Seconds kReportInterval{0.25};
+
 Coordinator::Coordinator(CoordinatorConfig config)
     : config_(std::move(config)),
       membership_(config_.roles),
       custody_(config_.custody, config_.placement),
       steps_(config_.steps),
       watchdog_(config_.heartbeat_timeout),
-      expert_load_(config_.custody.unit_bytes.size()) {}
+      expert_load_(config_.placement, Count(config_.custody.unit_bytes)),
+      since_report_(kReportInterval) {}
 
 bool Coordinator::RetireReplicas(int first) {
   std::vector<int> ranks;
@@ -71,24 +75,14 @@ void Coordinator::Receive(int rank, Message message) {
 
 void Coordinator::OnResult(int rank, StepResult result) {
   watchdog_.Owe(rank, -1);
-  const Range layers = config_.custody.stages[seats()[rank].role.stage];
-  const int experts = Count(result.expert_load) / layers.count;
-  for (int layer = layers.first, i = 0; layer < layers.end(); ++layer, i += experts) {
-    if (experts == 0 || experts != config_.placement.experts(layer)) continue;
-    expert_load_[layer].resize(experts);
-    for (int expert = 0; expert < experts; ++expert)
-      expert_load_[layer][expert] += result.expert_load[i + expert];
-  }
+  expert_load_.Add(config_.custody.stages[seats()[rank].role.stage], result.expert_load);
   const StepId id = result.id;
   if (!steps_.OnResult(rank, std::move(result)))
     return Lose(rank, "gave an answer that does not fit its step");
-  if (id != report_step_ || --awaited_reports_ > 0) return;
-  if (settled() && custody_.Observe(expert_load_, config_.moves_experts))
+  if (id != review_step_ || --awaited_reports_ > 0) return;
+  if (settled() && custody_.Observe(expert_load_.recent(), config_.moves_experts))
     routes_are_stale_ = seats_changed_ = true;
-  // Older counts fade, so that the placement follows the traffic without jumping at every change of it.
-  for (std::vector<double>& layer : expert_load_) {
-    for (double& load : layer) load /= 2;
-  }
+  expert_load_.Fade();
 }
 
 void Coordinator::Lose(int rank, const std::string& reason) {
@@ -129,6 +123,8 @@ void Coordinator::AbandonEpoch() {
 void Coordinator::Tick(Seconds elapsed) {
   if (const auto verdict = watchdog_.Tick(elapsed)) Lose(verdict->rank, verdict->reason);
   if (!shortfall_.empty()) outage_ += elapsed;
+  since_report_ += elapsed;
+  steps_.Tick(elapsed);
 }
 
 std::vector<Coordinator::Command> Coordinator::TakeCommands() {
@@ -144,6 +140,7 @@ std::vector<Coordinator::Command> Coordinator::TakeCommands() {
 void Coordinator::Reconcile() {
   StartLoads();
   awaits_boundary_ = false;
+  uncovered_experts_ = custody_.UncoveredExperts();
   if (phase_ == Phase::kForming) return;
   if (phase_ == Phase::kServing && routes_are_stale_) SendRoutes();
 
@@ -153,17 +150,17 @@ void Coordinator::Reconcile() {
     if (is_spent(rank)) roles[rank].reset();
   }
   roles_.resize(roles.size());
-  const bool can_serve =
-      !RanksWhere(roles, [](const Role& role) { return role.attends(); }).empty() && custody_.Covered();
+  const bool suffices =
+      !RanksWhere(roles, [](const Role& role) { return role.attends(); }).empty() && uncovered_experts_ == 0;
   shortfall_.clear();
-  if (!can_serve && phase_ == Phase::kDown) {
+  if (!suffices && phase_ == Phase::kDown) {
     for (auto& [rank, units] : custody_.MakeRoom()) {
       Send(rank, Routes{.unneeded = std::move(units)});
       seats_changed_ = true;
     }
     shortfall_ = membership_.CanManAReplica() ? custody_.Homeless() : "no replica has all of its ranks";
   }
-  const bool changes = can_serve && (phase_ == Phase::kDown || roles != roles_);
+  const bool changes = suffices && (phase_ == Phase::kDown || roles != roles_);
   awaits_boundary_ = changes && steps_.in_flight();
   if (changes && !awaits_boundary_) FormEpoch(std::move(roles));
   for (int rank = 0; rank < Count(seats()); ++rank) {
@@ -209,16 +206,18 @@ void Coordinator::SendRoutes() {
 
 void Coordinator::PlanSteps() {
   while (phase_ == Phase::kServing && !awaits_boundary_) {
-    const bool reports_load = steps_since_report_ + 1 >= config_.load_interval;
+    const bool reviews = steps_since_review_ + 1 >= config_.load_interval;
+    const bool reports_load = reviews || since_report_ >= kReportInterval;
     std::vector<std::optional<StepPlan>> plans = steps_.Plan(reports_load);
     if (plans.empty()) return;
-    steps_since_report_ = reports_load ? 0 : steps_since_report_ + 1;
-    if (reports_load) awaited_reports_ = 0;
+    steps_since_review_ = reviews ? 0 : steps_since_review_ + 1;
+    if (reports_load) since_report_ = {};
+    if (reviews) awaited_reports_ = 0;
     for (int rank = 0; rank < Count(plans); ++rank) {
       std::optional<StepPlan>& plan = plans[rank];
       if (!plan) continue;
-      if (reports_load) {
-        report_step_ = plan->id;
+      if (reviews) {
+        review_step_ = plan->id;
         ++awaited_reports_;
       }
       Send(rank, std::move(*plan));

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/coordinator/custody.h"
+#include "engine/coordinator/load_counter.h"
 #include "engine/coordinator/membership.h"
 #include "engine/coordinator/steps.h"
 #include "engine/coordinator/watchdog.h"
@@ -39,6 +40,7 @@ class Coordinator {
   explicit Coordinator(CoordinatorConfig config);
 
   void Add(Sequence sequence) { steps_.Add(std::move(sequence)); }
+  void Allow(RequestId id, TokenMask allowed) { steps_.Allow(id, std::move(allowed)); }
   void Cancel(RequestId id) { steps_.Cancel(id); }
 
   // Returns the new seat's rank.
@@ -70,6 +72,10 @@ class Coordinator {
   bool steady() const;
   // That, and no expert-only rank is missing either.
   bool settled() const;
+  // Whether an epoch serves, or is being formed.
+  bool can_serve() const { return phase_ != Phase::kDown; }
+  int uncovered_experts() const { return uncovered_experts_; }
+  const LoadCounter& expert_load() const { return expert_load_; }
   std::string Faults() const { return membership_.Faults(); }
   std::int64_t ExpertBytes(int rank) const { return custody_.HeldBytes(rank); }
   EngineStats stats() const;
@@ -109,10 +115,12 @@ class Coordinator {
   std::string shortfall_;  // What keeps an epoch from forming, unless loads in progress will mend it.
   Seconds outage_{0};      // The time with a shortfall since the last epoch served.
   std::int64_t failovers_ = 0;
+  int uncovered_experts_ = 0;
 
-  std::vector<std::vector<double>> expert_load_;  // By layer, then by expert.
-  int steps_since_report_ = 0;
-  StepId report_step_;
+  LoadCounter expert_load_;
+  Seconds since_report_;
+  int steps_since_review_ = 0;
+  StepId review_step_;  // The placement is reviewed when all have reported on this step.
   int awaited_reports_ = 0;
 };
 

@@ -47,9 +47,8 @@ std::vector<Holder> Custody::Holders(int stage, const Placement& placement) cons
 void Custody::Arrive(int rank, int stage, const Holder& holder, bool needs_share) {
   ranks_.resize(std::max(Count(ranks_), rank + 1));
   ranks_[rank] = {holder, stage};
-  ranks_[rank].holder.eligible = true;
   target_is_stale_ = true;
-  if (!needs_share) return;
+  if (!needs_share || !holder.eligible) return;
   std::vector<Holder> holders = Holders(stage, home_);
   // A small rank's room is spread over the layers, so that it helps in each.
   std::int64_t room = std::exchange(holders[rank].room, 0);
@@ -171,8 +170,12 @@ void Custody::FinishLoad(int rank) {
   state.has_loaded = true;
 }
 
-bool Custody::Covered() const {
-  return std::ranges::none_of(AllUnits(), [&](const Unit& unit) { return held_.Copies(unit).empty(); });
+int Custody::UncoveredExperts() const {
+  std::set<std::pair<int, int>> uncovered;
+  for (const Unit& unit : AllUnits()) {
+    if (held_.Copies(unit).empty()) uncovered.emplace(unit.layer, unit.expert);
+  }
+  return Count(uncovered);
 }
 
 std::vector<Unit> Custody::HomelessUnits(Range layers) {

@@ -40,8 +40,8 @@ class Custody {
   bool IsLoading(int rank) const { return ranks_[rank].loading.has_value(); }
   std::int64_t HeldBytes(int rank) const { return rank < Count(ranks_) ? ranks_[rank].held_bytes : 0; }
 
-  // Whether every unit has a copy loaded.
-  bool Covered() const;
+  // The experts with a unit of which no copy is loaded.
+  int UncoveredExperts() const;
   // For when nothing is routed: by rank, second copies to free, so that units with none can be loaded.
   std::map<int, std::vector<Unit>> MakeRoom();
   // Names the units that no rank has, and none has room for. Empty if there are none.

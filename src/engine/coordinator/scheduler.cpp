@@ -9,6 +9,10 @@ namespace {
 // Keeps a step's logits within what one message can carry.
 constexpr int kMaxLogitRows = 512;
 
+// The prompt tokens that are worth computing again, for each sequence fewer on the replica. Without this, a
+// common system prompt would draw every request to one replica.
+constexpr int kSequenceCost = 128;
+
 }  // namespace
 
 int Scheduler::SetRunning(int replica, bool running) {
@@ -20,6 +24,7 @@ int Scheduler::SetRunning(int replica, bool running) {
     waiting_.push_front(sequences.back());
     Evict(*sequences.back());
   }
+  if (!running) replicas_[replica].pages = PagePool(limits_.pages);
   return evicted;
 }
 
@@ -51,7 +56,7 @@ std::vector<std::vector<Work>> Scheduler::Schedule() {
 void Scheduler::ContinueRunning(Replica& replica) {
   replica.tokens_left = limits_.max_tokens;
   replica.short_of_pages = false;
-  for (int i = 0; i < Count(replica.running) && replica.tokens_left > 0 && replica.sequences_left > 0; ++i) {
+  for (int i = 0; i < Count(replica.running) && !replica.step_is_full(); ++i) {
     Sequence& sequence = *replica.running[i];
     if (sequence.unplanned() == 0 || sequence.cancelled) continue;
     if (!MakeRoom(replica, sequence)) return;
@@ -60,7 +65,7 @@ void Scheduler::ContinueRunning(Replica& replica) {
 }
 
 bool Scheduler::MakeRoom(Replica& replica, Sequence& sequence) {
-  while (!replica.pages.CanCover(sequence.pages, Count(sequence.tokens))) {
+  while (!replica.pages.CanCover(sequence.table.pages, Count(sequence.tokens))) {
     replica.short_of_pages = true;
     Sequence& youngest = *replica.running.back();
     if (youngest.in_flight()) return false;  // Its pages can be taken once its step commits.
@@ -76,24 +81,40 @@ bool Scheduler::MakeRoom(Replica& replica, Sequence& sequence) {
 void Scheduler::Admit() {
   for (; !waiting_.empty(); waiting_.pop_front()) {
     Sequence& sequence = *waiting_.front();
-    Replica* emptiest = nullptr;
+    const int length = Count(sequence.tokens);
+    // A position whose logits are wanted has to be computed.
+    const std::span reusable =
+        Shareable(sequence, sequence.reports_positions() ? sequence.furthest : length - 1);
+    Replica* best = nullptr;
+    std::vector<std::int32_t> best_prefix;
+    int least_cost = 0;
     for (Replica& replica : replicas_) {
-      const bool has_room = !replica.short_of_pages && replica.tokens_left > 0 &&
-                            replica.sequences_left > 0 && Count(replica.running) < limits_.max_sequences &&
-                            replica.pages.CanCover(sequence.pages, Count(sequence.tokens));
-      if (has_room && (emptiest == nullptr || replica.running.size() < emptiest->running.size()))
-        emptiest = &replica;
+      if (!replica.up || replica.short_of_pages || Count(replica.running) >= limits_.max_sequences) continue;
+      std::vector<std::int32_t> prefix = replica.pages.Find(reusable);
+      // A replica whose step is full is worth waiting for only if it has some of the prefix, and if decoding
+      // alone does not keep it full.
+      const bool worth_a_wait = !prefix.empty() && Count(replica.running) < limits_.max_tokens;
+      if ((replica.step_is_full() && !worth_a_wait) || !replica.pages.CanCover(prefix, length)) continue;
+      int cost = Count(replica.running) * kSequenceCost - Count(prefix) * kPageTokens;
+      for (const Sequence* other : replica.running) cost += replica.step_is_full() ? other->unplanned() : 0;
+      if (best != nullptr && cost >= least_cost) continue;
+      best = &replica;
+      best_prefix = std::move(prefix);
+      least_cost = cost;
     }
-    if (emptiest == nullptr) return;
-    sequence.replica = static_cast<int>(emptiest - replicas_.data());
-    emptiest->running.push_back(&sequence);
-    Assign(*emptiest, sequence);
+    if (best == nullptr || best->step_is_full()) return;
+    sequence.replica = static_cast<int>(best - replicas_.data());
+    sequence.computed = sequence.planned = Count(best_prefix) * kPageTokens;
+    best->pages.Adopt(sequence.table, std::move(best_prefix));
+    best->running.push_back(&sequence);
+    Assign(*best, sequence);
   }
 }
 
 // A prompt gets all of its pages at once: it could not finish without them.
 void Scheduler::Assign(Replica& replica, Sequence& sequence) {
-  replica.pages.Cover(sequence.pages, Count(sequence.tokens));
+  replica.pages.Cover(sequence.table, Count(sequence.tokens));
+  if (sequence.unplanned() == 0) return;
   if (!sequence.params) replica.tokens_left = std::min(replica.tokens_left, kMaxLogitRows);
   const int tokens = std::min(sequence.unplanned(), replica.tokens_left);
   replica.work.push_back({&sequence, {sequence.planned, tokens}});
@@ -102,10 +123,30 @@ void Scheduler::Assign(Replica& replica, Sequence& sequence) {
   --replica.sequences_left;
 }
 
+std::span<const TokenId> Scheduler::Shareable(const Sequence& sequence, int positions) const {
+  if (sharing_ == Sharing::kNothing || !sequence.embeddings.empty()) return {};
+  return std::span(sequence.tokens)
+      .first(sharing_ == Sharing::kPrompts ? std::min(positions, sequence.prompt_len) : positions);
+}
+
+void Scheduler::OnCommit(Sequence& sequence) {
+  replicas_[sequence.replica.value()].pages.Share(sequence.table, Shareable(sequence, sequence.computed));
+}
+
+double Scheduler::page_usage() const {
+  double used = 0;
+  double pages = 0;
+  for (const Replica& replica : replicas_) {
+    used += replica.pages.used();
+    pages += replica.up ? limits_.pages : 0;
+  }
+  return used / std::max(pages, 1.0);
+}
+
 void Scheduler::Evict(Sequence& sequence) {
   Replica& replica = replicas_[sequence.replica.value()];
   std::erase(replica.running, &sequence);
-  replica.pages.Free(sequence.pages);
+  replica.pages.Release(sequence.table);
   sequence.replica.reset();
   sequence.computed = sequence.planned = 0;
 }

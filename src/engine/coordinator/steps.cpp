@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 #include <utility>
 
@@ -12,6 +13,9 @@ namespace {
 // A request that takes down every rank that it touches must not be tried for ever.
 constexpr int kMaxAttempts = 16;
 
+// A mask takes its caller a fraction of a step. Without a wait, its sequence would miss every other one.
+constexpr Seconds kMaskWait{0.012};
+
 void AddToPlan(const Work& work, StepPlan& plan) {
   const Sequence& sequence = *work.sequence;
   const int end = work.positions.end();
@@ -20,7 +24,7 @@ void AddToPlan(const Work& work, StepPlan& plan) {
   chunk.tokens.assign(sequence.tokens.begin() + work.positions.first, sequence.tokens.begin() + end);
   chunk.first_position = work.positions.first;
   chunk.prompt_len = sequence.prompt_len;
-  chunk.pages.assign(sequence.pages.begin(), sequence.pages.begin() + CeilDiv(end, kPageTokens));
+  chunk.pages.assign(sequence.table.pages.begin(), sequence.table.pages.begin() + CeilDiv(end, kPageTokens));
   if (!sequence.embeddings.empty()) {
     const auto row = [&](int position) {
       return sequence.embeddings.begin() +
@@ -28,25 +32,42 @@ void AddToPlan(const Work& work, StepPlan& plan) {
     };
     chunk.embeddings.values.assign(row(work.positions.first), row(end));
   }
-  if (!sequence.params) {
+  if (sequence.reports_positions()) {
     chunk.outputs = std::clamp(end - sequence.furthest, 0, work.positions.count);
-  } else if (end == Count(sequence.tokens)) {
-    chunk.outputs = 1;
-    draw = Draw{*sequence.params, end, sequence.prompt_len,
-                HasPenalties(*sequence.params) ? sequence.tokens : std::vector<TokenId>()};
+  } else {
+    chunk.outputs = end == Count(sequence.tokens) ? 1 : 0;
   }
+  if (!sequence.params || chunk.outputs == 0) return;
+  draw = Draw{*sequence.params, end, sequence.prompt_len};
+  draw->scored.assign(sequence.tokens.begin() + end - chunk.outputs + 1,
+                      sequence.tokens.begin() + std::min(end + 1, Count(sequence.tokens)));
+  if (end < Count(sequence.tokens)) return;
+  if (HasPenalties(*sequence.params)) draw->history = sequence.tokens;
+  draw->allowed = sequence.allowed;
 }
 
 }  // namespace
 
 Steps::Steps(StepsConfig config)
     : config_(std::move(config)),
-      scheduler_(config_.layout.limits, Count(config_.layout.stages)),
+      scheduler_(config_.layout.limits, Count(config_.layout.stages), config_.sharing),
       overlap_(config_.overlap) {}
 
 void Steps::Add(Sequence sequence) {
   const RequestId id = sequence.id;
+  sequence.arrival_seconds = now_.count();
   scheduler_.Add(sequences_.emplace(id, std::move(sequence)).first->second);
+}
+
+void Steps::Allow(RequestId id, TokenMask allowed) {
+  const auto found = sequences_.find(id);
+  if (found != sequences_.end() && found->second.awaits_mask()) found->second.allowed = std::move(allowed);
+  masks_due_.erase(id);
+}
+
+void Steps::Tick(Seconds elapsed) {
+  now_ += elapsed;
+  std::erase_if(masks_due_, [&](const auto& entry) { return entry.second <= now_; });
 }
 
 void Steps::Cancel(RequestId id) {
@@ -59,6 +80,7 @@ void Steps::Cancel(RequestId id) {
 
 void Steps::Forget(Sequence& sequence) {
   scheduler_.Remove(sequence);
+  masks_due_.erase(sequence.id);
   sequences_.erase(RequestId{sequence.id});
 }
 
@@ -109,12 +131,14 @@ void Steps::Abandon() {
 }
 
 std::vector<std::optional<StepPlan>> Steps::Plan(bool reports_load) {
-  if (sequences_.empty() || in_flight_.size() >= config_.layout.stages.size()) return {};
+  if (sequences_.empty() || !masks_due_.empty() || in_flight_.size() >= config_.layout.stages.size())
+    return {};
   Step step{.id = {epoch_, planned_ + 1}, .work = scheduler_.Schedule()};
   std::vector<StepPlan> by_replica(step.work.size());
   for (int replica = 0; replica < Count(step.work); ++replica) {
     int tokens = 0;
     for (const Work& work : step.work[replica]) {
+      if (!work.sequence->report) OnFirstStep(work);
       AddToPlan(work, by_replica[replica]);
       tokens += work.positions.count;
     }
@@ -139,6 +163,13 @@ std::vector<std::optional<StepPlan>> Steps::Plan(bool reports_load) {
   step.results.resize(roles_.size());
   in_flight_.push_back(std::move(step));
   return plans;
+}
+
+void Steps::OnFirstStep(const Work& work) {
+  Sequence& sequence = *work.sequence;
+  sequence.report = {work.positions.first, now_.count() - sequence.arrival_seconds};
+  stats_.prompt_tokens += sequence.prompt_len;
+  stats_.cached_tokens += work.positions.first;
 }
 
 bool Steps::Awaits(int rank, StepId id) const {
@@ -177,6 +208,7 @@ void Steps::Commit(Step& step) {
       const Work& work = step.work[replica][i];
       Sequence& sequence = *work.sequence;
       sequence.computed = work.positions.end();
+      scheduler_.OnCommit(sequence);
       if (sequence.cancelled) {
         if (!sequence.in_flight()) Forget(sequence);
         continue;
@@ -195,12 +227,19 @@ Output Steps::Advance(const Work& work, ChunkResult result) {
   if (sequence.computed > sequence.furthest) sequence.abandoned = 0;
   sequence.furthest = std::max(sequence.furthest, sequence.computed);
   Output output{.id = sequence.id};
+  PromptReport& report = sequence.report.value();
+  std::ranges::move(result.scores, std::back_inserter(report.logprobs));
 
   if (!sequence.params) {
     output.logits = std::move(result.logits.values);
     if (sequence.uncomputed() == 0) output.finish_reason = FinishReason::kLength;
-  } else if (result.token) {
+  } else if (result.token && std::ranges::none_of(report.logprobs, &std::vector<Logprob>::empty)) {
     ++stats_.generated_tokens;
+    if (Count(sequence.tokens) == sequence.prompt_len) output.prompt = std::exchange(report, {});
+    if (sequence.allowed) {
+      sequence.allowed->clear();
+      masks_due_[sequence.id] = now_ + kMaskWait;
+    }
     sequence.tokens.push_back(*result.token);
     output.token_ids = {*result.token};
     if (sequence.params->logprobs) output.logprobs = {std::move(result.logprobs)};
@@ -227,6 +266,9 @@ FinishReason Steps::ReasonToFinish(const Sequence& sequence, const SamplingParam
 EngineStats Steps::stats() const {
   EngineStats stats = stats_;
   stats.preemptions = scheduler_.preemptions();
+  stats.waiting_requests = scheduler_.waiting();
+  stats.running_requests = Count(sequences_) - stats.waiting_requests;
+  stats.kv_cache_usage = scheduler_.page_usage();
   return stats;
 }
 

@@ -8,6 +8,7 @@
 
 #include "engine/coordinator/overlap_policy.h"
 #include "engine/coordinator/scheduler.h"
+#include "engine/coordinator/watchdog.h"
 #include "engine/layout.h"
 #include "engine/step.h"
 #include "moiety/engine.h"
@@ -19,6 +20,7 @@ struct StepsConfig {
   int max_model_len = 0;
   std::vector<TokenId> end_tokens;
   Overlap overlap = Overlap::kOff;
+  Sharing sharing = Sharing::kNothing;
 };
 
 // Owns the requests and turns them into steps.
@@ -31,7 +33,9 @@ class Steps {
 
   // The sequence has been validated, and has a seed if it draws.
   void Add(Sequence sequence);
+  void Allow(RequestId id, TokenMask allowed);
   void Cancel(RequestId id);
+  void Tick(Seconds elapsed);
 
   // From now on steps are for these ranks. No step is in flight.
   void Begin(std::uint32_t epoch, const Roles& roles);
@@ -66,6 +70,7 @@ class Steps {
   bool Answers(const Role& role) const {
     return role.attends() && role.stage + 1 == Count(config_.layout.stages);
   }
+  void OnFirstStep(const Work& work);
   void Commit(Step& step);
   Output Advance(const Work& work, ChunkResult result);
   FinishReason ReasonToFinish(const Sequence& sequence, const SamplingParams& params) const;
@@ -81,6 +86,8 @@ class Steps {
   std::vector<std::vector<int>> answering_ranks_;  // By replica, then by slice.
   std::deque<Step> in_flight_;
   std::uint64_t planned_ = 0;
+  Seconds now_{0};
+  std::map<RequestId, Seconds> masks_due_;  // The next step waits for these masks, until those times.
   std::vector<Output> outputs_;
   EngineStats stats_;
 };

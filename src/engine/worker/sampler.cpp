@@ -40,7 +40,25 @@ int FindMass(std::span<const float> weights, double& mass) {
   return last;
 }
 
+void Mask(std::span<float> logits, const TokenMask& allowed) {
+  for (int first = 0; first < Count(logits); first += 8) {
+    const unsigned bits = first / 8 < Count(allowed) ? allowed[first / 8] : 0;
+    for (int bit = 0; bit < std::min(8, Count(logits) - first) && bits != 0xff; ++bit) {
+      if ((bits >> bit & 1) == 0) logits[first + bit] = -std::numeric_limits<float>::infinity();
+    }
+  }
+}
+
 }  // namespace
+
+bool ChangesLogits(const Draw& draw) {
+  return HasPenalties(draw.params) || !draw.params.logit_bias.empty() || draw.allowed;
+}
+
+TokenDraw TokenDrawOf(const Draw& draw) {
+  const SamplingParams& params = draw.params;
+  return {params.temperature, params.top_k, params.top_p, params.min_p, Uniform(draw)};
+}
 
 bool Sampler::FindMaxima(std::span<const float> logits) {
   maxima_.resize(CeilDiv(Count(logits), cpu::kLogitBlock));
@@ -53,10 +71,11 @@ ChunkResult Sampler::Sample(std::span<float> logits, const Draw& draw) {
   if (draw.params.logprobs) raw_logits_.assign(logits.begin(), logits.end());
   for (const auto& [token, bias] : draw.params.logit_bias) logits[token] += bias;
   if (HasPenalties(draw.params)) Penalize(logits, draw);
-  if (HasPenalties(draw.params) || !draw.params.logit_bias.empty()) FindMaxima(logits);
+  if (draw.allowed) Mask(logits, *draw.allowed);
+  if (ChangesLogits(draw)) FindMaxima(logits);
   const TokenId token = Choose(logits, draw);
   result.token = token;
-  if (draw.params.logprobs) result.logprobs = Logprobs(token, *draw.params.logprobs);
+  if (draw.params.logprobs) result.logprobs = Score(raw_logits_, token, *draw.params.logprobs);
   return result;
 }
 
@@ -77,6 +96,7 @@ void Sampler::Penalize(std::span<float> logits, const Draw& draw) {
     logit = logit > 0 ? logit / params.repetition_penalty : logit * params.repetition_penalty;
     if (generated > 0)
       logit -= params.presence_penalty + params.frequency_penalty * static_cast<float>(generated);
+    logit = std::max(logit, std::numeric_limits<float>::lowest());  // Still above what a mask rules out.
   }
 }
 
@@ -168,25 +188,21 @@ int Sampler::Pick(double fraction) const {
   return block * cpu::kLogitBlock + FindMass(BlockOf<const float>(weights_, block), mass);
 }
 
-std::vector<Logprob> Sampler::Logprobs(TokenId drawn, int most_likely) {
-  FindMaxima(raw_logits_);
+std::vector<Logprob> Sampler::Score(std::span<const float> logits, TokenId token, int most_likely) {
+  if (!FindMaxima(logits)) return {};
   const float largest = std::ranges::max(maxima_);
-  Weigh(raw_logits_, {largest});
+  Weigh(logits, {largest});
   const double total = Total(sums_);
-  int drawn_rank = 1;
-  for (TokenId token = 0; token < drawn; ++token)
-    drawn_rank += raw_logits_[token] >= raw_logits_[drawn] ? 1 : 0;
-  for (TokenId token = drawn; token < Count(raw_logits_); ++token)
-    drawn_rank += raw_logits_[token] > raw_logits_[drawn] ? 1 : 0;
-  const auto logprob = [&](TokenId token) {
-    return static_cast<float>(raw_logits_[token] - largest - std::log(total));
-  };
+  int rank = 1;
+  for (TokenId other = 0; other < token; ++other) rank += logits[other] >= logits[token] ? 1 : 0;
+  for (TokenId other = token; other < Count(logits); ++other) rank += logits[other] > logits[token] ? 1 : 0;
+  const auto logprob = [&](TokenId of) { return static_cast<float>(logits[of] - largest - std::log(total)); };
 
-  std::vector<Logprob> logprobs = {{drawn, logprob(drawn), drawn_rank}};
-  FindTop(raw_logits_, most_likely);
+  std::vector<Logprob> logprobs = {{token, logprob(token), rank}};
+  FindTop(logits, most_likely);
   for (int i = 0; i < Count(candidates_); ++i) {
-    const TokenId token = candidates_[i].token;
-    if (token != drawn) logprobs.push_back({token, logprob(token), i + 1});
+    const TokenId other = candidates_[i].token;
+    if (other != token) logprobs.push_back({other, logprob(other), i + 1});
   }
   return logprobs;
 }

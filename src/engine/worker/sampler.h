@@ -5,14 +5,22 @@
 
 #include "engine/step.h"
 #include "ops/cpu/kernels.h"
+#include "ops/token_draw.h"
 
 namespace moiety {
+
+// Whether a draw has a bias, a penalty or a mask.
+bool ChangesLogits(const Draw& draw);
+// The rest of it.
+TokenDraw TokenDrawOf(const Draw& draw);
 
 // Draws tokens. The result is a function of the logits and the Draw alone. One object serves one thread.
 class Sampler {
  public:
   // Overwrites the logits.
   ChunkResult Sample(std::span<float> logits, const Draw& draw);
+  // The log-probability of `token`, then those of the most likely others. Empty if a logit is not finite.
+  std::vector<Logprob> Score(std::span<const float> logits, TokenId token, int most_likely);
 
  private:
   struct Candidate {
@@ -34,7 +42,6 @@ class Sampler {
   void Weigh(std::span<const float> logits, const cpu::Tempering& tempering);
   void KeepNucleus(float top_p);
   int Pick(double fraction) const;
-  std::vector<Logprob> Logprobs(TokenId drawn, int most_likely);
 
   cpu::LogitKernels kernels_ = cpu::GetLogitKernels(cpu::ChooseIsa());
   std::vector<float> maxima_;  // By block.

@@ -15,6 +15,7 @@
 #include "engine/worker/speed.h"
 #include "engine/worker/worker.h"
 #include "ops/cpu/cpu_device.h"
+#include "ops/gpus.h"
 
 namespace moiety {
 namespace {
@@ -67,6 +68,7 @@ class Service {
 
   // For the heartbeats.
   std::atomic<const ThreadPool*> running_pool_{nullptr};
+  std::atomic<const Accelerator*> running_gpu_{nullptr};
   std::atomic<std::int64_t> loaded_bytes_{0};
   std::atomic<std::uint64_t> waits_{0};
   std::atomic<int> awaited_rank_{-1};
@@ -119,8 +121,10 @@ void Service::Beat(std::chrono::milliseconds interval) {
     control.AwaitConnection(10s);
     for (bool closed = false; !closed;) {
       const ThreadPool* pool = running_pool_;
-      control.Send(Heartbeat{loaded_bytes_, pool != nullptr ? pool->progress() : 0, waits_, epoch_,
-                             awaited_rank_, silence_ms_});
+      const Accelerator* gpu = running_gpu_;
+      const std::uint64_t tasks =
+          (pool != nullptr ? pool->progress() : 0) + (gpu != nullptr ? gpu->progress() : 0);
+      control.Send(Heartbeat{loaded_bytes_, tasks, waits_, epoch_, awaited_rank_, silence_ms_});
       closed = control.Closed();
       if (const auto message = control.Receive(interval)) ExitIfTold(*message);
     }
@@ -188,8 +192,19 @@ Probed Service::Prepare(const Probe& probe) {
   const int cores = quota ? std::clamp(*quota / probe.cores.parts, 1, affinity.cores) : affinity.cores;
   pool_ = std::make_unique<ThreadPool>(options_.threads.value_or(probe.threads.value_or(cores)));
   running_pool_ = pool_.get();
-  device_ = std::make_unique<cpu::CpuDevice>(*pool_, source_.weights.precision, cpu::ChooseIsa());
-  return {pool_->threads(), probe.measures_speed ? MeasureSpeed(*device_) : 1};
+  Probed probed{pool_->threads()};
+  if (probe.gpu_turn) {
+    std::unique_ptr<Accelerator> gpu = OpenGpu(*probe.gpu_turn % CountGpus(), source_.weights.precision);
+    probed.gpu = gpu->identity();
+    probed.free_gpu_memory = gpu->FreeMemory();
+    running_gpu_ = gpu.get();
+    device_ = std::move(gpu);
+  } else {
+    device_ = std::make_unique<cpu::CpuDevice>(*pool_, source_.weights.precision, cpu::ChooseIsa());
+    if (probe.measures_speed) probed.speed = MeasureSpeed(*device_);
+  }
+  probed.kernels = device_->kernels();
+  return probed;
 }
 
 void Service::Work(const Setup& setup) {

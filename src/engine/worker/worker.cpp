@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "ops/accelerator.h"
+
 namespace moiety {
 
 Worker::Worker(const ModelConfig& config, const ModelSource& source, Setup setup, Device& device,
@@ -39,7 +41,7 @@ void Worker::Add(Loader::Result loaded) {
 TeamOptions Worker::TeamOf(const Form& form, FunctionRef<bool(const Role&)> is_member) {
   const std::vector<int> members = RanksWhere(form.roles, is_member);
   const auto all_gather = [this, members](const std::string& message, std::span<const int>) {
-    return members.size() == 1 ? std::vector{message} : contact_.all_gather(members, message);
+    return contact_.all_gather(members, message);
   };
   // A peer may be waiting for this rank in another of its teams, and must not take it for cut off.
   const auto keeps_waiting = [this](int rank, std::chrono::milliseconds silence) {
@@ -66,11 +68,7 @@ void Worker::Connect(const Form& form) {
   for (int i = 0; i < Count(stage.members); ++i) place_in_stage_[stage.members[i]] = i;
   const int owners =
       Count(RanksWhere(form.roles, [](const Role& other) { return other.attends(); })) / stages;
-  const RouterConfig& router = config_.moe.router;
-  links_.exchange = std::make_unique<Exchange>(
-      device_, stage,
-      ExchangeShape{owners, owned_rows, config_.hidden, router.top_k, router.experts, layout.expert_slices,
-                    source_.dispatch_type, source_.result_type()});
+  links_.exchange = std::make_unique<Exchange>(device_, stage, source_.ExchangeFor(config_, layout, owners));
   if (!role_.attends()) return;
 
   links_.tensor = std::make_unique<AllReduce>(
@@ -135,10 +133,37 @@ Message Worker::Run(const StepPlan& plan) {
 void Worker::Answer(const StepPlan& plan, StepResult& result) {
   timeline_.Enter(0, config_.layers());
   const auto timed = timeline_.Time(Activity::kHead);
-  const int outputs = Count(model_->output_chunks());
+  places_.clear();
+  std::vector<int> seen(plan.draws.size());
+  for (const int chunk : model_->output_chunks()) places_.push_back(seen[chunk]++);
+  for (int chunk = 0; chunk < Count(plan.draws); ++chunk) {
+    if (const std::optional<Draw>& draw = plan.draws[chunk])
+      result.chunks[chunk].scores.resize(draw->scored.size());
+  }
+  const int outputs = Count(places_);
   const int most = setup_.layout.limits.max_sequences;
   for (int first = 0; first < outputs && links_.status().ok(); first += most) {
     AnswerSome(plan, first, std::min(most, outputs - first), result);
+  }
+}
+
+// With tensor slices, no GPU has a whole row of logits.
+void Worker::DrawOnGpu(const StepPlan& plan, int first, Tensor logits) {
+  drawn_.assign(logits.rows(), std::nullopt);
+  Accelerator* gpu = device_.accelerator();
+  if (gpu == nullptr || setup_.layout.tensor_slices > 1) return;
+  std::vector<TokenDraw> draws(logits.rows());
+  for (int i = 0; i < logits.rows(); ++i) {
+    const std::optional<Draw>& draw = plan.draws[model_->output_chunks()[first + i]];
+    if (!draw || places_[first + i] < Count(draw->scored) || ChangesLogits(*draw)) continue;
+    draws[i] = TokenDrawOf(*draw);
+    drawn_[i] = kNoToken;
+    if (!draw->params.logprobs) collectors_[i] = -1;
+  }
+  std::vector<TokenId> tokens(draws.size());
+  gpu->DrawTokens(logits, draws, tokens.data());
+  for (int i = 0; i < logits.rows(); ++i) {
+    if (drawn_[i]) drawn_[i] = tokens[i];
   }
 }
 
@@ -150,11 +175,25 @@ void Worker::AnswerSome(const StepPlan& plan, int first, int count, StepResult& 
   const auto row = [&](std::int64_t i) {
     return std::span(logits + i * config_.vocab_size, config_.vocab_size);
   };
-  model_->Logits(first, collectors_, *links_.tensor, logits);
+  DrawOnGpu(plan, first, model_->Logits(first, count, *links_.tensor));
+  links_.tensor->FinishCollect(collectors_, logits);
   pool_.ParallelFor(count, [&](int i, int thread) {
     const std::optional<Draw>& draw = plan.draws[chunks[i]];
-    if (draw && collectors_[i] == role_.slice)
-      result.chunks[chunks[i]] = samplers_[thread].Sample(row(i), *draw);
+    if (!draw || (collectors_[i] != role_.slice && !drawn_[i])) return;
+    ChunkResult& answer = result.chunks[chunks[i]];
+    Sampler& sampler = samplers_[thread];
+    if (const std::optional<TokenId> token = drawn_[i]) {
+      if (*token == kNoToken) return;
+      answer.token = token;
+      if (draw->params.logprobs) answer.logprobs = sampler.Score(row(i), *token, *draw->params.logprobs);
+    } else if (const int place = places_[first + i]; place < Count(draw->scored)) {
+      answer.scores[place] =
+          sampler.Score(row(i), draw->scored[place], draw->params.prompt_logprobs.value_or(0));
+    } else {
+      ChunkResult drawn = sampler.Sample(row(i), *draw);
+      answer.token = drawn.token;
+      answer.logprobs = std::move(drawn.logprobs);
+    }
   });
   for (int i = 0; i < count; ++i) {
     if (plan.draws[chunks[i]] || collectors_[i] != role_.slice) continue;

@@ -42,6 +42,8 @@ class Worker {
   void Answer(const StepPlan& plan, StepResult& result);
   // Fills in the results of the outputs from `first` on.
   void AnswerSome(const StepPlan& plan, int first, int count, StepResult& result);
+  // Draws the tokens that a GPU can, and calls off the collection of the logits that the host has no use for.
+  void DrawOnGpu(const StepPlan& plan, int first, Tensor logits);
 
   const ModelConfig& config_;
   const ModelSource& source_;
@@ -62,6 +64,8 @@ class Worker {
   std::vector<Sampler> samplers_;  // By thread.
   Mapping logits_;
   std::vector<int> collectors_;
+  std::vector<std::optional<TokenId>> drawn_;  // kNoToken if the logits were not finite.
+  std::vector<int> places_;                    // Of each output, among those of its chunk.
 };
 
 }  // namespace moiety

@@ -90,12 +90,17 @@ RouterConfig ConfigOf(const RouterOptions& options, std::int64_t experts) {
   return router;
 }
 
-void CheckTokenIds(std::span<const std::int32_t> ids, int tokens, int vocabulary) {
+void CheckTokenIds(std::span<const std::int32_t> ids, int tokens, std::optional<int> vocabulary) {
   if (Count(ids) != tokens) {
     Fail<InvalidArgumentError>(
         "a hash table needs token_ids, one for each of the {} tokens, and there are {}", tokens, ids.size());
   }
-  for (const std::int32_t id : ids) RequireRange("a value of token_ids", id, 0, vocabulary - 1);
+  if (!vocabulary) return;
+  for (const std::int32_t id : ids) RequireRange("a value of token_ids", id, 0, *vocabulary - 1);
+}
+
+DeviceInts ViewOf(std::span<const std::int32_t> ints) {
+  return {const_cast<std::int32_t*>(ints.data()), std::ssize(ints)};
 }
 
 GivenLayer::GivenLayer(const Tensors& tensors, const RouterOptions& router, const Activation& activation) {

@@ -16,7 +16,9 @@ Tensor ViewOf(const Array& array, Range rows);
 int CheckRows(std::string_view name, const Array& array, std::optional<int> rows, std::optional<int> cols);
 
 RouterConfig ConfigOf(const RouterOptions& options, std::int64_t experts);
-void CheckTokenIds(std::span<const std::int32_t> ids, int tokens, int vocabulary);
+// Without a vocabulary, the ids are not read.
+void CheckTokenIds(std::span<const std::int32_t> ids, int tokens, std::optional<int> vocabulary);
+DeviceInts ViewOf(std::span<const std::int32_t> ints);
 
 // A layer that is given as tensors.
 struct GivenLayer {

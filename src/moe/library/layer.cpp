@@ -11,12 +11,14 @@ namespace {
 int CheckBatch(const Layer::Impl& layer, const Batch& batch) {
   const MoeConfig& config = layer.weights->config;
   const int tokens = CheckRows("hidden", batch.hidden, {}, config.hidden);
+  const bool is_on_host = !layer.runtime->options.gpu;
   if (!batch.residual.shape.empty()) CheckRows("residual", batch.residual, tokens, config.hidden);
   Require(batch.reduce || !layer.station->has_several_owners(), "reduce", "false", "true in all_to_all mode");
   if (batch.ids.empty() && batch.weights.empty()) {
     if (tokens > 0 && !layer.weights->moe.has_router())
       Fail<InvalidArgumentError>("the layer has no router, so it needs the routing");
-    if (layer.weights->moe.needs_token_ids()) CheckTokenIds(batch.token_ids, tokens, config.hashed_tokens);
+    if (layer.weights->moe.needs_token_ids())
+      CheckTokenIds(batch.token_ids, tokens, is_on_host ? std::optional(config.hashed_tokens) : std::nullopt);
     return tokens;
   }
   const std::int64_t slots = std::int64_t{tokens} * config.router.top_k;
@@ -24,7 +26,7 @@ int CheckBatch(const Layer::Impl& layer, const Batch& batch) {
     Require(size == slots, "the size of the routing", size,
             fmt::format("{} tokens x top_k = {}", tokens, config.router.top_k));
   }
-  for (const std::int32_t id : batch.ids)
+  for (const std::int32_t id : batch.ids.first(is_on_host ? slots : 0))
     RequireRange("an expert of the routing", id, -1, config.router.experts - 1);
   return tokens;
 }
@@ -55,6 +57,7 @@ void Layer::Forward(const Batch& batch, void* out) const {
   if (station.has_several_owners()) CheckFits(station, tokens);
   const Array target{out, batch.hidden.type, batch.hidden.shape};
   const std::lock_guard lock(impl_->runtime->mutex);
+  const auto following = impl_->runtime->Follow(batch.stream);
   // A rank with no tokens still serves its experts.
   for (int first = 0; first == 0 || first < tokens; first += station.max_tokens()) {
     const Range rows{first, std::min(station.max_tokens(), tokens - first)};
@@ -69,15 +72,17 @@ Pending Layer::Begin(const Batch& batch) const {
   pending.state_ = std::make_shared<Pending::State>(
       Pending::State{impl_, {nullptr, batch.hidden.type, batch.hidden.shape}});
   const std::lock_guard lock(impl_->runtime->mutex);
+  const auto following = impl_->runtime->Follow(batch.stream);
   pending.state_->lane = impl_->station->Begin(impl_->weights, batch, {0, tokens}, pending.state_);
   return pending;
 }
 
-void Pending::Finish(void* out) {
+void Pending::Finish(void* out, void* stream) {
   if (!state_) Fail<InvalidArgumentError>("the batch has been finished already");
   const Layer::Impl& layer = *state_->layer;
   const std::lock_guard lock(layer.runtime->mutex);
   if (state_->lane < 0) Fail<InvalidArgumentError>("the batch has been finished already");
+  const auto following = layer.runtime->Follow(stream);
   state_->out.data = out;
   layer.station->Finish(std::exchange(state_->lane, -1),
                         ViewOf(state_->out, {0, static_cast<int>(state_->out.shape[0])}));

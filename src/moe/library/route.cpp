@@ -1,8 +1,11 @@
 // moe::Route: the router's choice alone.
 
+#include <map>
+
 #include "base/require.h"
 #include "moe/library/arguments.h"
 #include "ops/cpu/cpu_device.h"
+#include "ops/gpus.h"
 
 namespace moiety::moe {
 
@@ -27,14 +30,29 @@ Routes Route(const Array& logits, const RouterOptions& options, std::span<const 
   device.Copy(ViewOf(logits, {0, tokens}), rows);
   if (config.has_bias) device.Copy(ViewOf(options.bias, {0, 1}), bias);
 
-  const auto view = [](std::span<const std::int32_t> ints) {
-    return DeviceInts(const_cast<std::int32_t*>(ints.data()), std::ssize(ints));
-  };
   const std::int64_t slots = std::int64_t{tokens} * config.top_k;
   Routes routes{std::vector<float>(slots), std::vector<std::int32_t>(slots)};
-  device.Route(rows.FirstRows(tokens), config, {bias, view(table), view(token_ids)},
-               {view(routes.ids), Tensor(routes.weights.data(), DType::kF32, tokens, config.top_k)});
+  device.Route(rows.FirstRows(tokens), config, {bias, ViewOf(table), ViewOf(token_ids)},
+               {ViewOf(routes.ids), Tensor(routes.weights.data(), DType::kF32, tokens, config.top_k)});
   return routes;
+}
+
+void RouteOnGpu(int gpu, void* stream, const Array& logits, const RouterOptions& options,
+                std::span<const std::int32_t> token_ids, float* weights, std::int32_t* ids) {
+  const int tokens = CheckRows("logits", logits, {}, {});
+  const RouterConfig config = ConfigOf(options, logits.shape[1]);
+  Require(logits.type == Type::kF32 && options.bias.type == Type::kF32, "the type of the logits or the bias",
+          "narrower", "F32");
+  if (!options.hash_table.empty()) CheckTokenIds(token_ids, tokens, std::nullopt);
+  thread_local std::map<int, std::unique_ptr<Accelerator>> devices;
+  std::unique_ptr<Accelerator>& device = devices[gpu];
+  if (!device) device = OpenGpu(gpu, Precision::kFloat32);
+  const auto following = device->Follow(stream);
+  device->Route(
+      ViewOf(logits, {0, tokens}), config,
+      {config.has_bias ? ViewOf(options.bias, {0, 1}) : Tensor(), ViewOf(options.hash_table),
+       ViewOf(token_ids)},
+      {{ids, std::int64_t{tokens} * config.top_k}, Tensor(weights, DType::kF32, tokens, config.top_k)});
 }
 
 }  // namespace moiety::moe

@@ -6,6 +6,7 @@
 #include "base/require.h"
 #include "base/topology.h"
 #include "ops/cpu/cpu_device.h"
+#include "ops/gpus.h"
 
 namespace moiety::moe {
 namespace {
@@ -19,10 +20,9 @@ int CheckedThreads(std::optional<int> threads) {
 
 // Throws unless all ranks have these terms. Returns whether all have a station for them already.
 bool Agree(const ep::Group& group, const std::string& terms, bool has_station) {
-  if (group.size == 1) return has_station;
   std::vector<int> everyone(group.size);
   std::iota(everyone.begin(), everyone.end(), 0);
-  const std::vector<std::string> all = group.all_gather((has_station ? '+' : '-') + terms, everyone);
+  const std::vector<std::string> all = group.Gather((has_station ? '+' : '-') + terms, everyone);
   for (int rank = 0; rank < group.size; ++rank) {
     if (rank >= Count(all) || all[rank].empty())
       Fail<RankError>("rank {} did not come to make the MoE layer", rank);
@@ -47,7 +47,9 @@ Runtime::Runtime(const RuntimeOptions& chosen)
       precision_(WeightOptions::Parse(options.dtype, {}, "auto").precision),
       dispatch_type_(ParseDispatchType(options.dispatch_dtype, precision_)),
       pool_(CheckedThreads(options.threads)),
-      device_(std::make_unique<cpu::CpuDevice>(pool_, precision_, cpu::ChooseIsa())) {
+      device_(options.gpu ? OpenGpu(*options.gpu, precision_)
+                          : std::unique_ptr<Device>(
+                                std::make_unique<cpu::CpuDevice>(pool_, precision_, cpu::ChooseIsa()))) {
   const ep::Group& group = options.group;
   RequireRange("the group's size", group.size, 1, ep::kMaxRanks);
   RequireRange("the rank", group.rank, 0, group.size - 1);
@@ -55,6 +57,11 @@ Runtime::Runtime(const RuntimeOptions& chosen)
   Require(expert_sets_ > 0 && group.size % expert_sets_ == 0, "expert_parallel_size", expert_sets_,
           fmt::format("a divisor of the {} ranks", group.size));
   RequireRange("max_tokens", options.max_tokens, 1, 1 << 20);
+}
+
+std::shared_ptr<void> Runtime::Follow(void* stream) const {
+  Accelerator* gpu = device_->accelerator();
+  return gpu == nullptr ? nullptr : gpu->Follow(stream);
 }
 
 std::shared_ptr<Station> Runtime::StationFor(const MoeConfig& config, int slices) {

@@ -17,6 +17,9 @@ class Runtime {
                                                  const MoeConfig& config, int layer,
                                                  const Quantization& quantization);
 
+  // While the result lives, a GPU works in the order of the caller's stream.
+  [[nodiscard]] std::shared_ptr<void> Follow(void* stream) const;
+
   const RuntimeOptions options;
   std::mutex mutex;
 

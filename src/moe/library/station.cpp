@@ -4,12 +4,11 @@
 
 #include "base/error.h"
 #include "moe/library/arguments.h"
+#include "ops/accelerator.h"
 
 namespace moiety::moe {
 
 TeamOptions Station::TeamFor(ep::Group group) {
-  if (group.size == 1)
-    group.all_gather = [](const std::string& message, std::span<const int>) { return std::vector{message}; };
   std::vector<int> members(group.size);
   std::iota(members.begin(), members.end(), 0);
   const auto keeps_waiting = [this](int, std::chrono::milliseconds silence) {
@@ -47,7 +46,8 @@ void Station::Enter() {
 }
 
 void Station::Leave() {
-  exchange_.Finish();
+  // It waits for the device, and only a peer can have sent a bad message.
+  if (exchange_.team().size() > 1) exchange_.Finish();
   const Status status = all_reduce_ ? all_reduce_->team().status() : exchange_.team().status();
   if (!status.ok())
     Fail<RankError>("rank {} was lost: it fell silent, or {}", status.lost_rank,
@@ -67,18 +67,24 @@ int Station::FreeLane() {
   Fail<InvalidArgumentError>("{} batches are in flight already; finish one first", kMaxMicroBatches);
 }
 
+void Station::Take(const std::int32_t* given, DeviceInts room) {
+  Accelerator* gpu = device_.accelerator();
+  if (gpu == nullptr) return device_.Upload(given, room);
+  gpu->CopyWithin(ViewOf(std::span(given, room.size())), room);
+}
+
 Routing Station::Route(Lane& lane, Tensor x, const Batch& batch, Range rows) {
   const MoeLayer& moe = lane.weights->moe;
   if (batch.ids.empty() && moe.has_router()) {
     const DeviceInts token_ids = lane.token_ids.First(moe.needs_token_ids() ? rows.count : 0);
-    if (!token_ids.empty()) device_.Upload(&batch.token_ids[rows.first], token_ids);
+    if (!token_ids.empty()) Take(&batch.token_ids[rows.first], token_ids);
     return moe.Route(device_, x, token_ids, /*first_token=*/0, Arena(lane.scratch));
   }
   const Range slots = rows * shape_.top_k;
   const Routing given{lane.given_routing.experts.First(slots.count),
                       lane.given_routing.weights.FirstRows(rows.count)};
-  device_.Upload(batch.ids.data() + slots.first, given.experts);
-  device_.Upload(batch.weights.data() + slots.first, given.weights);
+  Take(batch.ids.data() + slots.first, given.experts);
+  device_.Copy(ViewOf({batch.weights.data(), Type::kF32, {shape_.top_k}}, rows), given.weights);
   return given;
 }
 

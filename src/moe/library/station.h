@@ -57,6 +57,8 @@ class Station {
 
   TeamOptions TeamFor(ep::Group group);
   int FreeLane();
+  // Copies the caller's, from wherever it has them.
+  void Take(const std::int32_t* given, DeviceInts room);
   Routing Route(Lane& lane, Tensor x, const Batch& batch, Range rows);
   void AddLocalTerms(Lane& lane, Tensor x, const Batch& batch, Range rows);
   void Serve(int index);

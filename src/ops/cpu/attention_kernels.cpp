@@ -18,7 +18,7 @@ constexpr int kWeighedCols = kLanes == 16 ? 16 : kLanes == 1 ? 2 : 6;
 // Rows are widened in pieces that stay in L1.
 constexpr int kKeyPieceCols = 512;
 constexpr int kValuePieceCols = kLanes == 16 ? 32 : 48;
-constexpr int kValuePieceRows = 128;
+constexpr int kValuePieceRows = kLanes == 16 ? 128 : 64;
 
 HWY_INLINE void WidenCols(const KeyRows& source, int row, Range cols, float* target) {
   const std::byte* start = source.rows[row] + (source.cols.first + cols.first) * SizeOf(source.dtype);
@@ -162,9 +162,16 @@ void Weigh(Lanes* weights, int lanes, const KeyRows& values, Lanes* sums) {
 #if HWY_TARGET == HWY_AVX3
   if (values.in_pairs) return WeighInPairs(weights, lanes, values, sums);
 #endif
-  WeighAs<InputType::kF32>(weights, Count(values.rows), lanes, values.cols.count, sums,
-                           [&](int key, Range cols, float* words)
-                               HWY_ATTR { WidenCols(values, key, cols, words); });
+  const bool is_bf16 = values.dtype == DType::kBF16;
+  const auto fill = [&](int key, Range cols, float* words) HWY_ATTR {
+    if (!is_bf16 || cols.count < kValuePieceCols) return WidenCols(values, key, cols, words);
+    // The usual case, with no call and no loop.
+    const auto* row =
+        reinterpret_cast<const std::uint16_t*>(values.rows[key]) + values.cols.first + cols.first;
+    MOIETY_UNROLL for (int i = 0; i < kValuePieceCols; i += kLanes)
+        hn::Store(LoadFloats(row + i), kF32, words + i);
+  };
+  WeighAs<InputType::kF32>(weights, Count(values.rows), lanes, values.cols.count, sums, fill);
 }
 
 // A hidden key gets a weight of exactly 0, so it changes no bit of any sum.

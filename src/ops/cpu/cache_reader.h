@@ -24,7 +24,7 @@ class CacheReader {
   const std::byte* Row(int position) const {
     const std::int64_t slot =
         std::int64_t{pages_[position / kPageTokens]} * kPageTokens + position % kPageTokens;
-    return cache_.rows.address(cache_.RowOf(slot, head_));
+    return cache_.rows.address(CacheRow(slot, head_, cache_.heads));
   }
 
   void Read(int position, Range cols, float* values) const {

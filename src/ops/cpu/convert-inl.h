@@ -104,9 +104,14 @@ inline void WidenFp8(const void* source, int count, float scale, float* values) 
 }
 
 template <class Type>
-void WidenFrom(const void* source, int count, float* target) {
+inline void WidenFrom(const void* source, int count, float* target) {
   const auto* values = static_cast<const typename Type::Stored*>(source);
-  for (int i = 0; i < count; i += kLanes) StoreSome(Type::Load(values + i, count - i), target + i, count - i);
+  std::int64_t i = 0;
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) {
+    hn::StoreU(Type::Load(values + i, kLanes), kF32, target + i);
+    hn::StoreU(Type::Load(values + i + kLanes, kLanes), kF32, target + i + kLanes);
+  }
+  for (; i < count; i += kLanes) StoreSome(Type::Load(values + i, count - i), target + i, count - i);
 }
 
 }  // namespace moiety::cpu::HWY_NAMESPACE

@@ -8,6 +8,7 @@
 #define MOIETY_DOT_INL_H
 #endif
 
+#include "ops/cpu/avx512.h"
 #include "ops/cpu/simd-inl.h"
 #include "ops/cpu/staging.h"
 
@@ -20,7 +21,10 @@ HWY_INLINE Words AddDot(Words weights, Words x, Words sum);
 
 template <>
 HWY_INLINE Words AddDot<InputType::kF32>(Words weights, Words x, Words sum) {
-#if HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_AVX2
+#if HWY_TARGET == HWY_AVX3
+  MOIETY_AVX512_DOT(vfmadd231ps, sum.raw, weights.raw, x.raw);
+  return sum;
+#elif HWY_TARGET == HWY_AVX2
   asm("vfmadd231ps %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(x.raw));
   return sum;
 #else
@@ -32,19 +36,19 @@ HWY_INLINE Words AddDot<InputType::kF32>(Words weights, Words x, Words sum) {
 
 template <>
 HWY_INLINE Words AddDot<InputType::kBF16>(Words weights, Words x, Words sum) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(x.raw));
+  MOIETY_AVX512_DOT(vdpbf16ps, sum.raw, weights.raw, x.raw);
   return sum;
 }
 
 template <>
 HWY_INLINE Words AddDot<InputType::kInt16>(Words weights, Words x, Words sum) {
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(x.raw));
+  MOIETY_AVX512_DOT(vpdpwssd, sum.raw, weights.raw, x.raw);
   return sum;
 }
 
 template <>
 HWY_INLINE Words AddDot<InputType::kInt8>(Words weights, Words x, Words sum) {
-  asm("vpdpbusd %2, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "v"(x.raw));
+  MOIETY_AVX512_DOT(vpdpbusd, sum.raw, weights.raw, x.raw);
   return sum;
 }
 
@@ -52,7 +56,7 @@ HWY_INLINE Words AddDot<InputType::kInt8>(Words weights, Words x, Words sum) {
 HWY_INLINE Words LookUp128(const std::uint8_t* table, Words indices) {
   const Words low = LoadWords(table);
   const Words high = LoadWords(table + 64);
-  asm("vpermi2b %2, %1, %0" : "+v"(indices.raw) : "v"(low.raw), "vm"(high.raw));
+  MOIETY_AVX512_LOOK_UP(indices.raw, low.raw, high.raw);
   return indices;
 }
 
@@ -103,11 +107,11 @@ HWY_INLINE Words AddDotWithWord(Words weights, const void* x, Words sum) {
 #if HWY_TARGET == HWY_AVX3
   const auto& word = *static_cast<const char(*)[4]>(x);
   if constexpr (kType == InputType::kBF16) {
-    asm("vdpbf16ps %2%{1to16%}, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "m"(word));
+    MOIETY_AVX512_DOT_WITH_WORD(vdpbf16ps, sum.raw, weights.raw, word);
     return sum;
   }
   if constexpr (kType == InputType::kF32) {
-    asm("vfmadd231ps %2%{1to16%}, %1, %0" : "+v"(sum.raw) : "v"(weights.raw), "m"(word));
+    MOIETY_AVX512_DOT_WITH_WORD(vfmadd231ps, sum.raw, weights.raw, word);
     return sum;
   }
 #endif

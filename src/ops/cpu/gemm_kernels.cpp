@@ -248,10 +248,13 @@ void Multiply(const StagedRows& x, const Matrix& weights, Range outputs, FloatRo
 
 template <class Codes>
 Product ProductOf(const Matrix& weights) {
-  const bool halves = Codes::kInput == InputType::kInt8InHalves;  // They hold one step's sum at most.
+  int group_steps = HasScales(Codes::kEncoding) ? weights.group_cols / kStepCols : 1;
+  // A half of a word holds the sum of one step, or of two if no weight is beyond 8.
+  if (Codes::kInput == InputType::kInt8InHalves)
+    group_steps = std::min(group_steps, Codes::kEncoding == Encoding::kInt4 && !weights.has_zeros ? 2 : 1);
   return {{.type = Codes::kInput,
            .steps = weights.padded_cols() / kStepCols,
-           .group_steps = HasScales(Codes::kEncoding) && !halves ? weights.group_cols / kStepCols : 1,
+           .group_steps = group_steps,
            .zero = weights.has_zeros ? 1 : Codes::kZero,
            .tile_rows = Codes::kTileRows},
           Multiply<Codes>};

@@ -11,11 +11,6 @@
 
 namespace moiety::cpu {
 
-std::string_view Name(Isa isa) {
-  constexpr std::array kNames = {"portable", "neon", "avx2", "avx512", "avx512bf16"};
-  return kNames[static_cast<int>(isa)];
-}
-
 bool IsSupported(Isa isa) {
 #if HWY_ARCH_X86
   const std::int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;

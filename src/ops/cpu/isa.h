@@ -16,7 +16,11 @@ enum class Isa {
 // The best first.
 inline constexpr std::array kIsas = {Isa::kAvx512Bf16, Isa::kAvx512, Isa::kAvx2, Isa::kNeon, Isa::kPortable};
 
-std::string_view Name(Isa isa);
+constexpr std::string_view Name(Isa isa) {
+  constexpr std::array kNames = {"portable", "neon", "avx2", "avx512", "avx512bf16"};
+  return kNames[static_cast<int>(isa)];
+}
+
 bool IsSupported(Isa isa);
 
 // The one that MOIETY_ISA names, else the best that this processor has.

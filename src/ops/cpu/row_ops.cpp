@@ -127,7 +127,7 @@ void CpuDevice::StoreInCache(Tensor x, DeviceInts slots, const KvCache& cache, i
   const Tensor target = cache.rows.Cols(first_col, x.cols());
   context_.ForEachRow(x.rows(), x.heads() * x.cols(), [&](int r) {
     for (int head = 0; head < x.heads(); ++head) {
-      std::byte* row = target.address(cache.RowOf(slots.address()[r], head));
+      std::byte* row = target.address(CacheRow(slots.address()[r], head, cache.heads));
       if (target.dtype() == DType::kF8E4M3) {
         context_.row.narrow_fp8(x.address<float>(r, head), x.cols(), cache.ScaleAt(first_col), row);
       } else {

@@ -1,0 +1,28 @@
+# What the libraries link. Both the build and an installed moiety's users look for it.
+find_package(Threads REQUIRED)
+find_package(fmt QUIET)
+find_package(hwy QUIET)
+find_package(spdlog QUIET)
+find_package(PkgConfig QUIET)
+if(PkgConfig_FOUND)
+  pkg_check_modules(hwloc QUIET IMPORTED_TARGET hwloc)
+  pkg_check_modules(re2 QUIET IMPORTED_TARGET re2)
+  pkg_check_modules(zmq QUIET IMPORTED_TARGET libzmq libsodium)
+endif()
+
+# Names all that is missing at once, since pip starts a failed build from the beginning.
+function(moiety_require)
+  foreach(name ${ARGN})
+    if(NOT ${name}_FOUND)
+      list(APPEND missing ${name})
+    endif()
+  endforeach()
+  if(missing)
+    file(STRINGS ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/debian-packages.txt packages)
+    list(JOIN packages " " packages)
+    list(JOIN missing ", " missing)
+    message(FATAL_ERROR "moiety needs libraries that were not found: ${missing}. On Debian:\n  apt-get install ${packages}")
+  endif()
+endfunction()
+
+moiety_require(fmt hwy spdlog PkgConfig hwloc re2 zmq)

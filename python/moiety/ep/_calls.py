@@ -1,0 +1,214 @@
+"""Where a call's tensors are, and how it waits for the other ranks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from moiety import _arrays, _core, _cuda
+from moiety._arrays import Array, Tensor
+from moiety._core import RankError
+from moiety.ep._events import Finish, Wait
+from moiety.ep._group import microseconds, waiting
+
+EVERYONE = object()
+
+
+@dataclass(frozen=True)
+class Patience:
+    active: Tensor
+    """None is the buffer's own list, and EVERYONE is all ranks."""
+    timeout_us: int
+    requires_all: bool = False
+    """Losing a rank raises RankError, and leaves the list as it is."""
+
+
+class Call:
+    """With tensors in host memory."""
+
+    gpu: int | None = None
+
+    def __init__(self, connection: _core.Buffer, patience: Patience, finish: Finish) -> None:
+        self.connection: Any = connection
+        self.finish, self._patience = finish, patience
+        active = self.read("active_ranks", patience.active, ["int32"], [None], writable=True).data
+        self._active = active.copy() if patience.requires_all else active
+        self._before = active.copy() if patience.requires_all else active
+        self.waiting: Any = waiting(self._active, patience.timeout_us)
+
+    def read(
+        self,
+        name: str,
+        value: Tensor,
+        dtypes: Sequence[str],
+        shape: Sequence[int | None],
+        *,
+        writable: bool = False,
+    ) -> Array:
+        return _arrays.read(name, value, dtypes, shape, writable=writable)
+
+    def read_indices(self, name: str, value: Tensor, shape: Sequence[int | None]) -> Any:
+        return self.read(name, value, ("int64", "int32"), shape).converted("int64").data
+
+    def after(self) -> None:
+        """Runs when the messages have been read."""
+        if lost := np.flatnonzero(self._before > self._active).tolist():
+            raise RankError(
+                f"rank {', '.join(map(str, lost))} was silent for {self._patience.timeout_us / 1e6} s, "
+                "or has left this rank out"
+            )
+
+
+@dataclass(frozen=True)
+class _Visitor(Array):
+    """Host memory that stands in for a CUDA tensor."""
+
+    home: Array
+    returns: list[tuple[Tensor, Tensor]]
+
+    def like(self, data: Any, dtype: str | None = None) -> Array:
+        return _Visitor(data, dtype or data.dtype.name, True, self.home, self.returns)
+
+    def export(self) -> Tensor:
+        twin = self.home.room(*self.shape, dtype=self.dtype).export()
+        self.returns.append((twin, super().export()))
+        return twin
+
+    def export_copy(self) -> Tensor:
+        return self.home.room(*self.shape, dtype=self.dtype).export().copy_(super().export())
+
+
+class DetourCall(Call):
+    """With CUDA tensors that some rank cannot read in place: they go through host memory."""
+
+    gpu: int
+
+    def __init__(self, gpu: int, connection: _core.Buffer, patience: Patience, finish: Finish) -> None:
+        self.gpu = gpu
+        self._returns: list[tuple[Tensor, Tensor]] = []
+        super().__init__(connection, patience, finish)
+
+    def read(
+        self,
+        name: str,
+        value: Tensor,
+        dtypes: Sequence[str],
+        shape: Sequence[int | None],
+        *,
+        writable: bool = False,
+    ) -> Array:
+        if isinstance(value, np.ndarray) and name == "active_ranks":
+            return super().read(name, value, dtypes, shape, writable=writable)
+        given = _cuda.read(self.gpu, name, value, dtypes, shape, writable=writable)
+        copy = given.data.to("cpu", copy=True)
+        if writable:
+            self._returns.append((given.data, copy))
+        return _Visitor(
+            super().read(name, copy, dtypes, shape).data, given.dtype, True, given.room(0), self._returns
+        )
+
+    def after(self) -> None:
+        for tensor, copy in self._returns:
+            tensor.copy_(copy)
+        self._returns.clear()
+        super().after()
+
+
+class GpuCall(Call):
+    """With CUDA tensors that stay where they are. Its connection takes the calls of a `_core.Buffer`."""
+
+    gpu: int
+
+    def __init__(
+        self, gpu: int, buffer: _core.GpuBuffer, ranks: int, patience: Patience, finish: Finish
+    ) -> None:
+        self.gpu, self.finish, self.connection = gpu, finish, _GpuConnection(gpu, buffer, ranks)
+        finish.can_start_early = True
+        active, is_everyone = None, patience.active is EVERYONE
+        if patience.active is not None and not is_everyone:
+            active = self.read("active_ranks", patience.active, ["int32"], [None], writable=True).data
+        self.waiting = _core.GpuWaiting(
+            active, microseconds(patience.timeout_us), patience.requires_all, is_everyone
+        )
+
+    def read(
+        self,
+        name: str,
+        value: Tensor,
+        dtypes: Sequence[str],
+        shape: Sequence[int | None],
+        *,
+        writable: bool = False,
+    ) -> Array:
+        return _cuda.read(self.gpu, name, value, dtypes, shape, writable=writable)
+
+    def after(self) -> None:
+        """The messages may not have been read yet. What goes wrong then is raised by a later call."""
+
+
+class _GpuDispatch:
+    def __init__(self, native: _core.GpuOperation, state: Tensor, ranks: int, experts: int) -> None:
+        self.native, self.drop = native, native.drop
+        self._state, self._ranks, self._end = state, ranks, ranks * (1 + -(-experts // ranks))
+
+    def tokens_from(self) -> Tensor:
+        return self._state[: self._ranks]
+
+    def expert_rows(self) -> Tensor:
+        return self._state[self._ranks : self._end]
+
+
+class _GpuConnection:
+    """Each step goes in the order of the stream that is current then."""
+
+    def __init__(self, gpu: int, buffer: _core.GpuBuffer, ranks: int) -> None:
+        self._gpu, self._buffer, self._ranks = gpu, buffer, ranks
+        self._first_stream = self._stream()
+
+    def start_dispatch(
+        self,
+        shape: _core.DispatchShape,
+        waits: _core.GpuWaiting,
+        rows: Tensor,
+        _borrow: bool,
+        *others: Tensor,
+    ) -> _GpuDispatch:
+        words = self._buffer.state_words(shape, len(rows))
+        state = _cuda.GpuArray(rows, "", True).room(words, dtype="int32").data
+        native = self._buffer.start_dispatch(shape, waits, self._stream(), state, rows, *others)
+        return _GpuDispatch(native, state, self._ranks, shape.experts)
+
+    def await_counts(self, dispatch: _GpuDispatch, waits: _core.GpuWaiting) -> None:
+        self._buffer.await_counts(dispatch.native, waits, self._stream())
+
+    def finish_dispatch(self, dispatch: _GpuDispatch, waits: _core.GpuWaiting, *outputs: Tensor) -> Wait:
+        return partial(
+            self._wait, self._buffer.finish_dispatch(dispatch.native, waits, self._stream(), *outputs)
+        )
+
+    def start_combine(
+        self,
+        dispatch: _GpuDispatch,
+        waits: _core.GpuWaiting,
+        element: _core.Element,
+        rows: Tensor,
+        _borrow: bool,
+        *others: Tensor,
+        **named: Tensor,
+    ) -> _core.GpuOperation:
+        return self._buffer.start_combine(
+            dispatch.native, waits, self._stream(), element, rows, *others, **named
+        )
+
+    def finish_combine(self, combine: _core.GpuOperation, waits: _core.GpuWaiting) -> Wait:
+        return partial(self._wait, self._buffer.finish_combine(combine, waits, self._stream()))
+
+    def _wait(self, event: Callable[[int], None]) -> None:
+        # The call's own stream waits too, since torch gives it the memory of the tensors that are let go now.
+        for stream in {self._first_stream, self._stream()}:
+            event(stream)
+
+    def _stream(self) -> int:
+        return _cuda.current_stream(self._gpu)

@@ -1,0 +1,91 @@
+"""Holding a completion to a grammar, with llguidance."""
+
+import json
+import threading
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, Self
+
+from llguidance import LLMatcher, LLTokenizer
+
+from moiety._core import InvalidArgumentError
+
+# A space or one indented line. A model that may not break its line goes astray, and one with no bound can pad
+# for ever.
+JSON_LAYOUT: Any = {"whitespace_pattern": r" |\n[ \t]{0,32}", "item_separator": ",", "key_separator": ":"}
+_MAX_GRAMMAR_LENGTH = 2 << 20
+_STACK_SIZE_LOCK = threading.Lock()
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """What the text must fit. Give one field."""
+
+    json: Mapping[str, Any] | str | None = None
+    """A JSON schema."""
+    regex: str | None = None
+    grammar: str | None = None
+    """In llguidance's Lark syntax."""
+
+    def as_grammar(self) -> str:
+        if sum(field is not None for field in (self.json, self.regex, self.grammar)) != 1:
+            raise InvalidArgumentError("structured_outputs needs exactly one of json, regex and grammar")
+        try:
+            if self.json is not None:
+                schema = self.json if isinstance(self.json, str) else json.dumps(self.json)
+                return LLMatcher.grammar_from_json_schema(schema, overrides=JSON_LAYOUT)
+            if self.regex is not None:
+                return LLMatcher.grammar_from_regex(self.regex)
+            return LLMatcher.grammar_from_lark(self.grammar or "")
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidArgumentError(f"structured_outputs cannot be read: {error}") from None
+
+
+def _compile(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
+    """llguidance recurses along a chain of references, and an overflow of its stack would end the process.
+
+    It takes up to some 400 bytes for each character, so it gets a thread whose stack grows with the grammar.
+    """
+    if len(grammar) > _MAX_GRAMMAR_LENGTH:
+        raise InvalidArgumentError(f"the schema or grammar is longer than {_MAX_GRAMMAR_LENGTH} characters")
+    with ThreadPoolExecutor(1) as pool:
+        with _STACK_SIZE_LOCK:
+            usual = threading.stack_size((16 << 20) + 1024 * len(grammar))
+            try:
+                matcher = pool.submit(LLMatcher, vocabulary, grammar, log_level=0)
+            finally:
+                threading.stack_size(usual)
+        return matcher.result()
+
+
+class Guide:
+    """A completion's place in its grammar."""
+
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+        self.allowed = self._next_mask()
+        """The tokens that may come next, a bit each."""
+
+    @classmethod
+    def start(cls, vocabulary: LLTokenizer, params: StructuredOutputsParams) -> Self:
+        return cls(_compile(vocabulary, params.as_grammar()))
+
+    def copy(self) -> Self:
+        return type(self)(self._matcher.deep_copy())
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self.allowed = self._next_mask()
+
+    def _next_mask(self) -> bytes:
+        mask = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            # The rest of llguidance's message quotes the grammar and the parser's state.
+            reason = " ".join(self._matcher.get_error().split("\n")[:2])[:300]
+            raise InvalidArgumentError(f"the schema or grammar cannot be followed: {reason}")
+        return mask

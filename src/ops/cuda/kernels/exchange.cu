@@ -1,0 +1,140 @@
+// Sorting rows on their way to the experts and back.
+
+#include "base/mix.h"
+#include "ops/cuda/kernels/experts.h"
+#include "ops/cuda/kernels/values.cuh"
+
+namespace moiety::cuda {
+namespace {
+
+// Appends what one rank asks of this one. Returns false if an index is out of range.
+MOIETY_DEVICE bool ReadRequests(const GroupByExpertArgs& args, int sender, int& count) {
+  const Letter letter = args.letters[sender];
+  const int first = *ShareByWarp(ReadOnce(letter.offsets[args.rank]));
+  const int end = *ShareByWarp(ReadOnce(letter.offsets[args.rank + 1]));
+  if (first < 0 || end < first || end > letter.section ||
+      end - first > args.out.awaited.sources.size() - count)
+    return false;
+  int faults = 0;
+  for (int i = Thread(); i < end - first; i += Threads()) {
+    const int token = ReadOnce(letter.assignments[first + i].token);
+    const int unit = ReadOnce(letter.assignments[first + i].unit);
+    const int local = unit >= 0 && unit < args.local_index.size() ? args.local_index.address()[unit] : -1;
+    if (token < 0 || token >= letter.tokens || local < 0) ++faults;
+    args.requests[count + i] = {{sender, token}, sender * letter.section + i, local};
+  }
+  count += end - first;
+  return AcrossBlock(faults, Plus()) == 0;
+}
+
+}  // namespace
+
+// A block counts the rows of the ranks before its own, and then lists its own in order.
+MOIETY_KERNEL(PlanDispatch) {
+  const int per_token = args.top_k * args.slices;
+  const int count = static_cast<int>(args.experts.size()) * args.slices;
+  const int ways = args.routes.ways;
+  const auto experts = static_cast<int>(args.routes.ranks.size() / ways / args.slices);
+  const auto unit_of = [&](int i) {
+    return args.experts.address()[i / args.slices] * args.slices + i % args.slices;
+  };
+  const auto rank_of = [&](int i) {
+    const int expert = args.experts.address()[i / args.slices];
+    if (expert < 0 || expert >= experts) return -1;
+    const int way = ways == 1 ? 0 : static_cast<int>(Mix(*args.first_token + i / per_token) % ways);
+    return args.routes.ranks.address()[unit_of(i) * ways + way];
+  };
+
+  int earlier = 0;
+  for (int i = Thread(); i < count; i += Threads()) {
+    const int rank = rank_of(i);
+    if (rank < 0 && Block() == 0) args.places[i] = {-1, 0};
+    if (rank >= 0 && rank < Block()) ++earlier;
+  }
+  earlier = AcrossBlock(earlier, Plus());
+  int own = 0;
+  for (int start = 0; start < count; start += Threads()) {
+    const int i = start + Thread();
+    const bool is_own = i < count && rank_of(i) == Block();
+    const int row = Scan(is_own ? 1 : 0, own);
+    if (!is_own) continue;
+    args.places[i] = {Block(), row};
+    args.assignments[earlier + row] = {i / per_token, unit_of(i)};
+  }
+  if (Thread() != 0) return;
+  if (Block() == 0) args.offsets[0] = 0;
+  args.offsets[Block() + 1] = earlier + own;
+}
+
+// A counting sort. The atomics leave a group's rows in any order, which no row's bits depend on.
+MOIETY_KERNEL(GroupByExpert) {
+  const ExpertGroups& out = args.out;
+  const int units = static_cast<int>(out.awaited.offsets.size()) - 1;
+  for (int unit = Thread(); unit < units; unit += Threads()) args.cursors[unit] = args.is_awaited[unit] = 0;
+  int count = 0;
+  for (int sender = 0; sender < args.senders; ++sender) {
+    const int before = count;
+    if (ReadRequests(args, sender, count)) {
+      if (Thread() == 0) out.counts.address()[sender] = count - before;
+      continue;
+    }
+    count = 0;
+    for (int i = 0; i < out.counts.size() && Thread() == 0; ++i) out.counts.address()[i] = 0;
+    if (Thread() == 0) args.report->bad_rank = sender;
+    break;
+  }
+  __syncthreads();
+  for (int i = Thread(); i < count; i += Threads()) {
+    const Request request = args.requests[i];
+    atomicAdd(args.cursors + request.unit, 1);
+    if (request.source.tensor != args.rank) atomicAdd(args.is_awaited + request.unit, 1);
+  }
+  __syncthreads();
+
+  int awaited_rows = 0;
+  int local_rows = 0;
+  int touched = 0;
+  for (int start = 0; start <= units; start += Threads()) {
+    const int unit = start + Thread();
+    const int rows = unit < units ? args.cursors[unit] : 0;
+    const bool is_awaited = unit < units && args.is_awaited[unit] != 0;
+    const int awaited = Scan(is_awaited ? rows : 0, awaited_rows);
+    const int local = Scan(is_awaited ? 0 : rows, local_rows);
+    touched += rows > 0 ? 1 : 0;
+    if (unit > units) continue;
+    out.awaited.offsets.address()[unit] = awaited;
+    out.local.offsets.address()[unit] = local;
+    if (unit < units) args.cursors[unit] = is_awaited ? awaited : local;
+  }
+  touched = AcrossBlock(touched, Plus());
+  for (int i = Thread(); i < count; i += Threads()) {
+    const Request request = args.requests[i];
+    const RowGroups& groups = args.is_awaited[request.unit] != 0 ? out.awaited : out.local;
+    const int entry = atomicAdd(args.cursors + request.unit, 1);
+    groups.sources.address()[entry] = request.source;
+    groups.targets.address()[entry] = request.target;
+  }
+  if (Thread() != 0) return;
+  args.report->rows += count;
+  args.report->units_touched += touched;
+}
+
+MOIETY_KERNEL(Combine) {
+  const int per_token = args.weights.cols * args.slices;
+  const int cols = args.out.cols;
+  ForEachChunk(args.out.rows, 1, cols, [&](int token, int, int first) {
+    Chunk sum{};
+    const auto add = [&](const View& rows, int row, float weight) {
+      sum.Add(ReadChunk(first, cols, [&](int col) { return Load(rows.At(row), rows.dtype, col); }), weight);
+    };
+    for (int i = 0; i < per_token; ++i) {
+      const RowRef place = args.places[token * per_token + i];
+      if (place.tensor >= 0)
+        add(args.results[place.tensor], place.row, As(args.weights.At(token))[i / args.slices]);
+    }
+    if (args.addend.rows > 0) add(args.addend, token, 1);
+    WriteChunk(sum, first, cols, [&](int col, float value) { As(args.out.At(token))[col] = value; });
+  });
+}
+
+}  // namespace moiety::cuda

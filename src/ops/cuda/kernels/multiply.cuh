@@ -1,0 +1,149 @@
+#pragma once
+
+#include <algorithm>
+
+#include "ops/cuda/kernels/groups.cuh"
+#include "ops/cuda/kernels/weights.cuh"
+
+// What MultiplyFew and MultiplyMany share, which is all that decides an output's bits:
+//
+// - The columns are cut into kParts parts, at multiples of 128.
+// - The tensor cores sum one group of columns, from zero. Their own sums lose more than fp32's.
+// - That is scaled, and added to the part's sum.
+// - The parts' sums are added in order, from zero, and then the bias.
+
+namespace moiety::cuda {
+
+inline constexpr int kParts = 8;
+
+// One block's task: some rows of a group, and some outputs.
+struct Task {
+  const Multiplication& work;
+  const Product& product;
+  const Matrix& weights;
+  Tile tile;
+  int first_output;
+
+  MOIETY_DEVICE void Finish(int row, int output, float sum) const {
+    if (row >= tile.entries.count || output >= product.out.cols) return;
+    const Slab& slab = work.slab;
+    const int entry = tile.entries.first + row;
+    std::byte* target = work.targets != nullptr ? product.out.At(work.targets[entry])
+                        : slab.offsets != nullptr
+                            ? product.out.At(entry - slab.entries.first)
+                            : product.out.At(entry - tile.group * slab.rows, tile.group);
+    if (output < weights.rows && !weights.bias.empty()) sum += weights.bias.address()[output];
+    Store(output < weights.rows ? sum : 0.0F, target, product.out.dtype, output);
+  }
+};
+
+// Blocks that run at the same time have neighbouring outputs of the same rows.
+template <int kRows, int kOutputs, class Body>
+MOIETY_DEVICE void ForEachTask(const Multiplication& work, const Body& body) {
+  const Slab& slab = work.slab;
+  const Product& product = work.products[blockIdx.y];
+  const int per_group = CeilDiv(slab.rows, kRows);
+  const int tiles = work.tiles != nullptr ? *work.tile_count : slab.groups * per_group;
+  const int strips = CeilDiv(product.out.cols, kOutputs);
+  for (int index = Block(); index < tiles * strips; index += Blocks()) {
+    Tile tile;
+    if (work.tiles != nullptr) {
+      tile = work.tiles[index / strips];
+    } else {
+      const int group = index / strips / per_group;
+      const int row = index / strips % per_group * kRows;
+      tile = {group, {group * slab.rows + row, min(slab.rows - row, +kRows)}};
+    }
+    body(Task{work, product, Of(product.weights, tile.group), tile, index % strips * kOutputs});
+  }
+}
+
+// kBatch steps of weights are asked for before the first is used, which keeps the memory busy.
+template <Encoding kEncoding, int kFragments, int kBatch>
+MOIETY_DEVICE void SumPartOf(const Task& task, int first_output, int part, int planes,
+                             Sums (&sums)[kFragments]) {
+  const Staged& x = task.product.x;
+  const int steps = task.weights.padded_cols() / kStepCols;
+  const int runs = CeilDiv(steps, 4);
+  const int end = min(4 * ((part + 1) * runs / kParts), steps);
+  const WeightReader<kEncoding> reader(task.weights, first_output + kLaneOutputs * LaneGroup());
+  const Range entries = task.tile.entries;
+  const int first_row = entries.first - (task.work.shares_inputs ? task.tile.group * task.work.slab.rows
+                                                                 : task.work.slab.entries.first);
+  const std::uint16_t* data = x.data;
+  const int cols = x.cols;
+  // Lanes past the last row read that one.
+  int starts[kFragments];
+  MOIETY_UNROLL
+  for (int f = 0; f < kFragments; ++f)
+    starts[f] = (first_row + min(f * kFragmentRows + LaneGroup(), entries.count - 1)) * x.planes * cols +
+                8 * LaneQuarter();
+
+  Sums group[kFragments];
+  MOIETY_NO_UNROLL
+  for (int first = 4 * (part * runs / kParts); first < end; first += kBatch) {
+    PackedStep<kEncoding> packed[kBatch];
+    MOIETY_UNROLL
+    for (int i = 0; i < kBatch; ++i) packed[i] = reader.Read(min(first + i, end - 1));
+    MOIETY_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const int step = first + i;
+      if (step >= end) break;
+      MOIETY_UNROLL
+      for (int weight_plane = PackedStep<kEncoding>::kPlanes - 1; weight_plane >= 0; --weight_plane) {
+        uint4 outputs[kLaneOutputs];
+        MOIETY_UNROLL
+        for (int o = 0; o < kLaneOutputs; ++o) outputs[o] = packed[i].Widen(o, weight_plane);
+        // The products of two small planes are below fp32's last bit.
+        MOIETY_NO_UNROLL
+        for (int plane = min(planes, 3 - weight_plane) - 1; plane >= 0; --plane) {
+          MOIETY_UNROLL
+          for (int f = 0; f < kFragments; ++f)
+            MultiplyAdd(outputs, LoadConstant<uint4>(data + (starts[f] + plane * cols + step * kStepCols)),
+                        group[f]);
+        }
+      }
+      if (!reader.EndsGroup(step) && step + 1 < end) continue;
+      MOIETY_UNROLL
+      for (int o = 0; o < kLaneOutputs; ++o) {
+        const float scale = packed[i].Scale(o, reader.scale_type());
+        MOIETY_UNROLL
+        for (int j = 0; j < 2 * kFragments; ++j) {
+          float& sum = sums[j / 2].of[o][j % 2];
+          sum = fmaf(group[j / 2].of[o][j % 2], scale, sum);
+          group[j / 2].of[o][j % 2] = 0;
+        }
+      }
+    }
+  }
+}
+
+// Adds one part of a warp's outputs to `sums`. kLines is how many 16-byte loads a lane may have under way.
+template <int kLines, bool kHasPlanes, int kFragments>
+MOIETY_DEVICE void SumPart(const Task& task, int first_output, int part, Sums (&sums)[kFragments]) {
+  if (first_output >= task.weights.rows) return;
+  const int planes = kHasPlanes ? InputPlanes(task.weights, task.work.rounds) : 1;
+  const auto sum = [&]<Encoding kEncoding>() {
+    constexpr int kBatch = std::clamp(kLines / PackedStep<kEncoding>::kLines, 1, kLines / 2);
+    SumPartOf<kEncoding, kFragments, kBatch>(task, first_output, part, planes, sums);
+  };
+  switch (task.weights.encoding) {
+    case Encoding::kF32:
+      if constexpr (kHasPlanes) sum.template operator()<Encoding::kF32>();
+      return;
+    case Encoding::kF16:
+      return sum.template operator()<Encoding::kF16>();
+    case Encoding::kBF16:
+      return sum.template operator()<Encoding::kBF16>();
+    case Encoding::kFp8:
+      return sum.template operator()<Encoding::kFp8>();
+    case Encoding::kInt8:
+      return sum.template operator()<Encoding::kInt8>();
+    case Encoding::kInt4:
+      return sum.template operator()<Encoding::kInt4>();
+    case Encoding::kFp4:
+      return sum.template operator()<Encoding::kFp4>();
+  }
+}
+
+}  // namespace moiety::cuda

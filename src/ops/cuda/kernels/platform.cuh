@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+
+// All that the kernels need of the GPU beyond CUDA's built-ins. The tests' emulator has a twin of this file.
+
+#define MOIETY_KERNEL(name)                                                         \
+  extern "C" __global__ __launch_bounds__(name##Args::kKernel.threads,              \
+                                          name##Args::kKernel.resident_blocks) void \
+  name(const __grid_constant__ name##Args args)
+#define MOIETY_DEVICE __device__ __forceinline__
+#define MOIETY_UNROLL _Pragma("unroll")
+#define MOIETY_NO_UNROLL _Pragma("unroll 1")
+
+namespace moiety::cuda {
+
+// The block's one object of this type. It starts with any bits.
+template <class T>
+MOIETY_DEVICE T& Shared() {
+  __shared__ T object;
+  return object;
+}
+
+// c += a b, for a warp's 16 x 16 `a` and 16 x 8 `b` in BF16. The PTX manual has the layout, as m16n8k16.
+MOIETY_DEVICE void Mma(float& c0, float& c1, float& c2, float& c3, uint4 a, uint2 b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+f"(c0), "+f"(c1), "+f"(c2), "+f"(c3)
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
+}
+
+// a b + c, on pairs of BF16.
+MOIETY_DEVICE std::uint32_t FmaPairs(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
+  std::uint32_t result;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// To a pair of BF16.
+MOIETY_DEVICE std::uint32_t RoundPair(float low, float high) {
+  std::uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+MOIETY_DEVICE float WidenF16(std::uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+MOIETY_DEVICE std::uint16_t RoundF16(float value) {
+  std::uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+// Of global memory that the kernel does not write.
+template <class T>
+MOIETY_DEVICE T LoadConstant(const void* address) {
+  return __ldg(static_cast<const T*>(address));
+}
+
+}  // namespace moiety::cuda

@@ -1,0 +1,60 @@
+// Choosing the positions that sparse attention sees.
+
+#include "ops/cuda/kernels/spans.cuh"
+
+namespace moiety::cuda {
+
+// With all of fp32's bits, since a score's last ones can decide which position is seen.
+MOIETY_KERNEL(ScoreIndex) {
+  const int row = args.first_row + Block();
+  const AttentionSegment* segment = SegmentOf(args.keys, row);
+  const int keys = segment == nullptr ? 0 : PositionOf(*segment, row) + 1;
+  if (keys <= args.most) return;
+  auto& span = Shared<SpanMemory>();
+  const float* weights = As(args.weights.At(row));
+  for (int start = static_cast<int>(blockIdx.y) * kSpanKeys; start < keys;
+       start += static_cast<int>(gridDim.y) * kSpanKeys) {
+    const int count = min(keys - start, +kSpanKeys);
+    float* scores = As(args.scores.At(Block())) + start;
+    for (int i = Thread(); i < kSpanKeys; i += Threads())
+      span.keys[i] = i < count ? KeyRow(args.keys, *segment, 0, start + i) : nullptr;
+    for (int first_head = 0; first_head < args.queries.heads; first_head += kTileQueries) {
+      const int heads = min(args.queries.heads - first_head, +kTileQueries);
+      if (Thread() < kTileQueries)
+        span.queries[Thread()] = Thread() < heads ? args.queries.At(row, first_head + Thread()) : nullptr;
+      __syncthreads();
+      ScoreSpan(span, count, args.keys.rows.dtype, args.queries.cols, /*planes=*/3);
+      __syncthreads();
+      for (int i = Thread(); i < count; i += Threads()) {
+        float score = first_head == 0 ? 0.0F : scores[i];
+        for (int head = 0; head < heads; ++head)
+          score = fmaf(weights[first_head + head], fmaxf(span.scores[head][i], 0.0F), score);
+        scores[i] = score;
+      }
+    }
+  }
+}
+
+MOIETY_KERNEL(KeepBest) {
+  const int row = args.first_row + Block();
+  const AttentionSegment* segment = SegmentOf(args.keys, row);
+  if (segment == nullptr) return;
+  const int keys = PositionOf(*segment, row) + 1;
+  std::int32_t* positions = args.positions + std::int64_t{row} * args.most;
+  if (keys <= args.most) {
+    for (int i = Thread(); i < keys; i += Threads()) positions[i] = i;
+    return;
+  }
+  const float* scores = As(args.scores.At(Block()));
+  const Key least = FindThreshold(keys, kKeyBits, args.most, [&](int i) {
+    return Weighted{KeyOf(scores[i], i), 1};
+  });
+  for (int start = 0, kept = 0; start < keys; start += Threads()) {
+    const int i = start + Thread();
+    const bool keeps = i < keys && KeyOf(scores[i], i) >= least;
+    const int place = Scan(keeps ? 1 : 0, kept);
+    if (keeps) positions[place] = i;
+  }
+}
+
+}  // namespace moiety::cuda

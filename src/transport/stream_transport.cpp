@@ -1,0 +1,170 @@
+#include "transport/stream_transport.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/log.h"
+#include "base/require.h"
+
+namespace moiety {
+namespace {
+
+struct PostedLabel {
+  char terms[252];
+  std::int32_t size;
+};
+
+PostedLabel Posted(const StreamTransport::Label& label) {
+  PostedLabel posted{{}, label.size};
+  label.terms.copy(posted.terms, sizeof(posted.terms));
+  return posted;
+}
+
+}  // namespace
+
+StreamTransport::StreamTransport(const ep::Group& group, std::unique_ptr<Courier> courier,
+                                 std::int64_t box_bytes)
+    : courier_(std::move(courier)),
+      box_bytes_(RoundUp(box_bytes, 256)),
+      outboxes_(courier_->Export(kMaxChannels * box_bytes_)),
+      transport_(group, {.channel_bytes = sizeof(PostedLabel),
+                         .terms = fmt::format("a GPU buffer of {} bytes", box_bytes_),
+                         .note = handles_.note(),
+                         .survivor = true}),
+      own_active_(std::make_shared<std::vector<std::int32_t>>(group.size, 1)) {
+  is_usable_ = Connect(group);
+  const std::int64_t table_bytes = kMaxChannels * sizeof(std::byte*) * ranks();
+  pinned_ = courier_->AllocatePinned(table_bytes);
+  tables_ = courier_->Allocate(table_bytes + sizeof(std::int32_t) * ranks());
+  auto* boxes = reinterpret_cast<const std::byte**>(pinned_.get());
+  for (int channel = 0; channel < kMaxChannels; ++channel) {
+    for (int peer = 0; peer < ranks(); ++peer) {
+      const DeviceBytes all = (peer == rank() ? outboxes_.memory : imported_[peer]).bytes;
+      *boxes++ = all.empty() ? nullptr : all.address() + channel * box_bytes_;
+    }
+  }
+  courier_->Copy(pinned_.get(), table_bytes, tables_.bytes.address());
+  courier_->Synchronize();
+  pinned_ints_ = reinterpret_cast<std::int32_t*>(pinned_.get());
+  *overflow() = 0;
+}
+
+// The calls that are queued use this object.
+StreamTransport::~StreamTransport() {
+  try {
+    courier_->Synchronize();
+  } catch (const Error& error) {
+    LogWarning(error.what());
+  }
+}
+
+bool StreamTransport::Connect(const ep::Group& group) {
+  imported_ = handles_.Swap(group, transport_, outboxes_.handle, [&](const FileDescriptor& handle) {
+    return courier_->Import(handle, kMaxChannels * box_bytes_);
+  });
+  std::vector<int> present;
+  bool reads_all = true;
+  for (int peer = 0; peer < ranks(); ++peer) {
+    if (!transport_.IsConnected(peer)) continue;
+    present.push_back(peer);
+    reads_all &= peer == rank() || !imported_[peer].bytes.empty();
+  }
+  return std::ranges::count(group.Gather(reads_all ? "yes" : "no", present), "no") == 0;
+}
+
+void StreamTransport::Rethrow() {
+  const std::lock_guard lock(mutex_);
+  if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+}
+
+void StreamTransport::Enter(const ep::GpuPeers& peers) {
+  if (!is_usable_) Fail("the ranks cannot all read each other's GPU memory");
+  Require(peers.active.empty() || Count(peers.active) >= ranks(), "the number of entries for active ranks",
+          peers.active.size(), fmt::format("at least {}", ranks()));
+  courier_->Await(peers.stream);
+  if (!peers.active.empty()) courier_->Copy(peers.active.data(), active().size_bytes(), active().data());
+}
+
+void StreamTransport::Leave(const ep::GpuPeers& peers) {
+  if (!peers.active.empty() && !peers.requires_all)
+    courier_->Copy(active().data(), active().size_bytes(), peers.active.data());
+}
+
+void StreamTransport::OnHost(const ep::GpuPeers& peers, std::function<void(const ep::Peers&)> step) {
+  courier_->CallHost([this, peers, step = std::move(step)] {
+    try {
+      if (peers.active.empty()) std::ranges::copy(*own_active_, active().begin());
+      if (peers.requires_all && peers.ignores_list) std::ranges::fill(active(), 1);
+      const std::vector before(active().begin(), active().end());
+      step({active(), peers.timeout});
+      if (peers.active.empty() && !peers.requires_all) std::ranges::copy(active(), own_active_->begin());
+      const auto lost = std::ranges::mismatch(before, active()).in1;
+      if (peers.requires_all && lost != before.end())
+        Fail<RankError>("rank {} was silent for too long, or has left this rank out", lost - before.begin());
+    } catch (const std::exception&) {
+      const std::lock_guard lock(mutex_);
+      if (!error_) error_ = std::current_exception();
+    }
+  });
+}
+
+void StreamTransport::Send(int channel, const Label& label, const ep::GpuPeers& peers,
+                           FunctionRef<void(std::byte*)> write) {
+  if (label.size > label.most_size)
+    Fail<InvalidArgumentError>("a message needs more than the buffer's {}", FormatBytes(box_bytes_));
+  Enter(peers);
+  OnHost(peers, [=, this](const ep::Peers& now) { transport_.Acquire(channel, now); });
+  write(outboxes_.memory.bytes.address() + channel * box_bytes_);
+  OnHost(peers, [channel, posted = Posted(label), this](const ep::Peers& now) {
+    std::memcpy(transport_.Outbox(channel).data(), &posted, sizeof(posted));
+    transport_.Publish(channel, now, [](int, Parcel&) {});
+  });
+  Leave(peers);
+  courier_->Mark()(peers.stream);
+}
+
+// A message that is not understood is left out.
+void StreamTransport::ReadLabels(int channel, const Label& label) {
+  const PostedLabel own = Posted(label);
+  std::string complaint;
+  for (int peer = 0; peer < ranks(); ++peer) {
+    if (active()[peer] == 0) continue;
+    PostedLabel theirs;
+    std::memcpy(&theirs, transport_.Inbox(channel, peer).data(), sizeof(theirs));
+    if (std::ranges::equal(theirs.terms, own.terms) && theirs.size <= label.most_size) {
+      sizes()[peer] = theirs.size;
+    } else {
+      complaint = fmt::format("rank {} {}", peer,
+                              std::string_view(theirs.terms, strnlen(theirs.terms, sizeof(theirs.terms))));
+    }
+  }
+  if (!complaint.empty())
+    Fail<InvalidArgumentError>("the ranks disagree: rank {} {}; {}", rank(), label.terms, complaint);
+}
+
+post::Inboxes StreamTransport::Receive(int channel, const Label& label, const ep::GpuPeers& peers) {
+  Enter(peers);
+  OnHost(peers, [=, this](const ep::Peers& now) {
+    std::ranges::fill(sizes(), -1);
+    transport_.Receive(channel, now);
+    ReadLabels(channel, label);
+  });
+  Leave(peers);
+  auto* boxes = reinterpret_cast<const std::byte**>(tables_.bytes.address());
+  auto* copied_sizes = reinterpret_cast<std::int32_t*>(boxes + kMaxChannels * ranks());
+  courier_->Copy(sizes().data(), sizes().size_bytes(), copied_sizes);
+  return {boxes + channel * ranks(), copied_sizes};
+}
+
+ep::GpuEvent StreamTransport::Release(int channel, const ep::GpuPeers& peers) {
+  OnHost(peers, [=, this](const ep::Peers& now) {
+    transport_.Confirm(channel, now);
+    transport_.Release(channel);
+    if (std::exchange(*overflow(), 0) != 0)
+      Fail<InvalidArgumentError>("more rows have come than there was room for");
+  });
+  Leave(peers);
+  return courier_->Mark();
+}
+
+}  // namespace moiety

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+
+namespace emulator {
+
+// The emulated GPU's memory. Outside an Access it is unmapped for all purposes, so host code that touches it
+// dies as it would beside a real GPU. New memory is poisoned, and an address is never used twice. A write
+// past either end is found when the memory is freed, and under ASan a read too, at once.
+class Memory {
+ public:
+  static constexpr std::size_t kTotalBytes = std::size_t{2} << 30;
+
+  class Access {
+   public:
+    explicit Access(Memory& memory) : memory_(memory) { memory.Protect(/*open=*/true); }
+    ~Access() { memory_.Protect(/*open=*/false); }
+    Access(const Access&) = delete;
+    Access& operator=(const Access&) = delete;
+
+   private:
+    Memory& memory_;
+  };
+
+  Memory();
+
+  std::size_t free_bytes() const { return kTotalBytes - used_; }
+  // Null if there is no room.
+  std::byte* Allocate(std::size_t bytes);
+  void Free(std::byte* address);
+
+  // For memory that is shared between processes. A `protection` of 0 forgets the range.
+  void SetShared(std::byte* address, std::size_t bytes, int protection);
+
+ private:
+  struct Shared {
+    std::size_t bytes;
+    int protection;
+  };
+
+  void Protect(bool open);
+
+  std::byte* heap_;
+  std::byte* top_;
+  std::size_t used_ = 0;
+  int accesses_ = 0;
+  std::map<std::byte*, std::size_t> sizes_;
+  std::map<std::byte*, Shared> shared_;
+};
+
+}  // namespace emulator

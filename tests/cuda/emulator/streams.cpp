@@ -1,0 +1,208 @@
+// Streams, events and graphs. Work runs as late as it may, when something waits for it, so a missing wait
+// shows as a wrong result. Only the null stream runs at once, as a caller's own code on the CPU does.
+
+#include <cstdlib>
+#include <cstring>
+#include <fstream>
+#include <utility>
+
+#include "driver.h"
+#include "threads.h"
+
+using Work = std::function<void()>;
+
+struct CUgraph_st {
+  std::vector<Work> work;
+  std::vector<CUstream> streams;  // That are capturing it.
+};
+
+struct CUgraphExec_st {
+  std::shared_ptr<const std::vector<Work>> work;
+};
+
+struct CUstream_st {
+  void RunUntil(std::uint64_t position) {
+    if (done >= position) return;
+    const emulator::Memory::Access access(emulator::DeviceMemory());
+    while (done < position) {
+      const Work next = std::move(waiting.front());
+      waiting.pop_front();
+      ++done;
+      next();
+    }
+  }
+  std::uint64_t end() const { return done + waiting.size(); }
+
+  std::deque<Work> waiting;
+  std::uint64_t done = 0;
+  CUgraph capture = nullptr;
+  std::size_t unjoined = 0;  // Past the last of its captured work that the first stream has not waited for.
+};
+
+struct CUevent_st {
+  CUstream stream = nullptr;
+  std::uint64_t position = 0;  // In the stream, or in the graph.
+  CUgraph capture = nullptr;
+};
+
+namespace {
+
+// Adds a line to the file MOIETY_EMULATED_LAUNCHES.
+void List(const char* launch) {
+  static const char* const path = std::getenv("MOIETY_EMULATED_LAUNCHES");
+  if (path != nullptr) std::ofstream(path, std::ios::app) << launch << '\n';
+}
+
+// Streams are never freed, since an event may outlive one.
+CUstream NewStream() {
+  static auto& streams = *new std::deque<CUstream_st>;
+  return &streams.emplace_back();
+}
+
+CUstream Named(CUstream stream) {
+  static CUstream null_stream = NewStream();
+  return stream != nullptr ? stream : null_stream;
+}
+
+CUresult Enqueue(CUstream handle, Work work) {
+  CUstream stream = Named(handle);
+  if (stream->capture != nullptr) {
+    stream->capture->work.push_back(std::move(work));
+    stream->unjoined = stream->capture->work.size();
+    return CUDA_SUCCESS;
+  }
+  stream->waiting.push_back(std::move(work));
+  if (handle == nullptr) stream->RunUntil(stream->end());
+  return CUDA_SUCCESS;
+}
+
+CUresult EnqueueOutsideGraphs(CUstream stream, Work work) {
+  return Named(stream)->capture != nullptr ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED
+                                           : Enqueue(stream, std::move(work));
+}
+
+std::vector<std::byte> CopyOf(const void* host, std::size_t bytes) {
+  return {static_cast<const std::byte*>(host), static_cast<const std::byte*>(host) + bytes};
+}
+
+}  // namespace
+
+using emulator::Bytes;
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+
+CUresult cuStreamCreate(CUstream* stream, unsigned) {
+  EMULATED_CALL();
+  return *stream = NewStream(), CUDA_SUCCESS;
+}
+CUresult cuStreamSynchronize(CUstream stream) {
+  EMULATED_CALL();
+  if (Named(stream)->capture != nullptr) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  return Named(stream)->RunUntil(Named(stream)->end()), CUDA_SUCCESS;
+}
+CUresult cuStreamDestroy(CUstream stream) { return cuStreamSynchronize(stream); }
+
+CUresult cuLaunchKernel(CUfunction handle, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned,
+                        unsigned, unsigned, CUstream stream, void** parameters, void**) {
+  EMULATED_CALL();
+  const auto* function = reinterpret_cast<const emulator::Function*>(handle);
+  if (x * y * z == 0 || y > 65535 || z > 65535 || threads != static_cast<unsigned>(function->threads))
+    return CUDA_ERROR_INVALID_VALUE;
+  if (Named(stream)->capture == nullptr) List(function->name);
+  return Enqueue(stream, [=, args = CopyOf(parameters[0], function->args_bytes)] {
+    emulator::Run(*function, {x, y, z}, args.data());
+  });
+}
+CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* data) {
+  EMULATED_CALL();
+  return Enqueue(stream, [=] { function(data); });
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr* pointer, size_t bytes, CUstream stream) {
+  EMULATED_CALL();
+  if (Named(stream)->capture != nullptr) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  *pointer = reinterpret_cast<CUdeviceptr>(emulator::DeviceMemory().Allocate(bytes));
+  return *pointer != 0 ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream stream) {
+  EMULATED_CALL();
+  return EnqueueOutsideGraphs(stream, [=] { emulator::DeviceMemory().Free(Bytes(pointer)); });
+}
+CUresult cuMemsetD8Async(CUdeviceptr pointer, unsigned char value, size_t bytes, CUstream stream) {
+  EMULATED_CALL();
+  return Enqueue(stream, [=] { std::memset(Bytes(pointer), value, bytes); });
+}
+CUresult cuMemcpyHtoDAsync(CUdeviceptr target, const void* host, size_t bytes, CUstream stream) {
+  EMULATED_CALL();
+  return EnqueueOutsideGraphs(
+      stream, [=, staged = CopyOf(host, bytes)] { std::memcpy(Bytes(target), staged.data(), bytes); });
+}
+CUresult cuMemcpyDtoHAsync(void* host, CUdeviceptr source, size_t bytes, CUstream stream) {
+  EMULATED_CALL();
+  return EnqueueOutsideGraphs(stream, [=] { std::memcpy(host, Bytes(source), bytes); });
+}
+CUresult cuMemcpyAsync(CUdeviceptr target, CUdeviceptr source, size_t bytes, CUstream stream) {
+  EMULATED_CALL();
+  return Enqueue(stream, [=] { std::memcpy(Bytes(target), Bytes(source), bytes); });
+}
+
+CUresult cuEventCreate(CUevent* event, unsigned) {
+  EMULATED_CALL();
+  return *event = new CUevent_st{Named(nullptr)}, CUDA_SUCCESS;
+}
+CUresult cuEventDestroy(CUevent event) { return delete event, CUDA_SUCCESS; }
+CUresult cuEventRecord(CUevent event, CUstream handle) {
+  EMULATED_CALL();
+  CUstream stream = Named(handle);
+  *event = {stream, stream->capture != nullptr ? stream->capture->work.size() : stream->end(),
+            stream->capture};
+  return CUDA_SUCCESS;
+}
+CUresult cuStreamWaitEvent(CUstream handle, CUevent event, unsigned) {
+  EMULATED_CALL();
+  CUstream stream = Named(handle);
+  if (event->capture == nullptr && stream->capture == nullptr)
+    return Enqueue(handle, [awaited = *event] { awaited.stream->RunUntil(awaited.position); });
+  if (event->capture == nullptr || event->stream->capture != event->capture)
+    return CUDA_ERROR_STREAM_CAPTURE_ISOLATION;
+  if (stream->capture == nullptr) (stream->capture = event->capture)->streams.push_back(stream);
+  if (stream == stream->capture->streams.front() && event->stream->unjoined <= event->position)
+    event->stream->unjoined = 0;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  EMULATED_CALL();
+  *status =
+      Named(stream)->capture != nullptr ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  return CUDA_SUCCESS;
+}
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
+  EMULATED_CALL();
+  if (stream == nullptr || stream->capture != nullptr) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  return stream->capture = new CUgraph_st{{}, {stream}}, CUDA_SUCCESS;
+}
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
+  EMULATED_CALL();
+  *graph = stream->capture;
+  bool is_joined = true;
+  for (CUstream each : (*graph)->streams) {
+    is_joined &= std::exchange(each->unjoined, 0) == 0 || each == stream;
+    each->capture = nullptr;
+  }
+  return is_joined ? CUDA_SUCCESS : CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
+}
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* runnable, CUgraph graph, unsigned long long) {
+  return *runnable = new CUgraphExec_st{std::make_shared<std::vector<Work>>(graph->work)}, CUDA_SUCCESS;
+}
+CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }
+CUresult cuGraphExecDestroy(CUgraphExec runnable) { return delete runnable, CUDA_SUCCESS; }
+CUresult cuGraphLaunch(CUgraphExec runnable, CUstream stream) {
+  EMULATED_CALL();
+  List("graph");
+  return EnqueueOutsideGraphs(stream, [all = runnable->work] {
+    for (const Work& work : *all) work();
+  });
+}
+
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -1,0 +1,10 @@
+// In place of src/ops/cpu/isa.cpp.
+
+#include "ops/cpu/isa.h"
+
+namespace moiety::cpu {
+
+bool IsSupported(Isa isa) { return isa == Isa::kAvx512 || isa == Isa::kAvx512Bf16; }
+Isa ChooseIsa() { return Isa::kAvx512Bf16; }
+
+}  // namespace moiety::cpu

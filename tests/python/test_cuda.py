@@ -1,0 +1,161 @@
+"""The engine with `device="cuda"`."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import gpus
+from checkpoints import MODELS, assert_matches, position_errors, random_tokens, reference_logits
+from moiety import LLM, InvalidArgumentError, SamplingParams
+
+SMALL = {
+    "device": "cuda",
+    "max_num_batched_tokens": 24,
+    "max_model_len": 128,
+    "max_num_seqs": 4,
+    "threads": 1,
+}
+PROMPTS = [{"prompt_token_ids": random_tokens(length, seed=length)} for length in (3, 30)]
+DRAWS = SamplingParams(seed=1, max_tokens=12, ignore_eos=True, top_p=0.9, logprobs=2)
+
+
+def answers(llm):
+    return [
+        (result.outputs[0].token_ids, result.outputs[0].logprobs) for result in llm.generate(PROMPTS, DRAWS)
+    ]
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"MOIETY_CUDA_DRIVER": "/no/libcuda.so"}, {"MOIETY_EMULATED_GPUS": "0", "CUDA_VISIBLE_DEVICES": ""}],
+)
+def test_without_a_gpu_there_is_one_message(variables, written):
+    command = [sys.executable, "-m", "moiety", "bench", written("mixtral")[0], "--device", "cuda"]
+    environment = os.environ | {"MOIETY_CUDA_DRIVER": gpus.DRIVER} | variables
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and line.startswith("error: no GPU can be used: ")
+
+
+def test_cpu_moe_needs_cuda(written):
+    with pytest.raises(InvalidArgumentError, match="cuda for cpu_moe"):
+        LLM(written("mixtral")[0], cpu_moe=True)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_logits_match_transformers(name, written, gpu):
+    folder, model = written(name)
+    with LLM(folder, dtype="float32", **SMALL) as llm:
+        assert llm.ranks()[0].kernels.startswith("sm_")
+        print(f"worst relative error: {assert_matches(llm, model, length=30):.1e}")
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"cpu_moe": True},
+        {"cpu_moe": True, "expert_only_ranks": 2, "tensor_parallel_size": 2},
+        {"tensor_parallel_size": 2},
+    ],
+    ids=str,
+)
+def test_layouts_match_transformers(layout, written, gpu):
+    folder, model = written("deepseek_v3")
+    with LLM(folder, dtype="float32", **SMALL, **layout) as llm:
+        print(f"worst relative error: {assert_matches(llm, model, length=30):.1e}")
+        for rank in llm.ranks():
+            attends = rank.role.replica is not None
+            assert rank.kernels.startswith("sm_") == attends
+            assert (rank.expert_rows > 0) == (not attends or "cpu_moe" not in layout)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"quantization": "int8", "dispatch_dtype": "int8"},
+        {"quantization": "fp8", "kv_cache_dtype": "fp8"},
+    ],
+    ids=str,
+)
+def test_rounded_modes_are_as_close_as_on_the_cpu(options, written, gpu):
+    (folder, model), tokens = written("deepseek_v3"), random_tokens(30)
+    errors = {}
+    for device in ("cpu", "cuda"):
+        with LLM(folder, **SMALL | options | {"device": device}) as llm:
+            errors[device] = np.median(
+                position_errors(llm.logits(tokens, prompt_len=20), reference_logits(model, tokens))
+            )
+    assert errors["cuda"] < 2 * errors["cpu"] + 0.01
+
+
+@pytest.fixture(scope="module")
+def expected(written, gpu):
+    with LLM(written("deepseek_v3")[0], **SMALL) as llm:
+        return answers(llm)
+
+
+@pytest.mark.parametrize(
+    ("layout", "variables"),
+    [
+        ({"data_parallel_size": 2, "overlap": "on", "expert_copies": 2}, {}),
+        (
+            {"pipeline_parallel_size": 2, "expert_only_ranks": 1, "max_num_batched_tokens": 7},
+            {"MOIETY_EMULATED_GPUS": "2"},
+        ),
+        ({"data_parallel_size": 2}, {"MOIETY_EMULATED_ISOLATION": "1"}),
+        (
+            {"data_parallel_size": 2, "pipeline_parallel_size": 2},
+            {"MOIETY_TRANSPORT": "ucx", "UCX_NET_DEVICES": "lo"},
+        ),
+    ],
+    ids=["peer memory", "a pipeline", "no peer memory", "ucx"],
+)
+def test_same_bits_on_any_layout(layout, variables, written, expected, monkeypatch):
+    gpus.skip_without_ucx(variables.get("MOIETY_TRANSPORT"))
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with LLM(written("deepseek_v3")[0], **SMALL | layout) as llm:
+        assert answers(llm) == expected
+
+
+@pytest.mark.parametrize(
+    ("layout", "victim"),
+    [({"data_parallel_size": 2}, 0), ({"cpu_moe": True, "expert_only_ranks": 2}, 1)],
+    ids=["a GPU rank", "a CPU rank"],
+)
+def test_a_killed_rank_costs_no_token(layout, victim, written, gpu):
+    params = SamplingParams(seed=1, max_tokens=100 if gpus.IS_REAL else 24, ignore_eos=True)
+    with LLM(written("deepseek_v3")[0], **SMALL, **layout, restart_workers=False) as llm:
+        whole, tokens = llm.generate(PROMPTS[:1], params)[0].outputs[0].token_ids, []
+        for chunk in llm.stream(PROMPTS[0], params):
+            if not tokens:
+                os.kill(llm.ranks()[victim].pid, signal.SIGKILL)
+            tokens += chunk.token_ids
+        assert tokens == whole == llm.generate(PROMPTS[:1], params)[0].outputs[0].token_ids
+        assert llm.stats().failovers == 1
+        assert "cpu_moe" not in layout or llm.ranks()[0].expert_rows == 0
+
+
+def test_a_draw_on_the_host_agrees_with_one_on_the_gpu(written, expected):
+    params = SamplingParams(seed=1, max_tokens=12, ignore_eos=True, top_p=0.9, logit_bias={0: 0})
+    with LLM(written("deepseek_v3")[0], **SMALL) as llm:
+        assert [result.outputs[0].token_ids for result in llm.generate(PROMPTS, params)] == [
+            each[0] for each in expected
+        ]
+
+
+@pytest.mark.skipif(gpus.IS_REAL, reason="only the emulator lists its launches")
+def test_decode_steps_replay_as_graphs(written, gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOIETY_EMULATED_LAUNCHES", str(log := tmp_path / "launches"))
+    with LLM(written("deepseek_v3")[0], **SMALL) as llm:
+        llm.generate(PROMPTS[:1], SamplingParams(max_tokens=40, ignore_eos=True))
+    # The last steps' contexts have a page more than the first ones'.
+    steps = [step.split() for step in log.read_text().split("DrawTokens")[4:-1]]
+    assert len(steps) == 36
+    for launches in steps:
+        assert "graph" in launches and "Attend" not in launches and len(launches) < 12
