@@ -17,9 +17,10 @@ from moiety import _core, _engine, hub
 from moiety import bench as benchmark
 from moiety import plan as planning
 from moiety._core import Error, InvalidArgumentError
-from moiety.cli_options import engine_flags, sampling_flags
+from moiety.cli_options import engine_flags, sampling_flags, server_flags
 from moiety.llm import LLM, Prompt
 from moiety.sampling_params import SamplingParams
+from moiety.server.options import ServerOptions
 
 app = typer.Typer(
     help="Run Mixture-of-Experts models from their published checkpoints.",
@@ -104,6 +105,29 @@ def chat(
             messages.append({"role": "user", "content": line})
             answer = _print_answer(llm, llm.chat_prompt(messages), SamplingParams(**sampling))
             messages.append({"role": "assistant", "content": answer})
+
+
+# vLLM's switches for what moiety always does.
+_ALWAYS_ON = Option(
+    "--enable-auto-tool-choice",
+    "--enable-chunked-prefill",
+    "--enable-expert-parallel",
+    "--enable-fault-tolerance",
+    "--enable-prompt-tokens-details",
+    hidden=True,
+)
+
+
+@app.command()
+@engine_flags
+@server_flags
+def serve(
+    model: Model, *, always_on: Annotated[bool, _ALWAYS_ON] = False, server: Flags, engine: Flags
+) -> None:
+    """Serve the OpenAI API, metrics and a status page."""
+    from moiety.server import run
+
+    run.serve(model, ServerOptions(**server), engine)
 
 
 @app.command()

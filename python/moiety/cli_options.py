@@ -10,10 +10,11 @@ from typer import Option
 from moiety._core import DEFAULT_MASTER_PORT
 from moiety.llm import LLM
 from moiety.sampling_params import SamplingParams
+from moiety.server.options import ServerOptions
 
 Command = Callable[..., None]
 
-# Types and defaults come from the signatures of LLM and SamplingParams, so the two faces cannot drift apart.
+# Types and defaults come from the signatures that the flags stand for, so the two faces cannot drift apart.
 _ENGINE_HELP = {
     "Layout": {
         "data_parallel_size": "Replicas. Each runs attention for its own requests.",
@@ -25,7 +26,8 @@ _ENGINE_HELP = {
         "overlap": "auto, on or off: cut steps in two, so that one half computes while the other's travel.",
     },
     "Engine": {
-        "device": "Only cpu in this version.",
+        "device": "cpu, or cuda: a host's ranks take its GPUs in turn.",
+        "cpu_moe": "With cuda: keep the routed experts on expert-only ranks, which use their CPUs.",
         "dtype": "auto, or float32 to round nothing below fp32.",
         "quantization": "int8, int4 or fp8 quantises the weights while they load.",
         "activation_dtype": "fp8 rounds the inputs of FP8 weights to FP8, as their publishers do.",
@@ -35,6 +37,7 @@ _ENGINE_HELP = {
         "max_num_seqs": "Requests that a replica runs at once.",
         "max_num_batched_tokens": "Tokens that a replica computes in one step.",
         "kv_cache_memory_bytes": "KV cache per rank. Default: up to half of the free memory.",
+        "enable_prefix_caching": "Keep KV pages for later requests that start with the same tokens.",
         "trust_remote_code": "Run the tokenizer code that comes with a model.",
     },
     "Hosts": {
@@ -72,6 +75,29 @@ _SAMPLING_HELP = {
     "seed": "Makes the answer repeatable.",
     "ignore_eos": "Go on past the model's end tokens.",
     "stop": "End at this text. May be given several times.",
+}
+_SERVER_HELP = {
+    "Server": {
+        "host": "The address to listen on.",
+        "port": "0 picks a free one.",
+        "api_key": "A key that clients must send, or several. Default: MOIETY_API_KEY or VLLM_API_KEY.",
+        "served_model_name": "The model's name in the API. May be given several times. Default: MODEL.",
+        "allowed_origins": "An origin whose web pages may call the API, or *. May be given several times.",
+        "shutdown_timeout": "Seconds for which requests may go on after SIGTERM.",
+    },
+    "Chat": {
+        "chat_template": "A Jinja template, or its file, in place of the model's.",
+        "default_chat_template_kwargs": "A JSON object of variables for the template.",
+        "tool_call_parser": "The format of tool calls. Default: the model's.",
+        "reasoning_parser": "The format of reasoning. Default: the model's.",
+        "generation_config": "auto takes the default sampling from generation_config.json; vllm does not.",
+    },
+    "Limits": {
+        "max_logprobs": "The most alternatives that a request may ask for.",
+        "max_body_bytes": "The largest request.",
+        "max_num_queued_reqs": "Completions that may run or wait. More get status 429.",
+        "client_timeout": "Seconds for sending a request, and for which a client may stop reading.",
+    },
 }
 _SHORT_NAMES = {
     "data_parallel_size": "--dp",
@@ -117,4 +143,5 @@ def _flags(
 
 
 engine_flags = _flags("engine", LLM, _ENGINE_HELP)
+server_flags = _flags("server", ServerOptions, _SERVER_HELP)
 sampling_flags = _flags("sampling", SamplingParams, {"Sampling": _SAMPLING_HELP})

@@ -1,0 +1,160 @@
+"""Sending a job's output, whole or as server-sent events."""
+
+import asyncio
+import json
+import secrets
+import time
+from abc import ABC, abstractmethod
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ClassVar
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from moiety.server.errors import ApiError
+from moiety.server.jobs import Dispatcher, Job, Sample, Update
+from moiety.server.model import ServedModel
+from moiety.server.protocol import Generation, Object
+
+# In ASCII, since some clients take U+2028 and its kin for the end of an event's line.
+_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+# Not the default executor, where finished answers would wait for other requests' templates and grammars.
+_WRITERS = ThreadPoolExecutor(8, "moiety-writer")
+LEAST_LOGPROB = -9999.0
+"""Stands for minus infinity, which JSON lacks."""
+
+
+class Answer(ABC):
+    """A checked request, and the shape of its answer."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    streamed_object: ClassVar[str]
+
+    def __init__(self, model: ServedModel, body: Generation) -> None:
+        self.model = model
+        self.stream = body.stream
+        self.samples: list[Sample] = []
+        self.prompt_tokens = 0
+        # Whether reading the engine's output, or writing events, could hold up the event loop.
+        self.is_slow_to_read = False
+        self.is_slow_to_write = False
+        self._options = body.stream_options
+        self._n = body.n
+        self._with_token_ids = body.return_token_ids or model.llm.tokenizer is None
+        self._cached_tokens = 0
+        self._completion_tokens = 0
+        self._head = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(16)}",
+            "object": self.streamed_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": body.model or model.names[0],
+        }
+
+    @abstractmethod
+    def describe(self, update: Update) -> Object:
+        """The fields of a choice that differ by endpoint. It may change the update's chunk."""
+
+    def take_samples(self) -> list[Sample]:
+        """Each has a copy of its prompt, which need not be kept once the engine has it."""
+        samples, self.samples = self.samples, []
+        return samples
+
+    def whole(self, updates: list[Update]) -> bytes:
+        # One by one, since the encoder keeps the interpreter's lock.
+        choices = ",".join(_encode(self._choice(update)) for update in updates)
+        return f'{_encode(self._head)[:-1]},"choices":[{choices}],"usage":{_encode(self._usage())}}}'.encode()
+
+    def events(self, updates: list[Update]) -> bytes:
+        return "".join(map(self._event, updates)).encode()
+
+    def _event(self, update: Update) -> str:
+        fields = self._head | {"choices": [self._choice(update)]}
+        if self._options.include_usage:
+            fields["usage"] = self._usage() if self._options.continuous_usage_stats else None
+        return _event(fields)
+
+    def last_event(self) -> str:
+        return (
+            _event(self._head | {"choices": [], "usage": self._usage()})
+            if self._options.include_usage
+            else ""
+        )
+
+    def _choice(self, update: Update) -> Object:
+        choice = {"index": update.choice, **self.describe(update)}
+        chunk = update.chunk
+        choice["finish_reason"] = chunk.finish_reason
+        if chunk.finish_reason:
+            choice["stop_reason"] = chunk.stop_reason
+        if self._with_token_ids:
+            choice["token_ids"] = chunk.token_ids
+        self._completion_tokens += len(chunk.token_ids)
+        if update.report and update.choice % self._n == 0:
+            self._cached_tokens += update.report.cached_tokens
+        return choice
+
+    def _usage(self) -> Object:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": self.prompt_tokens + self._completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+
+def _event(fields: Any) -> str:
+    return f"data: {_encode(fields)}\n\n"
+
+
+class JobResponse(Response):
+    """It ends the job's work as soon as the client goes, streaming or not, and closes the job."""
+
+    def __init__(self, dispatcher: Dispatcher, job: Job, answer: Answer) -> None:
+        super().__init__()
+        self._dispatcher = dispatcher
+        self._job = job
+        self._answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        watcher = asyncio.create_task(self._watch(receive))
+        try:
+            if self._answer.stream:
+                await self._stream(send)
+            else:
+                await (await self._whole())(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._dispatcher.close(self._job)
+
+    async def _watch(self, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._dispatcher.abort(self._job)
+
+    async def _whole(self) -> Response:
+        try:
+            updates = await self._job.take(until_finished=True)
+            body = await asyncio.wrap_future(_WRITERS.submit(self._answer.whole, updates))
+            return Response(body, media_type="application/json")
+        except Exception as error:
+            return ApiError.of(error).response()
+
+    async def _stream(self, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        try:
+            while updates := await self._job.take(until_finished=False):
+                if self._answer.is_slow_to_write:
+                    events = await asyncio.wrap_future(_WRITERS.submit(self._answer.events, updates))
+                else:
+                    events = self._answer.events(updates)
+                await send({"type": "http.response.body", "body": events, "more_body": True})
+            last = self._answer.last_event()
+        except Exception as error:  # The status has been sent, so the error goes as an event.
+            last = _event(ApiError.of(error).body())
+        await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})

@@ -1,0 +1,83 @@
+"""The port, and how long a client may hold a connection without using it."""
+
+import asyncio
+import resource
+import socket
+from typing import Any
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from moiety._core import Error
+from moiety.server.options import ServerOptions
+
+_WANTED_FILES = 1 << 16
+
+
+def raise_file_limit() -> None:
+    """The usual soft limit, 1,024, is less than the queue's connections alone."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_FILES)), hard))
+
+
+def bind(options: ServerOptions) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.socket(family, kind, protocol)
+    except (OSError, UnicodeError) as error:
+        raise _refusal(options, error) from None
+    try:
+        # Connections inherit it, so the kernel drops a client that has stopped reading.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(options.client_timeout * 1000))
+        try:
+            listener.bind(address)
+        except OSError:
+            # An earlier server's connections may linger. It is the second choice, since sockets that all have
+            # this option can share a port until one listens.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+    except OSError as error:
+        listener.close()
+        raise _refusal(options, error) from None
+    return listener
+
+
+def listen(listener: socket.socket, options: ServerOptions) -> None:
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # For the next server's sake.
+        listener.listen()
+    except OSError as error:
+        raise _refusal(options, error) from None
+
+
+def _refusal(options: ServerOptions, error: Exception) -> Error:
+    return Error(f"cannot listen on {options.host!r}, port {options.port}: {error}")
+
+
+def impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
+    """Closes a connection that has had no request to answer for that long.
+
+    uvicorn's own timer starts only after a response, and any byte stops it.
+    """
+
+    class Protocol(HttpToolsProtocol):
+        _deadline: asyncio.TimerHandle
+
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self._deadline = self.loop.call_later(seconds, self._close_if_idle)
+
+        def on_response_complete(self) -> None:
+            super().on_response_complete()
+            self._deadline.cancel()
+            self._deadline = self.loop.call_later(seconds, self._close_if_idle)
+
+        def connection_lost(self, exc: Exception | None) -> None:
+            self._deadline.cancel()
+            super().connection_lost(exc)
+
+        def _close_if_idle(self) -> None:
+            if self.cycle is None or self.cycle.response_complete:
+                self.transport.close()
+
+    return Protocol

@@ -1,0 +1,168 @@
+"""The served model: its names, its chat format and its default sampling."""
+
+import json
+import os
+import reprlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from moiety import replies
+from moiety._core import InvalidArgumentError
+from moiety.llm import LLM
+from moiety.sampling_params import SamplingParams
+from moiety.server.errors import ApiError, log
+from moiety.server.options import ServerOptions
+from moiety.server.protocol import Body, Conversation, Generation
+from moiety.tokenizer import decode_text
+
+Kind = TypeVar("Kind", bound=Body)
+
+_TUNED_BY_MODELS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class ChatSettings:
+    """The options that need reading. It is done before the model loads, so that a mistake shows at once."""
+
+    def __init__(self, options: ServerOptions) -> None:
+        self.template = self._read_template(options.chat_template) if options.chat_template else None
+        try:
+            self.template_kwargs: dict[str, Any] = {
+                **json.loads(options.default_chat_template_kwargs or "{}")
+            }
+        except (TypeError, ValueError):
+            raise InvalidArgumentError("default_chat_template_kwargs must be a JSON object") from None
+        self.choose_dialect: Callable[[str, str], replies.Dialect] = lambda model_type, template: (
+            replies.choose_dialect(model_type, template, options.tool_call_parser, options.reasoning_parser)
+        )
+        self.choose_dialect("", "")
+
+    @staticmethod
+    def _read_template(template: str) -> str:
+        if "{" in template and not os.path.isfile(template):  # noqa: PTH113
+            return template
+        try:
+            return decode_text(Path(template).read_bytes())
+        except (OSError, UnicodeError) as error:
+            raise InvalidArgumentError(f"chat_template cannot be read: {error}") from None
+
+
+class ServedModel:
+    def __init__(self, llm: LLM, names: list[str], options: ServerOptions, chat: ChatSettings) -> None:
+        self.llm = llm
+        self.names = names
+        self.options = options
+        self.created = int(time.time())
+        self._template_kwargs = chat.template_kwargs
+        self._defaults = self._read_defaults(llm.folder) if options.generation_config == "auto" else {}
+        self._token_bytes: Callable[[list[int]], bytes] | None = None
+
+        tokenizer = llm.tokenizer
+        own_template = chat.template or (tokenizer.chat_template if tokenizer else "")
+        self.dialect = chat.choose_dialect(llm.engine.model_type, own_template)
+        if tokenizer is None:
+            return
+        if template := chat.template or (None if own_template else self.dialect.chat_template):
+            tokenizer.chat_template = template
+        try:
+            self._token_bytes = llm.vocabulary.decode_bytes
+        except InvalidArgumentError as error:
+            log.warning("%s", error)
+
+    @staticmethod
+    def _read_defaults(folder: Path) -> dict[str, Any]:
+        path = folder / "generation_config.json"
+        config = json.loads(decode_text(path.read_bytes())) if path.is_file() else {}
+        defaults = {name: config[name] for name in _TUNED_BY_MODELS if config.get(name) is not None}
+        if defaults:
+            log.info("default sampling, from generation_config.json: %r", defaults)
+        return defaults
+
+    def read(self, kind: type[Kind], fields: dict[str, Any]) -> Kind:
+        body = kind.read(fields)
+        if body.model:
+            self.require_name(body.model)
+        return body
+
+    def require_name(self, name: str) -> None:
+        if name not in self.names:
+            message = f"the model {reprlib.repr(name)} does not exist; this server has {self.names[0]!r}"
+            raise ApiError(message, "model", status=404, code="model_not_found")
+
+    def require_room(self, completions: int) -> None:
+        if completions > (most := self.options.max_num_queued_reqs):
+            raise ApiError(f"the request asks for {completions} completions, and the queue takes {most}", "n")
+
+    def sampling(self, body: Generation, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
+        """-1 is llama.cpp's way to ask for no limit, and for a random seed."""
+        if logprobs is not None and not 0 <= logprobs <= self.options.max_logprobs:
+            raise ApiError(
+                f"logprobs must be from 0 to {self.options.max_logprobs} (max_logprobs)", "logprobs"
+            )
+        try:
+            bias = {int(token): value for token, value in body.logit_bias.items()}
+        except ValueError:
+            raise ApiError("the keys of logit_bias must be token ids", "logit_bias") from None
+        return SamplingParams(
+            **self._defaults | body.model_dump(include=set(_TUNED_BY_MODELS), exclude_none=True),
+            n=body.n,
+            presence_penalty=body.presence_penalty,
+            frequency_penalty=body.frequency_penalty,
+            logit_bias=bias,
+            seed=None if body.seed == -1 else body.seed,
+            max_tokens=None if max_tokens == -1 else max_tokens,
+            ignore_eos=body.ignore_eos,
+            stop=[stop for stop in body.stop if stop],
+            stop_token_ids=body.stop_token_ids,
+            include_stop_str_in_output=body.include_stop_str_in_output,
+            skip_special_tokens=body.skip_special_tokens,
+            logprobs=logprobs,
+        )
+
+    def render(self, body: Conversation) -> str:
+        tokenizer = self.llm.need_tokenizer("a chat")
+        # They would let a client run a template of its own.
+        if reserved := sorted(body.chat_template_kwargs.keys() & tokenizer.render_options - {"documents"}):
+            raise ApiError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
+        options = self._template_kwargs | body.model_dump(
+            include={"documents", "reasoning_effort"}, exclude_none=True
+        )
+        if body.tools:
+            options["tools"] = [
+                {"type": "function", "function": tool.function.model_dump()} for tool in body.tools
+            ]
+        opens_answer = body.add_generation_prompt
+        options["add_generation_prompt"] = (
+            not body.continue_final_message if opens_answer is None else opens_answer
+        )
+        options["continue_final_message"] = body.continue_final_message
+        messages = self.dialect.prepare(
+            [message.plain() for message in body.messages], options.get("tools", [])
+        )
+        return tokenizer.render_chat(messages, options | body.chat_template_kwargs)
+
+    def encode(self, prompt: str | list[int], add_special: bool) -> list[int]:
+        """The engine would check the length too, but only once each sample has its copy."""
+        most = self.llm.engine.max_model_len
+        if isinstance(prompt, str):
+            prompt = self.llm.need_tokenizer("a text prompt").encode(prompt, most, add_special)
+        if len(prompt) >= most:
+            raise InvalidArgumentError(
+                f"the prompt is too long: it has {len(prompt)} tokens, "
+                f"and max_model_len is {most} with the answer"
+            )
+        return prompt
+
+    def token_bytes(self, token: int) -> bytes:
+        if self._token_bytes:
+            return self._token_bytes([token])
+        return (self.llm.tokenizer.piece(token) if self.llm.tokenizer else f"token_id:{token}").encode()
+
+    def token_text(self, token: int) -> str:
+        """Part of a character is spelled as OpenAI spells it, so that no two such tokens look alike."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

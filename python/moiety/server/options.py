@@ -1,0 +1,85 @@
+"""The server's settings and fixed limits."""
+
+import contextlib
+import json
+import os
+from dataclasses import dataclass, replace
+from typing import Self
+
+from moiety._core import InvalidArgumentError
+
+MAX_JSON_DEPTH = 128
+MAX_JSON_VALUES = 1 << 21
+MAX_SCHEMA_DEPTH = 64
+MAX_SCHEMA_VALUES = 1 << 15
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_BIASED_TOKENS = 4096
+MAX_SAMPLES = 128
+MAX_CHAT_ITEMS = 1 << 15
+# Clients count tokens to learn how much to cut, so the limit of /tokenize is not the context's.
+MAX_COUNTED_TOKENS = 1 << 20
+
+_KEY_VARIABLES = ("MOIETY_API_KEY", "VLLM_API_KEY")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: list[str] | None = None
+    served_model_name: list[str] | None = None
+    allowed_origins: list[str] | None = None
+    chat_template: str | None = None
+    default_chat_template_kwargs: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    generation_config: str = "auto"
+    max_logprobs: int = 20
+    max_body_bytes: int = 16 << 20
+    max_num_queued_reqs: int = 1024
+    client_timeout: float = 60.0
+    shutdown_timeout: float = 30.0
+
+    def resolved(self) -> Self:
+        """Checked, with the environment's key, and with origins that came as JSON spelled out."""
+        self._check()
+        origins = [origin for value in self.allowed_origins or () for origin in _origins(value)]
+        return replace(self, api_key=self._keys(), allowed_origins=origins)
+
+    def _keys(self) -> list[str]:
+        source, keys = "api_key", self.api_key or []
+        if not keys and (name := next((name for name in _KEY_VARIABLES if name in os.environ), None)):
+            source, keys = name, [os.environ[name]]
+        # An unset variable in `--api-key "$KEY"` or `MOIETY_API_KEY=$KEY` must not open the server to all.
+        if not all(key.strip() for key in keys):
+            raise InvalidArgumentError(f"{source} is empty; leave it out to serve without a key")
+        return [key.strip() for key in keys]
+
+    def _check(self) -> None:
+        ranges: dict[str, tuple[float, float]] = {
+            "port": (0, 65535),
+            "max_logprobs": (0, 128),
+            "max_body_bytes": (1, 1 << 30),
+            "max_num_queued_reqs": (1, 1 << 20),
+            "client_timeout": (0.1, 86400),
+            "shutdown_timeout": (0, 86400),
+        }
+        for name, (least, most) in ranges.items():
+            if not least <= (value := getattr(self, name)) <= most:
+                raise InvalidArgumentError(f"{name} is {value}, but it must be from {least} to {most}")
+        if self.generation_config not in ("auto", "vllm"):
+            raise InvalidArgumentError(
+                f"generation_config is {self.generation_config!r}, but it must be auto or vllm"
+            )
+
+
+def _origins(value: str) -> list[str]:
+    """vLLM takes them as a JSON list."""
+    if not value.lstrip().startswith("["):
+        return [value]
+    with contextlib.suppress(ValueError, RecursionError):
+        origins: list[str] = json.loads(value)
+        if all(isinstance(origin, str) for origin in origins):
+            return origins
+    raise InvalidArgumentError(f"allowed_origins is {value!r}, which is no JSON list of strings")

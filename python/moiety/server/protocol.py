@@ -1,0 +1,300 @@
+"""The requests' fields: OpenAI's, and vLLM's additions."""
+
+import json
+import reprlib
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from moiety.server.errors import ApiError, log
+from moiety.server.options import (
+    MAX_BIASED_TOKENS,
+    MAX_CHAT_ITEMS,
+    MAX_SAMPLES,
+    MAX_STOP_LENGTH,
+    MAX_STOP_STRINGS,
+)
+
+Item = TypeVar("Item")
+# Reporting every wrong item of a long list would take longer than any valid request.
+Items = Annotated[list[Item], Field(fail_fast=True)]
+Object = dict[str, Any]
+
+# Fields of OpenAI, vLLM and llama.cpp that would change the result. A client may still send one with the
+# value that turns it off: this one, or an empty one.
+_UNSUPPORTED: dict[str, Any] = {
+    **dict.fromkeys(
+        """
+        allowed_token_ids audio bad_words cache_salt chat_template dry_multiplier dynatemp_range echo
+        functions grammar guided_choice guided_grammar guided_json guided_regex json_schema
+        logits_processors lora min_tokens mirostat mm_processor_kwargs n_probs prompt_embeds
+        response_format return_tokens_as_token_ids samplers structural_tag structured_outputs suffix
+        thinking_token_budget tools truncate_prompt_tokens use_beam_search vllm_xargs web_search_options
+        logprob_token_ids n_indent post_sampling_probs repetition_detection response_fields top_logprobs
+        xtc_probability
+        """.split()  # noqa: SIM905
+    ),
+    **dict.fromkeys(["best_of", "length_penalty", "n_cmpl", "repeat_penalty", "tfs_z", "typical_p"], 1),
+    **dict.fromkeys(["t_max_predict_ms", "top_n_sigma"], -1),
+    "modalities": ["text"],
+    "verbosity": "medium",
+}
+# Those for which an empty value means something too, with the values that ask for what moiety does.
+_FIXED: dict[str, tuple[Any, ...]] = {
+    "function_call": ("none", "auto"),  # There are no `functions` to call.
+    "n_predict": (-1,),
+    "parse_special": (True,),
+    "prompt_logprobs": (),
+    "reasoning_format": ("auto", "deepseek"),
+    "repeat_last_n": (-1,),
+}
+_HARMLESS = frozenset(
+    """
+    cache_prompt metadata prediction priority prompt_cache_key prompt_cache_retention request_id
+    safety_identifier service_tier store user
+    """.split()  # noqa: SIM905
+)
+
+
+class _Fields(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+class Body(_Fields):
+    _unknown_fields: ClassVar[set[str]] = set()
+
+    model: str = ""
+
+    @classmethod
+    def read(cls, fields: Object) -> Self:
+        for name in fields.keys() - cls.model_fields.keys() - _HARMLESS:
+            cls._check_other(name, fields[name])
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            # Of a union's alternatives, the one that got furthest.
+            problem = max(error.errors(include_url=False), key=lambda problem: len(problem["loc"]))
+            path = [str(part)[:40] for part in problem["loc"] if isinstance(part, int) or part.isidentifier()]
+            reason = problem["msg"].removeprefix("Value error, ")
+            raise ApiError(f"{'.'.join(path)}: {reason}", path[0] if path else None) from None
+
+    @classmethod
+    def _check_other(cls, name: str, value: Any) -> None:
+        if name in _FIXED:
+            if value is not None and value not in _FIXED[name]:
+                but = f", except as {' or '.join(map(json.dumps, _FIXED[name]))}" if _FIXED[name] else ""
+                raise ApiError(f"{name} is not supported{but}", name, code="unsupported_parameter")
+        elif name in _UNSUPPORTED:
+            if value and value != _UNSUPPORTED[name]:
+                raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
+        elif len(cls._unknown_fields) < 100 and name[:100] not in cls._unknown_fields:
+            cls._unknown_fields.add(name[:100])
+            log.warning("requests have an unknown field, which is ignored: %s", reprlib.repr(name))
+
+
+class StreamOptions(_Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class JsonSchema(_Fields):
+    schema_: Object = Field({}, alias="schema")
+
+
+class ResponseFormat(_Fields):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+    schema_: Object | None = Field(default=None, alias="schema")  # llama.cpp's spelling.
+
+    def required_schema(self) -> Object | None:
+        if self.type == "text":
+            return None
+        if self.json_schema:
+            return self.json_schema.schema_
+        if self.type == "json_schema" and self.schema_ is None:
+            raise ApiError("response_format.json_schema is missing", "response_format")
+        return self.schema_ or {"type": "object"}
+
+
+def _one_or_more(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class Generation(Body):
+    """What both kinds of completion have."""
+
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=MAX_SAMPLES)
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    seed: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: Object = Field({}, max_length=MAX_BIASED_TOKENS)
+    stop: Annotated[
+        Items[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+        Field(max_length=MAX_STOP_STRINGS),
+        BeforeValidator(_one_or_more),
+    ] = []
+    stop_token_ids: Annotated[Items[int], Field(max_length=MAX_STOP_STRINGS)] = []
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    return_token_ids: bool = False
+
+    @model_validator(mode="after")
+    def _adds_no_spaces(self) -> Self:
+        if self.spaces_between_special_tokens and not self.skip_special_tokens:
+            name = "spaces_between_special_tokens"
+            raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
+        return self
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+
+class CompletionBody(Generation):
+    prompt: Any
+    max_tokens: int | None = 16
+    echo: bool = False
+    logprobs: Annotated[int | None, BeforeValidator(lambda value: None if value is False else value)] = None
+    add_special_tokens: bool = True
+
+
+class Part(_Fields):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+    @model_validator(mode="after")
+    def _is_text(self) -> Self:
+        if self.type not in ("text", "input_text", "output_text", "refusal"):
+            raise ValueError(
+                f"parts of type {reprlib.repr(self.type)} are not supported; the model reads text"
+            )
+        if self.text is None and self.refusal is None:
+            raise ValueError("the part has no text")
+        return self
+
+
+class CalledFunction(_Fields):
+    name: str
+    arguments: str = "{}"
+
+
+class ToolCall(_Fields):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class Message(_Fields):
+    role: str = Field(min_length=1, max_length=64)
+    content: Annotated[Items[Part], BeforeValidator(_as_parts)] | None = None
+    name: str | None = None
+    tool_calls: Items[ToolCall] = []
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError("content is missing")
+        return self
+
+    def plain(self) -> Object:
+        fields = self.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
+        parts = self.content
+        fields["content"] = None if parts is None else "\n".join(p.text or p.refusal or "" for p in parts)
+        if self.tool_calls:
+            fields["tool_calls"] = [call.model_dump() for call in self.tool_calls]
+        if reasoning := self.reasoning_content or self.reasoning:
+            fields["reasoning_content"] = reasoning
+        return fields
+
+
+class Function(_Fields):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    description: str = ""
+    parameters: Object = {}
+
+
+class ToolSpec(_Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class Conversation(Body):
+    """What makes a chat's prompt."""
+
+    messages: Items[Message] = []
+    tools: Items[ToolSpec] = []
+    documents: Items[Object] | None = None
+    chat_template_kwargs: Object = {}
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool | None = None
+
+    @classmethod
+    def read(cls, fields: Object) -> Self:
+        """Counts first: checking and rendering as many items as a body can hold would take many seconds."""
+
+        def lists(within: Any, *names: str) -> list[list[Any]]:
+            found = map(within.get, names) if isinstance(within, dict) else ()
+            return [each for each in found if isinstance(each, list)]
+
+        count = sum(map(len, lists(fields, "messages", "tools", "documents")))
+        for messages in lists(fields, "messages") if count <= MAX_CHAT_ITEMS else ():
+            count += sum(
+                len(each) for message in messages for each in lists(message, "content", "tool_calls")
+            )
+        if count > MAX_CHAT_ITEMS:
+            raise ApiError(
+                f"there are more than {MAX_CHAT_ITEMS} messages, parts, calls, tools and documents",
+                "messages",
+            )
+        return super().read(fields)
+
+
+class ChatBody(Generation, Conversation):
+    messages: Items[Message] = Field(min_length=1)
+    logprobs: bool = False
+    top_logprobs: int = 0
+    tool_choice: Literal["none", "auto", "required"] | ToolSpec = "auto"
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
+
+
+class TokenizeBody(Conversation):
+    prompt: str | None = None
+    return_token_strs: bool = False
+    # llama.cpp's.
+    content: str | None = None
+    add_special: bool | None = None
+    with_pieces: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: Items[int]
