@@ -67,22 +67,29 @@ WeightLoader::Part WeightLoader::Describe(const RowsOf& rows, std::optional<Enco
   return part;
 }
 
-Matrix WeightLoader::PackPanels(const MatrixLayout& layout, InputRounding rounding,
+Matrix WeightLoader::PackPanels(const MatrixLayout& layout, InputRounding rounding, Encoding given,
                                 FunctionRef<void(Range, PanelRows&)> fill) {
   const bool to_fp8 =
       options_.fp8_activations && layout.encoding == Encoding::kFp8 && rounding != InputRounding::kNone;
   const Matrix matrix{layout, arena_.Take<std::byte>(layout.bytes()),
                       to_fp8 ? InputRounding::kFp8 : rounding};
   if (!loading() || matrix.data.empty()) return matrix;
+  const bool rounds = given != layout.encoding;
+  const MatrixLayout filled = rounds ? MatrixLayout{given, layout.rows, layout.padded_cols()} : layout;
   destination_.pool->ParallelFor(layout.panels(), [&](int panel, int) {
     // A panel at a time, so that a weight is read, converted and packed while it is in cache.
     thread_local PanelRows rows;
     thread_local std::vector<std::byte> packed;
-    rows.Reset(layout);
+    thread_local std::vector<std::byte> rounded;
+    rows.Reset(filled);
     fill({panel * kPanelRows, std::min(kPanelRows, layout.rows - panel * kPanelRows)}, rows);
-    packed.resize(layout.panel_bytes());
+    packed.resize(filled.panel_bytes());
     rows.Pack(packed.data());
-    destination_.device->Upload(packed.data(),
+    if (rounds) {
+      rounded.resize(layout.panel_bytes());
+      QuantizePanel(given, packed.data(), layout, rounded.data());
+    }
+    destination_.device->Upload((rounds ? rounded : packed).data(),
                                 matrix.data.Slice(panel * layout.panel_bytes(), layout.panel_bytes()));
     *destination_.loaded += layout.panel_bytes();
   });
@@ -96,20 +103,25 @@ Matrix WeightLoader::Pack(std::span<const Part> parts, InputRounding rounding, b
     layout.rows += Count(part.rows);
     if (loading()) readers.emplace_back(part.stored, part.plan, part.RowSpan());
   }
-  Matrix matrix = PackPanels(layout, rounding, [&](Range wanted, PanelRows& panel) {
+  const auto is_bf16 = [](const Part& part) { return part.stored.encoding == Encoding::kBF16; };
+  const bool widens = parts[0].rounded_to && !std::ranges::all_of(parts, is_bf16);
+  const Encoding given = widens ? Encoding::kF32 : parts[0].stored.encoding;
+  Matrix matrix = PackPanels(layout, rounding, given, [&](Range wanted, PanelRows& panel) {
     for (int p = 0, before = 0; p < Count(parts); before += Count(parts[p++].rows)) {
       const int first = std::max(wanted.first, before);
       const int count = std::min(wanted.end(), before + Count(parts[p].rows)) - first;
       if (count <= 0) continue;
       const std::span rows = std::span(parts[p].rows).subspan(first - before, count);
-      if (!parts[p].rounded_to) {
+      if (!widens) {
         readers[p].Read(rows, panel, first - wanted.first);
         continue;
       }
       thread_local std::vector<float> values;
       values.resize(kPanelRows * layout.cols);
       readers[p].ReadWidened(rows, values.data());
-      for (int i = 0; i < count; ++i) panel.Quantize(first - wanted.first + i, &values[i * layout.cols]);
+      for (int i = 0; i < count; ++i)
+        std::memcpy(panel.codes(first - wanted.first + i), &values[i * layout.cols],
+                    layout.cols * sizeof(float));
     }
   });
   if (!parts[0].rounded_to && !inputs_in_order) matrix.input_order = Store(parts[0].plan.order);
@@ -144,7 +156,8 @@ std::vector<Matrix> WeightLoader::LoadStacked(const std::vector<RowsOf>& sites) 
   for (const RowsOf& site : sites) parts.push_back(Describe(site, options_.quantization));
   const auto joins_the_first = [&](const Part& part) {
     return part.Layout(InputRounding::kFine) == parts[0].Layout(InputRounding::kFine) &&
-           part.plan == parts[0].plan && part.stored.smoothing.empty();
+           part.rounded_to == parts[0].rounded_to && part.plan == parts[0].plan &&
+           part.stored.smoothing.empty();
   };
   // Outside the FFNs, 8-bit activations cost more accuracy than the weights' own rounding.
   if (std::ranges::all_of(parts, joins_the_first)) return {Pack(parts, InputRounding::kFine)};
@@ -224,15 +237,11 @@ Matrix WeightLoader::LoadTransposed(const RowsOf& rows) {
       exact && !part.rounded_to
           ? MatrixLayout{Encoding::kF32, outputs, inputs}
           : QuantizedLayout(Encoding::kInt8, InputRounding::kFine).Sized(outputs, inputs);
-  return PackPanels(layout, InputRounding::kFine, [&](Range wanted, PanelRows& panel) {
+  return PackPanels(layout, InputRounding::kFine, Encoding::kF32, [&](Range wanted, PanelRows& panel) {
     std::vector<float> column(inputs);
     for (int row = 0; row < wanted.count; ++row) {
       for (int i = 0; i < inputs; ++i) column[i] = values[i * outputs + wanted.first + row];
-      if (layout.encoding == Encoding::kInt8) {
-        panel.Quantize(row, column.data());
-      } else {
-        std::memcpy(panel.codes(row), column.data(), inputs * sizeof(float));
-      }
+      std::memcpy(panel.codes(row), column.data(), inputs * sizeof(float));
     }
   });
 }

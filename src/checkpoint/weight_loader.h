@@ -100,7 +100,8 @@ class WeightLoader {
   bool loading() const { return destination_.device != nullptr; }
   Part Describe(const RowsOf& rows, std::optional<Encoding> quantization);
   Matrix Pack(std::span<const Part> parts, InputRounding rounding, bool inputs_in_order = false);
-  Matrix PackPanels(const MatrixLayout& layout, InputRounding rounding,
+  // `fill` gives rows of the encoding `given`. If that is not the layout's, they are rounded to it.
+  Matrix PackPanels(const MatrixLayout& layout, InputRounding rounding, Encoding given,
                     FunctionRef<void(Range rows, PanelRows&)> fill);
   DeviceSpan<float> LoadBias(std::span<const Part> parts);
 

@@ -13,6 +13,30 @@ std::uint32_t WordAt(const std::byte* bytes) {
   return word;
 }
 
+using FourWords = std::uint32_t __attribute__((vector_size(16)));
+
+template <bool kNibbles>
+FourWords LoadFourWords(const std::byte* codes) {
+  FourWords words[kNibbles ? 2 : 1];
+  std::memcpy(words, codes, sizeof(words));
+  if constexpr (!kNibbles) {
+    return words[0];
+  } else {
+    return __builtin_shufflevector(words[0], words[1], 0, 2, 4, 6) |
+           __builtin_shufflevector(words[0], words[1], 1, 3, 5, 7) << 4;
+  }
+}
+
+// Twice over, it transposes.
+void Shuffle(FourWords (&square)[4]) {
+  const auto [a, b, c, d] = square;
+  square[0] = __builtin_shufflevector(a, c, 0, 4, 1, 5);
+  square[1] = __builtin_shufflevector(a, c, 2, 6, 3, 7);
+  square[2] = __builtin_shufflevector(b, d, 0, 4, 1, 5);
+  square[3] = __builtin_shufflevector(b, d, 2, 6, 3, 7);
+}
+
+// Four words of four rows at a time. `words` is a multiple of that.
 template <bool kNibbles>
 void Interleave(const std::byte* codes, std::int64_t row_bytes, int words, std::byte* lines) {
   constexpr int kStep = kNibbles ? 8 : 4;
@@ -20,11 +44,15 @@ void Interleave(const std::byte* codes, std::int64_t row_bytes, int words, std::
   constexpr int kBlock = 16;
   for (int block = 0; block < words; block += kBlock) {
     const int end = std::min(block + kBlock, words);
-    for (int row = 0; row < kPanelRows; ++row) {
-      for (int w = block; w < end; ++w) {
-        const std::byte* source = codes + row * row_bytes + w * kStep;
-        const std::uint32_t word = kNibbles ? WordAt(source) | WordAt(source + 4) << 4 : WordAt(source);
-        std::memcpy(lines + std::int64_t{w} * kLineBytes + row * sizeof(word), &word, sizeof(word));
+    for (int row = 0; row < kPanelRows; row += 4) {
+      for (int w = block; w < end; w += 4) {
+        FourWords square[4];
+        for (int i = 0; i < 4; ++i)
+          square[i] = LoadFourWords<kNibbles>(codes + (row + i) * row_bytes + w * kStep);
+        Shuffle(square);
+        Shuffle(square);
+        for (std::int64_t i = 0; i < 4; ++i)
+          std::memcpy(lines + (w + i) * kLineBytes + 4 * row, &square[i], sizeof(FourWords));
       }
     }
   }

@@ -21,9 +21,6 @@ class PanelRows {
   float* scales(int row) { return scales_.data() + row * layout_.groups(); }
   std::uint8_t* zeros(int row) { return zeros_.data() + row * layout_.groups(); }
 
-  // Fills in a row with the nearest that the layout has to these values. It must be QuantizedLayout's.
-  void Quantize(int row, const float* values);
-
   void Pack(std::byte* panel) const;
 
  private:
@@ -37,6 +34,9 @@ class PanelRows {
 // For weights that are rounded to kInt8, kInt4 or kFp8 while they load. It has no size yet. Where the
 // inputs are to be fine, so are the groups.
 MatrixLayout QuantizedLayout(Encoding encoding, InputRounding rounding = InputRounding::kFast);
+
+// Rounds a packed panel of kF32 or kBF16 to one of QuantizedLayout's, whose padded columns it must have.
+void QuantizePanel(Encoding from, const std::byte* floats, const MatrixLayout& layout, std::byte* panel);
 
 // values = scale * what the codes stand for. They are as PanelRows holds them.
 void Decode(Encoding encoding, const std::byte* codes, int count, float scale, int zero, float* values);

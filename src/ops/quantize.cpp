@@ -15,9 +15,9 @@ MatrixLayout QuantizedLayout(Encoding encoding, InputRounding rounding) {
           .rotated = true};
 }
 
-void PanelRows::Quantize(int row, const float* values) {
+void QuantizePanel(Encoding from, const std::byte* floats, const MatrixLayout& layout, std::byte* panel) {
   static const cpu::QuantizeKernels kernels = cpu::GetQuantizeKernels(cpu::ChooseIsa());
-  kernels.quantize(values, layout_, codes(row), scales(row));
+  kernels.quantize(from, floats, layout, panel);
 }
 
 }  // namespace moiety

@@ -68,7 +68,7 @@ struct F16 {
 };
 
 // To nearest, ties to even. It saturates at 448.
-HWY_INLINE auto RoundToE4M3(Floats values) {
+HWY_INLINE Ints E4M3Codes(Floats values) {
   constexpr auto kInts = kAs<std::int32_t>;
   const Floats magnitude = hn::Abs(values);
   const Ints bits = hn::BitCast(kInts, hn::Min(magnitude, hn::Set(kF32, 448.0F)));
@@ -80,9 +80,9 @@ HWY_INLINE auto RoundToE4M3(Floats values) {
   Ints code =
       hn::IfThenElse(hn::RebindMask(kInts, hn::Lt(magnitude, hn::Set(kF32, 0x1p-6F))), subnormal, normal);
   code = hn::IfThenElse(hn::RebindMask(kInts, hn::Eq(values, values)), code, hn::Set(kInts, 0x7F));
-  return hn::DemoteTo(kAs<std::uint8_t>,
-                      code | (hn::ShiftRight<24>(hn::BitCast(kInts, values)) & hn::Set(kInts, 0x80)));
+  return code | (hn::ShiftRight<24>(hn::BitCast(kInts, values)) & hn::Set(kInts, 0x80));
 }
+HWY_INLINE auto RoundToE4M3(Floats values) { return hn::DemoteTo(kAs<std::uint8_t>, E4M3Codes(values)); }
 
 template <class T>
 HWY_INLINE Ints LoadSomeBytes(const T* source, int count) {

@@ -71,8 +71,8 @@ struct GemmKernels {
 struct QuantizeKernels {
   // The transform of MatrixLayout::rotated, in place.
   void (*rotate)(float* values, int count);
-  // One row, as PanelRows holds it.
-  void (*quantize)(const float* values, const MatrixLayout& layout, std::byte* codes, float* scales);
+  // QuantizePanel.
+  void (*quantize)(Encoding from, const std::byte* floats, const MatrixLayout& layout, std::byte* panel);
 };
 
 // Attention runs on tiles of 16 queries, one per lane. Lanes never mix, so a query's bits do not depend on

@@ -1,7 +1,9 @@
 // Rounding weights while they load, and the rotation that goes with it.
 
 #include <array>
+#include <bit>
 #include <limits>
+#include <span>
 
 #include "ops/cpu/kernels.h"
 
@@ -31,143 +33,208 @@ HWY_INLINE Floats RotateLanes(Floats values) {
   }
 }
 
+template <int kVectors>
+HWY_INLINE void AddButterflies(Floats (&vectors)[kVectors]) {
+  constexpr int kBits = std::countr_zero(unsigned{kVectors});
+  MOIETY_UNROLL for (int bit = 0; bit < kBits; ++bit) {
+    const int distance = 1 << bit;
+    MOIETY_UNROLL for (int i = 0; i < kVectors; ++i) {
+      if ((i & distance) != 0) continue;
+      const Floats difference = vectors[i] - vectors[i + distance];
+      vectors[i] += vectors[i + distance];
+      vectors[i + distance] = difference;
+    }
+  }
+}
+
 void Rotate(float* values, int count) {
   constexpr int kVectors = kRotatedCols / kLanes;
   for (float* group = values; group < values + count; group += kRotatedCols) {
     Floats vectors[kVectors];
     for (int i = 0; i < kVectors; ++i) vectors[i] = RotateLanes(LoadFloats(group + i * kLanes));
-    for (int distance = 1; distance < kVectors; distance *= 2) {
-      for (int i = 0; i < kVectors; ++i) {
-        if ((i & distance) != 0) continue;
-        const Floats difference = vectors[i] - vectors[i + distance];
-        vectors[i] += vectors[i + distance];
-        vectors[i + distance] = difference;
-      }
-    }
+    AddButterflies(vectors);
     for (int i = 0; i < kVectors; ++i)
       hn::StoreU(vectors[i] * hn::Set(kF32, 0.125F), kF32, group + i * kLanes);
   }
 }
 
-HWY_INLINE float SumOf(Floats values) { return hn::GetLane(hn::SumOfLanes(kF32, values)); }
-HWY_INLINE Floats Nearest(Floats values) {
-  return values + hn::Set(kF32, kRounder) - hn::Set(kF32, kRounder);
+// From here on a lane is a row of a panel and a vector is a column, so no step crosses lanes.
+
+// The butterflies of Rotate between eight columns that are this far apart.
+template <int kDistance>
+HWY_INLINE void RotateEight(Floats* columns, float gain) {
+  Floats eight[8];
+  MOIETY_UNROLL for (int i = 0; i < 8; ++i) eight[i] = columns[i * kDistance];
+  AddButterflies(eight);
+  MOIETY_UNROLL for (int i = 0; i < 8; ++i) columns[i * kDistance] = eight[i] * hn::Set(kF32, gain);
 }
 
-HWY_INLINE void StoreCodes(Floats steps, int zero, std::uint8_t* codes) {
-  hn::StoreU(hn::DemoteTo(kAs<std::uint8_t>, RoundToInts(steps) + hn::Set(kAs<std::int32_t>, zero)),
-             kAs<std::uint8_t>, codes);
+HWY_INLINE void RotateColumns(Floats* columns) {
+  for (int i = 0; i < kRotatedCols; i += 8) RotateEight<1>(columns + i, 1);
+  for (int i = 0; i < 8; ++i) RotateEight<8>(columns + i, 0.125F);
+}
+
+HWY_INLINE Floats InverseOf(Floats values) { return hn::Set(kF32, 1) / values; }
+
+// The integers nearest to values * gain.
+HWY_INLINE Floats StepsOf(Floats values, Floats gain) {
+  return hn::MulAdd(values, gain, hn::Set(kF32, kRounder)) - hn::Set(kF32, kRounder);
 }
 
 // The least BF16 with which no value exceeds `limit` steps, or one of those after it.
-HWY_INLINE float CoveringScale(float largest, float limit, std::uint32_t later = 0) {
-  const auto bits = std::bit_cast<std::uint32_t>(std::max(largest / limit, kLeastScale));
-  return std::bit_cast<float>((bits + 0xFFFF + (later << 16)) & ~0xFFFFU);
+HWY_INLINE Floats CoveringScale(Floats largest, float limit, std::uint32_t later = 0) {
+  const Words bits = AsWords(hn::Max(largest / hn::Set(kF32, limit), hn::Set(kF32, kLeastScale)));
+  return AsFloats((bits + hn::Set(kWords, 0xFFFF + (later << 16))) & hn::Set(kWords, 0xFFFF0000));
 }
+
+// A group of columns, and the lines that their codes go to.
+struct Group {
+  const Floats* columns;
+  int cols;
+  Floats largest;  // Magnitude.
+  std::byte* lines;
+
+  // A word is `base` plus each of its codes, which may be negative, in its place.
+  template <int kBits, class CodeOf>
+  HWY_INLINE void StoreCodes(std::uint32_t base, const CodeOf& code_of) const {
+    constexpr int kCodes = 32 / kBits;
+    for (int line = 0; line < cols / kCodes; ++line) {
+      Words word = hn::Set(kWords, base);
+      MOIETY_UNROLL for (int i = 0; i < kCodes; ++i) word +=
+          hn::ShiftLeftSame(AsWords(code_of(columns[line * kCodes + i])), i % 4 * 8 + i / 4 * 4);
+      hn::StoreU(word, kWords, reinterpret_cast<std::uint32_t*>(lines + line * kLineBytes));
+    }
+  }
+};
 
 // Neighbouring scales round quite differently, so the best of a few leaves a tenth less squared error. In a
 // small group they differ more, and more are worth trying.
-template <int kCols>
-HWY_INLINE float ToInt8(const float* values, float largest, std::uint8_t* codes) {
-  float scale = 0;
-  float least_error = std::numeric_limits<float>::infinity();
-  MOIETY_UNROLL for (std::uint32_t later = 0; later < 256 / kCols; ++later) {
-    const float candidate = CoveringScale(largest, 127, later);
-    Floats squares = hn::Zero(kF32);
-    for (int i = 0; i < kCols; i += kLanes) {
-      const Floats scaled = LoadFloats(values + i) * hn::Set(kF32, 1 / candidate);
-      squares = hn::MulAdd(Nearest(scaled) - scaled, Nearest(scaled) - scaled, squares);
+Floats ToInt8(const Group& group) {
+  constexpr int kAtOnce = 4;
+  const Floats first = CoveringScale(group.largest, 127);
+  Floats scale = first;
+  Floats least_error = hn::Set(kF32, std::numeric_limits<float>::infinity());
+  for (int tried = 0; tried < 256 / group.cols; tried += kAtOnce) {
+    Floats candidates[kAtOnce];
+    Floats gains[kAtOnce];
+    Floats squares[kAtOnce];
+    MOIETY_UNROLL for (int c = 0; c < kAtOnce; ++c) {
+      candidates[c] = CoveringScale(group.largest, 127, tried + c);
+      gains[c] = InverseOf(candidates[c]);
+      squares[c] = hn::Zero(kF32);
     }
-    const float growth = candidate / CoveringScale(largest, 127);
-    const float error = SumOf(squares) * growth * growth;
-    scale = error < least_error ? candidate : scale;
-    least_error = std::min(least_error, error);
+    for (const Floats& column : std::span(group.columns, group.cols)) {
+      MOIETY_UNROLL for (int c = 0; c < kAtOnce; ++c) {
+        const Floats miss = hn::NegMulAdd(column, gains[c], StepsOf(column, gains[c]));
+        squares[c] = hn::MulAdd(miss, miss, squares[c]);
+      }
+    }
+    MOIETY_UNROLL for (int c = 0; c < kAtOnce; ++c) {
+      const Floats growth = candidates[c] / first;
+      const Floats error = squares[c] * growth * growth;
+      scale = hn::IfThenElse(hn::Lt(error, least_error), candidates[c], scale);
+      least_error = hn::Min(least_error, error);
+    }
   }
-  for (int i = 0; i < kCols; i += kLanes)
-    StoreCodes(LoadFloats(values + i) * hn::Set(kF32, 1 / scale), 128, codes + i);
+  const Floats gain = InverseOf(scale);
+  group.StoreCodes<8>(0x80808080, [&](Floats column) HWY_ATTR { return RoundToInts(column * gain); });
   return scale;
 }
 
-HWY_INLINE float ToFp8(const float* values, float largest, std::uint8_t* codes) {
-  const float scale = CoveringScale(largest, 448);
-  for (int i = 0; i < kMaxGroupCols; i += kLanes) {
-    StoreSome(RoundToE4M3(LoadFloats(values + i) * hn::Set(kF32, 1 / scale)), codes + i, kLanes);
-  }
+Floats ToFp8(const Group& group) {
+  const Floats scale = CoveringScale(group.largest, 448);
+  const Floats gain = InverseOf(scale);
+  group.StoreCodes<8>(0, [&](Floats column) HWY_ATTR { return E4M3Codes(column * gain); });
   return scale;
 }
 
 // The extreme value goes to the long end of -8..7, whatever its sign. Of a few places for it, the one wins
 // that leaves the least squared error once the scale has been fitted to its steps.
-template <int kCols>
-HWY_INLINE float ToInt4(const float* values, float largest, std::uint8_t* codes) {
-  const auto steps_of = [&](int i, float gain) HWY_ATTR {
-    return Nearest(
-        hn::Clamp(LoadFloats(values + i) * hn::Set(kF32, gain), hn::Set(kF32, -8), hn::Set(kF32, 7)));
+Floats ToInt4(const Group& group) {
+  constexpr std::array kPlaces = {-7.4F, -7.9F, -8.4F, -9.0F};
+  constexpr int kTries = kPlaces.size();
+  const std::span columns(group.columns, group.cols);
+  const auto steps_of = [](Floats share, Floats gain) HWY_ATTR {
+    return hn::Clamp(StepsOf(share, gain), hn::Set(kF32, -8), hn::Set(kF32, 7));
   };
   Floats highest = hn::Zero(kF32);
-  for (int i = 0; i < kCols; i += kLanes) highest = hn::Max(highest, LoadFloats(values + i));
-  const float sign = hn::GetLane(hn::MaxOfLanes(kF32, highest)) == largest ? 1 : -1;
-  const float inverse = sign / largest;
-  float best_fit = 0;
-  float scale = 0;
-  MOIETY_UNROLL for (const float place : std::array{-7.4F, -7.9F, -8.4F, -9.0F}) {
-    Floats products = hn::Zero(kF32);
-    Floats squares = hn::Zero(kF32);
-    for (int i = 0; i < kCols; i += kLanes) {
-      const Floats steps = steps_of(i, place * inverse);
-      products = hn::MulAdd(steps, LoadFloats(values + i), products);
-      squares = hn::MulAdd(steps, steps, squares);
+  for (const Floats& column : columns) highest = hn::Max(highest, column);
+  const Floats extreme = hn::IfThenElse(hn::Eq(highest, group.largest), highest, hn::Neg(group.largest));
+  const Floats to_share = InverseOf(extreme);
+
+  Floats products[kTries];
+  Floats squares[kTries];
+  MOIETY_UNROLL for (int p = 0; p < kTries; ++p) products[p] = squares[p] = hn::Zero(kF32);
+  for (const Floats& column : columns) {
+    const Floats share = column * to_share;
+    MOIETY_UNROLL for (int p = 0; p < kTries; ++p) {
+      const Floats steps = steps_of(share, hn::Set(kF32, kPlaces[p]));
+      products[p] = hn::MulAdd(steps, share, products[p]);
+      squares[p] = hn::MulAdd(steps, steps, squares[p]);
     }
-    const float fitted = SumOf(products) / SumOf(squares);
-    const float fit = fitted * inverse * (SumOf(products) * inverse);
-    scale = fit > best_fit ? fitted : scale;
-    best_fit = std::max(best_fit, fit);
   }
+  Floats best_fit = hn::Zero(kF32);
+  Floats gain = hn::Zero(kF32);
+  MOIETY_UNROLL for (int p = 0; p < kTries; ++p) {
+    const Floats fit = products[p] * products[p] / squares[p];
+    gain = hn::IfThenElse(hn::Gt(fit, best_fit), squares[p] / products[p], gain);
+    best_fit = hn::Max(best_fit, fit);
+  }
+
   // The fit shrinks every weight a little, and over many layers that tells more than the noise. So the scale
   // that is stored is the one that keeps the group's product with itself.
-  Floats products = hn::Zero(kF32);
-  Floats squares = hn::Zero(kF32);
-  for (int i = 0; i < kCols; i += kLanes) {
-    const Floats steps = steps_of(i, 1 / scale);
-    const Floats share = LoadFloats(values + i) * hn::Set(kF32, inverse);
-    StoreCodes(steps, 8, codes + i);
-    products = hn::MulAdd(steps, share, products);
-    squares = hn::MulAdd(share, share, squares);
-  }
-  return FromBF16(ToBF16(SumOf(squares) / SumOf(products) / inverse));
+  Floats product = hn::Zero(kF32);
+  Floats square = hn::Zero(kF32);
+  group.StoreCodes<4>(0x88888888, [&](Floats column) HWY_ATTR {
+    const Floats share = column * to_share;
+    const Floats steps = steps_of(share, gain);
+    product = hn::MulAdd(steps, share, product);
+    square = hn::MulAdd(share, share, square);
+    return RoundToInts(steps);
+  });
+  return square / product * extreme;
 }
 
-template <int kCols, float (*kRound)(const float*, float, std::uint8_t*)>
-void QuantizeGroups(const float* source, const MatrixLayout& layout, std::byte* codes, float* scales) {
-  for (int first = 0; first < layout.cols; first += kMaxGroupCols) {
-    const int count = std::min(kMaxGroupCols, layout.cols - first);
-    const int padded = std::min(kMaxGroupCols, layout.padded_cols() - first);
-    HWY_ALIGN float values[kMaxGroupCols];
-    std::uint8_t rounded[kMaxGroupCols] = {};
-    WidenFrom<F32>(source + first, count, values);
-    std::fill(values + count, std::end(values), 0.0F);
-    if (layout.rotated) Rotate(values, padded);
-    for (int i = 0; i < padded; i += kCols) {
-      // A group of zeros gets a scale of 0, and one that is not finite a NaN.
-      const float largest = LargestMagnitude(values + i, kCols);
-      *scales++ = std::isfinite(largest) && largest > kLeastScale ? kRound(values + i, largest, rounded + i)
-                                                                  : largest * 0;
+HWY_INLINE void LoadColumns(Encoding encoding, const std::byte* lines, int cols, Floats* columns) {
+  for (int col = 0; col < cols; lines += kLineBytes) {
+    const Words words = LoadWords(lines);
+    if (encoding == Encoding::kBF16) columns[col++] = AsFloats(hn::ShiftLeft<16>(words));
+    columns[col++] = AsFloats(encoding == Encoding::kBF16 ? words & hn::Set(kWords, 0xFFFF0000) : words);
+  }
+}
+
+// Over the bits, which unlike the floats let a NaN through.
+HWY_INLINE Floats LargestOf(const Floats* columns, int cols) {
+  Ints largest = hn::Zero(kAs<std::int32_t>);
+  for (int col = 0; col < cols; ++col)
+    largest = hn::Max(largest, hn::BitCast(kAs<std::int32_t>, hn::Abs(columns[col])));
+  return hn::BitCast(kF32, largest);
+}
+
+void Quantize(Encoding from, const std::byte* floats, const MatrixLayout& layout, std::byte* panel) {
+  const auto round = layout.encoding == Encoding::kFp8    ? ToFp8
+                     : layout.encoding == Encoding::kInt8 ? ToInt8
+                                                          : ToInt4;
+  const int run = std::max(layout.group_cols, kRotatedCols);
+  const int group_bytes = layout.header_bytes() + layout.group_cols / layout.word_cols() * kLineBytes;
+  for (int first = 0; first < layout.padded_cols(); first += run) {
+    const int cols = std::min(run, layout.padded_cols() - first);
+    for (int row = 0; row < kPanelRows; row += kLanes) {
+      Floats columns[kMaxGroupCols];
+      LoadColumns(from, floats + first * BitsOf(from) / 32 * kLineBytes + 4 * row, cols, columns);
+      if (layout.rotated) RotateColumns(columns);
+      for (int col = 0; col < cols; col += layout.group_cols) {
+        std::byte* header = panel + (first + col) / layout.group_cols * group_bytes;
+        const int count = std::min(layout.group_cols, cols - col);
+        const Floats largest = LargestOf(columns + col, count);
+        const Floats scale = round({columns + col, count, largest, header + layout.header_bytes() + 4 * row});
+        // A group of zeros gets a scale of 0, and one that is not finite a NaN.
+        const Floats usable = hn::IfThenElseZero(hn::Gt(largest, hn::Set(kF32, kLeastScale)), scale);
+        hn::StoreU(RoundToBF16(usable + largest * hn::Zero(kF32)), kAs<std::uint16_t>,
+                   reinterpret_cast<std::uint16_t*>(header) + row);
+      }
     }
-    for (int i = 0; i < padded; i += kMinGroupCols)
-      std::memcpy(codes + first + i, rounded + i, kMinGroupCols);
   }
-}
-
-void Quantize(const float* values, const MatrixLayout& layout, std::byte* codes, float* scales) {
-  const bool fine = layout.group_cols == kMinGroupCols;
-  const auto int8 = fine ? QuantizeGroups<kMinGroupCols, ToInt8<kMinGroupCols>>
-                         : QuantizeGroups<kRotatedCols, ToInt8<kRotatedCols>>;
-  const auto int4 = fine ? QuantizeGroups<kMinGroupCols, ToInt4<kMinGroupCols>>
-                         : QuantizeGroups<kRotatedCols, ToInt4<kRotatedCols>>;
-  const auto quantize = layout.encoding == Encoding::kFp8    ? QuantizeGroups<kMaxGroupCols, ToFp8>
-                        : layout.encoding == Encoding::kInt8 ? int8
-                                                             : int4;
-  quantize(values, layout, codes, scales);
 }
 
 QuantizeKernels Table() { return {Rotate, Quantize}; }
