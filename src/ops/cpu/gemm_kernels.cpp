@@ -10,9 +10,9 @@ HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
-// How far ahead of its use a panel is fetched. The hardware prefetcher stops at page boundaries and starts
-// slowly, which shows on panels of a few pages.
-constexpr int kPrefetchBytes = 1536;
+// How much of a tile's panels together is on its way from memory. The hardware prefetcher stops at page
+// boundaries and starts slowly, which shows on panels of a few pages.
+constexpr int kPrefetchBytes = 8192;
 
 // A matrix as the inner loops want it, with nothing left to work out.
 struct Panels {
@@ -100,7 +100,8 @@ class TileProduct {
     Floats totals[kRows * kVectors];
     MOIETY_UNROLL for (Floats& total : totals) total = hn::Zero(kF32);
 
-    const std::int64_t turn = panels.bytes - kPrefetchBytes;
+    constexpr int kAhead = kPrefetchBytes / Columns<kVectors>::kPanels;
+    const std::int64_t turn = panels.bytes - kAhead;
     const std::int64_t skip = (columns.kPanels - 1) * panels.bytes;
     std::int64_t offset = 0;
     std::int64_t header = 0;
@@ -115,7 +116,7 @@ class TileProduct {
       const std::byte* first_step = x;
       const int steps = std::min(panels.steps - step, panels.run_steps);
       // Near its end, a panel makes way for the one that the next tile has in its place.
-      const auto ahead = [&] { return offset + kPrefetchBytes + (offset < turn ? 0 : skip); };
+      const auto ahead = [&] { return offset + kAhead + (offset < turn ? 0 : skip); };
       if constexpr (kScaled)
         columns.Prefetch(ahead() - kLineBytes);  // The header has pushed the lines along.
       for (const int end = step + steps; step < end; ++step, x += kRows * kStepBytes) {
@@ -214,16 +215,17 @@ class TileProduct {
   }
 };
 
-// Few rows take several panels at once: more sums hide the latency of each, and more streams keep the memory
-// bus full.
-constexpr int TileVectors(int rows) {
+// With few rows, memory sets the pace, and it is fastest read as one stream: a panel at a time. But a sum of
+// floats waits for each step before it, so those need the sums of several panels to work on.
+constexpr int TileVectors(InputType input, int rows) {
+  if (IsInteger(input) && rows <= 4) return kPanelRows / kLanes;
   return rows == 1 ? std::min(8, kStripOutputs / kLanes) : rows <= kRegisters / 8 ? 4 : 2;
 }
 
 template <class Codes, int kRows = 1>
 void MultiplyRows(int rows, const Panels& panels, Tile tile, int outputs) {
   if (rows == kRows) {
-    constexpr int kVectors = TileVectors(kRows);
+    constexpr int kVectors = TileVectors(Codes::kInput, kRows);
     for (const int end = tile.first_output + outputs; tile.first_output < end;) {
       TileProduct<Codes, kRows, kVectors>::Run(panels, tile);
       tile.first_output += kVectors * kLanes;
