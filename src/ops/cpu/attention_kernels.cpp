@@ -13,7 +13,10 @@ namespace {
 
 // A register tile has all of a tile's lanes, for this many keys or value columns.
 constexpr int kTileVectors = std::min(kTileQueries / kLanes, 2);
-constexpr int kScoredKeys = kLanes == 16 ? 8 : kLanes == 1 ? 2 : 6;
+constexpr int ScoredKeys(InputType type) {
+  if (type == InputType::kBF16) return 12;  // Its dot product has the longest latency to hide.
+  return kLanes == 16 ? 8 : kLanes == 1 ? 2 : 6;
+}
 constexpr int kWeighedCols = kLanes == 16 ? 16 : kLanes == 1 ? 2 : 6;
 // Rows are widened in pieces that stay in L1.
 constexpr int kKeyPieceCols = 512;
@@ -67,10 +70,24 @@ HWY_INLINE void AddToLanes(const WordAt& word, const Lanes* vectors, int steps, 
 // Past the last key, it is scored again, and that score dropped.
 template <InputType kType>
 void ScoreAs(const Lanes* queries, int lanes, const KeyRows& keys, int row_bytes, Lanes* scores) {
+  constexpr int kScoredKeys = ScoredKeys(kType);
   const int count = Count(keys.rows);
   const bool in_place = kType == InputType::kBF16 || keys.dtype == DType::kF32;
   const int words = keys.cols.count * ValueBytes(kType) / 4;
-  const int lines_a_turn = CeilDiv(CeilDiv(row_bytes, 64), CeilDiv(words, 16));
+  // Rows are fetched in the order of their addresses, which is faster than the order of their use.
+  const int lines_a_turn = CeilDiv(kScoredKeys * CeilDiv(row_bytes, 64), CeilDiv(words, 16));
+  int fetched_rows = 0;
+  int fetched_bytes = 0;
+  const auto fetch = [&](int lines) {
+    for (; lines > 0 && fetched_rows < count; --lines) {
+      __builtin_prefetch(keys.rows[fetched_rows] + fetched_bytes, 0, /*into L2*/ 2);
+      fetched_bytes += 64;
+      if (fetched_bytes < row_bytes) continue;
+      fetched_bytes = 0;
+      ++fetched_rows;
+    }
+  };
+  fetch(2 * kScoredKeys * CeilDiv(row_bytes, 64));
   for (int key = 0; key < count; key += kScoredKeys) {
     Lanes sums[kScoredKeys] = {};
     for (int first = 0; first < words; first += kKeyPieceCols) {
@@ -83,16 +100,9 @@ void ScoreAs(const Lanes* queries, int lanes, const KeyRows& keys, int row_bytes
         rows[r] = in_place ? keys.rows[row] + keys.cols.first * SizeOf(keys.dtype) + 4 * first
                            : reinterpret_cast<const std::byte*>(widened[r]);
       }
-      const auto fetch_ahead = [&](std::int64_t step) {
-        const std::int64_t start = (first + step) * 4 * lines_a_turn;
-        for (int row = key + kScoredKeys; row < std::min(key + 2 * kScoredKeys, count) && start < row_bytes;
-             ++row) {
-          for (int line = 0; line < lines_a_turn; ++line)
-            __builtin_prefetch(keys.rows[row] + start + 64 * line, 0, 2);
-        }
-      };
       AddToLanes<kType, kScoredKeys>([&](int r, std::int64_t step) { return rows[r] + 4 * step; },
-                                     queries + first, steps, lanes, sums, fetch_ahead);
+                                     queries + first, steps, lanes, sums,
+                                     [&](std::int64_t) { fetch(lines_a_turn); });
     }
     std::copy_n(sums, std::min(kScoredKeys, count - key), scores + key);
   }

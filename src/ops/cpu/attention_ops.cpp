@@ -138,13 +138,12 @@ struct SpanInputs {
   KeyRows keys;
   KeyRows values;
   float scale;
+  int fetched_bytes = 0;  // Of each row, if they come from memory.
 };
 
 void AttendSpan(const AttentionKernels& kernels, const QueryTile& tile, const SpanInputs& in, Lanes* state) {
   Lanes scores[kSpanKeys];
-  const auto row_bytes =
-      static_cast<int>(std::max(in.keys.cols.end(), in.values.cols.end()) * SizeOf(in.keys.dtype));
-  kernels.score(in.queries, tile.lanes(), in.keys, row_bytes, scores);
+  kernels.score(in.queries, tile.lanes(), in.keys, in.fetched_bytes, scores);
   kernels.softmax(scores, Count(in.keys.rows), in.first_key, tile.visibility(), in.scale, state);
   kernels.weigh(scores, tile.lanes(), in.values, state + kStateValues);
 }
@@ -161,9 +160,10 @@ void AttendCachedSpan(const Context& context, const AttentionArgs& args, const Q
     return KeyRows{std::span(rows, keys.count), cols, cache.rows.dtype(), cache.ScaleAt(cols.first),
                    TakesPairs(context, cache, cache.key_cols)};
   };
+  const int used_cols = std::max(cache.key_cols, cache.value_offset + cache.value_cols);
   AttendSpan(context.attention, tile,
              {queries, keys.first, part({0, cache.key_cols}), part({cache.value_offset, cache.value_cols}),
-              args.scale},
+              args.scale, static_cast<int>(used_cols * SizeOf(cache.rows.dtype()))},
              state);
 }
 
