@@ -12,6 +12,7 @@
 #include <hwy/foreach_target.h>
 
 #include "ops/cpu/convert-inl.h"
+#include "ops/cpu/decode-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
@@ -198,8 +199,12 @@ Floats ToInt4(const Group& group) {
 HWY_INLINE void LoadColumns(Encoding encoding, const std::byte* lines, int cols, Floats* columns) {
   for (int col = 0; col < cols; lines += kLineBytes) {
     const Words words = LoadWords(lines);
-    if (encoding == Encoding::kBF16) columns[col++] = AsFloats(hn::ShiftLeft<16>(words));
-    columns[col++] = AsFloats(encoding == Encoding::kBF16 ? words & hn::Set(kWords, 0xFFFF0000) : words);
+    if (encoding == Encoding::kBF16) {
+      columns[col++] = AsFloats(BF16ToFloat::Part<0>(words, hn::Zero(kWords)));
+      columns[col++] = AsFloats(BF16ToFloat::Part<1>(words, hn::Zero(kWords)));
+    } else {
+      columns[col++] = AsFloats(words);
+    }
   }
 }
 
