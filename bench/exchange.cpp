@@ -19,7 +19,7 @@
 
 #include "base/file_descriptor.h"
 #include "base/mapping.h"
-#include "ep/rows.h"
+#include "ep/library/rows.h"
 
 namespace moiety::ep {
 namespace {

@@ -7,8 +7,8 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "checkpoint/dummy.h"
 #include "checkpoint/json.h"
-#include "checkpoint/made_up.h"
 
 namespace moiety {
 namespace {
@@ -51,7 +51,7 @@ std::int64_t StoredTensor::elements() const {
 
 void StoredTensor::Read(std::int64_t first, std::int64_t count, void* target) const {
   if (file != nullptr) return file->Read(offset + first * SizeOf(dtype), count * SizeOf(dtype), target);
-  if (memory == nullptr) return MakeUpValues(*this, first, count, target);
+  if (memory == nullptr) return FillDummyValues(*this, first, count, target);
   std::copy_n(memory + first * SizeOf(dtype), count * SizeOf(dtype), static_cast<std::byte*>(target));
 }
 
@@ -135,7 +135,7 @@ std::optional<DType> Checkpoint::TypeOf(const std::string& name) {
 }
 
 StoredTensor Checkpoint::Require(const std::string& name, const Shape& shape, const DTypes& types) {
-  if (assumed_) return {name, types == kFloatTypes ? storage_.floats : types.front(), shape};
+  if (is_dummy_) return {name, types == kFloatTypes ? storage_.floats : types.front(), shape};
   if (const auto known = required_.find(name); known != required_.end()) {
     CheckTypeAndShape(known->second, shape, types);
     return known->second;

@@ -21,7 +21,7 @@ struct StoredTensor {
   const File* file = nullptr;
   std::int64_t offset = 0;
   const std::byte* memory = nullptr;
-  std::optional<float> made_up_constant;
+  std::optional<float> dummy_constant;
 
   std::int64_t elements() const;
   // Counts in elements.
@@ -56,9 +56,9 @@ class Checkpoint {
   explicit Checkpoint(const std::vector<StoredTensor>& tensors);
   // A stand-in that has any tensor that is required of it, with made-up values. It gives a model's size, and
   // its speed, before any weights are on disk.
-  static Checkpoint Assumed(Storage storage) { return Checkpoint(std::move(storage)); }
+  static Checkpoint Dummy(Storage storage) { return Checkpoint(std::move(storage)); }
 
-  bool assumed() const { return assumed_; }
+  bool is_dummy() const { return is_dummy_; }
   const QuantScheme& quantization() const { return storage_.quantization; }
   bool Contains(const std::string& name) const { return places_.contains(name) || required_.contains(name); }
   // Unset for a tensor that is missing, or of a type that moiety does not know.
@@ -75,7 +75,7 @@ class Checkpoint {
     std::string shard;
   };
 
-  explicit Checkpoint(Storage storage) : storage_(std::move(storage)), assumed_(true) {}
+  explicit Checkpoint(Storage storage) : storage_(std::move(storage)), is_dummy_(true) {}
 
   void ReadIndex(const std::filesystem::path& index);
   void AddShard(const std::string& file_name);
@@ -84,7 +84,7 @@ class Checkpoint {
 
   std::filesystem::path folder_;
   Storage storage_;
-  bool assumed_ = false;
+  bool is_dummy_ = false;
   std::unordered_map<std::string, Place> places_;
   std::map<std::string, SafetensorsFile> shards_;
   std::map<std::string, StoredTensor> required_;

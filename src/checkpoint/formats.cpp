@@ -22,7 +22,7 @@ std::string ModuleOf(const std::string& name) {
 
 class FormatReader {
  public:
-  FormatReader(Checkpoint& checkpoint, const RowsOf& site)
+  FormatReader(Checkpoint& checkpoint, const WeightSlice& site)
       : checkpoint_(checkpoint),
         site_(site),
         rows_(static_cast<int>(site.shape.end()[-2])),
@@ -79,7 +79,7 @@ class FormatReader {
     const float usual_code = format.encoding == Encoding::kFp8    ? 0.25F
                              : format.encoding == Encoding::kInt8 ? 74.0F
                                                                   : 4.0F;
-    matrix_.scales.tensor.made_up_constant = 1 / (usual_code * std::sqrt(static_cast<float>(cols_)));
+    matrix_.scales.tensor.dummy_constant = 1 / (usual_code * std::sqrt(static_cast<float>(cols_)));
     return std::move(matrix_);
   }
 
@@ -220,11 +220,11 @@ class FormatReader {
     ReadScales(site_.Beside("per_channel_scale"));
     const char* vector = format_.packing == Packing::kSmoothQuant ? "smooth" : "scale_to_int";
     matrix_.smoothing = Table(site_.Beside(vector), 1, cols_, kFloatTypes);
-    matrix_.smoothing.tensor.made_up_constant = 1;
+    matrix_.smoothing.tensor.dummy_constant = 1;
   }
 
   Checkpoint& checkpoint_;
-  const RowsOf& site_;
+  const WeightSlice& site_;
   int rows_;
   int cols_;
   // Of the format that is being tried.
@@ -245,11 +245,11 @@ bool StaysFloat(const std::string& module) {
 
 }  // namespace
 
-std::string RowsOf::Beside(std::string_view part) const {
+std::string WeightSlice::Beside(std::string_view part) const {
   return fmt::format("{}{}{}", ModuleOf(name), name.ends_with(kWeightSuffix) ? '.' : '_', part);
 }
 
-StoredMatrix StoredMatrix::Find(Checkpoint& checkpoint, const RowsOf& rows) {
+StoredMatrix StoredMatrix::Find(Checkpoint& checkpoint, const WeightSlice& rows) {
   const QuantScheme& scheme = checkpoint.quantization();
   const std::string module = ModuleOf(rows.name);
   FormatReader reader(checkpoint, rows);
@@ -260,7 +260,7 @@ StoredMatrix StoredMatrix::Find(Checkpoint& checkpoint, const RowsOf& rows) {
   const bool is_float = type ? std::ranges::count(kFloatTypes, *type) > 0
                              : StaysFloat(module) && !checkpoint.Contains(rows.Beside("qweight")) &&
                                    !checkpoint.Contains(rows.name + "_packed");
-  if (is_float || scheme.empty() || (checkpoint.assumed() && scheme.ignored.Contains(module)))
+  if (is_float || scheme.empty() || (checkpoint.is_dummy() && scheme.ignored.Contains(module)))
     return reader.Floats();
 
   // A checkpoint may mix formats, so each is tried. If none fits, the likeliest says what is wrong.

@@ -8,7 +8,7 @@
 namespace moiety {
 
 // Names some rows of a weight matrix, or some columns of them, and the shape that it must have.
-struct RowsOf {
+struct WeightSlice {
   std::string name;  // Of the tensor that it would be, unquantised.
   Shape shape;       // [rows, cols], or [matrices, rows, cols] for fused experts.
   int matrix = 0;
@@ -18,27 +18,27 @@ struct RowsOf {
   bool transposed = false;  // If it is stored as floats, the last two axes are swapped.
   bool has_bias = false;
 
-  static RowsOf All(std::string name, int rows, int cols) {
+  static WeightSlice All(std::string name, int rows, int cols) {
     return {std::move(name), {rows, cols}, 0, {0, rows}, {0, cols}};
   }
-  static RowsOf Stacked(std::string name, int matrices, int matrix, int rows, int cols) {
+  static WeightSlice Stacked(std::string name, int matrices, int matrix, int rows, int cols) {
     return {std::move(name), {matrices, rows, cols}, matrix, {0, rows}, {0, cols}};
   }
 
   // These count within what has been chosen so far.
-  RowsOf Rows(Range range, int step = 1) const {
-    RowsOf part = *this;
+  WeightSlice Rows(Range range, int step = 1) const {
+    WeightSlice part = *this;
     part.rows = {Row(range.first), range.count};
     part.row_step *= step;
     return part;
   }
-  RowsOf Cols(Range range) const {
-    RowsOf part = *this;
+  WeightSlice Cols(Range range) const {
+    WeightSlice part = *this;
     part.cols = {cols.first + range.first, range.count};
     return part;
   }
-  RowsOf WithBias(bool bias) const {
-    RowsOf part = *this;
+  WeightSlice WithBias(bool bias) const {
+    WeightSlice part = *this;
     part.has_bias = bias;
     return part;
   }
@@ -53,7 +53,7 @@ struct RowsOf {
 // where g is the column's group.
 struct StoredMatrix {
   // Finds the matrix's format, and checks the type and the shape of each of its tensors.
-  static StoredMatrix Find(Checkpoint& checkpoint, const RowsOf& rows);
+  static StoredMatrix Find(Checkpoint& checkpoint, const WeightSlice& rows);
 
   Encoding encoding = Encoding::kF32;
   int rows = 0;

@@ -28,7 +28,7 @@ WeightOptions WeightOptions::Parse(const std::string& dtype, const std::optional
 }
 
 bool WeightLoader::HasMatrix(const std::string& name) const {
-  const RowsOf site{name};
+  const WeightSlice site{name};
   return Has(name) || Has(name + "_packed") || Has(site.Beside("qweight")) || Has(site.Beside("blocks"));
 }
 
@@ -56,7 +56,7 @@ Range WeightLoader::Part::RowSpan() const {
   return {first, std::max(0, end - first)};
 }
 
-WeightLoader::Part WeightLoader::Describe(const RowsOf& rows, std::optional<Encoding> quantization) {
+WeightLoader::Part WeightLoader::Describe(const WeightSlice& rows, std::optional<Encoding> quantization) {
   Part part{rows, StoredMatrix::Find(checkpoint_, rows)};
   part.plan = ColumnPlan::For(part.stored, rows.cols);
   if (part.stored.encoding <= Encoding::kFp8 && part.stored.encoding != quantization)
@@ -136,12 +136,12 @@ DeviceSpan<float> WeightLoader::LoadBias(std::span<const Part> parts) {
   if (std::ranges::none_of(parts, [](const Part& part) { return part.site.has_bias; })) return {};
   std::vector<float> bias;
   for (const Part& part : parts) {
-    const RowsOf& site = part.site;
+    const WeightSlice& site = part.site;
     std::vector<float> stored(part.stored.rows);
     if (site.has_bias) {
       StoredTensor tensor =
           checkpoint_.Require(site.Beside("bias"), {site.shape.begin(), site.shape.end() - 1}, kFloatTypes);
-      tensor.made_up_constant = 0;
+      tensor.dummy_constant = 0;
       if (loading())
         tensor.ReadWidened(std::int64_t{site.matrix} * Count(stored), Count(stored), stored.data());
     }
@@ -150,10 +150,10 @@ DeviceSpan<float> WeightLoader::LoadBias(std::span<const Part> parts) {
   return Store(bias);
 }
 
-std::vector<Matrix> WeightLoader::LoadStacked(const std::vector<RowsOf>& sites) {
+std::vector<Matrix> WeightLoader::LoadStacked(const std::vector<WeightSlice>& sites) {
   std::vector<Part> parts;
   parts.reserve(sites.size());
-  for (const RowsOf& site : sites) parts.push_back(Describe(site, options_.quantization));
+  for (const WeightSlice& site : sites) parts.push_back(Describe(site, options_.quantization));
   const auto joins_the_first = [&](const Part& part) {
     return part.Layout(InputRounding::kFine) == parts[0].Layout(InputRounding::kFine) &&
            part.rounded_to == parts[0].rounded_to && part.plan == parts[0].plan &&
@@ -167,12 +167,12 @@ std::vector<Matrix> WeightLoader::LoadStacked(const std::vector<RowsOf>& sites) 
   return matrices;
 }
 
-Matrix WeightLoader::LoadExact(const RowsOf& rows) {
+Matrix WeightLoader::LoadExact(const WeightSlice& rows) {
   const Part part = Describe(rows, std::nullopt);
   return Pack({&part, 1}, InputRounding::kNone);
 }
 
-Matrix WeightLoader::LoadTable(const RowsOf& rows, bool quantized) {
+Matrix WeightLoader::LoadTable(const WeightSlice& rows, bool quantized) {
   const Part part = Describe(rows, quantized ? options_.quantization : std::nullopt);
   if (!part.plan.order.empty() || !part.stored.smoothing.empty()) {
     part.stored.codes.tensor.Reject(
@@ -181,8 +181,8 @@ Matrix WeightLoader::LoadTable(const RowsOf& rows, bool quantized) {
   return Pack({&part, 1}, InputRounding::kFine);
 }
 
-Ffn WeightLoader::LoadFfn(const std::optional<RowsOf>& gate, const RowsOf& up, const RowsOf& down,
-                          Split split) {
+Ffn WeightLoader::LoadFfn(const std::optional<WeightSlice>& gate, const WeightSlice& up,
+                          const WeightSlice& down, Split split) {
   const Range width = split.Of(up.rows.count, granule());
   Part last = Describe(down.Cols(width).WithBias(down.has_bias && split.part == 0), options_.quantization);
   // The other two put their rows in the order of these columns, so nothing is shuffled at run time.
@@ -191,7 +191,7 @@ Ffn WeightLoader::LoadFfn(const std::optional<RowsOf>& gate, const RowsOf& up, c
     // Without a rotation, an outlier would take most of 8 bits from its group.
     return Pack({&part, 1}, part.rounded_to ? InputRounding::kFast : InputRounding::kFine, inputs_in_order);
   };
-  const auto load_first = [&](const RowsOf& site) {
+  const auto load_first = [&](const WeightSlice& site) {
     Part part = Describe(site.Rows(width), options_.quantization);
     if (!last.rounded_to) {
       part.rows.resize(last.plan.cols());
@@ -203,7 +203,7 @@ Ffn WeightLoader::LoadFfn(const std::optional<RowsOf>& gate, const RowsOf& up, c
   return {gate ? load_first(*gate) : Matrix(), load_first(up), pack(last, true)};
 }
 
-Matrix WeightLoader::LoadTransposed(const RowsOf& rows) {
+Matrix WeightLoader::LoadTransposed(const WeightSlice& rows) {
   const std::int64_t counted = parameters_;
   Part part = Describe(rows, options_.quantization);
   parameters_ = counted;
@@ -249,7 +249,7 @@ Matrix WeightLoader::LoadTransposed(const RowsOf& rows) {
 Tensor WeightLoader::LoadVector(const std::string& name, int size, std::optional<Range> part, float factor) {
   const Range range = part.value_or(Range{0, size});
   StoredTensor tensor = checkpoint_.Require(name, {size}, kFloatTypes);
-  tensor.made_up_constant = 1;
+  tensor.dummy_constant = 1;
   parameters_ += range.count;
   const Tensor row = arena_.TakeTensor(DType::kF32, 1, range.count);
   if (!loading()) return row;

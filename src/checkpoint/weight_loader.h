@@ -54,16 +54,17 @@ class WeightLoader {
   int granule() const;
 
   // Matrices with the same inputs: as one, so that one product computes them all, if their formats allow it.
-  std::vector<Matrix> LoadStacked(const std::vector<RowsOf>& sites);
-  Matrix Load(const RowsOf& rows) { return LoadStacked({rows}).front(); }
+  std::vector<Matrix> LoadStacked(const std::vector<WeightSlice>& sites);
+  Matrix Load(const WeightSlice& rows) { return LoadStacked({rows}).front(); }
   // Neither it nor its inputs are rounded.
-  Matrix LoadExact(const RowsOf& rows);
+  Matrix LoadExact(const WeightSlice& rows);
   // One that Embed can read.
-  Matrix LoadTable(const RowsOf& rows, bool quantized);
+  Matrix LoadTable(const WeightSlice& rows, bool quantized);
   // A second form of weights that have been loaded already.
-  Matrix LoadTransposed(const RowsOf& rows);
+  Matrix LoadTransposed(const WeightSlice& rows);
   // A slice of an FFN's width. Only the first has the bias of `down`.
-  Ffn LoadFfn(const std::optional<RowsOf>& gate, const RowsOf& up, const RowsOf& down, Split split);
+  Ffn LoadFfn(const std::optional<WeightSlice>& gate, const WeightSlice& up, const WeightSlice& down,
+              Split split);
 
   // One row of fp32.
   Tensor LoadVector(const std::string& name, int size, std::optional<Range> part = {}, float factor = 1);
@@ -87,7 +88,7 @@ class WeightLoader {
  private:
   // Rows that go into a packed matrix.
   struct Part {
-    RowsOf site;
+    WeightSlice site;
     StoredMatrix stored;
     ColumnPlan plan;
     std::optional<Encoding> rounded_to;
@@ -98,7 +99,7 @@ class WeightLoader {
   };
 
   bool loading() const { return destination_.device != nullptr; }
-  Part Describe(const RowsOf& rows, std::optional<Encoding> quantization);
+  Part Describe(const WeightSlice& rows, std::optional<Encoding> quantization);
   Matrix Pack(std::span<const Part> parts, InputRounding rounding, bool inputs_in_order = false);
   // `fill` gives rows of the encoding `given`. If that is not the layout's, they are rounded to it.
   Matrix PackPanels(const MatrixLayout& layout, InputRounding rounding, Encoding given,

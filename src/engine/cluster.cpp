@@ -43,10 +43,10 @@ std::string Cluster::Worker::Describe() const {
                                    : fmt::format("pid {} on {}", offer.pid, Quoted(offer.host_name));
 }
 
-Cluster::Cluster(const Blueprint& blueprint) : blueprint_(blueprint) {
-  const EngineOptions& options = blueprint.options;
-  if (blueprint.local_ranks > 0) kernels_ = cpu::Name(cpu::ChooseIsa());
-  if (!blueprint.listens) return;
+Cluster::Cluster(const ParallelPlan& plan) : plan_(plan) {
+  const EngineOptions& options = plan.options;
+  if (plan.local_ranks > 0) kernels_ = cpu::Name(cpu::ChooseIsa());
+  if (!plan.listens) return;
   const std::string host = options.master_addr.value_or("127.0.0.1");
   const int port = options.master_port.value_or(kDefaultMasterPort);
   server_.Listen(host, port);
@@ -67,11 +67,11 @@ Cluster::Worker* Cluster::At(int rank) {
   return found == by_rank_.end() ? nullptr : found->second;
 }
 
-std::vector<Cluster::Worker*> Cluster::Seated() const {
-  std::vector<Worker*> seated;
-  seated.reserve(by_rank_.size());
-  for (const auto& entry : by_rank_) seated.push_back(entry.second);
-  return seated;
+std::vector<Cluster::Worker*> Cluster::Assigned() const {
+  std::vector<Worker*> assigned;
+  assigned.reserve(by_rank_.size());
+  for (const auto& entry : by_rank_) assigned.push_back(entry.second);
+  return assigned;
 }
 
 Cluster::Worker& Cluster::Enrol(ControlServer::Client client) {
@@ -83,10 +83,10 @@ Cluster::Worker& Cluster::Enrol(ControlServer::Client client) {
 
 void Cluster::Spawn(int rank) {
   Worker& worker = Enrol({fmt::format("{:016x}{:016x}", RandomBits(), RandomBits())});
-  Seat(worker, rank);
+  Assign(worker, rank);
   try {
     worker.process.emplace(Process::Command{
-        .program = FindWorker(blueprint_.options),
+        .program = FindWorker(plan_.options),
         .arguments = {"--connect", server_.local_endpoint(), "--parent", std::to_string(getpid())},
         .extra_variable = fmt::format("{}={}", kWorkerIdVariable, worker.client.name)});
   } catch (const Error& error) {
@@ -94,7 +94,7 @@ void Cluster::Spawn(int rank) {
   }
 }
 
-void Cluster::Seat(Worker& worker, int rank) {
+void Cluster::Assign(Worker& worker, int rank) {
   worker.rank = rank;
   by_rank_[rank] = &worker;
 }
@@ -178,8 +178,8 @@ void Cluster::Greet(Worker& worker, const Hello& hello) {
     return End(worker, fmt::format("is version {}, but the coordinator is {}", Quoted(hello.version),
                                    MOIETY_VERSION));
   }
-  const double heartbeat_ms = std::min(blueprint_.options.heartbeat_timeout * 1000 / 4, 100.0);
-  Send(worker, Welcome{blueprint_.source, blueprint_.fingerprint, static_cast<int>(heartbeat_ms)});
+  const double heartbeat_ms = std::min(plan_.options.heartbeat_timeout * 1000 / 4, 100.0);
+  Send(worker, Welcome{plan_.source, plan_.fingerprint, static_cast<int>(heartbeat_ms)});
 }
 
 void Cluster::Consider(Worker& worker, Offer offer) {
@@ -187,7 +187,7 @@ void Cluster::Consider(Worker& worker, Offer offer) {
   worker.unanswered = {};
   worker.stage = Worker::Stage::kOffered;
   const Offer& made = worker.offer = std::move(offer);
-  if (made.kernels != kernels_ && !blueprint_.options.allow_mixed_isa) {
+  if (made.kernels != kernels_ && !plan_.options.allow_mixed_isa) {
     return End(worker,
                fmt::format("has the instruction set {}, but the cluster has {}; MOIETY_ISA can make them "
                            "equal, or allow_mixed_isa accepts results that depend on the layout",
@@ -198,7 +198,7 @@ void Cluster::Consider(Worker& worker, Offer offer) {
 
 void Cluster::Accept(Worker& worker, Probed probed) {
   if (!probed.gpu.empty() && gpu_kernels_.empty()) gpu_kernels_ = probed.kernels;
-  if (!probed.gpu.empty() && probed.kernels != gpu_kernels_ && !blueprint_.options.allow_mixed_isa) {
+  if (!probed.gpu.empty() && probed.kernels != gpu_kernels_ && !plan_.options.allow_mixed_isa) {
     return End(worker,
                fmt::format("has a GPU of {}, but the cluster has {}; allow_mixed_isa accepts results that "
                            "depend on the layout",

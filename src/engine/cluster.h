@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "engine/blueprint.h"
 #include "engine/control.h"
+#include "engine/parallel_plan.h"
 #include "engine/process.h"
 
 namespace moiety {
@@ -48,19 +48,19 @@ class Cluster {
     std::optional<Failure> failure;
   };
 
-  explicit Cluster(const Blueprint& blueprint);
+  explicit Cluster(const ParallelPlan& plan);
   ~Cluster();
 
   const std::string& endpoint() const { return endpoint_; }
   std::list<Worker>& workers() { return workers_; }
   Worker* At(int rank);
   // By rank.
-  std::vector<Worker*> Seated() const;
+  std::vector<Worker*> Assigned() const;
   // Why the latest worker that was turned away was. Empty if none was.
   const std::string& last_refusal() const { return last_refusal_; }
 
   void Spawn(int rank);
-  void Seat(Worker& worker, int rank);
+  void Assign(Worker& worker, int rank);
   void Send(const Worker& worker, const Message& message) { server_.Send(worker.client, message); }
   // Ends the worker with a Dismissal or a Rejoin, and forgets it.
   void Dismiss(Worker& worker, const Message& farewell);
@@ -84,7 +84,7 @@ class Cluster {
   void Accept(Worker& worker, Probed probed);
   void Relay(int rank, Gather gather);
 
-  const Blueprint& blueprint_;
+  const ParallelPlan& plan_;
   std::string endpoint_;
   std::string kernels_;  // Those of the cluster. Empty until they are known.
   std::string gpu_kernels_;

@@ -15,20 +15,20 @@ constexpr Seconds kTick = 10ms;
 
 }  // namespace
 
-Driver::Driver(const Blueprint& blueprint, Mailbox& mailbox)
-    : blueprint_(blueprint),
+Driver::Driver(const ParallelPlan& plan, Mailbox& mailbox)
+    : plan_(plan),
       mailbox_(mailbox),
-      cluster_(blueprint),
-      admission_(blueprint, cluster_),
-      layout_(blueprint.layout),
-      replicas_(blueprint.replicas) {
-  if (blueprint.options.trace) trace_.emplace(*blueprint.options.trace);
+      cluster_(plan),
+      probe_(plan, cluster_),
+      layout_(plan.layout),
+      replicas_(plan.replicas) {
+  if (plan.options.trace) trace_.emplace(*plan.options.trace);
 }
 
 void Driver::Run() {
   try {
-    for (int rank = 0; rank < Count(blueprint_.roles); ++rank) {
-      AddSeat(rank, blueprint_.roles[rank], rank < blueprint_.local_ranks);
+    for (int rank = 0; rank < Count(plan_.roles); ++rank) {
+      AddSlot(rank, plan_.roles[rank], rank < plan_.local_ranks);
     }
     if (!GatherWorkers()) return;
     Begin();
@@ -49,13 +49,13 @@ std::optional<Seconds> Driver::Elapsed() {
 
 bool Driver::GatherWorkers() {
   const auto all_are = [&](Worker::Stage stage) {
-    return std::ranges::all_of(seats_, [&](const Seat& seat) {
-      const Worker* worker = cluster_.At(seat.info.rank);
+    return std::ranges::all_of(slots_, [&](const RankSlot& slot) {
+      const Worker* worker = cluster_.At(slot.info.rank);
       return worker != nullptr && worker->stage == stage;
     });
   };
-  const Seconds timeout(blueprint_.options.join_timeout);
-  std::string missing = admission_.SeatFirstWorkers();
+  const Seconds timeout(plan_.options.join_timeout);
+  std::string missing = probe_.AssignFirstWorkers();
   if (!missing.empty())
     LogInfo(fmt::format("waiting up to {:g} s for workers: {}", timeout.count(), missing));
   for (Seconds waited{0}; !mailbox_.closing();) {
@@ -66,66 +66,65 @@ bool Driver::GatherWorkers() {
     }
     if (!missing.empty() && waited > timeout) {
       const std::string& refusal = cluster_.last_refusal();
-      Fail<RankError>("only {} within {:g} s (join_timeout){}{}", admission_.SeatFirstWorkers(),
+      Fail<RankError>("only {} within {:g} s (join_timeout){}{}", probe_.AssignFirstWorkers(),
                       timeout.count(), refusal.empty() ? "" : "; one other ", refusal);
     }
     if (!cluster_.TakeNews()) continue;
-    if (!missing.empty()) missing = admission_.SeatFirstWorkers();
+    if (!missing.empty()) missing = probe_.AssignFirstWorkers();
     if (all_are(Worker::Stage::kProbed)) return true;
     if (all_are(Worker::Stage::kOffered))
-      admission_.Probe(cluster_.Seated(), [&](int rank) { return blueprint_.roles[rank]; });
+      probe_.Probe(cluster_.Assigned(), [&](int rank) { return plan_.roles[rank]; });
   }
   return false;
 }
 
 void Driver::Begin() {
-  const EngineOptions& options = blueprint_.options;
-  const std::vector<Worker*> workers = cluster_.Seated();
-  const std::vector<Resources> resources = admission_.ResourcesOf(workers);
-  Allotment allotment = Allot(blueprint_, resources);
-  layout_.limits.pages = allotment.pages;
-  max_model_len_ = allotment.max_model_len;
-  const std::vector<std::vector<Unit>> units = allotment.placement.UnitsByRank(Count(workers));
+  const EngineOptions& options = plan_.options;
+  const std::vector<Worker*> workers = cluster_.Assigned();
+  const std::vector<Resources> resources = probe_.ResourcesOf(workers);
+  MemoryPlan memory_plan = PlanMemory(plan_, resources);
+  layout_.limits.pages = memory_plan.pages;
+  max_model_len_ = memory_plan.max_model_len;
+  const std::vector<std::vector<ExpertShard>> shards = memory_plan.placement.ShardsByRank(Count(workers));
   const Overlap overlap = options.overlap == "on"    ? Overlap::kOn
                           : options.overlap == "off" ? Overlap::kOff
                                                      : Overlap::kAuto;
-  const Sharing sharing = !options.enable_prefix_caching        ? Sharing::kNothing
-                          : blueprint_.config.has_prompt_form() ? Sharing::kPrompts
-                                                                : Sharing::kEverything;
-  coordinator_ = std::make_unique<Coordinator>(
-      CoordinatorConfig{.steps = {layout_, max_model_len_, blueprint_.config.end_tokens, overlap, sharing},
-                        .custody = {layout_.stages, blueprint_.unit_bytes, options.expert_copies,
-                                    options.num_redundant_experts},
-                        .roles = blueprint_.roles,
-                        .placement = std::move(allotment.placement),
-                        .heartbeat_timeout = Seconds(options.heartbeat_timeout),
-                        .recovery_timeout = Seconds(options.recovery_timeout),
-                        .load_interval = options.eplb_interval,
-                        .moves_experts = options.enable_eplb});
+  const PrefixCaching prefix_caching = !options.enable_prefix_caching   ? PrefixCaching::kNothing
+                                       : plan_.config.has_prompt_form() ? PrefixCaching::kPrompts
+                                                                        : PrefixCaching::kEverything;
+  coordinator_ = std::make_unique<Coordinator>(CoordinatorConfig{
+      .steps = {layout_, max_model_len_, plan_.config.end_tokens, overlap, prefix_caching},
+      .experts = {layout_.stages, plan_.shard_bytes, options.expert_copies, options.num_redundant_experts},
+      .roles = plan_.roles,
+      .placement = std::move(memory_plan.placement),
+      .heartbeat_timeout = Seconds(options.heartbeat_timeout),
+      .recovery_timeout = Seconds(options.recovery_timeout),
+      .load_interval = options.eplb_interval,
+      .moves_experts = options.enable_eplb});
   for (int rank = 0; rank < Count(workers); ++rank) {
-    first_load_bytes_ += blueprint_.BytesOf(blueprint_.roles[rank]).weights + blueprint_.BytesOf(units[rank]);
-    SetUp(*workers[rank], resources[rank], allotment.expert_room[rank]);
+    first_load_bytes_ += plan_.BytesOf(plan_.roles[rank]).weights + plan_.BytesOf(shards[rank]);
+    SetUp(*workers[rank], resources[rank], memory_plan.expert_room[rank]);
   }
   cluster_.MakeNews();  // Workers beyond those that were needed may be waiting.
 }
 
 void Driver::SetUp(Worker& worker, const Resources& resources, std::int64_t expert_room) {
   const int rank = worker.rank.value_or(0);
-  const Role role = coordinator_->seats()[rank].role;
-  RankInfo& info = seats_[rank].info;
+  const Role role = coordinator_->slots()[rank].role;
+  RankInfo& info = slots_[rank].info;
   info.host = worker.offer.host_name;
   info.pid = worker.offer.pid;
   info.threads = worker.probed.threads;
   info.kernels = worker.probed.kernels;
   info.speed = resources.speed;
-  info.kv_cache_bytes = layout_.limits.pages * blueprint_.BytesOf(role).page;
-  seats_[rank].room = expert_room;
-  seats_[rank].vacant_for = {};
-  seats_[rank].has_called_spare = false;
+  info.kv_cache_bytes = layout_.limits.pages * plan_.BytesOf(role).page;
+  slots_[rank].room = expert_room;
+  slots_[rank].vacant_for = {};
+  slots_[rank].has_called_spare = false;
   worker.stage = Worker::Stage::kSetUp;
   cluster_.Send(worker,
-                Setup{rank, role, layout_, blueprint_.options.master_addr.value_or(""), trace_.has_value()});
-  coordinator_->Arrive(rank, {.eligible = blueprint_.HoldsExperts(role),
+                Setup{rank, role, layout_, plan_.options.master_addr.value_or(""), trace_.has_value()});
+  coordinator_->Arrive(rank, {.eligible = plan_.HoldsExperts(role),
                               .host = resources.host,
                               .speed = resources.speed,
                               .room = expert_room});
@@ -152,12 +151,12 @@ bool Driver::Turn() {
 void Driver::Handle(Cluster::Event event) {
   if (event.message) {
     if (const auto* result = std::get_if<StepResult>(&*event.message)) {
-      seats_[event.rank].next_delay = {};
-      seats_[event.rank].info.expert_rows += result->expert_rows;
+      slots_[event.rank].next_delay = {};
+      slots_[event.rank].info.expert_rows += result->expert_rows;
       if (trace_) trace_->Add(event.rank, result->id.number, result->intervals);
     }
-    // The seat is vacant already if a dismissal is about to be sent.
-    if (coordinator_->seats()[event.rank].state != State::kVacant)
+    // The slot is vacant already if a dismissal is about to be sent.
+    if (coordinator_->slots()[event.rank].state != State::kVacant)
       coordinator_->Receive(event.rank, std::move(*event.message));
     return;
   }
@@ -182,7 +181,7 @@ void Driver::Tick(Seconds elapsed) {
   cluster_.Tick(elapsed);
   coordinator_->Tick(elapsed);
   started_ |= coordinator_->settled();
-  for (Seat& seat : seats_) Tend(seat, elapsed);
+  for (RankSlot& slot : slots_) Tend(slot, elapsed);
   Publish();
   if (resize_wait_) ContinueResize(elapsed);
 }
@@ -190,15 +189,15 @@ void Driver::Tick(Seconds elapsed) {
 void Driver::Publish() {
   Mailbox::Status status{
       .started = started_, .max_model_len = max_model_len_, .total_bytes = first_load_bytes_};
-  for (const Seat& seat : seats_) {
-    const int rank = seat.info.rank;
-    const Membership::Seat& state = coordinator_->seats()[rank];
+  for (const RankSlot& slot : slots_) {
+    const int rank = slot.info.rank;
+    const Membership::RankSlot& state = coordinator_->slots()[rank];
     if (state.retired && state.state == State::kVacant) continue;
-    RankInfo& info = status.ranks.emplace_back(seat.info);
+    RankInfo& info = status.ranks.emplace_back(slot.info);
     info.state = coordinator_->IsUp(rank)        ? RankState::kUp
                  : state.state == State::kVacant ? RankState::kDown
                                                  : RankState::kLoading;
-    info.weight_bytes = blueprint_.BytesOf(state.role).weights + coordinator_->ExpertBytes(rank);
+    info.weight_bytes = plan_.BytesOf(state.role).weights + coordinator_->ExpertBytes(rank);
     if (const Worker* worker = cluster_.At(rank)) status.loaded_bytes += worker->loaded_bytes;
   }
   if (started_) status.loaded_bytes = status.total_bytes;

@@ -4,17 +4,17 @@
 #include <optional>
 #include <vector>
 
-#include "engine/admission.h"
 #include "engine/coordinator/coordinator.h"
 #include "engine/mailbox.h"
 #include "engine/trace_file.h"
+#include "engine/worker_probe.h"
 
 namespace moiety {
 
 // The engine's thread. It gives the coordinator what it lacks: a clock, the workers and the callers.
 class Driver {
  public:
-  Driver(const Blueprint& blueprint, Mailbox& mailbox);
+  Driver(const ParallelPlan& plan, Mailbox& mailbox);
 
   // Returns when the engine is closed. Throws if it cannot start.
   void Run();
@@ -23,7 +23,7 @@ class Driver {
   using Worker = Cluster::Worker;
 
   // What is known of a rank across its workers.
-  struct Seat {
+  struct RankSlot {
     RankInfo info;
     bool local = false;                // The engine starts its workers.
     std::optional<std::int64_t> room;  // For experts, as its last worker had it.
@@ -48,26 +48,26 @@ class Driver {
   void SetUp(Worker& worker, const Resources& resources, std::int64_t expert_room);
   void Publish();
 
-  // Keeping the seats filled: driver_seats.cpp.
-  void AddSeat(int rank, const Role& role, bool local);
+  // Keeping the slots filled: driver_seats.cpp.
+  void AddSlot(int rank, const Role& role, bool local);
   void OnVacancy(int rank, const std::string& reason, bool is_error);
-  void Tend(Seat& seat, Seconds elapsed);
+  void Tend(RankSlot& slot, Seconds elapsed);
   // Has a worker that could attend, but only holds experts, join again. Returns whether there was one.
   bool CallSpare();
   void AdmitNewcomers();
-  int SeatFor(const Offer& offer);
+  int SlotFor(const Offer& offer);
   void SetUpNewcomer(Worker& worker);
   void BeginResize(int replicas);
   void ContinueResize(Seconds elapsed);
 
-  const Blueprint& blueprint_;
+  const ParallelPlan& plan_;
   Mailbox& mailbox_;
   std::optional<TraceFile> trace_;
   Cluster cluster_;
-  Admission admission_;
+  WorkerProbe probe_;
   std::unique_ptr<Coordinator> coordinator_;
   Layout layout_;
-  std::vector<Seat> seats_;
+  std::vector<RankSlot> slots_;
   Deadline last_tick_ = Clock::now();
 
   bool started_ = false;  // Until then, a lost rank is an error.

@@ -22,29 +22,28 @@ using namespace std::chrono_literals;
 
 // With workers on other hosts, the memory is not known until they have come.
 // Nor is a GPU's, but that there is one must be clear before a model is downloaded.
-void CheckLocalFit(const Blueprint& blueprint) {
-  if (blueprint.options.device == "cuda") {
-    if (blueprint.local_ranks > 0) CountGpus();
+void CheckLocalFit(const ParallelPlan& plan) {
+  if (plan.options.device == "cuda") {
+    if (plan.local_ranks > 0) CountGpus();
     return;
   }
-  if (blueprint.local_ranks < Count(blueprint.roles)) return;
-  Allot(blueprint, std::vector(blueprint.roles.size(), Resources{.memory = AvailableMemory()}));
+  if (plan.local_ranks < Count(plan.roles)) return;
+  PlanMemory(plan, std::vector(plan.roles.size(), Resources{.memory = AvailableMemory()}));
 }
 
-Blueprint CheckedBlueprint(const EngineOptions& options) {
+ParallelPlan CheckedPlan(const EngineOptions& options) {
   // A model that is far too large is refused as such, even if its files are not all there.
   Engine::CheckConfig(options);
-  Blueprint blueprint(options, Blueprint::Inspect::kTensors);
-  CheckLocalFit(blueprint);
-  return blueprint;
+  ParallelPlan plan(options, ParallelPlan::Inspect::kTensors);
+  CheckLocalFit(plan);
+  return plan;
 }
 
 }  // namespace
 
 class Engine::Impl {
  public:
-  explicit Impl(const EngineOptions& options)
-      : blueprint(CheckedBlueprint(options)), thread_([this] { Run(); }) {}
+  explicit Impl(const EngineOptions& options) : plan(CheckedPlan(options)), thread_([this] { Run(); }) {}
   ~Impl() { Close(); }
 
   bool forked() const { return process_.forked(); }
@@ -61,7 +60,7 @@ class Engine::Impl {
     });
   }
 
-  const Blueprint blueprint;
+  const ParallelPlan plan;
   int max_model_len = 0;
 
  private:
@@ -71,7 +70,7 @@ class Engine::Impl {
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);
     try {
-      Driver(blueprint, mailbox_).Run();
+      Driver(plan, mailbox_).Run();
       Fail("the engine is closed");
     } catch (const Error&) {
       mailbox_.Stop(std::current_exception());
@@ -87,7 +86,7 @@ class Engine::Impl {
 };
 
 void Engine::CheckConfig(const EngineOptions& options) {
-  CheckLocalFit(Blueprint(options, Blueprint::Inspect::kLowerBound));
+  CheckLocalFit(ParallelPlan(options, ParallelPlan::Inspect::kLowerBound));
 }
 
 Engine::Engine(const EngineOptions& options, const LoadProgress& on_progress)
@@ -100,7 +99,7 @@ Engine::Engine(const EngineOptions& options, const LoadProgress& on_progress)
   impl_->max_model_len = status.max_model_len;
   const RankInfo& first = status.ranks.front();
   LogInfo(fmt::format("{}: {} of weights, ranks: {}, threads per rank: {}, kernels: {}, context: {} tokens",
-                      impl_->blueprint.config.type, FormatBytes(status.total_bytes), status.ranks.size(),
+                      impl_->plan.config.type, FormatBytes(status.total_bytes), status.ranks.size(),
                       first.threads, first.kernels, max_model_len()));
 }
 
@@ -174,11 +173,11 @@ void Engine::Resize(int data_parallel_size, const std::function<void()>& on_wait
   }
 }
 
-int Engine::vocab_size() const { return impl_->blueprint.config.vocab_size; }
-int Engine::hidden_size() const { return impl_->blueprint.config.hidden; }
+int Engine::vocab_size() const { return impl_->plan.config.vocab_size; }
+int Engine::hidden_size() const { return impl_->plan.config.hidden; }
 int Engine::max_model_len() const { return impl_->max_model_len; }
-const std::string& Engine::model_type() const { return impl_->blueprint.config.type; }
-const std::vector<TokenId>& Engine::end_tokens() const { return impl_->blueprint.config.end_tokens; }
+const std::string& Engine::model_type() const { return impl_->plan.config.type; }
+const std::vector<TokenId>& Engine::end_tokens() const { return impl_->plan.config.end_tokens; }
 std::vector<RankInfo> Engine::ranks() const { return impl_->mailbox().ranks(); }
 EngineStats Engine::stats() const { return impl_->mailbox().stats(); }
 EngineHealth Engine::health() const { return impl_->mailbox().health(); }

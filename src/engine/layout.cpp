@@ -23,7 +23,7 @@ ModelConfig ModelSource::ReadConfig() const {
 }
 
 Checkpoint ModelSource::Open(const ModelConfig& config) const {
-  return dummy ? Checkpoint::Assumed(config.storage) : Checkpoint(folder, config.storage);
+  return dummy ? Checkpoint::Dummy(config.storage) : Checkpoint(folder, config.storage);
 }
 
 ExchangeShape ModelSource::ExchangeFor(const ModelConfig& config, const Layout& layout, int owners) const {

@@ -39,7 +39,7 @@ struct Dismissal {
   bool is_error = true;
 };
 
-// The worker is to start afresh and join again, to take another seat.
+// The worker is to start afresh and join again, to take another slot.
 struct Rejoin {};
 
 struct Welcome {
@@ -87,7 +87,7 @@ struct Setup {
 
 // A worker's first also loads what its role needs. It has one at a time.
 struct Load {
-  std::vector<Unit> units;
+  std::vector<ExpertShard> shards;
   bool urgent = true;  // The rank serves nothing meanwhile, so it may use all of its threads.
 };
 
@@ -110,8 +110,8 @@ struct Formed {
 };
 
 struct Routes {
-  std::vector<LayerRoutes> layers;  // Empty for those of other stages.
-  std::vector<Unit> unneeded;       // To be freed.
+  std::vector<LayerRoutes> layers;    // Empty for those of other stages.
+  std::vector<ExpertShard> unneeded;  // To be freed.
 };
 
 struct Abandon {

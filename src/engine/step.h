@@ -21,7 +21,7 @@ struct StepId {
 };
 
 // What becomes of a chunk's logits: its first outputs score the prompt, and one more draws a token.
-struct Draw {
+struct SampleRequest {
   SamplingParams params;  // With a seed.
   int position = 0;       // Of the new token.
   int prompt_len = 0;
@@ -35,7 +35,7 @@ struct StepPlan {
   std::vector<Chunk> chunks;
   // By chunk. A chunk with outputs and no draw gets its logits back.
   // Empty before the last stage.
-  std::vector<std::optional<Draw>> draws;
+  std::vector<std::optional<SampleRequest>> sample_requests;
   int micro_batches = 1;
   bool reports_load = false;
 };
@@ -58,7 +58,7 @@ struct ChunkResult {
 struct StepResult {
   StepId id;
   std::vector<ChunkResult> chunks;  // Filled in for those that this rank answers for.
-  int units_touched = 0;
+  int shards_touched = 0;
   int expert_rows = 0;
   std::int64_t step_us = 0;     // From when the earlier stage's rows were there.
   std::int64_t waiting_us = 0;  // The part of that which was spent on waiting for other ranks.

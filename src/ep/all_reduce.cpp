@@ -18,101 +18,103 @@ std::int64_t ChannelBytes(const AllReduce::Shape& shape, int ranks) {
 
 }  // namespace
 
-AllReduce::AllReduce(Device& device, const TeamOptions& team, const Shape& shape)
+AllReduce::AllReduce(Device& device, const CommunicatorOptions& comm, const Shape& shape)
     : device_(device),
       shape_(shape),
-      team_(device, team, ChannelBytes(shape, team.group.size), "a tensor group") {}
+      comm_(device, comm, ChannelBytes(shape, comm.group.size), "a tensor group") {}
 
 Tensor AllReduce::RowsOf(int channel, int member, Range rows) const {
-  return team_.Inbox(channel, member)
+  return comm_.Inbox(channel, member)
       .TakeTensor(DType::kF32, rows.end(), shape_.cols)
       .Rows(rows.first, rows.count);
 }
 
 DeviceInts AllReduce::RowCountOf(int channel, int member) const {
-  Arena inbox = team_.Inbox(channel, member);
+  Arena inbox = comm_.Inbox(channel, member);
   inbox.TakeTensor(DType::kF32, shape_.max_rows, shape_.cols);
   return inbox.Take<std::int32_t>(1);
 }
 
 Tensor AllReduce::WideRowsOf(int member, int rows) const {
-  return team_.Inbox(kCollectChannel, member).TakeTensor(DType::kF32, rows, WideCols(member).count);
+  return comm_.Inbox(kCollectChannel, member).TakeTensor(DType::kF32, rows, WideCols(member).count);
 }
 
 Tensor AllReduce::BeginSum(const OwnedRows& rows) {
-  team_.Acquire(SumChannel(rows));
-  return RowsOf(SumChannel(rows), team_.index(), {0, rows.count()});
+  comm_.Acquire(SumChannel(rows));
+  return RowsOf(SumChannel(rows), comm_.index(), {0, rows.count()});
 }
 
 void AllReduce::SendParts(const OwnedRows& rows) {
-  if (team_.size() == 1) return;
+  if (comm_.size() == 1) return;
   const std::int32_t count = rows.count();
-  if (shape_.checks_rows) device_.Upload(&count, RowCountOf(SumChannel(rows), team_.index()));
-  team_.Publish(SumChannel(rows), [&](int peer, Parcel& parcel) {
-    parcel.Add(RowsOf(SumChannel(rows), team_.index(), rows.by_rank[peer]));
-    if (shape_.checks_rows) parcel.Add(RowCountOf(SumChannel(rows), team_.index()));
+  if (shape_.checks_rows) device_.Upload(&count, RowCountOf(SumChannel(rows), comm_.index()));
+  comm_.Publish(SumChannel(rows), [&](int peer, GatherList& gather_list) {
+    gather_list.Add(RowsOf(SumChannel(rows), comm_.index(), rows.by_rank[peer]));
+    if (shape_.checks_rows) gather_list.Add(RowCountOf(SumChannel(rows), comm_.index()));
   });
 }
 
 Tensor AllReduce::FinishSum(const OwnedRows& rows, Tensor room) {
   const int channel = SumChannel(rows);
-  const Range own = rows.by_rank[team_.index()];
-  if (team_.size() == 1) return RowsOf(channel, 0, own);
-  const auto timed = team_.timeline().Time(Activity::kAllReduce);
+  const Range own = rows.by_rank[comm_.index()];
+  if (comm_.size() == 1) return RowsOf(channel, 0, own);
+  const auto timed = comm_.timeline().Time(Activity::kAllReduce);
   const Tensor sum = room.FirstRows(own.count);
-  team_.Receive(channel);
-  for (int member = 0; member < team_.size() && shape_.checks_rows; ++member) {
+  comm_.Receive(channel);
+  for (int member = 0; member < comm_.size() && shape_.checks_rows; ++member) {
     std::int32_t count = 0;
     device_.Download(RowCountOf(channel, member), &count);
-    if (count != rows.count()) team_.Blame(member);
+    if (count != rows.count()) comm_.Blame(member);
   }
   device_.Copy(RowsOf(channel, 0, own), sum);
-  for (int member = 1; member < team_.size(); ++member) device_.Add(RowsOf(channel, member, own), 1, sum);
-  team_.Release(channel);
+  for (int member = 1; member < comm_.size(); ++member) device_.Add(RowsOf(channel, member, own), 1, sum);
+  comm_.Release(channel);
   return sum;
 }
 
 Tensor AllReduce::BeginShare(const OwnedRows& rows) {
-  team_.Acquire(ShareChannel(rows));
-  return RowsOf(ShareChannel(rows), team_.index(), rows.by_rank[team_.index()]);
+  comm_.Acquire(ShareChannel(rows));
+  return RowsOf(ShareChannel(rows), comm_.index(), rows.by_rank[comm_.index()]);
 }
 
 // The others' rows go into the gaps of this rank's outbox, which no peer reads.
 Tensor AllReduce::FinishShare(const OwnedRows& rows) {
   const int channel = ShareChannel(rows);
-  const int own = team_.index();
-  if (team_.size() > 1) {
-    const auto timed = team_.timeline().Time(Activity::kAllReduce);
-    team_.Publish(channel, [&](int, Parcel& parcel) { parcel.Add(RowsOf(channel, own, rows.by_rank[own])); });
-    team_.Receive(channel);
-    for (int member = 0; member < team_.size(); ++member) {
+  const int own = comm_.index();
+  if (comm_.size() > 1) {
+    const auto timed = comm_.timeline().Time(Activity::kAllReduce);
+    comm_.Publish(channel, [&](int, GatherList& gather_list) {
+      gather_list.Add(RowsOf(channel, own, rows.by_rank[own]));
+    });
+    comm_.Receive(channel);
+    for (int member = 0; member < comm_.size(); ++member) {
       const Range theirs = rows.by_rank[member];
       if (member != own) device_.Copy(RowsOf(channel, member, theirs), RowsOf(channel, own, theirs));
     }
-    team_.Release(channel);
+    comm_.Release(channel);
   }
   return RowsOf(channel, own, {0, rows.count()});
 }
 
 Tensor AllReduce::BeginCollect(int rows) {
-  team_.Acquire(kCollectChannel);
-  return WideRowsOf(team_.index(), rows);
+  comm_.Acquire(kCollectChannel);
+  return WideRowsOf(comm_.index(), rows);
 }
 
 void AllReduce::FinishCollect(std::span<const int> collectors, float* host) {
   const int rows = Count(collectors);
-  team_.Publish(kCollectChannel, [&](int peer, Parcel& parcel) {
+  comm_.Publish(kCollectChannel, [&](int peer, GatherList& gather_list) {
     for (int row = 0; row < rows; ++row) {
-      if (collectors[row] == peer) parcel.Add(WideRowsOf(team_.index(), rows).Rows(row, 1));
+      if (collectors[row] == peer) gather_list.Add(WideRowsOf(comm_.index(), rows).Rows(row, 1));
     }
   });
-  team_.Receive(kCollectChannel);
+  comm_.Receive(kCollectChannel);
   for (int row = 0; row < rows; ++row, host += shape_.wide_cols) {
-    for (int member = 0; member < team_.size() && collectors[row] == team_.index(); ++member) {
+    for (int member = 0; member < comm_.size() && collectors[row] == comm_.index(); ++member) {
       device_.Download(WideRowsOf(member, rows).Rows(row, 1), host + WideCols(member).first);
     }
   }
-  team_.Release(kCollectChannel);
+  comm_.Release(kCollectChannel);
 }
 
 }  // namespace moiety

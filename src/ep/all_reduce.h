@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/split.h"
-#include "ep/team.h"
+#include "ep/communicator.h"
 #include "ops/device.h"
 
 namespace moiety {
@@ -37,9 +37,9 @@ class AllReduce {
     bool checks_rows = false;  // A rank that brings another number of them to a sum is then taken for lost.
   };
 
-  AllReduce(Device& device, const TeamOptions& team, const Shape& shape);
+  AllReduce(Device& device, const CommunicatorOptions& comm, const Shape& shape);
 
-  Team& team() { return team_; }
+  Communicator& comm() { return comm_; }
 
   // Room for this rank's part of every row.
   Tensor BeginSum(const OwnedRows& rows);
@@ -60,12 +60,12 @@ class AllReduce {
  private:
   Tensor RowsOf(int channel, int member, Range rows) const;
   DeviceInts RowCountOf(int channel, int member) const;
-  Range WideCols(int member) const { return Split{member, team_.size()}.Of(shape_.wide_cols); }
+  Range WideCols(int member) const { return Split{member, comm_.size()}.Of(shape_.wide_cols); }
   Tensor WideRowsOf(int member, int rows) const;
 
   Device& device_;
   Shape shape_;
-  Team team_;
+  Communicator comm_;
 };
 
 }  // namespace moiety

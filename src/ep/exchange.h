@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "ep/team.h"
+#include "ep/communicator.h"
 #include "ops/device.h"
 
 namespace moiety {
@@ -52,24 +52,24 @@ struct ExpertWork {
 // path as the others, so the result has the same bits wherever the experts live.
 class Exchange {
  public:
-  // The owners come first in the team.
-  Exchange(Device& device, const TeamOptions& team, const ExchangeShape& shape);
+  // The owners come first in the communicator.
+  Exchange(Device& device, const CommunicatorOptions& comm, const ExchangeShape& shape);
 
-  Team& team() { return team_; }
+  Communicator& comm() { return comm_; }
 
-  void SendTokens(int micro_batch, Tensor tokens, const Routing& routing, const UnitRoutes& routes);
-  // `local_index` maps a unit to its place among the `local_units` of this rank, or to -1.
-  ExpertWork ReceiveTokens(int micro_batch, DeviceInts local_index, int local_units);
+  void SendTokens(int micro_batch, Tensor tokens, const Routing& routing, const ShardRoutes& routes);
+  // `local_index` maps a shard to its place among the `local_shards` of this rank, or to -1.
+  ExpertWork ReceiveTokens(int micro_batch, DeviceInts local_index, int local_shards);
   // The work's local groups may be computed afterwards.
   void SendResults(int micro_batch);
   // out = weighted sum of each token's results + addend. `addend` may be empty or `out`.
   void ReceiveResults(int micro_batch, Tensor weights, Tensor addend, Tensor out);
 
-  // Ends a series of exchanges, whose results hold only if the team's status is still good.
+  // Ends a series of exchanges, whose results hold only if the communicator's status is still good.
   ExchangeReport Finish();
 
  private:
-  struct Lane {
+  struct MicroBatchBuffers {
     std::vector<DispatchMessage> dispatches;  // By owner.
     std::vector<Tensor> dispatched_rows;      // By owner.
     std::vector<Tensor> results;              // By rank: its section for this one.
@@ -79,13 +79,13 @@ class Exchange {
     ExpertGroups groups;
   };
 
-  bool owns_tokens() const { return team_.index() < shape_.owners; }
-  void DescribeTokens(const DispatchMessage& outbox, int peer, Parcel& parcel);
+  bool owns_tokens() const { return comm_.index() < shape_.owners; }
+  void DescribeTokens(const DispatchMessage& outbox, int peer, GatherList& gather_list);
 
   Device& device_;
   ExchangeShape shape_;
-  Team team_;
-  std::array<Lane, kMaxMicroBatches> lanes_;
+  Communicator comm_;
+  std::array<MicroBatchBuffers, kMaxMicroBatches> buffers_;
   ExchangeContext context_;
   DeviceMemory memory_;
   std::vector<Assignment> assignments_;  // On the host, for peers that need a parcel.

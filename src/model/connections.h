@@ -19,16 +19,16 @@ struct Connections {
   std::unique_ptr<Pipe> to_later_stage;
 
   template <class Visit>
-  void ForEachTeam(const Visit& visit) const {
-    if (exchange) visit(exchange->team());
-    if (tensor) visit(tensor->team());
-    if (from_earlier_stage) visit(from_earlier_stage->team());
-    if (to_later_stage) visit(to_later_stage->team());
+  void ForEachCommunicator(const Visit& visit) const {
+    if (exchange) visit(exchange->comm());
+    if (tensor) visit(tensor->comm());
+    if (from_earlier_stage) visit(from_earlier_stage->comm());
+    if (to_later_stage) visit(to_later_stage->comm());
   }
 
   Status status() const {
     Status first;
-    ForEachTeam([&](const Team& team) { first = first.ok() ? team.status() : first; });
+    ForEachCommunicator([&](const Communicator& comm) { first = first.ok() ? comm.status() : first; });
     return first;
   }
 };

@@ -8,7 +8,8 @@ Indexer::Indexer(const IndexerConfig& config, int hidden, int query_latent_cols,
       key_({{prefix + "wk", config.head_cols}}, hidden, loader),
       key_norm_(loader.LoadNorm(prefix + "k_norm.weight", config.head_cols, 1e-6F)),
       query_({{prefix + "wq_b", config.heads * config.head_cols}}, query_latent_cols, loader),
-      head_weights_(loader.LoadExact(RowsOf::All(prefix + "weights_proj.weight", config.heads, hidden))) {
+      head_weights_(
+          loader.LoadExact(WeightSlice::All(prefix + "weights_proj.weight", config.heads, hidden))) {
   key_norm_.bias = loader.LoadVector(prefix + "k_norm.bias", config.head_cols);
 }
 

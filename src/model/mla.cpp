@@ -34,15 +34,16 @@ class LatentAttention final : public Attention {
         Projection({query, {prefix + "kv_a_proj_with_mqa", cache_cols_, whole.has_bias}}, hidden, loader);
     if (compresses_queries()) {
       query_norm_ = loader.LoadNorm(prefix + "q_a_layernorm.weight", whole.query_latent_cols, kLatentEpsilon);
-      const RowsOf all =
-          RowsOf::All(prefix + "q_b_proj.weight", whole.heads * head_cols, whole.query_latent_cols);
+      const WeightSlice all =
+          WeightSlice::All(prefix + "q_b_proj.weight", whole.heads * head_cols, whole.query_latent_cols);
       query_up_ = loader.Load(all.Rows(heads * head_cols));
     }
     latent_norm_ = loader.LoadNorm(prefix + "kv_a_layernorm.weight", whole.latent_cols, kLatentEpsilon);
     const int expanded_cols = whole.nope_cols + whole.value_cols;
-    LoadExpansion(RowsOf::All(prefix + "kv_b_proj.weight", whole.heads * expanded_cols, whole.latent_cols)
-                      .Rows(heads * expanded_cols),
-                  loader);
+    LoadExpansion(
+        WeightSlice::All(prefix + "kv_b_proj.weight", whole.heads * expanded_cols, whole.latent_cols)
+            .Rows(heads * expanded_cols),
+        loader);
     output_ = Projection({{prefix + "o_proj", hidden, whole.has_bias}}, whole.heads * whole.value_cols,
                          heads * whole.value_cols, loader);
     if (whole.indexer)
@@ -107,13 +108,13 @@ class LatentAttention final : public Attention {
   }
 
   // The tensor holds each head's key rows, then its value rows.
-  void LoadExpansion(const RowsOf& rows, WeightLoader& loader) {
+  void LoadExpansion(const WeightSlice& rows, WeightLoader& loader) {
     const int rows_per_head = config_.nope_cols + config_.value_cols;
     std::vector<Matrix> keys;
     std::vector<Matrix> values;
     std::vector<Matrix> absorbers;
     for (int head = 0; head < config_.heads; ++head) {
-      const RowsOf key = rows.Rows({head * rows_per_head, config_.nope_cols});
+      const WeightSlice key = rows.Rows({head * rows_per_head, config_.nope_cols});
       keys.push_back(loader.Load(key));
       absorbers.push_back(loader.LoadTransposed(key));
       values.push_back(

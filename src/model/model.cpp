@@ -17,9 +17,9 @@ DeviceSpan<T> UploadInto(Device& device, const std::vector<T>& values, DeviceSpa
 
 // The first is never behind, so when a chunk is cut in two, the keys of its earlier half are in the cache
 // before the later half looks for them.
-void TakeTurns(std::span<Pausable> runs, const Connections& links) {
+void TakeTurns(std::span<Coroutine> runs, const Connections& links) {
   while (links.status().ok() && !runs.front().done()) {
-    for (Pausable& run : runs) run.Resume();
+    for (Coroutine& run : runs) run.Resume();
   }
 }
 
@@ -41,7 +41,7 @@ Model::Model(const ModelConfig& config, ModelWeights weights, const ModelLimits&
 
 void Model::Forward(std::span<const Chunk> chunks, int micro_batches, Connections& links) {
   output_chunks_.clear();
-  std::array<Pausable, kMaxMicroBatches> runs;
+  std::array<Coroutine, kMaxMicroBatches> runs;
   for (int i = 0; i < micro_batches; ++i) {
     Pass& pass = passes_.at(i);
     pass.memory = &work_.micro_batches[i];
@@ -54,7 +54,7 @@ void Model::Forward(std::span<const Chunk> chunks, int micro_batches, Connection
 }
 
 // It pauses where rows are on their way.
-Pausable Model::Run(Pass& pass, bool alone) {
+Coroutine Model::Run(Pass& pass, bool alone) {
   const int micro_batch = pass.rows.micro_batch;
   const Range layers = weights_.share.layers;
   timeline_.Enter(micro_batch, layers.first);
@@ -160,7 +160,7 @@ Routing Model::Dispatch(Pass& pass, int layer, const MoeLayer& moe, Tensor x) {
   Exchange& exchange = *pass.links->exchange;
   // Numbers that neither an earlier call nor, if its batch is as large, another rank has used.
   const std::uint64_t first_token =
-      routed_rows_ * exchange.team().size() + exchange.team().index() * x.rows();
+      routed_rows_ * exchange.comm().size() + exchange.comm().index() * x.rows();
   routed_rows_ += x.rows();
   const Routing routing = moe.Route(device_, x, /*token_ids=*/{}, first_token, Arena(pass.memory->scratch));
   exchange.SendTokens(pass.rows.micro_batch, x, routing, pass.links->experts->routes(layer));
@@ -245,18 +245,18 @@ std::vector<std::int32_t> Model::TakeExpertLoad() {
 // It pauses where Model::Run does, so all ranks come to the same calls in the same order.
 void ServeExperts(Range layers, int micro_batches, Connections& links) {
   Exchange& exchange = *links.exchange;
-  const auto run = [&](int micro_batch) -> Pausable {
+  const auto run = [&](int micro_batch) -> Coroutine {
     for (int layer = layers.first; layer < layers.end(); ++layer) {
       if (!links.experts->InLayer(layer)) continue;
       exchange.SendTokens(micro_batch, {}, {}, {});
       co_await Pause();
-      exchange.team().timeline().Enter(micro_batch, layer);
+      exchange.comm().timeline().Enter(micro_batch, layer);
       links.experts->Serve(layer, exchange, micro_batch);
       co_await Pause();
       exchange.ReceiveResults(micro_batch, {}, {}, {});
     }
   };
-  std::array<Pausable, kMaxMicroBatches> runs;
+  std::array<Coroutine, kMaxMicroBatches> runs;
   for (int i = 0; i < micro_batches; ++i) runs.at(i) = run(i);
   TakeTurns(runs, links);
 }

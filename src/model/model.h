@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "base/pausable.h"
+#include "base/coroutine.h"
 #include "model/batch.h"
 #include "model/connections.h"
 #include "model/workspace.h"
@@ -45,7 +45,7 @@ class Model {
     std::optional<Tensor> delta;
   };
 
-  Pausable Run(Pass& pass, bool alone);
+  Coroutine Run(Pass& pass, bool alone);
   void Begin(Pass& pass);
   void Embed(Pass& pass);
   void Attend(Pass& pass, int layer);

@@ -23,9 +23,9 @@ class Projection {
 
   // With only some of the inputs, the result is a part of a sum. The first part has the bias.
   Projection(const std::vector<Part>& parts, int inputs, Range own_inputs, WeightLoader& loader) {
-    std::vector<RowsOf> sites;
+    std::vector<WeightSlice> sites;
     for (const Part& part : parts) {
-      const RowsOf all = RowsOf::All(part.module + ".weight", part.outputs, inputs);
+      const WeightSlice all = WeightSlice::All(part.module + ".weight", part.outputs, inputs);
       sites.push_back(
           all.Rows(part.own_outputs).Cols(own_inputs).WithBias(part.has_bias && own_inputs.first == 0));
       outputs_ += part.own_outputs.count;

@@ -28,10 +28,10 @@ ModelWeights::ModelWeights(const ModelConfig& config, const ModelShare& own, Wei
       last_stage(own.layers.end() == config.layers()),
       vocabulary(own.split.Of(config.vocab_size)) {
   const auto table = [&](const std::string& name) {
-    return RowsOf::All(name, config.vocab_size, config.hidden).Rows(vocabulary);
+    return WeightSlice::All(name, config.vocab_size, config.hidden).Rows(vocabulary);
   };
-  const RowsOf embedding_rows = table("model.embed_tokens.weight");
-  const RowsOf head_rows = table("lm_head.weight");
+  const WeightSlice embedding_rows = table("model.embed_tokens.weight");
+  const WeightSlice head_rows = table("lm_head.weight");
   if (config.tied_embeddings) {
     // A writer keeps either one of two tied tensors.
     const bool only_head = !loader.Has(embedding_rows.name) && loader.Has(head_rows.name);

@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "ep/team.h"
+#include "ep/communicator.h"
 #include "model/limits.h"
 #include "model/weights.h"
 

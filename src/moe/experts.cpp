@@ -4,33 +4,34 @@
 
 namespace moiety {
 
-LoadedUnits LoadUnits(const ExpertSource& source, std::span<const Unit> units,
-                      const WeightLoader::Destination& destination) {
-  const auto load = [&](WeightLoader loader, const Unit& unit) {
-    const Ffn ffn = LoadExpert(loader, source.config, unit, source.slices);
+LoadedShards LoadShards(const ExpertSource& source, std::span<const ExpertShard> shards,
+                        const WeightLoader::Destination& destination) {
+  const auto load = [&](WeightLoader loader, const ExpertShard& shard) {
+    const Ffn ffn = LoadExpert(loader, source.config, shard, source.slices);
     return std::pair(ffn, loader.bytes());
   };
   // All are allocated before any is touched, so that huge pages can span neighbours.
-  LoadedUnits loaded;
-  for (const Unit& unit : units) {
-    loaded[unit].memory =
-        destination.device->Allocate(load({source.checkpoint, source.options}, unit).second);
+  LoadedShards loaded;
+  for (const ExpertShard& shard : shards) {
+    loaded[shard].memory =
+        destination.device->Allocate(load({source.checkpoint, source.options}, shard).second);
   }
-  for (auto& [unit, held] : loaded) {
-    held.ffn = load({source.checkpoint, source.options, destination, held.memory.bytes}, unit).first;
+  for (auto& [shard, held] : loaded) {
+    held.ffn = load({source.checkpoint, source.options, destination, held.memory.bytes}, shard).first;
   }
   return loaded;
 }
 
-Experts::Experts(Device& device, const LoadedUnits& units, const std::vector<LayerRoutes>& routes, int slices)
+Experts::Experts(Device& device, const LoadedShards& shards, const std::vector<LayerRoutes>& routes,
+                 int slices)
     : device_(device), layers_(routes.size()) {
   std::vector<std::vector<Ffn>> ffns(routes.size());
   std::vector<std::vector<std::int32_t>> local_index;
   local_index.reserve(routes.size());
   for (const LayerRoutes& layer : routes) local_index.emplace_back(layer.ranks.size() / layer.ways, -1);
-  for (const auto& [unit, held] : units) {
-    local_index.at(unit.layer).at(unit.expert * slices + unit.slice) = Count(ffns[unit.layer]);
-    ffns[unit.layer].push_back(held.ffn);
+  for (const auto& [shard, held] : shards) {
+    local_index.at(shard.layer).at(shard.expert * slices + shard.slice) = Count(ffns[shard.layer]);
+    ffns[shard.layer].push_back(held.ffn);
   }
   memory_ = device.LayOut([&](Arena& arena) {
     for (int i = 0; i < Count(layers_); ++i) {
@@ -47,7 +48,7 @@ Experts::Experts(Device& device, const LoadedUnits& units, const std::vector<Lay
 }
 
 void Experts::Serve(int layer, Exchange& exchange, int micro_batch) const {
-  const auto timed = exchange.team().timeline().Time(Activity::kExperts);
+  const auto timed = exchange.comm().timeline().Time(Activity::kExperts);
   const Layer& own = layers_[layer];
   const ExpertWork work = exchange.ReceiveTokens(micro_batch, own.local_index, Count(own.ffns));
   device_.GroupedFfn(work.inputs, work.groups.awaited, own.ffns, work.results);

@@ -11,12 +11,12 @@
 
 namespace moiety {
 
-// Each unit has its own memory, so that it can come and go alone.
-struct LoadedUnit {
+// Each shard has its own memory, so that it can come and go alone.
+struct LoadedShard {
   Ffn ffn;
   DeviceMemory memory;
 };
-using LoadedUnits = std::map<Unit, LoadedUnit>;
+using LoadedShards = std::map<ExpertShard, LoadedShard>;
 
 struct ExpertSource {
   Checkpoint& checkpoint;
@@ -25,25 +25,25 @@ struct ExpertSource {
   int slices;
 };
 
-LoadedUnits LoadUnits(const ExpertSource& source, std::span<const Unit> units,
-                      const WeightLoader::Destination& destination);
+LoadedShards LoadShards(const ExpertSource& source, std::span<const ExpertShard> shards,
+                        const WeightLoader::Destination& destination);
 
 // The routed experts, as one rank sees them for as long as no expert moves: where each is, and its own.
 class Experts {
  public:
   // `routes` is by layer, and empty for one that is dense or of another stage. They name ranks by their place
-  // in the exchange's team. The units must outlive this.
-  Experts(Device& device, const LoadedUnits& units, const std::vector<LayerRoutes>& routes, int slices);
+  // in the exchange's communicator. The shards must outlive this.
+  Experts(Device& device, const LoadedShards& shards, const std::vector<LayerRoutes>& routes, int slices);
 
   bool InLayer(int layer) const { return !layers_[layer].local_index.empty(); }
-  const UnitRoutes& routes(int layer) const { return layers_[layer].routes; }
+  const ShardRoutes& routes(int layer) const { return layers_[layer].routes; }
 
   // Computes what all ranks have sent to this one, and sends the results back.
   void Serve(int layer, Exchange& exchange, int micro_batch) const;
 
  private:
   struct Layer {
-    UnitRoutes routes;
+    ShardRoutes routes;
     DeviceInts local_index;
     DeviceSpan<Ffn> ffns;
   };

@@ -13,10 +13,10 @@ Ffn LoadSlice(WeightLoader& loader, const MoeConfig& config, const FfnNames& nam
   const auto find = [&](const std::string& name, int rows, int cols) {
     return WithAnyBias(site(name, rows, cols), config, loader);
   };
-  std::optional<RowsOf> gate;
-  RowsOf up;
+  std::optional<WeightSlice> gate;
+  WeightSlice up;
   if (names.up.empty()) {
-    const RowsOf both = find(names.gate, 2 * width, config.hidden);
+    const WeightSlice both = find(names.gate, 2 * width, config.hidden);
     const int step = config.interleaved ? 2 : 1;
     gate = both.Rows({0, width}, step);
     up = both.Rows({config.interleaved ? 1 : width, width}, step);
@@ -42,27 +42,27 @@ const MoeNames& ChooseNames(const MoeConfig& config, int layer, const WeightLoad
   return *std::ranges::max_element(config.namings, {}, present);
 }
 
-RowsOf WithAnyBias(const RowsOf& site, const MoeConfig& config, const WeightLoader& loader) {
+WeightSlice WithAnyBias(const WeightSlice& site, const MoeConfig& config, const WeightLoader& loader) {
   return site.WithBias(config.needs_biases || loader.Has(site.Beside("bias")));
 }
 
 Ffn LoadDenseFfn(WeightLoader& loader, const MoeConfig& config, int layer, const FfnNames& names, int width,
                  Split split) {
   return LoadSlice(loader, config, names, width, split, [&](const std::string& name, int rows, int cols) {
-    return RowsOf::All(config.Prefix(layer) + name, rows, cols);
+    return WeightSlice::All(config.Prefix(layer) + name, rows, cols);
   });
 }
 
-Ffn LoadExpert(WeightLoader& loader, const MoeConfig& config, const Unit& unit, int slices) {
+Ffn LoadExpert(WeightLoader& loader, const MoeConfig& config, const ExpertShard& shard, int slices) {
   const auto site = [&](const std::string& pattern, int rows, int cols) {
-    const std::string name = config.Prefix(unit.layer) + Numbered(pattern, unit.expert);
-    if (pattern.find("{}") != std::string::npos) return RowsOf::All(name, rows, cols);
-    RowsOf stacked = RowsOf::Stacked(name, config.router.experts, unit.expert, rows, cols);
+    const std::string name = config.Prefix(shard.layer) + Numbered(pattern, shard.expert);
+    if (pattern.find("{}") != std::string::npos) return WeightSlice::All(name, rows, cols);
+    WeightSlice stacked = WeightSlice::Stacked(name, config.router.experts, shard.expert, rows, cols);
     stacked.transposed = config.transposed;
     return stacked;
   };
-  return LoadSlice(loader, config, ChooseNames(config, unit.layer, loader).experts, config.width,
-                   {unit.slice, slices}, site);
+  return LoadSlice(loader, config, ChooseNames(config, shard.layer, loader).experts, config.width,
+                   {shard.slice, slices}, site);
 }
 
 }  // namespace moiety

@@ -14,12 +14,12 @@ namespace moiety {
 const MoeNames& ChooseNames(const MoeConfig& config, int layer, const WeightLoader& loader);
 
 // `site`, with a bias if the checkpoint has one or must have one.
-RowsOf WithAnyBias(const RowsOf& site, const MoeConfig& config, const WeightLoader& loader);
+WeightSlice WithAnyBias(const WeightSlice& site, const MoeConfig& config, const WeightLoader& loader);
 
 // A dense block, or the shared experts.
 Ffn LoadDenseFfn(WeightLoader& loader, const MoeConfig& config, int layer, const FfnNames& names, int width,
                  Split split);
 
-Ffn LoadExpert(WeightLoader& loader, const MoeConfig& config, const Unit& unit, int slices);
+Ffn LoadExpert(WeightLoader& loader, const MoeConfig& config, const ExpertShard& shard, int slices);
 
 }  // namespace moiety

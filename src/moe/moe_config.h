@@ -56,7 +56,7 @@ struct MoeConfig {
                                    {.experts = FfnNames::Fused("mlp.experts.")}};  // The published one first.
   bool needs_biases = false;  // In the router and the experts. Otherwise those that are there are used.
   bool interleaved = false;   // Fused gate and up rows alternate. Otherwise the gate's come first.
-  bool transposed = false;    // As in RowsOf.
+  bool transposed = false;    // As in WeightSlice.
 
   std::string Prefix(int layer) const;
 };

@@ -22,7 +22,7 @@ MoeLayer::MoeLayer(const MoeConfig& config, int layer, Split split, WeightLoader
   const MoeNames& names = ChooseNames(config, layer, loader);
   // The router is small, and rounding it would change which experts are chosen.
   if (!names.router.empty()) {
-    const RowsOf site = RowsOf::All(prefix + names.router, router_.experts, config.hidden);
+    const WeightSlice site = WeightSlice::All(prefix + names.router, router_.experts, config.hidden);
     const bool is_correction = site.Beside("bias") == prefix + names.correction_bias;
     router_weights_ = loader.LoadExact(is_correction ? site : WithAnyBias(site, config, loader));
   }
@@ -35,7 +35,7 @@ MoeLayer::MoeLayer(const MoeConfig& config, int layer, Split split, WeightLoader
   if (config.shared_width == 0) return;
   shared_ = LoadDenseFfn(loader, config, layer, names.shared, config.shared_width, split);
   if (config.gates_shared)
-    shared_gate_ = loader.LoadExact(RowsOf::All(prefix + names.shared_gate, 1, config.hidden));
+    shared_gate_ = loader.LoadExact(WeightSlice::All(prefix + names.shared_gate, 1, config.hidden));
 }
 
 std::int64_t MoeLayer::ScratchBytes(const RouterConfig& router, int tokens) {

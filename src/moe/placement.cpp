@@ -36,20 +36,20 @@ Placement Placement::Layer(int layer) const {
   return single;
 }
 
-std::vector<Unit> Placement::Units(Range layers) const {
-  std::vector<Unit> units;
+std::vector<ExpertShard> Placement::Shards(Range layers) const {
+  std::vector<ExpertShard> shards;
   for (int layer = layers.first; layer < layers.end(); ++layer) {
-    for (int i = 0; i < Count(table_[layer]); ++i) units.push_back({layer, i / slices_, i % slices_});
+    for (int i = 0; i < Count(table_[layer]); ++i) shards.push_back({layer, i / slices_, i % slices_});
   }
-  return units;
+  return shards;
 }
 
-std::vector<std::vector<Unit>> Placement::UnitsByRank(int ranks) const {
-  std::vector<std::vector<Unit>> units(ranks);
-  for (const Unit& unit : Units({0, Count(table_)})) {
-    for (const int rank : Copies(unit)) units[rank].push_back(unit);
+std::vector<std::vector<ExpertShard>> Placement::ShardsByRank(int ranks) const {
+  std::vector<std::vector<ExpertShard>> shards(ranks);
+  for (const ExpertShard& shard : Shards({0, Count(table_)})) {
+    for (const int rank : Copies(shard)) shards[rank].push_back(shard);
   }
-  return units;
+  return shards;
 }
 
 bool Placement::Deal(Range layers, std::span<const ExpertGroup> groups) {

@@ -11,12 +11,12 @@
 namespace moiety {
 
 // A slice of an expert: what is placed, loaded and moved. The cut is fixed when an engine starts.
-struct Unit {
+struct ExpertShard {
   int layer = 0;
   int expert = 0;
   int slice = 0;
 
-  auto operator<=>(const Unit&) const = default;  // NOLINT: clang-tidy 14 misreads it
+  auto operator<=>(const ExpertShard&) const = default;  // NOLINT: clang-tidy 14 misreads it
 };
 
 // Ranks among which an expert is sliced. A single rank holds all of its experts' slices.
@@ -37,22 +37,22 @@ class Placement {
   int slices() const { return slices_; }
   int experts(int layer) const { return Count(table_[layer]) / slices_; }
 
-  const std::vector<int>& Copies(const Unit& unit) const {
-    return table_[unit.layer][unit.expert * slices_ + unit.slice];
+  const std::vector<int>& Copies(const ExpertShard& shard) const {
+    return table_[shard.layer][shard.expert * slices_ + shard.slice];
   }
-  std::vector<int>& Copies(const Unit& unit) {
-    return table_[unit.layer][unit.expert * slices_ + unit.slice];
+  std::vector<int>& Copies(const ExpertShard& shard) {
+    return table_[shard.layer][shard.expert * slices_ + shard.slice];
   }
 
-  bool Holds(int rank, const Unit& unit) const { return std::ranges::count(Copies(unit), rank) > 0; }
+  bool Holds(int rank, const ExpertShard& shard) const { return std::ranges::count(Copies(shard), rank) > 0; }
 
   // One layer as a placement of its own, to try changes on.
   Placement Layer(int layer) const;
   void SetLayer(int layer, Placement single) { table_[layer] = std::move(single.table_.front()); }
 
   // In ascending order, as is each rank's list.
-  std::vector<Unit> Units(Range layers) const;
-  std::vector<std::vector<Unit>> UnitsByRank(int ranks) const;
+  std::vector<ExpertShard> Shards(Range layers) const;
+  std::vector<std::vector<ExpertShard>> ShardsByRank(int ranks) const;
 
   // Gives each expert of these layers one copy. A group's share follows its speed until it is full, and is
   // about the same in every layer. Returns false, and places nothing, if the groups lack the capacity.

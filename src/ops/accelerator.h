@@ -7,7 +7,7 @@
 
 #include "base/file_descriptor.h"
 #include "ops/device.h"
-#include "ops/token_draw.h"
+#include "ops/sampling.h"
 
 namespace moiety {
 
@@ -44,7 +44,7 @@ class Accelerator : public Device {
   virtual DeviceMemory Import(const FileDescriptor& handle, std::int64_t bytes) = 0;
 
   // One for each row, so that the logits need not go to the host. It is -1 if a logit is not finite.
-  virtual void DrawTokens(Tensor logits, std::span<const TokenDraw> draws, std::int32_t* tokens) = 0;
+  virtual void SampleTokens(Tensor logits, std::span<const SamplerArgs> samplers, std::int32_t* tokens) = 0;
 };
 
 }  // namespace moiety

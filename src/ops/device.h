@@ -139,10 +139,11 @@ class Device {
   // Fills the message's offsets and assignments. For each (token, slot, slice), in that order, `places`
   // records which rank will answer, and at which of its rows for this rank. An expert or a rank of -1 is left
   // out, here and in Combine.
-  virtual void PlanDispatch(const Routing& routing, const UnitRoutes& routes, const ExchangeContext& exchange,
-                            const DispatchMessage& message, DeviceSpan<RowRef> places) = 0;
-  // Sorts what all ranks ask of this one. `local_index` maps a unit to its place among this rank's, or to -1.
-  // A bad message is reported and leaves no work. Within a unit the rows come in any order.
+  virtual void PlanDispatch(const Routing& routing, const ShardRoutes& routes,
+                            const ExchangeContext& exchange, const DispatchMessage& message,
+                            DeviceSpan<RowRef> places) = 0;
+  // Sorts what all ranks ask of this one. `local_index` maps a shard to its place among this rank's, or to
+  // -1. A bad message is reported and leaves no work. Within a shard the rows come in any order.
   virtual void GroupByExpert(std::span<const DispatchMessage> messages, DeviceInts local_index,
                              const ExchangeContext& exchange, const ExpertGroups& out) = 0;
   // out = (sum over slots, then slices, of weight * result row) + addend. `results` has each rank's rows for

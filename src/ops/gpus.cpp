@@ -3,7 +3,7 @@
 #include "base/error.h"
 
 #ifdef MOIETY_HAS_CUDA
-#include "ops/cuda/cuda_courier.h"
+#include "ops/cuda/cuda_comm_stream.h"
 #include "ops/cuda/cuda_device.h"
 #endif
 
@@ -19,8 +19,8 @@ std::unique_ptr<Accelerator> OpenGpu(int index, Precision precision, std::option
   return std::make_unique<cuda::CudaDevice>(gpu, precision, scratch_bytes.value_or(usual));
 }
 
-std::unique_ptr<Courier> OpenCourier(int index) {
-  return std::make_unique<cuda::CudaCourier>(cuda::Gpu::Open(index));
+std::unique_ptr<CommStream> OpenCommStream(int index) {
+  return std::make_unique<cuda::CudaCommStream>(cuda::Gpu::Open(index));
 }
 
 #else
@@ -31,7 +31,7 @@ std::unique_ptr<Courier> OpenCourier(int index) {
 
 int CountGpus() { RefuseGpu(); }
 std::unique_ptr<Accelerator> OpenGpu(int, Precision, std::optional<int>) { RefuseGpu(); }
-std::unique_ptr<Courier> OpenCourier(int) { RefuseGpu(); }
+std::unique_ptr<CommStream> OpenCommStream(int) { RefuseGpu(); }
 
 #endif
 

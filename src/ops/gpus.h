@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "ops/accelerator.h"
-#include "ops/courier.h"
+#include "ops/comm_stream.h"
 
 // The way into the CUDA back end, which a build may lack.
 
@@ -15,6 +15,6 @@ int CountGpus();
 
 // By default, the scratch memory follows from the GPU's size.
 std::unique_ptr<Accelerator> OpenGpu(int index, Precision precision, std::optional<int> scratch_bytes = {});
-std::unique_ptr<Courier> OpenCourier(int index);
+std::unique_ptr<CommStream> OpenCommStream(int index);
 
 }  // namespace moiety

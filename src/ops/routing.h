@@ -54,15 +54,15 @@ enum class ForcedRouting {
   kRandom,    // Uniform and independent.
 };
 
-// An expert is cut into slices by width. A slice of an expert is a unit, numbered expert * slices + slice.
+// An expert is cut into slices by width. A slice of an expert is a shard, numbered expert * slices + slice.
 struct Assignment {
   std::int32_t token = 0;
-  std::int32_t unit = 0;
+  std::int32_t shard = 0;
 };
 
-// Where each unit's rows go. A token takes one of the unit's ways at random.
-struct UnitRoutes {
-  DeviceInts ranks;  // By unit, then by way.
+// Where each shard's rows go. A token takes one of the shard's ways at random.
+struct ShardRoutes {
+  DeviceInts ranks;  // By shard, then by way.
   int ways = 1;
 };
 
@@ -84,7 +84,7 @@ struct RowGroups {
 // A rank's work in one exchange. Each rank has a section of the results, as long as its list of assignments
 // can be, where its rows come in the order that it asked for them.
 struct ExpertGroups {
-  RowGroups awaited;  // The units that some other rank has rows for.
+  RowGroups awaited;  // The shards that some other rank has rows for.
   RowGroups local;    // Those with only this rank's own rows, which can wait until the others' have left.
   DeviceInts counts;  // Rows, by the rank that asked.
 };
@@ -92,7 +92,7 @@ struct ExpertGroups {
 // Kept in device memory and read once a step, so that a layer never waits for the device.
 struct ExchangeReport {
   std::int32_t bad_rank = -1;  // A rank whose message held an index out of range.
-  std::int32_t units_touched = 0;
+  std::int32_t shards_touched = 0;
   std::int32_t rows = 0;
 };
 

@@ -17,15 +17,15 @@ ExportedMemory MakeOutboxes(Accelerator* gpu, int ranks, std::int64_t bytes) {
 
 TransportOptions WithCovers(TransportOptions options, std::int64_t channel_bytes, int ranks,
                             const std::string& note) {
-  options.channel_bytes = channel_bytes + ranks * sizeof(Parcel::Extent);
+  options.channel_bytes = channel_bytes + ranks * sizeof(GatherList::Extent);
   options.note = note;
   return options;
 }
 
-Parcel::Extent Covering(std::span<const Parcel::Extent> extents) {
+GatherList::Extent Covering(std::span<const GatherList::Extent> extents) {
   if (extents.empty()) return {};
-  const std::int64_t first = std::ranges::min(extents, {}, &Parcel::Extent::offset).offset;
-  return {first, std::ranges::max(extents, {}, &Parcel::Extent::end).end() - first};
+  const std::int64_t first = std::ranges::min(extents, {}, &GatherList::Extent::offset).offset;
+  return {first, std::ranges::max(extents, {}, &GatherList::Extent::end).end() - first};
 }
 
 }  // namespace
@@ -43,7 +43,7 @@ DeviceTransport::DeviceTransport(Device& device, const ep::Group& group, Transpo
           group, transport_, outboxes_.handle,
           [&](const FileDescriptor& handle) { return gpu_->Import(handle, kMaxChannels * channel_bytes_); })),
       boxes_(group.size),
-      parcels_(group.size) {
+      gather_lists_(group.size) {
   if (gpu_ != nullptr) {
     PlaceOnGpu(group);
     return;
@@ -76,22 +76,22 @@ DeviceTransport::Extent& DeviceTransport::Cover(int channel, int sender, int rec
   return reinterpret_cast<Extent*>(transport_.Inbox(channel, sender).data() + channel_bytes_)[receiver];
 }
 
-void DeviceTransport::Publish(int channel, const ep::Peers& peers, DescribeParcel describe) {
+void DeviceTransport::Publish(int channel, const ep::Peers& peers, FillGatherList describe) {
   const int rank = transport_.rank();
   if (gpu_ != nullptr && transport_.ranks() > 1) gpu_->Synchronize();
   covers_.clear();
   for (int peer = 0; peer < transport_.ranks(); ++peer) {
     const bool reads_in_place = gpu_ == nullptr && !HasGpu(peer) && transport_.ReadsInPlace(peer);
     if (peers.active[peer] == 0 || !IsCopied(peer) || reads_in_place) continue;
-    parcels_[peer].Reset(boxes_[rank][channel]);
-    describe(peer, parcels_[peer]);
-    covers_.push_back(Cover(channel, rank, peer) = Covering(parcels_[peer].body()));
+    gather_lists_[peer].Reset(boxes_[rank][channel]);
+    describe(peer, gather_lists_[peer]);
+    covers_.push_back(Cover(channel, rank, peer) = Covering(gather_lists_[peer].body()));
   }
   if (gpu_ != nullptr) CopyOut(channel);
-  transport_.Publish(channel, peers, [&](int peer, Parcel& parcel) {
-    for (const Extent& extent : parcels_[peer].body())
-      parcel.Add(transport_.Outbox(channel).subspan(extent.offset, extent.bytes));
-    if (HasGpu(peer)) parcel.Add(&Cover(channel, rank, peer), sizeof(Extent));
+  transport_.Publish(channel, peers, [&](int peer, GatherList& gather_list) {
+    for (const Extent& extent : gather_lists_[peer].body())
+      gather_list.Add(transport_.Outbox(channel).subspan(extent.offset, extent.bytes));
+    if (HasGpu(peer)) gather_list.Add(&Cover(channel, rank, peer), sizeof(Extent));
   });
 }
 

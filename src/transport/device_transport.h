@@ -14,7 +14,7 @@ namespace moiety {
 // transport's own protocol is the same either way, and with it the deadlines.
 class DeviceTransport {
  public:
-  using Extent = Parcel::Extent;
+  using Extent = GatherList::Extent;
 
   // read(channel) is the part of its peers' messages that this rank can need.
   DeviceTransport(Device& device, const ep::Group& group, TransportOptions options,
@@ -25,7 +25,7 @@ class DeviceTransport {
   Arena Inbox(int channel, int peer) const { return Arena({boxes_[peer][channel], channel_bytes_}); }
 
   // As Transport's. They wait for the device only where another rank is involved.
-  void Publish(int channel, const ep::Peers& peers, DescribeParcel describe);
+  void Publish(int channel, const ep::Peers& peers, FillGatherList describe);
   void Receive(int channel, const ep::Peers& peers);
   void Release(int channel, const ep::Peers& peers);
 
@@ -48,7 +48,7 @@ class DeviceTransport {
   std::vector<DeviceMemory> imported_;  // By peer.
   DeviceMemory copies_;
   std::vector<std::array<std::byte*, kMaxChannels>> boxes_;  // By peer.
-  std::vector<Parcel> parcels_;                              // By peer.
+  std::vector<GatherList> gather_lists_;                     // By peer.
   std::vector<Extent> covers_;
 };
 

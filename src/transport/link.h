@@ -17,7 +17,7 @@ inline constexpr int kMaxChannels = 4;
 using SequenceNumber = std::uint64_t;
 
 // The bytes of an outbox that one peer needs.
-class Parcel {
+class GatherList {
  public:
   struct Extent {
     std::int64_t offset;
@@ -64,7 +64,7 @@ class Parcel {
   std::size_t head_extents_ = 0;
 };
 
-using DescribeParcel = FunctionRef<void(int peer, Parcel& parcel)>;
+using FillGatherList = FunctionRef<void(int peer, GatherList& gather_list)>;
 
 enum class Arrival {
   kPending,
@@ -86,7 +86,7 @@ class Link {
   virtual void Retract(int channel) = 0;
   // The message is for the link's peers that are active. The others learn that they were left out.
   virtual void Publish(int channel, SequenceNumber sequence, std::span<const std::int32_t> active,
-                       DescribeParcel describe) = 0;
+                       FillGatherList describe) = 0;
   virtual void Release(int channel, SequenceNumber sequence) = 0;
   // Tells the peers that this rank is alive and waiting.
   virtual void Pulse() = 0;

@@ -99,7 +99,7 @@ void SharedMemoryLink::Retract(int channel) {
 }
 
 void SharedMemoryLink::Publish(int channel, SequenceNumber sequence, std::span<const std::int32_t> active,
-                               DescribeParcel) {
+                               FillGatherList) {
   Header::ChannelState& state = HeaderOf(*own_).channels[channel];
   for (int first = 0; first < Count(active); first += 64) {
     std::uint64_t bits = 0;

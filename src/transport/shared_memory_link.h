@@ -47,7 +47,7 @@ class SharedMemoryLink final : public Link {
   }
   void Retract(int channel) override;
   void Publish(int channel, SequenceNumber sequence, std::span<const std::int32_t> active,
-               DescribeParcel) override;
+               FillGatherList) override;
   void Release(int channel, SequenceNumber sequence) override;
   void Pulse() override;
   Arrival Check(int peer, int channel, SequenceNumber sequence) const override;

@@ -22,11 +22,11 @@ PostedLabel Posted(const StreamTransport::Label& label) {
 
 }  // namespace
 
-StreamTransport::StreamTransport(const ep::Group& group, std::unique_ptr<Courier> courier,
+StreamTransport::StreamTransport(const ep::Group& group, std::unique_ptr<CommStream> comm_stream,
                                  std::int64_t box_bytes)
-    : courier_(std::move(courier)),
+    : comm_stream_(std::move(comm_stream)),
       box_bytes_(RoundUp(box_bytes, 256)),
-      outboxes_(courier_->Export(kMaxChannels * box_bytes_)),
+      outboxes_(comm_stream_->Export(kMaxChannels * box_bytes_)),
       transport_(group, {.channel_bytes = sizeof(PostedLabel),
                          .terms = fmt::format("a GPU buffer of {} bytes", box_bytes_),
                          .note = handles_.note(),
@@ -34,8 +34,8 @@ StreamTransport::StreamTransport(const ep::Group& group, std::unique_ptr<Courier
       own_active_(std::make_shared<std::vector<std::int32_t>>(group.size, 1)) {
   is_usable_ = Connect(group);
   const std::int64_t table_bytes = kMaxChannels * sizeof(std::byte*) * ranks();
-  pinned_ = courier_->AllocatePinned(table_bytes);
-  tables_ = courier_->Allocate(table_bytes + sizeof(std::int32_t) * ranks());
+  pinned_ = comm_stream_->AllocatePinned(table_bytes);
+  tables_ = comm_stream_->Allocate(table_bytes + sizeof(std::int32_t) * ranks());
   auto* boxes = reinterpret_cast<const std::byte**>(pinned_.get());
   for (int channel = 0; channel < kMaxChannels; ++channel) {
     for (int peer = 0; peer < ranks(); ++peer) {
@@ -43,8 +43,8 @@ StreamTransport::StreamTransport(const ep::Group& group, std::unique_ptr<Courier
       *boxes++ = all.empty() ? nullptr : all.address() + channel * box_bytes_;
     }
   }
-  courier_->Copy(pinned_.get(), table_bytes, tables_.bytes.address());
-  courier_->Synchronize();
+  comm_stream_->Copy(pinned_.get(), table_bytes, tables_.bytes.address());
+  comm_stream_->Synchronize();
   pinned_ints_ = reinterpret_cast<std::int32_t*>(pinned_.get());
   *overflow() = 0;
 }
@@ -52,7 +52,7 @@ StreamTransport::StreamTransport(const ep::Group& group, std::unique_ptr<Courier
 // The calls that are queued use this object.
 StreamTransport::~StreamTransport() {
   try {
-    courier_->Synchronize();
+    comm_stream_->Synchronize();
   } catch (const Error& error) {
     LogWarning(error.what());
   }
@@ -60,7 +60,7 @@ StreamTransport::~StreamTransport() {
 
 bool StreamTransport::Connect(const ep::Group& group) {
   imported_ = handles_.Swap(group, transport_, outboxes_.handle, [&](const FileDescriptor& handle) {
-    return courier_->Import(handle, kMaxChannels * box_bytes_);
+    return comm_stream_->Import(handle, kMaxChannels * box_bytes_);
   });
   std::vector<int> present;
   bool reads_all = true;
@@ -81,17 +81,17 @@ void StreamTransport::Enter(const ep::GpuPeers& peers) {
   if (!is_usable_) Fail("the ranks cannot all read each other's GPU memory");
   Require(peers.active.empty() || Count(peers.active) >= ranks(), "the number of entries for active ranks",
           peers.active.size(), fmt::format("at least {}", ranks()));
-  courier_->Await(peers.stream);
-  if (!peers.active.empty()) courier_->Copy(peers.active.data(), active().size_bytes(), active().data());
+  comm_stream_->Await(peers.stream);
+  if (!peers.active.empty()) comm_stream_->Copy(peers.active.data(), active().size_bytes(), active().data());
 }
 
 void StreamTransport::Leave(const ep::GpuPeers& peers) {
   if (!peers.active.empty() && !peers.requires_all)
-    courier_->Copy(active().data(), active().size_bytes(), peers.active.data());
+    comm_stream_->Copy(active().data(), active().size_bytes(), peers.active.data());
 }
 
 void StreamTransport::OnHost(const ep::GpuPeers& peers, std::function<void(const ep::Peers&)> step) {
-  courier_->CallHost([this, peers, step = std::move(step)] {
+  comm_stream_->CallHost([this, peers, step = std::move(step)] {
     try {
       if (peers.active.empty()) std::ranges::copy(*own_active_, active().begin());
       if (peers.requires_all && peers.ignores_list) std::ranges::fill(active(), 1);
@@ -117,10 +117,10 @@ void StreamTransport::Send(int channel, const Label& label, const ep::GpuPeers& 
   write(outboxes_.memory.bytes.address() + channel * box_bytes_);
   OnHost(peers, [channel, posted = Posted(label), this](const ep::Peers& now) {
     std::memcpy(transport_.Outbox(channel).data(), &posted, sizeof(posted));
-    transport_.Publish(channel, now, [](int, Parcel&) {});
+    transport_.Publish(channel, now, [](int, GatherList&) {});
   });
   Leave(peers);
-  courier_->Mark()(peers.stream);
+  comm_stream_->Mark()(peers.stream);
 }
 
 // A message that is not understood is left out.
@@ -142,7 +142,7 @@ void StreamTransport::ReadLabels(int channel, const Label& label) {
     Fail<InvalidArgumentError>("the ranks disagree: rank {} {}; {}", rank(), label.terms, complaint);
 }
 
-post::Inboxes StreamTransport::Receive(int channel, const Label& label, const ep::GpuPeers& peers) {
+all_to_all::Inboxes StreamTransport::Receive(int channel, const Label& label, const ep::GpuPeers& peers) {
   Enter(peers);
   OnHost(peers, [=, this](const ep::Peers& now) {
     std::ranges::fill(sizes(), -1);
@@ -152,7 +152,7 @@ post::Inboxes StreamTransport::Receive(int channel, const Label& label, const ep
   Leave(peers);
   auto* boxes = reinterpret_cast<const std::byte**>(tables_.bytes.address());
   auto* copied_sizes = reinterpret_cast<std::int32_t*>(boxes + kMaxChannels * ranks());
-  courier_->Copy(sizes().data(), sizes().size_bytes(), copied_sizes);
+  comm_stream_->Copy(sizes().data(), sizes().size_bytes(), copied_sizes);
   return {boxes + channel * ranks(), copied_sizes};
 }
 
@@ -164,7 +164,7 @@ ep::GpuEvent StreamTransport::Release(int channel, const ep::GpuPeers& peers) {
       Fail<InvalidArgumentError>("more rows have come than there was room for");
   });
   Leave(peers);
-  return courier_->Mark();
+  return comm_stream_->Mark();
 }
 
 }  // namespace moiety

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "moiety/gpu_ep.h"
-#include "ops/courier.h"
+#include "ops/comm_stream.h"
 #include "transport/handle_passing.h"
 
 namespace moiety {
@@ -22,14 +22,14 @@ class StreamTransport {
     int most_size = 0;  // That fits a box.
   };
 
-  StreamTransport(const ep::Group& group, std::unique_ptr<Courier> courier, std::int64_t box_bytes);
+  StreamTransport(const ep::Group& group, std::unique_ptr<CommStream> comm_stream, std::int64_t box_bytes);
   ~StreamTransport();
 
   int rank() const { return transport_.rank(); }
   int ranks() const { return transport_.ranks(); }
   bool is_usable() const { return is_usable_; }
   std::int64_t box_bytes() const { return box_bytes_; }
-  Courier& courier() const { return *courier_; }
+  CommStream& comm_stream() const { return *comm_stream_; }
   const std::shared_ptr<std::vector<std::int32_t>>& own_active() const { return own_active_; }
   // The GPU can set it, to have the next Release report a lack of room.
   std::int32_t* overflow() const { return pinned_ints_ + 2 * ranks(); }
@@ -41,7 +41,7 @@ class StreamTransport {
   void Send(int channel, const Label& label, const ep::GpuPeers& peers,
             FunctionRef<void(std::byte* outbox)> write);
   // May be repeated.
-  post::Inboxes Receive(int channel, const Label& label, const ep::GpuPeers& peers);
+  all_to_all::Inboxes Receive(int channel, const Label& label, const ep::GpuPeers& peers);
   ep::GpuEvent Release(int channel, const ep::GpuPeers& peers);
 
  private:
@@ -54,7 +54,7 @@ class StreamTransport {
   void OnHost(const ep::GpuPeers& peers, std::function<void(const ep::Peers&)> step);
   void ReadLabels(int channel, const Label& label);
 
-  std::unique_ptr<Courier> courier_;
+  std::unique_ptr<CommStream> comm_stream_;
   std::int64_t box_bytes_;
   HandlePassing handles_{/*has_gpu=*/true};
   ExportedMemory outboxes_;

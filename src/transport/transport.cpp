@@ -47,7 +47,7 @@ void Transport::Acquire(int channel, const ep::Peers& peers) {
   if (links_.remote) links_.remote->Retract(channel);
 }
 
-void Transport::Publish(int channel, const ep::Peers& peers, DescribeParcel describe) {
+void Transport::Publish(int channel, const ep::Peers& peers, FillGatherList describe) {
   const std::span active = peers.active.first(ranks());
   links_.local->Publish(channel, ++sequences_[channel], active, describe);
   if (links_.remote) links_.remote->Publish(channel, sequences_[channel], active, describe);

@@ -43,7 +43,7 @@ class Transport {
 
   // Waits until the active peers have released this rank's previous message. May be repeated.
   void Acquire(int channel, const ep::Peers& peers);
-  void Publish(int channel, const ep::Peers& peers, DescribeParcel describe);
+  void Publish(int channel, const ep::Peers& peers, FillGatherList describe);
   // Waits for the active peers' messages, or only for their heads. May be repeated.
   void Receive(int channel, const ep::Peers& peers, Arrival needed = Arrival::kWhole);
   // A peer that has given up on this rank overwrites its message without waiting. This clears such peers, and

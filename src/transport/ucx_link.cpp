@@ -14,7 +14,7 @@ namespace moiety {
 namespace {
 
 using namespace std::chrono_literals;
-using Extent = Parcel::Extent;
+using Extent = GatherList::Extent;
 
 // A fragment fits one TCP segment of UCX's, so the receiver gets it without a further copy.
 constexpr std::int64_t kFragmentBytes = 240 << 10;
@@ -167,7 +167,7 @@ void UcxLink::Retract(int channel) {
 }
 
 void UcxLink::Publish(int channel, SequenceNumber sequence, std::span<const std::int32_t> active,
-                      DescribeParcel describe) {
+                      FillGatherList describe) {
   const CallerLock lock(mutex_, callers_);
   for (const auto& entry : peers_) {
     const int peer = entry.first;
@@ -175,15 +175,15 @@ void UcxLink::Publish(int channel, SequenceNumber sequence, std::span<const std:
       Notify(peer, MakeHeader(Kind::kLeftOut, channel, sequence));
       continue;
     }
-    parcel_.Reset(own_.Outbox(channel));
-    describe(peer, parcel_);
+    gather_list_.Reset(own_.Outbox(channel));
+    describe(peer, gather_list_);
     Header header = MakeHeader(Kind::kHead, channel, sequence);
-    header.head_bytes = TotalBytes(parcel_.head());
-    header.body_bytes = TotalBytes(parcel_.body());
+    header.head_bytes = TotalBytes(gather_list_.head());
+    header.body_bytes = TotalBytes(gather_list_.body());
     if (header.head_bytes + header.body_bytes == 0) Notify(peer, header);
-    SendFragments(peer, header, parcel_.head());
+    SendFragments(peer, header, gather_list_.head());
     header.kind = Kind::kBody;
-    SendFragments(peer, header, parcel_.body());
+    SendFragments(peer, header, gather_list_.body());
   }
   HandOver();
 }

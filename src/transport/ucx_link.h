@@ -32,7 +32,7 @@ class UcxLink final : public Link {
   const std::byte* Inbox(int peer, int channel) const override;
   void Retract(int channel) override;
   void Publish(int channel, SequenceNumber sequence, std::span<const std::int32_t> active,
-               DescribeParcel describe) override;
+               FillGatherList describe) override;
   void Release(int channel, SequenceNumber sequence) override;
   void Pulse() override;
   Arrival Check(int peer, int channel, SequenceNumber sequence) const override;
@@ -63,7 +63,7 @@ class UcxLink final : public Link {
 
   Header MakeHeader(Kind kind, int channel, SequenceNumber sequence) const;
   void Notify(int peer, const Header& header);
-  void SendFragments(int peer, const Header& header, std::span<const Parcel::Extent> extents);
+  void SendFragments(int peer, const Header& header, std::span<const GatherList::Extent> extents);
   void OnMessage(std::span<const std::byte> message);
   void OnFragment(Peer& peer, const Header& header, std::span<const std::byte> payload);
   void KeepMoving();
@@ -72,7 +72,7 @@ class UcxLink final : public Link {
   int rank_;
   std::uint32_t epoch_;
   const SharedMemoryLink& own_;
-  Parcel parcel_;
+  GatherList gather_list_;
 
   // Whoever holds this drives the worker: the caller while it sends or waits, else the thread.
   std::mutex mutex_;

@@ -17,7 +17,7 @@ class AcceleratorTest : public DeviceTest {
 
 TEST_P(AcceleratorTest, DrawsTheTokensThatTheHostDoes) {
   constexpr int kVocabulary = 3000;
-  std::vector<Draw> draws;
+  std::vector<SampleRequest> sample_requests;
   for (const SamplingParams& params : {SamplingParams{},
                                        {.temperature = 0},
                                        {.temperature = 1e-38F},
@@ -26,23 +26,23 @@ TEST_P(AcceleratorTest, DrawsTheTokensThatTheHostDoes) {
                                        {.top_p = 1e-30F},
                                        {.top_k = 50, .top_p = 0.9F, .min_p = 0.3F},
                                        {.top_k = 9999}}) {
-    for (int position = 0; position < 4; ++position) draws.push_back({params, position});
+    for (int position = 0; position < 4; ++position) sample_requests.push_back({params, position});
   }
   // On a grid, so that many are tied.
-  Floats logits = Random(Count(draws) * kVocabulary, 3);
+  Floats logits = Random(Count(sample_requests) * kVocabulary, 3);
   for (float& logit : logits) logit = std::round(logit * 4) / 4;
   logits[5] = std::nanf("");
   logits[kVocabulary + 5] = -INFINITY;
 
-  std::vector<TokenDraw> on_gpu;
+  std::vector<SamplerArgs> on_gpu;
   std::vector<TokenId> expected;
-  for (const Draw& draw : draws) {
+  for (const SampleRequest& request : sample_requests) {
     Floats row = Slice(logits, Count(expected) * kVocabulary, kVocabulary);
-    expected.push_back(Sampler().Sample(row, draw).token.value_or(-1));
-    on_gpu.push_back(TokenDrawOf(draw));
+    expected.push_back(Sampler().Sample(row, request).token.value_or(-1));
+    on_gpu.push_back(SamplerArgsOf(request));
   }
-  std::vector<TokenId> tokens(draws.size());
-  gpu().DrawTokens(Put(logits, kVocabulary), on_gpu, tokens.data());
+  std::vector<TokenId> tokens(sample_requests.size());
+  gpu().SampleTokens(Put(logits, kVocabulary), on_gpu, tokens.data());
   EXPECT_EQ(tokens, expected);
 }
 

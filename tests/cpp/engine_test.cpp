@@ -10,7 +10,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/stored_matrix.h"
-#include "engine/allotment.h"
+#include "engine/memory_plan.h"
 #include "helpers.h"
 
 namespace moiety::test {
@@ -199,8 +199,8 @@ TEST_F(EngineTest, ReportsProgressAndLetsTheCallbackStopTheLoad) {
 
 TEST_F(EngineTest, NamesWhatWentWrong) {
   EngineOptions options = Write("mixtral");
-  const Blueprint blueprint(options, Blueprint::Inspect::kTensors);
-  EXPECT_TRUE(Throws<OutOfMemoryError>([&] { Allot(blueprint, std::vector<Resources>{{.memory = 1000}}); },
+  const ParallelPlan plan(options, ParallelPlan::Inspect::kTensors);
+  EXPECT_TRUE(Throws<OutOfMemoryError>([&] { PlanMemory(plan, std::vector<Resources>{{.memory = 1000}}); },
                                        "1000 bytes"));
 
   options.restart_workers = false;
@@ -231,7 +231,8 @@ TEST_F(EngineTest, ADamagedHeaderIsReadOrRefused) {
       try {
         Checkpoint checkpoint(folder.path(), {});
         std::vector<float> values(15);
-        StoredMatrix::Find(checkpoint, RowsOf::All("w", 3, 5)).codes.tensor.ReadWidened(0, 15, values.data());
+        StoredMatrix::Find(checkpoint, WeightSlice::All("w", 3, 5))
+            .codes.tensor.ReadWidened(0, 15, values.data());
       } catch (const CheckpointError&) {
         ++refused;
       }

@@ -16,7 +16,8 @@ constexpr std::int64_t kSliceBytes[] = {1, 1};
 
 std::vector<int> Totals(const Placement& placement, int ranks) {
   std::vector<int> totals;
-  for (const std::vector<Unit>& units : placement.UnitsByRank(ranks)) totals.push_back(Count(units));
+  for (const std::vector<ExpertShard>& shards : placement.ShardsByRank(ranks))
+    totals.push_back(Count(shards));
   return totals;
 }
 
@@ -45,7 +46,7 @@ TEST(Placement, GivesEachExpertOneRankAndEvensOutTheTotals) {
   for (int ranks = 1; ranks <= 9; ++ranks) {
     Placement placement({0, 7, 7, 2, 7}, 1);
     ASSERT_TRUE(placement.Deal({0, 5}, Singles(ranks)));
-    for (const Unit& unit : placement.Units({0, 5})) EXPECT_EQ(placement.Copies(unit).size(), 1U);
+    for (const ExpertShard& shard : placement.Shards({0, 5})) EXPECT_EQ(placement.Copies(shard).size(), 1U);
     for (const int total : Totals(placement, ranks))
       EXPECT_TRUE(total == 23 / ranks || total == 23 / ranks + 1);
   }
@@ -67,18 +68,18 @@ TEST(Placement, SharesFollowSpeedUntilAGroupIsFull) {
 TEST(Balance, CopiesGoToOtherHostsAndANewRankGetsItsShare) {
   Placement placement({40}, 1);
   ASSERT_TRUE(placement.Deal({0, 1}, Singles(4)));
-  std::vector<Holder> holders = {{true, 0, 1, kRoomy},
-                                 {true, 0, 1, kRoomy},
-                                 {true, 1, 1, kRoomy},
-                                 {true, 1, 1, kRoomy},
-                                 {false, 2, 1, kRoomy}};
-  LayerBalancer(placement, 0, holders, kSliceBytes).GiveSpares(2, 0);
+  std::vector<RankCapacity> capacities = {{true, 0, 1, kRoomy},
+                                          {true, 0, 1, kRoomy},
+                                          {true, 1, 1, kRoomy},
+                                          {true, 1, 1, kRoomy},
+                                          {false, 2, 1, kRoomy}};
+  LayerBalancer(placement, 0, capacities, kSliceBytes).GiveSpares(2, 0);
   EXPECT_EQ(Totals(placement, 5), (std::vector{20, 20, 20, 20, 0}));
-  holders[4].eligible = true;
-  LayerBalancer(placement, 0, holders, kSliceBytes).Fill(4);
+  capacities[4].eligible = true;
+  LayerBalancer(placement, 0, capacities, kSliceBytes).Fill(4);
   EXPECT_EQ(Totals(placement, 5), std::vector(5, 16));
-  for (const Unit& unit : placement.Units({0, 1})) {
-    EXPECT_NE(holders[placement.Copies(unit).at(0)].host, holders[placement.Copies(unit).at(1)].host);
+  for (const ExpertShard& shard : placement.Shards({0, 1})) {
+    EXPECT_NE(capacities[placement.Copies(shard).at(0)].host, capacities[placement.Copies(shard).at(1)].host);
   }
 }
 
@@ -91,13 +92,13 @@ TEST(Balance, SparesEvenOutZipfSkewedLoad) {
     if (trial >= 2) std::ranges::shuffle(load, random);
     Placement placement({experts}, 1);
     ASSERT_TRUE(placement.Deal({0, 1}, Singles(8)));
-    std::vector holders(8, Holder{true, 0, 1, kRoomy});
+    std::vector capacities(8, RankCapacity{true, 0, 1, kRoomy});
     const auto imbalance = [&] {
-      return Imbalance(RouteLayer(placement, 0, holders, load), 1, holders, load);
+      return Imbalance(RouteLayer(placement, 0, capacities, load), 1, capacities, load);
     };
     EXPECT_GT(imbalance(), 1.5);
 
-    LayerBalancer balancer(placement, 0, holders, kSliceBytes, load);
+    LayerBalancer balancer(placement, 0, capacities, kSliceBytes, load);
     balancer.GiveSpares(1, experts / 8);
     balancer.Swap();
     EXPECT_LE(imbalance(), 1.1) << trial;

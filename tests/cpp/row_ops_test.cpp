@@ -140,7 +140,7 @@ TEST_P(DeviceTest, ForcedRoutingIsEvenAndRepeatsNoExpert) {
   }
 }
 
-TEST_P(DeviceTest, GroupByExpertPutsOffUnitsThatOnlyThisRankWants) {
+TEST_P(DeviceTest, GroupByExpertPutsOffShardsThatOnlyThisRankWants) {
   const auto message = [&](const std::vector<Assignment>& asked) {
     return DispatchMessage{PutArray(std::vector{0, 2, 2}), PutArray(asked), Zeros(2, 1)};
   };
@@ -173,12 +173,12 @@ TEST_P(DeviceTest, GroupByExpertRefusesIndicesOutOfRange) {
     EXPECT_EQ(GetArray(out.local.offsets)[1], rank < 0 ? 1 : 0);
     return rank;
   };
-  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .unit = 1}), -1);
-  EXPECT_EQ(bad_rank({0, 1}, {.token = 2, .unit = 1}), 0);
-  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .unit = 0}), 0);
-  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .unit = 2}), 0);
-  EXPECT_EQ(bad_rank({0, 2}, {.token = 1, .unit = 1}), 0);
-  EXPECT_EQ(bad_rank({-1, 0}, {.token = 1, .unit = 1}), 0);
+  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .shard = 1}), -1);
+  EXPECT_EQ(bad_rank({0, 1}, {.token = 2, .shard = 1}), 0);
+  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .shard = 0}), 0);
+  EXPECT_EQ(bad_rank({0, 1}, {.token = 1, .shard = 2}), 0);
+  EXPECT_EQ(bad_rank({0, 2}, {.token = 1, .shard = 1}), 0);
+  EXPECT_EQ(bad_rank({-1, 0}, {.token = 1, .shard = 1}), 0);
 }
 
 }  // namespace

@@ -72,17 +72,17 @@ CoordinatorConfig Simulation::MakeConfig() {
     if (expert_only > 0) roles.push_back({.stage = stage});
   }
   const int copies = 1 + Below(2);
-  const std::vector<std::int64_t> unit_bytes(layout.expert_slices, 1);
+  const std::vector<std::int64_t> shard_bytes(layout.expert_slices, 1);
   Placement placement(std::vector(stages, 3 + Below(10)), layout.expert_slices);
   for (int stage = 0; stage < stages; ++stage) {
-    std::vector<Holder> holders;
-    holders.reserve(roles.size());
+    std::vector<RankCapacity> capacities;
+    capacities.reserve(roles.size());
     for (const Role& role : roles)
-      holders.push_back({role.stage == stage, Count(holders) % 3, 1, /*room=*/100});
-    LayerBalancer(placement, stage, holders, unit_bytes).GiveSpares(copies, 0);
+      capacities.push_back({role.stage == stage, Count(capacities) % 3, 1, /*room=*/100});
+    LayerBalancer(placement, stage, capacities, shard_bytes).GiveSpares(copies, 0);
   }
-  return {.steps = {layout, kMaxLength, {kEnd}, Overlap::kAuto, static_cast<Sharing>(Below(3))},
-          .custody = {layout.stages, std::vector(stages, unit_bytes), copies, /*spares=*/Below(3)},
+  return {.steps = {layout, kMaxLength, {kEnd}, Overlap::kAuto, static_cast<PrefixCaching>(Below(3))},
+          .experts = {layout.stages, std::vector(stages, shard_bytes), copies, /*spares=*/Below(3)},
           .roles = roles,
           .placement = placement,
           .heartbeat_timeout = 8 * kTick,
@@ -146,11 +146,11 @@ void Simulation::AddRequest() {
 }
 
 void Simulation::Inject(Fault fault) {
-  const int rank = Below(Count(coordinator_->seats()));
+  const int rank = Below(Count(coordinator_->slots()));
   Worker* worker = At(rank);
   if (worker == nullptr) return;
   const int until = Below(2) == 0 ? kNever : now_ + Below(30);
-  // A short delay is within the timeout, and must cost nobody their seat.
+  // A short delay is within the timeout, and must cost nobody their slot.
   worker->faulty |= fault < Fault::kExtraWorker && fault != Fault::kDelay;
   switch (fault) {
     case Fault::kCrash:
@@ -174,13 +174,13 @@ void Simulation::Inject(Fault fault) {
       worker->stuck = true;
       break;
     case Fault::kCutLink:
-      if (const int other = Below(Count(coordinator_->seats())); At(other) != nullptr) {
+      if (const int other = Below(Count(coordinator_->slots())); At(other) != nullptr) {
         worker->cut_off_from.insert(other);
         At(other)->faulty = true;
       }
       break;
     case Fault::kExtraWorker:
-      Join(coordinator_->OpenSeat({.stage = worker->seat.stage}));
+      Join(coordinator_->OpenSlot({.stage = worker->slot.stage}));
       break;
     default:
       Resize();
@@ -188,22 +188,22 @@ void Simulation::Inject(Fault fault) {
 }
 
 void Simulation::Resize() {
-  if (std::ranges::any_of(coordinator_->seats(), &Membership::Seat::is_leaving)) return;
+  if (std::ranges::any_of(coordinator_->slots(), &Membership::RankSlot::is_leaving)) return;
   if (replicas_ > 1 && Below(2) == 0) {
     if (coordinator_->RetireReplicas(replicas_ - 1)) --replicas_;
     return;
   }
   for (const Role& role : config_.roles) {
     if (role.replica == 0)
-      joins_[coordinator_->OpenSeat({role.stage, replicas_, role.slice})] = now_ + Below(20);
+      joins_[coordinator_->OpenSlot({role.stage, replicas_, role.slice})] = now_ + Below(20);
   }
   ++replicas_;
 }
 
 void Simulation::Join(int rank) {
-  const Membership::Seat& seat = coordinator_->seats()[rank];
-  if (seat.retired) return;
-  workers_[rank] = {.seat = seat.role, .cache = std::vector<Slot>(kMaxLength)};
+  const Membership::RankSlot& slot = coordinator_->slots()[rank];
+  if (slot.retired) return;
+  workers_[rank] = {.slot = slot.role, .cache = std::vector<Slot>(kMaxLength)};
   coordinator_->Arrive(rank, {.eligible = true, .host = rank % 3, .room = Below(4) == 0 ? 24 : 100});
 }
 
@@ -220,7 +220,7 @@ void Simulation::Coordinate() {
         }
         auto* broken = std::get_if<Broken>(&*message);
         if (broken != nullptr && bug_ == Bug::kNoEpochCheckOnReports) broken->epoch = epoch_;
-        if (coordinator_->seats()[rank].state != Membership::State::kVacant)
+        if (coordinator_->slots()[rank].state != Membership::State::kVacant)
           coordinator_->Receive(rank, std::move(*message));
       }
     }
@@ -279,8 +279,8 @@ void Simulation::Work(int rank, Worker& worker) {
     worker.queue.push_back(std::move(*message));
   }
   if (worker.loading && worker.loading->first <= now_) {
-    for (const Unit& unit : worker.loading->second.units)
-      Require(worker.units.insert(unit).second, "nothing is loaded twice");
+    for (const ExpertShard& shard : worker.loading->second.shards)
+      Require(worker.shards.insert(shard).second, "nothing is loaded twice");
     worker.loading.reset();
     worker.has_weights = true;
     if (bug_ != Bug::kEarlyLoadedAck) worker.out.Put(now_, Loaded{});
@@ -309,8 +309,8 @@ bool Simulation::Obey(int rank, Worker& worker, const Message& message) {
     worker.out.Put(now_ + Below(3), Formed{form->epoch});
   } else if (const auto* routes = std::get_if<Routes>(&message)) {
     worker.routes = routes->layers;
-    for (const Unit& unit : routes->unneeded)
-      tally_.freed_units += static_cast<int>(worker.units.erase(unit));
+    for (const ExpertShard& shard : routes->unneeded)
+      tally_.freed_shards += static_cast<int>(worker.shards.erase(shard));
   }
   return true;
 }
@@ -337,7 +337,7 @@ bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
     return false;
   }
 
-  StepResult result{plan.id, std::vector<ChunkResult>(plan.draws.size())};
+  StepResult result{plan.id, std::vector<ChunkResult>(plan.sample_requests.size())};
   int tokens = 0;
   for (int i = 0; i < Count(plan.chunks); ++i) {
     const Chunk& chunk = plan.chunks[i];
@@ -346,7 +346,8 @@ bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
     };
     std::uint64_t context = 0;
     for (int position = 0; position < chunk.first_position + Count(chunk.tokens); ++position) {
-      const bool own_form = config_.steps.sharing == Sharing::kPrompts && position < chunk.prompt_len;
+      const bool own_form =
+          config_.steps.prefix_caching == PrefixCaching::kPrompts && position < chunk.prompt_len;
       if (position >= chunk.first_position)
         slot(position) = {chunk.tokens[position - chunk.first_position], context, own_form};
       Require(slot(position).context == context && slot(position).prompt_form == own_form,
@@ -357,10 +358,10 @@ bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
     Require(contexts_.try_emplace({plan.id.number, role.replica, i}, context).first->second == context,
             "a replica's ranks have the same cache");
     const bool answers =
-        !plan.draws.empty() && AnsweringSlice(i, config_.steps.layout.tensor_slices) == role.slice;
-    if (const std::optional<Draw> draw = answers ? plan.draws[i] : std::nullopt) {
+        !plan.sample_requests.empty() && AnsweringSlice(i, config_.steps.layout.tensor_slices) == role.slice;
+    if (const std::optional<SampleRequest> request = answers ? plan.sample_requests[i] : std::nullopt) {
       result.chunks[i].token = NextToken(context);
-      Require(!draw->allowed || draw->allowed == Only(NextToken(context)), "a draw has its own mask");
+      Require(!request->allowed || request->allowed == Only(NextToken(context)), "a draw has its own mask");
     }
     tokens += Count(chunk.tokens);
   }
@@ -375,9 +376,9 @@ bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
   return true;
 }
 
-// Together, the ranks check that every row goes to a member that has the unit, and that they agree on which.
+// Together, the ranks check that every row goes to a member that has the shard, and that they agree on which.
 void Simulation::CheckRoutes(int rank, const Worker& worker) {
-  const int layer = worker.seat.stage;
+  const int layer = worker.slot.stage;
   if (worker.routes.empty()) return Require(false, "a step has routes");
   const LayerRoutes& routes = worker.routes[layer];
   const int slices = config_.placement.slices();
@@ -387,8 +388,8 @@ void Simulation::CheckRoutes(int rank, const Worker& worker) {
           "no expert is left out");
   for (int i = 0; i < Count(routes.ranks); ++i) {
     const std::optional<Role>& role = worker.form.roles.at(routes.ranks[i]);
-    const Unit unit{layer, i / routes.ways / slices, i / routes.ways % slices};
-    Require(role && role->stage == layer && (routes.ranks[i] != rank || worker.units.contains(unit)),
+    const ExpertShard shard{layer, i / routes.ways / slices, i / routes.ways % slices};
+    Require(role && role->stage == layer && (routes.ranks[i] != rank || worker.shards.contains(shard)),
             "rows go to a member that has the expert");
   }
 }

@@ -32,7 +32,7 @@ class Simulation {
     std::int64_t replays = 0;
     std::int64_t preemptions = 0;
     std::int64_t stale_results = 0;
-    std::int64_t freed_units = 0;
+    std::int64_t freed_shards = 0;
     std::int64_t cached_tokens = 0;
   };
 
@@ -61,7 +61,7 @@ class Simulation {
   };
 
   struct Worker {
-    Role seat;
+    Role slot;
     Wire in;
     Wire out;
     Wire beats;
@@ -72,7 +72,7 @@ class Simulation {
     std::set<int> cut_off_from;
 
     std::vector<Slot> cache;
-    std::set<Unit> units;
+    std::set<ExpertShard> shards;
     std::optional<std::pair<int, Load>> loading;  // With the time when it ends.
     bool has_weights = false;
 

@@ -54,7 +54,7 @@ std::string SafetensorsOf(std::string_view text) {
 
 void ReadMatrix(const std::filesystem::path& folder) {
   Checkpoint checkpoint(folder, {QuantScheme::Read(folder, {ConfigReader(folder / "config.json")})});
-  const StoredMatrix matrix = StoredMatrix::Find(checkpoint, RowsOf::All("w.weight", kRows, kCols));
+  const StoredMatrix matrix = StoredMatrix::Find(checkpoint, WeightSlice::All("w.weight", kRows, kCols));
   int rows[kRows];
   std::iota(std::begin(rows), std::end(rows), 0);
   for (const Range cols : {Range{0, kCols}, {5, 40}}) {

@@ -155,7 +155,7 @@ def test_decode_steps_replay_as_graphs(written, gpu, tmp_path, monkeypatch):
     with LLM(written("deepseek_v3")[0], **SMALL) as llm:
         llm.generate(PROMPTS[:1], SamplingParams(max_tokens=40, ignore_eos=True))
     # The last steps' contexts have a page more than the first ones'.
-    steps = [step.split() for step in log.read_text().split("DrawTokens")[4:-1]]
+    steps = [step.split() for step in log.read_text().split("SampleTokens")[4:-1]]
     assert len(steps) == 36
     for launches in steps:
         assert "graph" in launches and "Attend" not in launches and len(launches) < 12

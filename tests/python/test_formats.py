@@ -307,7 +307,7 @@ def test_a_bad_scale_names_its_tensor(kind, part, bad_value, wide, tmp_path):
 @pytest.mark.parametrize(
     "kind", ["fp8_block", "ct_w4a16", "ct_mixed", "awq", "gptq_mixed", "smoothquant_int4_experts"]
 )
-def test_made_up_weights_have_the_size_of_the_real_ones(kind, wide, tmp_path):
+def test_dummy_weights_have_the_size_of_the_real_ones(kind, wide, tmp_path):
     folder, _ = quantise_copy(wide("qwen3_moe"), FORMATS[kind], tmp_path)
     with LLM(folder) as real, LLM(folder, load_format="dummy") as dummy:
         # Only a file says how wide its scales are.

@@ -14,33 +14,33 @@ constexpr Seconds kReportInterval{0.25};
 Coordinator::Coordinator(CoordinatorConfig config)
     : config_(std::move(config)),
       membership_(config_.roles),
-      custody_(config_.custody, config_.placement),
+      experts_(config_.experts, config_.placement),
       steps_(config_.steps),
       watchdog_(config_.heartbeat_timeout),
-      expert_load_(config_.placement, Count(config_.custody.unit_bytes)),
+      expert_load_(config_.placement, Count(config_.experts.shard_bytes)),
       since_report_(kReportInterval) {}
 
 bool Coordinator::RetireReplicas(int first) {
   std::vector<int> ranks;
-  for (int rank = 0; rank < Count(seats()); ++rank) {
-    if (seats()[rank].role.replica >= first && !seats()[rank].retired) ranks.push_back(rank);
+  for (int rank = 0; rank < Count(slots()); ++rank) {
+    if (slots()[rank].role.replica >= first && !slots()[rank].retired) ranks.push_back(rank);
   }
   return ranks.empty() || Retire(ranks);
 }
 
 bool Coordinator::Retire(std::span<const int> ranks) {
-  if (!custody_.Retire(ranks)) return false;
+  if (!experts_.Retire(ranks)) return false;
   for (const int rank : ranks) membership_[rank].retired = true;
-  seats_changed_ = routes_are_stale_ = true;
+  slots_changed_ = routes_are_stale_ = true;
   return true;
 }
 
-void Coordinator::Arrive(int rank, const Holder& holder) {
-  Membership::Seat& seat = membership_[rank];
-  seat.state = State::kLoading;
-  custody_.Arrive(rank, seat.role.stage, holder, /*needs_share=*/!std::exchange(seat.has_share, true));
+void Coordinator::Arrive(int rank, const RankCapacity& capacity) {
+  Membership::RankSlot& slot = membership_[rank];
+  slot.state = State::kLoading;
+  experts_.Arrive(rank, slot.role.stage, capacity, /*needs_share=*/!std::exchange(slot.has_share, true));
   watchdog_.Watch(rank);
-  seats_changed_ = true;
+  slots_changed_ = true;
 }
 
 void Coordinator::Receive(int rank, Message message) {
@@ -50,10 +50,10 @@ void Coordinator::Receive(int rank, Message message) {
   } else if (auto* result = std::get_if<StepResult>(&message)) {
     if (steps_.Awaits(rank, result->id)) OnResult(rank, std::move(*result));
   } else if (std::holds_alternative<Loaded>(message)) {
-    custody_.FinishLoad(rank);
+    experts_.FinishLoad(rank);
     watchdog_.SetLoading(rank, false);
     membership_[rank].state = State::kReady;
-    seats_changed_ = true;
+    slots_changed_ = true;
     routes_are_stale_ |= InEpoch(rank);
   } else if (const auto* formed = std::get_if<Formed>(&message)) {
     if (!InEpoch(rank) || formed->epoch != epoch_ || phase_ != Phase::kForming) return;
@@ -61,7 +61,7 @@ void Coordinator::Receive(int rank, Message message) {
     if (--unformed_ > 0) return;
     phase_ = Phase::kServing;
     outage_ = {};
-    seats_changed_ = true;
+    slots_changed_ = true;
     up_.assign(roles_.size(), false);
     for (int each = 0; each < Count(roles_); ++each) up_[each] = InEpoch(each);
   } else if (const auto* broken = std::get_if<Broken>(&message)) {
@@ -75,18 +75,18 @@ void Coordinator::Receive(int rank, Message message) {
 
 void Coordinator::OnResult(int rank, StepResult result) {
   watchdog_.Owe(rank, -1);
-  expert_load_.Add(config_.custody.stages[seats()[rank].role.stage], result.expert_load);
+  expert_load_.Add(config_.experts.stages[slots()[rank].role.stage], result.expert_load);
   const StepId id = result.id;
   if (!steps_.OnResult(rank, std::move(result)))
     return Lose(rank, "gave an answer that does not fit its step");
   if (id != review_step_ || --awaited_reports_ > 0) return;
-  if (settled() && custody_.Observe(expert_load_.recent(), config_.moves_experts))
-    routes_are_stale_ = seats_changed_ = true;
+  if (settled() && experts_.Observe(expert_load_.recent(), config_.moves_experts))
+    routes_are_stale_ = slots_changed_ = true;
   expert_load_.Fade();
 }
 
 void Coordinator::Lose(int rank, const std::string& reason) {
-  if (seats()[rank].state == State::kVacant) {
+  if (slots()[rank].state == State::kVacant) {
     membership_[rank].last_fault = reason;
     return;
   }
@@ -97,7 +97,7 @@ void Coordinator::Lose(int rank, const std::string& reason) {
     AbandonEpoch();
   }
   // It may have been lost between two epochs, and the cache of its replica is gone all the same.
-  if (const Role role = seats()[rank].role; role.attends() && phase_ == Phase::kDown)
+  if (const Role role = slots()[rank].role; role.attends() && phase_ == Phase::kDown)
     steps_.LoseReplica(role.replica);
 }
 
@@ -105,9 +105,9 @@ void Coordinator::Vacate(int rank, Dismissal dismissal) {
   membership_[rank].state = State::kVacant;
   membership_[rank].last_fault = dismissal.reason;
   if (rank < Count(up_)) up_[rank] = false;
-  custody_.Lose(rank);
+  experts_.Lose(rank);
   watchdog_.Forget(rank);
-  seats_changed_ = routes_are_stale_ = true;
+  slots_changed_ = routes_are_stale_ = true;
   Send(rank, std::move(dismissal));
 }
 
@@ -128,7 +128,7 @@ void Coordinator::Tick(Seconds elapsed) {
 }
 
 std::vector<Coordinator::Command> Coordinator::TakeCommands() {
-  while (std::exchange(seats_changed_, false) || (awaits_boundary_ && !steps_.in_flight())) Reconcile();
+  while (std::exchange(slots_changed_, false) || (awaits_boundary_ && !steps_.in_flight())) Reconcile();
   if (!shortfall_.empty() && outage_ >= config_.recovery_timeout) {
     steps_.FailAll(fmt::format("the model cannot be served, and no replacement has come within {:g} s: {}{}",
                                config_.recovery_timeout.count(), shortfall_, membership_.Faults()));
@@ -140,11 +140,11 @@ std::vector<Coordinator::Command> Coordinator::TakeCommands() {
 void Coordinator::Reconcile() {
   StartLoads();
   awaits_boundary_ = false;
-  uncovered_experts_ = custody_.UncoveredExperts();
+  uncovered_experts_ = experts_.UncoveredExperts();
   if (phase_ == Phase::kForming) return;
   if (phase_ == Phase::kServing && routes_are_stale_) SendRoutes();
 
-  const auto is_spent = [&](int rank) { return seats()[rank].is_leaving() && custody_.HeldBytes(rank) == 0; };
+  const auto is_spent = [&](int rank) { return slots()[rank].is_leaving() && experts_.HeldBytes(rank) == 0; };
   Roles roles = membership_.Available();
   for (int rank = 0; rank < Count(roles); ++rank) {
     if (is_spent(rank)) roles[rank].reset();
@@ -154,26 +154,27 @@ void Coordinator::Reconcile() {
       !RanksWhere(roles, [](const Role& role) { return role.attends(); }).empty() && uncovered_experts_ == 0;
   shortfall_.clear();
   if (!suffices && phase_ == Phase::kDown) {
-    for (auto& [rank, units] : custody_.MakeRoom()) {
-      Send(rank, Routes{.unneeded = std::move(units)});
-      seats_changed_ = true;
+    for (auto& [rank, shards] : experts_.MakeRoom()) {
+      Send(rank, Routes{.unneeded = std::move(shards)});
+      slots_changed_ = true;
     }
-    shortfall_ = membership_.CanManAReplica() ? custody_.Homeless() : "no replica has all of its ranks";
+    shortfall_ =
+        membership_.CanManAReplica() ? experts_.DescribeUnplaced() : "no replica has all of its ranks";
   }
   const bool changes = suffices && (phase_ == Phase::kDown || roles != roles_);
   awaits_boundary_ = changes && steps_.in_flight();
   if (changes && !awaits_boundary_) FormEpoch(std::move(roles));
-  for (int rank = 0; rank < Count(seats()); ++rank) {
+  for (int rank = 0; rank < Count(slots()); ++rank) {
     if (is_spent(rank) && !InEpoch(rank)) Vacate(rank, {"is no longer needed", /*is_error=*/false});
   }
 }
 
 void Coordinator::StartLoads() {
-  for (int rank = 0; rank < Count(seats()); ++rank) {
-    if (seats()[rank].state == State::kVacant) continue;
-    std::optional<std::vector<Unit>> units = custody_.StartLoad(rank);
-    if (!units) continue;
-    Send(rank, Load{std::move(*units), /*urgent=*/!InEpoch(rank)});
+  for (int rank = 0; rank < Count(slots()); ++rank) {
+    if (slots()[rank].state == State::kVacant) continue;
+    std::optional<std::vector<ExpertShard>> shards = experts_.StartLoad(rank);
+    if (!shards) continue;
+    Send(rank, Load{std::move(*shards), /*urgent=*/!InEpoch(rank)});
     watchdog_.SetLoading(rank, true);
   }
 }
@@ -196,10 +197,10 @@ void Coordinator::FormEpoch(Roles roles) {
 // Workers take messages in order, so all of them change routes between the same two steps.
 void Coordinator::SendRoutes() {
   routes_are_stale_ = false;
-  roles_.resize(seats().size());
-  std::vector<Routes> routes = custody_.Route(roles_);
+  roles_.resize(slots().size());
+  std::vector<Routes> routes = experts_.Route(roles_);
   for (int rank = 0; rank < Count(routes); ++rank) {
-    seats_changed_ |= !routes[rank].unneeded.empty();
+    slots_changed_ |= !routes[rank].unneeded.empty();
     if (InEpoch(rank)) Send(rank, std::move(routes[rank]));
   }
 }
@@ -227,19 +228,19 @@ void Coordinator::PlanSteps() {
 }
 
 bool Coordinator::steady() const {
-  if (phase_ != Phase::kServing || seats_changed_ || awaits_boundary_) return false;
-  for (int rank = 0; rank < Count(seats()); ++rank) {
-    const Membership::Seat& seat = seats()[rank];
-    const bool in_order = seat.state == State::kVacant
-                              ? seat.retired || !seat.role.attends()
-                              : !seat.retired && InEpoch(rank) && !custody_.IsLoading(rank);
+  if (phase_ != Phase::kServing || slots_changed_ || awaits_boundary_) return false;
+  for (int rank = 0; rank < Count(slots()); ++rank) {
+    const Membership::RankSlot& slot = slots()[rank];
+    const bool in_order = slot.state == State::kVacant
+                              ? slot.retired || !slot.role.attends()
+                              : !slot.retired && InEpoch(rank) && !experts_.IsLoading(rank);
     if (!in_order) return false;
   }
   return true;
 }
 
 bool Coordinator::settled() const {
-  return steady() && std::ranges::none_of(seats(), &Membership::Seat::is_missing);
+  return steady() && std::ranges::none_of(slots(), &Membership::RankSlot::is_missing);
 }
 
 EngineStats Coordinator::stats() const {

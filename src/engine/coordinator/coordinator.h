@@ -4,17 +4,17 @@
 #include <utility>
 #include <vector>
 
-#include "engine/coordinator/custody.h"
+#include "engine/coordinator/expert_placement_manager.h"
 #include "engine/coordinator/load_counter.h"
 #include "engine/coordinator/membership.h"
-#include "engine/coordinator/steps.h"
+#include "engine/coordinator/step_manager.h"
 #include "engine/coordinator/watchdog.h"
 
 namespace moiety {
 
 struct CoordinatorConfig {
-  StepsConfig steps;
-  CustodyConfig custody;
+  StepManagerConfig steps;
+  ExpertPlacementConfig experts;
   std::vector<Role> roles;
   Placement placement;
   Seconds heartbeat_timeout{2};
@@ -31,7 +31,7 @@ struct CoordinatorConfig {
 // somewhere. Any other change waits for the steps in flight to commit.
 class Coordinator {
  public:
-  // A Dismissal is a worker's last. Its seat is vacant from then on.
+  // A Dismissal is a worker's last. Its slot is vacant from then on.
   struct Command {
     int rank;
     Message message;
@@ -43,16 +43,16 @@ class Coordinator {
   void Allow(RequestId id, TokenMask allowed) { steps_.Allow(id, std::move(allowed)); }
   void Cancel(RequestId id) { steps_.Cancel(id); }
 
-  // Returns the new seat's rank.
-  int OpenSeat(const Role& role) { return membership_.Open(role); }
+  // Returns the new slot's rank.
+  int OpenSlot(const Role& role) { return membership_.Open(role); }
   // Both return false, and change nothing, if the ranks' experts would not fit on the others.
   bool Retire(std::span<const int> ranks);
   // This one and all later ones.
   bool RetireReplicas(int first);
 
-  // A worker has taken a vacant seat.
-  void Arrive(int rank, const Holder& holder);
-  // Only from a seat's present worker.
+  // A worker has taken a vacant slot.
+  void Arrive(int rank, const RankCapacity& capacity);
+  // Only from a slot's present worker.
   void Receive(int rank, Message message);
   // `reason` completes "rank N ...".
   void Lose(int rank, const std::string& reason);
@@ -62,11 +62,11 @@ class Coordinator {
   std::vector<Command> TakeCommands();
   std::vector<Output> TakeOutputs() { return steps_.TakeOutputs(); }
 
-  const std::vector<Membership::Seat>& seats() const { return membership_.seats(); }
+  const std::vector<Membership::RankSlot>& slots() const { return membership_.slots(); }
   // Whether the rank has been part of a formed epoch since its worker came.
   bool IsUp(int rank) const { return rank < Count(up_) && up_[rank]; }
   bool IsLoading(int rank) const {
-    return seats()[rank].state != Membership::State::kVacant && custody_.IsLoading(rank);
+    return slots()[rank].state != Membership::State::kVacant && experts_.IsLoading(rank);
   }
   // Every replica serves, nothing is loading, and nobody is leaving.
   bool steady() const;
@@ -77,7 +77,7 @@ class Coordinator {
   int uncovered_experts() const { return uncovered_experts_; }
   const LoadCounter& expert_load() const { return expert_load_; }
   std::string Faults() const { return membership_.Faults(); }
-  std::int64_t ExpertBytes(int rank) const { return custody_.HeldBytes(rank); }
+  std::int64_t ExpertBytes(int rank) const { return experts_.HeldBytes(rank); }
   EngineStats stats() const;
 
  private:
@@ -89,7 +89,7 @@ class Coordinator {
   void Vacate(int rank, Dismissal dismissal);
   void AbandonEpoch();
 
-  // Brings the loads, the epoch and the routes in line with the seats.
+  // Brings the loads, the epoch and the routes in line with the slots.
   void Reconcile();
   void StartLoads();
   void FormEpoch(Roles roles);
@@ -98,8 +98,8 @@ class Coordinator {
 
   CoordinatorConfig config_;
   Membership membership_;
-  Custody custody_;
-  Steps steps_;
+  ExpertPlacementManager experts_;
+  StepManager steps_;
   Watchdog watchdog_;
   std::vector<Command> commands_;
 
@@ -108,7 +108,7 @@ class Coordinator {
   Roles roles_;
   int unformed_ = 0;
   std::vector<bool> up_;
-  bool seats_changed_ = true;
+  bool slots_changed_ = true;
   bool routes_are_stale_ = false;
   bool awaits_boundary_ = false;
 

@@ -8,7 +8,7 @@
 
 namespace moiety {
 
-// The cluster's seats, one for each rank, and who is in them. A seat keeps its number and its role while
+// The cluster's slots, one for each rank, and who is in them. A slot keeps its number and its role while
 // workers come and go.
 class Membership {
  public:
@@ -18,11 +18,11 @@ class Membership {
     kReady,  // It can be part of an epoch.
   };
 
-  struct Seat {
+  struct RankSlot {
     Role role;
     State state = State::kVacant;
     bool retired = false;    // Its worker is to leave, and none is to follow.
-    bool has_share = true;   // Of the experts. A seat that is added later gets one with its first worker.
+    bool has_share = true;   // Of the experts. A slot that is added later gets one with its first worker.
     std::string last_fault;  // Why it is vacant.
 
     bool is_missing() const { return !retired && state == State::kVacant; }
@@ -31,24 +31,24 @@ class Membership {
 
   explicit Membership(const std::vector<Role>& roles);
 
-  const std::vector<Seat>& seats() const { return seats_; }
-  Seat& operator[](int rank) { return seats_.at(rank); }
-  // Reopens a retired and vacant seat with this role, or adds one.
+  const std::vector<RankSlot>& slots() const { return slots_; }
+  RankSlot& operator[](int rank) { return slots_.at(rank); }
+  // Reopens a retired and vacant slot with this role, or adds one.
   int Open(const Role& role);
 
   // The roles that the ready ranks can take now. Those of a replica that lacks a rank still serve their
   // experts, as do those of a retired one until they leave.
   Roles Available() const;
-  // Whether some replica has a worker in each of its seats, loaded or not.
+  // Whether some replica has a worker in each of its slots, loaded or not.
   bool CanManAReplica() const;
-  // "; rank N ..." for each vacant seat.
+  // "; rank N ..." for each vacant slot.
   std::string Faults() const;
 
  private:
-  // By replica: whether every seat of it passes.
-  std::vector<bool> Replicas(FunctionRef<bool(const Seat&)> passes) const;
+  // By replica: whether every slot of it passes.
+  std::vector<bool> Replicas(FunctionRef<bool(const RankSlot&)> passes) const;
 
-  std::vector<Seat> seats_;
+  std::vector<RankSlot> slots_;
 };
 
 }  // namespace moiety

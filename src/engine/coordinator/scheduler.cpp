@@ -34,7 +34,7 @@ void Scheduler::Remove(Sequence& sequence) {
   waiting_.erase(std::ranges::find(waiting_, &sequence));
 }
 
-std::vector<std::vector<Work>> Scheduler::Schedule() {
+std::vector<std::vector<ScheduledChunk>> Scheduler::Schedule() {
   const int up = std::max(1, static_cast<int>(std::ranges::count_if(replicas_, &Replica::up)));
   for (Replica& replica : replicas_) {
     const int sequences =
@@ -45,7 +45,7 @@ std::vector<std::vector<Work>> Scheduler::Schedule() {
     ContinueRunning(replica);
   }
   Admit();
-  std::vector<std::vector<Work>> work;
+  std::vector<std::vector<ScheduledChunk>> work;
   work.reserve(replicas_.size());
   for (Replica& replica : replicas_) work.push_back(std::exchange(replica.work, {}));
   return work;
@@ -124,9 +124,10 @@ void Scheduler::Assign(Replica& replica, Sequence& sequence) {
 }
 
 std::span<const TokenId> Scheduler::Shareable(const Sequence& sequence, int positions) const {
-  if (sharing_ == Sharing::kNothing || !sequence.embeddings.empty()) return {};
+  if (prefix_caching_ == PrefixCaching::kNothing || !sequence.embeddings.empty()) return {};
   return std::span(sequence.tokens)
-      .first(sharing_ == Sharing::kPrompts ? std::min(positions, sequence.prompt_len) : positions);
+      .first(prefix_caching_ == PrefixCaching::kPrompts ? std::min(positions, sequence.prompt_len)
+                                                        : positions);
 }
 
 void Scheduler::OnCommit(Sequence& sequence) {

@@ -13,14 +13,14 @@
 namespace moiety {
 
 // Positions of a sequence.
-struct Work {
+struct ScheduledChunk {
   Sequence* sequence = nullptr;
   Range positions;
 };
 
 // The positions that the prefix cache takes. Where generated ones are rounded in another way than a prompt's,
 // they cannot stand in for each other.
-enum class Sharing { kNothing, kPrompts, kEverything };
+enum class PrefixCaching { kNothing, kPrompts, kEverything };
 
 // Decides which replica computes which positions next, and owns the KV pages.
 //
@@ -30,8 +30,8 @@ enum class Sharing { kNothing, kPrompts, kEverything };
 class Scheduler {
  public:
   // A replica's sequences are shared out over `stages` steps, so that each stage of a pipeline has one.
-  Scheduler(const ModelLimits& limits, int stages, Sharing sharing)
-      : limits_(limits), stages_(stages), sharing_(sharing) {}
+  Scheduler(const ModelLimits& limits, int stages, PrefixCaching prefix_caching)
+      : limits_(limits), stages_(stages), prefix_caching_(prefix_caching) {}
 
   // A replica that stops has lost its cache: its sequences, none of them in flight, wait for another.
   // Returns how many they are.
@@ -42,7 +42,7 @@ class Scheduler {
   void Remove(Sequence& sequence);
 
   // One step's work, by replica. It moves the sequences' `planned` on.
-  std::vector<std::vector<Work>> Schedule();
+  std::vector<std::vector<ScheduledChunk>> Schedule();
 
   // The sequence's `computed` has moved on.
   void OnCommit(Sequence& sequence);
@@ -58,7 +58,7 @@ class Scheduler {
     std::vector<Sequence*> running;  // Oldest first.
 
     // Of the step being scheduled.
-    std::vector<Work> work;
+    std::vector<ScheduledChunk> work;
     int tokens_left = 0;
     int sequences_left = 0;
     bool short_of_pages = false;
@@ -77,7 +77,7 @@ class Scheduler {
 
   ModelLimits limits_;
   int stages_;
-  Sharing sharing_;
+  PrefixCaching prefix_caching_;
   std::vector<Replica> replicas_;
   std::deque<Sequence*> waiting_;
   std::int64_t preemptions_ = 0;

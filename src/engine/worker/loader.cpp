@@ -30,7 +30,8 @@ void Loader::Run(const Job& job) {
     WeightLoader loader(checkpoint_, source_.weights, destination, result_.memory.bytes);
     result_.weights = std::make_unique<ModelWeights>(config_, *job.share, loader);
   }
-  result_.units = LoadUnits({checkpoint_, source_.weights, config_.moe, job.slices}, job.units, destination);
+  result_.shards =
+      LoadShards({checkpoint_, source_.weights, config_.moe, job.slices}, job.shards, destination);
 }
 
 std::optional<Loader::Result> Loader::Take() {

@@ -19,14 +19,14 @@ class Loader {
  public:
   struct Job {
     std::optional<ModelShare> share;
-    std::vector<Unit> units;
+    std::vector<ExpertShard> shards;
     int slices = 1;
     int threads = 1;
   };
   struct Result {
     std::unique_ptr<ModelWeights> weights;
     DeviceMemory memory;  // Of `weights`.
-    LoadedUnits units;
+    LoadedShards shards;
   };
 
   Loader(const ModelSource& source, const ModelConfig& config, Device& device,

@@ -15,9 +15,9 @@ namespace moiety {
 namespace {
 
 // In [0, 1). It has no state, so a replayed position draws the same number.
-double Uniform(const Draw& draw) {
-  const std::uint64_t stream = Mix(Mix(draw.params.seed.value_or(0)) + draw.params.sample_index);
-  return static_cast<double>(Mix(stream + draw.position) >> 11) * 0x1p-53;
+double Uniform(const SampleRequest& request) {
+  const std::uint64_t stream = Mix(Mix(request.params.seed.value_or(0)) + request.params.sample_index);
+  return static_cast<double>(Mix(stream + request.position) >> 11) * 0x1p-53;
 }
 
 template <class T>
@@ -51,13 +51,13 @@ void Mask(std::span<float> logits, const TokenMask& allowed) {
 
 }  // namespace
 
-bool ChangesLogits(const Draw& draw) {
-  return HasPenalties(draw.params) || !draw.params.logit_bias.empty() || draw.allowed;
+bool ChangesLogits(const SampleRequest& request) {
+  return HasPenalties(request.params) || !request.params.logit_bias.empty() || request.allowed;
 }
 
-TokenDraw TokenDrawOf(const Draw& draw) {
-  const SamplingParams& params = draw.params;
-  return {params.temperature, params.top_k, params.top_p, params.min_p, Uniform(draw)};
+SamplerArgs SamplerArgsOf(const SampleRequest& request) {
+  const SamplingParams& params = request.params;
+  return {params.temperature, params.top_k, params.top_p, params.min_p, Uniform(request)};
 }
 
 bool Sampler::FindMaxima(std::span<const float> logits) {
@@ -65,30 +65,30 @@ bool Sampler::FindMaxima(std::span<const float> logits) {
   return kernels_.find_maxima(logits.data(), Count(logits), maxima_.data());
 }
 
-ChunkResult Sampler::Sample(std::span<float> logits, const Draw& draw) {
+ChunkResult Sampler::Sample(std::span<float> logits, const SampleRequest& request) {
   ChunkResult result;
   if (!FindMaxima(logits)) return result;
-  if (draw.params.logprobs) raw_logits_.assign(logits.begin(), logits.end());
-  for (const auto& [token, bias] : draw.params.logit_bias) logits[token] += bias;
-  if (HasPenalties(draw.params)) Penalize(logits, draw);
-  if (draw.allowed) Mask(logits, *draw.allowed);
-  if (ChangesLogits(draw)) FindMaxima(logits);
-  const TokenId token = Choose(logits, draw);
+  if (request.params.logprobs) raw_logits_.assign(logits.begin(), logits.end());
+  for (const auto& [token, bias] : request.params.logit_bias) logits[token] += bias;
+  if (HasPenalties(request.params)) Penalize(logits, request);
+  if (request.allowed) Mask(logits, *request.allowed);
+  if (ChangesLogits(request)) FindMaxima(logits);
+  const TokenId token = Choose(logits, request);
   result.token = token;
-  if (draw.params.logprobs) result.logprobs = Score(raw_logits_, token, *draw.params.logprobs);
+  if (request.params.logprobs) result.logprobs = Score(raw_logits_, token, *request.params.logprobs);
   return result;
 }
 
-void Sampler::Penalize(std::span<float> logits, const Draw& draw) {
+void Sampler::Penalize(std::span<float> logits, const SampleRequest& request) {
   // 0 for a token that has not occurred, else 1 + the times that it was generated.
   counts_.resize(logits.size());
-  for (int i = 0; i < Count(draw.history); ++i) {
-    if (draw.history[i] == kNoToken) continue;
-    int& count = counts_[draw.history[i]];
-    count = std::max(count, 1) + (i >= draw.prompt_len ? 1 : 0);
+  for (int i = 0; i < Count(request.history); ++i) {
+    if (request.history[i] == kNoToken) continue;
+    int& count = counts_[request.history[i]];
+    count = std::max(count, 1) + (i >= request.prompt_len ? 1 : 0);
   }
-  const SamplingParams& params = draw.params;
-  for (const TokenId token : draw.history) {
+  const SamplingParams& params = request.params;
+  for (const TokenId token : request.history) {
     if (token == kNoToken || counts_[token] == 0) continue;
     const int generated = counts_[token] - 1;
     counts_[token] = 0;
@@ -100,8 +100,8 @@ void Sampler::Penalize(std::span<float> logits, const Draw& draw) {
   }
 }
 
-TokenId Sampler::Choose(std::span<const float> logits, const Draw& draw) {
-  const SamplingParams& params = draw.params;
+TokenId Sampler::Choose(std::span<const float> logits, const SampleRequest& request) {
+  const SamplingParams& params = request.params;
   const float largest = std::ranges::max(maxima_);
   const bool greedy = params.temperature == 0 || std::isinf(largest);
   const int top_k = greedy ? 1 : params.top_k;
@@ -114,7 +114,7 @@ TokenId Sampler::Choose(std::span<const float> logits, const Draw& draw) {
   }
   Weigh(top_k > 0 ? some_logits_ : logits, {largest, params.temperature, params.min_p});
   if (params.top_p < 1) KeepNucleus(params.top_p);
-  const int picked = Pick(Uniform(draw));
+  const int picked = Pick(Uniform(request));
   return top_k > 0 ? candidates_[picked].token : picked;
 }
 

@@ -5,20 +5,21 @@
 
 #include "engine/step.h"
 #include "ops/cpu/kernels.h"
-#include "ops/token_draw.h"
+#include "ops/sampling.h"
 
 namespace moiety {
 
 // Whether a draw has a bias, a penalty or a mask.
-bool ChangesLogits(const Draw& draw);
+bool ChangesLogits(const SampleRequest& request);
 // The rest of it.
-TokenDraw TokenDrawOf(const Draw& draw);
+SamplerArgs SamplerArgsOf(const SampleRequest& request);
 
-// Draws tokens. The result is a function of the logits and the Draw alone. One object serves one thread.
+// Draws tokens. The result is a function of the logits and the SampleRequest alone. One object serves one
+// thread.
 class Sampler {
  public:
   // Overwrites the logits.
-  ChunkResult Sample(std::span<float> logits, const Draw& draw);
+  ChunkResult Sample(std::span<float> logits, const SampleRequest& request);
   // The log-probability of `token`, then those of the most likely others. Empty if a logit is not finite.
   std::vector<Logprob> Score(std::span<const float> logits, TokenId token, int most_likely);
 
@@ -34,8 +35,8 @@ class Sampler {
 
   // Returns whether all are finite.
   bool FindMaxima(std::span<const float> logits);
-  void Penalize(std::span<float> logits, const Draw& draw);
-  TokenId Choose(std::span<const float> logits, const Draw& draw);
+  void Penalize(std::span<float> logits, const SampleRequest& request);
+  TokenId Choose(std::span<const float> logits, const SampleRequest& request);
   // Fills `candidates_`, the likeliest first, from the logits that FindMaxima saw last.
   void FindTop(std::span<const float> logits, int count);
   // These work on `weights_` and `sums_`.

@@ -21,7 +21,7 @@ Worker::Worker(const ModelConfig& config, const ModelSource& source, Setup setup
 }
 
 Loader::Job Worker::JobFor(Load load) const {
-  Loader::Job job{.units = std::move(load.units),
+  Loader::Job job{.shards = std::move(load.shards),
                   .slices = setup_.layout.expert_slices,
                   .threads = load.urgent ? pool_.threads() : 1};
   if (setup_.role.attends() && !model_) {
@@ -31,21 +31,22 @@ Loader::Job Worker::JobFor(Load load) const {
 }
 
 void Worker::Add(Loader::Result loaded) {
-  units_.merge(loaded.units);
+  shards_.merge(loaded.shards);
   if (!loaded.weights) return;
   weight_memory_ = std::move(loaded.memory);
   model_ = std::make_unique<Model>(config_, std::move(*loaded.weights), setup_.layout.limits,
                                    source_.cache_type(), device_, timeline_);
 }
 
-TeamOptions Worker::TeamOf(const Form& form, FunctionRef<bool(const Role&)> is_member) {
+CommunicatorOptions Worker::CommunicatorOptionsFor(const Form& form,
+                                                   FunctionRef<bool(const Role&)> is_member) {
   const std::vector<int> members = RanksWhere(form.roles, is_member);
   const auto all_gather = [this, members](const std::string& message, std::span<const int>) {
     return contact_.all_gather(members, message);
   };
-  // A peer may be waiting for this rank in another of its teams, and must not take it for cut off.
+  // A peer may be waiting for this rank in another of its communicators, and must not take it for cut off.
   const auto keeps_waiting = [this](int rank, std::chrono::milliseconds silence) {
-    links_.ForEachTeam([](Team& team) { team.Pulse(); });
+    links_.ForEachCommunicator([](Communicator& comm) { comm.Pulse(); });
     return contact_.keeps_waiting(rank, silence);
   };
   const auto index = static_cast<int>(std::ranges::find(members, setup_.rank) - members.begin());
@@ -63,7 +64,8 @@ void Worker::Connect(const Form& form) {
   const int owned_rows = CeilDiv(layout.limits.max_tokens, layout.tensor_slices);
   role_ = form.roles.at(setup_.rank).value_or(Role());
 
-  const TeamOptions stage = TeamOf(form, [&](const Role& other) { return other.stage == role_.stage; });
+  const CommunicatorOptions stage =
+      CommunicatorOptionsFor(form, [&](const Role& other) { return other.stage == role_.stage; });
   place_in_stage_.assign(form.roles.size(), -1);
   for (int i = 0; i < Count(stage.members); ++i) place_in_stage_[stage.members[i]] = i;
   const int owners =
@@ -73,15 +75,18 @@ void Worker::Connect(const Form& form) {
 
   links_.tensor = std::make_unique<AllReduce>(
       device_,
-      TeamOf(form,
-             [&](const Role& other) { return other.stage == role_.stage && other.replica == role_.replica; }),
+      CommunicatorOptionsFor(
+          form,
+          [&](const Role& other) { return other.stage == role_.stage && other.replica == role_.replica; }),
       AllReduce::Shape{layout.limits.max_tokens, config_.hidden, layout.limits.max_sequences,
                        config_.vocab_size});
   const auto pipe_with = [&](int other_stage) -> std::unique_ptr<Pipe> {
     if (other_stage < 0 || other_stage == stages) return nullptr;
     const Role counterpart{other_stage, role_.replica, role_.slice};
     return std::make_unique<Pipe>(
-        device_, TeamOf(form, [&](const Role& other) { return other == role_ || other == counterpart; }),
+        device_,
+        CommunicatorOptionsFor(form,
+                               [&](const Role& other) { return other == role_ || other == counterpart; }),
         owned_rows, config_.hidden);
   };
   links_.from_earlier_stage = pipe_with(role_.stage - 1);
@@ -92,16 +97,16 @@ void Worker::Disconnect() { links_ = {}; }
 
 void Worker::SetRoutes(Routes routes) {
   links_.experts.reset();
-  for (const Unit& unit : routes.unneeded) units_.erase(unit);
+  for (const ExpertShard& shard : routes.unneeded) shards_.erase(shard);
   if (!links_.exchange) return;  // The epoch has been abandoned.
   for (LayerRoutes& layer : routes.layers) {
     for (std::int32_t& rank : layer.ranks) rank = place_in_stage_.at(rank);
   }
-  links_.experts = std::make_unique<Experts>(device_, units_, routes.layers, setup_.layout.expert_slices);
+  links_.experts = std::make_unique<Experts>(device_, shards_, routes.layers, setup_.layout.expert_slices);
 }
 
 Message Worker::Run(const StepPlan& plan) {
-  StepResult result{plan.id, std::vector<ChunkResult>(plan.draws.size())};
+  StepResult result{plan.id, std::vector<ChunkResult>(plan.sample_requests.size())};
   const Deadline start = Clock::now();
   const Clock::duration waited_before = timeline_.Total(Activity::kWaiting);
   const Clock::duration piped_before = timeline_.Total(Activity::kPipeline);
@@ -113,9 +118,9 @@ Message Worker::Run(const StepPlan& plan) {
       ServeExperts(setup_.layout.stages[role_.stage], plan.micro_batches, links_);
     }
     const ExchangeReport report = links_.exchange->Finish();
-    result.units_touched = report.units_touched;
+    result.shards_touched = report.shards_touched;
     result.expert_rows = report.rows;
-    if (!plan.draws.empty()) Answer(plan, result);
+    if (!plan.sample_requests.empty()) Answer(plan, result);
   }
   if (const Status status = links_.status(); !status.ok()) return Broken{plan.id.epoch, status.lost_rank};
 
@@ -134,11 +139,11 @@ void Worker::Answer(const StepPlan& plan, StepResult& result) {
   timeline_.Enter(0, config_.layers());
   const auto timed = timeline_.Time(Activity::kHead);
   places_.clear();
-  std::vector<int> seen(plan.draws.size());
+  std::vector<int> seen(plan.sample_requests.size());
   for (const int chunk : model_->output_chunks()) places_.push_back(seen[chunk]++);
-  for (int chunk = 0; chunk < Count(plan.draws); ++chunk) {
-    if (const std::optional<Draw>& draw = plan.draws[chunk])
-      result.chunks[chunk].scores.resize(draw->scored.size());
+  for (int chunk = 0; chunk < Count(plan.sample_requests); ++chunk) {
+    if (const std::optional<SampleRequest>& request = plan.sample_requests[chunk])
+      result.chunks[chunk].scores.resize(request->scored.size());
   }
   const int outputs = Count(places_);
   const int most = setup_.layout.limits.max_sequences;
@@ -148,22 +153,22 @@ void Worker::Answer(const StepPlan& plan, StepResult& result) {
 }
 
 // With tensor slices, no GPU has a whole row of logits.
-void Worker::DrawOnGpu(const StepPlan& plan, int first, Tensor logits) {
-  drawn_.assign(logits.rows(), std::nullopt);
+void Worker::SampleOnGpu(const StepPlan& plan, int first, Tensor logits) {
+  gpu_tokens_.assign(logits.rows(), std::nullopt);
   Accelerator* gpu = device_.accelerator();
   if (gpu == nullptr || setup_.layout.tensor_slices > 1) return;
-  std::vector<TokenDraw> draws(logits.rows());
+  std::vector<SamplerArgs> sample_requests(logits.rows());
   for (int i = 0; i < logits.rows(); ++i) {
-    const std::optional<Draw>& draw = plan.draws[model_->output_chunks()[first + i]];
-    if (!draw || places_[first + i] < Count(draw->scored) || ChangesLogits(*draw)) continue;
-    draws[i] = TokenDrawOf(*draw);
-    drawn_[i] = kNoToken;
-    if (!draw->params.logprobs) collectors_[i] = -1;
+    const std::optional<SampleRequest>& request = plan.sample_requests[model_->output_chunks()[first + i]];
+    if (!request || places_[first + i] < Count(request->scored) || ChangesLogits(*request)) continue;
+    sample_requests[i] = SamplerArgsOf(*request);
+    gpu_tokens_[i] = kNoToken;
+    if (!request->params.logprobs) collectors_[i] = -1;
   }
-  std::vector<TokenId> tokens(draws.size());
-  gpu->DrawTokens(logits, draws, tokens.data());
+  std::vector<TokenId> tokens(sample_requests.size());
+  gpu->SampleTokens(logits, sample_requests, tokens.data());
   for (int i = 0; i < logits.rows(); ++i) {
-    if (drawn_[i]) drawn_[i] = tokens[i];
+    if (gpu_tokens_[i]) gpu_tokens_[i] = tokens[i];
   }
 }
 
@@ -175,28 +180,29 @@ void Worker::AnswerSome(const StepPlan& plan, int first, int count, StepResult& 
   const auto row = [&](std::int64_t i) {
     return std::span(logits + i * config_.vocab_size, config_.vocab_size);
   };
-  DrawOnGpu(plan, first, model_->Logits(first, count, *links_.tensor));
+  SampleOnGpu(plan, first, model_->Logits(first, count, *links_.tensor));
   links_.tensor->FinishCollect(collectors_, logits);
   pool_.ParallelFor(count, [&](int i, int thread) {
-    const std::optional<Draw>& draw = plan.draws[chunks[i]];
-    if (!draw || (collectors_[i] != role_.slice && !drawn_[i])) return;
+    const std::optional<SampleRequest>& request = plan.sample_requests[chunks[i]];
+    if (!request || (collectors_[i] != role_.slice && !gpu_tokens_[i])) return;
     ChunkResult& answer = result.chunks[chunks[i]];
     Sampler& sampler = samplers_[thread];
-    if (const std::optional<TokenId> token = drawn_[i]) {
+    if (const std::optional<TokenId> token = gpu_tokens_[i]) {
       if (*token == kNoToken) return;
       answer.token = token;
-      if (draw->params.logprobs) answer.logprobs = sampler.Score(row(i), *token, *draw->params.logprobs);
-    } else if (const int place = places_[first + i]; place < Count(draw->scored)) {
+      if (request->params.logprobs)
+        answer.logprobs = sampler.Score(row(i), *token, *request->params.logprobs);
+    } else if (const int place = places_[first + i]; place < Count(request->scored)) {
       answer.scores[place] =
-          sampler.Score(row(i), draw->scored[place], draw->params.prompt_logprobs.value_or(0));
+          sampler.Score(row(i), request->scored[place], request->params.prompt_logprobs.value_or(0));
     } else {
-      ChunkResult drawn = sampler.Sample(row(i), *draw);
-      answer.token = drawn.token;
-      answer.logprobs = std::move(drawn.logprobs);
+      ChunkResult sampled = sampler.Sample(row(i), *request);
+      answer.token = sampled.token;
+      answer.logprobs = std::move(sampled.logprobs);
     }
   });
   for (int i = 0; i < count; ++i) {
-    if (plan.draws[chunks[i]] || collectors_[i] != role_.slice) continue;
+    if (plan.sample_requests[chunks[i]] || collectors_[i] != role_.slice) continue;
     std::vector<float>& values = result.chunks[chunks[i]].logits.values;
     values.insert(values.end(), row(i).begin(), row(i).end());
   }

@@ -25,7 +25,7 @@ class Worker {
   Worker(const ModelConfig& config, const ModelSource& source, Setup setup, Device& device, ThreadPool& pool,
          Contact contact);
 
-  // What is still to be loaded for its role, with these units.
+  // What is still to be loaded for its role, with these shards.
   Loader::Job JobFor(Load load) const;
   void Add(Loader::Result loaded);
 
@@ -38,12 +38,12 @@ class Worker {
   Message Run(const StepPlan& plan);
 
  private:
-  TeamOptions TeamOf(const Form& form, FunctionRef<bool(const Role&)> is_member);
+  CommunicatorOptions CommunicatorOptionsFor(const Form& form, FunctionRef<bool(const Role&)> is_member);
   void Answer(const StepPlan& plan, StepResult& result);
   // Fills in the results of the outputs from `first` on.
   void AnswerSome(const StepPlan& plan, int first, int count, StepResult& result);
   // Draws the tokens that a GPU can, and calls off the collection of the logits that the host has no use for.
-  void DrawOnGpu(const StepPlan& plan, int first, Tensor logits);
+  void SampleOnGpu(const StepPlan& plan, int first, Tensor logits);
 
   const ModelConfig& config_;
   const ModelSource& source_;
@@ -55,7 +55,7 @@ class Worker {
 
   DeviceMemory weight_memory_;
   std::unique_ptr<Model> model_;
-  LoadedUnits units_;
+  LoadedShards shards_;
 
   Role role_;                        // In this epoch.
   std::vector<int> place_in_stage_;  // By rank.
@@ -64,8 +64,8 @@ class Worker {
   std::vector<Sampler> samplers_;  // By thread.
   Mapping logits_;
   std::vector<int> collectors_;
-  std::vector<std::optional<TokenId>> drawn_;  // kNoToken if the logits were not finite.
-  std::vector<int> places_;                    // Of each output, among those of its chunk.
+  std::vector<std::optional<TokenId>> gpu_tokens_;  // kNoToken if the logits were not finite.
+  std::vector<int> places_;                         // Of each output, among those of its chunk.
 };
 
 }  // namespace moiety

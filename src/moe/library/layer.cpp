@@ -13,7 +13,7 @@ int CheckBatch(const Layer::Impl& layer, const Batch& batch) {
   const int tokens = CheckRows("hidden", batch.hidden, {}, config.hidden);
   const bool is_on_host = !layer.runtime->options.gpu;
   if (!batch.residual.shape.empty()) CheckRows("residual", batch.residual, tokens, config.hidden);
-  Require(batch.reduce || !layer.station->has_several_owners(), "reduce", "false", "true in all_to_all mode");
+  Require(batch.reduce || !layer.runner->has_several_owners(), "reduce", "false", "true in all_to_all mode");
   if (batch.ids.empty() && batch.weights.empty()) {
     if (tokens > 0 && !layer.weights->moe.has_router())
       Fail<InvalidArgumentError>("the layer has no router, so it needs the routing");
@@ -31,9 +31,9 @@ int CheckBatch(const Layer::Impl& layer, const Batch& batch) {
   return tokens;
 }
 
-void CheckFits(const Station& station, int tokens) {
-  Require(tokens <= station.max_tokens(), "the number of tokens", tokens,
-          fmt::format("at most max_tokens = {}", station.max_tokens()));
+void CheckFits(const MoeRunner& runner, int tokens) {
+  Require(tokens <= runner.max_tokens(), "the number of tokens", tokens,
+          fmt::format("at most max_tokens = {}", runner.max_tokens()));
 }
 
 }  // namespace
@@ -41,7 +41,7 @@ void CheckFits(const Station& station, int tokens) {
 struct Pending::State {
   std::shared_ptr<const Layer::Impl> layer;
   Array out;
-  int lane = 0;
+  int in_flight = 0;
 };
 
 Layer::Layer(std::shared_ptr<Runtime> runtime, const Tensors& tensors, const RouterOptions& router,
@@ -52,28 +52,28 @@ Layer::Layer(std::shared_ptr<Runtime> runtime, const Tensors& tensors, const Rou
 }
 
 void Layer::Forward(const Batch& batch, void* out) const {
-  Station& station = *impl_->station;
+  MoeRunner& runner = *impl_->runner;
   const int tokens = CheckBatch(*impl_, batch);
-  if (station.has_several_owners()) CheckFits(station, tokens);
+  if (runner.has_several_owners()) CheckFits(runner, tokens);
   const Array target{out, batch.hidden.type, batch.hidden.shape};
   const std::lock_guard lock(impl_->runtime->mutex);
   const auto following = impl_->runtime->Follow(batch.stream);
   // A rank with no tokens still serves its experts.
-  for (int first = 0; first == 0 || first < tokens; first += station.max_tokens()) {
-    const Range rows{first, std::min(station.max_tokens(), tokens - first)};
-    station.Finish(station.Begin(impl_->weights, batch, rows, impl_), ViewOf(target, rows));
+  for (int first = 0; first == 0 || first < tokens; first += runner.max_tokens()) {
+    const Range rows{first, std::min(runner.max_tokens(), tokens - first)};
+    runner.Finish(runner.Begin(impl_->weights, batch, rows, impl_), ViewOf(target, rows));
   }
 }
 
 Pending Layer::Begin(const Batch& batch) const {
   const int tokens = CheckBatch(*impl_, batch);
-  CheckFits(*impl_->station, tokens);
+  CheckFits(*impl_->runner, tokens);
   Pending pending;
   pending.state_ = std::make_shared<Pending::State>(
       Pending::State{impl_, {nullptr, batch.hidden.type, batch.hidden.shape}});
   const std::lock_guard lock(impl_->runtime->mutex);
   const auto following = impl_->runtime->Follow(batch.stream);
-  pending.state_->lane = impl_->station->Begin(impl_->weights, batch, {0, tokens}, pending.state_);
+  pending.state_->in_flight = impl_->runner->Begin(impl_->weights, batch, {0, tokens}, pending.state_);
   return pending;
 }
 
@@ -81,11 +81,11 @@ void Pending::Finish(void* out, void* stream) {
   if (!state_) Fail<InvalidArgumentError>("the batch has been finished already");
   const Layer::Impl& layer = *state_->layer;
   const std::lock_guard lock(layer.runtime->mutex);
-  if (state_->lane < 0) Fail<InvalidArgumentError>("the batch has been finished already");
+  if (state_->in_flight < 0) Fail<InvalidArgumentError>("the batch has been finished already");
   const auto following = layer.runtime->Follow(stream);
   state_->out.data = out;
-  layer.station->Finish(std::exchange(state_->lane, -1),
-                        ViewOf(state_->out, {0, static_cast<int>(state_->out.shape[0])}));
+  layer.runner->Finish(std::exchange(state_->in_flight, -1),
+                       ViewOf(state_->out, {0, static_cast<int>(state_->out.shape[0])}));
 }
 
 int Layer::hidden_size() const { return impl_->weights->config.hidden; }
@@ -94,7 +94,7 @@ int Layer::top_k() const { return impl_->weights->config.router.top_k; }
 
 std::int64_t Layer::weight_bytes() const {
   std::int64_t bytes = impl_->weights->memory.bytes.size();
-  for (const auto& [unit, held] : impl_->weights->units) bytes += held.memory.bytes.size();
+  for (const auto& [shard, held] : impl_->weights->shards) bytes += held.memory.bytes.size();
   return bytes;
 }
 

@@ -64,7 +64,7 @@ std::shared_ptr<void> Runtime::Follow(void* stream) const {
   return gpu == nullptr ? nullptr : gpu->Follow(stream);
 }
 
-std::shared_ptr<Station> Runtime::StationFor(const MoeConfig& config, int slices) {
+std::shared_ptr<MoeRunner> Runtime::RunnerFor(const MoeConfig& config, int slices) {
   const int owners = reduces_ ? 1 : options.group.size;
   const ExchangeShape shape{
       owners, options.max_tokens, config.hidden,          config.router.top_k, config.router.experts,
@@ -76,10 +76,10 @@ std::shared_ptr<Station> Runtime::StationFor(const MoeConfig& config, int slices
       "dispatch_dtype {}",
       shape.hidden, shape.top_k, shape.experts, slices, options.mode, expert_sets_, shape.max_tokens,
       options.dtype, options.dispatch_dtype);
-  std::shared_ptr<Station>& station = stations_[terms];
-  if (!Agree(options.group, terms, station && station->in_step()))
-    station = std::make_shared<Station>(*device_, options, shape, reduces_);
-  return station;
+  std::shared_ptr<MoeRunner>& runner = runners_[terms];
+  if (!Agree(options.group, terms, runner && runner->in_step()))
+    runner = std::make_shared<MoeRunner>(*device_, options, shape, reduces_);
+  return runner;
 }
 
 Placement Runtime::Place(int experts, int slices) const {
@@ -104,14 +104,14 @@ std::shared_ptr<const Layer::Impl> Runtime::Load(std::shared_ptr<Runtime> runtim
   const MoeLayer counted(config, layer, shared_split, counter);
   const int slices = std::min(group.size / self.expert_sets_, CeilDiv(config.width, counter.granule()));
   // Before the weights, so that the ranks meet while they are still in step.
-  std::shared_ptr<Station> station = self.StationFor(config, slices);
+  std::shared_ptr<MoeRunner> runner = self.RunnerFor(config, slices);
 
   const Placement placement = self.Place(config.router.experts, slices);
-  std::vector<Unit> own;
+  std::vector<ExpertShard> own;
   std::vector<LayerRoutes> routes(layer + 1);
-  for (const Unit& unit : placement.Units({0, 1})) {
-    const int rank = placement.Copies(unit).front();
-    if (rank == group.rank) own.push_back({layer, unit.expert, unit.slice});
+  for (const ExpertShard& shard : placement.Shards({0, 1})) {
+    const int rank = placement.Copies(shard).front();
+    if (rank == group.rank) own.push_back({layer, shard.expert, shard.slice});
     // Before an all-reduce, a rank's exchange is with itself alone.
     routes[layer].ranks.push_back(!self.reduces_ ? rank : rank == group.rank ? 0 : -1);
   }
@@ -121,12 +121,12 @@ std::shared_ptr<const Layer::Impl> Runtime::Load(std::shared_ptr<Runtime> runtim
   DeviceMemory memory = self.device_->Allocate(counter.bytes());
   WeightLoader loader(checkpoint, options, destination, memory.bytes);
   const MoeLayer moe(config, layer, shared_split, loader);
-  LoadedUnits units = LoadUnits({checkpoint, options, config, slices}, own, destination);
-  Experts experts(*self.device_, units, routes, slices);
+  LoadedShards shards = LoadShards({checkpoint, options, config, slices}, own, destination);
+  Experts experts(*self.device_, shards, routes, slices);
   auto weights = std::make_shared<LayerWeights>(
-      LayerWeights{config, layer, std::move(memory), moe, std::move(units), std::move(experts)});
+      LayerWeights{config, layer, std::move(memory), moe, std::move(shards), std::move(experts)});
   return std::make_shared<Layer::Impl>(
-      Layer::Impl{std::move(runtime), std::move(station), std::move(weights)});
+      Layer::Impl{std::move(runtime), std::move(runner), std::move(weights)});
 }
 
 }  // namespace moiety::moe

@@ -4,7 +4,7 @@
 #include <memory>
 #include <mutex>
 
-#include "moe/library/station.h"
+#include "moe/library/moe_runner.h"
 
 namespace moiety::moe {
 
@@ -24,7 +24,7 @@ class Runtime {
   std::mutex mutex;
 
  private:
-  std::shared_ptr<Station> StationFor(const MoeConfig& config, int slices);
+  std::shared_ptr<MoeRunner> RunnerFor(const MoeConfig& config, int slices);
   Placement Place(int experts, int slices) const;
 
   bool reduces_;
@@ -33,12 +33,12 @@ class Runtime {
   DType dispatch_type_;
   ThreadPool pool_;
   std::unique_ptr<Device> device_;
-  std::map<std::string, std::shared_ptr<Station>> stations_;  // By the words that the ranks agreed on.
+  std::map<std::string, std::shared_ptr<MoeRunner>> runners_;  // By the words that the ranks agreed on.
 };
 
 struct Layer::Impl {
   std::shared_ptr<Runtime> runtime;
-  std::shared_ptr<Station> station;
+  std::shared_ptr<MoeRunner> runner;
   std::shared_ptr<const LayerWeights> weights;
 };
 

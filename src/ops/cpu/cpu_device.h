@@ -94,7 +94,7 @@ class CpuDevice final : public Device {
              const Routing& out) override;
   void ForceRouting(ForcedRouting kind, int experts, const Routing& routing) override;
   void CountTokens(const Routing& routing, DeviceInts counts) override;
-  void PlanDispatch(const Routing& routing, const UnitRoutes& routes, const ExchangeContext& exchange,
+  void PlanDispatch(const Routing& routing, const ShardRoutes& routes, const ExchangeContext& exchange,
                     const DispatchMessage& message, DeviceSpan<RowRef> places) override;
   void GroupByExpert(std::span<const DispatchMessage> messages, DeviceInts local_index,
                      const ExchangeContext& exchange, const ExpertGroups& out) override;

@@ -86,7 +86,7 @@ std::int32_t ReadOnce(const std::int32_t& shared) {
 struct Request {
   RowRef source;
   int target;
-  int local_unit;
+  int local_shard;
 };
 
 // Appends what one rank asks of this one. Returns false if an index is out of range.
@@ -98,10 +98,10 @@ bool ReadRequests(const DispatchMessage& message, int sender, int receiver, Devi
   if (first < 0 || end < first || end > section || end - first > Count(requests) - count) return false;
   for (int i = first; i < end; ++i) {
     const int token = ReadOnce(message.assignments.address()[i].token);
-    const int unit = ReadOnce(message.assignments.address()[i].unit);
-    if (!InRange(token, message.rows.rows()) || !InRange(unit, local_index.size())) return false;
-    if (local_index.address()[unit] < 0) return false;
-    requests[count++] = {{sender, token}, sender * section + i - first, local_index.address()[unit]};
+    const int shard = ReadOnce(message.assignments.address()[i].shard);
+    if (!InRange(token, message.rows.rows()) || !InRange(shard, local_index.size())) return false;
+    if (local_index.address()[shard] < 0) return false;
+    requests[count++] = {{sender, token}, sender * section + i - first, local_index.address()[shard]};
   }
   return true;
 }
@@ -112,14 +112,14 @@ int SortRequests(std::span<const Request> requests, const Wanted& wanted, const 
                  Arena scratch) {
   const std::span offsets(groups.offsets.address(), groups.offsets.size());
   std::ranges::fill(offsets, 0);
-  for (const Request& request : requests) offsets[request.local_unit + 1] += wanted(request) ? 1 : 0;
+  for (const Request& request : requests) offsets[request.local_shard + 1] += wanted(request) ? 1 : 0;
   const auto used = static_cast<int>(offsets.size() - std::ranges::count(offsets, 0));
   std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
   int* next = scratch.Take<int>(groups.offsets.size()).address();
   std::ranges::copy(offsets, next);
   for (const Request& request : requests) {
     if (!wanted(request)) continue;
-    const int entry = next[request.local_unit]++;
+    const int entry = next[request.local_shard]++;
     groups.sources.address()[entry] = request.source;
     groups.targets.address()[entry] = request.target;
   }
@@ -166,25 +166,25 @@ void CpuDevice::CountTokens(const Routing& routing, DeviceInts counts) {
     ++counts.address()[routing.experts.address()[i]];
 }
 
-void CpuDevice::PlanDispatch(const Routing& routing, const UnitRoutes& routes,
+void CpuDevice::PlanDispatch(const Routing& routing, const ShardRoutes& routes,
                              const ExchangeContext& exchange, const DispatchMessage& message,
                              DeviceSpan<RowRef> places) {
   const int slices = exchange.slices;
   const int per_token = routing.weights.cols() * slices;
   const int count = routing.weights.rows() * per_token;
-  const auto unit = [&](int i) { return routing.experts.address()[i / slices] * slices + i % slices; };
+  const auto shard = [&](int i) { return routing.experts.address()[i / slices] * slices + i % slices; };
   const std::span offsets(message.offsets.address(), message.offsets.size());
   std::ranges::fill(offsets, 0);
   for (int i = 0; i < count; ++i) {
     const auto way = routes.ways == 1 ? 0 : Mix(routing.first_token + i / per_token) % routes.ways;
-    const int rank = unit(i) < 0 ? -1 : routes.ranks.address()[unit(i) * routes.ways + way];
+    const int rank = shard(i) < 0 ? -1 : routes.ranks.address()[shard(i) * routes.ways + way];
     places.address()[i] = {rank, rank < 0 ? 0 : offsets[rank + 1]++};
   }
   std::partial_sum(offsets.begin(), offsets.end(), offsets.begin());
   for (int i = 0; i < count; ++i) {
     const RowRef place = places.address()[i];
     if (place.tensor >= 0)
-      message.assignments.address()[offsets[place.tensor] + place.row] = {i / per_token, unit(i)};
+      message.assignments.address()[offsets[place.tensor] + place.row] = {i / per_token, shard(i)};
   }
 }
 
@@ -209,11 +209,11 @@ void CpuDevice::GroupByExpert(std::span<const DispatchMessage> messages, DeviceI
   bool* awaited = scratch.Take<bool>(out.awaited.offsets.size()).address();
   std::fill_n(awaited, out.awaited.offsets.size(), false);
   for (const Request& request : requests.first(count)) {
-    awaited[request.local_unit] |= request.source.tensor != exchange.rank;
+    awaited[request.local_shard] |= request.source.tensor != exchange.rank;
   }
-  const auto is_awaited = [&](const Request& request) { return awaited[request.local_unit]; };
-  report.units_touched += SortRequests(requests.first(count), is_awaited, out.awaited, scratch);
-  report.units_touched += SortRequests(requests.first(count), std::not_fn(is_awaited), out.local, scratch);
+  const auto is_awaited = [&](const Request& request) { return awaited[request.local_shard]; };
+  report.shards_touched += SortRequests(requests.first(count), is_awaited, out.awaited, scratch);
+  report.shards_touched += SortRequests(requests.first(count), std::not_fn(is_awaited), out.local, scratch);
 }
 
 void CpuDevice::Combine(std::span<const Tensor> results, DeviceSpan<RowRef> places, Tensor weights,

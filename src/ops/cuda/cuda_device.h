@@ -60,14 +60,14 @@ class CudaDevice final : public Accelerator {
              const Routing& out) override;
   void ForceRouting(ForcedRouting kind, int experts, const Routing& routing) override;
   void CountTokens(const Routing& routing, DeviceInts counts) override;
-  void PlanDispatch(const Routing& routing, const UnitRoutes& routes, const ExchangeContext& exchange,
+  void PlanDispatch(const Routing& routing, const ShardRoutes& routes, const ExchangeContext& exchange,
                     const DispatchMessage& message, DeviceSpan<RowRef> places) override;
   void GroupByExpert(std::span<const DispatchMessage> messages, DeviceInts local_index,
                      const ExchangeContext& exchange, const ExpertGroups& out) override;
   void Combine(std::span<const Tensor> results, DeviceSpan<RowRef> places, Tensor weights, int slices,
                Tensor addend, Tensor out) override;
 
-  void DrawTokens(Tensor logits, std::span<const TokenDraw> draws, std::int32_t* tokens) override;
+  void SampleTokens(Tensor logits, std::span<const SamplerArgs> samplers, std::int32_t* tokens) override;
 
  private:
   void CopyIn(const void* host, std::int64_t bytes, void* target) override {

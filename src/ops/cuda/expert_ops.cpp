@@ -38,7 +38,7 @@ void CudaDevice::CountTokens(const Routing& routing, DeviceInts counts) {
   context_.queue->Launch({CeilDiv(slots.size(), kRowThreads)}, CountTokensArgs{slots, counts.address()});
 }
 
-void CudaDevice::PlanDispatch(const Routing& routing, const UnitRoutes& routes,
+void CudaDevice::PlanDispatch(const Routing& routing, const ShardRoutes& routes,
                               const ExchangeContext& exchange, const DispatchMessage& message,
                               DeviceSpan<RowRef> places) {
   context_.queue->Launch(
@@ -56,12 +56,12 @@ void CudaDevice::GroupByExpert(std::span<const DispatchMessage> messages, Device
                        message.rows.rows()});
   }
   Arena scratch = context_.Scratch();
-  const std::int64_t units = out.awaited.offsets.size();
+  const std::int64_t shards = out.awaited.offsets.size();
   context_.queue->Launch(
       {1}, GroupByExpertArgs{context_.OnGpu(letters), Count(letters), local_index, exchange.rank,
                              exchange.report.address(), out,
                              scratch.Take<Request>(out.awaited.sources.size()).address(),
-                             scratch.Take<int>(units).address(), scratch.Take<int>(units).address()});
+                             scratch.Take<int>(shards).address(), scratch.Take<int>(shards).address()});
 }
 
 void CudaDevice::Combine(std::span<const Tensor> results, DeviceSpan<RowRef> places, Tensor weights,

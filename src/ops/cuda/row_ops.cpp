@@ -60,12 +60,12 @@ void CudaDevice::StoreInCache(Tensor x, DeviceInts slots, const KvCache& cache, 
       StoreInCacheArgs{x, slots.address(), cache.rows.Cols(first_col, x.cols()), cache.heads, 1 / scale});
 }
 
-void CudaDevice::DrawTokens(Tensor logits, std::span<const TokenDraw> draws, std::int32_t* tokens) {
+void CudaDevice::SampleTokens(Tensor logits, std::span<const SamplerArgs> samplers, std::int32_t* tokens) {
   Arena scratch = context_.Scratch();
-  const DeviceInts drawn = scratch.Take<std::int32_t>(logits.rows());
+  const DeviceInts sampled = scratch.Take<std::int32_t>(logits.rows());
   context_.queue->Launch({logits.rows()},
-                         DrawTokensArgs{logits, context_.Put(draws, scratch), drawn.address()});
-  Download(drawn, tokens);
+                         SampleTokensArgs{logits, context_.Put(samplers, scratch), sampled.address()});
+  Download(sampled, tokens);
 }
 
 }  // namespace moiety::cuda

@@ -29,7 +29,8 @@ struct Member {
     transport.Acquire(channel, Within(timeout));
     const std::span message = transport.Outbox(channel).first(bytes);
     std::memset(message.data(), value, bytes);
-    transport.Publish(channel, Within(timeout), [&](int, Parcel& parcel) { parcel.Add(message); });
+    transport.Publish(channel, Within(timeout),
+                      [&](int, GatherList& gather_list) { gather_list.Add(message); });
   }
 
   void Finish(int channel, std::chrono::microseconds timeout = 60s) {
@@ -42,11 +43,11 @@ struct Member {
 };
 
 // Scattered pieces, from none to more than a fragment holds.
-std::vector<Parcel::Extent> ExtentsOf(int round, int from, int to) {
+std::vector<GatherList::Extent> ExtentsOf(int round, int from, int to) {
   std::mt19937 random(round * 100 + from * 10 + to);
-  std::vector<Parcel::Extent> extents(round % 7 == 0 ? 700 : random() % 4);
+  std::vector<GatherList::Extent> extents(round % 7 == 0 ? 700 : random() % 4);
   std::int64_t offset = 0;
-  for (Parcel::Extent& extent : extents) {
+  for (GatherList::Extent& extent : extents) {
     extent = {offset += random() % 3,
               static_cast<std::int64_t>(random() % (extents.size() > 3 ? 40 : 300'000))};
     offset += extent.bytes;
@@ -66,10 +67,10 @@ TEST_P(TransportTest, DeliversEachPeersExtentsAtTheirOffsets) {
       const int channel = round % 2;
       transport.Acquire(channel, member.Within(60s));
       std::memcpy(transport.Outbox(channel).data(), &noise[round * 3 + group.rank], 1 << 20);
-      transport.Publish(channel, member.Within(60s), [&](int peer, Parcel& parcel) {
+      transport.Publish(channel, member.Within(60s), [&](int peer, GatherList& gather_list) {
         for (const auto& [offset, bytes] : ExtentsOf(round, group.rank, peer)) {
-          parcel.Add(transport.Outbox(channel).subspan(offset, bytes));
-          if (offset < 100) parcel.EndHead();
+          gather_list.Add(transport.Outbox(channel).subspan(offset, bytes));
+          if (offset < 100) gather_list.EndHead();
         }
       });
       if (round % 10 == group.rank) std::this_thread::sleep_for(3ms);  // Long enough for the others to sleep.
@@ -183,7 +184,7 @@ TEST(UcxLink, TakesNoRowsFromASenderWithoutTheRightIncarnation) {
     sender.link.Start();
     std::memset(sender.memory.Outbox(0), value, 8);
     sender.link.Publish(0, 1, Active{1, 1},
-                        [&](int, Parcel& parcel) { parcel.Add(sender.memory.Outbox(0), 8); });
+                        [&](int, GatherList& gather_list) { gather_list.Add(sender.memory.Outbox(0), 8); });
     return receiver.link.Wait(
         1, [&] { return receiver.link.Check(1, 0, 1) == Arrival::kWhole; }, Clock::now() + patience);
   };

@@ -18,8 +18,8 @@ MOIETY_DEVICE bool ReadRequests(const GroupByExpertArgs& args, int sender, int& 
   int faults = 0;
   for (int i = Thread(); i < end - first; i += Threads()) {
     const int token = ReadOnce(letter.assignments[first + i].token);
-    const int unit = ReadOnce(letter.assignments[first + i].unit);
-    const int local = unit >= 0 && unit < args.local_index.size() ? args.local_index.address()[unit] : -1;
+    const int shard = ReadOnce(letter.assignments[first + i].shard);
+    const int local = shard >= 0 && shard < args.local_index.size() ? args.local_index.address()[shard] : -1;
     if (token < 0 || token >= letter.tokens || local < 0) ++faults;
     args.requests[count + i] = {{sender, token}, sender * letter.section + i, local};
   }
@@ -35,14 +35,14 @@ MOIETY_KERNEL(PlanDispatch) {
   const int count = static_cast<int>(args.experts.size()) * args.slices;
   const int ways = args.routes.ways;
   const auto experts = static_cast<int>(args.routes.ranks.size() / ways / args.slices);
-  const auto unit_of = [&](int i) {
+  const auto shard_of = [&](int i) {
     return args.experts.address()[i / args.slices] * args.slices + i % args.slices;
   };
   const auto rank_of = [&](int i) {
     const int expert = args.experts.address()[i / args.slices];
     if (expert < 0 || expert >= experts) return -1;
     const int way = ways == 1 ? 0 : static_cast<int>(Mix(*args.first_token + i / per_token) % ways);
-    return args.routes.ranks.address()[unit_of(i) * ways + way];
+    return args.routes.ranks.address()[shard_of(i) * ways + way];
   };
 
   int earlier = 0;
@@ -59,7 +59,7 @@ MOIETY_KERNEL(PlanDispatch) {
     const int row = Scan(is_own ? 1 : 0, own);
     if (!is_own) continue;
     args.places[i] = {Block(), row};
-    args.assignments[earlier + row] = {i / per_token, unit_of(i)};
+    args.assignments[earlier + row] = {i / per_token, shard_of(i)};
   }
   if (Thread() != 0) return;
   if (Block() == 0) args.offsets[0] = 0;
@@ -69,8 +69,9 @@ MOIETY_KERNEL(PlanDispatch) {
 // A counting sort. The atomics leave a group's rows in any order, which no row's bits depend on.
 MOIETY_KERNEL(GroupByExpert) {
   const ExpertGroups& out = args.out;
-  const int units = static_cast<int>(out.awaited.offsets.size()) - 1;
-  for (int unit = Thread(); unit < units; unit += Threads()) args.cursors[unit] = args.is_awaited[unit] = 0;
+  const int shards = static_cast<int>(out.awaited.offsets.size()) - 1;
+  for (int shard = Thread(); shard < shards; shard += Threads())
+    args.cursors[shard] = args.is_awaited[shard] = 0;
   int count = 0;
   for (int sender = 0; sender < args.senders; ++sender) {
     const int before = count;
@@ -86,37 +87,37 @@ MOIETY_KERNEL(GroupByExpert) {
   __syncthreads();
   for (int i = Thread(); i < count; i += Threads()) {
     const Request request = args.requests[i];
-    atomicAdd(args.cursors + request.unit, 1);
-    if (request.source.tensor != args.rank) atomicAdd(args.is_awaited + request.unit, 1);
+    atomicAdd(args.cursors + request.shard, 1);
+    if (request.source.tensor != args.rank) atomicAdd(args.is_awaited + request.shard, 1);
   }
   __syncthreads();
 
   int awaited_rows = 0;
   int local_rows = 0;
   int touched = 0;
-  for (int start = 0; start <= units; start += Threads()) {
-    const int unit = start + Thread();
-    const int rows = unit < units ? args.cursors[unit] : 0;
-    const bool is_awaited = unit < units && args.is_awaited[unit] != 0;
+  for (int start = 0; start <= shards; start += Threads()) {
+    const int shard = start + Thread();
+    const int rows = shard < shards ? args.cursors[shard] : 0;
+    const bool is_awaited = shard < shards && args.is_awaited[shard] != 0;
     const int awaited = Scan(is_awaited ? rows : 0, awaited_rows);
     const int local = Scan(is_awaited ? 0 : rows, local_rows);
     touched += rows > 0 ? 1 : 0;
-    if (unit > units) continue;
-    out.awaited.offsets.address()[unit] = awaited;
-    out.local.offsets.address()[unit] = local;
-    if (unit < units) args.cursors[unit] = is_awaited ? awaited : local;
+    if (shard > shards) continue;
+    out.awaited.offsets.address()[shard] = awaited;
+    out.local.offsets.address()[shard] = local;
+    if (shard < shards) args.cursors[shard] = is_awaited ? awaited : local;
   }
   touched = AcrossBlock(touched, Plus());
   for (int i = Thread(); i < count; i += Threads()) {
     const Request request = args.requests[i];
-    const RowGroups& groups = args.is_awaited[request.unit] != 0 ? out.awaited : out.local;
-    const int entry = atomicAdd(args.cursors + request.unit, 1);
+    const RowGroups& groups = args.is_awaited[request.shard] != 0 ? out.awaited : out.local;
+    const int entry = atomicAdd(args.cursors + request.shard, 1);
     groups.sources.address()[entry] = request.source;
     groups.targets.address()[entry] = request.target;
   }
   if (Thread() != 0) return;
   args.report->rows += count;
-  args.report->units_touched += touched;
+  args.report->shards_touched += touched;
 }
 
 MOIETY_KERNEL(Combine) {

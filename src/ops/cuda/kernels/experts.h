@@ -43,7 +43,7 @@ struct PlanDispatchArgs {
   DeviceInts experts;
   int top_k;
   int slices;
-  UnitRoutes routes;
+  ShardRoutes routes;
   const std::uint64_t* first_token;  // Read if there are several ways.
   std::int32_t* offsets;
   Assignment* assignments;
@@ -60,7 +60,7 @@ struct Letter {
 struct Request {
   RowRef source;
   int target;
-  int unit;
+  int shard;
 };
 
 // One block.
@@ -72,7 +72,7 @@ struct GroupByExpertArgs {
   int rank;
   ExchangeReport* report;
   ExpertGroups out;
-  // Scratch: as many as `out` can take, and two for each local unit.
+  // Scratch: as many as `out` can take, and two for each local shard.
   Request* requests;
   int* cursors;
   int* is_awaited;

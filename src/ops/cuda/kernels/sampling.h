@@ -1,15 +1,15 @@
 #pragma once
 
 #include "ops/cuda/kernels/arguments.h"
-#include "ops/token_draw.h"
+#include "ops/sampling.h"
 
 namespace moiety::cuda {
 
 // A block for each row.
-struct DrawTokensArgs {
-  static constexpr Kernel kKernel{"DrawTokens", 1024};
+struct SampleTokensArgs {
+  static constexpr Kernel kKernel{"SampleTokens", 1024};
   View logits;
-  const TokenDraw* draws;
+  const SamplerArgs* samplers;
   std::int32_t* tokens;
 };
 

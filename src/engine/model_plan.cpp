@@ -1,0 +1,134 @@
+// Engine::Plan: what a layout costs and survives, with no worker started.
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+#include "engine/memory_plan.h"
+#include "moiety/engine.h"
+
+namespace moiety {
+namespace {
+
+// Whether serving goes on at once, with a whole replica and a copy of every shard, when each of the groups of
+// ranks is lost alone.
+std::vector<bool> Survivable(const ParallelPlan& plan, const Placement& placement,
+                             const std::vector<int>& group_of) {
+  std::vector<bool> survivable(group_of.back() + 1, true);
+  for (const ExpertShard& shard : placement.Shards({0, plan.config.layers()})) {
+    const std::vector<int>& copies = placement.Copies(shard);
+    const int group = group_of[copies.front()];
+    if (std::ranges::all_of(copies, [&](int rank) { return group_of[rank] == group; }))
+      survivable[group] = false;
+  }
+  for (int group = 0; group < Count(survivable); ++group) {
+    std::vector<bool> whole(plan.replicas, true);
+    for (int rank = 0; rank < Count(group_of); ++rank) {
+      if (group_of[rank] == group && plan.roles[rank].attends()) whole[plan.roles[rank].replica] = false;
+    }
+    if (std::ranges::count(whole, true) == 0) survivable[group] = false;
+  }
+  return survivable;
+}
+
+// The expected bytes of a layer's dispatch and combine, if every expert is as likely as any other.
+void AddExchange(const ParallelPlan& plan, const Placement& placement, int stage, int layer,
+                 WireBytes& wire) {
+  const RouterConfig& router = plan.config.moe.router;
+  std::vector<int> experts(plan.roles.size());
+  std::vector<int> shards(plan.roles.size());
+  std::vector<int> last_expert(plan.roles.size(), -1);
+  for (const ExpertShard& shard : placement.Shards({layer, 1})) {
+    const int rank = placement.Copies(shard).front();
+    ++shards[rank];
+    if (std::exchange(last_expert[rank], shard.expert) != shard.expert) ++experts[rank];
+  }
+  const double token_row = RowBytes(plan.source.dispatch_type, plan.config.hidden);
+  const double result_row = RowBytes(plan.source.result_type(), plan.config.hidden);
+  const double owners = plan.replicas * plan.layout.tensor_slices;
+  for (int rank = 0; rank < Count(shards); ++rank) {
+    const Role& role = plan.roles[rank];
+    const double foreign = role.stage == stage && role.attends() ? 1 - 1 / owners : 1;
+    double missed = 1;
+    for (int slot = 0; slot < router.top_k; ++slot) {
+      missed *= std::max(0.0, 1 - 1.0 * experts[rank] / (router.experts - slot));
+    }
+    wire.dispatch += foreign * token_row * (1 - missed);
+    wire.combine += foreign * result_row * shards[rank] * router.top_k / router.experts;
+  }
+}
+
+WireBytes WireBytesPerToken(const ParallelPlan& plan, const Placement& placement) {
+  const ModelConfig& config = plan.config;
+  const Layout& layout = plan.layout;
+  const double row = SizeOf(DType::kF32) * config.hidden;
+  const int peers = layout.tensor_slices - 1;
+  // The embedding's sum, the last row's sharing, and the logits.
+  WireBytes wire{
+      .all_reduce = peers * (2 * row + 1.0 * SizeOf(DType::kF32) * config.vocab_size / layout.tensor_slices),
+      .pipeline = row * (Count(layout.stages) - 1)};
+  for (int stage = 0; stage < Count(layout.stages); ++stage) {
+    for (int layer = layout.stages[stage].first; layer < layout.stages[stage].end(); ++layer) {
+      const bool routed = config.experts_per_layer[layer] > 0;
+      wire.all_reduce += (routed && config.moe.shared_width == 0 ? 2 : 4) * peers * row;
+      if (routed) AddExchange(plan, placement, stage, layer, wire);
+    }
+  }
+  return wire;
+}
+
+bool HasWeights(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  return std::ranges::any_of(std::filesystem::directory_iterator(folder, ignored),
+                             [](const auto& entry) { return entry.path().extension() == ".safetensors"; });
+}
+
+}  // namespace
+
+ModelPlan Engine::Plan(EngineOptions options, int hosts) {
+  if (!HasWeights(options.model) && options.load_format == "auto") options.load_format = "dummy";
+  const ParallelPlan plan(options, ParallelPlan::Inspect::kTensors);
+  const int ranks = Count(plan.roles);
+  if (hosts < 1 || hosts > ranks)
+    Fail<InvalidArgumentError>("hosts is {}, but it must be from 1 to {}", hosts, ranks);
+  std::vector<int> own(ranks);
+  std::vector<int> host_of(ranks);
+  std::vector<Resources> resources(ranks);
+  std::int64_t largest_page = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    own[rank] = rank;
+    resources[rank].host = host_of[rank] = rank * hosts / ranks;
+    largest_page = std::max(largest_page, plan.BytesOf(plan.roles[rank]).page);
+  }
+  const Placement placement = PlaceFreely(plan, resources);
+  const int length = options.max_model_len.value_or(plan.config.max_positions);
+  const std::int64_t sequences = options.max_model_len ? options.max_num_seqs : 1;
+  const std::int64_t pages = WantedPages(plan, largest_page, sequences * CeilDiv(length, kPageTokens));
+
+  const std::vector<bool> by_rank = Survivable(plan, placement, own);
+  ModelPlan result{.parameters = plan.parameters,
+                   .active_parameters = plan.active_parameters,
+                   .expert_slices = plan.layout.expert_slices,
+                   .kv_cache_tokens = pages * kPageTokens,
+                   .wire_bytes_per_token = WireBytesPerToken(plan, placement),
+                   .survives_loss_of_host = Survivable(plan, placement, host_of)};
+  const std::vector<std::vector<ExpertShard>> shards = placement.ShardsByRank(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    const Role& role = plan.roles[rank];
+    const RoleBytes bytes = plan.BytesOf(role);
+    const Range layers = plan.layout.stages[role.stage];
+    result.ranks.push_back({.rank = rank,
+                            .host = host_of[rank],
+                            .role = Published(role),
+                            .first_layer = layers.first,
+                            .last_layer = layers.end() - 1,
+                            .expert_slices = Count(shards[rank]),
+                            .weight_bytes = bytes.weights + plan.BytesOf(shards[rank]),
+                            .kv_cache_bytes = pages * bytes.page,
+                            .working_bytes = bytes.working,
+                            .loss_is_survivable = by_rank[rank]});
+  }
+  return result;
+}
+
+}  // namespace moiety

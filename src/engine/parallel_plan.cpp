@@ -1,0 +1,258 @@
+#include "engine/parallel_plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "base/require.h"
+#include "base/topology.h"
+#include "engine/validation.h"
+#include "ep/exchange.h"
+#include "model/workspace.h"
+#include "moe/ffn_weights.h"
+#include "moiety/group.h"
+
+namespace moiety {
+namespace {
+
+// A worker's code, libraries and scratch memory.
+constexpr std::int64_t kProcessBytes = 32 << 20;
+// On a GPU: kernels that load late, graphs, the other communicators' boxes, and what the allocator rounds up.
+constexpr std::int64_t kGpuSlackBytes = 256 << 20;
+
+ModelSource SourceFor(const EngineOptions& options) {
+  ValidateOptions(options);
+  const auto routing = ParseChoice<ForcedRouting>("routing", options.routing,
+                                                  {{"model", ForcedRouting::kNone},
+                                                   {"balanced", ForcedRouting::kBalanced},
+                                                   {"random", ForcedRouting::kRandom}});
+  auto weights = WeightOptions::Parse(options.dtype, options.quantization, options.activation_dtype);
+  weights.fp8_cache = ParseChoice<bool>("kv_cache_dtype", options.kv_cache_dtype,
+                                        {{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}});
+  return {.folder = absolute(options.model).string(),
+          .dummy = ParseChoice<bool>("load_format", options.load_format, {{"auto", false}, {"dummy", true}}),
+          .layers = options.num_layers,
+          .routing = routing,
+          .weights = weights,
+          .dispatch_type = ParseDispatchType(options.dispatch_dtype, weights.precision)};
+}
+
+// Stages are balanced for a decode step of this many tokens. A CPU does about four multiply-adds in the time
+// that it reads a weight, and sampling costs as much as a product with some hundreds of inputs.
+constexpr double kTypicalTokens = 16;
+constexpr double kProductsPerRead = 4;
+constexpr int kSamplingInputs = 768;
+
+// In the time to read one weight.
+double StepCost(double weights, double share_per_token = 1) {
+  const double read = 1 - std::pow(1 - share_per_token, kTypicalTokens);
+  return weights * std::max(read, kTypicalTokens * share_per_token / kProductsPerRead);
+}
+
+// Consecutive runs, none empty, whose largest sum is least.
+std::vector<Range> CutEvenly(const std::vector<double>& costs, int parts) {
+  const auto cut = [&](double limit) {
+    std::vector<Range> runs = {{0, 0}};
+    double sum = 0;
+    for (int i = 0; i < Count(costs); ++i) {
+      const bool needed_later = Count(costs) - i <= parts - Count(runs);
+      if (i > 0 && (sum + costs[i] > limit || needed_later)) {
+        runs.push_back({i, 0});
+        sum = 0;
+      }
+      sum += costs[i];
+      ++runs.back().count;
+    }
+    return runs;
+  };
+  double low = 0;
+  double high = 2 * std::reduce(costs.begin(), costs.end());
+  for (int i = 0; i < 50; ++i) (Count(cut((low + high) / 2)) > parts ? low : high) = (low + high) / 2;
+  return cut(high);
+}
+
+}  // namespace
+
+ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
+    : options(chosen), source(SourceFor(chosen)), config(source.ReadConfig()) {
+  ChooseGrid();
+  const bool has_files = inspect == Inspect::kTensors && !source.dummy;
+  Checkpoint checkpoint =
+      has_files || source.dummy ? source.Open(config) : Checkpoint::Dummy({config.storage.quantization});
+  WeightLoader counter(checkpoint, source.weights);
+  layout.expert_slices = std::min(group_size, CeilDiv(config.moe.width, counter.granule()));
+  CheckReplicas(replicas);
+  CutLayers(checkpoint);
+  AssignRoles();
+  Measure(checkpoint);
+  if (has_files) {
+    for (const ExpertShard& shard : Placement(config.experts_per_layer, 1).Shards({0, config.layers()})) {
+      LoadExpert(counter, config.moe, shard, 1);
+    }
+  }
+  fingerprint = Fingerprint::Of(source.folder, checkpoint);
+}
+
+void ParallelPlan::ChooseGrid() {
+  const bool has_flags = options.data_parallel_size || options.tensor_parallel_size ||
+                         options.pipeline_parallel_size || options.expert_parallel_size;
+  const int most_slices = std::min(config.heads(), config.vocab_size);
+  const int slices =
+      options.tensor_parallel_size.value_or(has_flags ? 1 : std::min(Topology().nodes(), most_slices));
+  const int stages = options.pipeline_parallel_size.value_or(1);
+  replicas = options.data_parallel_size.value_or(1);
+  const int groups = options.expert_parallel_size.value_or(replicas);
+  if (slices > most_slices) {
+    Fail<InvalidArgumentError>(
+        "tensor_parallel_size is {}, but the model has only {} {}", slices, most_slices,
+        most_slices == config.heads() ? "attention heads" : "tokens in its vocabulary");
+  }
+  if (stages > config.layers()) {
+    Fail<InvalidArgumentError>("pipeline_parallel_size is {}, but the model has only {} layers", stages,
+                               config.layers());
+  }
+  if (replicas * slices % groups != 0) {
+    Fail<InvalidArgumentError>(
+        "expert_parallel_size is {}, but it must divide data_parallel_size x "
+        "tensor_parallel_size = {} x {}",
+        groups, replicas, slices);
+  }
+  group_size = options.cpu_moe ? 1 : replicas * slices / groups;
+  if (options.cpu_moe && options.expert_only_ranks == 0)
+    options.expert_only_ranks = stages * Topology().nodes();
+  if (options.cpu_moe)
+    Require(options.expert_only_ranks >= stages, "expert_only_ranks", options.expert_only_ranks,
+            "at least one for each stage, with cpu_moe");
+  layout = {.stages = std::vector<Range>(stages),
+            .tensor_slices = slices,
+            .limits = {options.max_num_batched_tokens, options.max_num_seqs}};
+}
+
+void ParallelPlan::CheckReplicas(int count) const {
+  const std::int64_t ranks =
+      std::int64_t{count} * layout.tensor_slices * Count(layout.stages) + options.expert_only_ranks;
+  if (ranks > ep::kMaxRanks) {
+    Fail<InvalidArgumentError>("the layout has {} ranks, but the limit is {}", ranks, ep::kMaxRanks);
+  }
+  const int top_k = config.moe.router.top_k;
+  const std::int64_t tokens = RoundUp(layout.limits.max_tokens, layout.tensor_slices);
+  if (count * tokens * top_k * layout.expert_slices > kMaxAssignments) {
+    Fail<InvalidArgumentError>(
+        "{} replicas x max_num_batched_tokens = {} x {} experts per token x {} slices is above the limit of "
+        "{}",
+        count, layout.limits.max_tokens, top_k, layout.expert_slices, kMaxAssignments);
+  }
+}
+
+void ParallelPlan::CutLayers(Checkpoint& checkpoint) {
+  const std::int64_t table = std::int64_t{config.vocab_size} * config.hidden;
+  const std::int64_t expert = std::int64_t{3} * config.hidden * config.moe.width;
+  const RouterConfig& router = config.moe.router;
+  parameters = active_parameters = (config.tied_embeddings ? 1 : 2) * table + config.hidden;
+  std::vector<double> costs;
+  for (int layer = 0; layer < config.layers(); ++layer) {
+    WeightLoader counter(checkpoint, source.weights);
+    const DecoderLayer whole(config, layer, {}, counter);
+    const int experts = config.experts_per_layer[layer];
+    parameters += counter.parameters() + experts * expert;
+    active_parameters += counter.parameters() + std::min(experts, router.top_k) * expert;
+    costs.push_back(StepCost(counter.parameters()) +
+                    StepCost(experts * expert, 1.0 * router.top_k / router.experts));
+  }
+  costs.back() += StepCost(1.0 * config.vocab_size * (config.hidden + kSamplingInputs));
+  layout.stages = CutEvenly(costs, Count(layout.stages));
+}
+
+std::vector<Role> ParallelPlan::ReplicaRoles(int replica) const {
+  std::vector<Role> own;
+  for (int stage = 0; stage < Count(layout.stages); ++stage) {
+    for (int slice = 0; slice < layout.tensor_slices; ++slice) own.push_back({stage, replica, slice});
+  }
+  return own;
+}
+
+Role ParallelPlan::NextExpertOnlyRole(std::span<const Role> present) const {
+  const auto crowding = [&](int stage) {
+    const auto first = config.experts_per_layer.begin() + layout.stages[stage].first;
+    return std::reduce(first, first + layout.stages[stage].count, 0.0) /
+           std::ranges::count_if(present,
+                                 [&](const Role& role) { return role.stage == stage && HoldsExperts(role); });
+  };
+  int fullest = 0;
+  for (int stage = 1; stage < Count(layout.stages); ++stage)
+    fullest = crowding(stage) > crowding(fullest) ? stage : fullest;
+  return {.stage = fullest};
+}
+
+void ParallelPlan::AssignRoles() {
+  for (int replica = 0; replica < replicas; ++replica)
+    std::ranges::copy(ReplicaRoles(replica), back_inserter(roles));
+  std::ranges::stable_sort(roles, {}, &Role::stage);
+  const int attending = Count(roles);
+  for (int i = 0; i < options.expert_only_ranks; ++i) roles.push_back(NextExpertOnlyRole(roles));
+
+  const bool has_address = options.master_addr || options.master_port;
+  local_ranks = options.local_ranks.value_or(has_address ? attending : Count(roles));
+  if (local_ranks > Count(roles)) {
+    Fail<InvalidArgumentError>("local_ranks is {}, but the layout has only {} ranks", local_ranks,
+                               roles.size());
+  }
+  listens = has_address || local_ranks < Count(roles);
+}
+
+// Builds each kind of rank's model without its data.
+void ParallelPlan::Measure(Checkpoint& checkpoint) {
+  const ModelLimits& limits = layout.limits;
+  const std::int64_t float_row = SizeOf(DType::kF32) * config.hidden;
+  for (const Range& layers : layout.stages) {
+    std::vector<RoleBytes>& stage = role_bytes_.emplace_back();
+    for (int slice = 0; slice < layout.tensor_slices; ++slice) {
+      WeightLoader counter(checkpoint, source.weights);
+      const ModelWeights weights(config, {layers, {slice, layout.tensor_slices}}, counter);
+      Arena arena;
+      const Workspace workspace(config, weights, limits, arena);
+      // The outboxes of the all-reduce, and the logits in theirs and on the host.
+      const std::int64_t rows = 2 * limits.max_tokens * float_row;
+      const std::int64_t logits =
+          weights.last_stage ? 2 * SizeOf(DType::kF32) * limits.max_sequences * weights.vocabulary.count : 0;
+      stage.push_back(
+          {counter.bytes(), arena.used() + rows + logits, weights.PageBytes(source.cache_type())});
+    }
+  }
+  for (int layer = 0; layer < config.layers(); ++layer) {
+    std::vector<std::int64_t>& slices = shard_bytes.emplace_back(layout.expert_slices);
+    for (int slice = 0; slice < Count(slices) && config.experts_per_layer[layer] > 0; ++slice) {
+      WeightLoader counter(checkpoint, source.weights);
+      LoadExpert(counter, config.moe, {layer, 0, slice}, Count(slices));
+      slices[slice] = counter.bytes();
+    }
+  }
+}
+
+std::int64_t ParallelPlan::GpuExchangeBytes() const {
+  const int ranks = CeilDiv(Count(roles), Count(layout.stages));
+  const bool all_are_mapped = !listens && !options.cpu_moe;
+  return source.ExchangeFor(config, layout, replicas * layout.tensor_slices)
+      .GpuBytes(ranks, all_are_mapped ? 0 : ranks - 1);
+}
+
+RoleBytes ParallelPlan::BytesOf(const Role& role) const {
+  RoleBytes bytes = role.attends() ? role_bytes_[role.stage][role.slice] : RoleBytes();
+  if (UsesGpu(role)) {
+    bytes.working += GpuExchangeBytes() + kGpuSlackBytes;
+    return bytes;
+  }
+  // The rows that it computes and those that it gets back, if both are about an even share.
+  const std::int64_t rows = std::int64_t{2} * CeilDiv(layout.limits.max_tokens, layout.tensor_slices) *
+                            config.moe.router.top_k * layout.expert_slices;
+  bytes.working += kProcessBytes + rows * RowBytes(source.result_type(), config.hidden);
+  return bytes;
+}
+
+std::int64_t ParallelPlan::BytesOf(std::span<const ExpertShard> shards) const {
+  std::int64_t bytes = 0;
+  for (const ExpertShard& shard : shards) bytes += shard_bytes[shard.layer][shard.slice];
+  return bytes;
+}
+
+}  // namespace moiety

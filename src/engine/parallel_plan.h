@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "checkpoint/fingerprint.h"
+#include "engine/layout.h"
+#include "moe/placement.h"
+#include "moiety/engine.h"
+
+namespace moiety {
+
+// A rank's memory, apart from its routed experts.
+struct RoleBytes {
+  std::int64_t weights = 0;
+  std::int64_t working = 0;
+  std::int64_t page = 0;
+};
+
+// What follows from the options and the checkpoint, before any worker is known. It reads no weights.
+struct ParallelPlan {
+  enum class Inspect {
+    kTensors,     // Checks the name, type and shape of every one.
+    kLowerBound,  // Needs only config.json, and takes the weights to be as small as they can be.
+  };
+
+  // Throws if an option is out of range or the layout is impossible.
+  ParallelPlan(const EngineOptions& chosen, Inspect inspect);
+
+  bool UsesGpu(const Role& role) const {
+    return options.device == "cuda" && (role.attends() || !options.cpu_moe);
+  }
+  bool HoldsExperts(const Role& role) const { return !options.cpu_moe || !role.attends(); }
+
+  RoleBytes BytesOf(const Role& role) const;
+  std::int64_t BytesOf(std::span<const ExpertShard> shards) const;
+  // The ranks of one replica, by stage and slice.
+  std::vector<Role> ReplicaRoles(int replica) const;
+  // In the stage that has the most experts for each of its ranks.
+  Role NextExpertOnlyRole(std::span<const Role> present) const;
+  // Throws if the engine cannot have this many.
+  void CheckReplicas(int count) const;
+
+  EngineOptions options;
+  ModelSource source;
+  ModelConfig config;
+  Fingerprint fingerprint;
+
+  Layout layout;  // Its pages are not set yet.
+  int replicas = 1;
+  int group_size = 1;       // The ranks among which an expert is sliced.
+  std::vector<Role> roles;  // Neighbours share the most traffic, and so should share a host.
+  int local_ranks = 0;      // The first ones. The engine starts them itself.
+  bool listens = false;     // For other workers.
+
+  std::int64_t parameters = 0;
+  std::int64_t active_parameters = 0;
+  std::vector<std::vector<std::int64_t>> shard_bytes;  // By layer, then by slice.
+
+ private:
+  void ChooseGrid();
+  void CutLayers(Checkpoint& checkpoint);
+  void AssignRoles();
+  void Measure(Checkpoint& checkpoint);
+  std::int64_t GpuExchangeBytes() const;
+
+  std::vector<std::vector<RoleBytes>> role_bytes_;  // By stage, then by slice.
+};
+
+}  // namespace moiety

@@ -1,0 +1,117 @@
+#include "engine/worker_probe.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+#include <tuple>
+
+namespace moiety {
+namespace {
+
+using Worker = Cluster::Worker;
+
+// Equal machines measure this far apart, and should still get equal shares.
+constexpr double kNoise = 1.3;
+
+// Workers of a host become neighbours, and so share tensor groups and experts' slices. Hosts are in the
+// launcher's order, else in that of their names, with "node-9" before "node-10".
+void SortByHost(std::vector<Worker*>& workers) {
+  std::map<std::string, int> first_of_host;
+  for (const Worker* worker : workers) {
+    int& first = first_of_host.try_emplace(worker->offer.host, worker->offer.launcher_rank).first->second;
+    first = std::min(first, worker->offer.launcher_rank);
+  }
+  std::ranges::stable_sort(workers, {}, [&](const Worker* worker) {
+    const Offer& offer = worker->offer;
+    return std::tuple(offer.expert_only, first_of_host[offer.host], offer.host_name.size(), offer.host_name,
+                      offer.host, offer.launcher_rank);
+  });
+}
+
+}  // namespace
+
+int WorkerProbe::Number(std::map<std::string, int>& numbers, const std::string& name) {
+  return numbers.try_emplace(name, Count(numbers)).first->second;
+}
+
+std::string WorkerProbe::AssignFirstWorkers() {
+  std::vector<Worker*> waiting;
+  for (Worker& worker : cluster_.workers()) {
+    if (!worker.rank && worker.stage == Worker::Stage::kOffered) waiting.push_back(&worker);
+  }
+  const std::span slots = std::span(plan_.roles).subspan(plan_.local_ranks);
+  const auto attending = static_cast<int>(std::ranges::count_if(slots, &Role::attends));
+  const auto able =
+      static_cast<int>(std::ranges::count(waiting, false, [](Worker* w) { return w->offer.expert_only; }));
+  if (able < attending || waiting.size() < slots.size()) {
+    const int present = std::min(Count(waiting), able + Count(slots) - attending);
+    return fmt::format("{} of {} workers have come to {}{}", present, slots.size(), cluster_.endpoint(),
+                       present < Count(waiting) ? ", not counting expert-only ones that have no place" : "");
+  }
+  // The slots that attend are the first, as are the workers that can.
+  SortByHost(waiting);
+  std::rotate(waiting.begin() + attending, waiting.begin() + able, waiting.end());
+  for (int i = 0; i < Count(slots); ++i) cluster_.Assign(*waiting[i], plan_.local_ranks + i);
+  return "";
+}
+
+void WorkerProbe::Probe(std::span<Worker* const> workers, FunctionRef<Role(int rank)> role_of) {
+  for (Worker* worker : workers) {
+    const int rank = worker->rank.value_or(0);
+    const bool uses_gpu = plan_.UsesGpu(role_of(rank));
+    // Ranks on GPUs need cores only to load, so they take none from those that compute on them.
+    Split cores{0, 0};
+    std::set<int> taken_turns;
+    for (const Worker& other : cluster_.workers()) {
+      if (!other.rank || plan_.UsesGpu(role_of(*other.rank)) != uses_gpu) continue;
+      const bool are_local = worker->process && other.process;
+      if (!are_local && other.offer.machine != worker->offer.machine) continue;
+      if (other.gpu_turn) taken_turns.insert(*other.gpu_turn);
+      if (!are_local && other.offer.cores != worker->offer.cores) continue;
+      ++cores.parts;
+      if (*other.rank < rank) ++cores.part;
+    }
+    int gpu_turn = 0;
+    while (taken_turns.contains(gpu_turn)) ++gpu_turn;
+    moiety::Probe probe{cores, plan_.options.threads, /*measures_speed=*/plan_.listens,
+                        uses_gpu ? std::optional(gpu_turn) : std::nullopt};
+    if (worker->process) probe = local_probes_.try_emplace(rank, probe).first->second;
+    worker->gpu_turn = probe.gpu_turn;
+    worker->stage = Worker::Stage::kProbing;
+    cluster_.Send(*worker, probe);
+  }
+}
+
+std::vector<Resources> WorkerProbe::ResourcesOf(std::span<Worker* const> workers) {
+  // Speeds are for sharing out experts, whose GPUs are all of one kind.
+  std::vector<double> speeds;
+  for (const Worker* worker : workers) {
+    if (worker->probed.gpu.empty()) speeds.push_back(worker->probed.speed);
+  }
+  std::ranges::sort(speeds);
+  if (usual_speed_ == 0 && !speeds.empty()) usual_speed_ = speeds[speeds.size() / 2];
+
+  std::map<std::string, std::int64_t> free_memory;
+  for (const Worker* worker : workers) {
+    const std::int64_t seen =
+        worker->probed.gpu.empty() ? worker->offer.free_memory : worker->probed.free_gpu_memory;
+    std::int64_t& least = free_memory.try_emplace(worker->Memory(), seen).first->second;
+    least = std::min(least, seen);
+  }
+  std::map<std::string, int> pools;
+  std::vector<Resources> resources;
+  for (const Worker* worker : workers) {
+    const Offer& offer = worker->offer;
+    const double speed = worker->probed.gpu.empty() ? worker->probed.speed / usual_speed_ : 1;
+    const std::int64_t free = free_memory[worker->Memory()];
+    resources.push_back(
+        {.host = Number(hosts_, offer.host),
+         .memory_pool = Number(pools, offer.memory_limit ? worker->client.name : worker->Memory()),
+         .memory = std::min(offer.memory_limit.value_or(free), free),
+         .speed = speed < kNoise && speed > 1 / kNoise ? 1 : speed});
+  }
+  return resources;
+}
+
+}  // namespace moiety

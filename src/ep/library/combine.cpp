@@ -1,0 +1,225 @@
+// The way back. A message is a head, a table that says where each owner's blocks of rows lie, and the rows.
+
+#include "ep/library/combine.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/arithmetic.h"
+#include "ep/library/checks.h"
+
+namespace moiety::ep {
+namespace {
+
+constexpr std::int64_t kPageBytes = 4096;
+
+struct Block {
+  std::int64_t offset;          // Of the rows, in the message.
+  std::int64_t weights_offset;  // For kByRank.
+  std::int64_t rows;
+};
+
+struct Table {
+  Table(MessageCursor& cursor, int ranks, int blocks_per_owner)
+      : head(cursor.Take<CombineHead>(1)),
+        blocks(cursor.Take<Block>(std::int64_t{ranks} * blocks_per_owner)),
+        per_owner(blocks_per_owner) {}
+
+  std::span<Block> Of(int owner) const { return blocks.subspan(owner * per_owner, per_owner); }
+
+  std::span<CombineHead> head;
+  std::span<Block> blocks;
+  std::int64_t per_owner;
+};
+
+bool ByExpert(const DispatchState& dispatch) { return dispatch.shape.order == Order::kByExpert; }
+
+// How many rows the caller's results have, and must have at least.
+std::int64_t ResultRows(const DispatchState& dispatch) {
+  if (ByExpert(dispatch)) return dispatch.local_experts() * dispatch.rows_per_expert();
+  return std::reduce(dispatch.tokens_from.begin(), dispatch.tokens_from.end(), std::int64_t{0});
+}
+
+void PlanByExpert(const DispatchState& dispatch, const Results& results, CombineState& state) {
+  const std::int64_t top_k = dispatch.shape.top_k;
+  std::vector<std::int32_t> indices(top_k);
+  for (int token = 0; token < dispatch.tokens; ++token) {
+    const std::span sent = std::span(dispatch.expert_ids).subspan(token * top_k, top_k);
+    const auto first_slot = [&](std::int64_t expert) {
+      return std::ranges::find(sent, expert) - sent.begin();
+    };
+    // An expert's id is its place in [ranks][blocks].
+    for (int slot = 0; slot < top_k; ++slot) {
+      if (sent[slot] >= 0 && first_slot(sent[slot]) == slot)
+        indices[slot] = state.expected_rows[sent[slot]]++;
+    }
+    for (std::int64_t i = token * top_k; i < (token + 1) * top_k; ++i) {
+      const std::int64_t expert = results.expert_ids[i];
+      if (expert == -1) continue;
+      if (first_slot(expert) == top_k)
+        Fail<InvalidArgumentError>("token {} was not dispatched to expert {}", token, expert);
+      state.terms.push_back({static_cast<int>(expert / state.blocks), static_cast<int>(expert % state.blocks),
+                             indices[first_slot(expert)], results.weights[i]});
+    }
+    state.term_ends.push_back(std::ssize(state.terms));
+  }
+}
+
+void PlanByRank(const DispatchState& dispatch, const Results& results, CombineState& state) {
+  state.head.weight_cols = results.weight_cols;
+  for (std::int64_t token = 0; token < dispatch.tokens; ++token) {
+    for (int rank = 0; rank < dispatch.ranks; ++rank) {
+      if (dispatch.to_rank[rank * std::int64_t{dispatch.tokens} + token] == 0) continue;
+      state.terms.push_back({rank, 0, state.expected_rows[rank]++, 1});
+    }
+    state.term_ends.push_back(std::ssize(state.terms));
+  }
+}
+
+std::string Describe(const CombineHead& head) {
+  return fmt::format("rows of {} {} with {} weights, for dispatch {}", head.hidden,
+                     Name(TypeOf(head.element)), head.weight_cols, head.dispatch);
+}
+
+struct Source {
+  const std::byte* rows = nullptr;
+  const std::byte* weights = nullptr;
+};
+
+// Returns false if the peer's blocks are not the ones that this rank sent it, as after a one-sided timeout.
+bool FindBlocks(const CombineState& state, const Channel& channel, int peer, std::span<Source> sources) {
+  const int rank = channel.transport().rank();
+  const Bytes message = channel.Inbox(peer);
+  MessageCursor cursor(message);
+  const Table table(cursor, channel.transport().ranks(), state.blocks);
+  if (const CombineHead head = Snapshot(table.head[0]); head != state.head) {
+    Fail<Disagreement>("the ranks disagree: rank {} combines {}; rank {} {}", rank, Describe(state.head),
+                       peer, Describe(head));
+  }
+  const auto inside = [&](std::int64_t offset, std::int64_t bytes) {
+    return offset >= 0 && offset <= std::ssize(message) - bytes;
+  };
+  for (int b = 0; b < state.blocks; ++b) {
+    const Block block = Snapshot(table.Of(rank)[b]);
+    if (block.rows != state.expected_rows[std::int64_t{peer} * state.blocks + b]) return false;
+    const bool borrowed = peer == rank && !state.borrowed.empty();
+    if (!borrowed &&
+        !inside(block.offset, block.rows * ResultRowBytes(state.head.element, state.head.hidden)))
+      return false;
+    if (!inside(block.weights_offset, block.rows * state.head.weight_cols * sizeof(float))) return false;
+    sources[b] = {borrowed ? state.borrowed[b] : message.data() + block.offset,
+                  message.data() + block.weights_offset};
+  }
+  return true;
+}
+
+}  // namespace
+
+Bytes ResultsInPlace(const DispatchState& dispatch, Element element, int hidden, const Channel& channel) {
+  if (!ByExpert(dispatch))
+    Fail<InvalidArgumentError>("only a dispatch by expert has room for results in place");
+  MessageCursor cursor(channel.Outbox());
+  const Table table(cursor, dispatch.ranks, dispatch.local_experts());
+  return cursor.Take<std::byte>(ResultRows(dispatch) * ResultRowBytes(element, hidden));
+}
+
+void PrepareCombine(const DispatchState& dispatch, const Results& results, CombineState& state) {
+  CheckResults(dispatch.shape, dispatch.tokens, ResultRows(dispatch), results);
+  state.head = {dispatch.number, results.element, results.hidden};
+  state.blocks = ByExpert(dispatch) ? dispatch.local_experts() : 1;
+  state.expected_rows.assign(std::int64_t{dispatch.ranks} * state.blocks, 0);
+  state.out = results.out;
+  state.out_weights = results.out_weights;
+  state.biases = results.biases;
+  (ByExpert(dispatch) ? PlanByExpert : PlanByRank)(dispatch, results, state);
+}
+
+void SendCombine(const DispatchState& dispatch, const Results& results,
+                 const std::shared_ptr<CombineState>& state, Channel& channel, const Peers& peers) {
+  const Bytes outbox = channel.Outbox();
+  const std::int64_t row_bytes = ResultRowBytes(results.element, results.hidden);
+  const std::int64_t weight_bytes = state->head.weight_cols * sizeof(float);
+  MessageCursor cursor(outbox);
+  const Table table(cursor, dispatch.ranks, state->blocks);
+  const bool in_place = results.rows.data() == MessageCursor(cursor).Take<std::byte>(0).data();
+  if (in_place) cursor.Take<std::byte>(std::ssize(results.rows));
+  channel.Acquire("combine", peers);
+  table.head[0] = state->head;
+
+  // The caller's rows are in order of block and then of owner.
+  std::vector<std::int64_t> next_row(state->blocks);
+  for (int b = 0; b < state->blocks; ++b) next_row[b] = b * dispatch.rows_per_expert();
+  const std::vector<std::int32_t>& counts = ByExpert(dispatch) ? dispatch.expert_rows : dispatch.tokens_from;
+  const auto pack = [&](const void* source, std::int64_t bytes, int owner) {
+    const Bytes copy = cursor.Take<std::byte>(bytes);
+    Channel::Write(source, bytes, copy.data(), channel.transport().IsDistant(owner));
+    return copy.data() - outbox.data();
+  };
+  // If there is room, the rows for another host start at the same place every time. Otherwise they would
+  // wander, and touch twice as much of its image of this outbox.
+  const Bytes room = outbox.subspan(cursor.Take<std::byte>(0).data() - outbox.data());
+  const std::int64_t section = std::ssize(room) / (dispatch.ranks + 1) / kPageBytes * kPageBytes;
+  const std::int64_t all_rows = std::reduce(counts.begin(), counts.end(), std::int64_t{0});
+  const bool has_sections = all_rows * (row_bytes + weight_bytes) + kPageBytes * Count(counts) <= section;
+  for (int owner = 0; owner < dispatch.ranks; ++owner) {
+    if (has_sections && !channel.transport().ReadsInPlace(owner))
+      cursor = MessageCursor(room.subspan((owner + 1) * section));
+    for (int b = 0; b < state->blocks; ++b) {
+      Block block{.rows = counts[std::int64_t{b} * dispatch.ranks + owner]};
+      const std::byte* rows = results.rows.data() + next_row[b] * row_bytes;
+      if (in_place && channel.transport().ReadsInPlace(owner)) {
+        block.offset = rows - outbox.data();
+      } else if (owner == dispatch.rank && results.borrow_rows) {
+        state->borrowed.push_back(rows);
+      } else if (peers.active[owner] != 0) {
+        // Also rows that are in place but go to another host: packed, they take less of its memory.
+        block.offset = pack(rows, block.rows * row_bytes, owner);
+      }
+      if (weight_bytes > 0) {
+        block.weights_offset = pack(results.weights.data() + next_row[b] * results.weight_cols,
+                                    block.rows * weight_bytes, owner);
+      }
+      table.Of(owner)[b] = block;
+      next_row[b] += block.rows;
+    }
+  }
+
+  channel.Publish(state, peers, [&](int owner, GatherList& gather_list) {
+    gather_list.Add(table.head);
+    gather_list.Add(table.Of(owner));
+    for (const Block& block : table.Of(owner)) {
+      gather_list.Add(outbox.subspan(block.offset, block.rows * row_bytes));
+      gather_list.Add(outbox.subspan(block.weights_offset, block.rows * weight_bytes));
+    }
+  });
+}
+
+void ReceiveCombine(const CombineState& state, Channel& channel, const Peers& peers) {
+  const CombineHead& head = state.head;
+  const std::int64_t row_bytes = ResultRowBytes(head.element, head.hidden);
+  std::vector<Source> sources(state.expected_rows.size());
+  RowSum rows;
+  RowSum weights;
+  channel.Read(Arrival::kWhole, peers, [&] {
+    for (int peer = 0; peer < channel.transport().ranks(); ++peer) {
+      const std::span own = std::span(sources).subspan(std::int64_t{peer} * state.blocks, state.blocks);
+      if (peers.active[peer] != 0 && !FindBlocks(state, channel, peer, own)) peers.active[peer] = 0;
+    }
+    for (std::int64_t token = 0, i = 0; token < std::ssize(state.term_ends); ++token) {
+      for (; i < state.term_ends[token]; ++i) {
+        const CombineState::Term& term = state.terms[i];
+        if (peers.active[term.rank] == 0) continue;
+        const Source& source = sources[std::int64_t{term.rank} * state.blocks + term.block];
+        rows.Add(source.rows + term.index * row_bytes, term.weight);
+        if (head.weight_cols > 0)
+          weights.Add(source.weights + term.index * head.weight_cols * sizeof(float), 1);
+      }
+      for (const ConstBytes bias : state.biases) rows.Add(&bias[token * row_bytes], 1);
+      rows.Write(head.element, head.hidden, &state.out[token * row_bytes]);
+      if (head.weight_cols > 0)
+        weights.Write(Element::kF32, head.weight_cols, &state.out_weights[token * head.weight_cols]);
+    }
+  });
+}
+
+}  // namespace moiety::ep

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+
+#include "ep/all_reduce.h"
+#include "moe/experts.h"
+#include "moe/moe_layer.h"
+#include "moiety/moe.h"
+
+namespace moiety::moe {
+
+// One rank's share of a layer.
+struct LayerWeights {
+  MoeConfig config;
+  int layer;
+  DeviceMemory memory;
+  MoeLayer moe;
+  LoadedShards shards;
+  Experts experts;
+};
+
+// Takes batches through the layers of one shape, two at a time.
+class MoeRunner {
+ public:
+  MoeRunner(Device& device, const RuntimeOptions& options, const ExchangeShape& shape, bool reduces);
+
+  bool in_step() const { return !halfway_; }
+  int max_tokens() const { return shape_.max_tokens; }
+  // Whether ranks may bring different numbers of tokens.
+  bool has_several_owners() const { return shape_.owners > 1; }
+
+  // Takes some rows of a batch that has been checked. The lane whose index it returns is the caller's for as
+  // long as `ticket` lives.
+  int Begin(std::shared_ptr<const LayerWeights> weights, const Batch& batch, Range rows,
+            std::weak_ptr<const void> ticket);
+  // `out` may be empty, to drop the result.
+  void Finish(int index, Tensor out);
+
+ private:
+  struct InFlightBatch {
+    std::shared_ptr<const LayerWeights> weights;  // Null while the lane is free.
+    std::weak_ptr<const void> ticket;
+    Routing routing;
+    OwnedRows rows;
+    Tensor addend;
+    bool served = false;
+    bool sums_ranks = false;
+
+    Tensor x;
+    Tensor sum;
+    DeviceInts token_ids;
+    Routing given_routing;
+    DeviceBytes scratch;
+  };
+
+  CommunicatorOptions CommunicatorOptionsFor(ep::Group group);
+  int FreeIndex();
+  // Copies the caller's, from wherever it has them.
+  void Take(const std::int32_t* given, DeviceInts room);
+  Routing Route(InFlightBatch& in_flight, Tensor x, const Batch& batch, Range rows);
+  void AddLocalTerms(InFlightBatch& in_flight, Tensor x, const Batch& batch, Range rows);
+  void Serve(int index);
+  // Refuses to start if an earlier call has ended halfway, and marks this one as under way.
+  void Enter();
+  // Throws if a rank has been lost.
+  void Leave();
+
+  Device& device_;
+  const RuntimeOptions& options_;
+  ExchangeShape shape_;
+  Timeline timeline_;
+  Exchange exchange_;
+  std::optional<AllReduce> all_reduce_;
+  std::array<InFlightBatch, kMaxMicroBatches> in_flight_;
+  DeviceMemory memory_;
+  bool halfway_ = false;
+};
+
+}  // namespace moiety::moe

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <map>
+
+#include "ops/comm_stream.h"
+#include "ops/cuda/kernels/all_to_all.h"
+#include "ops/cuda/queue.h"
+
+namespace moiety::cuda {
+
+class CudaCommStream final : public CommStream {
+ public:
+  explicit CudaCommStream(Gpu& gpu) : gpu_(gpu), queue_(QueueOf(gpu)) {}
+
+  DeviceMemory Allocate(std::int64_t bytes) override { return queue_->Allocate(bytes); }
+  ExportedMemory Export(std::int64_t bytes) override { return queue_->Export(bytes); }
+  DeviceMemory Import(const FileDescriptor& handle, std::int64_t bytes) override {
+    return queue_->Import(handle, bytes);
+  }
+  std::shared_ptr<std::byte> AllocatePinned(std::int64_t bytes) override {
+    return gpu_.AllocatePinned(bytes);
+  }
+
+  void Await(void* stream) override { queue_->Await(static_cast<CUstream>(stream)); }
+  std::function<void(void*)> Mark() override { return queue_->Mark(); }
+  void Synchronize() override { queue_->Synchronize(); }
+  void Copy(const void* source, std::int64_t bytes, void* target) override {
+    queue_->Copy(source, bytes, target);
+  }
+  void CallHost(std::function<void()> call) override { queue_->CallHost(std::move(call)); }
+
+  void Run(const all_to_all::SendTokens& work) override {
+    queue_->Launch({gpu_.Blocks(work.plan.ranks * work.plan.local_blocks())}, NumberTokensArgs{work});
+    queue_->Launch({gpu_.Blocks(std::max(work.plan.tokens, 1))}, PackTokensArgs{work});
+  }
+  void Run(const all_to_all::CountTokens& work) override { queue_->Launch({1}, CountArrivalsArgs{work}); }
+  void Run(const all_to_all::ReceiveTokens& work) override {
+    const int ranks = work.plan.ranks;
+    queue_->Launch(
+        {CeilDiv(gpu_.Blocks(std::int64_t{work.block_rows} * work.plan.local_blocks() + 1), ranks), ranks},
+        UnpackTokensArgs{work});
+  }
+  void Run(const all_to_all::SendResults& work) override {
+    queue_->Launch({gpu_.Blocks(std::int64_t{work.block_rows} * work.plan.local_blocks() + 1)},
+                   PackResultsArgs{work});
+  }
+  void Run(const all_to_all::SumResults& work) override {
+    const std::int64_t tasks =
+        std::int64_t{work.plan.tokens} * CeilDiv(work.shape.hidden, kAllToAllThreads / kWarp * kChunkCols);
+    queue_->Launch({gpu_.Blocks(tasks)}, AddResultsArgs{work});
+  }
+
+ private:
+  // One for all of a GPU's couriers. The driver may run the host calls of several streams one at a time, in
+  // any order, so two ranks could each block the call that the other waits for.
+  static std::shared_ptr<Queue> QueueOf(Gpu& gpu) {
+    static std::mutex mutex;
+    static auto& queues = *new std::map<const Gpu*, std::weak_ptr<Queue>>;
+    const std::lock_guard lock(mutex);
+    std::shared_ptr<Queue> queue = queues[&gpu].lock();
+    if (!queue) queues[&gpu] = queue = std::make_shared<Queue>(gpu);
+    return queue;
+  }
+
+  Gpu& gpu_;
+  std::shared_ptr<Queue> queue_;
+};
+
+}  // namespace moiety::cuda
