@@ -50,26 +50,21 @@ void BindErrors(nb::module_& module) {
   BindError<RankError>(module, "RankError", base);
 }
 
+// Binds a struct from the list of its fields. The structured binding does not compile if the list lacks one.
+#define MOIETY_FIELD_NAME(field) field
+#define MOIETY_BIND_FIELD(field) bound.def_rw(#field, &Struct::field)
+#define MOIETY_BIND_FIELDS(module, Type, FIELDS)                         \
+  [&] {                                                                  \
+    using Struct = Type;                                                 \
+    [[maybe_unused]] const auto& [FIELDS(MOIETY_FIELD_NAME)] = Struct{}; \
+    auto bound = nb::class_<Struct>(module, #Type).def(nb::init());      \
+    FIELDS(MOIETY_BIND_FIELD);                                           \
+  }()
+
 TokenMask MaskOf(const nb::bytes& bits) { return {bits.c_str(), bits.c_str() + bits.size()}; }
 
 void BindRequests(nb::module_& module) {
-  nb::class_<SamplingParams>(module, "SamplingParams")
-      .def(nb::init())
-      .def_rw("temperature", &SamplingParams::temperature)
-      .def_rw("top_k", &SamplingParams::top_k)
-      .def_rw("top_p", &SamplingParams::top_p)
-      .def_rw("min_p", &SamplingParams::min_p)
-      .def_rw("repetition_penalty", &SamplingParams::repetition_penalty)
-      .def_rw("presence_penalty", &SamplingParams::presence_penalty)
-      .def_rw("frequency_penalty", &SamplingParams::frequency_penalty)
-      .def_rw("logit_bias", &SamplingParams::logit_bias)
-      .def_rw("seed", &SamplingParams::seed)
-      .def_rw("sample_index", &SamplingParams::sample_index)
-      .def_rw("max_tokens", &SamplingParams::max_tokens)
-      .def_rw("ignore_eos", &SamplingParams::ignore_eos)
-      .def_rw("stop_token_ids", &SamplingParams::stop_token_ids)
-      .def_rw("logprobs", &SamplingParams::logprobs)
-      .def_rw("prompt_logprobs", &SamplingParams::prompt_logprobs);
+  MOIETY_BIND_FIELDS(module, SamplingParams, MOIETY_SAMPLING_PARAMS);
 
   nb::class_<Request>(module, "Request")
       .def(nb::init<std::vector<TokenId>, SamplingParams>(), "prompt"_a, "params"_a)
@@ -110,45 +105,7 @@ void BindRequests(nb::module_& module) {
 void BindSettings(nb::module_& module) {
   module.attr("DEFAULT_MASTER_PORT") = kDefaultMasterPort;
   module.attr("DEFAULT_JOIN_TIMEOUT") = kDefaultJoinTimeout;
-  nb::class_<EngineOptions>(module, "EngineOptions")
-      .def(nb::init())
-      .def_rw("model", &EngineOptions::model)
-      .def_rw("data_parallel_size", &EngineOptions::data_parallel_size)
-      .def_rw("tensor_parallel_size", &EngineOptions::tensor_parallel_size)
-      .def_rw("pipeline_parallel_size", &EngineOptions::pipeline_parallel_size)
-      .def_rw("expert_parallel_size", &EngineOptions::expert_parallel_size)
-      .def_rw("device", &EngineOptions::device)
-      .def_rw("cpu_moe", &EngineOptions::cpu_moe)
-      .def_rw("expert_only_ranks", &EngineOptions::expert_only_ranks)
-      .def_rw("threads", &EngineOptions::threads)
-      .def_rw("overlap", &EngineOptions::overlap)
-      .def_rw("master_addr", &EngineOptions::master_addr)
-      .def_rw("master_port", &EngineOptions::master_port)
-      .def_rw("local_ranks", &EngineOptions::local_ranks)
-      .def_rw("join_timeout", &EngineOptions::join_timeout)
-      .def_rw("allow_mixed_isa", &EngineOptions::allow_mixed_isa)
-      .def_rw("dtype", &EngineOptions::dtype)
-      .def_rw("quantization", &EngineOptions::quantization)
-      .def_rw("activation_dtype", &EngineOptions::activation_dtype)
-      .def_rw("dispatch_dtype", &EngineOptions::dispatch_dtype)
-      .def_rw("kv_cache_dtype", &EngineOptions::kv_cache_dtype)
-      .def_rw("max_model_len", &EngineOptions::max_model_len)
-      .def_rw("max_num_seqs", &EngineOptions::max_num_seqs)
-      .def_rw("max_num_batched_tokens", &EngineOptions::max_num_batched_tokens)
-      .def_rw("kv_cache_memory_bytes", &EngineOptions::kv_cache_memory_bytes)
-      .def_rw("enable_prefix_caching", &EngineOptions::enable_prefix_caching)
-      .def_rw("heartbeat_timeout", &EngineOptions::heartbeat_timeout)
-      .def_rw("recovery_timeout", &EngineOptions::recovery_timeout)
-      .def_rw("restart_workers", &EngineOptions::restart_workers)
-      .def_rw("expert_copies", &EngineOptions::expert_copies)
-      .def_rw("num_redundant_experts", &EngineOptions::num_redundant_experts)
-      .def_rw("enable_eplb", &EngineOptions::enable_eplb)
-      .def_rw("eplb_interval", &EngineOptions::eplb_interval)
-      .def_rw("trace", &EngineOptions::trace)
-      .def_rw("routing", &EngineOptions::routing)
-      .def_rw("load_format", &EngineOptions::load_format)
-      .def_rw("num_layers", &EngineOptions::num_layers)
-      .def_rw("worker_path", &EngineOptions::worker_path);
+  MOIETY_BIND_FIELDS(module, EngineOptions, MOIETY_ENGINE_OPTIONS);
 }
 
 void BindReports(nb::module_& module) {

@@ -77,6 +77,17 @@ struct EngineOptions {
   std::filesystem::path worker_path;
 };
 
+/// Every field of EngineOptions. The Python bindings are made from this list, and do not compile if it lacks
+/// a field.
+#define MOIETY_ENGINE_OPTIONS(X)                                                                             \
+  X(model), X(data_parallel_size), X(tensor_parallel_size), X(pipeline_parallel_size),                       \
+      X(expert_parallel_size), X(expert_only_ranks), X(threads), X(overlap), X(master_addr), X(master_port), \
+      X(local_ranks), X(join_timeout), X(allow_mixed_isa), X(device), X(cpu_moe), X(dtype), X(quantization), \
+      X(activation_dtype), X(dispatch_dtype), X(kv_cache_dtype), X(max_model_len), X(max_num_seqs),          \
+      X(max_num_batched_tokens), X(kv_cache_memory_bytes), X(enable_prefix_caching), X(heartbeat_timeout),   \
+      X(recovery_timeout), X(restart_workers), X(expert_copies), X(num_redundant_experts), X(enable_eplb),   \
+      X(eplb_interval), X(trace), X(routing), X(load_format), X(num_layers), X(worker_path)
+
 /// Called at least ten times a second while weights load, on the thread that constructs the engine.
 /// An exception from it stops the load and leaves the constructor.
 using LoadProgress = std::function<void(std::int64_t loaded_bytes, std::int64_t total_bytes)>;

@@ -36,6 +36,13 @@ struct SamplingParams {
   std::optional<int> prompt_logprobs;
 };
 
+/// Every field of SamplingParams, in order. The wire format and the Python bindings are made from this list,
+/// and do not compile if it lacks a field.
+#define MOIETY_SAMPLING_PARAMS(X)                                                                  \
+  X(temperature), X(top_k), X(top_p), X(min_p), X(repetition_penalty), X(presence_penalty),        \
+      X(frequency_penalty), X(logit_bias), X(seed), X(sample_index), X(max_tokens), X(ignore_eos), \
+      X(stop_token_ids), X(logprobs), X(prompt_logprobs)
+
 /// The tokens that a draw may pick: token `t` if bit `t % 8` of byte `t / 8` is set. It may end early.
 using TokenMask = std::vector<std::uint8_t>;
 

@@ -18,6 +18,7 @@ namespace moiety::wire {
     auto& [__VA_ARGS__] = value;                        \
     return std::tie(__VA_ARGS__);                       \
   }
+#define MOIETY_NAME(field) field
 
 MOIETY_FIELDS(Range, first, count)
 MOIETY_FIELDS(Split, part, parts)
@@ -31,9 +32,7 @@ MOIETY_FIELDS(WeightOptions, precision, quantization, fp8_cache, fp8_activations
 MOIETY_FIELDS(ModelSource, folder, dummy, layers, routing, weights, dispatch_type)
 MOIETY_FIELDS(Role, stage, replica, slice)
 MOIETY_FIELDS(Layout, stages, tensor_slices, expert_slices, limits)
-MOIETY_FIELDS(SamplingParams, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
-              frequency_penalty, logit_bias, seed, sample_index, max_tokens, ignore_eos, stop_token_ids,
-              logprobs, prompt_logprobs)
+MOIETY_FIELDS(SamplingParams, MOIETY_SAMPLING_PARAMS(MOIETY_NAME))
 MOIETY_FIELDS(Logprob, token, logprob, rank)
 MOIETY_FIELDS(StepId, epoch, number)
 MOIETY_FIELDS(Chunk, tokens, first_position, prompt_len, pages, outputs, embeddings)
