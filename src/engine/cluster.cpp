@@ -37,7 +37,7 @@ ControlServer::Client HeartbeatClient(const ControlServer::Client& client) {
 
 }  // namespace
 
-std::string Cluster::Worker::Describe() const {
+std::string WorkerHandle::Describe() const {
   if (process) return fmt::format("pid {}", process->pid());
   return stage == Stage::kStarting ? "no process"
                                    : fmt::format("pid {} on {}", offer.pid, Quoted(offer.host_name));
@@ -62,27 +62,27 @@ Cluster::~Cluster() {
   }
 }
 
-Cluster::Worker* Cluster::At(int rank) {
+WorkerHandle* Cluster::At(int rank) {
   const auto found = by_rank_.find(rank);
   return found == by_rank_.end() ? nullptr : found->second;
 }
 
-std::vector<Cluster::Worker*> Cluster::Assigned() const {
-  std::vector<Worker*> assigned;
+std::vector<WorkerHandle*> Cluster::Assigned() const {
+  std::vector<WorkerHandle*> assigned;
   assigned.reserve(by_rank_.size());
   for (const auto& entry : by_rank_) assigned.push_back(entry.second);
   return assigned;
 }
 
-Cluster::Worker& Cluster::Enrol(ControlServer::Client client) {
-  Worker& worker = workers_.emplace_back();
+WorkerHandle& Cluster::Enrol(ControlServer::Client client) {
+  WorkerHandle& worker = workers_.emplace_back();
   worker.client = std::move(client);
   by_client_[worker.client] = by_client_[HeartbeatClient(worker.client)] = &worker;
   return worker;
 }
 
 void Cluster::Spawn(int rank) {
-  Worker& worker = Enrol({fmt::format("{:016x}{:016x}", RandomBits(), RandomBits())});
+  WorkerHandle& worker = Enrol({fmt::format("{:016x}{:016x}", RandomBits(), RandomBits())});
   Assign(worker, rank);
   try {
     worker.process.emplace(Process::Command{
@@ -94,12 +94,12 @@ void Cluster::Spawn(int rank) {
   }
 }
 
-void Cluster::Assign(Worker& worker, int rank) {
+void Cluster::Assign(WorkerHandle& worker, int rank) {
   worker.rank = rank;
   by_rank_[rank] = &worker;
 }
 
-void Cluster::Dismiss(Worker& worker, const Message& farewell) {
+void Cluster::Dismiss(WorkerHandle& worker, const Message& farewell) {
   // On both connections, since either thread may be the one that is stuck.
   for (const ControlServer::Client& client : {worker.client, HeartbeatClient(worker.client)}) {
     if (client.remote) server_.Send(client, farewell);
@@ -110,7 +110,8 @@ void Cluster::Dismiss(Worker& worker, const Message& farewell) {
     std::erase_if(events_, [&](const Event& event) { return event.rank == worker.rank && event.message; });
   }
   if (worker.process) worker.process->Kill();
-  const auto place = std::ranges::find_if(workers_, [&](const Worker& each) { return &each == &worker; });
+  const auto place =
+      std::ranges::find_if(workers_, [&](const WorkerHandle& each) { return &each == &worker; });
   dying_.splice(dying_.end(), workers_, place);
 }
 
@@ -118,11 +119,11 @@ void Cluster::DismissAll(const Dismissal& dismissal) {
   while (!workers_.empty()) Dismiss(workers_.front(), dismissal);
 }
 
-void Cluster::End(Worker& worker, const std::string& reason, std::optional<Failure> failure) {
+void Cluster::End(WorkerHandle& worker, const std::string& reason, std::optional<Failure> failure) {
   const std::optional<int> rank = worker.rank;
   const std::string described = fmt::format("({}) {}", worker.Describe(), reason);
   if (!rank) {
-    last_refusal_ = worker.stage == Worker::Stage::kStarting ? reason : described;
+    last_refusal_ = worker.stage == WorkerHandle::Stage::kStarting ? reason : described;
     LogWarning("a worker " + last_refusal_);
   }
   Dismiss(worker, Dismissal{reason});
@@ -134,7 +135,7 @@ std::optional<Cluster::Event> Cluster::Poll(int wake_fd) {
   if (events_.empty()) envelope = server_.Receive(kPollInterval, wake_fd);
   if (envelope) {
     const auto known = by_client_.find(envelope->sender);
-    Worker* worker = known == by_client_.end() ? nullptr : known->second;
+    WorkerHandle* worker = known == by_client_.end() ? nullptr : known->second;
     std::optional<Message> message;
     std::string problem = "has closed its connection";
     try {
@@ -154,8 +155,7 @@ std::optional<Cluster::Event> Cluster::Poll(int wake_fd) {
   return event;
 }
 
-void Cluster::Handle(Worker& worker, Message message) {
-  if (const auto* beat = std::get_if<Heartbeat>(&message)) worker.loaded_bytes = beat->loaded_bytes;
+void Cluster::Handle(WorkerHandle& worker, Message message) {
   if (auto* failure = std::get_if<Failure>(&message)) {
     End(worker, "failed: " + failure->message, *failure);
   } else if (const auto* hello = std::get_if<Hello>(&message)) {
@@ -164,7 +164,8 @@ void Cluster::Handle(Worker& worker, Message message) {
     Consider(worker, std::move(*offer));
   } else if (auto* probed = std::get_if<Probed>(&message)) {
     Accept(worker, std::move(*probed));
-  } else if (worker.stage != Worker::Stage::kSetUp || !worker.rank) {
+  } else if (!worker.rank ||
+             (worker.stage != WorkerHandle::Stage::kSetUp && !std::holds_alternative<Heartbeat>(message))) {
     return;
   } else if (auto* gather = std::get_if<Gather>(&message)) {
     Relay(*worker.rank, std::move(*gather));
@@ -173,7 +174,7 @@ void Cluster::Handle(Worker& worker, Message message) {
   }
 }
 
-void Cluster::Greet(Worker& worker, const Hello& hello) {
+void Cluster::Greet(WorkerHandle& worker, const Hello& hello) {
   if (hello.version != MOIETY_VERSION) {
     return End(worker, fmt::format("is version {}, but the coordinator is {}", Quoted(hello.version),
                                    MOIETY_VERSION));
@@ -182,10 +183,10 @@ void Cluster::Greet(Worker& worker, const Hello& hello) {
   Send(worker, Welcome{plan_.source, plan_.fingerprint, static_cast<int>(heartbeat_ms)});
 }
 
-void Cluster::Consider(Worker& worker, Offer offer) {
+void Cluster::Consider(WorkerHandle& worker, Offer offer) {
   if (kernels_.empty()) kernels_ = offer.kernels;
   worker.unanswered = {};
-  worker.stage = Worker::Stage::kOffered;
+  worker.stage = WorkerHandle::Stage::kOffered;
   const Offer& made = worker.offer = std::move(offer);
   if (made.kernels != kernels_ && !plan_.options.allow_mixed_isa) {
     return End(worker,
@@ -196,7 +197,7 @@ void Cluster::Consider(Worker& worker, Offer offer) {
   has_news_ = true;
 }
 
-void Cluster::Accept(Worker& worker, Probed probed) {
+void Cluster::Accept(WorkerHandle& worker, Probed probed) {
   if (!probed.gpu.empty() && gpu_kernels_.empty()) gpu_kernels_ = probed.kernels;
   if (!probed.gpu.empty() && probed.kernels != gpu_kernels_ && !plan_.options.allow_mixed_isa) {
     return End(worker,
@@ -205,7 +206,7 @@ void Cluster::Accept(Worker& worker, Probed probed) {
                            Quoted(probed.kernels), Quoted(gpu_kernels_)));
   }
   worker.probed = std::move(probed);
-  worker.stage = Worker::Stage::kProbed;
+  worker.stage = WorkerHandle::Stage::kProbed;
   has_news_ = true;
 }
 
@@ -220,15 +221,15 @@ void Cluster::Relay(int rank, Gather gather) {
   if (std::ranges::any_of(all.messages, &std::string::empty)) return;
   const Message answer = Gather{epoch_, {}, std::exchange(all.messages, {})};
   for (const int member : gather.members) {
-    if (const Worker* worker = At(member)) Send(*worker, answer);
+    if (const WorkerHandle* worker = At(member)) Send(*worker, answer);
   }
 }
 
 void Cluster::Tick(std::chrono::duration<double> elapsed) {
-  dying_.remove_if([](Worker& worker) { return !worker.process || worker.process->Ending(); });
+  dying_.remove_if([](WorkerHandle& worker) { return !worker.process || worker.process->Ending(); });
   for (auto next = workers_.begin(); next != workers_.end();) {
-    Worker& worker = *next++;
-    if (worker.stage == Worker::Stage::kStarting || worker.stage == Worker::Stage::kProbing)
+    WorkerHandle& worker = *next++;
+    if (worker.stage == WorkerHandle::Stage::kStarting || worker.stage == WorkerHandle::Stage::kProbing)
       worker.unanswered += elapsed;
     if (const auto ending = worker.process ? worker.process->Ending() : std::nullopt) {
       End(worker, *ending);

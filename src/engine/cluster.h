@@ -15,34 +15,34 @@
 
 namespace moiety {
 
-// The workers, as processes and connections. It starts the local ones, checks those that come, passes on
-// what they say, and notices when one ends. What to do about any of that is decided elsewhere.
+// A worker as the engine's thread reaches it: its connection, its process, and its answers in the handshake.
+struct WorkerHandle {
+  // How far the handshake has got.
+  enum class Stage { kStarting, kOffered, kProbing, kProbed, kSetUp };
+
+  ControlServer::Client client;
+  std::optional<Process> process;  // Set for a local worker.
+  std::optional<int> rank;         // Known from the start for a local worker.
+  Stage stage = Stage::kStarting;
+  Offer offer;
+  std::optional<int> gpu_turn;
+  Probed probed;
+  std::chrono::duration<double> unanswered{0};  // The time for which the next answer has been awaited.
+
+  std::string Describe() const;
+  // A key that is equal for probed workers whose weights share one memory.
+  std::string Memory() const { return offer.machine + probed.gpu; }
+};
+
+// The set of workers, as processes and connections. It starts local workers, checks those that join, passes
+// on their messages, and notices when one ends. The Coordinator decides what to do about any of that.
 //
-// Local workers die with the thread that constructs this, so that thread must outlive it.
+// Local workers die with the thread that constructs the cluster, so that thread must outlive it.
 class Cluster {
  public:
-  struct Worker {
-    enum class Stage { kStarting, kOffered, kProbing, kProbed, kSetUp };
-
-    ControlServer::Client client;
-    std::optional<Process> process;
-    std::optional<int> rank;  // Known from the start for a local one.
-    Stage stage = Stage::kStarting;
-    Offer offer;
-    std::optional<int> gpu_turn;
-    Probed probed;
-
-    std::chrono::duration<double> unanswered{0};
-    std::int64_t loaded_bytes = 0;
-
-    std::string Describe() const;
-    // Equal for probed workers whose weights share one memory.
-    std::string Memory() const { return offer.machine + probed.gpu; }
-  };
-
   struct Event {
     int rank = 0;
-    std::optional<Message> message;  // From a worker that has been set up.
+    std::optional<Message> message;  // From a worker that has been set up, or any heartbeat.
     // Without a message, the worker has ended, and is forgotten. `reason` completes "rank N ...".
     std::string reason;
     std::optional<Failure> failure;
@@ -52,36 +52,38 @@ class Cluster {
   ~Cluster();
 
   const std::string& endpoint() const { return endpoint_; }
-  std::list<Worker>& workers() { return workers_; }
-  Worker* At(int rank);
+  std::list<WorkerHandle>& workers() { return workers_; }
+  WorkerHandle* At(int rank);
   // By rank.
-  std::vector<Worker*> Assigned() const;
+  std::vector<WorkerHandle*> Assigned() const;
   // Why the latest worker that was turned away was. Empty if none was.
   const std::string& last_refusal() const { return last_refusal_; }
 
   void Spawn(int rank);
-  void Assign(Worker& worker, int rank);
-  void Send(const Worker& worker, const Message& message) { server_.Send(worker.client, message); }
+  void Assign(WorkerHandle& worker, int rank);
+  void Send(const WorkerHandle& worker, const Message& message) { server_.Send(worker.client, message); }
   // Ends the worker with a Dismissal or a Rejoin, and forgets it.
-  void Dismiss(Worker& worker, const Message& farewell);
+  void Dismiss(WorkerHandle& worker, const Message& farewell);
   void DismissAll(const Dismissal& dismissal);
   // The same for a fault, which is then an event.
-  void End(Worker& worker, const std::string& reason, std::optional<Failure> failure = {});
+  void End(WorkerHandle& worker, const std::string& reason, std::optional<Failure> failure = {});
 
   // Waits briefly for an event, or until `wake_fd` can be read.
   std::optional<Event> Poll(int wake_fd);
   // Looks for workers that have ended or have not come up.
   void Tick(std::chrono::duration<double> elapsed);
   // Whether a worker has made an offer or answered a probe since the last call.
-  bool TakeNews() { return std::exchange(has_news_, false); }
+  // The news waits for the queued events, so that a rank's old worker is known to be gone before it gets a
+  // new one.
+  bool TakeNews() { return events_.empty() && std::exchange(has_news_, false); }
   void MakeNews() { has_news_ = true; }
 
  private:
-  Worker& Enrol(ControlServer::Client client);
-  void Handle(Worker& worker, Message message);
-  void Greet(Worker& worker, const Hello& hello);
-  void Consider(Worker& worker, Offer offer);
-  void Accept(Worker& worker, Probed probed);
+  WorkerHandle& Enrol(ControlServer::Client client);
+  void Handle(WorkerHandle& worker, Message message);
+  void Greet(WorkerHandle& worker, const Hello& hello);
+  void Consider(WorkerHandle& worker, Offer offer);
+  void Accept(WorkerHandle& worker, Probed probed);
   void Relay(int rank, Gather gather);
 
   const ParallelPlan& plan_;
@@ -90,10 +92,10 @@ class Cluster {
   std::string gpu_kernels_;
   ControlServer server_;
 
-  std::list<Worker> workers_;
-  std::list<Worker> dying_;  // Killed, and not yet reaped.
-  std::map<ControlServer::Client, Worker*> by_client_;
-  std::map<int, Worker*> by_rank_;
+  std::list<WorkerHandle> workers_;
+  std::list<WorkerHandle> dying_;  // Killed, and not yet reaped.
+  std::map<ControlServer::Client, WorkerHandle*> by_client_;
+  std::map<int, WorkerHandle*> by_rank_;
   std::deque<Event> events_;
   bool has_news_ = false;
   std::string last_refusal_;

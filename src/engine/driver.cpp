@@ -1,6 +1,7 @@
 #include "engine/driver.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -9,29 +10,56 @@ namespace moiety {
 namespace {
 
 using namespace std::chrono_literals;
-using State = Membership::State;
 
 constexpr Seconds kTick = 10ms;
+constexpr int kKeptFailures = 20;
+
+std::string Describe(int rank, const Role& role) {
+  if (!role.attends()) return fmt::format("rank {}: stage {}, experts only", rank, role.stage);
+  return fmt::format("rank {}: stage {}, replica {}, slice {}", rank, role.stage, role.replica, role.slice);
+}
+
+WorkerInfo::Kind KindOf(const WorkerHandle& worker) {
+  if (worker.process) return WorkerInfo::Kind::kLocal;
+  return worker.offer.expert_only ? WorkerInfo::Kind::kExpertOnly : WorkerInfo::Kind::kRemote;
+}
+
+CoordinatorConfig CoordinatorConfigFor(const ParallelPlan& plan, const Layout& layout,
+                                       const MemoryPlan& memory) {
+  const EngineOptions& options = plan.options;
+  const Overlap overlap = options.overlap == "on"    ? Overlap::kOn
+                          : options.overlap == "off" ? Overlap::kOff
+                                                     : Overlap::kAuto;
+  const PrefixCaching prefix_caching = !options.enable_prefix_caching  ? PrefixCaching::kNothing
+                                       : plan.config.has_prompt_form() ? PrefixCaching::kPrompts
+                                                                       : PrefixCaching::kEverything;
+  SupervisorConfig supervisor = SupervisorConfig::For(options);
+  supervisor.extra_role = std::bind_front(&ParallelPlan::NextExpertOnlyRole, &plan);
+  return {.steps = {layout, memory.max_model_len, plan.config.end_tokens, overlap, prefix_caching},
+          .experts = {layout.stages, plan.shard_bytes, options.expert_copies, options.num_redundant_experts},
+          .supervisor = std::move(supervisor),
+          .roles = plan.roles,
+          .local_ranks = plan.local_ranks,
+          .placement = memory.placement,
+          .heartbeat_timeout = Seconds(options.heartbeat_timeout),
+          .recovery_timeout = Seconds(options.recovery_timeout),
+          .resize_timeout = Seconds(options.join_timeout),
+          .load_interval = options.eplb_interval,
+          .moves_experts = options.enable_eplb};
+}
 
 }  // namespace
 
 Driver::Driver(const ParallelPlan& plan, Mailbox& mailbox)
-    : plan_(plan),
-      mailbox_(mailbox),
-      cluster_(plan),
-      probe_(plan, cluster_),
-      layout_(plan.layout),
-      replicas_(plan.replicas) {
+    : plan_(plan), mailbox_(mailbox), cluster_(plan), probe_(plan, cluster_), layout_(plan.layout) {
   if (plan.options.trace) trace_.emplace(*plan.options.trace);
 }
 
 void Driver::Run() {
   try {
-    for (int rank = 0; rank < Count(plan_.roles); ++rank) {
-      AddSlot(rank, plan_.roles[rank], rank < plan_.local_ranks);
-    }
+    for (int rank = 0; rank < plan_.local_ranks; ++rank) cluster_.Spawn(rank);
     if (!GatherWorkers()) return;
-    Begin();
+    StartCoordinator();
     while (Turn()) {
     }
   } catch (const std::exception& error) {
@@ -40,7 +68,7 @@ void Driver::Run() {
   }
 }
 
-// Time in which this thread did not run (Ctrl-Z, a paused machine) is not the workers' silence.
+// Time in which this thread did not run (Ctrl-Z, a paused machine) must not count as the workers' silence.
 std::optional<Seconds> Driver::Elapsed() {
   const Deadline now = Clock::now();
   if (now - last_tick_ < kTick) return std::nullopt;
@@ -48,11 +76,8 @@ std::optional<Seconds> Driver::Elapsed() {
 }
 
 bool Driver::GatherWorkers() {
-  const auto all_are = [&](Worker::Stage stage) {
-    return std::ranges::all_of(slots_, [&](const RankSlot& slot) {
-      const Worker* worker = cluster_.At(slot.info.rank);
-      return worker != nullptr && worker->stage == stage;
-    });
+  const auto all_are = [&](WorkerHandle::Stage stage) {
+    return std::ranges::count(cluster_.Assigned(), stage, &WorkerHandle::stage) == Count(plan_.roles);
   };
   const Seconds timeout(plan_.options.join_timeout);
   std::string missing = probe_.AssignFirstWorkers();
@@ -71,63 +96,26 @@ bool Driver::GatherWorkers() {
     }
     if (!cluster_.TakeNews()) continue;
     if (!missing.empty()) missing = probe_.AssignFirstWorkers();
-    if (all_are(Worker::Stage::kProbed)) return true;
-    if (all_are(Worker::Stage::kOffered))
+    if (all_are(WorkerHandle::Stage::kProbed)) return true;
+    if (all_are(WorkerHandle::Stage::kOffered))
       probe_.Probe(cluster_.Assigned(), [&](int rank) { return plan_.roles[rank]; });
   }
   return false;
 }
 
-void Driver::Begin() {
-  const EngineOptions& options = plan_.options;
-  const std::vector<Worker*> workers = cluster_.Assigned();
+void Driver::StartCoordinator() {
+  const std::vector<WorkerHandle*> workers = cluster_.Assigned();
   const std::vector<Resources> resources = probe_.ResourcesOf(workers);
-  MemoryPlan memory_plan = PlanMemory(plan_, resources);
-  layout_.limits.pages = memory_plan.pages;
-  max_model_len_ = memory_plan.max_model_len;
-  const std::vector<std::vector<ExpertShard>> shards = memory_plan.placement.ShardsByRank(Count(workers));
-  const Overlap overlap = options.overlap == "on"    ? Overlap::kOn
-                          : options.overlap == "off" ? Overlap::kOff
-                                                     : Overlap::kAuto;
-  const PrefixCaching prefix_caching = !options.enable_prefix_caching   ? PrefixCaching::kNothing
-                                       : plan_.config.has_prompt_form() ? PrefixCaching::kPrompts
-                                                                        : PrefixCaching::kEverything;
-  coordinator_ = std::make_unique<Coordinator>(CoordinatorConfig{
-      .steps = {layout_, max_model_len_, plan_.config.end_tokens, overlap, prefix_caching},
-      .experts = {layout_.stages, plan_.shard_bytes, options.expert_copies, options.num_redundant_experts},
-      .roles = plan_.roles,
-      .placement = std::move(memory_plan.placement),
-      .heartbeat_timeout = Seconds(options.heartbeat_timeout),
-      .recovery_timeout = Seconds(options.recovery_timeout),
-      .load_interval = options.eplb_interval,
-      .moves_experts = options.enable_eplb});
+  const MemoryPlan memory = PlanMemory(plan_, resources);
+  layout_.limits.pages = memory.pages;
+  max_model_len_ = memory.max_model_len;
+  coordinator_ = std::make_unique<Coordinator>(CoordinatorConfigFor(plan_, layout_, memory));
+  const std::vector<std::vector<ExpertShard>> shards = memory.placement.ShardsByRank(Count(workers));
   for (int rank = 0; rank < Count(workers); ++rank) {
     first_load_bytes_ += plan_.BytesOf(plan_.roles[rank]).weights + plan_.BytesOf(shards[rank]);
-    SetUp(*workers[rank], resources[rank], memory_plan.expert_room[rank]);
+    SetUp(*workers[rank], resources[rank], memory.expert_room[rank]);  // PlanMemory has checked the room.
   }
   cluster_.MakeNews();  // Workers beyond those that were needed may be waiting.
-}
-
-void Driver::SetUp(Worker& worker, const Resources& resources, std::int64_t expert_room) {
-  const int rank = worker.rank.value_or(0);
-  const Role role = coordinator_->slots()[rank].role;
-  RankInfo& info = slots_[rank].info;
-  info.host = worker.offer.host_name;
-  info.pid = worker.offer.pid;
-  info.threads = worker.probed.threads;
-  info.kernels = worker.probed.kernels;
-  info.speed = resources.speed;
-  info.kv_cache_bytes = layout_.limits.pages * plan_.BytesOf(role).page;
-  slots_[rank].room = expert_room;
-  slots_[rank].vacant_for = {};
-  slots_[rank].has_called_spare = false;
-  worker.stage = Worker::Stage::kSetUp;
-  cluster_.Send(worker,
-                Setup{rank, role, layout_, plan_.options.master_addr.value_or(""), trace_.has_value()});
-  coordinator_->Arrive(rank, {.eligible = plan_.HoldsExperts(role),
-                              .host = resources.host,
-                              .speed = resources.speed,
-                              .room = expert_room});
 }
 
 bool Driver::Turn() {
@@ -136,71 +124,121 @@ bool Driver::Turn() {
   for (Sequence& sequence : inbox.added) coordinator_->Add(std::move(sequence));
   for (auto& [id, allowed] : inbox.masks) coordinator_->Allow(id, std::move(allowed));
   for (const RequestId id : inbox.cancelled) coordinator_->Cancel(id);
-  if (inbox.replicas) BeginResize(*inbox.replicas);
+  if (inbox.replicas) coordinator_->Resize(*inbox.replicas);
   if (const std::optional<Seconds> elapsed = Elapsed()) Tick(*elapsed);
   // The next step leaves before any caller is woken.
   for (Coordinator::Command& command : coordinator_->TakeCommands()) Carry(std::move(command));
   std::vector<Output> outputs = coordinator_->TakeOutputs();
-  if (std::ranges::any_of(outputs, &Output::finished)) Publish();  // Its caller may look at the ranks next.
+  // The caller of a finished request may look at the ranks next.
+  if (std::ranges::any_of(outputs, &Output::finished)) PublishStatus();
   mailbox_.Deliver(std::move(outputs), coordinator_->stats());
-  if (started_ && cluster_.TakeNews()) AdmitNewcomers();
+  if (coordinator_->started() && cluster_.TakeNews()) AdvanceNewcomers();
   if (std::optional<Cluster::Event> event = cluster_.Poll(mailbox_.wake_fd())) Handle(std::move(*event));
   return true;
 }
 
 void Driver::Handle(Cluster::Event event) {
-  if (event.message) {
-    if (const auto* result = std::get_if<StepResult>(&*event.message)) {
-      slots_[event.rank].next_delay = {};
-      slots_[event.rank].info.expert_rows += result->expert_rows;
-      if (trace_) trace_->Add(event.rank, result->id.number, result->intervals);
-    }
-    // The slot is vacant already if a dismissal is about to be sent.
-    if (coordinator_->slots()[event.rank].state != State::kVacant)
-      coordinator_->Receive(event.rank, std::move(*event.message));
-    return;
+  if (!event.message) {
+    const bool started = coordinator_ && coordinator_->started();
+    if (!started && event.failure) event.failure->Throw(fmt::format("rank {}", event.rank));
+    ReportFailure(event.rank, event.reason);
+    coordinator_->Lose(event.rank, event.reason);
+  } else if (coordinator_) {
+    if (const auto* result = std::get_if<StepResult>(&*event.message); result != nullptr && trace_)
+      trace_->Add(event.rank, result->id.number, result->intervals);
+    coordinator_->Receive(event.rank, std::move(*event.message));
   }
-  if (!started_ && event.failure) event.failure->Throw(fmt::format("rank {}", event.rank));
-  if (!started_) Fail<RankError>("rank {} {}", event.rank, event.reason);
-  OnVacancy(event.rank, event.reason, /*is_error=*/true);
-  coordinator_->Lose(event.rank, event.reason);
 }
 
 void Driver::Carry(Coordinator::Command command) {
-  Worker* worker = cluster_.At(command.rank);
+  const auto* message = std::get_if<Message>(&command.action);
+  if (message == nullptr) return cluster_.Spawn(command.rank);
+  WorkerHandle* worker = cluster_.At(command.rank);
   if (worker == nullptr) return;
-  const auto* dismissal = std::get_if<Dismissal>(&command.message);
-  if (dismissal == nullptr) return cluster_.Send(*worker, command.message);
-  const std::string reason = fmt::format("({}) {}", worker->Describe(), dismissal->reason);
-  if (!started_) Fail<RankError>("rank {} {}", command.rank, reason);
-  cluster_.Dismiss(*worker, *dismissal);
-  OnVacancy(command.rank, reason, dismissal->is_error);
+  if (const auto* dismissal = std::get_if<Dismissal>(message)) {
+    if (dismissal->is_error)
+      ReportFailure(command.rank, fmt::format("({}) {}", worker->Describe(), dismissal->reason));
+    cluster_.Dismiss(*worker, *message);
+  } else if (std::holds_alternative<Rejoin>(*message)) {
+    LogInfo(fmt::format("rank {} ({}) is called to a vacant rank with attention", command.rank,
+                        worker->Describe()));
+    cluster_.Dismiss(*worker, *message);
+  } else {
+    cluster_.Send(*worker, *message);
+  }
 }
 
 void Driver::Tick(Seconds elapsed) {
   cluster_.Tick(elapsed);
   coordinator_->Tick(elapsed);
-  started_ |= coordinator_->settled();
-  for (RankSlot& slot : slots_) Tend(slot, elapsed);
-  Publish();
-  if (resize_wait_) ContinueResize(elapsed);
+  PublishStatus();
+  if (std::optional<std::exception_ptr> result = coordinator_->TakeResizeResult())
+    mailbox_.EndResize(std::move(*result));
 }
 
-void Driver::Publish() {
-  Mailbox::Status status{
-      .started = started_, .max_model_len = max_model_len_, .total_bytes = first_load_bytes_};
-  for (const RankSlot& slot : slots_) {
-    const int rank = slot.info.rank;
-    const Membership::RankSlot& state = coordinator_->slots()[rank];
-    if (state.retired && state.state == State::kVacant) continue;
-    RankInfo& info = status.ranks.emplace_back(slot.info);
-    info.state = coordinator_->IsUp(rank)        ? RankState::kUp
-                 : state.state == State::kVacant ? RankState::kDown
-                                                 : RankState::kLoading;
-    info.weight_bytes = plan_.BytesOf(state.role).weights + coordinator_->ExpertBytes(rank);
-    if (const Worker* worker = cluster_.At(rank)) status.loaded_bytes += worker->loaded_bytes;
+void Driver::AdvanceNewcomers() {
+  const std::vector<RankSlot>& slots = coordinator_->slots();
+  for (auto next = cluster_.workers().begin(); next != cluster_.workers().end();) {
+    WorkerHandle& worker = *next++;
+    if (worker.stage == WorkerHandle::Stage::kOffered) {
+      if (!worker.rank) cluster_.Assign(worker, coordinator_->Join(KindOf(worker)));
+      probe_.Probe(std::array{&worker}, [&](int rank) { return slots[rank].role; });
+    } else if (worker.stage == WorkerHandle::Stage::kProbed) {
+      const Resources resources = probe_.ResourcesOf(std::array{&worker}).front();
+      const WorkerProbe::Room room = probe_.RoomOf(worker, resources, slots, layout_.limits.pages);
+      if (!SetUp(worker, resources, room.expert_bytes)) cluster_.End(worker, room.shortfall);
+    }
   }
-  if (started_) status.loaded_bytes = status.total_bytes;
+}
+
+bool Driver::SetUp(WorkerHandle& worker, const Resources& resources, std::int64_t expert_room) {
+  const int rank = worker.rank.value_or(0);
+  const Role role = coordinator_->slots()[rank].role;
+  const WorkerInfo info{.kind = KindOf(worker),
+                        .capacity = {plan_.HoldsExperts(role), resources.host, resources.speed, expert_room},
+                        .host_name = worker.offer.host_name,
+                        .pid = worker.offer.pid,
+                        .threads = worker.probed.threads,
+                        .kernels = worker.probed.kernels};
+  if (!coordinator_->Arrive(rank, info)) return false;
+  if (trace_) trace_->NameRank(rank, Describe(rank, role));
+  worker.stage = WorkerHandle::Stage::kSetUp;
+  cluster_.Send(worker,
+                Setup{rank, role, layout_, plan_.options.master_addr.value_or(""), trace_.has_value()});
+  return true;
+}
+
+void Driver::ReportFailure(int rank, const std::string& reason) {
+  if (!coordinator_ || !coordinator_->started()) Fail<RankError>("rank {} {}", rank, reason);
+  LogWarning(fmt::format("rank {} {}", rank, reason));
+  if (Count(failures_) == kKeptFailures) failures_.erase(failures_.begin());
+  failures_.push_back({std::chrono::system_clock::now(), rank, reason});
+}
+
+void Driver::PublishStatus() {
+  Mailbox::Status status{
+      .started = coordinator_->started(), .max_model_len = max_model_len_, .total_bytes = first_load_bytes_};
+  for (int rank = 0; rank < Count(coordinator_->slots()); ++rank) {
+    const RankSlot& slot = coordinator_->slots()[rank];
+    if (slot.retired && !slot.is_leaving()) continue;
+    const WorkerInfo worker = slot.worker.value_or(WorkerInfo());
+    const RoleBytes bytes = plan_.BytesOf(slot.role);
+    status.ranks.push_back({.rank = rank,
+                            .role = Published(slot.role),
+                            .host = worker.host_name,
+                            .pid = worker.pid,
+                            .state = slot.state == RankSlot::State::kUp ? RankState::kUp
+                                     : slot.has_arrived()               ? RankState::kLoading
+                                                                        : RankState::kDown,
+                            .threads = worker.threads,
+                            .kernels = worker.kernels,
+                            .speed = worker.capacity.speed,
+                            .weight_bytes = bytes.weights + coordinator_->ExpertBytes(rank),
+                            .kv_cache_bytes = slot.worker ? layout_.limits.pages * bytes.page : 0,
+                            .expert_rows = slot.expert_rows});
+    status.loaded_bytes += slot.loaded_bytes;
+  }
+  if (status.started) status.loaded_bytes = status.total_bytes;
   status.health = {coordinator_->can_serve(), coordinator_->uncovered_experts(), failures_};
   const LoadCounter& load = coordinator_->expert_load();
   if (std::exchange(published_reports_, load.reports()) != load.reports())

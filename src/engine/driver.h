@@ -11,7 +11,8 @@
 
 namespace moiety {
 
-// The engine's thread. It gives the coordinator what it lacks: a clock, the workers and the callers.
+// The engine's event loop, on a thread of its own. It connects the Coordinator to a clock, the workers and
+// the callers: it gathers the first workers, and from then on only passes events in and carries commands out.
 class Driver {
  public:
   Driver(const ParallelPlan& plan, Mailbox& mailbox);
@@ -20,63 +21,41 @@ class Driver {
   void Run();
 
  private:
-  using Worker = Cluster::Worker;
-
-  // What is known of a rank across its workers.
-  struct RankSlot {
-    RankInfo info;
-    bool local = false;                // The engine starts its workers.
-    std::optional<std::int64_t> room;  // For experts, as its last worker had it.
-    std::optional<Seconds> restart_in;
-    Seconds next_delay{0};
-    Seconds vacant_for{0};
-    bool has_called_spare = false;
-  };
-
-  // The time since the last call, or nothing if that is very short.
+  // Returns the time since the last call, or nothing if that is less than a tick.
   std::optional<Seconds> Elapsed();
 
-  // Both return false if the engine has been closed.
+  // Waits until every rank has a probed worker. Returns false if the engine has been closed.
   bool GatherWorkers();
+  // Fits the model to those workers, and makes the coordinator.
+  void StartCoordinator();
+  // Runs one round of the event loop. Returns false if the engine has been closed.
   bool Turn();
 
-  void Begin();
   void Handle(Cluster::Event event);
   void Carry(Coordinator::Command command);
   void Tick(Seconds elapsed);
 
-  void SetUp(Worker& worker, const Resources& resources, std::int64_t expert_room);
-  void Publish();
-
-  // Keeping the slots filled: driver_seats.cpp.
-  void AddSlot(int rank, const Role& role, bool local);
-  void OnVacancy(int rank, const std::string& reason, bool is_error);
-  void Tend(RankSlot& slot, Seconds elapsed);
-  // Has a worker that could attend, but only holds experts, join again. Returns whether there was one.
-  bool CallSpare();
-  void AdmitNewcomers();
-  int SlotFor(const Offer& offer);
-  void SetUpNewcomer(Worker& worker);
-  void BeginResize(int replicas);
-  void ContinueResize(Seconds elapsed);
+  // Takes the workers that join a running engine through their next step of the handshake.
+  void AdvanceNewcomers();
+  // Returns false if the coordinator refuses the worker.
+  bool SetUp(WorkerHandle& worker, const Resources& resources, std::int64_t expert_room);
+  // Logs a rank's loss, and keeps it for Engine::health. Throws while the engine starts.
+  void ReportFailure(int rank, const std::string& reason);
+  void PublishStatus();
 
   const ParallelPlan& plan_;
   Mailbox& mailbox_;
   std::optional<TraceFile> trace_;
   Cluster cluster_;
   WorkerProbe probe_;
-  std::unique_ptr<Coordinator> coordinator_;
+  std::unique_ptr<Coordinator> coordinator_;  // Null until the first workers are gathered.
   Layout layout_;
-  std::vector<RankSlot> slots_;
   Deadline last_tick_ = Clock::now();
 
-  bool started_ = false;  // Until then, a lost rank is an error.
   int max_model_len_ = 0;
   std::int64_t first_load_bytes_ = 0;
   std::vector<RankFailure> failures_;
   std::int64_t published_reports_ = -1;
-  int replicas_;
-  std::optional<Seconds> resize_wait_;  // Set during a resize: the time in which nothing was loading.
 };
 
 }  // namespace moiety

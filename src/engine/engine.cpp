@@ -167,6 +167,7 @@ Output Engine::Generate(Request request) {
 
 void Engine::Resize(int data_parallel_size, const std::function<void()>& on_wait) {
   ValidateOptions({.data_parallel_size = data_parallel_size});
+  impl_->plan.CheckReplicas(data_parallel_size);
   impl_->mailbox().RequestResize(data_parallel_size);
   while (!impl_->mailbox().AwaitResize(50ms)) {
     if (on_wait) on_wait();

@@ -34,6 +34,14 @@ ExchangeShape ModelSource::ExchangeFor(const ModelConfig& config, const Layout& 
           dispatch_type,  result_type()};
 }
 
+std::vector<Role> Layout::ReplicaRoles(int replica) const {
+  std::vector<Role> roles;
+  for (int stage = 0; stage < Count(stages); ++stage) {
+    for (int slice = 0; slice < tensor_slices; ++slice) roles.push_back({stage, replica, slice});
+  }
+  return roles;
+}
+
 RankRole Published(const Role& role) {
   return {role.stage, role.attends() ? std::optional(role.replica) : std::nullopt, role.slice};
 }

@@ -59,6 +59,9 @@ struct Layout {
   int tensor_slices = 1;
   int expert_slices = 1;
   ModelLimits limits;
+
+  // The roles of one replica's ranks, by stage and slice.
+  std::vector<Role> ReplicaRoles(int replica) const;
 };
 
 }  // namespace moiety

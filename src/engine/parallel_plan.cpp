@@ -163,14 +163,6 @@ void ParallelPlan::CutLayers(Checkpoint& checkpoint) {
   layout.stages = CutEvenly(costs, Count(layout.stages));
 }
 
-std::vector<Role> ParallelPlan::ReplicaRoles(int replica) const {
-  std::vector<Role> own;
-  for (int stage = 0; stage < Count(layout.stages); ++stage) {
-    for (int slice = 0; slice < layout.tensor_slices; ++slice) own.push_back({stage, replica, slice});
-  }
-  return own;
-}
-
 Role ParallelPlan::NextExpertOnlyRole(std::span<const Role> present) const {
   const auto crowding = [&](int stage) {
     const auto first = config.experts_per_layer.begin() + layout.stages[stage].first;
@@ -186,7 +178,7 @@ Role ParallelPlan::NextExpertOnlyRole(std::span<const Role> present) const {
 
 void ParallelPlan::AssignRoles() {
   for (int replica = 0; replica < replicas; ++replica)
-    std::ranges::copy(ReplicaRoles(replica), back_inserter(roles));
+    std::ranges::copy(layout.ReplicaRoles(replica), back_inserter(roles));
   std::ranges::stable_sort(roles, {}, &Role::stage);
   const int attending = Count(roles);
   for (int i = 0; i < options.expert_only_ranks; ++i) roles.push_back(NextExpertOnlyRole(roles));

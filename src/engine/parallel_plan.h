@@ -34,8 +34,6 @@ struct ParallelPlan {
 
   RoleBytes BytesOf(const Role& role) const;
   std::int64_t BytesOf(std::span<const ExpertShard> shards) const;
-  // The ranks of one replica, by stage and slice.
-  std::vector<Role> ReplicaRoles(int replica) const;
   // In the stage that has the most experts for each of its ranks.
   Role NextExpertOnlyRole(std::span<const Role> present) const;
   // Throws if the engine cannot have this many.

@@ -6,23 +6,23 @@
 #include <set>
 #include <tuple>
 
+#include "base/error.h"
+
 namespace moiety {
 namespace {
-
-using Worker = Cluster::Worker;
 
 // Equal machines measure this far apart, and should still get equal shares.
 constexpr double kNoise = 1.3;
 
 // Workers of a host become neighbours, and so share tensor groups and experts' slices. Hosts are in the
 // launcher's order, else in that of their names, with "node-9" before "node-10".
-void SortByHost(std::vector<Worker*>& workers) {
+void SortByHost(std::vector<WorkerHandle*>& workers) {
   std::map<std::string, int> first_of_host;
-  for (const Worker* worker : workers) {
+  for (const WorkerHandle* worker : workers) {
     int& first = first_of_host.try_emplace(worker->offer.host, worker->offer.launcher_rank).first->second;
     first = std::min(first, worker->offer.launcher_rank);
   }
-  std::ranges::stable_sort(workers, {}, [&](const Worker* worker) {
+  std::ranges::stable_sort(workers, {}, [&](const WorkerHandle* worker) {
     const Offer& offer = worker->offer;
     return std::tuple(offer.expert_only, first_of_host[offer.host], offer.host_name.size(), offer.host_name,
                       offer.host, offer.launcher_rank);
@@ -36,14 +36,14 @@ int WorkerProbe::Number(std::map<std::string, int>& numbers, const std::string& 
 }
 
 std::string WorkerProbe::AssignFirstWorkers() {
-  std::vector<Worker*> waiting;
-  for (Worker& worker : cluster_.workers()) {
-    if (!worker.rank && worker.stage == Worker::Stage::kOffered) waiting.push_back(&worker);
+  std::vector<WorkerHandle*> waiting;
+  for (WorkerHandle& worker : cluster_.workers()) {
+    if (!worker.rank && worker.stage == WorkerHandle::Stage::kOffered) waiting.push_back(&worker);
   }
   const std::span slots = std::span(plan_.roles).subspan(plan_.local_ranks);
   const auto attending = static_cast<int>(std::ranges::count_if(slots, &Role::attends));
-  const auto able =
-      static_cast<int>(std::ranges::count(waiting, false, [](Worker* w) { return w->offer.expert_only; }));
+  const auto able = static_cast<int>(
+      std::ranges::count(waiting, false, [](WorkerHandle* w) { return w->offer.expert_only; }));
   if (able < attending || waiting.size() < slots.size()) {
     const int present = std::min(Count(waiting), able + Count(slots) - attending);
     return fmt::format("{} of {} workers have come to {}{}", present, slots.size(), cluster_.endpoint(),
@@ -56,14 +56,14 @@ std::string WorkerProbe::AssignFirstWorkers() {
   return "";
 }
 
-void WorkerProbe::Probe(std::span<Worker* const> workers, FunctionRef<Role(int rank)> role_of) {
-  for (Worker* worker : workers) {
+void WorkerProbe::Probe(std::span<WorkerHandle* const> workers, FunctionRef<Role(int rank)> role_of) {
+  for (WorkerHandle* worker : workers) {
     const int rank = worker->rank.value_or(0);
     const bool uses_gpu = plan_.UsesGpu(role_of(rank));
     // Ranks on GPUs need cores only to load, so they take none from those that compute on them.
     Split cores{0, 0};
     std::set<int> taken_turns;
-    for (const Worker& other : cluster_.workers()) {
+    for (const WorkerHandle& other : cluster_.workers()) {
       if (!other.rank || plan_.UsesGpu(role_of(*other.rank)) != uses_gpu) continue;
       const bool are_local = worker->process && other.process;
       if (!are_local && other.offer.machine != worker->offer.machine) continue;
@@ -78,22 +78,22 @@ void WorkerProbe::Probe(std::span<Worker* const> workers, FunctionRef<Role(int r
                         uses_gpu ? std::optional(gpu_turn) : std::nullopt};
     if (worker->process) probe = local_probes_.try_emplace(rank, probe).first->second;
     worker->gpu_turn = probe.gpu_turn;
-    worker->stage = Worker::Stage::kProbing;
+    worker->stage = WorkerHandle::Stage::kProbing;
     cluster_.Send(*worker, probe);
   }
 }
 
-std::vector<Resources> WorkerProbe::ResourcesOf(std::span<Worker* const> workers) {
+std::vector<Resources> WorkerProbe::ResourcesOf(std::span<WorkerHandle* const> workers) {
   // Speeds are for sharing out experts, whose GPUs are all of one kind.
   std::vector<double> speeds;
-  for (const Worker* worker : workers) {
+  for (const WorkerHandle* worker : workers) {
     if (worker->probed.gpu.empty()) speeds.push_back(worker->probed.speed);
   }
   std::ranges::sort(speeds);
   if (usual_speed_ == 0 && !speeds.empty()) usual_speed_ = speeds[speeds.size() / 2];
 
   std::map<std::string, std::int64_t> free_memory;
-  for (const Worker* worker : workers) {
+  for (const WorkerHandle* worker : workers) {
     const std::int64_t seen =
         worker->probed.gpu.empty() ? worker->offer.free_memory : worker->probed.free_gpu_memory;
     std::int64_t& least = free_memory.try_emplace(worker->Memory(), seen).first->second;
@@ -101,7 +101,7 @@ std::vector<Resources> WorkerProbe::ResourcesOf(std::span<Worker* const> workers
   }
   std::map<std::string, int> pools;
   std::vector<Resources> resources;
-  for (const Worker* worker : workers) {
+  for (const WorkerHandle* worker : workers) {
     const Offer& offer = worker->offer;
     const double speed = worker->probed.gpu.empty() ? worker->probed.speed / usual_speed_ : 1;
     const std::int64_t free = free_memory[worker->Memory()];
@@ -112,6 +112,23 @@ std::vector<Resources> WorkerProbe::ResourcesOf(std::span<Worker* const> workers
          .speed = speed < kNoise && speed > 1 / kNoise ? 1 : speed});
   }
   return resources;
+}
+
+WorkerProbe::Room WorkerProbe::RoomOf(const WorkerHandle& worker, const Resources& resources,
+                                      std::span<const RankSlot> slots, int pages) const {
+  // Neighbours that have not loaded yet have seen the same free memory.
+  const auto sharers = std::ranges::count_if(cluster_.Assigned(), [&](const WorkerHandle* other) {
+    const bool nearby = other->probed.gpu == worker.probed.gpu &&
+                        ((worker.process && other->process) || other->offer.machine == worker.offer.machine);
+    const bool is_up = slots[other->rank.value_or(0)].state == RankSlot::State::kUp;
+    return other == &worker || (nearby && !worker.offer.memory_limit && !is_up);
+  });
+  const RoleBytes bytes = plan_.BytesOf(slots[worker.rank.value_or(0)].role);
+  const std::int64_t cache = pages * bytes.page;
+  return {(resources.memory - cache) / sharers - bytes.weights - bytes.working,
+          fmt::format("has {} of memory{}, but needs {} before any expert", FormatBytes(resources.memory),
+                      sharers > 1 ? fmt::format(" with {} others", sharers - 1) : "",
+                      FormatBytes(bytes.weights + bytes.working + cache))};
 }
 
 }  // namespace moiety

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "engine/cluster.h"
+#include "engine/coordinator/membership.h"
 #include "engine/memory_plan.h"
 
 namespace moiety {
@@ -19,9 +20,17 @@ class WorkerProbe {
   std::string AssignFirstWorkers();
 
   // For assigned workers that have made their offers.
-  void Probe(std::span<Cluster::Worker* const> workers, FunctionRef<Role(int rank)> role_of);
+  void Probe(std::span<WorkerHandle* const> workers, FunctionRef<Role(int rank)> role_of);
   // Of workers that have answered their probes, and have loaded nothing yet.
-  std::vector<Resources> ResourcesOf(std::span<Cluster::Worker* const> workers);
+  std::vector<Resources> ResourcesOf(std::span<WorkerHandle* const> workers);
+  // The bytes that a probed worker which joins a running engine has for experts. Negative if it has too
+  // little memory for its role.
+  struct Room {
+    std::int64_t expert_bytes = 0;
+    std::string shortfall;  // Completes "rank N ...", for when the worker is refused.
+  };
+  Room RoomOf(const WorkerHandle& worker, const Resources& resources, std::span<const RankSlot> slots,
+              int pages) const;
 
  private:
   static int Number(std::map<std::string, int>& numbers, const std::string& name);

@@ -4,31 +4,17 @@
 
 #include <algorithm>
 
-#include "base/random.h"
-
 namespace moiety::test {
 namespace {
 
-// Time counts in ticks.
-constexpr Seconds kTick{0.05};
 constexpr int kFaultsEnd = 250;
 constexpr int kLastTick = 20'000;
 constexpr int kNever = 1 << 30;
-
-constexpr ModelLimits kLimits{.max_tokens = 24, .max_sequences = 5, .pages = 4};
-constexpr int kMaxLength = kLimits.pages * kPageTokens;
-constexpr int kVocabulary = 61;
+constexpr int kStartTimeout = 20;
+constexpr int kVacancyTimeout = 40;
 constexpr TokenId kEnd = 0;
 
-// A "model" whose next token depends on every earlier one, so that any wrong page shows.
-std::uint64_t Extend(std::uint64_t context, TokenId token) { return Mix(context + token); }
-TokenId NextToken(std::uint64_t context) { return static_cast<TokenId>(context % kVocabulary); }
-
-TokenMask Only(TokenId token) {
-  TokenMask mask(token / 8 + 1);
-  mask.back() = 1 << token % 8;
-  return mask;
-}
+using Kind = WorkerInfo::Kind;
 
 std::vector<TokenId> Continuation(const std::vector<TokenId>& prompt, int max_tokens) {
   std::uint64_t context = 0;
@@ -53,7 +39,8 @@ std::optional<Message> Simulation::Wire::Take(int now) {
 
 Simulation::Simulation(int seed, Bug bug)
     : random_(seed), bug_(bug), config_(MakeConfig()), coordinator_(std::make_unique<Coordinator>(config_)) {
-  for (int rank = 0; rank < Count(config_.roles); ++rank) Join(rank);
+  for (int rank = 0; rank < Count(config_.roles); ++rank)
+    Arrive(rank, Start(rank, rank < config_.local_ranks ? Kind::kLocal : Kind::kRemote));
 }
 
 CoordinatorConfig Simulation::MakeConfig() {
@@ -83,10 +70,17 @@ CoordinatorConfig Simulation::MakeConfig() {
   }
   return {.steps = {layout, kMaxLength, {kEnd}, Overlap::kAuto, static_cast<PrefixCaching>(Below(3))},
           .experts = {layout.stages, std::vector(stages, shard_bytes), copies, /*spares=*/Below(3)},
+          .supervisor = {.restart_workers = Below(8) > 0,
+                         .start_timeout = kStartTimeout * kTick,
+                         .vacancy_timeout = kVacancyTimeout * kTick,
+                         .extra_role =
+                             [=](std::span<const Role> all) { return Role{.stage = Count(all) % stages}; }},
           .roles = roles,
+          .local_ranks = Below(2) == 0 ? Count(roles) : Below(Count(roles)),
           .placement = placement,
           .heartbeat_timeout = 8 * kTick,
           .recovery_timeout = kLastTick * kTick,
+          .resize_timeout = kLastTick * kTick,
           .load_interval = 7,
           .moves_experts = Below(2) == 0};
 }
@@ -102,18 +96,21 @@ Simulation::Worker* Simulation::At(int rank) {
 
 std::string Simulation::Run(Tally& tally) {
   tally_ = tally;
-  const auto is_over = [&] { return now_ > kFaultsEnd && missing_.empty() && coordinator_->settled(); };
+  const auto is_over = [&] {
+    return now_ > kFaultsEnd && missing_.empty() && !resizing_ && coordinator_->settled();
+  };
   for (; violation_.empty() && !is_over(); ++now_) {
     Require(now_ < kLastTick, "all work ends once the faults stop");
     if (now_ < kFaultsEnd) {
       if (Below(6) == 0) AddRequest();
       if (const RequestId id = Below(400); missing_.erase(id) > 0) coordinator_->Cancel(id);
       // Faults come in bursts, so that many strike a recovery.
-      if (Below(coordinator_->settled() ? 25 : 40) == 0)
+      if (coordinator_->started() && Below(coordinator_->settled() ? 25 : 40) == 0)
         Inject(static_cast<Fault>(Below(static_cast<int>(Fault::kCount))));
     }
     for (auto& [rank, worker] : workers_) Work(rank, worker);
     Coordinate();
+    BringRemoteWorkers();
   }
   const EngineStats stats = coordinator_->stats();
   Require(stats.running_requests > 0 || stats.kv_cache_usage == 0, "no page is lost");
@@ -122,6 +119,8 @@ std::string Simulation::Run(Tally& tally) {
   tally.replays += stats.replayed_requests;
   tally.preemptions += stats.preemptions;
   tally.cached_tokens += stats.cached_tokens;
+  tally.dropped_slots += std::ranges::count_if(
+      coordinator_->slots(), [](const RankSlot& slot) { return slot.retired && !slot.role.attends(); });
   return violation_;
 }
 
@@ -156,6 +155,7 @@ void Simulation::Inject(Fault fault) {
     case Fault::kCrash:
       worker->frozen_until = kNever;
       deaths_.emplace(rank, now_ + Below(3));
+      if (Below(2) == 0) Resize();
       break;
     case Fault::kFreeze:
       worker->frozen_until = std::max(worker->frozen_until, until);
@@ -180,7 +180,7 @@ void Simulation::Inject(Fault fault) {
       }
       break;
     case Fault::kExtraWorker:
-      Join(coordinator_->OpenSlot({.stage = worker->slot.stage}));
+      joins_.emplace(now_, Below(2) == 0 ? Kind::kRemote : Kind::kExpertOnly);
       break;
     default:
       Resize();
@@ -188,23 +188,94 @@ void Simulation::Inject(Fault fault) {
 }
 
 void Simulation::Resize() {
-  if (std::ranges::any_of(coordinator_->slots(), &Membership::RankSlot::is_leaving)) return;
-  if (replicas_ > 1 && Below(2) == 0) {
-    if (coordinator_->RetireReplicas(replicas_ - 1)) --replicas_;
-    return;
-  }
-  for (const Role& role : config_.roles) {
-    if (role.replica == 0)
-      joins_[coordinator_->OpenSlot({role.stage, replicas_, role.slice})] = now_ + Below(20);
-  }
-  ++replicas_;
+  if (std::exchange(resizing_, true)) return;
+  const bool shrinks = replicas_ > 1 && Below(2) == 0;
+  replicas_ = shrinks ? 1 + Below(replicas_ - 1) : replicas_ + 1;
+  const bool recovers = !deaths_.empty() || std::ranges::any_of(coordinator_->slots(), &RankSlot::is_missing);
+  tally_.shrinks_in_recovery += shrinks && recovers ? 1 : 0;
+  coordinator_->Resize(replicas_);
 }
 
-void Simulation::Join(int rank) {
-  const Membership::RankSlot& slot = coordinator_->slots()[rank];
-  if (slot.retired) return;
-  workers_[rank] = {.slot = slot.role, .cache = std::vector<Slot>(kMaxLength)};
-  coordinator_->Arrive(rank, {.eligible = true, .host = rank % 3, .room = Below(4) == 0 ? 24 : 100});
+// Any one rank has room for all experts of its stage, so no resize has a reason to fail.
+void Simulation::CheckResize(const std::exception_ptr& error) {
+  int replicas = 0;
+  for (const RankSlot& slot : coordinator_->slots()) {
+    if (slot.has_arrived() && slot.role.attends() && slot.role.stage == 0 && slot.role.slice == 0) ++replicas;
+  }
+  Require(std::exchange(resizing_, false) && !error && replicas == replicas_,
+          "a resize gives the replicas asked for");
+  ++tally_.resizes;
+}
+
+Simulation::Worker& Simulation::Start(int rank, Kind kind) {
+  const RankSlot& slot = coordinator_->slots()[rank];
+  Require(!workers_.contains(rank) && !slot.retired, "a worker gets a vacant slot");
+  Require(kind != Kind::kLocal || slot.local, "only local ranks are started");
+  Require(kind != Kind::kExpertOnly || !slot.role.attends(), "an expert-only worker runs no attention");
+  return workers_[rank] = {.role = slot.role, .kind = kind, .cache = std::vector<Slot>(kMaxLength)};
+}
+
+void Simulation::StartSlowly(int rank, Kind kind) {
+  Worker& worker = Start(rank, kind);
+  worker.arrives_at = now_ + 1 + Below(6);
+  if (kind != Kind::kLocal) return;
+  Require(!left_at_.contains(rank) || now_ > left_at_[rank], "a restart is not immediate");
+  tally_.restarts += left_at_.contains(rank) ? 1 : 0;
+  if (now_ < kFaultsEnd && Below(8) == 0) {
+    // Before its first heartbeat, so that only the deadline of the start can find it.
+    worker.faulty = true;
+    worker.frozen_until = kNever;
+    ++tally_.frozen_starts;
+  }
+}
+
+void Simulation::Arrive(int rank, Worker& worker) {
+  worker.arrives_at.reset();
+  coordinator_->Arrive(rank,
+                       {worker.kind, {.eligible = true, .host = rank % 3, .room = Below(4) == 0 ? 24 : 100}});
+}
+
+// The operator brings a worker only where the engine cannot help itself, by a restart, a spare or dropping a
+// slot.
+void Simulation::BringRemoteWorkers() {
+  int wanted = -Count(joins_);
+  bool needs_expert_rank = false;
+  for (int rank = 0; rank < Count(coordinator_->slots()); ++rank) {
+    const RankSlot& slot = coordinator_->slots()[rank];
+    const Worker* worker = At(rank);
+    if (worker != nullptr && worker->kind == Kind::kRemote && !slot.role.attends()) --wanted;
+    if (worker != nullptr || slot.retired || slot.restart_in) continue;
+    wanted += slot.role.attends() ? 1 : 0;
+    needs_expert_rank |= !slot.role.attends() && rank < Count(config_.roles);
+  }
+  if (wanted > 0 || (needs_expert_rank && joins_.empty()))
+    joins_.emplace(now_ + 1 + Below(Below(4) == 0 ? 100 : 10), Kind::kRemote);
+  for (; !joins_.empty() && joins_.begin()->first <= now_; joins_.erase(joins_.begin()))
+    StartSlowly(coordinator_->Join(joins_.begin()->second), joins_.begin()->second);
+}
+
+void Simulation::Carry(Coordinator::Command command) {
+  const int rank = command.rank;
+  auto* message = std::get_if<Message>(&command.action);
+  if (message == nullptr) return StartSlowly(rank, Kind::kLocal);
+  Worker& worker = workers_.at(rank);
+  if (const auto* form = std::get_if<Form>(message)) epoch_ = form->epoch;
+  if (const auto* plan = std::get_if<StepPlan>(message)) latest_step_ = plan->id.number;
+
+  if (const auto* dismissal = std::get_if<Dismissal>(message)) {
+    Require(!dismissal->is_error || worker.faulty,
+            "no healthy rank is evicted, but one " + dismissal->reason);
+    if (dismissal->is_error) left_at_[rank] = now_;
+  } else if (std::holds_alternative<Rejoin>(*message)) {
+    Require(worker.kind == Kind::kRemote && !worker.role.attends(), "only a spare is called to another rank");
+    if (!worker.faulty) joins_.emplace(now_ + 1 + Below(4), Kind::kRemote);
+    ++tally_.spares_called;
+  } else {
+    return worker.in.Put(now_ + Below(2), std::move(*message));
+  }
+  workers_.erase(rank);
+  deaths_.erase(rank);
+  for (auto& entry : workers_) entry.second.cut_off_from.erase(rank);
 }
 
 void Simulation::Coordinate() {
@@ -220,8 +291,7 @@ void Simulation::Coordinate() {
         }
         auto* broken = std::get_if<Broken>(&*message);
         if (broken != nullptr && bug_ == Bug::kNoEpochCheckOnReports) broken->epoch = epoch_;
-        if (coordinator_->slots()[rank].state != Membership::State::kVacant)
-          coordinator_->Receive(rank, std::move(*message));
+        coordinator_->Receive(rank, std::move(*message));
       }
     }
   }
@@ -236,25 +306,10 @@ void Simulation::Coordinate() {
   coordinator_->Tick(kTick);
   tally_.failovers_in_recovery += recovering ? coordinator_->stats().failovers - failovers : 0;
 
-  for (Coordinator::Command& command : coordinator_->TakeCommands()) {
-    if (const auto* dismissal = std::get_if<Dismissal>(&command.message)) {
-      Require(!dismissal->is_error || workers_.at(command.rank).faulty,
-              "no healthy rank is evicted, but one " + dismissal->reason);
-      workers_.erase(command.rank);
-      deaths_.erase(command.rank);
-      for (auto& entry : workers_) entry.second.cut_off_from.erase(command.rank);
-      joins_[command.rank] = now_ + 1 + Below(Below(4) == 0 ? 100 : 10);
-      continue;
-    }
-    if (const auto* form = std::get_if<Form>(&command.message)) epoch_ = form->epoch;
-    if (const auto* plan = std::get_if<StepPlan>(&command.message)) latest_step_ = plan->id.number;
-    if (Worker* worker = At(command.rank)) worker->in.Put(now_ + Below(2), std::move(command.message));
-  }
+  if (const auto result = coordinator_->TakeResizeResult()) CheckResize(*result);
+
+  for (Coordinator::Command& command : coordinator_->TakeCommands()) Carry(std::move(command));
   for (const Output& output : coordinator_->TakeOutputs()) Check(output);
-  std::erase_if(joins_, [&](const auto& entry) {
-    if (entry.second <= now_) Join(entry.first);
-    return entry.second <= now_;
-  });
 }
 
 void Simulation::Check(const Output& output) {
@@ -266,132 +321,6 @@ void Simulation::Check(const Output& output) {
   if (output.finished()) missing_.erase(output.id);
   if (masks_.contains(output.id)) masks_[output.id] = now_ + Below(4);
   ++tally_.tokens;
-}
-
-void Simulation::Work(int rank, Worker& worker) {
-  if (now_ < worker.frozen_until) return;
-  if (worker.loading) worker.beat.loaded_bytes += worker.stuck ? 0 : 1;
-  worker.beats.Put(now_, worker.beat);
-  if (worker.stuck) return;
-
-  while (std::optional<Message> message = worker.in.Take(now_)) {
-    if (const auto* abandon = std::get_if<Abandon>(&*message)) worker.abandoned = abandon->epoch;
-    worker.queue.push_back(std::move(*message));
-  }
-  if (worker.loading && worker.loading->first <= now_) {
-    for (const ExpertShard& shard : worker.loading->second.shards)
-      Require(worker.shards.insert(shard).second, "nothing is loaded twice");
-    worker.loading.reset();
-    worker.has_weights = true;
-    if (bug_ != Bug::kEarlyLoadedAck) worker.out.Put(now_, Loaded{});
-  }
-  while (!worker.queue.empty() && Obey(rank, worker, worker.queue.front())) worker.queue.pop_front();
-}
-
-bool Simulation::Obey(int rank, Worker& worker, const Message& message) {
-  if (const auto* plan = std::get_if<StepPlan>(&message)) {
-    Require(plan->id.epoch == worker.form.epoch, "a step is of the rank's epoch");
-    if (plan->id.epoch > worker.abandoned) return Compute(rank, worker, *plan);
-    if (worker.started_step == plan->id.number)
-      worker.out.Put(now_, Broken{plan->id.epoch, worker.beat.awaited_rank});
-    return true;
-  }
-  if (const auto* load = std::get_if<Load>(&message)) {
-    Require(!worker.loading, "a rank has one load at a time");
-    worker.loading = {now_ + Below(Below(8) == 0 ? 60 : 6), *load};
-    if (bug_ == Bug::kEarlyLoadedAck) worker.out.Put(now_, Loaded{});
-  } else if (const auto* form = std::get_if<Form>(&message)) {
-    Require(worker.has_weights && form->epoch > worker.form.epoch,
-            "an epoch is new, and its ranks have loaded");
-    worker.form = *form;
-    worker.beat.epoch = form->epoch;
-    worker.routes.clear();
-    worker.out.Put(now_ + Below(3), Formed{form->epoch});
-  } else if (const auto* routes = std::get_if<Routes>(&message)) {
-    worker.routes = routes->layers;
-    for (const ExpertShard& shard : routes->unneeded)
-      tally_.freed_shards += static_cast<int>(worker.shards.erase(shard));
-  }
-  return true;
-}
-
-// A rank can finish a step only when the others of its stage, and those before it, have begun it.
-bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
-  const Role role = worker.form.roles[rank].value_or(Role());
-  if (std::exchange(worker.started_step, plan.id.number) != plan.id.number) {
-    worker.beat.silence_ms = 0;
-    ++worker.beat.tasks;
-    CheckRoutes(rank, worker);
-  }
-  for (int other = 0; other < Count(worker.form.roles); ++other) {
-    const std::optional<Role>& theirs = worker.form.roles[other];
-    if (other == rank || !theirs || theirs->stage > role.stage) continue;
-    const Worker* peer = At(other);
-    const bool cut = worker.cut_off_from.contains(other);
-    if (peer != nullptr && peer->started_step >= plan.id.number && !cut) continue;
-    const bool hears_pulses =
-        peer != nullptr && !cut && !peer->stuck && peer->frozen_until <= now_ && !peer->queue.empty();
-    const bool goes_on = std::exchange(worker.beat.awaited_rank, other) == other && !hears_pulses;
-    worker.beat.silence_ms = goes_on ? worker.beat.silence_ms + static_cast<int>(1000 * kTick.count()) : 0;
-    ++worker.beat.waits;
-    return false;
-  }
-
-  StepResult result{plan.id, std::vector<ChunkResult>(plan.sample_requests.size())};
-  int tokens = 0;
-  for (int i = 0; i < Count(plan.chunks); ++i) {
-    const Chunk& chunk = plan.chunks[i];
-    const auto slot = [&](int position) -> Slot& {
-      return worker.cache.at(chunk.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
-    };
-    std::uint64_t context = 0;
-    for (int position = 0; position < chunk.first_position + Count(chunk.tokens); ++position) {
-      const bool own_form =
-          config_.steps.prefix_caching == PrefixCaching::kPrompts && position < chunk.prompt_len;
-      if (position >= chunk.first_position)
-        slot(position) = {chunk.tokens[position - chunk.first_position], context, own_form};
-      Require(slot(position).context == context && slot(position).prompt_form == own_form,
-              "a position is read as the request itself would have computed it");
-      context = Extend(context, slot(position).token);
-    }
-    // Only the last stage draws, so the others show a wrong cache in another way.
-    Require(contexts_.try_emplace({plan.id.number, role.replica, i}, context).first->second == context,
-            "a replica's ranks have the same cache");
-    const bool answers =
-        !plan.sample_requests.empty() && AnsweringSlice(i, config_.steps.layout.tensor_slices) == role.slice;
-    if (const std::optional<SampleRequest> request = answers ? plan.sample_requests[i] : std::nullopt) {
-      result.chunks[i].token = NextToken(context);
-      Require(!request->allowed || request->allowed == Only(NextToken(context)), "a draw has its own mask");
-    }
-    tokens += Count(chunk.tokens);
-  }
-  Require(tokens <= kLimits.max_tokens && Count(plan.chunks) <= kLimits.max_sequences,
-          "a step is within the limits");
-  for (int expert = 0; plan.reports_load && expert < config_.placement.experts(role.stage); ++expert) {
-    result.expert_load.push_back(100 / (1 + (expert + now_ / 50) % 5));
-  }
-  ++worker.beat.tasks;
-  if (Below(8) == 0) worker.echoes.Put(now_ + Below(40), result);
-  worker.out.Put(now_ + Below(2), std::move(result));
-  return true;
-}
-
-// Together, the ranks check that every row goes to a member that has the shard, and that they agree on which.
-void Simulation::CheckRoutes(int rank, const Worker& worker) {
-  const int layer = worker.slot.stage;
-  if (worker.routes.empty()) return Require(false, "a step has routes");
-  const LayerRoutes& routes = worker.routes[layer];
-  const int slices = config_.placement.slices();
-  Require(routes_.try_emplace({worker.started_step, layer}, routes).first->second == routes,
-          "ranks agree on the routes");
-  Require(Count(routes.ranks) == config_.placement.experts(layer) * slices * routes.ways,
-          "no expert is left out");
-  for (int i = 0; i < Count(routes.ranks); ++i) {
-    const std::optional<Role>& role = worker.form.roles.at(routes.ranks[i]);
-    const ExpertShard shard{layer, i / routes.ways / slices, i / routes.ways % slices};
-    Require(role && role->stage == layer && (routes.ranks[i] != rank || worker.shards.contains(shard)),
-            "rows go to a member that has the expert");
-  }
 }
 
 }  // namespace moiety::test

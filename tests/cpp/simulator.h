@@ -9,11 +9,27 @@
 #include <tuple>
 #include <vector>
 
+#include "base/mix.h"
 #include "engine/coordinator/coordinator.h"
 
-// The production coordinator, in a world of made-up workers, links and faults. A seed fixes all of it.
-
 namespace moiety::test {
+
+// Simulated time counts in ticks.
+inline constexpr Seconds kTick{0.05};
+inline constexpr ModelLimits kLimits{.max_tokens = 24, .max_sequences = 5, .pages = 4};
+inline constexpr int kMaxLength = kLimits.pages * kPageTokens;
+inline constexpr int kVocabulary = 61;
+
+// A "model" whose next token depends on every earlier one, so that any wrong page shows.
+inline std::uint64_t Extend(std::uint64_t context, TokenId token) { return Mix(context + token); }
+inline TokenId NextToken(std::uint64_t context) { return static_cast<TokenId>(context % kVocabulary); }
+
+// The mask that allows one token.
+inline TokenMask Only(TokenId token) {
+  TokenMask mask(token / 8 + 1);
+  mask.back() = 1 << token % 8;
+  return mask;
+}
 
 // Defects that a test can plant between the coordinator and its workers, to show that they are found.
 enum class Bug {
@@ -23,8 +39,10 @@ enum class Bug {
   kEarlyLoadedAck,         // A worker claims weights that it does not have yet.
 };
 
+// The production Coordinator among simulated callers, workers, links and faults. A seed fixes all of it.
 class Simulation {
  public:
+  // How often each path was taken, which shows that the runs reach it.
   struct Tally {
     std::int64_t tokens = 0;
     std::int64_t failovers = 0;
@@ -34,11 +52,17 @@ class Simulation {
     std::int64_t stale_results = 0;
     std::int64_t freed_shards = 0;
     std::int64_t cached_tokens = 0;
+    std::int64_t restarts = 0;
+    std::int64_t frozen_starts = 0;
+    std::int64_t spares_called = 0;
+    std::int64_t dropped_slots = 0;
+    std::int64_t resizes = 0;
+    std::int64_t shrinks_in_recovery = 0;
   };
 
   Simulation(int seed, Bug bug);
 
-  // Returns the first broken promise, or nothing. It adds to the tally.
+  // Returns the first broken promise, or nothing, and adds to the tally.
   std::string Run(Tally& tally);
 
  private:
@@ -61,14 +85,16 @@ class Simulation {
   };
 
   struct Worker {
-    Role slot;
+    Role role;
+    WorkerInfo::Kind kind;
+    std::optional<int> arrives_at;  // Set while the worker starts.
     Wire in;
     Wire out;
     Wire beats;
     Wire echoes;  // Repeats some results much later, as no real connection does.
     int frozen_until = 0;
     bool stuck = false;
-    bool faulty = false;  // It may be evicted.
+    bool faulty = false;  // The worker may be evicted.
     std::set<int> cut_off_from;
 
     std::vector<Slot> cache;
@@ -92,12 +118,18 @@ class Simulation {
   void AddRequest();
   void Inject(Fault fault);
   void Resize();
-  void Join(int rank);
+  void CheckResize(const std::exception_ptr& error);
+  Worker& Start(int rank, WorkerInfo::Kind kind);
+  // Starts a worker that takes some ticks to arrive, and may freeze on the way.
+  void StartSlowly(int rank, WorkerInfo::Kind kind);
+  void Arrive(int rank, Worker& worker);
+  void BringRemoteWorkers();
+  void Carry(Coordinator::Command command);
   void Coordinate();
   void Check(const Output& output);
 
   void Work(int rank, Worker& worker);
-  // Returns false if it has to wait.
+  // Returns false if the worker has to wait.
   bool Obey(int rank, Worker& worker, const Message& message);
   bool Compute(int rank, Worker& worker, const StepPlan& plan);
   void CheckRoutes(int rank, const Worker& worker);
@@ -107,13 +139,15 @@ class Simulation {
   int replicas_ = 1;
   CoordinatorConfig config_;
   std::unique_ptr<Coordinator> coordinator_;
+  bool resizing_ = false;
   int now_ = 0;
   std::uint32_t epoch_ = 0;
   std::uint64_t latest_step_ = 0;
 
-  std::map<int, Worker> workers_;  // By rank.
-  std::map<int, int> joins_;       // By rank, when its next worker comes.
-  std::map<int, int> deaths_;      // By rank, when its crash is noticed.
+  std::map<int, Worker> workers_;               // By rank.
+  std::multimap<int, WorkerInfo::Kind> joins_;  // The remote workers on their way, by time of arrival.
+  std::map<int, int> left_at_;                  // By rank, when its last worker was evicted.
+  std::map<int, int> deaths_;                   // By rank, when its crash is noticed.
   std::map<RequestId, std::vector<TokenId>> missing_;
   std::map<std::tuple<std::uint64_t, int, int>, std::uint64_t> contexts_;  // By step, replica and chunk.
   std::map<std::pair<std::uint64_t, int>, LayerRoutes> routes_;            // By step and layer.

@@ -17,7 +17,8 @@ TEST_P(Simulated, EveryTokenComesOnceWhateverFails) {
   // The runs did go where they were meant to.
   for (const std::int64_t count :
        {tally.tokens, tally.failovers, tally.failovers_in_recovery, tally.replays, tally.preemptions,
-        tally.stale_results, tally.freed_shards, tally.cached_tokens}) {
+        tally.stale_results, tally.freed_shards, tally.cached_tokens, tally.restarts, tally.frozen_starts,
+        tally.spares_called, tally.dropped_slots, tally.resizes, tally.shrinks_in_recovery}) {
     EXPECT_GT(count, kSeedsPerTest / 10);
   }
 }

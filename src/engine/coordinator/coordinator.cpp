@@ -3,73 +3,82 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
+
+#include "base/error.h"
 
 namespace moiety {
-
-using State = Membership::State;
 
 // Often enough for a live view of the experts' load.
 constexpr Seconds kReportInterval{0.25};
 
 Coordinator::Coordinator(CoordinatorConfig config)
     : config_(std::move(config)),
-      membership_(config_.roles),
+      membership_(config_.roles, config_.local_ranks),
+      supervisor_(config_.supervisor, membership_),
       experts_(config_.experts, config_.placement),
       steps_(config_.steps),
       watchdog_(config_.heartbeat_timeout),
       expert_load_(config_.placement, Count(config_.experts.shard_bytes)),
       since_report_(kReportInterval) {}
 
-bool Coordinator::RetireReplicas(int first) {
-  std::vector<int> ranks;
-  for (int rank = 0; rank < Count(slots()); ++rank) {
-    if (slots()[rank].role.replica >= first && !slots()[rank].retired) ranks.push_back(rank);
-  }
-  return ranks.empty() || Retire(ranks);
+int Coordinator::Join(WorkerInfo::Kind kind) {
+  const int rank = supervisor_.Join(kind);
+  watchdog_.Watch(rank);
+  return rank;
 }
 
-bool Coordinator::Retire(std::span<const int> ranks) {
-  if (!experts_.Retire(ranks)) return false;
-  for (const int rank : ranks) membership_[rank].retired = true;
-  slots_changed_ = routes_are_stale_ = true;
+bool Coordinator::Arrive(int rank, WorkerInfo worker) {
+  RankSlot& slot = membership_[rank];
+  // A restarted worker inherits its room: what is free now includes what the others have been promised.
+  if (worker.kind == WorkerInfo::Kind::kLocal && slot.worker)
+    worker.capacity.room = slot.worker->capacity.room;
+  if (worker.capacity.room < 0) return false;
+  experts_.Arrive(rank, slot.role.stage, worker.capacity,
+                  /*needs_share=*/!std::exchange(slot.has_share, true));
+  slot.state = RankSlot::State::kLoading;
+  slot.worker = std::move(worker);
+  watchdog_.Watch(rank);
+  slots_changed_ = true;
   return true;
 }
 
-void Coordinator::Arrive(int rank, const RankCapacity& capacity) {
-  Membership::RankSlot& slot = membership_[rank];
-  slot.state = State::kLoading;
-  experts_.Arrive(rank, slot.role.stage, capacity, /*needs_share=*/!std::exchange(slot.has_share, true));
-  watchdog_.Watch(rank);
-  slots_changed_ = true;
-}
-
 void Coordinator::Receive(int rank, Message message) {
+  RankSlot& slot = membership_[rank];
+  if (slot.state == RankSlot::State::kVacant) return;  // The worker's dismissal is on its way.
   watchdog_.Hear(rank);
   if (const auto* beat = std::get_if<Heartbeat>(&message)) {
+    slot.loaded_bytes = beat->loaded_bytes;
     watchdog_.Hear(rank, *beat, InEpoch(rank) ? std::optional(epoch_) : std::nullopt);
   } else if (auto* result = std::get_if<StepResult>(&message)) {
+    slot.backoff = {};
+    slot.expert_rows += result->expert_rows;
     if (steps_.Awaits(rank, result->id)) OnResult(rank, std::move(*result));
-  } else if (std::holds_alternative<Loaded>(message)) {
+  } else if (std::holds_alternative<Loaded>(message) && slot.has_arrived()) {
     experts_.FinishLoad(rank);
     watchdog_.SetLoading(rank, false);
-    membership_[rank].state = State::kReady;
+    slot.state = std::max(slot.state, RankSlot::State::kReady);
     slots_changed_ = true;
     routes_are_stale_ |= InEpoch(rank);
   } else if (const auto* formed = std::get_if<Formed>(&message)) {
-    if (!InEpoch(rank) || formed->epoch != epoch_ || phase_ != Phase::kForming) return;
-    watchdog_.Owe(rank, -1);
-    if (--unformed_ > 0) return;
-    phase_ = Phase::kServing;
-    outage_ = {};
-    slots_changed_ = true;
-    up_.assign(roles_.size(), false);
-    for (int each = 0; each < Count(roles_); ++each) up_[each] = InEpoch(each);
+    if (InEpoch(rank) && formed->epoch == epoch_ && phase_ == Phase::kForming) OnFormed(rank);
   } else if (const auto* broken = std::get_if<Broken>(&message)) {
     if (!InEpoch(rank) || broken->epoch != epoch_) return;
     const bool names_peer = broken->lost_rank >= 0 && InEpoch(broken->lost_rank);
     Lose(names_peer ? broken->lost_rank : rank, broken->error.empty()
                                                     ? fmt::format("broke off its exchange with rank {}", rank)
                                                     : "cannot connect to the others: " + broken->error);
+  }
+}
+
+void Coordinator::OnFormed(int rank) {
+  watchdog_.Owe(rank, -1);
+  if (--unformed_ > 0) return;
+  phase_ = Phase::kServing;
+  outage_ = {};
+  slots_changed_ = true;
+  for (int each = 0; each < Count(roles_); ++each) {
+    if (InEpoch(each)) membership_[each].state = RankSlot::State::kUp;
   }
 }
 
@@ -85,30 +94,46 @@ void Coordinator::OnResult(int rank, StepResult result) {
   expert_load_.Fade();
 }
 
-void Coordinator::Lose(int rank, const std::string& reason) {
-  if (slots()[rank].state == State::kVacant) {
+void Coordinator::Evict(int rank, const std::string& reason, Message farewell) {
+  if (slots()[rank].state == RankSlot::State::kVacant) {
     membership_[rank].last_fault = reason;
     return;
   }
-  Vacate(rank, {reason});
+  Vacate(rank, reason, std::move(farewell));
   if (InEpoch(rank)) {
     ++failovers_;
     roles_[rank].reset();
     AbandonEpoch();
   }
-  // It may have been lost between two epochs, and the cache of its replica is gone all the same.
+  // A rank that is lost between two epochs takes its replica's KV cache with it all the same.
   if (const Role role = slots()[rank].role; role.attends() && phase_ == Phase::kDown)
     steps_.LoseReplica(role.replica);
 }
 
-void Coordinator::Vacate(int rank, Dismissal dismissal) {
-  membership_[rank].state = State::kVacant;
-  membership_[rank].last_fault = dismissal.reason;
-  if (rank < Count(up_)) up_[rank] = false;
-  experts_.Lose(rank);
+void Coordinator::Vacate(int rank, const std::string& reason, Message farewell) {
+  if (slots()[rank].has_arrived()) {
+    experts_.Lose(rank);
+    routes_are_stale_ = true;
+  }
+  supervisor_.Vacate(rank, reason);
   watchdog_.Forget(rank);
+  slots_changed_ = true;
+  Send(rank, std::move(farewell));
+}
+
+void Coordinator::Release(int rank) {
+  const Dismissal dismissal{"is no longer needed", /*is_error=*/false};
+  Vacate(rank, dismissal.reason, dismissal);
+}
+
+bool Coordinator::Retire(std::span<const int> ranks) {
+  if (!experts_.Retire(ranks)) return false;
+  for (const int rank : ranks) {
+    membership_[rank].retired = true;
+    if (slots()[rank].state == RankSlot::State::kStarting) Release(rank);
+  }
   slots_changed_ = routes_are_stale_ = true;
-  Send(rank, std::move(dismissal));
+  return true;
 }
 
 void Coordinator::AbandonEpoch() {
@@ -125,6 +150,75 @@ void Coordinator::Tick(Seconds elapsed) {
   if (!shortfall_.empty()) outage_ += elapsed;
   since_report_ += elapsed;
   steps_.Tick(elapsed);
+  started_ = started_ || settled();
+  for (const Supervisor::Action& action : supervisor_.Tick(elapsed)) Supervise(action);
+  TickResize(elapsed);
+}
+
+void Coordinator::Supervise(const Supervisor::Action& action) {
+  switch (action.kind) {
+    case Supervisor::Action::Kind::kStartWorker:
+      commands_.push_back({action.rank, StartWorker{}});
+      break;
+    case Supervisor::Action::Kind::kEndSlowStart:
+      Lose(action.rank, action.reason);
+      break;
+    case Supervisor::Action::Kind::kCallSpare:
+      Evict(action.rank, action.reason, Rejoin{});
+      break;
+    case Supervisor::Action::Kind::kDropSlot:
+      Retire(std::array{action.rank});
+  }
+}
+
+void Coordinator::Resize(int replicas) {
+  if (std::ranges::any_of(slots(), &RankSlot::is_leaving)) {
+    return EndResize(
+        std::make_exception_ptr(InvalidArgumentError("ranks are still leaving after an earlier resize")));
+  }
+  for (int replica = membership_.replicas(); replica < replicas; ++replica) {
+    for (const Role& role : config_.steps.layout.ReplicaRoles(replica)) supervisor_.Open(role);
+  }
+  resize_ = {replicas};
+  slots_changed_ = true;
+}
+
+// A missing rank has no known room, so the experts may seem not to fit when they do. And while its replica is
+// incomplete, the replicas that are to go may be the only ones that serve.
+void Coordinator::TryShrink() {
+  if (!resize_ || resize_->replicas >= membership_.replicas()) return;
+  std::vector<int> leaving;
+  bool more_room_is_coming = false;
+  for (int rank = 0; rank < Count(slots()); ++rank) {
+    const RankSlot& slot = slots()[rank];
+    if (slot.retired) continue;
+    if (slot.role.replica >= resize_->replicas) {
+      leaving.push_back(rank);
+    } else if (slot.is_missing()) {
+      if (slot.role.attends()) return;
+      more_room_is_coming |= slot.is_being_refilled();
+    }
+  }
+  if (Retire(leaving) || more_room_is_coming) return;
+  EndResize(std::make_exception_ptr(OutOfMemoryError(
+      fmt::format("the experts do not fit on the ranks of {} replicas", resize_->replicas))));
+}
+
+void Coordinator::TickResize(Seconds elapsed) {
+  if (!resize_) return;
+  if (steady() && resize_->replicas == membership_.replicas()) return EndResize(nullptr);
+  for (int rank = 0; rank < Count(slots()); ++rank) {
+    if (slots()[rank].has_arrived() && experts_.IsLoading(rank)) return;
+  }
+  if ((resize_->waited += elapsed) <= config_.resize_timeout) return;
+  EndResize(std::make_exception_ptr(RankError(
+      fmt::format("the resize is not complete after {:g} s (join_timeout), and the engine goes on as it is{}",
+                  config_.resize_timeout.count(), membership_.Faults()))));
+}
+
+void Coordinator::EndResize(std::exception_ptr error) {
+  resize_.reset();
+  resize_result_ = std::move(error);
 }
 
 std::vector<Coordinator::Command> Coordinator::TakeCommands() {
@@ -138,6 +232,7 @@ std::vector<Coordinator::Command> Coordinator::TakeCommands() {
 }
 
 void Coordinator::Reconcile() {
+  TryShrink();
   StartLoads();
   awaits_boundary_ = false;
   uncovered_experts_ = experts_.UncoveredExperts();
@@ -159,19 +254,19 @@ void Coordinator::Reconcile() {
       slots_changed_ = true;
     }
     shortfall_ =
-        membership_.CanManAReplica() ? experts_.DescribeUnplaced() : "no replica has all of its ranks";
+        membership_.HasCompleteReplica() ? experts_.DescribeUnplaced() : "no replica has all of its ranks";
   }
   const bool changes = suffices && (phase_ == Phase::kDown || roles != roles_);
   awaits_boundary_ = changes && steps_.in_flight();
   if (changes && !awaits_boundary_) FormEpoch(std::move(roles));
   for (int rank = 0; rank < Count(slots()); ++rank) {
-    if (is_spent(rank) && !InEpoch(rank)) Vacate(rank, {"is no longer needed", /*is_error=*/false});
+    if (is_spent(rank) && !InEpoch(rank)) Release(rank);
   }
 }
 
 void Coordinator::StartLoads() {
   for (int rank = 0; rank < Count(slots()); ++rank) {
-    if (slots()[rank].state == State::kVacant) continue;
+    if (!slots()[rank].has_arrived()) continue;
     std::optional<std::vector<ExpertShard>> shards = experts_.StartLoad(rank);
     if (!shards) continue;
     Send(rank, Load{std::move(*shards), /*urgent=*/!InEpoch(rank)});
@@ -230,18 +325,15 @@ void Coordinator::PlanSteps() {
 bool Coordinator::steady() const {
   if (phase_ != Phase::kServing || slots_changed_ || awaits_boundary_) return false;
   for (int rank = 0; rank < Count(slots()); ++rank) {
-    const Membership::RankSlot& slot = slots()[rank];
-    const bool in_order = slot.state == State::kVacant
-                              ? slot.retired || !slot.role.attends()
-                              : !slot.retired && InEpoch(rank) && !experts_.IsLoading(rank);
+    const RankSlot& slot = slots()[rank];
+    const bool in_order = !slot.has_arrived() ? slot.retired || !slot.role.attends()
+                                              : !slot.retired && InEpoch(rank) && !experts_.IsLoading(rank);
     if (!in_order) return false;
   }
   return true;
 }
 
-bool Coordinator::settled() const {
-  return steady() && std::ranges::none_of(slots(), &Membership::RankSlot::is_missing);
-}
+bool Coordinator::settled() const { return steady() && std::ranges::none_of(slots(), &RankSlot::is_missing); }
 
 EngineStats Coordinator::stats() const {
   EngineStats stats = steps_.stats();

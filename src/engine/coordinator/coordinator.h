@@ -1,13 +1,16 @@
 #pragma once
 
+#include <exception>
 #include <string>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "engine/coordinator/expert_placement_manager.h"
 #include "engine/coordinator/load_counter.h"
 #include "engine/coordinator/membership.h"
 #include "engine/coordinator/step_manager.h"
+#include "engine/coordinator/supervisor.h"
 #include "engine/coordinator/watchdog.h"
 
 namespace moiety {
@@ -15,79 +18,109 @@ namespace moiety {
 struct CoordinatorConfig {
   StepManagerConfig steps;
   ExpertPlacementConfig experts;
+  SupervisorConfig supervisor;
   std::vector<Role> roles;
+  int local_ranks = 0;  // The first ones. The engine starts their workers.
   Placement placement;
   Seconds heartbeat_timeout{2};
   Seconds recovery_timeout{60};
-  int load_interval = 1000;  // The steps over which the experts' load is counted.
+  Seconds resize_timeout{60};  // Time in which a rank loads does not count.
+  int load_interval = 1000;    // The steps over which the experts' load is counted.
   bool moves_experts = false;
 };
 
-// Every decision of a running engine: events in, commands out. It has no socket, thread or clock, so that a
-// simulator can drive it.
+// The state machine that makes every decision of a running engine: events in, commands out. It has no socket,
+// thread or clock, so that a simulator can drive it.
 //
 // An epoch is a fixed set of ranks with links between them. When one of them is lost, the epoch and its steps
 // in flight are abandoned, and the next begins as soon as some replica is whole and every expert is loaded
 // somewhere. Any other change waits for the steps in flight to commit.
 class Coordinator {
  public:
-  // A Dismissal is a worker's last. Its slot is vacant from then on.
+  // The command to start a local worker process.
+  struct StartWorker {};
+
+  // What the driver is to do for a rank. A Dismissal or a Rejoin is the last message to a worker.
   struct Command {
     int rank;
-    Message message;
+    std::variant<Message, StartWorker> action;
   };
 
+  // The first workers are gathered beforehand, since the placement depends on them. Each must Arrive before
+  // any other event.
   explicit Coordinator(CoordinatorConfig config);
+  Coordinator(const Coordinator&) = delete;
+  Coordinator& operator=(const Coordinator&) = delete;
+
+  // Events from callers.
 
   void Add(Sequence sequence) { steps_.Add(std::move(sequence)); }
   void Allow(RequestId id, TokenMask allowed) { steps_.Allow(id, std::move(allowed)); }
   void Cancel(RequestId id) { steps_.Cancel(id); }
+  // Adds replicas, or retires the last ones. The next resize must wait for this one's result.
+  void Resize(int replicas);
 
-  // Returns the new slot's rank.
-  int OpenSlot(const Role& role) { return membership_.Open(role); }
-  // Both return false, and change nothing, if the ranks' experts would not fit on the others.
-  bool Retire(std::span<const int> ranks);
-  // This one and all later ones.
-  bool RetireReplicas(int first);
+  // Events from workers.
 
-  // A worker has taken a vacant slot.
-  void Arrive(int rank, const RankCapacity& capacity);
-  // Only from a slot's present worker.
+  // A remote worker offers itself. Returns the rank that it is to take.
+  int Join(WorkerInfo::Kind kind);
+  // A rank's worker has answered its probe. Returns false if the worker has too little memory for the rank.
+  bool Arrive(int rank, WorkerInfo worker);
+  // A message from a rank's present worker.
   void Receive(int rank, Message message);
-  // `reason` completes "rank N ...".
-  void Lose(int rank, const std::string& reason);
+  // A rank's worker has ended. `reason` completes "rank N ...".
+  void Lose(int rank, const std::string& reason) { Evict(rank, reason, Dismissal{reason}); }
+
   void Tick(Seconds elapsed);
 
   // What follows from the events so far.
+
   std::vector<Command> TakeCommands();
   std::vector<Output> TakeOutputs() { return steps_.TakeOutputs(); }
+  // Set once for each resize: to null if it has succeeded, else to its error.
+  std::optional<std::exception_ptr> TakeResizeResult() { return std::exchange(resize_result_, {}); }
 
-  const std::vector<Membership::RankSlot>& slots() const { return membership_.slots(); }
-  // Whether the rank has been part of a formed epoch since its worker came.
-  bool IsUp(int rank) const { return rank < Count(up_) && up_[rank]; }
-  bool IsLoading(int rank) const {
-    return slots()[rank].state != Membership::State::kVacant && experts_.IsLoading(rank);
-  }
-  // Every replica serves, nothing is loading, and nobody is leaving.
+  const std::vector<RankSlot>& slots() const { return membership_.slots(); }
+  // Whether all of the first workers have come up. Until then, a lost rank is an error.
+  bool started() const { return started_; }
+  // Whether every replica serves, nothing is loading, and no rank is leaving.
   bool steady() const;
-  // That, and no expert-only rank is missing either.
+  // Whether the engine is steady, and no expert-only rank is missing either.
   bool settled() const;
   // Whether an epoch serves, or is being formed.
   bool can_serve() const { return phase_ != Phase::kDown; }
   int uncovered_experts() const { return uncovered_experts_; }
   const LoadCounter& expert_load() const { return expert_load_; }
-  std::string Faults() const { return membership_.Faults(); }
   std::int64_t ExpertBytes(int rank) const { return experts_.HeldBytes(rank); }
   EngineStats stats() const;
 
  private:
   enum class Phase { kDown, kForming, kServing };
 
+  struct PendingResize {
+    int replicas = 0;
+    Seconds waited{0};
+  };
+
   void Send(int rank, Message message) { commands_.push_back({rank, std::move(message)}); }
   bool InEpoch(int rank) const { return phase_ != Phase::kDown && rank < Count(roles_) && roles_[rank]; }
+  void OnFormed(int rank);
   void OnResult(int rank, StepResult result);
-  void Vacate(int rank, Dismissal dismissal);
+  void Supervise(const Supervisor::Action& action);
+
+  // Vacates a slot, and abandons the epoch if the rank was in it.
+  void Evict(int rank, const std::string& reason, Message farewell);
+  void Vacate(int rank, const std::string& reason, Message farewell);
+  // Dismisses the worker of a retired slot.
+  void Release(int rank);
+  // Returns false, and changes nothing, if the ranks' experts would not fit on the others.
+  bool Retire(std::span<const int> ranks);
   void AbandonEpoch();
+
+  // Retires the replicas that the pending resize leaves out, as soon as the others' ranks are there.
+  void TryShrink();
+  void TickResize(Seconds elapsed);
+  void EndResize(std::exception_ptr error);
 
   // Brings the loads, the epoch and the routes in line with the slots.
   void Reconcile();
@@ -98,19 +131,23 @@ class Coordinator {
 
   CoordinatorConfig config_;
   Membership membership_;
+  Supervisor supervisor_;
   ExpertPlacementManager experts_;
   StepManager steps_;
   Watchdog watchdog_;
   std::vector<Command> commands_;
 
+  bool started_ = false;
   Phase phase_ = Phase::kDown;
   std::uint32_t epoch_ = 0;
-  Roles roles_;
-  int unformed_ = 0;
-  std::vector<bool> up_;
+  Roles roles_;       // Of the epoch.
+  int unformed_ = 0;  // The ranks that have yet to answer its Form.
   bool slots_changed_ = true;
   bool routes_are_stale_ = false;
-  bool awaits_boundary_ = false;
+  bool awaits_boundary_ = false;  // A new epoch waits for the steps in flight.
+
+  std::optional<PendingResize> resize_;
+  std::optional<std::exception_ptr> resize_result_;
 
   std::string shortfall_;  // What keeps an epoch from forming, unless loads in progress will mend it.
   Seconds outage_{0};      // The time with a shortfall since the last epoch served.
@@ -120,7 +157,7 @@ class Coordinator {
   LoadCounter expert_load_;
   Seconds since_report_;
   int steps_since_review_ = 0;
-  StepId review_step_;  // The placement is reviewed when all have reported on this step.
+  StepId review_step_;  // The placement is reviewed when all ranks have reported on this step.
   int awaited_reports_ = 0;
 };
 

@@ -6,15 +6,23 @@
 
 namespace moiety {
 
-Membership::Membership(const std::vector<Role>& roles) {
-  for (const Role& role : roles) slots_.push_back({role});
+Membership::Membership(const std::vector<Role>& roles, int local_ranks) {
+  for (const Role& role : roles) slots_.push_back({role, /*local=*/Count(slots_) < local_ranks});
 }
 
-int Membership::Open(const Role& role) {
+int Membership::replicas() const {
+  int count = 0;
+  for (const RankSlot& slot : slots_) {
+    if (!slot.retired) count = std::max(count, slot.role.replica + 1);
+  }
+  return count;
+}
+
+int Membership::Open(const Role& role, bool local) {
   auto slot = std::ranges::find_if(
       slots_, [&](const RankSlot& each) { return each.retired && !each.is_leaving() && each.role == role; });
   if (slot == slots_.end()) slot = slots_.insert(slots_.end(), {role});
-  *slot = {.role = role, .has_share = false};
+  *slot = {.role = role, .local = local, .has_share = false};
   return static_cast<int>(slot - slots_.begin());
 }
 
@@ -30,20 +38,20 @@ std::vector<bool> Membership::Replicas(FunctionRef<bool(const RankSlot&)> passes
 
 Roles Membership::Available() const {
   const std::vector<bool> whole =
-      Replicas([](const RankSlot& slot) { return slot.state == State::kReady && !slot.retired; });
+      Replicas([](const RankSlot& slot) { return slot.state >= RankSlot::State::kReady && !slot.retired; });
   Roles roles;
   for (const RankSlot& slot : slots_) {
     std::optional<Role>& role = roles.emplace_back();
-    if (slot.state != State::kReady) continue;
+    if (slot.state < RankSlot::State::kReady) continue;
     role = slot.role.attends() && whole[slot.role.replica] ? slot.role : Role{.stage = slot.role.stage};
   }
   return roles;
 }
 
-bool Membership::CanManAReplica() const {
-  const std::vector<bool> manned =
-      Replicas([](const RankSlot& slot) { return slot.state != State::kVacant && !slot.retired; });
-  return std::ranges::count(manned, true) > 0;
+bool Membership::HasCompleteReplica() const {
+  const std::vector<bool> complete =
+      Replicas([](const RankSlot& slot) { return slot.has_arrived() && !slot.retired; });
+  return std::ranges::count(complete, true) > 0;
 }
 
 std::string Membership::Faults() const {

@@ -1,51 +1,92 @@
 #pragma once
 
+#include <chrono>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "engine/layout.h"
+#include "moe/balance.h"
 
 namespace moiety {
 
-// The cluster's slots, one for each rank, and who is in them. A slot keeps its number and its role while
-// workers come and go.
-class Membership {
- public:
+using Seconds = std::chrono::duration<double>;
+
+// What the coordinator knows of a worker that has answered its probe.
+struct WorkerInfo {
+  enum class Kind {
+    kLocal,       // Started by the engine.
+    kRemote,      // Joined by itself, and can take any rank.
+    kExpertOnly,  // Joined by itself, and must not run attention.
+  };
+
+  Kind kind = Kind::kLocal;
+  RankCapacity capacity;  // `room` is all that the worker has for experts.
+
+  // For reports only.
+  std::string host_name;
+  int pid = 0;
+  int threads = 0;
+  std::string kernels;
+};
+
+// The state of one rank. A slot keeps its number and its role while workers come and go.
+struct RankSlot {
   enum class State {
     kVacant,
-    kLoading,
-    kReady,  // It can be part of an epoch.
+    kStarting,  // A worker is assigned, and has not answered its probe yet.
+    kLoading,   // The worker is reading its first weights.
+    kReady,     // The worker can be part of an epoch.
+    kUp,        // The worker has been part of a formed epoch.
   };
 
-  struct RankSlot {
-    Role role;
-    State state = State::kVacant;
-    bool retired = false;    // Its worker is to leave, and none is to follow.
-    bool has_share = true;   // Of the experts. A slot that is added later gets one with its first worker.
-    std::string last_fault;  // Why it is vacant.
+  Role role;
+  bool local = false;  // The engine starts this rank's workers.
+  State state = State::kVacant;
+  bool retired = false;              // The worker is to leave, and none is to follow.
+  bool has_share = true;             // Of the experts. An added slot gets its share with its first worker.
+  std::string last_fault;            // Why the last worker left.
+  std::optional<WorkerInfo> worker;  // The latest to arrive, also after it has left.
+  std::int64_t loaded_bytes = 0;     // By the present worker.
+  std::int64_t expert_rows = 0;      // Computed by all of the slot's workers.
 
-    bool is_missing() const { return !retired && state == State::kVacant; }
-    bool is_leaving() const { return retired && state != State::kVacant; }
-  };
+  // The Supervisor's timers.
+  Seconds backoff{0};                    // The delay of the next restart.
+  std::optional<Seconds> restart_in;     // Set while a local worker is due to be started.
+  std::optional<Seconds> start_ends_in;  // Set while a local worker starts.
+  int slow_starts = 0;                   // Consecutive starts that have timed out.
+  Seconds retry_in{0};                   // Until a spare may be called, or a vacant extra slot dropped.
 
-  explicit Membership(const std::vector<Role>& roles);
+  bool has_arrived() const { return state >= State::kLoading; }
+  bool is_missing() const { return !retired && !has_arrived(); }
+  bool is_leaving() const { return retired && has_arrived(); }
+  bool is_being_refilled() const { return !retired && (state == State::kStarting || restart_in); }
+};
+
+// The cluster's rank slots, and what follows from their states.
+class Membership {
+ public:
+  // The first `local_ranks` slots are local.
+  Membership(const std::vector<Role>& roles, int local_ranks);
 
   const std::vector<RankSlot>& slots() const { return slots_; }
   RankSlot& operator[](int rank) { return slots_.at(rank); }
-  // Reopens a retired and vacant slot with this role, or adds one.
-  int Open(const Role& role);
+  // The replicas that are not retired, whole or not.
+  int replicas() const;
+  // Reopens a retired and vacant slot with this role, or adds one. Returns its rank.
+  int Open(const Role& role, bool local);
 
-  // The roles that the ready ranks can take now. Those of a replica that lacks a rank still serve their
-  // experts, as do those of a retired one until they leave.
+  // The roles that the ready ranks can take now. The ranks of a replica that is incomplete or retired only
+  // serve their experts.
   Roles Available() const;
-  // Whether some replica has a worker in each of its slots, loaded or not.
-  bool CanManAReplica() const;
-  // "; rank N ..." for each vacant slot.
+  // Whether a worker has arrived in every slot of some replica, loaded or not.
+  bool HasCompleteReplica() const;
+  // Returns "; rank N ..." for each of the first few missing ranks.
   std::string Faults() const;
 
  private:
-  // By replica: whether every slot of it passes.
+  // By replica, whether all of its slots pass the test.
   std::vector<bool> Replicas(FunctionRef<bool(const RankSlot&)> passes) const;
 
   std::vector<RankSlot> slots_;

@@ -5,11 +5,10 @@
 #include <optional>
 #include <string>
 
+#include "engine/coordinator/membership.h"
 #include "engine/messages.h"
 
 namespace moiety {
-
-using Seconds = std::chrono::duration<double>;
 
 // Finds the ranks that have to go although their processes live: one that has fallen silent, one that beats
 // but gets nowhere, and one end of a broken link. A rank that is merely slow is none of these.
@@ -25,7 +24,8 @@ class Watchdog {
   void Watch(int rank) { ranks_[rank] = {}; }
   void Forget(int rank) { ranks_.erase(rank); }
 
-  void Hear(int rank) { ranks_.at(rank).silent = {}; }
+  // Notes any message. A local worker that is starting is watched from its first one on.
+  void Hear(int rank) { ranks_[rank].silent = {}; }
   // A rank that waits in any but the live epoch has missed the end of its own, and does not count as waiting.
   void Hear(int rank, const Heartbeat& beat, std::optional<std::uint32_t> epoch);
 

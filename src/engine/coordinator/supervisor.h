@@ -1,0 +1,68 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "engine/coordinator/membership.h"
+#include "moiety/engine.h"
+
+namespace moiety {
+
+struct SupervisorConfig {
+  // Takes the timeouts and `restart_workers` from the options.
+  static SupervisorConfig For(const EngineOptions& options);
+
+  bool restart_workers = true;
+  Seconds start_timeout{0};    // For a local worker's first attempt. Each timeout in a row doubles it.
+  Seconds vacancy_timeout{0};  // After which a vacant extra slot is dropped.
+  // The role for a worker that no slot needs, given the present roles.
+  std::function<Role(std::span<const Role>)> extra_role;
+};
+
+// The policy that keeps rank slots filled: restarts with back-off, the deadline of a start, the slot for a
+// worker that joins, and the use of spares. All of its state is in the slots.
+//
+// An extra slot is an expert-only one that was opened for a worker that no slot needed. A spare is a remote
+// worker that holds only experts but could run attention.
+class Supervisor {
+ public:
+  struct Action {
+    enum class Kind {
+      kStartWorker,
+      kEndSlowStart,
+      kCallSpare,  // The worker of `rank` is to join again, for a vacant slot with attention.
+      kDropSlot,
+    };
+
+    Kind kind;
+    int rank = 0;
+    std::string reason;  // Why the rank's worker has to go. Completes "rank N ...".
+  };
+
+  // The slots that `membership` has now are the layout's own, and are never dropped.
+  Supervisor(SupervisorConfig config, Membership& membership);
+
+  // Assigns a slot to a remote worker, and returns its rank: a vacant one, with attention if there is any,
+  // else an extra one.
+  int Join(WorkerInfo::Kind kind);
+  // Opens a slot for a new replica. A local one starts its worker with the next tick.
+  void Open(const Role& role);
+  // Marks a slot vacant, and schedules its restart.
+  void Vacate(int rank, std::string reason);
+
+  std::vector<Action> Tick(Seconds elapsed);
+
+ private:
+  Seconds StartTimeout(const RankSlot& slot) const;
+  // A spare's rank, if there is one that `actions` does not call already.
+  std::optional<int> FindSpare(std::span<const Action> actions) const;
+
+  SupervisorConfig config_;
+  Membership& membership_;
+  int first_extra_rank_;
+  bool grows_locally_;
+};
+
+}  // namespace moiety

@@ -1,0 +1,136 @@
+// What a simulated worker does with the coordinator's messages, and what it checks in them.
+
+#include <algorithm>
+
+#include "simulator.h"
+
+namespace moiety::test {
+
+void Simulation::Work(int rank, Worker& worker) {
+  if (now_ < worker.frozen_until) return;
+  if (worker.loading) worker.beat.loaded_bytes += worker.stuck ? 0 : 1;
+  worker.beats.Put(now_, worker.beat);
+  if (worker.arrives_at && *worker.arrives_at <= now_) Arrive(rank, worker);
+  if (worker.stuck) return;
+
+  while (std::optional<Message> message = worker.in.Take(now_)) {
+    if (const auto* abandon = std::get_if<Abandon>(&*message)) worker.abandoned = abandon->epoch;
+    worker.queue.push_back(std::move(*message));
+  }
+  if (worker.loading && worker.loading->first <= now_) {
+    for (const ExpertShard& shard : worker.loading->second.shards)
+      Require(worker.shards.insert(shard).second, "nothing is loaded twice");
+    worker.loading.reset();
+    worker.has_weights = true;
+    if (bug_ != Bug::kEarlyLoadedAck) worker.out.Put(now_, Loaded{});
+  }
+  while (!worker.queue.empty() && Obey(rank, worker, worker.queue.front())) worker.queue.pop_front();
+}
+
+bool Simulation::Obey(int rank, Worker& worker, const Message& message) {
+  if (const auto* plan = std::get_if<StepPlan>(&message)) {
+    Require(plan->id.epoch == worker.form.epoch, "a step is of the rank's epoch");
+    if (plan->id.epoch > worker.abandoned) return Compute(rank, worker, *plan);
+    if (worker.started_step == plan->id.number)
+      worker.out.Put(now_, Broken{plan->id.epoch, worker.beat.awaited_rank});
+    return true;
+  }
+  if (const auto* load = std::get_if<Load>(&message)) {
+    Require(!worker.loading, "a rank has one load at a time");
+    worker.loading = {now_ + Below(Below(8) == 0 ? 60 : 6), *load};
+    if (bug_ == Bug::kEarlyLoadedAck) worker.out.Put(now_, Loaded{});
+  } else if (const auto* form = std::get_if<Form>(&message)) {
+    Require(worker.has_weights && form->epoch > worker.form.epoch,
+            "an epoch is new, and its ranks have loaded");
+    worker.form = *form;
+    worker.beat.epoch = form->epoch;
+    worker.routes.clear();
+    worker.out.Put(now_ + Below(3), Formed{form->epoch});
+  } else if (const auto* routes = std::get_if<Routes>(&message)) {
+    worker.routes = routes->layers;
+    for (const ExpertShard& shard : routes->unneeded)
+      tally_.freed_shards += static_cast<int>(worker.shards.erase(shard));
+  }
+  return true;
+}
+
+// A rank can finish a step only when the others of its stage, and those before it, have begun it.
+bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
+  const Role role = worker.form.roles[rank].value_or(Role());
+  if (std::exchange(worker.started_step, plan.id.number) != plan.id.number) {
+    worker.beat.silence_ms = 0;
+    ++worker.beat.tasks;
+    CheckRoutes(rank, worker);
+  }
+  for (int other = 0; other < Count(worker.form.roles); ++other) {
+    const std::optional<Role>& theirs = worker.form.roles[other];
+    if (other == rank || !theirs || theirs->stage > role.stage) continue;
+    const Worker* peer = At(other);
+    const bool cut = worker.cut_off_from.contains(other);
+    if (peer != nullptr && peer->started_step >= plan.id.number && !cut) continue;
+    const bool hears_pulses =
+        peer != nullptr && !cut && !peer->stuck && peer->frozen_until <= now_ && !peer->queue.empty();
+    const bool goes_on = std::exchange(worker.beat.awaited_rank, other) == other && !hears_pulses;
+    worker.beat.silence_ms = goes_on ? worker.beat.silence_ms + static_cast<int>(1000 * kTick.count()) : 0;
+    ++worker.beat.waits;
+    return false;
+  }
+
+  StepResult result{plan.id, std::vector<ChunkResult>(plan.sample_requests.size())};
+  int tokens = 0;
+  for (int i = 0; i < Count(plan.chunks); ++i) {
+    const Chunk& chunk = plan.chunks[i];
+    const auto slot = [&](int position) -> Slot& {
+      return worker.cache.at(chunk.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
+    };
+    std::uint64_t context = 0;
+    for (int position = 0; position < chunk.first_position + Count(chunk.tokens); ++position) {
+      const bool own_form =
+          config_.steps.prefix_caching == PrefixCaching::kPrompts && position < chunk.prompt_len;
+      if (position >= chunk.first_position)
+        slot(position) = {chunk.tokens[position - chunk.first_position], context, own_form};
+      Require(slot(position).context == context && slot(position).prompt_form == own_form,
+              "a position is read as the request itself would have computed it");
+      context = Extend(context, slot(position).token);
+    }
+    // Only the last stage draws, so the others show a wrong cache in another way.
+    Require(contexts_.try_emplace({plan.id.number, role.replica, i}, context).first->second == context,
+            "a replica's ranks have the same cache");
+    const bool answers =
+        !plan.sample_requests.empty() && AnsweringSlice(i, config_.steps.layout.tensor_slices) == role.slice;
+    if (const std::optional<SampleRequest> request = answers ? plan.sample_requests[i] : std::nullopt) {
+      result.chunks[i].token = NextToken(context);
+      Require(!request->allowed || request->allowed == Only(NextToken(context)), "a sample has its own mask");
+    }
+    tokens += Count(chunk.tokens);
+  }
+  Require(tokens <= kLimits.max_tokens && Count(plan.chunks) <= kLimits.max_sequences,
+          "a step is within the limits");
+  for (int expert = 0; plan.reports_load && expert < config_.placement.experts(role.stage); ++expert) {
+    result.expert_load.push_back(100 / (1 + (expert + now_ / 50) % 5));
+  }
+  ++worker.beat.tasks;
+  if (Below(8) == 0) worker.echoes.Put(now_ + Below(40), result);
+  worker.out.Put(now_ + Below(2), std::move(result));
+  return true;
+}
+
+// Together, the ranks check that every row goes to a member that has the shard, and that they agree on which.
+void Simulation::CheckRoutes(int rank, const Worker& worker) {
+  const int layer = worker.role.stage;
+  if (worker.routes.empty()) return Require(false, "a step has routes");
+  const LayerRoutes& routes = worker.routes[layer];
+  const int slices = config_.placement.slices();
+  Require(routes_.try_emplace({worker.started_step, layer}, routes).first->second == routes,
+          "ranks agree on the routes");
+  Require(Count(routes.ranks) == config_.placement.experts(layer) * slices * routes.ways,
+          "no expert is left out");
+  for (int i = 0; i < Count(routes.ranks); ++i) {
+    const std::optional<Role>& role = worker.form.roles.at(routes.ranks[i]);
+    const ExpertShard shard{layer, i / routes.ways / slices, i / routes.ways % slices};
+    Require(role && role->stage == layer && (routes.ranks[i] != rank || worker.shards.contains(shard)),
+            "rows go to a member that has the expert");
+  }
+}
+
+}  // namespace moiety::test
