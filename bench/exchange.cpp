@@ -42,6 +42,7 @@ void MpiAllToAll(const std::byte* out, Counts out_bytes, std::byte* in, Counts i
                 MPI_COMM_WORLD);
 }
 
+// A TCP connection between the two ranks on loopback, which serves as the baseline's all-to-all.
 class Socket {
  public:
   explicit Socket(int rank) : rank_(rank), fd_(socket(AF_INET, SOCK_STREAM, 0)) {
@@ -139,6 +140,7 @@ void RunMoiety(Buffer& buffer, Workload& work) {
   buffer.FinishCombine(buffer.StartCombine(dispatch, results, peers), peers);
 }
 
+// Dispatch and combine written over a plain all-to-all, to compare moiety with.
 class Baseline {
  public:
   Baseline(Workload& work, AllToAll all_to_all)
@@ -146,8 +148,8 @@ class Baseline {
         all_to_all_(std::move(all_to_all)),
         out_(Mapping::Sparse(kRowBytes * kRanks * kTopK * work.tokens)),
         in_(Mapping::Sparse(out_.size())),
-        out_notes_(kRanks * work.tokens),
-        in_notes_(kRanks * work.tokens) {}
+        out_headers_(kRanks * work.tokens),
+        in_headers_(kRanks * work.tokens) {}
 
   void Run() {
     SendTokens();
@@ -159,8 +161,9 @@ class Baseline {
   }
 
  private:
-  // Travels beside each row. A fixed number go to each rank, so they carry the counts too.
-  struct Note {
+  // The metadata that is sent beside each row. A fixed number go to each rank, unused ones with a token of
+  // -1, so they carry the counts too.
+  struct RowHeader {
     std::int32_t token = -1;
     std::int32_t ids[kTopK];
   };
@@ -171,22 +174,23 @@ class Baseline {
 
   void SendTokens() {
     sent_ = received_ = {};
-    std::ranges::fill(out_notes_, Note{});
+    std::ranges::fill(out_headers_, RowHeader{});
     for (int rank = 0, row = 0; rank < kRanks; ++rank) {
       for (int token = 0; token < work_.tokens; ++token) {
         const std::span ids = std::span(work_.ids).subspan(token * kTopK, kTopK);
         if (std::ranges::none_of(ids, [&](std::int64_t id) { return id / kLocal == rank; })) continue;
-        Note& note = out_notes_[rank * work_.tokens + sent_[rank]++];
-        note.token = token;
-        std::ranges::copy(ids, note.ids);
+        RowHeader& header = out_headers_[rank * work_.tokens + sent_[rank]++];
+        header.token = token;
+        std::ranges::copy(ids, header.ids);
         CopyBytes(&work_.rows[token * kRowBytes], kRowBytes, out_.data() + row++ * kRowBytes);
       }
     }
-    const int note_bytes = static_cast<int>(sizeof(Note)) * work_.tokens;
-    all_to_all_(reinterpret_cast<std::byte*>(out_notes_.data()), {note_bytes, note_bytes},
-                reinterpret_cast<std::byte*>(in_notes_.data()), {note_bytes, note_bytes});
-    for (int i = 0; i < Count(in_notes_); ++i) received_[i / work_.tokens] += in_notes_[i].token >= 0 ? 1 : 0;
-    // By rank, the rows arrive in their final place.
+    const int header_bytes = static_cast<int>(sizeof(RowHeader)) * work_.tokens;
+    all_to_all_(reinterpret_cast<std::byte*>(out_headers_.data()), {header_bytes, header_bytes},
+                reinterpret_cast<std::byte*>(in_headers_.data()), {header_bytes, header_bytes});
+    for (int i = 0; i < Count(in_headers_); ++i)
+      received_[i / work_.tokens] += in_headers_[i].token >= 0 ? 1 : 0;
+    // With Order::kByRank, the rows arrive in their final place.
     all_to_all_(out_.data(), InBytes(sent_), work_.order == Order::kByRank ? work_.Received(0) : in_.data(),
                 InBytes(received_));
   }
@@ -196,7 +200,7 @@ class Baseline {
     Counts next = {};
     for (int token = 0; token < work_.tokens; ++token) {
       for (int rank = 0; rank < kRanks; ++rank) {
-        if (next[rank] == sent_[rank] || out_notes_[rank * work_.tokens + next[rank]].token != token)
+        if (next[rank] == sent_[rank] || out_headers_[rank * work_.tokens + next[rank]].token != token)
           continue;
         sum_.Add(in_.data() + (rank * sent_[0] + next[rank]++) * kRowBytes, 1);
       }
@@ -208,13 +212,13 @@ class Baseline {
     std::array<int, kLocal> filled{};
     Counts replies = {};
     places_.clear();
-    for (int i = 0, row = 0; i < Count(in_notes_); ++i) {
-      if (in_notes_[i].token < 0) continue;
-      for (const int id : in_notes_[i].ids) {
+    for (int i = 0, row = 0; i < Count(in_headers_); ++i) {
+      if (in_headers_[i].token < 0) continue;
+      for (const int id : in_headers_[i].ids) {
         if (id / kLocal != work_.rank) continue;
         places_.push_back(std::int64_t{id % kLocal} * kRanks * work_.tokens + filled[id % kLocal]++);
         CopyBytes(in_.data() + row * kRowBytes, kRowBytes, work_.Received(places_.back()));
-        work_.sources[places_.back()] = in_notes_[i].token;
+        work_.sources[places_.back()] = in_headers_[i].token;
         ++replies[i / work_.tokens];
       }
       ++row;
@@ -235,15 +239,15 @@ class Baseline {
   AllToAll all_to_all_;
   Mapping out_;
   Mapping in_;
-  std::vector<Note> out_notes_;
-  std::vector<Note> in_notes_;
+  std::vector<RowHeader> out_headers_;
+  std::vector<RowHeader> in_headers_;
   std::vector<std::int64_t> places_;
   Counts sent_{};
   Counts received_{};
   RowSum sum_;
 };
 
-// The slower rank's time.
+// Runs `run` on both ranks, and returns the slower rank's time.
 double Microseconds(const std::function<void()>& run) {
   MPI_Barrier(MPI_COMM_WORLD);
   const auto start = std::chrono::steady_clock::now();
@@ -254,7 +258,7 @@ double Microseconds(const std::function<void()>& run) {
   return elapsed;
 }
 
-// Without the first fifth, in which memory is touched for the first time.
+// Returns the median, leaving out the first fifth as warm-up, in which memory is touched for the first time.
 double Median(std::vector<double> times) {
   times.erase(times.begin(), times.begin() + Count(times) / 5);
   std::ranges::sort(times);
@@ -264,7 +268,7 @@ double Median(std::vector<double> times) {
 void Compare(Buffer& buffer, Socket* socket, Order order, int tokens) {
   Workload work(order, tokens, buffer.rank());
   Baseline baseline(work, socket != nullptr ? AllToAll(std::ref(*socket)) : MpiAllToAll);
-  // The rows that a rank sends out and gets back, copied once.
+  // The memcpy baseline copies, once, as many bytes as a rank sends out and gets back.
   const std::int64_t bytes = tokens * kRowBytes * (kRanks + (order == Order::kByExpert ? kTopK : kRanks));
   const Mapping from = Mapping::Private(bytes);
   const Mapping to = Mapping::Private(bytes);

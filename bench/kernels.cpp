@@ -24,7 +24,7 @@ Matrix RandomWeights(Device& device, const MatrixLayout& layout, std::vector<Dev
   PanelRows rows;
   rows.Reset(layout);
   for (int row = 0; row < kPanelRows; ++row) {
-    // Small and finite in every encoding.
+    // Codes that are small and finite in every encoding.
     const int mask = BitsOf(layout.encoding) == 4 ? 0x0F : 0x07;
     const int base = BitsOf(layout.encoding) == 4 ? 0 : 0x38;
     std::generate(rows.codes(row), rows.codes(row + 1),
@@ -39,7 +39,7 @@ Matrix RandomWeights(Device& device, const MatrixLayout& layout, std::vector<Dev
   return matrix;
 }
 
-// The median of a few runs in which each expert gets `rows` rows.
+// Returns the median time of a few grouped FFNs in which each expert gets `rows` rows.
 double Seconds(Device& device, DeviceSpan<Ffn> ffns, int hidden, int rows) {
   const int entries = Count(ffns) * rows;
   RowGroups groups;

@@ -9,7 +9,7 @@
 
 namespace moiety {
 
-// Hands out consecutive pieces of one block, and never takes any back.
+// A bump allocator over one block of device memory. Nothing is freed piece by piece.
 //
 // An arena without a block only counts, and its views must not be used. Code that lays out memory runs
 // once on such an arena to learn the size, so that a size is never worked out in a second place.

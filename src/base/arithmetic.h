@@ -3,6 +3,8 @@
 #include <iterator>
 #include <type_traits>
 
+// Small integer helpers.
+
 namespace moiety {
 
 template <class T>
@@ -15,7 +17,8 @@ constexpr T RoundUp(T value, std::type_identity_t<T> multiple) {
   return CeilDiv(value, multiple) * multiple;
 }
 
-// Counts of tokens, rows and ranks are `int` throughout; byte counts and strides are 64 bits wide.
+// Returns a container's size as an `int`. Counts of tokens, rows and ranks are `int` throughout; byte counts
+// and strides are 64 bits wide.
 template <class Container>
 constexpr int Count(const Container& container) {
   return static_cast<int>(std::size(container));

@@ -7,7 +7,7 @@ namespace moiety {
 
 using Pause = std::suspend_always;
 
-// A function that can `co_await Pause()`. It runs only within Resume, and may be dropped at any pause.
+// A coroutine that can `co_await Pause()`. It runs only within Resume, and may be destroyed at any pause.
 class Coroutine {
  public:
   struct promise_type {  // NOLINT: the language's names

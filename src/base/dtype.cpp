@@ -53,7 +53,7 @@ std::uint16_t ToF16(float value) {
 
 float FromF8E4M3(std::uint8_t bits) {
   if (IsNanF8E4M3(bits)) return std::nanf("");
-  // The same fields inside an F16, whose exponent bias is 8 higher.
+  // Moves the sign, exponent and mantissa into an F16, whose exponent bias is 8 higher.
   return 256 * FromF16(static_cast<std::uint16_t>((bits & 0x80) << 8 | (bits & 0x7F) << 7));
 }
 

@@ -6,6 +6,8 @@
 
 #include "base/arithmetic.h"
 
+// Element types, their sizes, and scalar conversions to and from fp32.
+
 namespace moiety {
 
 enum class DType : std::uint8_t {
@@ -38,7 +40,7 @@ constexpr std::int64_t RowBytes(DType dtype, int cols) {
   return IsScaled(dtype) ? RoundUp(cols, 4) + 4 * CeilDiv(cols, kScaledCols) : cols * SizeOf(dtype);
 }
 
-// As safetensors spells it.
+// Returns the type's name, as safetensors spells it.
 std::string_view Name(DType dtype);
 
 inline float FromBF16(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
@@ -46,7 +48,7 @@ float FromF16(std::uint16_t bits);
 float FromF8E4M3(std::uint8_t bits);
 float FromF8E8M0(std::uint8_t bits);
 
-// These round to nearest, ties to even.
+// ToF16 and ToBF16 round to nearest, ties to even.
 std::uint16_t ToF16(float value);
 inline std::uint16_t ToBF16(float value) {
   const auto bits = std::bit_cast<std::uint32_t>(value);
@@ -56,7 +58,8 @@ inline std::uint16_t ToBF16(float value) {
 
 constexpr bool IsNanF8E4M3(std::uint8_t bits) { return (bits & 0x7F) == 0x7F; }
 
-// For loading; kernels have their own. Not for the scaled types.
+// Converts `count` values of any type but the scaled ones to fp32. Meant for loading: kernels have their own
+// conversions.
 void Widen(const void* source, DType dtype, std::int64_t count, float* target);
 
 }  // namespace moiety

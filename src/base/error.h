@@ -9,6 +9,8 @@
 
 #include "moiety/error.h"
 
+// Throwing errors, and formatting the parts of their messages.
+
 namespace moiety {
 
 template <class Exception = Error, class... Args>
@@ -16,13 +18,13 @@ template <class Exception = Error, class... Args>
   throw Exception(fmt::format(format, std::forward<Args>(args)...));
 }
 
-// The system's description of an `errno` value.
+// Returns the system's description of an `errno` value.
 std::string SystemMessage(int error_number);
 
-// "1.5 GiB".
+// Formats a size for people to read, such as "1.5 GiB".
 std::string FormatBytes(std::int64_t bytes);
 
-// Text from a file or a user, made safe for a one-line message: quoted, escaped and cut short.
+// Makes text from a file or a user safe for a one-line message: quoted, escaped and truncated.
 std::string Quoted(std::string_view text);
 
 }  // namespace moiety

@@ -6,6 +6,7 @@
 
 namespace moiety {
 
+// An owned file descriptor, closed on destruction.
 class FileDescriptor {
  public:
   FileDescriptor() = default;

@@ -6,8 +6,8 @@
 
 namespace moiety {
 
-// Tells a forked child from the process that made this object. The child has a copy of whatever holds it, but
-// not its threads. Cheaper than getpid, which is a system call.
+// A check of whether this process is a fork of the one that created the object. A forked child has a copy of
+// the object's owner, but not its threads. Cheaper than getpid, which is a system call.
 class ForkCheck {
  public:
   bool forked() const { return Forks() != forks_; }

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <thread>
 
+// The clock for deadlines, and two ways to wait: sleeping on a futex, and yielding.
+
 namespace moiety {
 
 using Clock = std::chrono::steady_clock;
@@ -15,12 +17,13 @@ using Deadline = Clock::time_point;
 void FutexWait(const std::atomic<std::uint32_t>& word, std::uint32_t seen, Deadline deadline);
 void FutexWakeAll(std::atomic<std::uint32_t>& word);
 
-// The first stage of a wait. Yielding is nearly as quick as spinning on an idle core, and does not starve
-// the awaited thread when there are more threads than cores. Returns whether `ready` came true.
+// Yields until `ready` is true or the timeout has passed, and returns whether it came true. Use it before
+// sleeping: yielding is nearly as quick as spinning on an idle core, and does not starve the awaited thread
+// when there are more threads than cores.
 template <class Ready>
-bool YieldUntil(Ready ready, std::chrono::microseconds patience) {
+bool YieldUntil(Ready ready, std::chrono::microseconds timeout) {
   if (ready()) return true;
-  for (const Deadline end = Clock::now() + patience; Clock::now() < end;) {
+  for (const Deadline end = Clock::now() + timeout; Clock::now() < end;) {
     std::this_thread::yield();
     if (ready()) return true;
   }

@@ -16,7 +16,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// The number after `key` on a line of the file, or its first word if `key` is empty. "max" gives nothing.
+// Returns the number after `key` on a line of the file, or the file's first word if `key` is empty. A value
+// of "max" gives nullopt.
 std::optional<std::int64_t> ReadNumber(const fs::path& file, std::string_view key = "") {
   std::ifstream stream(file);
   for (std::string line; std::getline(stream, line);) {
@@ -26,7 +27,7 @@ std::optional<std::int64_t> ReadNumber(const fs::path& file, std::string_view ke
   return std::nullopt;
 }
 
-// This process's control group (version 2) and its ancestors: the limits of all of them apply.
+// Returns this process's cgroup (version 2) and its ancestors: the limits of all of them apply.
 std::vector<fs::path> ControlGroups(const fs::path& root) {
   std::vector<fs::path> groups = {root / "sys/fs/cgroup"};
   std::ifstream stream(root / "proc/self/cgroup");

@@ -5,16 +5,21 @@
 #include <optional>
 #include <string>
 
+// The host's resource limits and identity.
+
 namespace moiety {
 
-// What this process may use of its host, container limits included. `root` stands for "/" in tests.
+// Returns the bytes of memory that this process may still use, within its container's limits. `root` stands
+// for "/" in tests.
 std::int64_t AvailableMemory(const std::filesystem::path& root = "/");
+// Returns the container's CPU quota, rounded up to whole cores, if it has one.
 std::optional<int> CpuQuota(const std::filesystem::path& root = "/");
 
 std::string HostName();
-// Equal for processes that share a kernel.
+// Returns a string that is equal for processes under the same running OS kernel.
 std::string KernelIdentity();
-// Equal for processes that share a kernel and a network. Containers with their own network are other hosts.
+// Returns a string that is equal for processes that share an OS kernel and a network namespace. A container
+// with its own network counts as another host.
 std::string HostIdentity();
 
 }  // namespace moiety

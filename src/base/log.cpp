@@ -9,7 +9,7 @@
 namespace moiety {
 namespace {
 
-// Not in spdlog's registry, which belongs to the host program.
+// Returns moiety's logger. It is kept out of spdlog's registry, which belongs to the host program.
 spdlog::logger& Logger() {
   static spdlog::logger logger = [] {
     spdlog::logger made("moiety", std::make_shared<spdlog::sinks::stderr_sink_mt>());

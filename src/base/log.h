@@ -4,7 +4,7 @@
 
 namespace moiety {
 
-// Lines go to standard error. MOIETY_LOG_LEVEL picks the least level shown: info, warning or off.
+// Logging to standard error. MOIETY_LOG_LEVEL sets the lowest level shown: info, warning or off.
 void LogInfo(std::string_view message);
 void LogWarning(std::string_view message);
 

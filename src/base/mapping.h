@@ -6,16 +6,16 @@
 
 namespace moiety {
 
-// Mapped memory. A page costs nothing until it is first touched, so worst cases are cheap to reserve.
+// An owned mmap region. A page costs nothing until it is first touched, so worst cases are cheap to reserve.
 class Mapping {
  public:
   enum class Access { kRead, kReadWrite };
 
   Mapping() = default;
 
-  // Zeroed and private to this process; on huge pages unless MOIETY_HUGE_PAGES=0.
+  // Maps zeroed memory that is private to this process, on huge pages unless MOIETY_HUGE_PAGES=0.
   static Mapping Private(std::int64_t bytes);
-  // The same on small pages, for memory that is touched only here and there.
+  // Maps zeroed, private memory on small pages, for when only scattered parts of it are touched.
   static Mapping Sparse(std::int64_t bytes);
   static Mapping Shared(int fd, std::int64_t bytes, Access access);
 

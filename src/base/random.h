@@ -6,15 +6,17 @@
 
 #include "base/mix.h"
 
+// Random identifiers, and a hash of bytes.
+
 namespace moiety {
 
-// From the system's source of entropy. Never 0.
+// Returns 64 bits from the system's source of entropy, never 0.
 inline std::uint64_t RandomBits() {
   std::random_device device;
   return std::uniform_int_distribution<std::uint64_t>(1)(device);
 }
 
-// Tells apart what differs by accident. It is no defence against forgery.
+// Returns a non-cryptographic hash, which detects accidental differences but not forgery.
 constexpr std::uint64_t Digest(std::string_view bytes) {
   std::uint64_t digest = 0;
   for (const char byte : bytes) digest = Mix(digest + static_cast<unsigned char>(byte));

@@ -19,12 +19,13 @@ void Require(bool holds, std::string_view name, const T& value, std::string_view
   if (!holds) Fail<InvalidArgumentError>("{} is {}, but it must be {}", name, value, rule);
 }
 
-// A NaN fails it.
+// Requires min <= value <= max, which a NaN fails.
 template <class T>
 void RequireRange(std::string_view name, T value, std::type_identity_t<T> min, std::type_identity_t<T> max) {
   if (!(value >= min && value <= max)) Require(false, name, value, fmt::format("from {} to {}", min, max));
 }
 
+// Returns the value that `choices` gives for `word`. The error for an unknown word lists the choices.
 template <class T>
 T ParseChoice(std::string_view name, std::string_view word,
               std::initializer_list<std::pair<std::string_view, T>> choices) {

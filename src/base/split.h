@@ -4,14 +4,17 @@
 
 #include "base/arithmetic.h"
 
+// Ranges of indices, and even splits of them.
+
 namespace moiety {
 
+// A range of consecutive indices.
 struct Range {
   int first = 0;
   int count = 0;
 
   constexpr int end() const { return first + count; }
-  // From heads to their columns, say.
+  // Scales the range, for example from heads to their columns.
   Range operator*(int factor) const { return {first * factor, count * factor}; }
   bool operator==(const Range&) const = default;
 };
@@ -21,7 +24,8 @@ struct Split {
   int part = 0;
   int parts = 1;
 
-  // Cuts fall on multiples of `granule`. The first parts are the longer ones, and the last may be empty.
+  // Returns this part's share of [0, size). Cuts fall on multiples of `granule`. The first parts are the
+  // longer ones, and the last may be empty.
   Range Of(int size, int granule = 1) const {
     const int granules = CeilDiv(size, granule);
     const auto start = [&](int i) {

@@ -10,7 +10,7 @@
 
 namespace moiety {
 
-// Activations, shaped [rows, heads, cols], with contiguous columns. A plain matrix has one head.
+// A view of activations, shaped [rows, heads, cols], with contiguous columns. A plain matrix has one head.
 class Tensor {
  public:
   Tensor() = default;
@@ -37,7 +37,7 @@ class Tensor {
   }
   Tensor FirstRows(int count) const { return Rows(0, count); }
 
-  // The same columns of every head. Not for the scaled types.
+  // Returns a range of columns within every head. Not for the scaled types.
   Tensor Cols(int first, int count) const {
     Tensor view = *this;
     view.address_ += first * SizeOf(dtype_);
@@ -45,7 +45,7 @@ class Tensor {
     return view;
   }
 
-  // [rows, heads * n] as [rows, heads, n].
+  // Reshapes [rows, heads * n] to [rows, heads, n].
   Tensor SplitHeads(int heads) const {
     Tensor view = *this;
     view.heads_ = heads;
@@ -69,7 +69,7 @@ class Tensor {
   DType dtype_ = DType::kF32;
 };
 
-// An array of indices, counts or descriptors.
+// A view of an array in device memory: indices, counts, descriptors or bytes.
 template <class T>
 class DeviceSpan {
  public:

@@ -11,8 +11,9 @@
 namespace moiety {
 namespace {
 
-// Longer than the gap between two operations of a step, so that threads sleep only when the rank idles.
-constexpr std::chrono::microseconds kPatience{1000};
+// How long a thread yields before it sleeps. Longer than the gap between two operations of a step, so that
+// threads sleep only when the rank idles.
+constexpr std::chrono::microseconds kYieldTime{1000};
 
 }  // namespace
 
@@ -52,7 +53,7 @@ void ThreadPool::ParallelFor(int count, Task task) {
   loops_.notify_all();
 
   RunTasks(0);
-  if (!YieldUntil([&] { return unfinished_ == 0; }, kPatience)) {
+  if (!YieldUntil([&] { return unfinished_ == 0; }, kYieldTime)) {
     for (int left = unfinished_; left != 0; left = unfinished_) unfinished_.wait(left);
   }
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
@@ -60,7 +61,7 @@ void ThreadPool::ParallelFor(int count, Task task) {
 
 void ThreadPool::Help(int thread) {
   for (unsigned seen = 0; !stopping_;) {
-    if (!YieldUntil([&] { return loops_ != seen; }, kPatience)) loops_.wait(seen);
+    if (!YieldUntil([&] { return loops_ != seen; }, kYieldTime)) loops_.wait(seen);
     seen = loops_;
     RunTasks(thread);
   }
@@ -75,7 +76,7 @@ void ThreadPool::RunTasks(int thread) {
 
 int ThreadPool::Drain(Run& run, int thread) {
   const auto has_task = [](std::uint64_t state) { return static_cast<std::uint32_t>(state) < state >> 32; };
-  // Looking first leaves the line of a finished run shared.
+  // Reading before claiming keeps the cache line of a finished run shared between cores.
   for (int done = 0;; ++done) {
     if (!has_task(run.end_and_next.load(std::memory_order_relaxed))) return done;
     const std::uint64_t claim = run.end_and_next++;

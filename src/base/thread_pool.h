@@ -13,10 +13,10 @@
 
 namespace moiety {
 
-// Shares out numbered tasks. The calling thread is thread 0 and works too.
+// A work-stealing pool of threads for parallel loops. The calling thread is thread 0 and works too.
 //
-// Each thread has a run of consecutive tasks with a counter of its own, and helps with the others' runs once
-// its own is done. So threads seldom contend, and a task can fetch ahead what the next one will read.
+// Each thread has a run of consecutive tasks with a counter of its own, and steals from the others' runs once
+// its own is done. So threads seldom contend, and a task can prefetch what the next one will read.
 //
 // A loop ends when its tasks are done, not when every thread has shown up, so a thread that is asleep or
 // has lost its core delays nobody.
@@ -29,28 +29,30 @@ class ThreadPool {
 
   int threads() const { return Count(helpers_) + 1; }
 
-  // Rises as long as loops make progress. Any thread may read it.
+  // Returns a counter that rises as long as loops make progress. Any thread may read it.
   std::uint64_t progress() const { return progress_; }
 
-  // Runs tasks 0 to count - 1, then rethrows the first exception of any. Not reentrant.
+  // Runs tasks 0 to count - 1, then rethrows the first exception that a task threw. Not reentrant.
   void ParallelFor(int count, Task task);
 
  private:
-  // The end of a run in the high half, and its next task in the low one: a claim is then a single addition.
+  // One thread's share of a loop's tasks. Its end is in the high half of the word and its next task in the
+  // low half, so that claiming a task is a single addition.
   struct alignas(64) Run {
     std::atomic<std::uint64_t> end_and_next{0};
   };
 
+  // The main loop of a helper thread.
   void Help(int thread);
   void RunTasks(int thread);
-  // Returns how many it ran.
+  // Claims and runs tasks of `run` until none is left. Returns the number of tasks run.
   int Drain(Run& run, int thread);
   void Stop();
   void CountProgress() {
     progress_.store(progress_.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
   }
 
-  // Read only by a thread that has claimed a task, which keeps the loop from ending.
+  // The current loop's body. A thread reads it only after claiming a task, which keeps the loop from ending.
   const Task* task_ = nullptr;
 
   std::vector<Run> runs_;

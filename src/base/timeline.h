@@ -8,6 +8,8 @@
 
 #include "base/futex.h"
 
+// Profiling of a rank's steps, by activity.
+
 namespace moiety {
 
 enum class Activity : std::uint8_t {
@@ -26,18 +28,19 @@ enum class Activity : std::uint8_t {
 
 inline constexpr int kActivities = static_cast<int>(Activity::kWaiting) + 1;
 
+// One timed activity: an event of a trace.
 struct Interval {
   Activity activity = Activity::kStep;
   int micro_batch = 0;
   int layer = 0;
-  std::int64_t start_ns = 0;  // On the calendar clock, which hosts have in common.
+  std::int64_t start_ns = 0;  // Wall-clock time, which hosts have in common.
   std::int64_t duration_ns = 0;
 };
 
-// Where a rank's time goes. For one thread.
+// A record of where a rank's time goes: totals by activity, and optionally each interval. Not thread-safe.
 class Timeline {
  public:
-  // Times its own life.
+  // A scoped timer, which adds its lifetime to the timeline.
   class Scope {
    public:
     Scope(Timeline& timeline, Activity activity) : timeline_(timeline), activity_(activity) {}
@@ -55,7 +58,7 @@ class Timeline {
   explicit Timeline(bool keeps_intervals = false) : keeps_intervals_(keeps_intervals) {}
 
   [[nodiscard]] Scope Time(Activity activity) { return {*this, activity}; }
-  // Labels the intervals that follow.
+  // Sets the micro-batch and layer that label the intervals from now on.
   void Enter(int micro_batch, int layer) {
     micro_batch_ = micro_batch;
     layer_ = layer;

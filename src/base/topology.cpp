@@ -27,7 +27,8 @@ std::shared_ptr<hwloc_topology> Load(const std::string& synthetic) {
   return owner;
 }
 
-// Skips nodes that are only memory (CXL, or HBM beside a DRAM node with the same cores).
+// Returns the NUMA nodes, without those that are only memory (CXL, or HBM beside a DRAM node with the same
+// cores).
 std::vector<hwloc_obj_t> NodesWithCores(hwloc_topology_t topology) {
   std::vector<hwloc_obj_t> nodes;
   const Bitmap covered = EmptyBitmap();

@@ -6,9 +6,11 @@
 
 struct hwloc_topology;
 
+// NUMA topology and pinning, through hwloc.
+
 namespace moiety {
 
-// Where a rank runs.
+// The NUMA nodes that a rank runs on, and its number of cores.
 struct Affinity {
   std::vector<int> nodes;  // NUMA nodes, by the system's numbers.
   int cores = 1;           // The rank's share of their physical cores.
@@ -18,15 +20,17 @@ struct Affinity {
 class Topology {
  public:
   Topology();
-  // An imaginary machine in hwloc's notation, such as "node:2 core:8 pu:2".
+  // Builds a synthetic topology from hwloc's notation, such as "node:2 core:8 pu:2".
   explicit Topology(const std::string& synthetic);
 
-  // The nodes that have cores.
+  // Returns the number of NUMA nodes that have cores.
   int nodes() const;
-  // Equal for processes of a host that may use the same cores.
+  // Returns the list of allowed CPUs as text, which is equal for processes of a host that may use the same
+  // cores.
   std::string Cores() const;
 
-  // With more ranks than nodes, neighbours share a node. With fewer, a rank spans several.
+  // Assigns NUMA nodes to ranks. With more ranks than nodes, neighbouring ranks share a node. With fewer, a
+  // rank spans several.
   std::vector<Affinity> Spread(int ranks) const;
 
   // Binds this process's threads, and the memory that the calling thread and its later children touch.

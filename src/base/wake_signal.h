@@ -9,7 +9,7 @@
 
 namespace moiety {
 
-// Lets one thread end another's poll: the descriptor can be read from Set until Clear.
+// An eventfd with which one thread wakes another from poll. The descriptor is readable from Set until Clear.
 class WakeSignal {
  public:
   WakeSignal() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {

@@ -5,8 +5,8 @@
 
 #include "base/dtype.h"
 
-// The messages of the dispatch/combine library in GPU memory, and the arguments of what writes and reads
-// them.
+// The messages of the dispatch/combine library in GPU memory, and the arguments of the kernels that write and
+// read them.
 //
 // Rows are received in blocks: one for each expert, or one for each rank. A sender numbers its tokens within
 // each block that they go to, so a receiver can place every row by itself. A token has a slot for each block
@@ -14,10 +14,10 @@
 
 namespace moiety::all_to_all {
 
-// In the order of ep::Quantize.
+// How dispatch quantises rows. The values are in the order of ep::Quantize.
 enum class Rounding { kNone, kFp8, kFp8PowerOfTwo, kFp8Ue8m0 };
 
-// One dispatch of one rank.
+// The shape of one dispatch on one rank, and the layout of the state that it keeps for its combines.
 struct Plan {
   int rank;
   int ranks;
@@ -28,31 +28,33 @@ struct Plan {
   int hidden;
   DType dtype;  // Of the caller's rows.
   Rounding rounding;
-  std::int64_t row_bytes;  // As they are received.
+  std::int64_t row_bytes;  // Of a row as it is received, after any quantisation.
   int scale_words;
   int tokens;
-  std::int32_t* state;  // What outlives the messages.
+  std::int32_t* state;  // Counts and row numbers that outlive the messages.
 
   constexpr int local_experts() const { return CeilDiv(experts, ranks); }
   constexpr int local_blocks() const { return by_expert ? local_experts() : 1; }
   constexpr int slots() const { return by_expert ? top_k : ranks; }
 
-  // The parts of the state, in words.
-  constexpr std::int64_t tokens_from() const { return 0; }      // [ranks]
-  constexpr std::int64_t expert_rows() const { return ranks; }  // [local experts][ranks]
-  constexpr std::int64_t starts() const {
-    return ranks * (1 + std::int64_t{local_experts()});
-  }  // [local blocks][ranks + 1]
-  constexpr std::int64_t numbers() const {
-    return starts() + local_blocks() * std::int64_t{ranks + 1};
-  }  // [tokens][slots]
-  constexpr std::int64_t ids() const {
-    return numbers() + std::int64_t{tokens} * slots();
-  }  // [tokens][top_k]
+  // The offset of each array within `state`, in 32-bit words.
+
+  // [ranks]
+  constexpr std::int64_t tokens_from() const { return 0; }
+  // [local experts][ranks]
+  constexpr std::int64_t expert_rows() const { return ranks; }
+  // [local blocks][ranks + 1]
+  constexpr std::int64_t starts() const { return ranks * (1 + std::int64_t{local_experts()}); }
+  // [tokens][slots]
+  constexpr std::int64_t numbers() const { return starts() + local_blocks() * std::int64_t{ranks + 1}; }
+  // [tokens][top_k]
+  constexpr std::int64_t ids() const { return numbers() + std::int64_t{tokens} * slots(); }
+
   constexpr std::int64_t state_words() const { return ids() + std::int64_t{tokens} * top_k; }
 };
 
-// Where the parts of a dispatch message lie, in bytes. It starts with the count of each block.
+// The layout of a dispatch message: the byte offset of each array, and the total size. The message starts
+// with the number of tokens in each block.
 struct TokenMessage {
   constexpr TokenMessage(const Plan& plan, std::int64_t tokens)
       : per_expert(std::int64_t{4} * plan.ranks * plan.local_blocks()),
@@ -66,14 +68,15 @@ struct TokenMessage {
   std::int64_t per_expert, numbers, ids, weights, scales, rows, bytes;
 };
 
+// The type and width of the rows that combine carries.
 struct ResultShape {
   DType dtype;
   int hidden;
   int weight_cols;
 };
 
-// The same for a combine message, with room for so many rows in each block. It starts with the sender's
-// starts.
+// The layout of a combine message with room for `block_rows` rows in each block: byte offsets, and the total
+// size. The message starts with a copy of the sender's Plan::starts array.
 struct ResultMessage {
   constexpr ResultMessage(const Plan& plan, const ResultShape& shape, std::int64_t block_rows)
       : weights(std::int64_t{4} * plan.local_blocks() * (plan.ranks + 1)),
@@ -83,14 +86,14 @@ struct ResultMessage {
   std::int64_t weights, rows, bytes;
 };
 
-// By rank. A size is the number of tokens, or of rows in a block, and is negative for a rank that is left
-// out.
+// The messages received, indexed by sender. A size is the number of tokens (dispatch) or of rows in a block
+// (combine), and is negative for a rank that is left out.
 struct Inboxes {
   const std::byte* const* boxes;
   const std::int32_t* sizes;
 };
 
-// The fields of ep::Tokens.
+// The arguments for packing a dispatch message into `outbox`. The inputs are the fields of ep::Tokens.
 struct SendTokens {
   Plan plan;
   const std::byte* rows;
@@ -102,12 +105,13 @@ struct SendTokens {
   std::byte* outbox;
 };
 
+// The arguments for counting the rows that have arrived, into the plan's state.
 struct CountTokens {
   Plan plan;
   Inboxes inboxes;
 };
 
-// The fields of ep::Received.
+// The arguments for unpacking dispatch messages. The outputs are the fields of ep::Received.
 struct ReceiveTokens {
   Plan plan;
   Inboxes inboxes;
@@ -117,9 +121,10 @@ struct ReceiveTokens {
   std::int32_t* source_tokens;
   std::int64_t* expert_ids;
   float* weights;
-  std::int32_t* overflow;  // Is set if a row has no room.
+  std::int32_t* overflow;  // Set to 1 if a row does not fit its block.
 };
 
+// The arguments for packing the experts' results into a combine message in `outbox`.
 struct SendResults {
   Plan plan;
   ResultShape shape;
@@ -131,7 +136,8 @@ struct SendResults {
 
 inline constexpr int kMaxBiases = 2;
 
-// The other fields of ep::Results.
+// The arguments for summing each token's results from the combine messages. The arrays are the fields of
+// ep::Results that SendResults does not take.
 struct SumResults {
   Plan plan;
   ResultShape shape;

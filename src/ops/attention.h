@@ -11,24 +11,24 @@ namespace moiety {
 
 inline constexpr int kPageTokens = 16;
 
-// A slot is page * kPageTokens + token.
+// Returns the row of the KV cache that holds one head of a slot. A slot is page * kPageTokens + token.
 constexpr std::int64_t CacheRow(std::int64_t slot, int head, int heads) {
   return (slot / kPageTokens * heads + head) * kPageTokens + slot % kPageTokens;
 }
 
-// One layer's keys and values: a row for each (page, head, token), in that order. The key is the start of
-// a row and the value is anywhere in it, so that MLA's latent can serve as both.
+// One layer's paged KV cache: a row for each (page, head, token), in that order. The key is the start of a
+// row and the value is anywhere in it, so that MLA's latent can serve as both.
 struct KvCache {
   Tensor rows;
   int heads = 1;
   int key_cols = 0;
   int value_offset = 0;
   int value_cols = 0;
-  // What FP8 codes are multiplied by.
+  // The scales that dequantise an FP8 cache.
   float key_scale = 1;
   float value_scale = 1;
 
-  // What follows both, an indexer's key, has no scale.
+  // Returns the FP8 scale of a column. An indexer's key, which follows the key and the value, is unscaled.
   float ScaleAt(int col) const {
     return col < key_cols ? key_scale : col < value_offset + value_cols ? value_scale : 1;
   }
@@ -42,29 +42,30 @@ struct AttentionSegment {
   std::int32_t first_page = 0;  // Where the sequence's page table starts in `AttentionArgs::pages`.
 };
 
-// Sparse attention: row r sees only positions[r * most ...], of which it has `most`, or all up to its own if
-// those are fewer.
+// The positions chosen for sparse attention. Row r attends only to those listed from positions[r * most] on:
+// `most` of them, or every position up to its own if those are fewer.
 struct Selection {
   DeviceInts positions;
   int most = 0;
 };
 
-// The index score of a key is the sum over the heads of weight * relu(query . key).
+// The queries of sparse attention's indexer. The index score of a key is the sum over the heads of weight *
+// relu(query . key).
 struct IndexQueries {
   Tensor queries;
   Tensor weights;   // [rows, heads]
   int key_col = 0;  // Where the index key lies in a cache row.
 };
 
-// Causal attention of each segment over its sequence. The segments are in order of their rows, and their own
-// keys are in the cache already.
+// The arguments of causal attention, of each segment over its sequence. The segments are in order of their
+// rows, and their own keys are in the KV cache already.
 struct AttentionArgs {
   DeviceSpan<AttentionSegment> segments;
   DeviceInts pages;
   KvCache cache;
   float scale = 1;
-  int window = 0;  // How many positions a query sees, its own included. 0 is all.
-  // The last two are for PagedAttention alone, and may be empty.
+  int window = 0;  // The sliding window, the query's own position included. 0 is no window.
+  // Only PagedAttention reads `sinks` and `selection`, and either may be empty.
   Tensor sinks;  // By head, a logit that takes part in the softmax and has no value.
   Selection selection;
 };

@@ -14,23 +14,25 @@
 
 namespace moiety {
 
+// How far a device may round activations.
 enum class Precision {
   kAuto,     // BF16 in the cache and on the wire; activations are rounded as InputRounding allows.
   kFloat32,  // Nothing is rounded below fp32.
 };
 
-// The type of the rows in the KV cache and between ranks.
+// Returns the type of the rows in the KV cache and between ranks.
 constexpr DType StorageType(Precision precision) {
   return precision == Precision::kAuto ? DType::kBF16 : DType::kF32;
 }
 
+// The parameters of an RMSNorm or a LayerNorm.
 struct NormWeights {
   Tensor gain;
   float epsilon = 0;
-  Tensor bias;  // With one, it is a LayerNorm: the mean is taken out first.
+  Tensor bias;  // If not empty, the norm is a LayerNorm: the mean is subtracted first.
 };
 
-// Frees its bytes when the last copy goes.
+// An allocation of device memory, freed when its last copy is destroyed.
 struct [[nodiscard]] DeviceMemory {
   DeviceBytes bytes;
   std::shared_ptr<const void> owner;
@@ -38,7 +40,7 @@ struct [[nodiscard]] DeviceMemory {
 
 class Accelerator;
 
-// What a device can compute. Operations take effect in the order of the calls.
+// The interface of a compute back end, CPU or GPU. Operations take effect in the order of the calls.
 //
 // Every implementation keeps one rule: the bits of an output row depend on that row's inputs alone, never
 // on the other rows of the call, on their number, or on the number of threads.
@@ -48,12 +50,12 @@ class Device {
  public:
   virtual ~Device() = default;
 
-  // The kernels in use, such as "avx2".
+  // Returns the name of the kernels in use, such as "avx2".
   virtual std::string_view kernels() const = 0;
-  // Null if its memory is the host's.
+  // Returns this device as an Accelerator, or null if its memory is the host's.
   virtual Accelerator* accelerator() { return nullptr; }
 
-  // Zeroed memory. Safe to call from any thread.
+  // Allocates zeroed memory. Safe to call from any thread.
   virtual DeviceMemory Allocate(std::int64_t bytes) = 0;
 
   // Calls `lay_out` on a counting arena, and then on new memory of the size that it took.
@@ -66,7 +68,8 @@ class Device {
     return memory;
   }
 
-  // Unlike the other operations, safe to call from several threads, for different targets.
+  // Copies from the host. Unlike the other operations, Upload is safe to call from several threads, for
+  // different targets.
   template <class T>
   void Upload(const T* host, DeviceSpan<T> target) {
     CopyIn(host, target.size() * sizeof(T), target.address());
@@ -75,23 +78,24 @@ class Device {
   void Download(DeviceSpan<T> source, T* host) {
     CopyOut(source.address(), source.size() * sizeof(T), host);
   }
-  // For tensors whose rows follow each other without a gap.
+  // Upload and Download for contiguous tensors: there must be no gap between rows.
   void Upload(const float* host, Tensor target) { Upload(host, Flat(target)); }
   void Download(Tensor source, float* host) { Download(Flat(source), host); }
 
-  // Row by row.
+  // Row-wise operations.
 
   // out = scale * table[tokens - first_token], or zeros for a token that the table lacks.
   virtual void Embed(const Matrix& table, int first_token, DeviceInts tokens, float scale, Tensor out) = 0;
-  // One of the two may have any of the float and scaled types.
+  // Copies and converts. One of `source` and `target` must be fp32; the other may have any float or scaled
+  // type.
   virtual void Copy(Tensor source, Tensor target) = 0;
   virtual void GatherRows(Tensor source, DeviceInts rows, Tensor target) = 0;
   virtual void Clamp(Tensor x, float limit) = 0;
   // x[r] *= sigmoid(logits[r])
   virtual void GateRows(Tensor logits, Tensor x) = 0;
-  // sum += scale * x, which may be BF16.
+  // sum += scale * x. `x` may be BF16.
   virtual void Add(Tensor x, float scale, Tensor sum) = 0;
-  // Of each head. `out` may be `x`.
+  // Applies the norm to each head of each row. `out` may be `x`.
   virtual void Normalize(Tensor x, const NormWeights& norm, Tensor out) = 0;
   // residual += delta_scale * delta, then out = Normalize(residual). `out` may be `delta`.
   virtual void AddAndNormalize(Tensor residual, Tensor delta, float delta_scale, const NormWeights& norm,
@@ -100,12 +104,12 @@ class Device {
   // Matrix products.
 
   virtual void Linear(Tensor x, const Matrix& weights, Tensor out) = 0;
-  // Head h of `x` goes through weights[h].
+  // Multiplies head h of `x` by weights[h].
   virtual void LinearPerHead(Tensor x, DeviceSpan<Matrix> weights, Tensor out) = 0;
-  // An FFN of no width gives zeros. `x` may be BF16.
+  // Runs one FFN on every row. An FFN of zero width gives zeros. `x` may be BF16.
   virtual void DenseFfn(Tensor x, const Ffn& ffn, Tensor out) = 0;
-  // All of a layer's experts at once. The inputs may have any type that Copy takes, and the output may be
-  // BF16.
+  // Runs all of a layer's experts at once, as grouped GEMMs. The inputs may have any type that Copy takes,
+  // and the output may be BF16.
   virtual void GroupedFfn(std::span<const Tensor> inputs, const RowGroups& groups, DeviceSpan<Ffn> ffns,
                           Tensor out) = 0;
 
@@ -113,28 +117,30 @@ class Device {
 
   // angles[t] = scale * [cos(positions[t] * frequencies), sin(positions[t] * frequencies)]
   virtual void RopeAngles(DeviceInts positions, Tensor frequencies, float scale, Tensor angles) = 0;
-  // Rotates the start of every head of `x` in place, as far as the angles reach.
+  // Applies RoPE in place to the first angles.cols() columns of every head of `x`.
   virtual void Rope(Tensor angles, RopeStyle style, Tensor x) = 0;
   // Writes x[t] into the cache rows of slots[t], from column `first_col` on.
   virtual void StoreInCache(Tensor x, DeviceInts slots, const KvCache& cache, int first_col) = 0;
-  // Consecutive query heads share a cache head. Writes only the segments' rows of `out`.
+  // Computes attention over the KV cache. Consecutive query heads share a KV head. Writes only the segments'
+  // rows of `out`.
   virtual void PagedAttention(Tensor queries, const AttentionArgs& args, Tensor out) = 0;
-  // The same over an MLA cache, whose latents are first expanded to a key and a value per head.
+  // Computes attention over an MLA cache, whose latents are first expanded to a key and a value per head.
+  // Writes only the segments' rows of `out`.
   virtual void ExpandedAttention(Tensor queries, const AttentionArgs& args, const LatentExpansion& expansion,
                                  Tensor out) = 0;
-  // For each row of the segments, the earlier positions with the highest index scores, in ascending order.
-  // Ties go to the lower position.
+  // Selects, for each row of the segments, the positions up to its own with the highest index scores, and
+  // lists them in ascending order. Ties go to the lower position.
   virtual void SelectPositions(const IndexQueries& queries, const AttentionArgs& args,
                                const Selection& out) = 0;
 
   // Experts.
 
-  // Ties go to the lower index.
+  // Chooses each token's top-k experts and their weights. Ties go to the lower index.
   virtual void Route(Tensor logits, const RouterConfig& config, const RouterTables& tables,
                      const Routing& out) = 0;
   // Replaces the experts that Route chose.
   virtual void ForceRouting(ForcedRouting kind, int experts, const Routing& routing) = 0;
-  // counts[expert] += its tokens
+  // Adds to counts[expert] the number of tokens routed to that expert.
   virtual void CountTokens(const Routing& routing, DeviceInts counts) = 0;
   // Fills the message's offsets and assignments. For each (token, slot, slice), in that order, `places`
   // records which rank will answer, and at which of its rows for this rank. An expert or a rank of -1 is left
@@ -142,8 +148,9 @@ class Device {
   virtual void PlanDispatch(const Routing& routing, const ShardRoutes& routes,
                             const ExchangeContext& exchange, const DispatchMessage& message,
                             DeviceSpan<RowRef> places) = 0;
-  // Sorts what all ranks ask of this one. `local_index` maps a shard to its place among this rank's, or to
-  // -1. A bad message is reported and leaves no work. Within a shard the rows come in any order.
+  // Sorts the rows that all ranks dispatched to this one by shard. `local_index` maps a shard to its index
+  // among this rank's, or to -1. A message with a bad index is noted in the exchange's report, and leaves all
+  // groups empty. Within a shard the rows come in any order.
   virtual void GroupByExpert(std::span<const DispatchMessage> messages, DeviceInts local_index,
                              const ExchangeContext& exchange, const ExpertGroups& out) = 0;
   // out = (sum over slots, then slices, of weight * result row) + addend. `results` has each rank's rows for

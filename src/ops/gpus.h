@@ -6,14 +6,14 @@
 #include "ops/accelerator.h"
 #include "ops/comm_stream.h"
 
-// The way into the CUDA back end, which a build may lack.
+// The entry points of the CUDA back end, which a build may lack.
 
 namespace moiety {
 
-// At least one: where no GPU can be used, it throws an error that says why.
+// Returns the number of GPUs, which is at least one. If no GPU can be used, throws an error that says why.
 int CountGpus();
 
-// By default, the scratch memory follows from the GPU's size.
+// Opens a GPU as a device. `scratch_bytes` defaults to 1/64 of the GPU's memory, at most 1 GiB.
 std::unique_ptr<Accelerator> OpenGpu(int index, Precision precision, std::optional<int> scratch_bytes = {});
 std::unique_ptr<CommStream> OpenCommStream(int index);
 

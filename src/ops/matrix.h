@@ -24,15 +24,17 @@ inline constexpr int kMinGroupCols = 32;
 inline constexpr int kMaxGroupCols = 128;
 inline constexpr int kRotatedCols = 64;
 
+// How a packed weight is stored.
 enum class Encoding : std::uint8_t {
   kF32,
   kF16,
   kBF16,
   kFp8,   // scale * E4M3
   kInt8,  // scale * (code - zero). Without zero points, zero is 128.
-  kInt4,  // The same, with 8. Byte b of a word has column b in its low half, and column 4 + b in its high
-          // one.
-  kFp4,   // scale * E2M1, placed as kInt4 is.
+  // scale * (code - zero). Without zero points, zero is 8. Byte b of a word has column b in its low nibble,
+  // and column 4 + b in its high one.
+  kInt4,
+  kFp4,  // scale * E2M1, with the nibble order of kInt4.
 };
 
 std::string_view Name(Encoding encoding);
@@ -45,16 +47,18 @@ constexpr int BitsOf(Encoding encoding) {
 constexpr bool HasScales(Encoding encoding) { return BitsOf(encoding) <= 8; }
 constexpr int MiddleCode(Encoding encoding) { return 1 << (BitsOf(encoding) - 1); }
 
+// The shape and format of a packed matrix.
 struct MatrixLayout {
   Encoding encoding = Encoding::kF32;
   int rows = 0;  // Outputs.
   int cols = 0;  // Inputs.
-  // For the encodings with scales.
+  // The quantisation groups, for the encodings with scales.
   int group_cols = kMaxGroupCols;  // 32, 64 or 128.
   DType scale_type = DType::kF32;  // Or F16, or BF16.
   bool has_zeros = false;
-  // Each kRotatedCols columns have gone through a Hadamard transform, and the inputs must too. It keeps dot
-  // products, is its own inverse, and spreads an outlier over its group, so that both round with less loss.
+  // Whether each kRotatedCols columns have gone through a Hadamard transform, as the inputs then must too.
+  // The transform keeps dot products, is its own inverse, and spreads an outlier over its group, so that
+  // weights and inputs both quantise with less loss.
   bool rotated = false;
 
   MatrixLayout Sized(int new_rows, int new_cols) const {
@@ -82,12 +86,13 @@ struct MatrixLayout {
 // How far Precision::kAuto may round a matrix's inputs.
 enum class InputRounding : std::uint8_t {
   kFast,  // To what the device multiplies fastest: BF16 for float weights, 8 bits for integer ones.
-  kFine,  // The same, but 16 bits for int8 weights.
+  kFine,  // To BF16 for float weights, 16 bits for int8 ones, and 8 bits for 4-bit ones.
   kNone,
-  kFp8,  // First to E4M3, with a scale for each 128 of a row, as FP8 models are trained.
+  kFp8,  // First to E4M3, with a scale for each 128 columns of a row, as FP8 models are trained.
 };
 
-// y = weights * x' + bias, where x'[c] = x[input_order[c]] * input_scales[c]. Each of the three may be empty.
+// A packed linear layer: y = weights * x' + bias, where x'[c] = x[input_order[c]] * input_scales[c].
+// `input_order`, `input_scales` and `bias` may each be empty.
 struct Matrix : MatrixLayout {
   DeviceBytes data;
   InputRounding rounding = InputRounding::kFast;
@@ -96,7 +101,8 @@ struct Matrix : MatrixLayout {
   DeviceSpan<float> bias;
 };
 
-// Gated: f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset). Plain: f(up).
+// An FFN's activation function. A plain FFN computes f(up), and a gated one
+// f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset).
 struct Activation {
   enum class Function : std::uint8_t { kSilu, kGelu, kGeluTanh };
 
@@ -106,8 +112,9 @@ struct Activation {
   float up_offset = 0;
 };
 
-// down(activation(gate x, up x)): an expert, or a dense feed-forward block. A plain one has no gate rows.
-// `down` has no input order: the rows of the others are in its order already.
+// The weights of an expert or a dense feed-forward block: down(activation(gate x, up x)). In a plain
+// (ungated) FFN, `gate` has no rows. `down` has no input order: the rows of `gate` and `up` are already in
+// the order that it needs.
 struct Ffn {
   Matrix gate;
   Matrix up;

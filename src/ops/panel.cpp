@@ -27,7 +27,7 @@ FourWords LoadFourWords(const std::byte* codes) {
   }
 }
 
-// Twice over, it transposes.
+// Interleaves the rows of a 4 x 4 square of words. Two calls transpose the square.
 void Shuffle(FourWords (&square)[4]) {
   const auto [a, b, c, d] = square;
   square[0] = __builtin_shufflevector(a, c, 0, 4, 1, 5);
@@ -36,11 +36,12 @@ void Shuffle(FourWords (&square)[4]) {
   square[3] = __builtin_shufflevector(b, d, 2, 6, 3, 7);
 }
 
-// Four words of four rows at a time. `words` is a multiple of that.
+// Transposes a panel's rows of codes into lines, four words of four rows at a time. `words` must be a
+// multiple of 4.
 template <bool kNibbles>
 void Interleave(const std::byte* codes, std::int64_t row_bytes, int words, std::byte* lines) {
   constexpr int kStep = kNibbles ? 8 : 4;
-  // In blocks, since 16 rows a power of two apart would evict each other from an 8-way cache.
+  // Works in blocks of words, since 16 rows a power of two apart would evict each other from an 8-way cache.
   constexpr int kBlock = 16;
   for (int block = 0; block < words; block += kBlock) {
     const int end = std::min(block + kBlock, words);

@@ -6,18 +6,18 @@
 
 #include "ops/matrix.h"
 
-// Making and reading packed panels, in host memory.
+// Packing, quantising and unpacking panels of weights, in host memory.
 
 namespace moiety {
 
 // The 16 rows of a panel before they are packed. A code of 4 bits takes a byte here.
 class PanelRows {
  public:
-  // Makes every weight zero. It keeps its memory from panel to panel.
+  // Starts a panel of this layout, with every weight zero. Reuses the memory of the last panel.
   void Reset(const MatrixLayout& layout);
 
   std::byte* codes(int row) { return codes_.data() + row * row_bytes_; }
-  // By group. The layout's type must hold them exactly.
+  // Returns a row's scales, one for each group. The layout's scale type must hold them exactly.
   float* scales(int row) { return scales_.data() + row * layout_.groups(); }
   std::uint8_t* zeros(int row) { return zeros_.data() + row * layout_.groups(); }
 
@@ -31,17 +31,19 @@ class PanelRows {
   std::vector<std::uint8_t> zeros_;
 };
 
-// For weights that are rounded to kInt8, kInt4 or kFp8 while they load. It has no size yet. Where the
-// inputs are to be fine, so are the groups.
+// Returns the layout, with no rows or columns yet, of weights that are quantised to kInt8, kInt4 or kFp8
+// while they load. Integer weights get smaller groups unless `rounding` is kFast.
 MatrixLayout QuantizedLayout(Encoding encoding, InputRounding rounding = InputRounding::kFast);
 
-// Rounds a packed panel of kF32 or kBF16 to one of QuantizedLayout's, whose padded columns it must have.
+// Quantises a packed panel of kF32 or kBF16 to a layout from QuantizedLayout. The source must be padded to as
+// many columns as that layout.
 void QuantizePanel(Encoding from, const std::byte* floats, const MatrixLayout& layout, std::byte* panel);
 
-// values = scale * what the codes stand for. They are as PanelRows holds them.
+// Dequantises codes that are laid out as in PanelRows. The float encodings ignore `scale`, and only the
+// integer ones use `zero`.
 void Decode(Encoding encoding, const std::byte* codes, int count, float scale, int zero, float* values);
 
-// Reads one row of a packed panel back, with its padding, and still rotated if it is.
+// Dequantises one row of a packed panel, padding included. The row of a rotated matrix stays rotated.
 void UnpackRow(const MatrixLayout& layout, const std::byte* panel, int row, float* values);
 
 }  // namespace moiety

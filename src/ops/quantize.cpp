@@ -1,4 +1,4 @@
-// The layouts of weights that are rounded while they load.
+// Quantisation of weights while they load: the layouts, and the call into the CPU kernel.
 
 #include "ops/cpu/kernels.h"
 #include "ops/panel.h"

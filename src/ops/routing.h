@@ -4,7 +4,7 @@
 
 #include "base/tensor.h"
 
-// The arguments of the operations that choose experts and carry rows to them and back.
+// The arguments of the routing, dispatch and combine operations.
 
 namespace moiety {
 
@@ -13,12 +13,13 @@ inline constexpr int kMaxTopK = 64;
 
 enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
 
+// How a router turns logits into top-k experts and their weights.
 struct RouterConfig {
   int experts = 0;
   int top_k = 0;
   Scoring scoring = Scoring::kSoftmax;
-  // A correction bias steers the choice but not the weights. With it, a group is ranked by the sum of its
-  // two best experts; without, by its best.
+  // Whether there is a correction bias, which steers the choice but not the weights. With one, a group of
+  // experts is ranked by the sum of its two best; without, by its best.
   bool has_bias = false;
   int groups = 1;
   int top_groups = 1;
@@ -26,18 +27,22 @@ struct RouterConfig {
   float scale = 1;
 };
 
+// The device arrays that a router reads besides its logits.
 struct RouterTables {
-  Tensor bias;  // Read if the config has one.
-  // If not empty, [vocabulary][top_k] experts, which a token takes by its id whatever their scores are.
+  Tensor bias;  // Read only if RouterConfig::has_bias is set.
+  // Hash routing, if not empty: [vocabulary][top_k] experts, which a token takes by its id whatever their
+  // scores are.
   DeviceInts hash;
   DeviceInts token_ids;
 };
 
-// Each token's experts, best first. A (token, slot) pair is numbered token * top_k + slot.
+// A router's output: each token's experts, best first, and their weights. A (token, slot) pair is numbered
+// token * top_k + slot.
 struct Routing {
   DeviceInts experts;
   Tensor weights;  // [tokens, top_k]
-  // Numbers the first row, so that choices which should be spread out differ from call to call.
+  // The number of the first row, which seeds forced routing and the choice among a shard's copies, so that
+  // both differ from call to call.
   std::uint64_t first_token = 0;
 };
 
@@ -47,26 +52,28 @@ struct RowRef {
   std::int32_t row = 0;
 };
 
-// For benchmarks.
+// Synthetic routing that replaces the router's choice, for benchmarks.
 enum class ForcedRouting {
   kNone,
   kBalanced,  // Every expert gets the same number of tokens.
   kRandom,    // Uniform and independent.
 };
 
-// An expert is cut into slices by width. A slice of an expert is a shard, numbered expert * slices + slice.
+// A token that is to go through an expert shard. An expert is cut into slices by width, and a shard is one
+// slice of one expert, numbered expert * slices + slice.
 struct Assignment {
   std::int32_t token = 0;
   std::int32_t shard = 0;
 };
 
-// Where each shard's rows go. A token takes one of the shard's ways at random.
+// The table of the ranks that each shard's rows go to. A shard has `ways` entries, and a token takes one of
+// them pseudo-randomly.
 struct ShardRoutes {
   DeviceInts ranks;  // By shard, then by way.
   int ways = 1;
 };
 
-// What a rank asks of all ranks. Rank r is to compute assignments[offsets[r], offsets[r + 1]).
+// One rank's dispatch message to all ranks. Rank r is to compute assignments[offsets[r], offsets[r + 1]).
 struct DispatchMessage {
   DeviceInts offsets;
   DeviceSpan<Assignment> assignments;
@@ -81,21 +88,23 @@ struct RowGroups {
   DeviceInts targets;  // Rows of the output.
 };
 
-// A rank's work in one exchange. Each rank has a section of the results, as long as its list of assignments
-// can be, where its rows come in the order that it asked for them.
+// A rank's expert work in one exchange. Each sender has a section of the results, as long as its list of
+// assignments can be, where its rows come in the order that it asked for them.
 struct ExpertGroups {
   RowGroups awaited;  // The shards that some other rank has rows for.
-  RowGroups local;    // Those with only this rank's own rows, which can wait until the others' have left.
-  DeviceInts counts;  // Rows, by the rank that asked.
+  RowGroups local;    // The shards with only this rank's rows. They can run after peers' results are sent.
+  DeviceInts counts;  // The number of rows from each sender.
 };
 
-// Kept in device memory and read once a step, so that a layer never waits for the device.
+// The errors and statistics of a step's exchanges. Kept in device memory and read once a step, so that a
+// layer never waits for the device.
 struct ExchangeReport {
   std::int32_t bad_rank = -1;  // A rank whose message held an index out of range.
   std::int32_t shards_touched = 0;
   std::int32_t rows = 0;
 };
 
+// The arguments that PlanDispatch and GroupByExpert share: this rank, the slices per expert, and the report.
 struct ExchangeContext {
   int rank = 0;
   int slices = 1;

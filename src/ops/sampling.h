@@ -2,13 +2,13 @@
 
 namespace moiety {
 
-// How a token is drawn from a row of logits, as SamplingParams describes it.
+// The settings for sampling a token from one row of logits, with the meanings that SamplingParams gives them.
 struct SamplerArgs {
   float temperature = 0;
   int top_k = 0;
   float top_p = 1;
   float min_p = 0;
-  double fraction = 0;  // In [0, 1): where in the distribution the token lies.
+  double fraction = 0;  // The uniform random number, in [0, 1), that picks the token from the distribution.
 };
 
 }  // namespace moiety

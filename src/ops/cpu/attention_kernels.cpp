@@ -1,3 +1,6 @@
+// The attention kernels for one tile of queries and one span of keys: scores, softmax, the weighted sum of
+// values, and the merge of spans.
+
 #include "ops/cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -11,10 +14,11 @@ HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
-// A register tile has all of a tile's lanes, for this many keys or value columns.
+// The shape of a register tile: kTileVectors vectors of queries, by ScoredKeys keys or kWeighedCols value
+// columns.
 constexpr int kTileVectors = std::min(kTileQueries / kLanes, 2);
 constexpr int ScoredKeys(InputType type) {
-  if (type == InputType::kBF16) return 12;  // Its dot product has the longest latency to hide.
+  if (type == InputType::kBF16) return 12;  // The BF16 dot product has the longest latency to hide.
   return kLanes == 16 ? 8 : kLanes == 1 ? 2 : 6;
 }
 constexpr int kWeighedCols = kLanes == 16 ? 16 : kLanes == 1 ? 2 : 6;
@@ -67,14 +71,15 @@ HWY_INLINE void AddToLanes(const WordAt& word, const Lanes* vectors, int steps, 
   if (lane < lanes) AddProducts<kType, kRows, 1>(word, vectors, steps, lane, out, on_line);
 }
 
-// Past the last key, it is scored again, and that score dropped.
+// Computes the scores with dot products of kType. A register tile that runs past the last key repeats that
+// key, and the extra scores are dropped.
 template <InputType kType>
 void ScoreAs(const Lanes* queries, int lanes, const KeyRows& keys, int row_bytes, Lanes* scores) {
   constexpr int kScoredKeys = ScoredKeys(kType);
   const int count = Count(keys.rows);
   const bool in_place = kType == InputType::kBF16 || keys.dtype == DType::kF32;
   const int words = keys.cols.count * ValueBytes(kType) / 4;
-  // Rows are fetched in the order of their addresses, which is faster than the order of their use.
+  // Rows are prefetched in the order of their addresses, which is faster than the order of their use.
   const int lines_a_turn = CeilDiv(kScoredKeys * CeilDiv(row_bytes, 64), CeilDiv(words, 16));
   int fetched_rows = 0;
   int fetched_bytes = 0;
@@ -108,7 +113,8 @@ void ScoreAs(const Lanes* queries, int lanes, const KeyRows& keys, int row_bytes
   }
 }
 
-// fill(step, columns, words) gives a word for each of those columns.
+// Computes the weighted sums of values with dot products of kType. fill(step, columns, words) must write one
+// word of values for each of the columns.
 template <InputType kType, class Fill>
 HWY_INLINE void WeighAs(const Lanes* weights, int steps, int lanes, int cols, Lanes* sums, const Fill& fill) {
   HWY_ALIGN float piece[kValuePieceRows][kValuePieceCols];
@@ -131,7 +137,8 @@ HWY_INLINE void WeighAs(const Lanes* weights, int steps, int lanes, int cols, La
 }
 
 #if HWY_TARGET == HWY_AVX3
-// A pair is two neighbouring keys. An odd one out is paired with itself, at a weight of 0.
+// Computes the weighted sums of values with BF16 dot products, over pairs of neighbouring keys. An odd key
+// out is paired with itself, at a weight of 0.
 void WeighInPairs(Lanes* weights, int lanes, const KeyRows& values, Lanes* sums) {
   const int count = Count(values.rows);
   const auto pair_up = [](auto low, auto high) HWY_ATTR {
@@ -142,7 +149,7 @@ void WeighInPairs(Lanes* weights, int lanes, const KeyRows& values, Lanes* sums)
     hn::Store(AsFloats(pair_up(RoundToBF16(LoadFloats(weights[key].of)), RoundToBF16(second))), kF32,
               weights[key / 2].of);
   }
-  // Where each half of 16 pairs comes from, among the 64 values of two rows.
+  // Permutation indices that interleave the 64 values of two rows into two vectors of 16 pairs.
   const hn::Repartition<std::uint16_t, FloatTag> halves;
   const auto low =
       hn::BitCast(halves, hn::Iota(kWords, 0) * hn::Set(kWords, 0x00010001) + hn::Set(kWords, 32 << 16));
@@ -184,7 +191,7 @@ void Weigh(Lanes* weights, int lanes, const KeyRows& values, Lanes* sums) {
   WeighAs<InputType::kF32>(weights, Count(values.rows), lanes, values.cols.count, sums, fill);
 }
 
-// A hidden key gets a weight of exactly 0, so it changes no bit of any sum.
+// A masked key gets a weight of exactly 0, so it changes no bit of any sum.
 void Softmax(Lanes* scores, int count, int first_position, const Visibility& visible, float scale,
              Lanes* state) {
   for (int lane = 0; lane < kTileQueries; lane += kLanes) {

@@ -1,4 +1,4 @@
-// Attention over the paged cache.
+// Attention over the paged KV cache.
 //
 // The context is cut into spans at multiples of 256 positions. Each span gets a softmax of its own, and the
 // spans are merged in order. One thread may do that as it goes, or many may compute a span each: the
@@ -12,19 +12,20 @@
 namespace moiety::cpu {
 namespace {
 
-// Queries that share one expansion of the latents, and whose states stay in a thread's scratch.
+// The most queries that share one expansion of the MLA latents. Their softmax states stay in a thread's
+// scratch.
 constexpr int kExpandedQueries = 512;
 
 FloatRows TakeRows(Arena& scratch, int rows, int cols) {
-  // Whole strips, and off the powers of two, which share cache sets.
+  // The stride covers whole strips, and avoids powers of two, whose rows would share cache sets.
   const int stride = RoundUp(cols, kStripOutputs) + kPanelRows;
   return {scratch.Take<float>(rows * stride).address(), stride};
 }
 
 Lanes* TakeState(Arena& scratch, int cols) { return scratch.Take<Lanes>(kStateValues + cols).address(); }
 
-// Up to 16 queries of one segment that read the same cache head: `group` heads for each token.
-// With a selection, keys are counted by their place in it.
+// A tile of up to 16 queries of one segment that read the same KV head: `group` query heads for each token.
+// With sparse attention, keys are numbered by their index in the selection.
 class QueryTile {
  public:
   QueryTile(const AttentionArgs& args, const AttentionSegment& segment, int first_head, int group,
@@ -50,7 +51,7 @@ class QueryTile {
     return selection.positions.address()[std::int64_t{segment_->first_row + Token(0)} * selection.most + key];
   }
 
-  // The softmax before any key.
+  // Allocates the softmax state as it is before any key: empty, or holding the attention sinks.
   Lanes* TakeFirstState(Arena& scratch, int cols) const {
     Lanes* state = TakeState(scratch, cols);
     std::fill_n(state, kStateValues + cols, Lanes{});
@@ -121,24 +122,26 @@ class QueryTile {
   int lanes_;
 };
 
-// Whether attention over this cache multiplies BF16 pairs, with keys of this width.
+// Returns whether attention over this cache, with keys of this width, multiplies BF16 pairs.
 bool TakesPairs(const Context& context, const KvCache& cache, int key_cols) {
   return context.isa == Isa::kAvx512Bf16 && cache.rows.dtype() == DType::kBF16 && key_cols % 2 == 0;
 }
 
-// The keys of a span that a tile may see. They start at an even one, so that pairs do not depend on the tile.
+// Returns the keys of a span that a tile may see. The range starts at an even key, so that BF16 pairs do not
+// depend on the tile.
 Range KeysOf(const QueryTile& tile, int span) {
   const int first = std::max(span * kSpanKeys, tile.first_key() / 2 * 2);
   return {first, std::min((span + 1) * kSpanKeys, tile.end_key()) - first};
 }
 
+// The inputs of one tile's attention over one span.
 struct SpanInputs {
   const Lanes* queries;
   int first_key;
   KeyRows keys;
   KeyRows values;
   float scale;
-  int fetched_bytes = 0;  // Of each row, if they come from memory.
+  int fetched_bytes = 0;  // How much of each row to prefetch; 0 if the rows were just computed.
 };
 
 void AttendSpan(const AttentionKernels& kernels, const QueryTile& tile, const SpanInputs& in, Lanes* state) {
@@ -148,7 +151,7 @@ void AttendSpan(const AttentionKernels& kernels, const QueryTile& tile, const Sp
   kernels.weigh(scores, tile.lanes(), in.values, state + kStateValues);
 }
 
-// Against the cache as it is stored.
+// Computes a tile's attention over one span, reading the KV cache as it is stored.
 void AttendCachedSpan(const Context& context, const AttentionArgs& args, const QueryTile& tile,
                       const Lanes* queries, int span, Lanes* state) {
   const KvCache& cache = args.cache;
@@ -167,9 +170,9 @@ void AttendCachedSpan(const Context& context, const AttentionArgs& args, const Q
              state);
 }
 
-// For when there are too few tiles to occupy the threads, as in the decoding of one long sequence.
-// `ends[t]` counts the spans of the tiles up to and including t. `states` has room for the
-// state of each span, and then for the tiles' queries.
+// Computes attention with a task for each span (split-KV), for when there are too few tiles to occupy the
+// threads, as in the decode of one long sequence. `ends[t]` counts the spans of the tiles up to and including
+// t. `states` has room for the state of each span, and then for the tiles' queries.
 void AttendSpansInParallel(const Context& context, const AttentionArgs& args,
                            std::span<const QueryTile> tiles, std::span<const int> ends, Lanes* states,
                            Tensor queries, Tensor out) {
@@ -193,7 +196,7 @@ void AttendSpansInParallel(const Context& context, const AttentionArgs& args,
   });
 }
 
-// One head's keys and values for one span, computed from the cached latents. A row is a key, then its value.
+// One head's keys and values for one span, computed from cached MLA latents. A row is a key, then its value.
 class ExpandedSpan {
  public:
   ExpandedSpan(const Context& context, const AttentionArgs& args, const Matrix& to_key,
@@ -266,7 +269,8 @@ class ExpandedSpan {
   int first_position_ = 0;
 };
 
-// A tile takes the queries of several tokens, unless each has positions of its own.
+// Returns the length of the runs of queries that are cut into tiles. A tile may mix several tokens, except in
+// sparse attention, where each token has positions of its own.
 int QueriesPerRun(const AttentionArgs& args, const AttentionSegment& segment, int group) {
   return args.selection.most > 0 ? group : segment.rows * group;
 }

@@ -1,14 +1,14 @@
 #pragma once
 
-// The instructions of dot-inl.h for AVX-512, on raw vectors. The emulated build has a twin of this file.
+// The AVX-512 assembly of dot-inl.h, on raw vectors. The emulated build replaces this file with plain C++.
 
 // sum += the products within each 32-bit lane.
 #define MOIETY_AVX512_DOT(instruction, sum, a, b) asm(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 
-// The same, with four bytes of memory as every lane of `b`.
+// sum += the products within each 32-bit lane, with `word`, four bytes of memory, broadcast to every lane.
 #define MOIETY_AVX512_DOT_WITH_WORD(instruction, sum, a, word) \
   asm(#instruction " %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(a), "m"(word))
 
-// Each byte of `indices` becomes that byte of the 128 in `low` and `high`.
+// Replaces each byte of `indices` with the byte that it indexes among the 128 in `low` and `high`.
 #define MOIETY_AVX512_LOOK_UP(indices, low, high) \
   asm("vpermi2b %2, %1, %0" : "+v"(indices) : "v"(low), "vm"(high))

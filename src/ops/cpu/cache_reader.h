@@ -4,7 +4,7 @@
 
 #include "ops/cpu/cpu_device.h"
 
-// What the operations over the paged cache share.
+// Access to the paged KV cache, shared by attention and the indexer.
 
 namespace moiety::cpu {
 
@@ -12,7 +12,7 @@ inline std::span<const AttentionSegment> Segments(const AttentionArgs& args) {
   return {args.segments.address(), static_cast<std::size_t>(args.segments.size())};
 }
 
-// One head of one sequence.
+// A reader of one sequence's rows in the KV cache, for one KV head.
 class CacheReader {
  public:
   CacheReader(const Context& context, const AttentionArgs& args, const AttentionSegment& segment, int head)
@@ -27,6 +27,7 @@ class CacheReader {
     return cache_.rows.address(CacheRow(slot, head_, cache_.heads));
   }
 
+  // Converts some columns of a position's row to fp32.
   void Read(int position, Range cols, float* values) const {
     const std::byte* row = Row(position) + cols.first * SizeOf(cache_.rows.dtype());
     if (cache_.rows.dtype() != DType::kF8E4M3)

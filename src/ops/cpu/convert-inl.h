@@ -1,4 +1,4 @@
-// Vectors of fp32 to and from the narrower types of rows.
+// Vector conversions between fp32 and the narrower types of rows.
 #if defined(MOIETY_CONVERT_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef MOIETY_CONVERT_INL_H
 #undef MOIETY_CONVERT_INL_H
@@ -12,9 +12,9 @@
 HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 
-// Its inverse is finite, with room to spare.
+// The smallest quantisation scale. Its inverse is finite, with room to spare.
 inline constexpr float kLeastScale = 0x1p-120F;
-// Adding it rounds to an integer, with ties to even, and leaves that in the low bits.
+// A constant that, added to a float, rounds it to an integer (ties to even) and leaves that in the low bits.
 inline constexpr float kRounder = 0x1.8p23F;
 
 HWY_INLINE Ints RoundToInts(Floats values) {
@@ -22,7 +22,7 @@ HWY_INLINE Ints RoundToInts(Floats values) {
                      AsWords(values + hn::Set(kF32, kRounder)) - AsWords(hn::Set(kF32, kRounder)));
 }
 
-// To nearest, ties to even.
+// Rounds to nearest, ties to even.
 HWY_INLINE auto RoundToBF16(Floats values) {
   constexpr auto kBits = kAs<std::uint32_t>;
   // A NaN's payload could carry into its sign, so it is replaced first.
@@ -32,6 +32,7 @@ HWY_INLINE auto RoundToBF16(Floats values) {
                       hn::BitCast(kAs<std::int32_t>, hn::ShiftRight<16>(bits + half_step)));
 }
 
+// F32, BF16 and F16 are the traits of a row's type: how it is stored, loaded as fp32, and rounded from fp32.
 struct F32 {
   using Stored = float;
   static HWY_INLINE Floats Load(const float* source, int count) { return LoadSome(source, count); }
@@ -50,7 +51,7 @@ struct F16 {
   static HWY_INLINE Floats Load(const Stored* source, int count) { return LoadSome(source, count); }
   static HWY_INLINE auto Round(Floats values) { return hn::DemoteTo(kAs<Stored>, values); }
 #else
-  // Highway's portable conversions truncate, and know no infinity.
+  // Highway's portable conversions truncate, and do not handle infinity.
   using Stored = std::uint16_t;
   static HWY_INLINE Floats Load(const Stored* source, int count) {
     float values[kLanes] = {};
@@ -67,7 +68,7 @@ struct F16 {
 #endif
 };
 
-// To nearest, ties to even. It saturates at 448.
+// Returns the E4M3 code of each value. Rounds to nearest, ties to even, and saturates at 448.
 HWY_INLINE Ints E4M3Codes(Floats values) {
   constexpr auto kInts = kAs<std::int32_t>;
   const Floats magnitude = hn::Abs(values);
@@ -92,7 +93,7 @@ HWY_INLINE Ints LoadSomeBytes(const T* source, int count) {
   return hn::PromoteTo(kAs<std::int32_t>, hn::LoadU(kAs<T>, source));
 }
 
-// Through an F16, which holds every finite code exactly, over 256.
+// Dequantises E4M3 codes. Goes through an F16, which holds 1/256 of every finite code's value exactly.
 inline void WidenFp8(const void* source, int count, float scale, float* values) {
   const auto* codes = static_cast<const std::int8_t*>(source);
   for (int i = 0; i < count; i += kLanes) {

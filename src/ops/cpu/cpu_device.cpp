@@ -1,3 +1,5 @@
+// The CPU device's shared context, and its allocation and copies.
+
 #include "ops/cpu/cpu_device.h"
 
 #include <algorithm>
@@ -67,7 +69,7 @@ void Context::Multiply(const Product& product, const StagedRows& x, const Matrix
 }
 
 void Context::ForEachRow(int rows, std::int64_t cols, FunctionRef<void(int row)> body) const {
-  constexpr std::int64_t kElementsPerTask = 32 << 10;  // Some ten microseconds.
+  constexpr std::int64_t kElementsPerTask = 32 << 10;  // About ten microseconds of work.
   const auto rows_per_task = static_cast<int>(CeilDiv(kElementsPerTask, std::max<std::int64_t>(cols, 1)));
   pool.ParallelFor(CeilDiv(rows, rows_per_task), [&](int task, int) {
     const int end = std::min(rows, (task + 1) * rows_per_task);

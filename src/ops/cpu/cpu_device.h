@@ -6,37 +6,42 @@
 #include "ops/cpu/kernels.h"
 #include "ops/device.h"
 
+// The CPU back end.
+
 namespace moiety::cpu {
 
-// What the operations of a CPU device share: kernels, threads and scratch memory.
+// The state that a CPU device's operations share: kernels, threads and scratch memory.
 class Context {
  public:
-  // Operations work through large batches in slabs that fit this, whatever the batch size.
+  // The size of the shared scratch. Operations work through a batch of any size in slabs that fit it.
   static constexpr std::int64_t kSharedScratchBytes = 32 << 20;
 
   Context(ThreadPool& threads, Precision precision, Isa chosen);
 
-  // Each call starts afresh: scratch holds nothing between operations, or between a thread's tasks.
+  // SharedScratch and ThreadScratch return an empty arena each time: scratch holds nothing between
+  // operations, or between a thread's tasks.
   Arena SharedScratch() const { return Arena({shared_scratch_.data(), kSharedScratchBytes}); }
   Arena ThreadScratch(int thread) const {
     return Arena({thread_scratch_.data() + thread * kThreadScratchBytes, kThreadScratchBytes});
   }
 
+  // Returns the GEMM kernel for `weights` at this device's precision.
   Product ProductFor(const Matrix& weights) const;
-  // Stages a row of inputs for a product with `weights`.
+  // Stages a row of inputs for a GEMM with `weights`: reorders, scales, rotates and quantises it as needed.
   void Stage(const void* source, DType dtype, int cols, const Matrix& weights, const InputForm& form,
              StagedRow target, Arena scratch) const;
-  // The same for some columns that are in the matrix's order already, from the start of a strip. It changes
-  // `values`, which has room for whole strips.
+  // Stages a range of fp32 columns that are in the matrix's input order already. The range begins at the
+  // start of a strip. Overwrites `values`, which must have room for whole strips.
   void StageInPlace(float* values, Range cols, const Matrix& weights, const InputForm& form,
                     StagedRow target) const;
-  // With the bias.
+  // Runs the GEMM for a range of outputs, and adds the bias.
   void Multiply(const Product& product, const StagedRows& x, const Matrix& weights, Range outputs,
                 FloatRows out) const;
-  // The least width at which a row of inputs can be cut for StageInPlace.
+  // Returns the narrowest strip into which a row of inputs can be cut for StageInPlace.
   int StripFor(const Matrix& weights) const;
 
-  // Calls body(row) for each row. Rows are shared out only when there is enough work to pay for it.
+  // Calls body(row) for each row. Uses several threads only when there is enough work to pay for it; `cols`
+  // is the cost of a row.
   void ForEachRow(int rows, std::int64_t cols, FunctionRef<void(int row)> body) const;
 
   ThreadPool& pool;
@@ -58,7 +63,7 @@ class Context {
   Mapping thread_scratch_;
 };
 
-// The operations are defined in the *_ops.cpp files.
+// The Device that computes on the host's cores. Its operations are defined in the *_ops.cpp files.
 class CpuDevice final : public Device {
  public:
   CpuDevice(ThreadPool& pool, Precision precision, Isa isa) : context_(pool, precision, isa) {}

@@ -1,7 +1,7 @@
-// How each encoding's words become the operands of a dot product. A decoder has:
+// Decoders, which turn each encoding's packed words into the operands of a dot product. A decoder has:
 //
-//   kEncoding, kInput   what it multiplies
-//   Part<p>             the operand that meets the inputs' p-th word of these columns
+//   kEncoding, kInput   the encoding of the weights, and the type of the inputs
+//   Part<p>             the operand that multiplies the p-th word of inputs for a line's columns
 //   kGain               what the sum is to be multiplied by, besides the scales
 //   kZero               the code of an integer operand that stands for 0
 #if defined(MOIETY_DECODE_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -19,6 +19,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 
+// The base of every decoder, with the defaults of its constants.
 template <Encoding kFrom, InputType kTo>
 struct Decoder {
   static constexpr Encoding kEncoding = kFrom;
@@ -68,7 +69,8 @@ struct BF16ToFloat : Decoder<Encoding::kBF16, InputType::kF32> {
   }
 };
 
-// The sign, exponent and mantissa move into an F16. That is exact for every finite code, subnormals included.
+// The FP8 decoder for fp32 inputs. It moves the sign, exponent and mantissa into an F16, which is exact for
+// every finite code, subnormals included.
 struct Fp8ToFloat : Decoder<Encoding::kFp8, InputType::kF32> {
   static constexpr float kGain = 0x1p8F;
 
@@ -80,7 +82,8 @@ struct Fp8ToFloat : Decoder<Encoding::kFp8, InputType::kF32> {
   }
 };
 
-// Only the float32 mode and the portable path take these, so they spare the compiler the taller tiles.
+// The int8, int4 and FP4 decoder for fp32 inputs. Only the float32 mode and the portable path use it, so its
+// tiles are short, which saves compile time.
 template <Encoding kFrom>
 struct CodesToFloat : Decoder<kFrom, InputType::kF32> {
   static constexpr float kGain = kFrom == Encoding::kFp4 ? 0x1p14F : 1;
@@ -100,7 +103,8 @@ struct CodesToFloat : Decoder<kFrom, InputType::kF32> {
 
 #if HWY_TARGET != HWY_SCALAR
 
-// table[byte], or 0 for a byte with its top bit set. Each 16 bytes of a vector are a table of their own.
+// Returns table[byte] for each byte of `indices`, or 0 for a byte with its top bit set. Each 16 bytes of
+// `table` are a table of their own.
 HWY_INLINE Words LookUp16(Words table, Words indices) {
   const hn::Repartition<std::uint8_t, FloatTag> bytes;
   return AsWords(hn::TableLookupBytesOr0(hn::BitCast(bytes, table), hn::BitCast(bytes, indices)));
@@ -125,8 +129,8 @@ struct Int8ToInt16 : Decoder<Encoding::kInt8, InputType::kInt16> {
 };
 
 #if HWY_TARGET == HWY_AVX2
-// Its byte products would overflow with weights of 8 bits, and are no faster than 16-bit ones if they must
-// not.
+// AVX2's byte products would overflow with 8-bit weights, and are no faster than 16-bit ones if they are kept
+// from overflowing.
 using Int8ToFastest = Int8ToInt16;
 inline constexpr InputType kNibbleInput = InputType::kInt8InHalves;
 #else
@@ -150,7 +154,7 @@ struct Int4ToInt8 : Decoder<Encoding::kInt4, kNibbleInput> {
   }
 };
 
-// Twice the values of E2M1 are integers.
+// The FP4 decoder for int8 inputs. It looks up twice each E2M1 value, which is an integer.
 struct Fp4ToInt8 : Decoder<Encoding::kFp4, kNibbleInput> {
   static constexpr float kGain = 0.5F;
   static constexpr int kZero = 12;
@@ -174,7 +178,8 @@ struct BF16ToBF16 : Decoder<Encoding::kBF16, InputType::kBF16> {
   }
 };
 
-// Through tables of the BF16's two bytes, since the dot product would flush shifted subnormals to zero.
+// The FP8 decoder for BF16 inputs. It looks up each of the BF16's two bytes in a table, since the dot product
+// would flush shifted subnormals to zero.
 struct Fp8ToBF16 : Decoder<Encoding::kFp8, InputType::kBF16> {
   static constexpr std::array<std::uint8_t, 128> TableOfByte(int byte) {
     std::array<std::uint8_t, 128> table{};

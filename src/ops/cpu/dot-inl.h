@@ -52,7 +52,7 @@ HWY_INLINE Words AddDot<InputType::kInt8>(Words weights, Words x, Words sum) {
   return sum;
 }
 
-// table[byte & 127], for each byte.
+// Returns table[byte & 127] for each byte of `indices`.
 HWY_INLINE Words LookUp128(const std::uint8_t* table, Words indices) {
   const Words low = LoadWords(table);
   const Words high = LoadWords(table + 64);
@@ -71,7 +71,7 @@ HWY_INLINE Words AddDot<InputType::kInt16>(Words weights, Words x, Words sum) {
   return sum;
 }
 
-// The halves wrap around, which is harmless as long as their final values fit.
+// The 16-bit sums wrap around, which is harmless as long as their final values fit.
 template <>
 HWY_INLINE Words AddDot<InputType::kInt8InHalves>(Words weights, Words x, Words sum) {
   __m256i product;
@@ -101,7 +101,8 @@ HWY_INLINE Words AddDot<InputType::kInt8>(Words weights, Words x, Words sum) {
 
 #endif
 
-// For a word of `x` that only one dot product needs. AVX-512 spreads it within the instruction.
+// AddDot with one word of `x` broadcast to all lanes, for a word that only one dot product needs. AVX-512
+// broadcasts it within the instruction.
 template <InputType kType>
 HWY_INLINE Words AddDotWithWord(Words weights, const void* x, Words sum) {
 #if HWY_TARGET == HWY_AVX3
@@ -118,7 +119,8 @@ HWY_INLINE Words AddDotWithWord(Words weights, const void* x, Words sum) {
   return AddDot<kType>(weights, BroadcastWord(x), sum);
 }
 
-// The start of a sum whose lanes have their own zero points. `offset` was staged for a zero of 1.
+// Returns the initial value of a sum whose lanes have their own zero points. `offset` was staged for a zero
+// point of 1.
 template <InputType kType>
 HWY_INLINE Words TimesZeros(Words offset, Words zeros) {
 #if HWY_TARGET == HWY_AVX2
@@ -129,6 +131,7 @@ HWY_INLINE Words TimesZeros(Words offset, Words zeros) {
   return offset * zeros;
 }
 
+// Converts a sum from AddDot to fp32.
 template <InputType kType>
 HWY_INLINE Floats FinishDot(Words sum) {
 #if HWY_TARGET == HWY_AVX2

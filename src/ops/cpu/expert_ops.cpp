@@ -1,4 +1,4 @@
-// Choosing experts, and sorting rows on their way to them and back.
+// Routing, and the sorting and summing of rows for dispatch and combine.
 
 #include <algorithm>
 #include <bitset>
@@ -14,7 +14,8 @@ namespace {
 
 using ExpertSet = std::bitset<kMaxExperts>;
 
-// Ties go to the lower index. The result is a valid index even if every value is NaN.
+// Returns the index of the largest value that is not excluded, and excludes it. Ties go to the lower index.
+// The result is a valid index even if every value is NaN.
 int TakeBest(const float* values, int count, ExpertSet& excluded) {
   int best = -1;
   for (int i = 0; i < count; ++i) {
@@ -41,6 +42,7 @@ void Score(const float* logits, const RouterConfig& config, float* scores) {
   for (int e = 0; e < config.experts; ++e) scores[e] /= sum;
 }
 
+// Returns the experts that group-limited routing rules out: those outside the `top_groups` best groups.
 ExpertSet ExpertsOfLosingGroups(const float* choice, const RouterConfig& config) {
   ExpertSet losers;
   if (config.top_groups == config.groups) return losers;
@@ -83,13 +85,15 @@ std::int32_t ReadOnce(const std::int32_t& shared) {
   return *static_cast<const volatile std::int32_t*>(&shared);
 }
 
+// A row that some rank has dispatched to one of this rank's shards. `target` is its row in the results.
 struct Request {
   RowRef source;
   int target;
   int local_shard;
 };
 
-// Appends what one rank asks of this one. Returns false if an index is out of range.
+// Appends the requests in one sender's message that are for this rank. Returns false if an index is out of
+// range.
 bool ReadRequests(const DispatchMessage& message, int sender, int receiver, DeviceInts local_index,
                   std::span<Request> requests, int& count) {
   const int first = ReadOnce(message.offsets.address()[receiver]);
@@ -106,7 +110,7 @@ bool ReadRequests(const DispatchMessage& message, int sender, int receiver, Devi
   return true;
 }
 
-// A counting sort of the requests that are `wanted`. Returns how many groups have any.
+// Counting-sorts the `wanted` requests by shard. Returns the number of shards that have any.
 template <class Wanted>
 int SortRequests(std::span<const Request> requests, const Wanted& wanted, const RowGroups& groups,
                  Arena scratch) {
@@ -150,10 +154,10 @@ void CpuDevice::ForceRouting(ForcedRouting kind, int experts, const Routing& rou
   for (int row = 0; row < routing.weights.rows() && kind != ForcedRouting::kNone; ++row) {
     const std::uint64_t token = routing.first_token + row;
     ExpertSet taken;
-    for (std::uint64_t slot = 0, draw = Mix(token); slot < static_cast<std::uint64_t>(top_k);
-         draw = Mix(draw)) {
+    for (std::uint64_t slot = 0, random = Mix(token); slot < static_cast<std::uint64_t>(top_k);
+         random = Mix(random)) {
       const std::uint64_t expert =
-          (kind == ForcedRouting::kRandom ? draw : token + slot * experts / top_k) % experts;
+          (kind == ForcedRouting::kRandom ? random : token + slot * experts / top_k) % experts;
       if (taken[expert]) continue;
       taken[expert] = true;
       routing.experts.address()[row * top_k + slot++] = static_cast<std::int32_t>(expert);
@@ -220,7 +224,7 @@ void CpuDevice::Combine(std::span<const Tensor> results, DeviceSpan<RowRef> plac
                         int slices, Tensor addend, Tensor out) {
   const int per_token = weights.cols() * slices;
   context_.ForEachRow(out.rows(), per_token * out.cols(), [&](int token) {
-    // In strips, so that the sum stays in L1 and `addend` may be `out`.
+    // Sums in strips, so that the sum stays in L1 and `addend` may be `out`.
     constexpr int kStrip = 2048;
     for (int first = 0; first < out.cols(); first += kStrip) {
       const int cols = std::min(kStrip, out.cols() - first);

@@ -1,3 +1,5 @@
+// The GEMM kernels: one register-tiled loop over packed panels, instantiated for each decoder and tile shape.
+
 #include "ops/cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -10,11 +12,11 @@ HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
-// How much of a tile's panels together is on its way from memory. The hardware prefetcher stops at page
-// boundaries and starts slowly, which shows on panels of a few pages.
+// The prefetch distance, summed over a tile's panels. The hardware prefetcher stops at page boundaries and
+// starts slowly, which shows on panels of a few pages.
 constexpr int kPrefetchBytes = 8192;
 
-// A matrix as the inner loops want it, with nothing left to work out.
+// A packed matrix, with the sizes that the inner loops need computed in advance.
 struct Panels {
   Panels(const Matrix& weights, const InputForm& form)
       : data(weights.data.address()),
@@ -32,7 +34,7 @@ struct Panels {
   std::int64_t bytes;
   int count;
   int steps;
-  int run_steps;  // Summed before they are scaled.
+  int run_steps;  // The number of steps that are summed before a scale is applied.
   int group_mask;
   int scale_bytes;
   int header_bytes;
@@ -40,14 +42,14 @@ struct Panels {
   bool has_zeros;
 };
 
-// What a register tile works on: a few staged rows, and some vectors of neighbouring outputs.
+// The operands of a register tile: a few staged rows, and some vectors of neighbouring outputs.
 struct Tile {
   const std::byte* x;
   int first_output;
   FloatRows out;
 };
 
-// Where the weights of each vector of a tile lie.
+// The addresses of the weights for each vector of a tile's outputs.
 template <int kVectors>
 class Columns {
  public:
@@ -61,7 +63,7 @@ class Columns {
     }
   }
 
-  // The vector's first element of a line, or of a header's array.
+  // Returns the vector's first element within the line, or the header's array, at `offset`.
   template <class T>
   HWY_INLINE const T* At(int vector, std::int64_t offset) const {
     return reinterpret_cast<const T*>(panels_[vector * kLanes / kPanelRows] + offset) + first_row_ +
@@ -89,7 +91,8 @@ class Columns {
   int first_row_;
 };
 
-// Scaled encodings sum each run of steps on its own, then scale that sum and add it to the total.
+// The GEMM micro-kernel: a register tile of kRows rows by kVectors vectors of outputs, with the decoder
+// `Codes`. Scaled encodings sum each run of steps on its own, then scale that sum and add it to the total.
 template <class Codes, int kRows, int kVectors>
 class TileProduct {
  public:
@@ -115,10 +118,9 @@ class TileProduct {
       Start(panels, columns, header, x, zeros, sums);
       const std::byte* first_step = x;
       const int steps = std::min(panels.steps - step, panels.run_steps);
-      // Near its end, a panel makes way for the one that the next tile has in its place.
+      // Near the end of a panel, prefetching moves on to the corresponding panel of the next tile.
       const auto ahead = [&] { return offset + kAhead + (offset < turn ? 0 : skip); };
-      if constexpr (kScaled)
-        columns.Prefetch(ahead() - kLineBytes);  // The header has pushed the lines along.
+      if constexpr (kScaled) columns.Prefetch(ahead() - kLineBytes);  // Makes up for the bytes of the header.
       for (const int end = step + steps; step < end; ++step, x += kRows * kStepBytes) {
         const std::int64_t distance = ahead() - offset;
         MOIETY_KEEP_LOOP for (int line = 0; line < kStepLines; line += kUnrolledLines) {
@@ -199,7 +201,7 @@ class TileProduct {
           FinishDot<kInput>(sums[i / kVectors][i % kVectors]);
       return;
     }
-    // Where the totals do not fit the registers too, it must be they that stay in memory, and not the sums.
+    // When sums and totals do not both fit the registers, forces the totals into memory, and not the sums.
     if constexpr (kRows * kVectors > kRegisters / 4) asm volatile("" : "+r"(totals));
     Floats scales[kVectors];
     columns.LoadScales(header, panels.scale_type, scales);
@@ -215,8 +217,9 @@ class TileProduct {
   }
 };
 
-// With few rows, memory sets the pace, and it is fastest read as one stream: a panel at a time. But a sum of
-// floats waits for each step before it, so those need the sums of several panels to work on.
+// Returns the width of a tile, in vectors. With few rows the GEMM is memory-bound, and memory is fastest read
+// as one stream: a panel at a time. But each step of a float sum waits for the one before, so floats need the
+// sums of several panels to hide that latency.
 constexpr int TileVectors(InputType input, int rows) {
   if (IsInteger(input) && rows <= 4) return kPanelRows / kLanes;
   return rows == 1 ? std::min(8, kStripOutputs / kLanes) : rows <= kRegisters / 8 ? 4 : 2;
@@ -251,7 +254,7 @@ void Multiply(const StagedRows& x, const Matrix& weights, Range outputs, FloatRo
 template <class Codes>
 Product ProductOf(const Matrix& weights) {
   int group_steps = HasScales(Codes::kEncoding) ? weights.group_cols / kStepCols : 1;
-  // A half of a word holds the sum of one step, or of two if no weight is beyond 8.
+  // A 16-bit half of a word can hold the sum of one step, or of two if no weight's magnitude exceeds 8.
   if (Codes::kInput == InputType::kInt8InHalves)
     group_steps = std::min(group_steps, Codes::kEncoding == Encoding::kInt4 && !weights.has_zeros ? 2 : 1);
   return {{.type = Codes::kInput,

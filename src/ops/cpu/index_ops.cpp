@@ -1,4 +1,4 @@
-// Choosing the positions that sparse attention sees.
+// The indexer of sparse attention: scores the cached keys, and selects the top-k positions for each row.
 
 #include <algorithm>
 #include <cmath>
@@ -14,13 +14,13 @@ namespace {
 constexpr int kScoredKeysPerTask = 512;
 constexpr int kScoredKeysPerBlock = 32;
 
-// A row that has more earlier positions than it may see.
+// A row with more positions than it may attend to, so that its keys must be scored.
 struct ScoredRow {
   const AttentionSegment* segment;
   int row;
   int keys;
   float* scores;
-  int tasks_so_far;  // Its own included.
+  int tasks_so_far;  // The scoring tasks of all rows up to and including this one.
 };
 
 void ScoreKeys(const Context& context, const IndexQueries& index, const AttentionArgs& args,
@@ -54,12 +54,13 @@ void ScoreKeys(const Context& context, const IndexQueries& index, const Attentio
     }
     for (int i = 0; i < count; ++i) {
       const float score = std::accumulate(std::begin(sums[i].of), std::end(sums[i].of), 0.0F);
-      // Scores must have an order.
+      // A NaN becomes -infinity, since top-k needs a total order.
       row.scores[first + i] = std::isnan(score) ? -std::numeric_limits<float>::infinity() : score;
     }
   }
 }
 
+// Fills `positions` with the indices of the highest scores, in ascending order. Ties go to the lower index.
 void KeepBest(std::span<const float> scores, std::span<std::int32_t> positions, Arena scratch) {
   const std::span ranked(scratch.Take<float>(Count(scores)).address(), scores.size());
   std::ranges::copy(scores, ranked.begin());

@@ -3,6 +3,8 @@
 #include <array>
 #include <string_view>
 
+// The instruction sets that the CPU kernels are compiled for, and the choice of one at run time.
+
 namespace moiety::cpu {
 
 enum class Isa {
@@ -10,10 +12,10 @@ enum class Isa {
   kNeon,  // With the dot product instructions.
   kAvx2,
   kAvx512,      // With VNNI.
-  kAvx512Bf16,  // Also with BF16 and VBMI.
+  kAvx512Bf16,  // With VNNI, BF16 and VBMI.
 };
 
-// The best first.
+// All instruction sets, the best first.
 inline constexpr std::array kIsas = {Isa::kAvx512Bf16, Isa::kAvx512, Isa::kAvx2, Isa::kNeon, Isa::kPortable};
 
 constexpr std::string_view Name(Isa isa) {
@@ -23,7 +25,8 @@ constexpr std::string_view Name(Isa isa) {
 
 bool IsSupported(Isa isa);
 
-// The one that MOIETY_ISA names, else the best that this processor has.
+// Returns the instruction set that MOIETY_ISA names, else the best that this processor has. Throws if the
+// processor cannot run the one named.
 Isa ChooseIsa();
 
 }  // namespace moiety::cpu

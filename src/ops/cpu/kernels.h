@@ -10,8 +10,8 @@
 #include "ops/cpu/staging.h"
 #include "ops/matrix.h"
 
-// The inner loops, compiled once per instruction set from one source. Each call runs on one thread; the
-// other files of this folder decide who computes what.
+// The CPU kernels: inner loops, compiled once per instruction set from one source. Each call runs on one
+// thread; the *_ops.cpp files divide the work among threads.
 
 namespace moiety::cpu {
 
@@ -23,55 +23,62 @@ struct FloatRows {
   float* operator[](std::int64_t row) const { return data + row * stride; }
 };
 
+// The kernels that work on one row: conversions, staging, norms and activations.
 struct RowKernels {
-  // `dtype` is F32, F16 or BF16, or a scaled type if these are whole rows.
+  // `widen` converts to fp32, and `narrow` from it. `dtype` is F32, F16 or BF16, or for whole rows a scaled
+  // type.
   void (*widen)(const void* source, DType dtype, int count, float* target);
   void (*narrow)(const float* source, int count, DType dtype, void* target);
-  // values = scale * codes. Narrowing saturates.
+  // Conversions from and to E4M3, where values = scale * codes. `narrow_fp8` saturates.
   void (*widen_fp8)(const void* codes, int count, float scale, float* values);
   void (*narrow_fp8)(const float* values, int count, float scale, void* codes);
-  // `count` is whole steps, from the start of a group.
+  // Writes values in the form that a GEMM reads. They begin at the start of a group, and `count` is a
+  // multiple of kStepCols.
   void (*stage)(const float* values, int count, const InputForm& form, StagedRow target);
-  // sum += weight * source, which is F32 or BF16.
+  // sum += weight * source. `source` is F32 or BF16.
   void (*accumulate)(const void* source, DType dtype, float weight, int count, float* sum);
   void (*rms_norm)(const float* x, const float* gain, float epsilon, int count, float* out);
-  // The result replaces `up`. `gate` is null for a plain FFN.
+  // Applies an FFN's activation, and writes the result over `up`. `gate` is null for a plain FFN.
   void (*activate)(const Activation& activation, const float* gate, float* up, int count);
 };
 
-// For rows on their way between ranks. `dtype` is F32, F16 or BF16.
+// The kernels for rows that dispatch and combine move between ranks. `dtype` is F32, F16 or BF16.
 struct WireKernels {
-  // glibc's memcpy takes ten times as long for a row on Zen 3, depending on where in their pages the two lie.
+  // A memcpy. glibc's can take ten times as long for a row on Zen 3, depending on where in their pages the
+  // source and the target lie.
   void (*copy)(const void* source, std::int64_t bytes, void* target);
-  // A copy for another core to read. It goes past the caches: taking a line back from the core that read it
-  // last is slower than memory, unless the two share a cache.
+  // A copy with non-temporal stores, for another core to read. It bypasses the caches because taking a line
+  // back from the core that read it last is slower than memory, unless the two cores share a cache.
   void (*stream)(const void* source, std::int64_t bytes, void* target);
   // out = the sum of weights[i] * rows[i], in order, in fp32. `out` has the rows' type.
   void (*weighted_sum)(const void* const* rows, const float* weights, int count, DType dtype, int cols,
                        void* out);
-  // E4M3 codes, and for each group of columns the scale that they are to be multiplied by.
+  // Quantises a row to E4M3 codes, with a dequantisation scale for each kScaledCols columns.
   void (*quantize_fp8)(const void* row, DType dtype, int cols, bool power_of_two, std::uint8_t* codes,
                        float* scales);
 };
 
-// Products are computed in strips of this many outputs.
+// A GEMM is computed in strips of this many outputs.
 inline constexpr int kStripOutputs = 64;
 
-// How one matrix is multiplied.
+// The GEMM kernel for one matrix, and the form in which it needs its inputs staged.
 struct Product {
   InputForm form;
-  // out[r][c] = x[r] . weights[outputs.first + c]. It starts at a strip, and writes whole strips.
+  // out[r][c] = x[r] . weights[outputs.first + c]. `outputs` begins at the start of a strip, and `out` must
+  // have room for whole strips.
   void (*multiply)(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out);
 };
 
+// The entry point of the GEMM kernels, which picks one by the weights' encoding and the inputs' rounding.
 struct GemmKernels {
   Product (*choose)(const Matrix& weights, InputRounding rounding, Isa isa);
 };
 
+// The kernels that quantise weights while they load, and rotate the inputs to match.
 struct QuantizeKernels {
-  // The transform of MatrixLayout::rotated, in place.
+  // Applies the Hadamard transform of MatrixLayout::rotated, in place.
   void (*rotate)(float* values, int count);
-  // QuantizePanel.
+  // Quantises one packed panel; QuantizePanel in ops/panel.h describes the arguments.
   void (*quantize)(Encoding from, const std::byte* floats, const MatrixLayout& layout, std::byte* panel);
 };
 
@@ -79,6 +86,7 @@ struct QuantizeKernels {
 // its neighbours, and heads that share a key (GQA, MLA) share its load too.
 inline constexpr int kTileQueries = 16;
 
+// One float for each query of a tile.
 struct alignas(64) Lanes {
   float of[kTileQueries];
 };
@@ -89,52 +97,59 @@ struct Visibility {
   std::int32_t last[kTileQueries];
 };
 
-// A softmax in progress is an array of Lanes: the largest score, the sum of weights, then the weighted sum
-// of each value column.
+// The state of an online softmax is an array of Lanes: the largest score, the sum of weights, then the
+// weighted sum of each value column.
 inline constexpr int kStateMax = 0;
 inline constexpr int kStateSum = 1;
 inline constexpr int kStateValues = 2;
 // The maximum of no scores. It is finite so that differences of maxima are never NaN.
 inline constexpr float kNoScore = -1e30F;
 
+// Attention takes a separate softmax over each span of this many keys, and merges the spans in order.
 inline constexpr int kSpanKeys = 256;
 
-// The same columns of up to kSpanKeys rows, which may lie anywhere.
+// The keys or the values of a span: one range of columns from up to kSpanKeys rows, which may lie anywhere.
 struct KeyRows {
   std::span<const std::byte* const> rows;
   Range cols;
   DType dtype = DType::kF32;  // Or BF16, or F8E4M3.
-  float scale = 1;            // Of FP8.
-  // Whether the products are of BF16 pairs. A lane of a query then has two columns, and weights are rounded.
+  float scale = 1;            // Dequantises FP8 rows.
+  // Whether to use dot products of BF16 pairs. A lane of a query then holds two columns, and the softmax
+  // weights are rounded to BF16.
   bool in_pairs = false;
 };
 
-// `lanes` is how many queries the tile really has; the others may be skipped.
+// The stages of attention for one tile of queries. `lanes` is how many queries the tile really has; a kernel
+// may skip the other lanes.
 struct AttentionKernels {
-  // scores[k] = keys[k] . queries. It fetches the rows ahead, as far as `row_bytes`.
+  // scores[k] = keys[k] . queries. Prefetches the first `row_bytes` of each row.
   void (*score)(const Lanes* queries, int lanes, const KeyRows& keys, int row_bytes, Lanes* scores);
   // Turns the scores of the keys from `first_position` on into weights, and sets the state's max and sum.
   void (*softmax)(Lanes* scores, int count, int first_position, const Visibility& visible, float scale,
                   Lanes* state);
-  // sums[c] = the sum of weights[k] * values[k][c], in order of k. It may overwrite the weights.
+  // sums[c] = the sum of weights[k] * values[k][c], in order of k. May overwrite `weights`.
   void (*weigh)(Lanes* weights, int lanes, const KeyRows& values, Lanes* sums);
   // Folds the state of later keys into `state`.
   void (*merge)(const Lanes* later, int cols, Lanes* state);
 };
 
-// A sampler sums up blocks of this many logits, so that it need look into only a few.
+// The sampler keeps a maximum or a sum for each block of this many logits, so that it need search only a few
+// blocks.
 inline constexpr int kLogitBlock = 256;
 
+// The parameters that turn logits into unnormalised probabilities.
 struct Tempering {
   float largest = 0;
   float temperature = 1;
   float least_weight = 0;
 };
 
+// The sampler's passes over a row of logits.
 struct LogitKernels {
-  // Of each block. Returns whether all logits are finite.
+  // Finds the largest logit of each block. Returns whether all logits are finite.
   bool (*find_maxima)(const float* logits, int count, float* maxima);
-  // weights = e^((logits - largest) / temperature), or 0 below the least; and each block's sum.
+  // weights = e^((logits - largest) / temperature), or 0 where that is below `least_weight`. `sums` gets each
+  // block's sum.
   void (*weigh)(const float* logits, int count, const Tempering& tempering, float* weights, float* sums);
 };
 

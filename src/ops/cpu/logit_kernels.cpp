@@ -1,3 +1,5 @@
+// The sampler's kernels: maxima and exponentials over a row of logits.
+
 #include <limits>
 
 #include "ops/cpu/kernels.h"
@@ -12,7 +14,7 @@ HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
-// Lanes past the end are -infinity.
+// Loads a vector of logits. Lanes past `count` are -infinity.
 HWY_INLINE Floats LoadLogits(const float* logits, int count) {
   if (HWY_LIKELY(count >= kLanes)) return LoadFloats(logits);
   return hn::IfThenElse(hn::FirstN(kF32, count), LoadSome(logits, count),

@@ -1,4 +1,4 @@
-// Matrix products: how they are cut into slabs and tasks.
+// Linear layers and FFNs: how their GEMMs are cut into slabs and tasks.
 
 #include <algorithm>
 
@@ -12,20 +12,21 @@ namespace {
 constexpr int kBlockRows = 96;
 constexpr int kStagedRowsPerTask = 12;
 
-// Work is a list of entries sorted by group, where entry i reads one row and writes one. A block is
-// consecutive entries that go through the same weights.
+// A block of consecutive entries that go through the same weights. An operation's work is a list of entries
+// sorted by group (head or expert), where each entry reads one row and writes one.
 struct RowBlock {
   int group;
   Range entries;
 };
 
-// The entries whose staged rows fit the scratch at one time.
+// A range of entries whose staged rows fit the shared scratch at one time.
 struct Slab {
   Range entries;
   std::span<const RowBlock> blocks;
   Arena scratch;
 };
 
+// Cuts the entries into slabs, and each slab into blocks, and calls body(slab) for one slab after another.
 template <class GroupEnd, class Body>
 void ForEachSlab(const Context& context, int groups, const GroupEnd& end_of_group,
                  std::int64_t bytes_per_entry, const Body& body) {
@@ -50,7 +51,7 @@ void ForEachSlab(const Context& context, int groups, const GroupEnd& end_of_grou
   }
 }
 
-// Room for the inputs of one product, for each of a slab's entries.
+// A buffer for the staged inputs of one GEMM, with a row for each of a slab's entries.
 class SlabInputs {
  public:
   SlabInputs(Slab& slab, std::int64_t row_bytes)
@@ -68,7 +69,8 @@ class SlabInputs {
   std::int64_t row_bytes_;
 };
 
-// Runs body(block, some of its rows, scratch). Rows are shared out only when there are enough to pay for it.
+// Runs body(block, some of its rows, scratch) over all rows. Uses several threads only when there are enough
+// rows to pay for it.
 template <class Body>
 void ForEachRunOfRows(const Context& context, const Slab& slab, const Body& body) {
   if (slab.entries.count <= kStagedRowsPerTask) {
@@ -105,7 +107,7 @@ FloatRows MultiplyBlock(const Context& context, const SlabInputs& inputs, const 
   return out;
 }
 
-// An entry's input row.
+// The input rows of an operation, looked up by entry.
 struct SourceRows {
   FunctionRef<const std::byte*(int entry)> at;
   DType dtype;
@@ -121,7 +123,7 @@ void StageRun(const Context& context, const SourceRows& source, const RowBlock& 
   });
 }
 
-// Head h is group h, and its entries are the rows.
+// Multiplies head h of `x` by weights[h]. Each head is a group, with an entry for each row.
 void MultiplyHeads(const Context& context, Tensor x, std::span<const Matrix> weights, Tensor out) {
   const int rows = x.rows();
   const auto end_of_head = [&](int head) { return (head + 1) * rows; };
@@ -146,8 +148,8 @@ void MultiplyHeads(const Context& context, Tensor x, std::span<const Matrix> wei
   });
 }
 
-// Dense or routed FFNs, in three parallel loops: staging; gate, up and the activation, which stages its own
-// output; down.
+// One call of a dense or grouped FFN. It runs three parallel loops: staging the inputs; the gate and up GEMMs
+// with the activation, which stages its own output; and the down GEMM.
 class FfnRun {
  public:
   FfnRun(const Context& context, std::span<const Ffn> ffns, FunctionRef<int(int group)> end_of_group)
@@ -200,6 +202,7 @@ class FfnRun {
     SlabInputs down;
   };
 
+  // Returns whether `gate` needs staged inputs of its own, and cannot share those of `up`.
   bool StagesGateApart(const Ffn& ffn) const {
     const auto is_plain = [](const Matrix& weights) {
       return weights.input_order.empty() && weights.input_scales.empty();
@@ -210,6 +213,7 @@ class FfnRun {
              context_.ProductFor(ffn.gate).form == context_.ProductFor(ffn.up).form);
   }
 
+  // Computes a strip of gate, up and the activation, and stages the result for `down`.
   void Expand(const Inputs& inputs, const RowBlock& block, Range outputs, Arena& scratch) const {
     const Ffn& ffn = ffns_[block.group];
     outputs.count = std::min(outputs.count, ffn.up.rows - outputs.first);
@@ -230,7 +234,7 @@ class FfnRun {
   const Context& context_;
   std::span<const Ffn> ffns_;
   FunctionRef<int(int group)> end_of_group_;
-  // The largest of the FFNs that have rows.
+  // Maxima over the FFNs that have rows to compute: the bytes of a staged row, the width, and the strip.
   std::int64_t gate_bytes_ = 0;
   std::int64_t up_bytes_ = 0;
   std::int64_t down_bytes_ = 0;

@@ -1,4 +1,4 @@
-// Rounding weights while they load, and the rotation that goes with it.
+// The kernels that quantise weights while they load, and the Hadamard rotation that goes with it.
 
 #include <array>
 #include <bit>
@@ -18,7 +18,8 @@ HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
-// Butterflies between lanes this far apart, and then between all that are further apart.
+// Applies the Hadamard butterflies within a vector: between lanes kDistance apart, then at each larger
+// distance.
 template <int kDistance = 1>
 HWY_INLINE Floats RotateLanes(Floats values) {
   if constexpr (kDistance >= kLanes) {
@@ -61,7 +62,7 @@ void Rotate(float* values, int count) {
 
 // From here on a lane is a row of a panel and a vector is a column, so no step crosses lanes.
 
-// The butterflies of Rotate between eight columns that are this far apart.
+// Applies the butterflies of Rotate between eight columns that are kDistance apart.
 template <int kDistance>
 HWY_INLINE void RotateEight(Floats* columns, float gain) {
   Floats eight[8];
@@ -77,25 +78,27 @@ HWY_INLINE void RotateColumns(Floats* columns) {
 
 HWY_INLINE Floats InverseOf(Floats values) { return hn::Set(kF32, 1) / values; }
 
-// The integers nearest to values * gain.
+// Returns the integers nearest to values * gain.
 HWY_INLINE Floats StepsOf(Floats values, Floats gain) {
   return hn::MulAdd(values, gain, hn::Set(kF32, kRounder)) - hn::Set(kF32, kRounder);
 }
 
-// The least BF16 with which no value exceeds `limit` steps, or one of those after it.
+// Returns the smallest BF16 scale with which no value exceeds `limit` steps, or the BF16 that is `later`
+// places above it.
 HWY_INLINE Floats CoveringScale(Floats largest, float limit, std::uint32_t later = 0) {
   const Words bits = AsWords(hn::Max(largest / hn::Set(kF32, limit), hn::Set(kF32, kLeastScale)));
   return AsFloats((bits + hn::Set(kWords, 0xFFFF + (later << 16))) & hn::Set(kWords, 0xFFFF0000));
 }
 
-// A group of columns, and the lines that their codes go to.
+// A quantisation group: its columns, and the lines that their codes go to.
 struct Group {
   const Floats* columns;
   int cols;
-  Floats largest;  // Magnitude.
+  Floats largest;  // Each row's largest magnitude.
   std::byte* lines;
 
-  // A word is `base` plus each of its codes, which may be negative, in its place.
+  // Packs and stores the group's codes. A word is `base` plus each of its codes, which may be negative,
+  // shifted into place.
   template <int kBits, class CodeOf>
   HWY_INLINE void StoreCodes(std::uint32_t base, const CodeOf& code_of) const {
     constexpr int kCodes = 32 / kBits;
@@ -108,8 +111,8 @@ struct Group {
   }
 };
 
-// Neighbouring scales round quite differently, so the best of a few leaves a tenth less squared error. In a
-// small group they differ more, and more are worth trying.
+// Quantises a group to int8, and returns its scales. Neighbouring scales round quite differently, so the best
+// of a few leaves a tenth less squared error. In a small group they differ more, and more are worth trying.
 Floats ToInt8(const Group& group) {
   constexpr int kAtOnce = 4;
   const Floats first = CoveringScale(group.largest, 127);
@@ -149,8 +152,9 @@ Floats ToFp8(const Group& group) {
   return scale;
 }
 
-// The extreme value goes to the long end of -8..7, whatever its sign. Of a few places for it, the one wins
-// that leaves the least squared error once the scale has been fitted to its steps.
+// Quantises a group to int4, and returns its scales. The value of largest magnitude maps to the negative end
+// of -8..7, whatever its sign. A few targets for it are tried, and the one wins that leaves the least squared
+// error once the scale has been fitted to the codes.
 Floats ToInt4(const Group& group) {
   constexpr std::array kPlaces = {-7.4F, -7.9F, -8.4F, -9.0F};
   constexpr int kTries = kPlaces.size();
@@ -182,8 +186,8 @@ Floats ToInt4(const Group& group) {
     best_fit = hn::Max(best_fit, fit);
   }
 
-  // The fit shrinks every weight a little, and over many layers that tells more than the noise. So the scale
-  // that is stored is the one that keeps the group's product with itself.
+  // A least-squares scale shrinks every weight a little, and over many layers that bias matters more than the
+  // noise. So the stored scale is the one for which dequantised . original equals original . original.
   Floats product = hn::Zero(kF32);
   Floats square = hn::Zero(kF32);
   group.StoreCodes<4>(0x88888888, [&](Floats column) HWY_ATTR {
@@ -208,7 +212,8 @@ HWY_INLINE void LoadColumns(Encoding encoding, const std::byte* lines, int cols,
   }
 }
 
-// Over the bits, which unlike the floats let a NaN through.
+// Returns each row's largest magnitude. Compares the bits as integers, which unlike a float maximum
+// propagates a NaN.
 HWY_INLINE Floats LargestOf(const Floats* columns, int cols) {
   Ints largest = hn::Zero(kAs<std::int32_t>);
   for (int col = 0; col < cols; ++col)

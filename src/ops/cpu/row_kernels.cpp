@@ -1,3 +1,5 @@
+// The kernels that work on one row: type conversions, staging of GEMM inputs, RMSNorm and activations.
+
 #include <cmath>
 #include <limits>
 
@@ -90,7 +92,7 @@ void StageIntegers(const float* values, int count, const InputForm& form, Staged
       }
     }
     std::uint32_t offset = hn::GetLane(hn::SumOfLanes(kWords, sum << AsWords(shifts))) * -form.zero;
-    if (in_halves) offset += (offset & 0x8000) << 1;  // What a negative low half has borrowed.
+    if (in_halves) offset += (offset & 0x8000) << 1;  // Repays a negative low half's borrow.
     *reinterpret_cast<StepHeader*>(target.From(first).first_step + kStepCols * sizeof(T)) = {scale, offset};
   }
 }
@@ -138,8 +140,8 @@ HWY_INLINE Floats Sigmoid(Floats x) {
   return hn::IfThenElse(hn::Lt(x, hn::Zero(kF32)), small, one) / (one + small);
 }
 
-// The normal distribution function, to 1e-7: Abramowitz and Stegun, 7.1.26.
-HWY_INLINE Floats NormalBelow(Floats x) {
+// Returns the standard normal CDF, to 1e-7: Abramowitz and Stegun, 7.1.26.
+HWY_INLINE Floats NormalCdf(Floats x) {
   const Floats one = hn::Set(kF32, 1.0F);
   const Floats t = one / hn::MulAdd(hn::Abs(x), hn::Set(kF32, 0.3275911F * 0.70710678F), one);
   Floats series = hn::Set(kF32, 1.061405429F);
@@ -153,13 +155,13 @@ HWY_INLINE Floats NormalBelow(Floats x) {
 HWY_INLINE Floats Apply(const Activation& activation, Floats x) {
   if (activation.function == Activation::Function::kSilu)
     return x * Sigmoid(x * hn::Set(kF32, activation.alpha));
-  if (activation.function == Activation::Function::kGelu) return x * NormalBelow(x);
+  if (activation.function == Activation::Function::kGelu) return x * NormalCdf(x);
   // (1 + tanh y) / 2 is sigmoid(2 y).
   return x *
          Sigmoid(x * hn::MulAdd(x * x, hn::Set(kF32, 1.59576912F * 0.044715F), hn::Set(kF32, 1.59576912F)));
 }
 
-// Unlike Min, it keeps a NaN on every instruction set.
+// Returns min(x, limit). Unlike hn::Min, keeps a NaN on every instruction set.
 HWY_INLINE Floats AtMost(Floats x, Floats limit) { return hn::IfThenElse(hn::Gt(x, limit), limit, x); }
 
 void Activate(const Activation& activation, const float* gate, float* up, int count) {

@@ -1,4 +1,4 @@
-// The operations that treat each row on its own.
+// The row-wise operations: embedding, copies, norms, RoPE and writes to the KV cache.
 
 #include <algorithm>
 #include <cmath>

@@ -50,7 +50,7 @@ inline constexpr int kLanes = static_cast<int>(hn::MaxLanes(kF32));
 
 inline constexpr int kRegisters = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 32 : 16;
 
-// Lanes of 32 bits, whatever they hold.
+// Untyped lanes of 32 bits.
 inline constexpr auto kWords = kAs<std::uint32_t>;
 using Words = hn::Vec<hn::RebindToUnsigned<FloatTag>>;
 
@@ -72,7 +72,7 @@ HWY_INLINE Floats LoadFloats(const float* source) { return hn::LoadU(kF32, sourc
 HWY_INLINE Floats LoadFloats(const hwy::float16_t* source) {
   return hn::PromoteTo(kF32, hn::LoadU(kAs<hwy::float16_t>, source));
 }
-// BF16.
+// Loads BF16 values as fp32.
 HWY_INLINE Floats LoadFloats(const std::uint16_t* source) {
   const Ints bits = hn::PromoteTo(kAs<std::int32_t>, hn::LoadU(kAs<std::uint16_t>, source));
   return hn::BitCast(kF32, hn::ShiftLeft<16>(bits));
@@ -95,7 +95,8 @@ HWY_INLINE void StoreSome(Vector values, T* target, int count) {
   std::memcpy(target, padded, std::max(count, 0) * sizeof(T));
 }
 
-// The maximum is taken over the bits, which unlike that of the floats lets a NaN through.
+// Returns the largest absolute value. Compares the bits as integers, which unlike a float maximum propagates
+// a NaN.
 HWY_INLINE float LargestMagnitude(const float* values, int count) {
   Ints largest = hn::Zero(kAs<std::int32_t>);
   for (int i = 0; i < count; i += kLanes) {
@@ -104,7 +105,8 @@ HWY_INLINE float LargestMagnitude(const float* values, int count) {
   return hn::GetLane(hn::BitCast(kF32, hn::MaxOfLanes(kAs<std::int32_t>, largest)));
 }
 
-// e^x for x <= 0, within 2 ulp. Exactly 1 at 0, and exactly 0 where the result would near the subnormals.
+// Returns e^x for x <= 0, within 2 ulp: exactly 1 at 0, and exactly 0 where the result would near the
+// subnormals.
 HWY_INLINE Floats ExpNonPositive(Floats x) {
   const Floats floor = hn::Set(kF32, -80.0F);
   const auto vanishes = hn::Lt(x, floor);

@@ -7,8 +7,8 @@
 #include "base/arithmetic.h"
 #include "base/split.h"
 
-// The rows that go into a matrix product, laid out in the order in which its kernel reads them: by register
-// tile, then by step of 32 columns, then by row. A row's step is a run of 32-bit words, each of which meets
+// Staged rows: a GEMM's inputs, laid out in the order in which its kernel reads them: by register tile, then
+// by step of 32 columns, then by row. A row's step is a run of 32-bit words, each of which is multiplied with
 // one operand of the weights.
 
 namespace moiety::cpu {
@@ -17,6 +17,7 @@ inline constexpr int kStepCols = 32;
 // Tiles up to this height come in every size. A taller one comes only at the instruction set's full height.
 inline constexpr int kShortTileRows = 6;
 
+// The element type of staged rows.
 enum class InputType : std::uint8_t {
   kF32,
   kBF16,
@@ -30,7 +31,8 @@ constexpr int ValueBytes(InputType type) {
   return type == InputType::kF32 ? 4 : type == InputType::kBF16 || type == InputType::kInt16 ? 2 : 1;
 }
 
-// Follows the values of an integer step. Only that of a group's first step is read.
+// The quantisation parameters that follow the values of each integer step. Only those of a group's first step
+// are read.
 struct StepHeader {
   float scale;
   // -zero * the sum of the group's values. A dot product with unsigned codes starts from it.
@@ -41,19 +43,20 @@ constexpr int StepBytes(InputType type) {
   return kStepCols * ValueBytes(type) + (IsInteger(type) ? static_cast<int>(sizeof(StepHeader)) : 0);
 }
 
+// The format in which a GEMM kernel needs its input rows.
 struct InputForm {
   InputType type = InputType::kF32;
   int steps = 0;
-  int group_steps = 1;  // Those that share a scale.
-  int zero = 0;
-  int tile_rows = 1;  // The tallest tile.
+  int group_steps = 1;  // The number of steps that share a scale.
+  int zero = 0;         // The weights' zero point, for StepHeader::offset; 1 if each group has its own.
+  int tile_rows = 1;    // The tallest tile.
 
   std::int64_t row_bytes() const { return std::int64_t{steps} * StepBytes(type); }
   static std::int64_t MostRowBytes(int cols) { return CeilDiv(cols, kStepCols) * StepBytes(InputType::kF32); }
   bool operator==(const InputForm&) const = default;
 };
 
-// Where one row's steps lie.
+// The location of one staged row: its first step, and the bytes from each step to the next.
 struct StagedRow {
   std::byte* first_step = nullptr;
   std::int64_t stride = 0;
@@ -61,13 +64,14 @@ struct StagedRow {
   StagedRow From(int col) const { return {first_step + col / kStepCols * stride, stride}; }
 };
 
+// A block of staged rows.
 struct StagedRows {
   std::byte* data = nullptr;
   int rows = 0;
   InputForm form;
 
-  // Calls body(tile's rows). What is left after the tall tiles is cut evenly: 7 is 4 + 3, since a tile of 1
-  // would waste the multipliers.
+  // Calls body(range of rows) for each tile. The rows left after the tall tiles are split evenly: 7 is 4 + 3,
+  // since a tile of 1 would waste the multipliers.
   template <class Body>
   void ForEachTile(const Body& body) const {
     const int short_rows = std::min(form.tile_rows, kShortTileRows);
@@ -80,7 +84,7 @@ struct StagedRows {
     }
   }
 
-  // Calls body(row, where it lies) for these rows.
+  // Calls body(row, StagedRow) for each row within `wanted`.
   template <class Body>
   void ForEachRow(Range wanted, const Body& body) const {
     const int step_bytes = StepBytes(form.type);

@@ -1,3 +1,5 @@
+// The kernels of dispatch and combine on the host: copies, weighted sums and FP8 quantisation of rows.
+
 #include <hwy/cache_control.h>
 
 #include "ops/cpu/kernels.h"
@@ -12,7 +14,8 @@ HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
-// Rows are often in another core's cache, from where lines come slowly unless many are asked for at once.
+// The prefetch distance. Rows are often in another core's cache, from where lines come slowly unless many are
+// asked for at once.
 constexpr int kPrefetchBytes = 1024;
 
 void Copy(const void* source, std::int64_t bytes, void* target) {
@@ -50,7 +53,8 @@ void Stream(const void* source, std::int64_t bytes, void* target) {
   Copy(from + done, bytes - done, to + done);
 }
 
-// `cols` are left from `first` on.
+// Computes kVectors vectors of the weighted sum, from column `first` on. `cols` is the number of columns to
+// load and store in each vector, and less than kLanes only at the end of a row.
 template <class Type, int kVectors>
 HWY_INLINE void SumColumns(const void* const* rows, const float* weights, int count, int first, int cols,
                            void* out) {

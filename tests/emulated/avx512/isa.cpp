@@ -1,4 +1,4 @@
-// In place of src/ops/cpu/isa.cpp.
+// The emulated build's replacement for src/ops/cpu/isa.cpp: it reports AVX-512 on any processor.
 
 #include "ops/cpu/isa.h"
 

@@ -1,8 +1,8 @@
 #pragma once
 
-// Comes before each kernel file, so that Highway's AVX-512 target compiles to AVX2 through SIMDe. An
-// intrinsic that is left over fails to compile, with "target specific option mismatch"; it then needs a twin
-// here.
+// A header that is included ahead of each kernel file, so that Highway's AVX-512 target compiles to AVX2
+// through SIMDe. An intrinsic that SIMDe lacks fails to compile, with "target specific option mismatch"; it
+// then needs an emulation here.
 
 #include <hwy/base.h>
 #include <immintrin.h>
@@ -22,7 +22,7 @@
 #include <simde/x86/avx512.h>
 #undef _mm512_madd_epi16  // SIMDe 0.7.4 gives it the wrong number of arguments.
 
-// What SIMDe 0.7.4 lacks.
+// Emulations of the intrinsics that SIMDe 0.7.4 lacks.
 namespace moiety::emulated {
 
 template <class To, class From, class Result, class Vector, class Function>
@@ -38,7 +38,7 @@ Result Convert(const Vector& vector) {
   return EachLane<To, From, Result>(vector, [](From lane) { return lane; });
 }
 
-// By halves, as the compilers' own sequences go.
+// Reduces the lanes by halves, in the order of the compilers' own instruction sequences.
 template <class Lane, class Vector, class Function>
 Lane Reduce(const Vector& vector, const Function& function) {
   auto lanes = std::bit_cast<std::array<Lane, 16>>(vector);

@@ -1,6 +1,6 @@
 #pragma once
 
-// Plain twins of the assembly in src/ops/cpu/avx512.h, after Intel's pseudocode.
+// Plain C++ versions of the assembly in src/ops/cpu/avx512.h, after Intel's pseudocode.
 
 #include <array>
 #include <bit>
