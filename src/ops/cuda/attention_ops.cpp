@@ -1,4 +1,4 @@
-// Attention: how it is cut into slabs and launches.
+// The host side of attention: cuts it into slabs that fit in scratch memory, and launches the kernels.
 
 #include <algorithm>
 #include <bit>
@@ -11,7 +11,8 @@
 namespace moiety::cuda {
 namespace {
 
-// With 8 cache heads, or 8 tiles of MLA's heads, one sequence then has a block for nearly every processor.
+// The number of ways that paged attention splits the keys. With 8 KV heads, or 8 tiles of MLA's heads, one
+// sequence then has a block for nearly every SM.
 constexpr int kWays = 16;
 
 KeySource CachedKeys(const AttentionArgs& args) {
@@ -19,11 +20,12 @@ KeySource CachedKeys(const AttentionArgs& args) {
           args.cache.rows,         args.cache.heads};
 }
 
+// Returns the scale that dequantises column `col` of the KV cache: 1 unless the cache is FP8.
 float CodeScale(const KvCache& cache, int col) {
   return cache.rows.dtype() == DType::kF8E4M3 ? cache.ScaleAt(col) : 1;
 }
 
-// Room for up to `rows`, in at most 1 / `share` of the scratch memory.
+// Allocates the softmax state for up to `rows` rows, in at most 1 / `share` of the scratch memory.
 AttentionState TakeState(const Context& context, Tensor out, int rows, int ways, int share, Arena& scratch) {
   const std::int64_t floats = std::int64_t{out.heads()} * ways * (2 + out.cols());
   rows = context.Fitting(scratch, share * floats * SizeOf(DType::kF32), rows);
@@ -53,7 +55,7 @@ void MergeWays(Context& context, const MergeWaysArgs& args) {
   context.ForChunks(merged.chunks(), args);
 }
 
-// Some positions of an MLA cache, as a key and a value for each head.
+// A scratch buffer that holds a range of an MLA cache's positions, expanded to a key and a value per head.
 class Expander {
  public:
   Expander(Context& context, const KvCache& cache, const LatentExpansion& expansion, Tensor out,
@@ -74,7 +76,7 @@ class Expander {
   int capacity() const { return cached_.rows(); }
   int value_offset() const { return key_cols_; }
 
-  // Of the source's first segment.
+  // Expands `positions` of the source's first segment, and returns a source for the expanded keys.
   KeySource Expand(KeySource source, Range positions) {
     source.first_position = positions.first;
     const Tensor cached = cached_.FirstRows(positions.count);
@@ -118,8 +120,8 @@ void CudaDevice::PagedAttention(Tensor queries, const AttentionArgs& args, Tenso
   }
 }
 
-// Prompts have queries enough to fill the GPU with one way. Their lengths decide the launches, so a step with
-// a prompt waits once for its segments.
+// Prefill has enough queries to fill the GPU with one way. The prompts' lengths decide the launches, so a
+// step with prefill waits once to download its segments.
 void CudaDevice::ExpandedAttention(Tensor queries, const AttentionArgs& args,
                                    const LatentExpansion& expansion, Tensor out) {
   if (args.segments.empty()) return;
@@ -148,7 +150,7 @@ void CudaDevice::ExpandedAttention(Tensor queries, const AttentionArgs& args,
 void CudaDevice::SelectPositions(const IndexQueries& queries, const AttentionArgs& args,
                                  const Selection& out) {
   if (args.segments.empty()) return;
-  // No sequence is longer. As a power of two, it seldom changes a decode step's launches.
+  // An upper bound on any sequence's length. As a power of two, it seldom changes a decode step's launches.
   const std::int64_t slots = std::bit_ceil<std::uint64_t>(args.pages.size()) * kPageTokens;
   const auto keys = static_cast<int>(std::min<std::int64_t>(slots, args.cache.rows.rows()));
   const int rows = queries.queries.rows();

@@ -59,7 +59,8 @@ void Context::ReadTable(const void* table, std::size_t bytes, void* host) {
   host_tables_[first].assign(static_cast<const char*>(host), bytes);
 }
 
-// They are never freed, since a caller's graph may point to one. A new set of peers adds a few hundred bytes.
+// Device tables are kept as long as the context, since a caller's CUDA graph may point to one. A new set of
+// peers adds a few hundred bytes.
 const std::byte* Context::KeepTable(std::string bytes) {
   auto known = gpu_tables_.find(bytes);
   if (known == gpu_tables_.end()) {

@@ -9,34 +9,37 @@
 
 namespace moiety::cuda {
 
-// What the operations of a CUDA device share: the queue, scratch memory, and copies of small tables.
+// The state that a CUDA device's operations share: the queue, scratch memory, and cached copies of small
+// tables.
 class Context {
  public:
   Context(Gpu& chosen, Precision precision, int scratch_bytes);
 
-  // Each call starts afresh: scratch holds nothing between operations. Large batches go through it in slabs.
+  // Returns an empty arena over the scratch memory, which holds nothing between operations. Large batches go
+  // through it in slabs.
   Arena Scratch();
-  // Without what the scratch memory is yet to take.
+  // Returns the GPU's free bytes, less the scratch memory if that is not allocated yet.
   std::int64_t FreeMemory() const { return gpu.FreeMemory() - scratch_bytes_ + scratch_.bytes.size(); }
-  // How many items of this size fit beside what `arena` has handed out, up to `wanted`. At least one.
+  // Returns how many items of `bytes` each fit in the rest of the scratch `arena`, from 1 to `wanted`. Throws
+  // if none does.
   int Fitting(const Arena& arena, std::int64_t bytes, std::int64_t wanted) const;
 
-  // For a kernel whose warps loop over chunks.
+  // Launches a kernel whose warps loop over `chunks` chunks of kChunkCols columns.
   template <class Args>
   void ForChunks(std::int64_t chunks, const Args& args) {
     queue->Launch({gpu.Blocks(CeilDiv(chunks, Args::kKernel.threads / kWarp))}, args);
   }
 
-  // A table that only uploads write, such as a layer's matrices, on the host. Only the first call waits for
-  // it.
+  // Returns a host copy of a device table that only uploads write, such as a layer's matrices. The copy is
+  // cached until the next upload to the table, so only the first call waits for the GPU.
   template <class T>
   std::vector<T> OnHost(DeviceSpan<T> table) {
     std::vector<T> items(table.size());
     ReadTable(table.address(), table.size() * sizeof(T), items.data());
     return items;
   }
-  // A table that comes again and again, such as the peers' inboxes, on the GPU. Only the first call uploads
-  // it.
+  // Returns a device copy of a table that recurs, such as the peers' inboxes. The copy is cached by its
+  // contents, so only the first call uploads it.
   template <class T>
   const T* OnGpu(std::vector<T> items) {
 #if __has_builtin(__builtin_clear_padding)
@@ -49,8 +52,9 @@ class Context {
     return OnGpu(std::vector<View>(tensors.begin(), tensors.end()));
   }
 
-  // Safe to call from any thread.
+  // Copies to the GPU, and drops the cached host tables that this overwrites. Safe to call from any thread.
   void Upload(const void* host, std::int64_t bytes, void* target);
+  // Uploads `items` into `scratch`, and returns their device address.
   template <class T>
   const T* Put(std::span<const T> items, Arena& scratch) {
     T* target = scratch.Take<T>(std::ssize(items)).address();
@@ -69,8 +73,8 @@ class Context {
   std::int64_t scratch_bytes_;
   DeviceMemory scratch_;  // Allocated at first use, since routing alone needs none.
   std::mutex mutex_;
-  std::map<const std::byte*, std::string> host_tables_;  // By address. No two overlap.
-  std::map<std::string, DeviceMemory> gpu_tables_;
+  std::map<const std::byte*, std::string> host_tables_;  // By device address. No two overlap.
+  std::map<std::string, DeviceMemory> gpu_tables_;       // By contents.
 };
 
 }  // namespace moiety::cuda

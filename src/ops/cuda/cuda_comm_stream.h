@@ -8,6 +8,7 @@
 
 namespace moiety::cuda {
 
+// The CUDA implementation of CommStream, which launches the kernels of kernels/all_to_all.h.
 class CudaCommStream final : public CommStream {
  public:
   explicit CudaCommStream(Gpu& gpu) : gpu_(gpu), queue_(QueueOf(gpu)) {}
@@ -51,8 +52,9 @@ class CudaCommStream final : public CommStream {
   }
 
  private:
-  // One for all of a GPU's couriers. The driver may run the host calls of several streams one at a time, in
-  // any order, so two ranks could each block the call that the other waits for.
+  // Returns the one queue that all of a GPU's CommStreams share. The driver may run the host callbacks of
+  // several streams one at a time, in any order, so with a stream each, two ranks could each block the
+  // callback that the other waits for.
   static std::shared_ptr<Queue> QueueOf(Gpu& gpu) {
     static std::mutex mutex;
     static auto& queues = *new std::map<const Gpu*, std::weak_ptr<Queue>>;

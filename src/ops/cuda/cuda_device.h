@@ -4,7 +4,8 @@
 
 namespace moiety::cuda {
 
-// The operations are defined in the *_ops.cpp files, which launch those of kernels/.
+// The CUDA implementation of Accelerator. Its operations are defined in the *_ops.cpp files, which launch the
+// kernels in kernels/.
 class CudaDevice final : public Accelerator {
  public:
   CudaDevice(Gpu& gpu, Precision precision, int scratch_bytes) : context_(gpu, precision, scratch_bytes) {}

@@ -26,7 +26,8 @@ Driver LoadDriver() {
   void* library = dlopen(chosen != nullptr && *chosen != 0 ? chosen : "libcuda.so.1", RTLD_NOW);
   if (library == nullptr) Fail("no GPU can be used: NVIDIA's driver cannot be loaded ({})", dlerror());
   Driver driver;
-  // cuda.h turns a name into that of the function's current version, which must happen before it is quoted.
+  // cuda.h defines a function's name as a macro for its current version, which must expand before it is
+  // quoted.
 #define MOIETY_QUOTED(name) #name
 #define MOIETY_FIND(name) FindInDriver(library, MOIETY_QUOTED(name), driver.name);
   MOIETY_CUDA_FUNCTIONS(MOIETY_FIND)

@@ -27,10 +27,11 @@
 
 namespace moiety::cuda {
 
-// The CUDA driver's functions. It is loaded when a GPU is first asked for, so that one package runs with a
-// driver and without. MOIETY_CUDA_DRIVER names another library than libcuda.so.1.
+// A table of the CUDA driver's functions. The driver is loaded when a GPU is first asked for, so that one
+// package runs with a driver and without. MOIETY_CUDA_DRIVER names a library to load in place of
+// libcuda.so.1.
 struct Driver {
-  // Throws unless there is a driver, and a GPU.
+  // Returns the table, loading the driver at the first call. Throws if there is no driver or no GPU.
   static const Driver& Get();
 
   int gpus = 0;
@@ -39,6 +40,7 @@ struct Driver {
 #undef MOIETY_DECLARE
 };
 
+// Throws unless `result` is success, naming `call` in the message.
 void Check(CUresult result, std::string_view call);
 
 inline CUdeviceptr DevicePointer(const void* address) { return reinterpret_cast<CUdeviceptr>(address); }

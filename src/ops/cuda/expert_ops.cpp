@@ -1,4 +1,4 @@
-// Choosing experts, and sorting rows on their way to them and back.
+// The host side of routing, dispatch and combine: launches the kernels of kernels/experts.h.
 
 #include "ops/cuda/cuda_device.h"
 #include "ops/cuda/kernels/experts.h"
@@ -10,7 +10,8 @@ DeviceInts SlotsOf(const Routing& routing) {
   return routing.experts.First(std::int64_t{routing.weights.rows()} * routing.weights.cols());
 }
 
-// Not an argument, which would make every step's launches differ.
+// Uploads the routing's `first_token`. As a kernel argument, it would make every step's launches differ, and
+// so rule out CUDA graphs.
 const std::uint64_t* PutFirstToken(Context& context, const Routing& routing) {
   Arena scratch = context.Scratch();
   return context.Put(std::span(&routing.first_token, 1), scratch);
@@ -50,15 +51,15 @@ void CudaDevice::PlanDispatch(const Routing& routing, const ShardRoutes& routes,
 
 void CudaDevice::GroupByExpert(std::span<const DispatchMessage> messages, DeviceInts local_index,
                                const ExchangeContext& exchange, const ExpertGroups& out) {
-  std::vector<Letter> letters;
+  std::vector<MessageView> views;
   for (const DispatchMessage& message : messages) {
-    letters.push_back({message.offsets.address(), message.assignments.address(), Count(message.assignments),
-                       message.rows.rows()});
+    views.push_back({message.offsets.address(), message.assignments.address(), Count(message.assignments),
+                     message.rows.rows()});
   }
   Arena scratch = context_.Scratch();
   const std::int64_t shards = out.awaited.offsets.size();
   context_.queue->Launch(
-      {1}, GroupByExpertArgs{context_.OnGpu(letters), Count(letters), local_index, exchange.rank,
+      {1}, GroupByExpertArgs{context_.OnGpu(views), Count(views), local_index, exchange.rank,
                              exchange.report.address(), out,
                              scratch.Take<Request>(out.awaited.sources.size()).address(),
                              scratch.Take<int>(shards).address(), scratch.Take<int>(shards).address()});

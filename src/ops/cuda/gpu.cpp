@@ -80,7 +80,7 @@ std::size_t Gpu::SharedSize(std::int64_t bytes) const {
   return RoundUp<std::size_t>(std::max<std::int64_t>(bytes, 1), granule);
 }
 
-// A mapping holds a reference to the memory, so a peer that dies takes nothing away.
+// A mapping holds a reference to the memory, so it stays valid if the exporting peer dies.
 DeviceMemory Gpu::Map(CUmemGenericAllocationHandle handle, std::int64_t bytes,
                       CUmemAccess_flags access) const {
   struct Mapped {

@@ -12,11 +12,11 @@
 
 namespace moiety::cuda {
 
-// One GPU, with the kernels loaded. It works in the primary context, as PyTorch does, and lasts as long as
+// One GPU, with the kernels loaded. It uses the primary CUDA context, as PyTorch does, and lasts as long as
 // the process. Safe to use from any thread.
 class Gpu {
  public:
-  // Makes the GPU the thread's current one, and gives the caller its own back afterwards.
+  // A guard that makes the GPU's CUDA context current on this thread, and then restores the caller's.
   class Scope {
    public:
     explicit Scope(const Gpu& gpu) { MOIETY_CUDA(cuCtxPushCurrent, gpu.context_); }
@@ -35,17 +35,18 @@ class Gpu {
 
   const std::string& architecture() const { return architecture_; }  // Such as "sm_90".
   const std::string& identity() const { return identity_; }
-  // For a kernel whose blocks loop over the work: no more of them than it takes to fill the GPU.
+  // Returns the grid size for a kernel whose blocks loop over `tasks`: no more than it takes to fill the GPU.
   std::int64_t Blocks(std::int64_t tasks) const { return std::min<std::int64_t>(tasks, 16 * processors_); }
   std::int64_t total_memory() const { return total_memory_; }
   std::int64_t FreeMemory() const;
 
   CUfunction Find(const Kernel& kernel);
 
-  // These must not go while the GPU may still use them. New memory is not zeroed.
+  // Memory from Export, Import and AllocatePinned must not be freed while the GPU may still use it. New
+  // memory is not zeroed.
   ExportedMemory Export(std::int64_t bytes) const;
   DeviceMemory Import(const FileDescriptor& handle, std::int64_t bytes) const;
-  // Host memory, which kernels can use at the same address.
+  // Allocates pinned host memory, which kernels can use at the same address.
   std::shared_ptr<std::byte> AllocatePinned(std::int64_t bytes) const;
 
  private:
@@ -53,7 +54,7 @@ class Gpu {
 
   CUmemAllocationProp SharedProperties() const;
   std::size_t SharedSize(std::int64_t bytes) const;
-  // Takes over the handle.
+  // Maps an allocation into this process, and takes ownership of `handle`.
   DeviceMemory Map(CUmemGenericAllocationHandle handle, std::int64_t bytes, CUmemAccess_flags access) const;
 
   CUdevice device_ = 0;
@@ -68,7 +69,8 @@ class Gpu {
   std::unordered_map<const Kernel*, CUfunction> functions_;
 };
 
-// For destructors. Once the GPU has failed, or the process is ending, nothing is left to free.
+// Calls `free` in the GPU's context and ignores errors, for destructors: once the GPU has failed, or the
+// process is ending, nothing is left to free.
 template <class Free>
 void FreeQuietly(const Gpu& gpu, const Free& free) noexcept {
   try {
@@ -79,7 +81,7 @@ void FreeQuietly(const Gpu& gpu, const Free& free) noexcept {
   }
 }
 
-// The compiled kernels: a fat binary for each source file. The build generates it.
+// Returns the compiled kernels: a fat binary for each source file. The build generates this function.
 std::vector<const void*> KernelImages();
 
 }  // namespace moiety::cuda

@@ -1,4 +1,4 @@
-// Matrix products: how they are cut into slabs and launches.
+// The host side of GEMMs: cuts them into slabs that fit in scratch memory, and launches the kernels.
 
 #include <algorithm>
 
@@ -20,7 +20,7 @@ void Stage(Context& context, const Args& args) {
   context.ForChunks(std::int64_t{staging.slab.entries.count} * CeilDiv(staging.out.cols, kChunkCols), args);
 }
 
-// The tiles of a slab, and which kernel takes them.
+// The split of a slab into tiles, each for either MultiplyFew or MultiplyMany.
 class Tiling {
  public:
   static constexpr std::int64_t kBytesPerEntry = 2 * sizeof(Tile);
@@ -76,11 +76,11 @@ bool TakeTheSameInputs(const Context& context, const Matrix& a, const Matrix& b)
          InputPlanes(a, context.rounds) == InputPlanes(b, context.rounds);
 }
 
-// Dense or routed FFNs, in four stages: the inputs; gate and up; the activation, which stages its own output;
-// down.
+// The launch plan of a dense FFN or of a layer's experts, in four steps: staging the inputs; the gate and up
+// GEMMs; the activation, which stages its own output; the down GEMM.
 class FfnPlan {
  public:
-  // `table` is where the GPU has them, or null for a single one.
+  // `table` is the device address of `ffns`, or null for a single FFN.
   FfnPlan(Context& context, std::span<const Ffn> ffns, const Ffn* table)
       : context_(context),
         gate_(Field(&Ffn::gate, ffns.front(), table)),
@@ -101,7 +101,7 @@ class FfnPlan {
     return context_.Fitting(context_.Scratch(), bytes + Tiling::kBytesPerEntry, entries);
   }
 
-  // `rows` says only where the inputs are.
+  // Runs the FFNs on one slab. `rows` only locates the inputs: its `staging` is filled in here.
   void Run(const Slab& slab, StageRowsArgs rows, const std::int32_t* targets, Tensor out) const {
     Arena scratch = context_.Scratch();
     const int entries = slab.entries.count;
@@ -187,7 +187,7 @@ void CudaDevice::DenseFfn(Tensor x, const Ffn& ffn, Tensor out) {
   }
 }
 
-// Only the GPU knows how many entries there are, so there are slabs for as many as there can be.
+// Only the GPU knows how many entries there are, so slabs are launched for the largest possible number.
 void CudaDevice::GroupedFfn(std::span<const Tensor> inputs, const RowGroups& groups, DeviceSpan<Ffn> ffns,
                             Tensor out) {
   const int entries = Count(groups.sources);

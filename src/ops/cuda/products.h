@@ -5,23 +5,26 @@
 #include "ops/cuda/context.h"
 #include "ops/cuda/kernels/gemm.h"
 
+// The host side of GEMMs, as far as attention needs it too. matrix_ops.cpp defines it.
+
 namespace moiety::cuda {
 
-// The matrices of all groups, and the room that the largest one's inputs need.
+// The weights of a grouped GEMM, one matrix for each group, with buffer shapes that fit any of them.
 struct Matrices {
   Matrices(const Context& context, const Matrix& only);
   Matrices(Context& context, DeviceSpan<Matrix> all);
   explicit Matrices(const PerGroup<Matrix>& groups) : table(groups) {}
 
+  // Grows `inputs` and `outputs` to fit `matrix`.
   void Fit(const Context& context, const Matrix& matrix);
 
   PerGroup<Matrix> table;
-  Staged inputs;  // Without data.
+  Staged inputs;  // The shape of the staged inputs, with no data.
   int outputs = 0;
 };
 
-// Head h of `out` is the product of matrix h with head h of `x`, or with all of `x` if that has no heads.
-// Such matrices must take the same inputs.
+// Multiplies matrix h with head h of `x`, into head h of `out`. If `x` has only one head, all matrices read
+// that, and so must stage their inputs alike.
 void MultiplyHeads(Context& context, Tensor x, const Matrices& matrices, Tensor out, Arena scratch);
 
 }  // namespace moiety::cuda

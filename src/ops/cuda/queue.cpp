@@ -5,12 +5,12 @@
 namespace moiety::cuda {
 namespace {
 
-// Fewer are launched as quickly one by one.
+// The shortest series that becomes a CUDA graph. Shorter ones are launched as quickly one by one.
 constexpr int kLeastGraphLaunches = 6;
-// Of the series that are remembered. It is about 100,000 launches.
+// The limit on the total size of the cached series: about 100,000 launches.
 constexpr std::size_t kMostGraphBytes = 64 << 20;
 
-// In a series, each is followed by its arguments.
+// One recorded kernel launch. In a series, each header is followed by the kernel's arguments.
 struct LaunchHeader {
   CUfunction function;
   unsigned grid[3];
@@ -20,17 +20,17 @@ struct LaunchHeader {
 
 }  // namespace
 
-// The right to use the stream, with all that was recorded already on it.
-class Queue::Turn {
+// A guard that gives exclusive use of the stream, after submitting all recorded launches to it.
+class Queue::StreamLock {
  public:
-  explicit Turn(Queue& queue) : queue_(queue), lock_(queue.mutex_), scope_(queue.gpu_) {
-    queue.turn_start_ = Clock::now();
+  explicit StreamLock(Queue& queue) : queue_(queue), lock_(queue.mutex_), scope_(queue.gpu_) {
+    queue.locked_at_ = Clock::now();
     queue.Submit();
     queue.is_idle_ = false;
   }
-  ~Turn() { queue_.turn_start_ = Deadline::max(); }
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
+  ~StreamLock() { queue_.locked_at_ = Deadline::max(); }
+  StreamLock(const StreamLock&) = delete;
+  StreamLock& operator=(const StreamLock&) = delete;
 
  private:
   Queue& queue_;
@@ -38,10 +38,11 @@ class Queue::Turn {
   Gpu::Scope scope_;
 };
 
-// The host cannot see how far the GPU has come, and a step with a long context may take many seconds.
+// Time spent waiting counts as progress, for up to five minutes: the host cannot see how far the GPU has
+// come, and a step with a long context may take many seconds.
 std::uint64_t Queue::progress() const {
   const Deadline now = Clock::now();
-  const Clock::duration waited = now - std::min(turn_start_.load(), now);
+  const Clock::duration waited = now - std::min(locked_at_.load(), now);
   return progress_ + std::min<Clock::duration>(waited, std::chrono::minutes(5)).count();
 }
 
@@ -74,7 +75,7 @@ void Queue::Record(const Kernel& kernel, Grid grid, const void* args, std::size_
   ++progress_;
   is_idle_ = false;
   if (stream_ == own_stream_) return;
-  // On a caller's stream, graphs are the caller's business.
+  // On a caller's stream, launch at once and leave CUDA graphs to the caller.
   const Gpu::Scope scope(gpu_);
   Submit();
 }
@@ -122,18 +123,18 @@ void Queue::ForgetGraphs() {
   }
 }
 
-// From the stream's pool, since cuMemAlloc would round each expert up to 2 MiB.
+// Allocates from the stream's memory pool, since cuMemAlloc would round each expert up to 2 MiB.
 DeviceMemory Queue::Allocate(std::int64_t bytes) {
   if (bytes == 0) return {};
   CUdeviceptr pointer = 0;
   {
-    const Turn turn(*this);
+    const StreamLock stream_lock(*this);
     Check(Driver::Get().cuMemAllocAsync(&pointer, bytes, stream_),
           fmt::format("allocating {}", FormatBytes(bytes)));
   }
   const auto free = [queue = shared_from_this()](const void* address) {
     FreeQuietly(queue->gpu_, [&] {
-      const Turn turn(*queue);
+      const StreamLock stream_lock(*queue);
       MOIETY_CUDA(cuMemFreeAsync, DevicePointer(address), queue->stream_);
     });
   };
@@ -154,20 +155,20 @@ DeviceMemory Queue::Guard(DeviceMemory memory) {
 
 void Queue::Zero(DeviceBytes bytes) {
   if (bytes.empty()) return;
-  const Turn turn(*this);
+  const StreamLock stream_lock(*this);
   MOIETY_CUDA(cuMemsetD8Async, DevicePointer(bytes.address()), 0, bytes.size(), stream_);
 }
 
 // The driver copies pageable memory to its pinned staging buffers before it returns.
 void Queue::Upload(const void* host, std::int64_t bytes, void* target) {
   if (bytes == 0) return;
-  const Turn turn(*this);
+  const StreamLock stream_lock(*this);
   MOIETY_CUDA(cuMemcpyHtoDAsync, DevicePointer(target), host, bytes, stream_);
 }
 
 void Queue::Download(const void* source, std::int64_t bytes, void* host) {
   if (bytes == 0) return;
-  const Turn turn(*this);
+  const StreamLock stream_lock(*this);
   MOIETY_CUDA(cuMemcpyDtoHAsync, host, DevicePointer(source), bytes, stream_);
   MOIETY_CUDA(cuStreamSynchronize, stream_);
   is_idle_ = true;
@@ -175,13 +176,13 @@ void Queue::Download(const void* source, std::int64_t bytes, void* host) {
 
 void Queue::Copy(const void* source, std::int64_t bytes, void* target) {
   if (bytes == 0) return;
-  const Turn turn(*this);
+  const StreamLock stream_lock(*this);
   MOIETY_CUDA(cuMemcpyAsync, DevicePointer(target), DevicePointer(source), bytes, stream_);
 }
 
 void Queue::CallHost(std::function<void()> call) {
   using Call = std::function<void()>;
-  const Turn turn(*this);
+  const StreamLock stream_lock(*this);
   if (IsCapturing(stream_)) {
     const CUhostFn run = [](void* kept) { (*static_cast<Call*>(kept))(); };
     return MOIETY_CUDA(cuLaunchHostFunc, stream_, run, &captured_calls_.emplace_back(std::move(call)));
@@ -191,13 +192,13 @@ void Queue::CallHost(std::function<void()> call) {
 }
 
 void Queue::Await(CUstream stream) {
-  const Turn turn(*this);
+  const StreamLock stream_lock(*this);
   MOIETY_CUDA(cuEventRecord, event_, stream);
   MOIETY_CUDA(cuStreamWaitEvent, stream_, event_, 0);
 }
 
 std::function<void(void*)> Queue::Mark() {
-  const Turn turn(*this);
+  const StreamLock stream_lock(*this);
   CUevent created = nullptr;
   MOIETY_CUDA(cuEventCreate, &created, CU_EVENT_DISABLE_TIMING);
   const std::shared_ptr<CUevent_st> event(
@@ -218,21 +219,21 @@ bool Queue::IsCapturing(CUstream stream) const {
 
 void Queue::Synchronize() {
   if (const std::lock_guard lock(mutex_); is_idle_) return;
-  const Turn turn(*this);
+  const StreamLock stream_lock(*this);
   MOIETY_CUDA(cuStreamSynchronize, stream_);
   is_idle_ = true;
 }
 
 void Queue::SwitchTo(CUstream stream, bool waits) {
-  const Turn turn(*this);
+  const StreamLock stream_lock(*this);
   CUstream earlier = std::exchange(stream_, stream);
   if (!waits) return;
   MOIETY_CUDA(cuEventRecord, event_, earlier);
   MOIETY_CUDA(cuStreamWaitEvent, stream, event_, 0);
 }
 
-// All callers' streams take turns through this queue's own, since they share scratch memory. A graph cannot
-// depend on work outside it, so there the order is the caller's to keep.
+// Callers' streams are serialised through this queue's own, since they share scratch memory. A CUDA graph
+// cannot depend on work outside it, so during capture the caller must keep the order.
 std::shared_ptr<void> Queue::Follow(CUstream stream) {
   const bool waits = !IsCapturing(stream);
   SwitchTo(stream, waits);

@@ -13,17 +13,18 @@
 
 namespace moiety::cuda {
 
+// The number of blocks in a kernel launch.
 struct Grid {
   std::int64_t x = 1;
   int y = 1;
   int z = 1;
 };
 
-// Work for a GPU, in order. Safe to use from any thread.
+// An ordered queue of GPU work, on a CUDA stream. Safe to use from any thread.
 //
-// Launches are written down until something needs their results. A series that has come before, to the byte,
-// is then replayed as a CUDA graph. So that a decode step is such a series, no kernel's arguments may depend
-// on the length of a context: what changes from step to step is in device memory.
+// Kernel launches are recorded until something needs their results. A series of launches that has been seen
+// before, to the byte, is then replayed as a CUDA graph. So that a decode step is such a series, no kernel's
+// arguments may depend on a context length: what changes from step to step is in device memory.
 class Queue : public std::enable_shared_from_this<Queue> {
  public:
   explicit Queue(Gpu& gpu);
@@ -31,7 +32,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
 
-  // An empty grid does nothing.
+  // Queues the kernel Args::kKernel. An empty grid does nothing.
   template <class Args>
   void Launch(Grid grid, Args args) {
     static_assert(std::is_trivially_copyable_v<Args> && sizeof(Args) <= 4096);
@@ -41,43 +42,47 @@ class Queue : public std::enable_shared_from_this<Queue> {
     Record(Args::kKernel, grid, &args, sizeof(args));
   }
 
-  // Not zeroed. It is freed after the work that has been queued by then.
+  // Allocates device memory, not zeroed. Dropping it frees it after the work that has been queued by then.
   DeviceMemory Allocate(std::int64_t bytes);
-  // As Gpu's, but dropping the memory waits for the work that has been queued.
+  // Export and Import wrap those of Gpu, so that dropping the memory waits for the queued work.
   ExportedMemory Export(std::int64_t bytes);
   DeviceMemory Import(const FileDescriptor& handle, std::int64_t bytes) {
     return Guard(gpu_.Import(handle, bytes));
   }
   void Zero(DeviceBytes bytes);
-  // The host's bytes may change as soon as it returns.
+  // Copies to the GPU. The caller may change `host` as soon as this returns.
   void Upload(const void* host, std::int64_t bytes, void* target);
   void Download(const void* source, std::int64_t bytes, void* host);
-  // Between any two of device memory and pinned memory.
+  // Queues a copy. Each side may be device memory or pinned memory.
   void Copy(const void* source, std::int64_t bytes, void* target);
-  // On a thread of the driver's, when the earlier work has run. It must not throw, or call the driver.
+  // Queues a callback, which runs on a driver thread after the earlier work. `call` must not throw, or call
+  // the driver.
   void CallHost(std::function<void()> call);
   void Synchronize();
 
-  // Later work here waits for what a caller's stream has so far.
+  // Makes later work in this queue wait for the work now in a caller's stream.
   void Await(CUstream stream);
-  // The result makes a caller's stream wait for the work so far.
+  // Records an event, and returns a function that makes a caller's stream wait for it.
   std::function<void(void* stream)> Mark();
 
-  // As Accelerator has them.
+  // Sends work to a caller's stream for as long as the result lives, as in Accelerator::Follow.
   std::shared_ptr<void> Follow(CUstream stream);
+  // Returns a counter that shows the GPU is not hung, as in Accelerator::progress.
   std::uint64_t progress() const;
 
  private:
-  class Turn;
+  class StreamLock;
 
   void Record(const Kernel& kernel, Grid grid, const void* args, std::size_t bytes);
+  // Wraps `memory` so that dropping it waits for the queued work.
   DeviceMemory Guard(DeviceMemory memory);
+  // Sends the recorded launches to the stream, as a CUDA graph if the series has been seen before.
   void Submit();
   void LaunchEach(std::string_view series);
   CUgraphExec Capture(std::string_view series);
   void ForgetGraphs();
   bool IsCapturing(CUstream stream) const;
-  // Later work goes to `stream`, and waits for the earlier.
+  // Sends later work to `stream`. With `waits`, that stream first waits for the earlier work.
   void SwitchTo(CUstream stream, bool waits);
 
   Gpu& gpu_;
@@ -87,13 +92,13 @@ class Queue : public std::enable_shared_from_this<Queue> {
   CUevent event_ = nullptr;
   bool is_idle_ = true;
   std::atomic<std::uint64_t> progress_{0};
-  std::atomic<Deadline> turn_start_{Deadline::max()};
+  std::atomic<Deadline> locked_at_{Deadline::max()};  // When a StreamLock was taken, if one is held.
 
-  std::string series_;
+  std::string series_;  // The launches that are recorded and not yet submitted.
   int launches_ = 0;
-  std::unordered_map<std::string, CUgraphExec> graphs_;  // Null for a series that has come only once.
+  std::unordered_map<std::string, CUgraphExec> graphs_;  // By series. Null if seen only once.
   std::size_t graph_bytes_ = 0;
-  std::list<std::function<void()>> captured_calls_;  // Callers' graphs may replay them at any time.
+  std::list<std::function<void()>> captured_calls_;  // Host callbacks that callers' graphs may replay.
 };
 
 }  // namespace moiety::cuda

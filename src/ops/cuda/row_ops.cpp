@@ -1,4 +1,4 @@
-// The operations that treat each row on its own.
+// The host side of the row-wise operations and of sampling.
 
 #include "ops/cuda/cuda_device.h"
 #include "ops/cuda/kernels/rows.h"

@@ -1,4 +1,5 @@
-// Devices, contexts, modules and shared memory. MOIETY_EMULATED_GPUS is how many GPUs there are.
+// The emulated driver's devices, contexts, modules and memory shared between processes. MOIETY_EMULATED_GPUS
+// sets the number of GPUs.
 
 #include "driver.h"
 
@@ -60,7 +61,7 @@ CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) {
   return *bytes = emulator::Memory::kTotalBytes, CUDA_SUCCESS;
 }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
-  // One processor, so that every kernel's blocks must loop.
+  // Report one SM, so that every kernel's blocks must loop.
   *value = which == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 8
            : which == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT   ? 1
                                                                  : 0;
@@ -115,7 +116,7 @@ CUresult cuMemExportToShareableHandle(void* fd, CUmemGenericAllocationHandle han
                                       CUmemAllocationHandleType, unsigned long long) {
   return *static_cast<int*>(fd) = dup(static_cast<int>(handle)), CUDA_SUCCESS;
 }
-// MOIETY_EMULATED_ISOLATION stands for GPUs that cannot reach each other.
+// MOIETY_EMULATED_ISOLATION emulates GPUs without peer access.
 CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* fd,
                                         CUmemAllocationHandleType) {
   if (std::getenv("MOIETY_EMULATED_ISOLATION") != nullptr) return CUDA_ERROR_INVALID_DEVICE;

@@ -12,12 +12,12 @@
 #include <cuda.h>
 #pragma GCC visibility pop
 
-// A stand-in for libcuda, with the calls that moiety makes. It refuses what the real one does, as far as it
-// knows.
+// An emulator of libcuda, with the calls that moiety makes. It rejects the misuses that the real driver is
+// known to reject.
 
 namespace emulator {
 
-// Held during every call.
+// Returns the global lock, which EMULATED_CALL holds for the length of a driver call.
 std::recursive_mutex& Lock();
 Memory& DeviceMemory();
 bool HasContext();

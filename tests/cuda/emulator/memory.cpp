@@ -13,9 +13,10 @@ namespace {
 
 constexpr std::size_t kHeapBytes = std::size_t{64} << 30;
 constexpr std::size_t kPageBytes = 4096;
-// Also the alignment, as on a GPU.
+// The size of the guard on each side of an allocation. It is also the alignment, as on a GPU.
 constexpr std::size_t kGuardBytes = 256;
-// Not the poison: a kernel that computes with a NaN would write the same bits back.
+// The byte that fills guards. It differs from kPoison, since a kernel that overran and computed with a NaN
+// would write the same bits back.
 constexpr std::byte kGuard{0x7B};
 
 }  // namespace

@@ -6,13 +6,14 @@
 
 namespace emulator {
 
-// The emulated GPU's memory. Outside an Access it is unmapped for all purposes, so host code that touches it
-// dies as it would beside a real GPU. New memory is poisoned, and an address is never used twice. A write
-// past either end is found when the memory is freed, and under ASan a read too, at once.
+// The emulated GPU's memory. Outside an Access it is protected, so host code that touches it crashes as it
+// would with a real GPU. New memory is poisoned, and an address is never used twice. A write past either end
+// is found when the memory is freed; under ASan, reads and writes are found at once.
 class Memory {
  public:
   static constexpr std::size_t kTotalBytes = std::size_t{2} << 30;
 
+  // A guard that makes the memory accessible while it lives.
   class Access {
    public:
     explicit Access(Memory& memory) : memory_(memory) { memory.Protect(/*open=*/true); }
@@ -27,11 +28,12 @@ class Memory {
   Memory();
 
   std::size_t free_bytes() const { return kTotalBytes - used_; }
-  // Null if there is no room.
+  // Returns null if there is no room.
   std::byte* Allocate(std::size_t bytes);
   void Free(std::byte* address);
 
-  // For memory that is shared between processes. A `protection` of 0 forgets the range.
+  // Registers a range shared between processes, with its protection inside an Access. A `protection` of 0
+  // forgets the range.
   void SetShared(std::byte* address, std::size_t bytes, int protection);
 
  private:

@@ -1,5 +1,6 @@
-// Streams, events and graphs. Work runs as late as it may, when something waits for it, so a missing wait
-// shows as a wrong result. Only the null stream runs at once, as a caller's own code on the CPU does.
+// The emulated driver's streams, events and graphs. Work runs as late as it may, when something waits for it,
+// so a missing wait shows as a wrong result. Only the null stream runs at once, as a caller's own code on the
+// CPU does.
 
 #include <cstdlib>
 #include <cstring>
@@ -11,15 +12,17 @@
 
 using Work = std::function<void()>;
 
+// A CUDA graph: the captured work, in order.
 struct CUgraph_st {
   std::vector<Work> work;
-  std::vector<CUstream> streams;  // That are capturing it.
+  std::vector<CUstream> streams;  // The streams in the capture, starting with the one that began it.
 };
 
 struct CUgraphExec_st {
   std::shared_ptr<const std::vector<Work>> work;
 };
 
+// A stream: a queue of work that has not run yet.
 struct CUstream_st {
   void RunUntil(std::uint64_t position) {
     if (done >= position) return;
@@ -36,18 +39,20 @@ struct CUstream_st {
   std::deque<Work> waiting;
   std::uint64_t done = 0;
   CUgraph capture = nullptr;
-  std::size_t unjoined = 0;  // Past the last of its captured work that the first stream has not waited for.
+  // The end of this stream's work in the graph, or 0 once the capture's first stream has waited for it.
+  std::size_t unjoined = 0;
 };
 
+// An event: a position in a stream, or in the graph that the stream is capturing.
 struct CUevent_st {
   CUstream stream = nullptr;
-  std::uint64_t position = 0;  // In the stream, or in the graph.
+  std::uint64_t position = 0;
   CUgraph capture = nullptr;
 };
 
 namespace {
 
-// Adds a line to the file MOIETY_EMULATED_LAUNCHES.
+// Logs a launch to the file that MOIETY_EMULATED_LAUNCHES names, if it is set.
 void List(const char* launch) {
   static const char* const path = std::getenv("MOIETY_EMULATED_LAUNCHES");
   if (path != nullptr) std::ofstream(path, std::ios::app) << launch << '\n';

@@ -10,8 +10,8 @@
 #include <numeric>
 #include <random>
 
-// Saves the registers that a call keeps and the stack pointer, and goes on from another's. swapcontext would
-// make a system call each time.
+// Switches fibers: saves the callee-saved registers and the stack pointer, and resumes from the stack `next`.
+// swapcontext would make a system call each time.
 extern "C" void SwitchStacks(void** saved, void* next);
 asm(R"(
   .pushsection .text
@@ -32,11 +32,12 @@ namespace {
 
 constexpr int kLanes = 32;
 constexpr int kMostThreads = 1024;
-// Not a multiple of 4 KiB, which would put the tops of all stacks into one set of the cache.
+// The size of a fiber's stack. A multiple of 4 KiB would put the tops of all stacks into one cache set.
 constexpr std::size_t kStackBytes = (128 << 10) + 320;
 
+// One emulated CUDA thread.
 struct Fiber {
-  enum class State { kReady, kAtWarpMeeting, kAtBlockMeeting, kDone };
+  enum class State { kReady, kAtWarpBarrier, kAtBlockBarrier, kDone };
 
   void* stack = nullptr;
   State state = State::kDone;
@@ -57,7 +58,7 @@ void Yield(Fiber::State state) {
   SwitchStacks(&fiber.stack, scheduler_stack);
 }
 
-// A fiber serves its place in every block.
+// A fiber's entry point. The fiber is reused for the same thread index in every block.
 void FiberMain() {
   for (;;) {
     running->body(running_args);
@@ -69,30 +70,31 @@ void CreateFibers() {
   auto* stacks = static_cast<std::byte*>(mmap(nullptr, kMostThreads * kStackBytes, PROT_READ | PROT_WRITE,
                                               MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
   for (Fiber& fiber : fibers) {
-    // Six registers, where to go, and the slot of a return address, which aligns the stack as a call would.
+    // The initial frame: six registers, the entry point, and the slot of a return address, which aligns the
+    // stack as a call would.
     auto* top = reinterpret_cast<void**>(stacks += kStackBytes);
     top[-2] = reinterpret_cast<void*>(&FiberMain);
     fiber.stack = top - 8;
   }
 }
 
-// Until its lanes are done, or wait for the block.
+// Runs a warp until each of its lanes is done or waits at a block barrier.
 void RunWarp(unsigned warp) {
   Fiber* const lanes = &fibers[warp * kLanes];
   for (;;) {
     // An odd stride visits every lane.
-    const unsigned draw = shuffler();
+    const unsigned order = shuffler();
     for (unsigned i = 0; i < kLanes; ++i) {
-      const unsigned lane = (draw + i * (draw >> 5 | 1)) % kLanes;
+      const unsigned lane = (order + i * (order >> 5 | 1)) % kLanes;
       if (lanes[lane].state != Fiber::State::kReady) continue;
       threadIdx = {warp * kLanes + lane, 0, 0};
       SwitchStacks(&scheduler_stack, lanes[lane].stack);
     }
-    const auto is_meeting = [](const Fiber& lane) { return lane.state == Fiber::State::kAtWarpMeeting; };
-    if (std::none_of(lanes, lanes + kLanes, is_meeting)) return;
+    const auto is_waiting = [](const Fiber& lane) { return lane.state == Fiber::State::kAtWarpBarrier; };
+    if (std::none_of(lanes, lanes + kLanes, is_waiting)) return;
     void* operands[kLanes];
     for (int i = 0; i < kLanes; ++i) {
-      if (!is_meeting(lanes[i]) || lanes[i].resolve != lanes->resolve) Fault("a warp's lanes have diverged");
+      if (!is_waiting(lanes[i]) || lanes[i].resolve != lanes->resolve) Fault("a warp's lanes have diverged");
       operands[i] = lanes[i].operands;
       lanes[i].state = Fiber::State::kReady;
     }
@@ -141,16 +143,15 @@ void Run(const Function& function, Index grid, const void* args) {
   }
 }
 
-void MeetBlock() { Yield(Fiber::State::kAtBlockMeeting); }
+void SyncBlock() { Yield(Fiber::State::kAtBlockBarrier); }
 
-void MeetWarp(void (*resolve)(void* const*), void* operands) {
+void SyncWarp(void (*resolve)(void* const*), void* operands) {
   fibers[threadIdx.x].resolve = resolve;
   fibers[threadIdx.x].operands = operands;
-  Yield(Fiber::State::kAtWarpMeeting);
+  Yield(Fiber::State::kAtWarpBarrier);
 }
 
-// mma.m16n8k16, with the fragments as the PTX manual lays them out. Like the tensor cores, it truncates its
-// sums.
+// The fragments are laid out as in the PTX manual. Sums are truncated, as on the tensor cores.
 void MultiplyFragments(void* const* lanes) {
   const auto half = [](std::uint32_t pair, int i) { return std::bit_cast<float>(pair >> (16 * i) << 16); };
   float a[16][16];

@@ -4,8 +4,9 @@
 #include <cstdint>
 #include <vector>
 
-// Runs a kernel's threads as fibers, one block at a time. Blocks, warps and lanes come in shuffled order, and
-// a warp runs as far ahead of the others as the barriers let it: a missing one shows as a wrong result.
+// The emulator's scheduler, which runs a kernel's threads as fibers, one block at a time. Blocks, warps and
+// lanes run in shuffled order, and a warp runs as far ahead of the others as the barriers let it, so a
+// missing barrier shows as a wrong result.
 
 namespace emulator {
 
@@ -14,9 +15,10 @@ struct Index {
   unsigned y = 1;
   unsigned z = 1;
 };
-// Of the running thread, under CUDA's names.
+// The running thread's indices and its launch's dimensions, under CUDA's names.
 inline Index threadIdx, blockIdx, blockDim, gridDim;
 
+// A kernel compiled for the CPU, which is what a CUfunction points to.
 struct Function {
   void (*body)(const void* args);
   std::size_t args_bytes;
@@ -26,28 +28,31 @@ struct Function {
 
 void Run(const Function& function, Index grid, const void* args);
 
-// Ends the process.
+// Prints `what` and the last kernel's name, and ends the process.
 [[noreturn]] void Fault(const char* what);
 
-void MeetBlock();
-// When all 32 lanes have come with the same `resolve`, it is called once, with their operands.
-void MeetWarp(void (*resolve)(void* const* lanes), void* operands);
+void SyncBlock();
+// A warp barrier. When all 32 lanes have arrived with the same `resolve`, calls it once, with their operands.
+void SyncWarp(void (*resolve)(void* const* lanes), void* operands);
 
+// One lane's fragments for an mma instruction.
 struct MmaOperands {
   std::uint32_t a[4];
   std::uint32_t b[2];
   float* c[4];
 };
+// Emulates mma.m16n8k16 on the MmaOperands of a warp's lanes.
 void MultiplyFragments(void* const* lanes);
 
-// Bits that are NaN in every float type, and -1 as an index.
+// The byte that fills uninitialised memory: NaN in every float type, and -1 as an index.
 inline constexpr std::byte kPoison{0xFF};
 
+// The storage of one __shared__ variable.
 class SharedObject {
  public:
   explicit SharedObject(std::size_t bytes) : bytes_(bytes) {}
 
-  // Poisoned at a block's first call.
+  // Returns the storage, which is poisoned at each block's first call.
   void* ForThisBlock();
 
  private:

@@ -6,7 +6,7 @@ namespace {
 
 using all_to_all::Plan;
 
-// By a whole block.
+// Copies bytes with all threads of the block.
 MOIETY_DEVICE void CopyBytes(const void* source, std::int64_t bytes, void* target) {
   const auto copy = [&]<class Word>(Word) {
     for (std::int64_t i = Thread(); i < bytes / std::int64_t{sizeof(Word)}; i += Threads())
@@ -17,7 +17,8 @@ MOIETY_DEVICE void CopyBytes(const void* source, std::int64_t bytes, void* targe
   bits % sizeof(uint4) == 0 ? copy(uint4{}) : copy(std::byte{});
 }
 
-// A caller's ids on the GPU cannot be checked without waiting for it, so one out of range is no expert.
+// Returns a slot's expert, or -1 for an id out of range. The host cannot check a caller's ids without waiting
+// for the GPU.
 MOIETY_DEVICE int ExpertOf(const Plan& plan, const std::int64_t* ids, std::int64_t slot) {
   return ids[slot] >= 0 && ids[slot] < plan.experts ? static_cast<int>(ids[slot]) : -1;
 }
@@ -37,6 +38,7 @@ MOIETY_DEVICE bool GoesTo(const all_to_all::SendTokens& args, std::int64_t token
   return false;
 }
 
+// Quantises a row to FP8, with one scale for each kChunkCols columns.
 MOIETY_DEVICE void QuantizeRow(const Plan& plan, const std::byte* source, std::uint8_t* codes,
                                std::byte* scales) {
   const bool as_exponents = plan.rounding == all_to_all::Rounding::kFp8Ue8m0;

@@ -5,18 +5,20 @@
 
 #include "base/tensor.h"
 
-// What the host and the kernels share. Kernel X takes one argument, an XArgs, whose `kKernel` describes it.
+// The types that the host and the kernels share. Kernel X takes one argument, an XArgs, whose `kKernel`
+// describes it.
 
 namespace moiety::cuda {
 
 inline constexpr int kWarp = 32;
-// Row by row, a warp takes this many columns at a time: those of one scale.
+// The width of a chunk: the columns that a warp of a row-wise kernel takes at a time, which share one scale.
 inline constexpr int kChunkCols = kScaledCols;
 
+// A kernel's name and launch bounds.
 struct Kernel {
   const char* name;
   int threads;
-  int resident_blocks = 1;  // That a processor must have room for, which limits the registers.
+  int resident_blocks = 1;  // Blocks that must fit on one SM, which limits the registers.
 };
 
 // A Tensor that kernels can read.

@@ -3,7 +3,8 @@
 namespace moiety::cuda {
 namespace {
 
-// Queries that read the same keys: some heads of one row, or all of a cache head's for several rows.
+// A block's tile of queries, which all read the same keys: some heads of one row, or all query heads of one
+// KV head for several rows.
 class QueryTile {
  public:
   MOIETY_DEVICE QueryTile(const AttendArgs& args, const AttentionSegment& segment, int row)
@@ -19,7 +20,7 @@ class QueryTile {
     rows_ = is_start ? min(end - row, most_rows) : 0;
   }
 
-  // There are none for a block whose row is not the first of a tile.
+  // Returns the number of queries, which is 0 for a block whose row is not the first of a tile.
   MOIETY_DEVICE int queries() const { return rows_ * heads_.count; }
   MOIETY_DEVICE const std::byte* Query(int query) const {
     return args_.queries.At(RowOf(query), HeadOf(query));
@@ -28,7 +29,7 @@ class QueryTile {
     return args_.state.Of(RowOf(query), HeadOf(query), static_cast<int>(blockIdx.z));
   }
 
-  // Keys are numbered by position, or by their place in the selection.
+  // Returns the keys that a query sees, numbered by position, or by their place in the selection.
   MOIETY_DEVICE Range KeysOf(int query) const {
     const int end = PositionOf(segment_, RowOf(query)) + 1;
     if (args_.selected != nullptr) return {0, min(end, args_.most_selected)};
@@ -54,12 +55,13 @@ class QueryTile {
   Range heads_;
 };
 
-// By query, what its earlier values are multiplied by. 0 also stands for none.
+// The online softmax's rescaling factor for each query's accumulated values. It is 0 if there are none yet.
 struct Decays {
   float of[kTileQueries];
 };
 
-// Turns scores into weights. A span in which a query sees no key leaves its state as it is, to the bit.
+// Turns a span's scores into softmax weights, and updates each query's maximum and sum. A span in which a
+// query sees no key leaves its state as it is, to the bit.
 MOIETY_DEVICE void Weigh(const AttendArgs& args, const QueryTile& tile, int first_key, SpanMemory& span) {
   for (int query = Warp(); query < kTileQueries; query += Warps()) {
     float* scores = span.scores[query];
@@ -90,7 +92,8 @@ MOIETY_DEVICE void Weigh(const AttendArgs& args, const QueryTile& tile, int firs
   }
 }
 
-// Here the columns of the values take the place of outputs, and the keys that of columns.
+// Adds a span's weighted values to the state. In this product the value columns are the fragments' "outputs",
+// and the keys are their "columns".
 MOIETY_DEVICE void AddValues(const AttendArgs& args, const QueryTile& tile, int count,
                              const SpanMemory& span) {
   const int cols = args.state.value_cols;
@@ -145,7 +148,7 @@ MOIETY_KERNEL(Attend) {
   const int first_span = first / kSpanKeys;
   const int own_span = first_span + (static_cast<int>(blockIdx.z) + ways - first_span % ways) % ways;
   for (int start = own_span * kSpanKeys; start < end; start += ways * kSpanKeys) {
-    // What lies beyond the tile's keys may be any bits, and 0 times NaN is not 0.
+    // Keys outside the tile's range are left null: their memory may hold any bits, and 0 times NaN is not 0.
     for (int i = Thread(); i < kSpanKeys; i += Threads())
       span.keys[i] = start + i >= first && start + i < end ? tile.Key(start + i) : nullptr;
     __syncthreads();

@@ -3,10 +3,10 @@
 #include "base/split.h"
 #include "ops/cuda/kernels/rows.h"
 
-// The attention kernels. Keys form spans that start at fixed positions, and span s belongs to way s % ways.
-// A block takes one way for a tile of queries, and folds its spans in order into a running state. The ways
-// are merged in order at the end. So a long context keeps many blocks busy, and neither the bits nor the grid
-// depend on its length or on the batch.
+// The attention kernels. The keys are split several ways, as in split-KV decoding: they form spans that start
+// at fixed positions, and span s belongs to way s % ways. A block takes one way for a tile of queries, and
+// folds its spans in order into an online softmax. The ways are merged in order at the end. So a long context
+// keeps many blocks busy, and neither the bits nor the grid depend on its length or on the batch.
 
 namespace moiety::cuda {
 
@@ -14,7 +14,7 @@ inline constexpr int kSpanKeys = 256;
 inline constexpr int kTileQueries = 16;
 inline constexpr int kAttentionThreads = 128;
 
-// Where a sequence's keys are.
+// The location of the sequences' keys and values: the paged KV cache, or a contiguous buffer.
 struct KeySource {
   const AttentionSegment* segments;
   int segment_count;
@@ -25,8 +25,8 @@ struct KeySource {
   int heads;
 };
 
-// For each row from `rows.first` on, each head and each way: the largest score, the sum of the weights
-// relative to it, and the weighted values.
+// The state of the online softmax. For each row from `rows.first` on, each head and each way, it holds the
+// largest score, the sum of the weights relative to that, and the weighted sum of the values.
 struct AttentionState {
   float* data;
   Range rows;
@@ -39,7 +39,7 @@ struct AttentionState {
   }
 };
 
-// The grid is the state's rows, by the tiles of a row's heads, by the ways.
+// A kernel that folds keys and values into `state`. The grid is (state rows, tiles of a row's heads, ways).
 struct AttendArgs {
   static constexpr Kernel kKernel{"Attend", kAttentionThreads, 3};
   View queries;
@@ -49,12 +49,14 @@ struct AttendArgs {
   int window;
   const std::int32_t* selected;
   int most_selected;
-  int planes;  // Of an fp32 operand.
+  int planes;  // How many BF16 terms an fp32 operand is split into.
   AttentionState state;
-  // A call may take only some keys, from the start of a span on. One that starts at 0 resets the state.
+  // A launch may cover only the keys in [keys.first_position, end_position), which must begin at the start of
+  // a span. A launch that begins at 0 resets the state.
   int end_position;
 };
 
+// A kernel that merges the ways' states and the attention sinks, and writes the normalised output.
 struct MergeWaysArgs {
   static constexpr Kernel kKernel{"MergeWays", kRowThreads};
   KeySource keys;
@@ -64,7 +66,7 @@ struct MergeWaysArgs {
   View out;
 };
 
-// The first segment's cached rows, from the source's first position on.
+// A kernel that widens the first segment's KV cache rows to fp32, from `keys.first_position` on.
 struct ReadCacheArgs {
   static constexpr Kernel kKernel{"ReadCache", kRowThreads};
   KeySource keys;
@@ -72,18 +74,18 @@ struct ReadCacheArgs {
   View out;
 };
 
-// The grid is the scores' rows, by any number of ways.
+// A kernel that computes the index scores of sparse attention. The grid is (score rows, any number of ways).
 struct ScoreIndexArgs {
   static constexpr Kernel kKernel{"ScoreIndex", kAttentionThreads};
   View queries;
   View weights;
-  KeySource keys;  // From the index key's column on.
+  KeySource keys;  // `keys.rows` starts at the index key's column.
   int most;
   int first_row;
   View scores;
 };
 
-// A block for each row of the scores.
+// A kernel that lists the `most` best-scoring positions, in ascending order. One block for each score row.
 struct KeepBestArgs {
   static constexpr Kernel kKernel{"KeepBest", 512};
   KeySource keys;

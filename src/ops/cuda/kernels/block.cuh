@@ -3,8 +3,8 @@
 #include "ops/cuda/kernels/arguments.h"
 #include "ops/cuda/kernels/platform.cuh"
 
-// What the threads of a warp or a block do together. All of them must make each call. Sums have a fixed
-// order.
+// Warp-wide and block-wide primitives: reductions, scans, loops and top-k search. All threads of the warp or
+// block must make each collective call. Sums have a fixed order.
 
 namespace moiety::cuda {
 
@@ -35,6 +35,7 @@ struct Larger {
   MOIETY_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
+// Reduces `value` over the warp, and returns the result to every lane.
 template <class T, class Operation>
 MOIETY_DEVICE T AcrossWarp(T value, Operation operation) {
   MOIETY_UNROLL
@@ -48,7 +49,7 @@ struct ByWarp {
   T of[kWarp];
 };
 
-// Every warp's value, as its last lane has it. They stay until the next call.
+// Returns an array in shared memory with the `value` of each warp's last lane, valid until the next call.
 template <class T>
 MOIETY_DEVICE const T* ShareByWarp(T value) {
   T* values = Shared<ByWarp<T>>().of;
@@ -58,6 +59,7 @@ MOIETY_DEVICE const T* ShareByWarp(T value) {
   return values;
 }
 
+// Reduces `value` over the block, and returns the result to every thread.
 template <class T, class Operation>
 MOIETY_DEVICE T AcrossBlock(T value, Operation operation) {
   const T* values = ShareByWarp(AcrossWarp(value, operation));
@@ -84,9 +86,10 @@ MOIETY_DEVICE T Scan(T value, T& total) {
   return before;
 }
 
-// Gives each warp of the grid some of the view's chunks: body(row, head, the lane's first column). The lane's
-// others follow kWarp apart.
 inline constexpr int kLaneCols = kChunkCols / kWarp;
+
+// Spreads a tensor's chunks over the grid's warps, and calls body(row, head, the lane's first column) for
+// each. The lane's other columns follow kWarp apart.
 template <class Body>
 MOIETY_DEVICE void ForEachChunk(int rows, int heads, int cols, const Body& body) {
   const int per_head = CeilDiv(cols, kChunkCols);
@@ -98,7 +101,7 @@ MOIETY_DEVICE void ForEachChunk(int rows, int heads, int cols, const Body& body)
   }
 }
 
-// The same for single values: body(row, head, col).
+// Spreads a tensor's values over the grid's threads, and calls body(row, head, col) for each.
 template <class Body>
 MOIETY_DEVICE void ForEachValue(int rows, int heads, int cols, const Body& body) {
   ForEachChunk(rows, heads, cols, [&](int row, int head, int first) {
@@ -109,7 +112,8 @@ MOIETY_DEVICE void ForEachValue(int rows, int heads, int cols, const Body& body)
   });
 }
 
-// The last index in [0, count) for which `holds`, which is true up to some index. It is 0 if there is none.
+// Returns the last index in [0, count) for which `holds` is true, or 0 if there is none. `holds` must be true
+// up to some index and false after it.
 template <class Predicate>
 MOIETY_DEVICE int LastWhere(int count, const Predicate& holds) {
   int low = 0;
@@ -122,7 +126,8 @@ MOIETY_DEVICE int LastWhere(int count, const Predicate& holds) {
   return low;
 }
 
-// Keys order values from the largest down, and equal ones by their index. NaN counts as the least. None is 0.
+// A sort key packs a value and its index: the larger value has the larger key, and of equal values the one
+// with the lower index. NaN counts as the least value. No value's key is 0.
 inline constexpr int kIndexBits = 24;
 inline constexpr int kKeyBits = 32 + kIndexBits;
 MOIETY_DEVICE Key IndexKey(int index) { return ~index & ((1 << kIndexBits) - 1); }
@@ -132,13 +137,15 @@ MOIETY_DEVICE Key KeyOf(float value, int index) {
   return Key{bits >> 31 != 0 ? ~bits : bits | 1U << 31} << kIndexBits | IndexKey(index);
 }
 
+// An item of FindThreshold: a sort key and its weight.
 struct Weighted {
   Key key;
   Key weight;
 };
 
-// The largest key at which the weights of items [0, count), from the largest key down, reach `target`. That
-// must be from 1 to their sum. Weights are integers, so that the order of the atomic sums does not matter.
+// A radix select. Returns the largest key at which the weights of items [0, count), summed from the largest
+// key down, reach `target`. `target` must be from 1 to the total weight. Weights are integers, so that the
+// order of the atomic sums does not matter.
 template <class Item>
 MOIETY_DEVICE Key FindThreshold(int count, int key_bits, Key target, const Item& item) {
   constexpr int kBins = 256;

@@ -1,4 +1,4 @@
-// Sorting rows on their way to the experts and back.
+// The kernels of the engine's dispatch and combine, which sort rows on their way to the experts and back.
 
 #include "base/mix.h"
 #include "ops/cuda/kernels/experts.h"
@@ -7,21 +7,21 @@
 namespace moiety::cuda {
 namespace {
 
-// Appends what one rank asks of this one. Returns false if an index is out of range.
+// Appends the sender's requests for this rank to `args.requests`. Returns false if an index is out of range.
 MOIETY_DEVICE bool ReadRequests(const GroupByExpertArgs& args, int sender, int& count) {
-  const Letter letter = args.letters[sender];
-  const int first = *ShareByWarp(ReadOnce(letter.offsets[args.rank]));
-  const int end = *ShareByWarp(ReadOnce(letter.offsets[args.rank + 1]));
-  if (first < 0 || end < first || end > letter.section ||
+  const MessageView message = args.messages[sender];
+  const int first = *ShareByWarp(ReadOnce(message.offsets[args.rank]));
+  const int end = *ShareByWarp(ReadOnce(message.offsets[args.rank + 1]));
+  if (first < 0 || end < first || end > message.section ||
       end - first > args.out.awaited.sources.size() - count)
     return false;
   int faults = 0;
   for (int i = Thread(); i < end - first; i += Threads()) {
-    const int token = ReadOnce(letter.assignments[first + i].token);
-    const int shard = ReadOnce(letter.assignments[first + i].shard);
+    const int token = ReadOnce(message.assignments[first + i].token);
+    const int shard = ReadOnce(message.assignments[first + i].shard);
     const int local = shard >= 0 && shard < args.local_index.size() ? args.local_index.address()[shard] : -1;
-    if (token < 0 || token >= letter.tokens || local < 0) ++faults;
-    args.requests[count + i] = {{sender, token}, sender * letter.section + i, local};
+    if (token < 0 || token >= message.tokens || local < 0) ++faults;
+    args.requests[count + i] = {{sender, token}, sender * message.section + i, local};
   }
   count += end - first;
   return AcrossBlock(faults, Plus()) == 0;
@@ -29,7 +29,8 @@ MOIETY_DEVICE bool ReadRequests(const GroupByExpertArgs& args, int sender, int& 
 
 }  // namespace
 
-// A block counts the rows of the ranks before its own, and then lists its own in order.
+// Each block serves one destination rank: it counts the rows for lower ranks, and then lists its own in
+// order.
 MOIETY_KERNEL(PlanDispatch) {
   const int per_token = args.top_k * args.slices;
   const int count = static_cast<int>(args.experts.size()) * args.slices;

@@ -3,11 +3,11 @@
 #include "ops/cuda/kernels/rows.h"
 #include "ops/routing.h"
 
-// The kernels that choose experts, and sort rows on their way to them and back. Device has their contracts.
+// The kernels of routing, dispatch and combine. The methods of Device with the same names document them.
 
 namespace moiety::cuda {
 
-// A block for each token.
+// The arguments of Route, which runs one block for each token.
 struct RouteArgs {
   static constexpr Kernel kKernel{"Route", kWarp};
   View logits;
@@ -19,7 +19,7 @@ struct RouteArgs {
   View weights;
 };
 
-// A thread for each token.
+// The arguments of ForceRouting, which runs one thread for each token.
 struct ForceRoutingArgs {
   static constexpr Kernel kKernel{"ForceRouting", kRowThreads};
   ForcedRouting kind;
@@ -30,49 +30,51 @@ struct ForceRoutingArgs {
   std::int32_t* chosen;
 };
 
-// A thread for each slot.
+// The arguments of CountTokens, which runs one thread for each (token, slot).
 struct CountTokensArgs {
   static constexpr Kernel kKernel{"CountTokens", kRowThreads};
   DeviceInts experts;
   std::int32_t* counts;
 };
 
-// A block for each rank.
+// The arguments of PlanDispatch, which runs one block for each destination rank.
 struct PlanDispatchArgs {
   static constexpr Kernel kKernel{"PlanDispatch", 512};
   DeviceInts experts;
   int top_k;
   int slices;
   ShardRoutes routes;
-  const std::uint64_t* first_token;  // Read if there are several ways.
+  const std::uint64_t* first_token;  // Read only if routes.ways > 1.
   std::int32_t* offsets;
   Assignment* assignments;
   RowRef* places;
 };
 
-struct Letter {
+// A DispatchMessage that kernels can read.
+struct MessageView {
   const std::int32_t* offsets;
   const Assignment* assignments;
-  int section;
+  int section;  // The capacity of `assignments`, and so the sender's share of the result rows.
   int tokens;
 };
 
+// A row that some rank asks this one to compute: its input, its result row, and the shard's local index.
 struct Request {
   RowRef source;
   int target;
   int shard;
 };
 
-// One block.
+// The arguments of GroupByExpert, which runs as one block.
 struct GroupByExpertArgs {
   static constexpr Kernel kKernel{"GroupByExpert", 512};
-  const Letter* letters;
+  const MessageView* messages;
   int senders;
   DeviceInts local_index;
   int rank;
   ExchangeReport* report;
   ExpertGroups out;
-  // Scratch: as many as `out` can take, and two for each local shard.
+  // Scratch: as many requests as `out` can take, and a cursor and a flag for each local shard.
   Request* requests;
   int* cursors;
   int* is_awaited;

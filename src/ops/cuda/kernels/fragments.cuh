@@ -2,17 +2,18 @@
 
 #include "ops/cuda/kernels/values.cuh"
 
-// How a warp multiplies 32 "outputs" with 8 "rows", over a step of 32 columns. Lane 4 g + t holds
+// The tensor-core fragments with which a warp multiplies 32 "outputs" (weight rows, or keys) with 8 "rows"
+// (inputs, or queries), over a step of 32 columns. Lane 4 g + t holds
 //
 //   columns 8 t to 8 t + 7 of outputs 4 g to 4 g + 3,
 //   the same columns of row g,
 //   and the sums of those outputs for rows 2 t and 2 t + 1.
 //
-// That is not the order in which the tensor cores number them, but a sum does not care. It lets every operand
-// come straight from global memory, 16 bytes at a time.
+// The tensor cores number the elements differently, which does not matter to a sum. This layout lets every
+// operand come straight from global memory, 16 bytes at a time.
 //
-// Operands are BF16. A wider value is a sum of several, its planes: two hold 16 bits, and three all of
-// fp32's.
+// Operands are BF16. A wider value is a sum of several BF16 terms, its planes: two hold 16 bits of precision,
+// and three hold all of fp32's.
 
 namespace moiety::cuda {
 
@@ -24,6 +25,7 @@ inline constexpr int kFragmentRows = 8;
 MOIETY_DEVICE int LaneGroup() { return Lane() / 4; }    // g
 MOIETY_DEVICE int LaneQuarter() { return Lane() % 4; }  // t
 
+// A lane's accumulators for one fragment: four outputs by two rows.
 struct Sums {
   float of[kLaneOutputs][2] = {};
 };
@@ -40,7 +42,7 @@ MOIETY_DEVICE void MultiplyAdd(const uint4 (&outputs)[kLaneOutputs], uint4 row, 
   }
 }
 
-// body(row, output, value) for each of the lane's sums. Both count from the warp's first.
+// Calls body(row, output, value) for each of the lane's sums. `row` and `output` count from the warp's first.
 template <int kFragments, class Body>
 MOIETY_DEVICE void ForEachSum(const Sums (&sums)[kFragments], const Body& body) {
   MOIETY_UNROLL
@@ -52,7 +54,7 @@ MOIETY_DEVICE void ForEachSum(const Sums (&sums)[kFragments], const Body& body) 
   }
 }
 
-// Rounds two values to BF16, and leaves what that has lost in them.
+// Returns two values rounded to a BF16 pair, and leaves the rounding errors in `low` and `high`.
 MOIETY_DEVICE std::uint32_t TakePlane(float& low, float& high) {
   const std::uint32_t pair = RoundPair(low, high);
   low -= LowOf(pair);
@@ -60,7 +62,7 @@ MOIETY_DEVICE std::uint32_t TakePlane(float& low, float& high) {
   return pair;
 }
 
-// A lane's columns of an output or a row.
+// A lane's eight columns of an output or a row, in fp32.
 struct Eight {
   MOIETY_DEVICE uint4 TakePlane() {
     return {cuda::TakePlane(of[0], of[1]), cuda::TakePlane(of[2], of[3]), cuda::TakePlane(of[4], of[5]),

@@ -4,13 +4,14 @@
 #include "ops/cuda/kernels/rows.h"
 #include "ops/routing.h"
 
-// The kernels of matrix products. Work is a list of entries sorted by group, where an entry reads one row and
-// writes one, and a group has one matrix. Inputs are first staged: ordered, scaled, rotated and cut into
-// planes.
+// The GEMM kernels. Their work is a list of entries sorted by group, where an entry reads one row and writes
+// one, and a group has one matrix. Inputs are first staged: permuted, scaled, rotated and split into planes,
+// the BF16 terms that add up to a wider value.
 
 namespace moiety::cuda {
 
-// MultiplyFew is bound by reading the weights, and MultiplyMany by the tensor cores. Their bits are the same.
+// The tile sizes. MultiplyFew is bound by reading the weights, and MultiplyMany by the tensor cores. The two
+// kernels give the same bits.
 inline constexpr int kFewRows = 16;
 inline constexpr int kFewOutputs = 32;
 inline constexpr int kManyRows = 64;
@@ -24,21 +25,21 @@ struct PerGroup {
   int stride = 0;
 };
 
-// `rounds` is whether the precision lets inputs be rounded.
+// Returns how many planes a matrix's inputs take. `rounds` is whether the precision lets inputs be rounded.
 constexpr int InputPlanes(const Matrix& weights, bool rounds) {
   return rounds && weights.rounding != InputRounding::kNone && weights.encoding != Encoding::kF32 ? 1 : 3;
 }
 
-// The entries that the scratch memory holds at one time.
+// A range of entries that fits in scratch memory at one time.
 struct Slab {
   // Group g has entries [offsets[g], offsets[g + 1]). Without offsets, every group has `rows`.
   const std::int32_t* offsets = nullptr;
   int groups = 1;
   int rows = 0;
-  Range entries;  // It may reach past the last one.
+  Range entries;  // May reach past the last group's end.
 };
 
-// By entry of the slab, then by plane, then by column.
+// A slab's staged inputs, in BF16, laid out as [entry][plane][column].
 struct Staged {
   std::uint16_t* data = nullptr;
   int planes = 1;
@@ -47,6 +48,7 @@ struct Staged {
   constexpr std::int64_t row_bytes() const { return std::int64_t{2} * planes * cols; }
 };
 
+// The arguments that both staging kernels share.
 struct Staging {
   Slab slab;
   PerGroup<Matrix> weights;
@@ -54,8 +56,8 @@ struct Staging {
   Staged out;
 };
 
-// Without `refs`, group g's rows are head g of `source`. With them, `source` gives only the type and the
-// width.
+// A kernel that gathers and stages input rows. Without `refs`, group g's rows are head g of `source`. With
+// `refs`, the rows are in `tensors`, and `source` gives only their type and width.
 struct StageRowsArgs {
   static constexpr Kernel kKernel{"StageRows", kRowThreads};
   Staging staging;
@@ -64,7 +66,7 @@ struct StageRowsArgs {
   const RowRef* refs = nullptr;
 };
 
-// The inputs of an FFN's last product.
+// A kernel that applies an FFN's activation, and stages the result for the down GEMM.
 struct StageActivationsArgs {
   static constexpr Kernel kKernel{"StageActivations", kRowThreads};
   Staging staging;
@@ -80,39 +82,41 @@ struct Tile {
   Range entries;
 };
 
-// One block. It cuts a slab with offsets into tiles.
+// A kernel that cuts a slab with offsets into tiles. Runs as one block.
 struct PlanTilesArgs {
   static constexpr Kernel kKernel{"PlanTiles", 256};
   Slab slab;
   bool allows_many;
   Tile* few;
   Tile* many;
-  int* counts;  // Of those two.
+  int* counts;  // The numbers of tiles in `few` and in `many`.
 };
 
+// The operands of one grouped GEMM.
 struct Product {
   PerGroup<Matrix> weights;
   Staged x;
-  View out;  // All of its columns are written: with zeros beyond the matrix's rows.
+  View out;  // Every column is written, with zeros beyond the matrix's rows.
 };
 
-// The grid's y picks the product.
+// The arguments of both GEMM kernels: up to two products over one slab. The grid's y picks the product.
 struct Multiplication {
   Slab slab;
   bool rounds;
-  bool shares_inputs = false;   // All groups read the first one's.
+  bool shares_inputs = false;   // Whether all groups read the first group's inputs.
   const Tile* tiles = nullptr;  // For a slab with offsets.
   const int* tile_count = nullptr;
-  // By entry, its row of the output. Without them, that is its place in a slab with offsets, and else group g
-  // writes head g.
+  // The output row of each entry. If null, a slab with offsets writes each entry to its index in the slab,
+  // and in a slab without offsets group g writes head g.
   const std::int32_t* targets = nullptr;
   Product products[2];
 };
 
+// The GEMM kernel for tiles of up to kFewRows rows.
 struct MultiplyFewArgs : Multiplication {
   static constexpr Kernel kKernel{"MultiplyFew", 256, 2};
 };
-// Only for inputs of one plane.
+// The GEMM kernel for tiles of up to kManyRows rows. Its inputs must have one plane.
 struct MultiplyManyArgs : Multiplication {
   static constexpr Kernel kKernel{"MultiplyMany", 128, 2};
 };

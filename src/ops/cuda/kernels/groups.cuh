@@ -3,6 +3,8 @@
 #include "ops/cuda/kernels/gemm.h"
 #include "ops/cuda/kernels/values.cuh"
 
+// Device-side access to the PerGroup tables of a grouped GEMM.
+
 namespace moiety::cuda {
 
 template <class T>

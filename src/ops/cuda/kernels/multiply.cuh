@@ -5,18 +5,18 @@
 #include "ops/cuda/kernels/groups.cuh"
 #include "ops/cuda/kernels/weights.cuh"
 
-// What MultiplyFew and MultiplyMany share, which is all that decides an output's bits:
+// The inner loop of MultiplyFew and MultiplyMany. Its order of summing alone decides an output's bits:
 //
 // - The columns are cut into kParts parts, at multiples of 128.
-// - The tensor cores sum one group of columns, from zero. Their own sums lose more than fp32's.
-// - That is scaled, and added to the part's sum.
+// - The tensor cores sum one group of columns, from zero. Their accumulation is less exact than fp32's.
+// - The group's sum is scaled, and added to the part's sum.
 // - The parts' sums are added in order, from zero, and then the bias.
 
 namespace moiety::cuda {
 
 inline constexpr int kParts = 8;
 
-// One block's task: some rows of a group, and some outputs.
+// One block's task: a tile of one group's rows, and a range of outputs.
 struct Task {
   const Multiplication& work;
   const Product& product;
@@ -24,6 +24,7 @@ struct Task {
   Tile tile;
   int first_output;
 
+  // The epilogue: adds the bias to one sum and stores it.
   MOIETY_DEVICE void Finish(int row, int output, float sum) const {
     if (row >= tile.entries.count || output >= product.out.cols) return;
     const Slab& slab = work.slab;
@@ -37,7 +38,8 @@ struct Task {
   }
 };
 
-// Blocks that run at the same time have neighbouring outputs of the same rows.
+// Calls body(task) for each of this block's tasks. Blocks that run at the same time have neighbouring outputs
+// of the same rows.
 template <int kRows, int kOutputs, class Body>
 MOIETY_DEVICE void ForEachTask(const Multiplication& work, const Body& body) {
   const Slab& slab = work.slab;
@@ -58,7 +60,7 @@ MOIETY_DEVICE void ForEachTask(const Multiplication& work, const Body& body) {
   }
 }
 
-// kBatch steps of weights are asked for before the first is used, which keeps the memory busy.
+// SumPart for one encoding. Loads kBatch steps of weights before it uses the first, to keep the memory busy.
 template <Encoding kEncoding, int kFragments, int kBatch>
 MOIETY_DEVICE void SumPartOf(const Task& task, int first_output, int part, int planes,
                              Sums (&sums)[kFragments]) {
@@ -72,7 +74,7 @@ MOIETY_DEVICE void SumPartOf(const Task& task, int first_output, int part, int p
                                                                  : task.work.slab.entries.first);
   const std::uint16_t* data = x.data;
   const int cols = x.cols;
-  // Lanes past the last row read that one.
+  // Lanes past the tile's end read its last row.
   int starts[kFragments];
   MOIETY_UNROLL
   for (int f = 0; f < kFragments; ++f)
@@ -94,7 +96,7 @@ MOIETY_DEVICE void SumPartOf(const Task& task, int first_output, int part, int p
         uint4 outputs[kLaneOutputs];
         MOIETY_UNROLL
         for (int o = 0; o < kLaneOutputs; ++o) outputs[o] = packed[i].Widen(o, weight_plane);
-        // The products of two small planes are below fp32's last bit.
+        // Products of two low-order planes are skipped, since they are below fp32's last bit.
         MOIETY_NO_UNROLL
         for (int plane = min(planes, 3 - weight_plane) - 1; plane >= 0; --plane) {
           MOIETY_UNROLL
@@ -118,7 +120,8 @@ MOIETY_DEVICE void SumPartOf(const Task& task, int first_output, int part, int p
   }
 }
 
-// Adds one part of a warp's outputs to `sums`. kLines is how many 16-byte loads a lane may have under way.
+// Adds one part of the columns to a warp's `sums`. kLines is how many 16-byte loads a lane may have in
+// flight.
 template <int kLines, bool kHasPlanes, int kFragments>
 MOIETY_DEVICE void SumPart(const Task& task, int first_output, int part, Sums (&sums)[kFragments]) {
   if (first_output >= task.weights.rows) return;

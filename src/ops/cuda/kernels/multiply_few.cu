@@ -1,8 +1,10 @@
+// The GEMM kernel for few rows, as in decode.
+
 #include "ops/cuda/kernels/multiply.cuh"
 
 namespace moiety::cuda {
 
-// A warp takes a part of the columns, so that even a small matrix keeps many loads under way.
+// Each warp takes one part of the columns (split-K), so that even a small matrix keeps many loads in flight.
 MOIETY_KERNEL(MultiplyFew) {
   static_assert(MultiplyFewArgs::kKernel.threads == kParts * kWarp && kFewOutputs == kWarpOutputs);
   struct Parts {

@@ -1,9 +1,11 @@
+// The GEMM kernel for many rows, as in prefill.
+
 #include "ops/cuda/kernels/multiply.cuh"
 
 namespace moiety::cuda {
 
 // A warp takes 32 outputs, and uses each weight that it has widened for 64 rows. The warps share those rows
-// through the L1 cache. Registers hold the sums of a group and of a part, which leaves none for the totals.
+// through the L1 cache. Registers hold the sums of a group and of a part, so the totals go to shared memory.
 MOIETY_KERNEL(MultiplyMany) {
   static_assert(MultiplyManyArgs::kKernel.threads == kManyOutputs && kWarpOutputs == kWarp);
   struct Totals {

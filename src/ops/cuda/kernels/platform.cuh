@@ -2,7 +2,8 @@
 
 #include <cstdint>
 
-// All that the kernels need of the GPU beyond CUDA's built-ins. The tests' emulator has a twin of this file.
+// The macros and PTX that the kernels need beyond CUDA's built-ins. The tests' emulator has its own version
+// of this file.
 
 #define MOIETY_KERNEL(name)                                                         \
   extern "C" __global__ __launch_bounds__(name##Args::kKernel.threads,              \
@@ -14,7 +15,7 @@
 
 namespace moiety::cuda {
 
-// The block's one object of this type. It starts with any bits.
+// Returns the block's one object of type T in shared memory. It is not initialised.
 template <class T>
 MOIETY_DEVICE T& Shared() {
   __shared__ T object;
@@ -30,14 +31,14 @@ MOIETY_DEVICE void Mma(float& c0, float& c1, float& c2, float& c3, uint4 a, uint
       : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));
 }
 
-// a b + c, on pairs of BF16.
+// Returns a * b + c, on pairs of BF16.
 MOIETY_DEVICE std::uint32_t FmaPairs(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
   std::uint32_t result;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
 }
 
-// To a pair of BF16.
+// Rounds two floats to a pair of BF16.
 MOIETY_DEVICE std::uint32_t RoundPair(float low, float high) {
   std::uint32_t pair;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -56,7 +57,7 @@ MOIETY_DEVICE std::uint16_t RoundF16(float value) {
   return bits;
 }
 
-// Of global memory that the kernel does not write.
+// Loads through the read-only cache, from global memory that the kernel does not write.
 template <class T>
 MOIETY_DEVICE T LoadConstant(const void* address) {
   return __ldg(static_cast<const T*>(address));

@@ -1,4 +1,4 @@
-// Choosing experts.
+// The router's kernels, which choose each token's experts and count their load.
 
 #include "base/mix.h"
 #include "ops/cuda/kernels/experts.h"
@@ -7,7 +7,8 @@
 namespace moiety::cuda {
 namespace {
 
-// A lane looks after every 32nd expert, and every 32nd group. A key of 0 is out of the running.
+// The router's shared memory for one token. A lane handles every 32nd expert and every 32nd group. A key of 0
+// marks one that is already taken or is excluded.
 struct RouterMemory {
   float scores[kMaxExperts];
   Key experts[kMaxExperts];
@@ -34,6 +35,7 @@ MOIETY_DEVICE void Score(const float* logits, const RouterConfig& config, float*
   for (int e = Lane(); e < config.experts; e += kWarp) scores[e] /= sum;
 }
 
+// Returns the index of the largest key, and sets that key to 0.
 MOIETY_DEVICE int TakeBest(Key* keys, int count) {
   Key best = 0;
   for (int i = Lane(); i < count; i += kWarp) best = Larger()(best, keys[i]);
@@ -68,7 +70,8 @@ MOIETY_DEVICE void Choose(const RouteArgs& args, RouterMemory& memory) {
   }
 }
 
-// A caller's ids on the GPU cannot be checked without waiting for it, so one out of range gives no expert.
+// Looks up a token's experts in the hash routing table. The host cannot check a caller's token ids without
+// waiting for the GPU, so one out of range gives no expert.
 MOIETY_DEVICE void LookUp(const RouteArgs& args, int* chosen) {
   const int top_k = args.config.top_k;
   const std::int64_t first = std::int64_t{args.token_ids[Block()]} * top_k;
@@ -108,10 +111,10 @@ MOIETY_KERNEL(ForceRouting) {
   if (row >= args.tokens) return;
   const std::uint64_t token = *args.first_token + row;
   std::int32_t* chosen = args.chosen + row * args.top_k;
-  std::uint64_t draw = Mix(token);
-  for (int slot = 0; slot < args.top_k; draw = Mix(draw)) {
+  std::uint64_t hash = Mix(token);
+  for (int slot = 0; slot < args.top_k; hash = Mix(hash)) {
     const std::uint64_t any =
-        args.kind == ForcedRouting::kRandom ? draw : token + slot * args.experts / args.top_k;
+        args.kind == ForcedRouting::kRandom ? hash : token + slot * args.experts / args.top_k;
     chosen[slot] = static_cast<int>(any % args.experts);
     int first = 0;
     while (chosen[first] != chosen[slot]) ++first;

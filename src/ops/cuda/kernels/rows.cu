@@ -56,7 +56,7 @@ MOIETY_KERNEL(AddRows) {
   });
 }
 
-// A thread keeps to its own columns, so the tensors may be the same.
+// Each thread keeps to its own columns, so `out` may alias `x` or `delta`.
 MOIETY_KERNEL(Normalize) {
   const int row = Block() / args.x.heads;
   const int head = Block() % args.x.heads;

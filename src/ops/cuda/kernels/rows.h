@@ -3,7 +3,7 @@
 #include "ops/attention.h"
 #include "ops/cuda/kernels/arguments.h"
 
-// The kernels that treat each row on its own. Device has their contracts. All but Normalize take any grid.
+// The row-wise kernels, which the matching methods of Device document. All but Normalize take any grid.
 
 namespace moiety::cuda {
 
@@ -18,12 +18,12 @@ struct EmbedArgs {
   View out;
 };
 
-// Of `target`'s shape. Both may have any type.
+// A kernel that copies or gathers rows, in the shape of `target`. Source and target may each have any type.
 struct CopyRowsArgs {
   static constexpr Kernel kKernel{"CopyRows", kRowThreads};
   View source;
   View target;
-  const std::int32_t* source_rows = nullptr;  // Null for the same ones.
+  const std::int32_t* source_rows = nullptr;  // The source of each target row. If null, row r reads row r.
 };
 
 struct ClampArgs {
@@ -45,7 +45,8 @@ struct AddRowsArgs {
   View sum;
 };
 
-// A block for each head of each row. With a delta, that is first added to x.
+// The RMSNorm and LayerNorm kernel, with one block for each head of each row. Any `delta` is first added to
+// `x`.
 struct NormalizeArgs {
   static constexpr Kernel kKernel{"Normalize", 256};
   View x;
@@ -76,7 +77,7 @@ struct StoreInCacheArgs {
   static constexpr Kernel kKernel{"StoreInCache", kRowThreads};
   View x;
   const std::int32_t* slots;
-  View cache;  // From the first column that is written.
+  View cache;  // Starts at the first column to write.
   int cache_heads;
   float inverse_scale;
 };

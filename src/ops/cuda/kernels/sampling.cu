@@ -3,7 +3,7 @@
 
 namespace moiety::cuda {
 
-// Nothing is sorted: top-k, top-p and the draw itself are each a search for a threshold.
+// Nothing is sorted: top-k, top-p and the final sample are each a search for a threshold.
 MOIETY_KERNEL(SampleTokens) {
   const SamplerArgs sampler = args.samplers[Block()];
   const float* logits = As(args.logits.At(Block()));

@@ -5,7 +5,7 @@
 
 namespace moiety::cuda {
 
-// A block for each row.
+// A kernel that samples one token from each row of logits, with one block for each row.
 struct SampleTokensArgs {
   static constexpr Kernel kKernel{"SampleTokens", 1024};
   View logits;

@@ -1,10 +1,10 @@
-// Choosing the positions that sparse attention sees.
+// The kernels that select the positions that sparse attention sees.
 
 #include "ops/cuda/kernels/spans.cuh"
 
 namespace moiety::cuda {
 
-// With all of fp32's bits, since a score's last ones can decide which position is seen.
+// Index scores keep full fp32 precision, since their last bits can decide which position is selected.
 MOIETY_KERNEL(ScoreIndex) {
   const int row = args.first_row + Block();
   const AttentionSegment* segment = SegmentOf(args.keys, row);

@@ -3,13 +3,14 @@
 #include "ops/cuda/kernels/attention.h"
 #include "ops/cuda/kernels/fragments.cuh"
 
-// Finding a span of keys, and multiplying it with a tile of queries.
+// The code that attention and index scoring share: locating a span of keys, and scoring it against a tile of
+// queries.
 
 namespace moiety::cuda {
 
 inline constexpr int kTileFragments = kTileQueries / kFragmentRows;
 
-// Null if the row is in none.
+// Returns the segment that contains batch row `row`, or null if none does.
 MOIETY_DEVICE const AttentionSegment* SegmentOf(const KeySource& keys, int row) {
   const AttentionSegment& segment =
       keys.segments[LastWhere(keys.segment_count, [&](int i) { return keys.segments[i].first_row <= row; })];
@@ -27,14 +28,14 @@ MOIETY_DEVICE const std::byte* KeyRow(const KeySource& keys, const AttentionSegm
   return keys.rows.At(CacheRow(page * kPageTokens + position % kPageTokens, head, keys.heads));
 }
 
-// A null row counts as zeros.
+// The shared memory for one span of keys and one tile of queries. A null query or key counts as zeros.
 struct SpanMemory {
   const std::byte* queries[kTileQueries];
   const std::byte* keys[kSpanKeys];
   float scores[kTileQueries][kSpanKeys + 1];  // The padding spreads the queries over the banks.
 };
 
-// Columns [first, first + kCount) of a row that has `cols`, with zeros beyond them.
+// Loads columns [first, first + kCount) of a row that has `cols` columns, with zeros beyond its end.
 template <int kCount>
 MOIETY_DEVICE void LoadRun(const std::byte* row, DType dtype, int first, int cols, float (&values)[kCount]) {
   const std::uintptr_t start = reinterpret_cast<std::uintptr_t>(row) + first * SizeOf(dtype);
@@ -60,8 +61,8 @@ MOIETY_DEVICE void LoadRun(const std::byte* row, DType dtype, int first, int col
   }
 }
 
-// One step with operands of any type. The queries' side is fp32, and is cut into `planes`, as is the keys' if
-// it is fp32 too. Products too small for that precision are left out.
+// Accumulates one step of the product of keys of any type with fp32 queries. The queries are split into
+// `planes` planes, as are fp32 keys. Products too small for that precision are left out.
 MOIETY_DEVICE void MultiplyAddWide(Eight (&of_keys)[kLaneOutputs], DType key_type,
                                    const Eight (&of_queries)[kTileFragments], int planes,
                                    Sums (&sums)[kTileFragments]) {
@@ -79,7 +80,8 @@ MOIETY_DEVICE void MultiplyAddWide(Eight (&of_keys)[kLaneOutputs], DType key_typ
   }
 }
 
-// The dot products of all queries with the first `count` keys, or somewhat more.
+// Fills `span.scores` with the dot products of all queries and the first `count` keys, rounded up to a
+// multiple of kWarpOutputs.
 MOIETY_DEVICE void ScoreSpan(SpanMemory& span, int count, DType key_type, int cols, int planes) {
   for (int start = Warp() * kWarpOutputs; start < count; start += Warps() * kWarpOutputs) {
     const int own_key = start + kLaneOutputs * LaneGroup();

@@ -1,4 +1,4 @@
-// Preparing the inputs and the tiles of matrix products.
+// The kernels that prepare a GEMM: they stage its inputs and plan its tiles.
 
 #include "ops/cuda/kernels/fragments.cuh"
 #include "ops/cuda/kernels/groups.cuh"
@@ -11,7 +11,7 @@ MOIETY_DEVICE int GroupOf(const Slab& slab, int entry) {
   return LastWhere(slab.groups, [&](int group) { return slab.offsets[group] <= entry; });
 }
 
-// reader(group, entry) gives a function from a column to the entry's value there.
+// Stages a slab's inputs. reader(group, entry) returns a function from a column to the entry's value there.
 template <class Reader>
 MOIETY_DEVICE void Stage(const Staging& staging, const Reader& reader) {
   const Slab& slab = staging.slab;

@@ -28,7 +28,7 @@ MOIETY_DEVICE float WidenE4M3(std::uint32_t code) {
   return __uint_as_float((code & 0x80) << 24 | (code & 0x7F) << 20) * 0x1p120F;
 }
 
-// To nearest even. It saturates.
+// Rounds to FP8 E4M3, to nearest even, and saturates.
 MOIETY_DEVICE std::uint32_t RoundE4M3(float value) {
   if (value != value) return 0x7F;
   const std::uint32_t sign = __float_as_uint(value) >> 31 << 7;
@@ -38,7 +38,7 @@ MOIETY_DEVICE std::uint32_t RoundE4M3(float value) {
   return sign | (((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3));
 }
 
-// Not for the scaled types.
+// Returns one value of a row as fp32. `dtype` must not be a scaled type.
 MOIETY_DEVICE float Load(const std::byte* row, DType dtype, int col) {
   if (dtype == DType::kF32) return As(row)[col];
   if (dtype == DType::kBF16) return LowOf(As<std::uint16_t>(row)[col]);
@@ -56,7 +56,7 @@ MOIETY_DEVICE void Store(float value, std::byte* row, DType dtype, int col) {
   }
 }
 
-// Of any type. The row has `cols` values.
+// Returns one value of a row of `cols` values as fp32, for any type. Scaled types are dequantised.
 MOIETY_DEVICE float LoadAny(const std::byte* row, DType dtype, int cols, int col) {
   if (!IsScaled(dtype)) return Load(row, dtype, col);
   const float code = dtype == DType::kScaledF8 ? WidenE4M3(As<std::uint8_t>(row)[col])
@@ -64,9 +64,9 @@ MOIETY_DEVICE float LoadAny(const std::byte* row, DType dtype, int cols, int col
   return code * As(row + RoundUp(cols, 4))[col / kScaledCols];
 }
 
-// A lane's values of a chunk.
+// One lane's share of a chunk of kChunkCols columns. The warp holds the whole chunk.
 struct Chunk {
-  // It keeps a NaN, whose bits are larger than any number's.
+  // Returns the whole chunk's largest magnitude. A NaN wins, since its bits are larger than any number's.
   MOIETY_DEVICE float LargestMagnitude() const {
     std::uint32_t largest = 0;
     MOIETY_UNROLL
@@ -74,7 +74,7 @@ struct Chunk {
     return __uint_as_float(AcrossWarp(largest, Larger()));
   }
 
-  // What brings the largest value to `limit`.
+  // Returns the quantisation scale that maps the chunk's largest magnitude to `limit`.
   MOIETY_DEVICE float Scale(float limit) const {
     const float scale = LargestMagnitude() / limit;
     return scale < 0x1p-120F ? 0x1p-120F : scale;
@@ -85,7 +85,7 @@ struct Chunk {
     for (int i = 0; i < kLaneCols; ++i) of[i] = fmaf(term.of[i], weight, of[i]);
   }
 
-  // The Hadamard transform of each 64 columns.
+  // Applies the Hadamard transform to each 64 columns.
   MOIETY_DEVICE void Rotate() {
     MOIETY_UNROLL
     for (float& value : of) {
@@ -104,7 +104,7 @@ struct Chunk {
   float of[kLaneCols];
 };
 
-// read(col) for the lane's columns, and zeros from `cols` on.
+// Returns a chunk with read(col) for each of the lane's columns, and zeros from `cols` on.
 template <class Read>
 MOIETY_DEVICE Chunk ReadChunk(int first, int cols, const Read& read) {
   Chunk chunk;
@@ -113,7 +113,7 @@ MOIETY_DEVICE Chunk ReadChunk(int first, int cols, const Read& read) {
   return chunk;
 }
 
-// write(col, value) for those below `cols`.
+// Calls write(col, value) for each of the lane's columns below `cols`.
 template <class Write>
 MOIETY_DEVICE void WriteChunk(const Chunk& chunk, int first, int cols, const Write& write) {
   MOIETY_UNROLL

@@ -8,7 +8,7 @@
 
 namespace moiety::cuda {
 
-// One weight, with its scale.
+// Returns one weight, dequantised.
 MOIETY_DEVICE float WeightAt(const Matrix& matrix, int row, int col) {
   const Encoding encoding = matrix.encoding;
   const std::byte* panel = matrix.data.address() + row / kPanelRows * matrix.panel_bytes();
@@ -41,12 +41,13 @@ MOIETY_DEVICE std::uint32_t WordOf(uint4 words, int i) {
   return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
 }
 
-// A lane's weights for one step, as they lie in memory.
+// A lane's weights for one step of kStepCols columns, still packed, with their scales and zero points.
 template <Encoding kEncoding>
 struct PackedStep {
   static constexpr int kLines = BitsOf(kEncoding) / 4;
   static constexpr int kPlanes = kEncoding == Encoding::kF32 ? 3 : kEncoding == Encoding::kF16 ? 2 : 1;
 
+  // Returns one plane of an output's eight weights, as BF16 and without the scale.
   MOIETY_DEVICE uint4 Widen(int output, int plane) const {
     const auto word = [&](int line) { return WordOf(lines[line], output); };
     if constexpr (kEncoding == Encoding::kBF16) {
@@ -71,13 +72,13 @@ struct PackedStep {
     }
   }
 
-  // Bytes 2 * half and 2 * half + 1 of `codes`.
+  // Widens bytes 2 * half and 2 * half + 1 of `codes` to a BF16 pair.
   MOIETY_DEVICE std::uint32_t Pair(std::uint32_t codes, int half, int output) const {
     constexpr std::uint32_t kBoth = 0x10001;
     constexpr std::uint32_t kNegativeZeros = 0x8000 * kBoth;
     const std::uint32_t zero = zeros >> (8 * output) & 0xFF;
     const std::uint32_t spread = __byte_perm(codes, 0, half == 0 ? 0x4140 : 0x4342);
-    // The fields of a small float, put into BF16's, stand for its value times a power of two.
+    // An FP8 or FP4 code's fields, moved into BF16's, stand for its value times a power of two.
     if constexpr (kEncoding == Encoding::kFp8) {
       return FmaPairs((spread << 8 & kNegativeZeros) | (spread << 4 & 0x07F0 * kBoth), 0x7B80 * kBoth,
                       kNegativeZeros);
@@ -85,10 +86,10 @@ struct PackedStep {
       return FmaPairs((spread << 12 & kNegativeZeros) | (spread << 6 & 0x01C0 * kBoth), 0x7E80 * kBoth,
                       kNegativeZeros);
     } else if constexpr (kEncoding == Encoding::kInt4) {
-      // From 128 on, BF16 counts in ones.
+      // From 128 on, BF16 counts in ones, so a code ORed into 128 gives 128 + code.
       return FmaPairs(spread | 0x4300 * kBoth, 0x3F80 * kBoth, (0xC300 | zero) * kBoth);
     } else {
-      // And fp32 from 2^23 on.
+      // From 2^23 on, fp32 counts in ones, so a code in the low byte of 2^23 gives 2^23 + code.
       const auto value = [&](int byte) {
         return __float_as_uint(__uint_as_float(__byte_perm(codes, 0x4B000000, 0x7440 + byte)) -
                                __uint_as_float(0x4B000000 | zero));
@@ -109,11 +110,11 @@ struct PackedStep {
   std::uint32_t zeros;
 };
 
-// Where a lane finds its four outputs' weights.
+// A reader of the packed weights of one lane's four outputs.
 template <Encoding kEncoding>
 class WeightReader {
  public:
-  // A lane past the last panel reads that one.
+  // A lane past the matrix's end reads its last panel.
   MOIETY_DEVICE WeightReader(const Matrix& matrix, int output)
       : panel_(matrix.data.address() + min(output / kPanelRows, matrix.panels() - 1) * matrix.panel_bytes()),
         row_(output % kPanelRows),
@@ -155,7 +156,7 @@ class WeightReader {
  private:
   const std::byte* panel_;
   int row_;
-  int group_shift_;  // Of the steps in a group. Floats are summed in groups too.
+  int group_shift_;  // Log2 of the steps in a group. Float weights are summed in groups too.
   int header_bytes_;
   DType scale_type_;
   bool has_zeros_;

@@ -10,8 +10,8 @@
 #include "base/dtype.h"
 #include "threads.h"
 
-// The twin of src/ops/cuda/kernels/platform.cuh, and those of CUDA's built-ins that the kernels use. With it
-// in front of the include path, the kernels are plain C++.
+// The emulator's version of src/ops/cuda/kernels/platform.cuh, with the CUDA built-ins that the kernels use.
+// With this file first on the include path, the kernels compile as plain C++.
 
 #define MOIETY_KERNEL(name)                                                                            \
   static void name##Body(const name##Args& args);                                                      \
@@ -23,7 +23,7 @@
 #define MOIETY_UNROLL
 #define MOIETY_NO_UNROLL
 
-// A load that a GPU would fault on is one that UBSan reports.
+// CUDA's vector types, aligned as on a GPU, so that UBSan reports a load that a GPU would fault on.
 struct alignas(8) uint2 {
   std::uint32_t x, y;
 };
@@ -51,17 +51,18 @@ inline std::uint32_t __byte_perm(std::uint32_t low, std::uint32_t high, std::uin
   return result;
 }
 
-// One thread runs at a time.
+// A plain add is atomic here, since one thread runs at a time.
 template <class T>
 T atomicAdd(T* sum, T value) {
   return (*sum += value) - value;
 }
 
-inline void __syncthreads() { emulator::MeetBlock(); }
+inline void __syncthreads() { emulator::SyncBlock(); }
 inline void __syncwarp() {
-  emulator::MeetWarp([](void* const*) {}, nullptr);
+  emulator::SyncWarp([](void* const*) {}, nullptr);
 }
 
+// A warp shuffle: returns the value that `lane` passed as `own`.
 template <class T>
 T ValueOfLane(T own, unsigned lane) {
   struct Exchange {
@@ -69,7 +70,7 @@ T ValueOfLane(T own, unsigned lane) {
     unsigned wanted;
     T got;
   } exchange{own, lane};
-  emulator::MeetWarp(
+  emulator::SyncWarp(
       [](void* const* lanes) {
         const auto of = [&](unsigned i) { return static_cast<Exchange*>(lanes[i]); };
         for (unsigned i = 0; i < 32; ++i) of(i)->got = of(of(i)->wanted)->given;
@@ -97,7 +98,7 @@ T& Shared() {
 
 inline void Mma(float& c0, float& c1, float& c2, float& c3, uint4 a, uint2 b) {
   emulator::MmaOperands operands{{a.x, a.y, a.z, a.w}, {b.x, b.y}, {&c0, &c1, &c2, &c3}};
-  emulator::MeetWarp(emulator::MultiplyFragments, &operands);
+  emulator::SyncWarp(emulator::MultiplyFragments, &operands);
 }
 
 inline std::uint32_t RoundPair(float low, float high) {
@@ -105,7 +106,7 @@ inline std::uint32_t RoundPair(float low, float high) {
 }
 
 inline std::uint32_t FmaPairs(std::uint32_t a, std::uint32_t b, std::uint32_t c) {
-  // In double, where a subnormal BF16 is an ordinary number and so is not slow.
+  // Computes in double, where a subnormal BF16 is a normal number and so is not slow.
   const auto half = [&](int shift) {
     return static_cast<float>(double{FromBF16(a >> shift)} * FromBF16(b >> shift) + FromBF16(c >> shift));
   };
