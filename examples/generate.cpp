@@ -1,4 +1,4 @@
-// Continues a prompt of token ids on two ranks, and prints each new id as it is drawn.
+// Continues a prompt of token ids on two ranks, and prints each new id as it is sampled.
 //
 //   build/release/bin/generate MODEL_FOLDER 1318 18926 432
 

@@ -13,19 +13,22 @@
 #include "moiety/error.h"
 #include "moiety/request.h"
 
+/// The inference engine, its options, and what it reports.
+
 namespace moiety {
 
 inline constexpr int kDefaultMasterPort = 29501;
 inline constexpr double kDefaultJoinTimeout = 60;
 
+/// The settings of an Engine: its model, parallel layout, precision, limits and fault tolerance.
 struct EngineOptions {
   std::filesystem::path model;  ///< A folder with config.json and safetensors files.
 
   /// The layout. An unset size is 1, except that with all four unset there is a tensor-parallel rank for each
   /// NUMA node, and that `expert_parallel_size` follows `data_parallel_size`.
   std::optional<int> data_parallel_size;  ///< Replicas. Each runs attention for its own requests.
-  std::optional<int>
-      tensor_parallel_size;  ///< Ranks that share a replica's heads, dense FFNs and vocabulary.
+  /// Ranks that share a replica's heads, dense FFNs and vocabulary.
+  std::optional<int> tensor_parallel_size;
   std::optional<int> pipeline_parallel_size;  ///< Stages, each with some of the layers.
   std::optional<int> expert_parallel_size;  ///< Groups per stage. An expert is sliced over one group's ranks.
   int expert_only_ranks = 0;                ///< Further ranks to start with, which hold only experts.
@@ -37,7 +40,7 @@ struct EngineOptions {
   std::optional<int> master_port;
   /// The ranks that the engine starts itself. Unset: all, but no expert-only one if it has an address.
   std::optional<int> local_ranks;
-  double join_timeout = kDefaultJoinTimeout;  ///< Seconds to wait for the others.
+  double join_timeout = kDefaultJoinTimeout;  ///< Seconds to wait for the other ranks to join.
   bool allow_mixed_isa = false;               ///< Lets instruction sets differ, and so gives up "same bits".
 
   std::string device = "cpu";  ///< Or "cuda": a host's ranks take its GPUs in turn.
@@ -60,17 +63,18 @@ struct EngineOptions {
 
   double heartbeat_timeout = 2.0;  ///< Seconds of silence after which a rank is evicted.
   double recovery_timeout = 60;    ///< Seconds for which requests wait when the survivors are not enough.
-  bool restart_workers = true;     ///< Those that the engine started.
-  int expert_copies = 1;           ///< On different ranks, and on different hosts where there are any.
-  int num_redundant_experts = 0;   ///< Further copies per layer, for the hottest experts.
-  bool enable_eplb = false;        ///< Moves experts in the background, to even out the ranks' load.
-  int eplb_interval = 1000;        ///< Steps between two looks at that load.
+  bool restart_workers = true;     ///< Applies to the workers that the engine started.
+  /// Copies of each expert, on different ranks, and on different hosts where there are any.
+  int expert_copies = 1;
+  int num_redundant_experts = 0;  ///< Further copies per layer, for the hottest experts.
+  bool enable_eplb = false;       ///< Moves experts in the background, to even out the ranks' load.
+  int eplb_interval = 1000;       ///< Steps between two checks of the ranks' load.
 
-  /// For benchmarks.
+  /// The options from here to `num_layers` are for benchmarks.
   std::optional<std::filesystem::path> trace;  ///< Gets a timeline of all ranks, for Perfetto.
   std::string routing = "model";               ///< "balanced" or "random" replaces the router's choice.
-  std::string load_format = "auto";            ///< "dummy" makes the weights up, and needs only config.json.
-  std::optional<int> num_layers;               ///< Loads only the first ones.
+  std::string load_format = "auto";  ///< "dummy" generates dummy weights, and needs only config.json.
+  std::optional<int> num_layers;     ///< Loads only this many layers, from the first.
 
   /// The `moiety-worker` program. Empty: look beside the running program, then where `find_package` found it,
   /// then on PATH.
@@ -94,12 +98,14 @@ using LoadProgress = std::function<void(std::int64_t loaded_bytes, std::int64_t 
 
 enum class RankState { kLoading, kUp, kDown };
 
+/// A rank's place in the parallel layout.
 struct RankRole {
   int stage = 0;
   std::optional<int> replica;  ///< Unset for a rank that holds only experts.
-  int slice = 0;               ///< Within its tensor group.
+  int slice = 0;               ///< The rank's index within its tensor group.
 };
 
+/// The current state of one rank.
 struct RankInfo {
   int rank = 0;
   RankRole role;
@@ -108,56 +114,59 @@ struct RankInfo {
   RankState state = RankState::kLoading;
   int threads = 0;
   std::string kernels;  ///< The instruction set in use, such as "avx2" or "sm_90".
-  double speed = 1;     ///< As measured, beside the cluster's usual worker.
+  double speed = 1;     ///< Measured speed, relative to the cluster's median worker.
   std::int64_t weight_bytes = 0;
   std::int64_t kv_cache_bytes = 0;
-  std::int64_t expert_rows = 0;  ///< Those that it has computed so far.
+  std::int64_t expert_rows = 0;  ///< Rows that the rank's experts have computed so far.
 };
 
-/// Totals since the engine started, and its load now.
+/// The engine's totals since it started, and its load now.
 struct EngineStats {
   std::int64_t steps = 0;
   std::int64_t computed_tokens = 0;
   std::int64_t generated_tokens = 0;
   std::int64_t preemptions = 0;
   std::int64_t experts_touched = 0;    ///< Experts that got at least one token, summed over layers and steps.
-  std::int64_t overlapped_steps = 0;   ///< Those that were cut into two micro-batches.
+  std::int64_t overlapped_steps = 0;   ///< Steps that were cut into two micro-batches.
   std::int64_t failovers = 0;          ///< Ranks that were lost while they served.
-  std::int64_t replayed_requests = 0;  ///< Those that lost their replica, and were computed again.
-  std::int64_t prompt_tokens = 0;      ///< Of the requests that have begun to run.
-  std::int64_t cached_tokens = 0;      ///< Those of them that the prefix cache had.
+  std::int64_t replayed_requests = 0;  ///< Requests that lost their replica, and were computed again.
+  std::int64_t prompt_tokens = 0;      ///< Prompt tokens of the requests that have begun to run.
+  std::int64_t cached_tokens = 0;      ///< Prompt tokens that the prefix cache had.
 
   int running_requests = 0;
   int waiting_requests = 0;
   double kv_cache_usage = 0;  ///< The share of the replicas' pages that requests hold.
 };
 
+/// A record of the loss of a rank.
 struct RankFailure {
   std::chrono::system_clock::time_point time;
   int rank = 0;
   std::string reason;
 };
 
+/// A summary of whether the engine can serve, and of what has failed.
 struct EngineHealth {
   bool serving = false;               ///< Whether requests can advance.
-  int uncovered_experts = 0;          ///< Those that no rank has loaded whole, summed over the layers.
-  std::vector<RankFailure> failures;  ///< The latest, oldest first.
+  int uncovered_experts = 0;          ///< Experts that no rank has loaded whole, summed over the layers.
+  std::vector<RankFailure> failures;  ///< The latest failures, oldest first.
 };
 
+/// One rank's part of a ModelPlan: its layers, its experts and its memory.
 struct RankPlan {
   int rank = 0;
   int host = 0;
   RankRole role;
   int first_layer = 0;
   int last_layer = 0;
-  int expert_slices = 0;  ///< Those that it holds, over all layers.
+  int expert_slices = 0;  ///< Expert slices that the rank holds, over all layers.
   std::int64_t weight_bytes = 0;
   std::int64_t kv_cache_bytes = 0;
   std::int64_t working_bytes = 0;
-  bool loss_is_survivable = false;  ///< Without loading anything.
+  bool loss_is_survivable = false;  ///< Whether the other ranks can go on without loading anything.
 };
 
-/// What one token sends between ranks, if every expert is as likely as any other.
+/// The bytes that one token sends between ranks, if every expert is as likely as any other.
 struct WireBytes {
   double dispatch = 0;
   double combine = 0;
@@ -165,27 +174,31 @@ struct WireBytes {
   double pipeline = 0;
 };
 
+/// The result of `Engine::Plan`: what a model needs under a layout.
 struct ModelPlan {
   std::int64_t parameters = 0;
   std::int64_t active_parameters = 0;  ///< Without the routed experts that a token does not visit.
-  int expert_slices = 1;               ///< Of each expert.
+  int expert_slices = 1;               ///< Slices per expert.
   std::int64_t kv_cache_tokens = 0;    ///< Per replica.
   WireBytes wire_bytes_per_token;
   std::vector<RankPlan> ranks;
-  std::vector<bool> survives_loss_of_host;  ///< By host, without loading anything.
+  /// By host: whether the other hosts can go on without loading anything.
+  std::vector<bool> survives_loss_of_host;
 };
 
+/// A prompt to continue, and how to sample the continuation.
 struct Request {
   std::vector<TokenId> prompt;
   SamplingParams params;
   /// In place of `prompt`: for each position, a row of `Engine::hidden_size()` as the embedding table has
   /// them.
   std::vector<float> prompt_embeds;
-  /// If set, it limits the first token, and each later one waits for `Engine::Allow`.
+  /// If set, the mask for the first token. Each later token then waits for `Engine::Allow`.
   std::optional<TokenMask> allowed;
 };
 
-/// Runs a model on worker processes: token ids in, token ids out. Every method is thread-safe.
+/// An inference engine that runs a model on worker processes: token ids in, token ids out. Every method is
+/// thread-safe.
 class Engine {
  public:
   /// Checks the checkpoint and the memory, starts the ranks, and returns once they have loaded.
@@ -194,12 +207,13 @@ class Engine {
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
-  /// The constructor's checks that need only config.json: worth making before a download of the weights.
+  /// Makes those of the constructor's checks that need only config.json: worth calling before a download of
+  /// the weights.
   static void CheckConfig(const EngineOptions& options);
 
-  /// What the layout needs on equal workers, with the ranks shared out in order over `hosts`. It needs only
-  /// config.json. The cache is `kv_cache_memory_bytes`, else `max_num_seqs` times `max_model_len`, else one
-  /// sequence as long as the model allows.
+  /// Returns what the layout needs on equal workers, with the ranks shared out in order over `hosts`. Needs
+  /// only config.json. The KV cache is `kv_cache_memory_bytes`, else `max_num_seqs` times `max_model_len`,
+  /// else one sequence as long as the model allows.
   static ModelPlan Plan(EngineOptions options, int hosts = 1);
 
   /// Queues all of the requests, or throws InvalidArgumentError and queues none.
@@ -213,7 +227,8 @@ class Engine {
   /// id is valid until its finished output has been returned. Throws if the engine has been closed.
   std::vector<Output> Poll(std::span<const RequestId> ids, std::chrono::milliseconds timeout);
 
-  /// The same for all requests, for a caller that has the engine to itself.
+  /// Returns the new output of all requests, waiting up to `timeout` for some. For a caller that has the
+  /// engine to itself.
   std::vector<Output> PollAll(std::chrono::milliseconds timeout);
 
   /// Limits the next token of a request that came with `Request::allowed`. Call it once after each token that
@@ -238,8 +253,8 @@ class Engine {
   std::vector<RankInfo> ranks() const;
   EngineStats stats() const;
   EngineHealth health() const;
-  /// The tokens that each expert has got, by layer; a dense layer has no entries. Ranks report them with a
-  /// step, a few times a second.
+  /// Returns the number of tokens routed to each expert, by layer; a dense layer has no entries. Ranks report
+  /// the counts with a step, a few times a second.
   std::vector<std::vector<std::int64_t>> expert_load() const;
 
   /// Ends the ranks. The destructor does the same.

@@ -24,7 +24,7 @@ using ConstBytes = std::span<const std::byte>;
 
 enum class Element : std::int32_t { kBF16, kF16, kF32, kFp8 };
 
-/// How a rank gets its rows. Either way a token travels once to each rank that needs it.
+/// The layout of a rank's received rows. In either layout, a token travels once to each rank that needs it.
 enum class Order : std::int32_t {
   /// A row per (local expert, token), in [L][R * max_tokens][hidden]. Each expert's rows come first in its
   /// block, by source rank and then by token. A token that names an expert twice has one row there.
@@ -38,28 +38,28 @@ enum class Quantize : std::int32_t {
   kNone,
   kFp8,            ///< An fp32 scale.
   kFp8PowerOfTwo,  ///< The scale is rounded up to a power of two.
-  kFp8Ue8m0,       ///< Only that scale's exponent byte is kept, four to a word.
+  kFp8Ue8m0,       ///< Only the exponent byte of the power-of-two scale is kept, four to a word.
 };
 
-/// What all ranks of a dispatch must agree on.
+/// The sizes and types of a dispatch. All ranks must agree on them.
 struct DispatchShape {
   Order order = Order::kByExpert;
   Element element = Element::kBF16;
   int hidden = 0;
   int experts = 0;
   int top_k = 0;
-  int max_tokens = 0;  ///< Of one rank; for kByExpert.
+  int max_tokens = 0;  ///< Per rank; for kByExpert.
   Quantize quantize = Quantize::kNone;
-  int scale_words =
-      0;  ///< 4-byte scales that the caller sends with each row, if it has quantised them itself.
+  /// 4-byte scales that the caller sends with each row, if it has quantised the rows itself.
+  int scale_words = 0;
   int weight_cols = 0;  ///< Floats that travel with each token; for kByRank. 0 or top_k.
 
   bool operator==(const DispatchShape&) const = default;
 
-  /// Of a row as it is received.
+  /// Returns the size of a row as it is received, without its scales.
   std::int64_t received_row_bytes() const;
   int received_scale_words() const;
-  /// The most that one rank's message can take, in this dispatch or its combine.
+  /// Returns the most bytes that one rank's message can take, in this dispatch or its combine.
   std::int64_t MessageBytes(int ranks) const;
 };
 
@@ -78,7 +78,7 @@ struct Tokens {
   bool borrow_rows = false;
 };
 
-/// Where a dispatch puts what it receives. What lies past the received rows is left as it was.
+/// The arrays in which a dispatch puts what it receives. What lies past the received rows is left as it was.
 struct Received {
   Bytes rows;
   /// kByExpert: [L][words][R * max_tokens], as GEMM kernels want them. kByRank: [rows][words].
@@ -92,10 +92,10 @@ struct Received {
 struct Results {
   Element element = Element::kBF16;
   int hidden = 0;
-  /// Laid out as the received rows were. They may be the memory that NextResults gave, and are then not
-  /// copied.
+  /// The results, laid out as the received rows were. If they are in the memory that NextResults gave, they
+  /// are not copied.
   ConstBytes rows;
-  /// Promises that `rows` stays as it is until FinishCombine, which spares copying this rank's own.
+  /// Promises that `rows` stays as it is until FinishCombine, which spares copying this rank's own rows.
   bool borrow_rows = false;
   Bytes out;  ///< [tokens][hidden]. Summed in fp32, by slot or by rank, and rounded once.
 
@@ -105,17 +105,18 @@ struct Results {
   std::span<const float> weights;
   int weight_cols = 0;
   std::span<float> out_weights;
-  /// Each [tokens][hidden], added last. They must last until FinishCombine.
+  /// Arrays of [tokens][hidden], added last. They must stay valid until FinishCombine.
   std::vector<ConstBytes> biases;
 };
 
 struct DispatchState;
 struct CombineState;
 
-/// One dispatch. It can serve any number of combines. Dropping an unfinished one discards its rows.
+/// A handle to one dispatch, which can serve any number of combines. Dropping an unfinished one discards its
+/// rows.
 class Dispatch {
  public:
-  /// These are known after AwaitCounts or FinishDispatch.
+  /// `tokens_from` and `expert_rows` are known after AwaitCounts or FinishDispatch.
   std::span<const std::int32_t> tokens_from() const;  ///< [R]
   std::span<const std::int32_t> expert_rows() const;  ///< [L][R]: each local expert's tokens, by source rank.
 
@@ -124,20 +125,23 @@ class Dispatch {
   std::shared_ptr<DispatchState> state_;
 };
 
+/// A handle to one combine, from StartCombine to FinishCombine.
 class Combine {
  private:
   friend class Buffer;
   std::shared_ptr<CombineState> state_;
 };
 
-/// Between a Start and its Finish, rows travel while the caller computes. Dispatches take turns on two lanes,
-/// and so do combines: one must be finished before the one after the next starts.
+/// A rank's endpoint for dispatch and combine in host memory. Between a Start and its Finish, rows travel
+/// while the caller computes. Dispatches take turns on two channels, and so do combines: one must be finished
+/// before the one after the next starts.
 class Buffer {
  public:
-  /// Reserved as address space. Only the bytes that messages use cost memory.
+  /// The default for `max_message_bytes`, which is reserved as address space. Only the bytes that messages
+  /// use cost memory.
   static constexpr std::int64_t kDefaultMessageBytes = std::int64_t{16} << 30;
 
-  /// Meets the other ranks: they are in this constructor too, or in UpdateMembers.
+  /// Connects to the other ranks, which must be in this constructor too, or in UpdateMembers.
   explicit Buffer(Group group, std::int64_t max_message_bytes = kDefaultMessageBytes);
   ~Buffer();
   Buffer(const Buffer&) = delete;
@@ -150,8 +154,8 @@ class Buffer {
   enum class Path { kNone, kSharedMemory, kUcx };
   Path PathTo(int peer) const;
 
-  /// Connects afresh with the ranks that show up, replacements included. Earlier handles become invalid.
-  /// They meet through `group`, which has the same rank and size, or as they did before.
+  /// Connects afresh with the ranks that show up, replacements included. Earlier handles become invalid. The
+  /// ranks meet through `group`, which has the same rank and size, or else as they did before.
   void UpdateMembers(std::optional<Group> group = {});
 
   Dispatch StartDispatch(const DispatchShape& shape, const Tokens& tokens, const Peers& peers);
@@ -159,12 +163,13 @@ class Buffer {
   void AwaitCounts(const Dispatch& dispatch, const Peers& peers);
   void FinishDispatch(const Dispatch& dispatch, const Received& received, const Peers& peers);
 
+  /// A range of the buffer's memory that is lent to the caller.
   struct Memory {
     Bytes bytes;
-    std::shared_ptr<const void> owner;  ///< Keeps them mapped.
+    std::shared_ptr<const void> owner;  ///< Keeps `bytes` mapped.
   };
-  /// For kByExpert: room for the next combine's rows, which peers on this host then read in place.
-  /// It must not be written once that combine has started.
+  /// For kByExpert: returns memory for the next combine's rows, which peers on this host then read in place.
+  /// The memory must not be written once that combine has started.
   Memory NextResults(const Dispatch& dispatch, Element element, int hidden, const Peers& peers);
 
   Combine StartCombine(const Dispatch& dispatch, const Results& results, const Peers& peers);
@@ -175,11 +180,12 @@ class Buffer {
   std::unique_ptr<Impl> impl_;
 };
 
+/// The sizes of a RawBuffer. All ranks must agree on them.
 struct RawShape {
   int experts = 0;
-  int max_rows = 0;  ///< That one rank sends.
+  int max_rows = 0;  ///< The most rows that one rank sends.
   std::int64_t row_bytes = 0;
-  std::int64_t result_bytes = 0;  ///< Of a row on the way back.
+  std::int64_t result_bytes = 0;  ///< The size of a row in the combine.
 };
 
 /// An all-to-all of opaque rows, over four arrays that keep their addresses. The caller fills and reads them
@@ -196,9 +202,9 @@ class RawBuffer {
   Bytes send_results() const;      ///< [R * max_rows][result_bytes], in the order of the received rows.
   Bytes received_results() const;  ///< [max_rows][result_bytes], in the order of the sent rows.
 
-  /// Takes the number of rows for each expert. Returns the received counts, [L][R].
+  /// Sends `send_rows`, given the number of rows for each expert. Returns the received counts, [L][R].
   std::span<const std::int32_t> Dispatch(std::span<const std::int64_t> rows_per_expert, const Peers& peers);
-  /// The reverse of the last Dispatch. Results from a lost rank are zero bytes.
+  /// Sends `send_results` back, reversing the last Dispatch. Results from a lost rank are zero bytes.
   void Combine(const Peers& peers);
 
  private:
@@ -206,6 +212,7 @@ class RawBuffer {
   std::unique_ptr<Impl> impl_;
 };
 
+/// The result of Permute: how many rows each expert has, and where each slot's row went.
 struct Permutation {
   std::vector<std::int64_t> rows_per_expert;
   std::vector<std::int64_t> positions;  ///< [tokens][top_k]: each slot's row in expert order, or -1.

@@ -2,6 +2,8 @@
 
 #include <stdexcept>
 
+/// The exceptions that moiety throws.
+
 namespace moiety {
 
 /// The base of every exception that moiety throws. `what()` names the cause and is fit to show a user.
@@ -28,7 +30,7 @@ class OutOfMemoryError : public Error {
   using Error::Error;
 };
 
-/// Ranks did not come, failed while the engine started, or were lost and not replaced.
+/// A failure of ranks: they did not join, failed while the engine started, or were lost and not replaced.
 class RankError : public Error {
  public:
   using Error::Error;

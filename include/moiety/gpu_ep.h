@@ -7,13 +7,14 @@
 /// Buffer's dispatch and combine between the GPUs of one host. The arrays of Tokens, Received and Results are
 /// in GPU memory, and peers read each other's rows in place.
 ///
-/// A call queues its work on the buffer's own stream, after what the caller's stream has so far, and returns.
-/// All calls but AwaitCounts can be captured in a CUDA graph. So what goes wrong while the work runs is
-/// thrown by a later call, and an expert id out of range counts as -1.
+/// A call queues its work on the buffer's own stream, after the work already on the caller's stream, and
+/// returns. All calls but AwaitCounts can be captured in a CUDA graph. So an error that arises while the work
+/// runs is thrown by a later call, and an expert id out of range counts as -1.
 
 namespace moiety::ep {
 
-/// Peers, for work that runs later.
+/// The counterpart of Peers for work that is queued on a stream: the active ranks, and how long to wait for
+/// them.
 struct GpuPeers {
   void* stream = nullptr;          ///< The caller's cudaStream_t.
   std::span<std::int32_t> active;  ///< In GPU memory. Empty stands for the buffer's own list.
@@ -22,40 +23,46 @@ struct GpuPeers {
   bool ignores_list = false;  ///< With `requires_all`: every rank takes part.
 };
 
-/// Makes a cudaStream_t wait for an operation. Its arrays must last until one has.
+/// An event that makes a cudaStream_t wait for an operation. The operation's arrays must stay valid until
+/// some stream has waited for it.
 using GpuEvent = std::function<void(void* stream)>;
 
 struct GpuOperation;
 
+/// A rank's endpoint for dispatch and combine in GPU memory.
 class GpuBuffer {
  public:
-  /// Meets those of the other ranks that come. It takes four times `max_message_bytes` of the GPU.
+  /// Connects to the other ranks that show up. Allocates four times `max_message_bytes` of GPU memory.
   GpuBuffer(const Group& group, int gpu, std::int64_t max_message_bytes);
   ~GpuBuffer();
   GpuBuffer(const GpuBuffer&) = delete;
   GpuBuffer& operator=(const GpuBuffer&) = delete;
 
-  /// Whether all ranks can read each other's memory. If not, no rank can use its buffer.
+  /// Returns whether all ranks can read each other's memory. If not, no rank can use its buffer.
   bool is_usable() const;
-  /// The buffer's own list of active ranks, in host memory. Synchronize before touching it.
+  /// Returns the buffer's own list of active ranks, in host memory. Call Synchronize before touching it.
   std::shared_ptr<std::vector<std::int32_t>> active() const;
-  /// Waits for the buffer's work, and for the caller's stream, on which a graph may be replaying some.
+  /// Waits for the buffer's work, and for the caller's stream, on which a CUDA graph may be replaying such
+  /// work.
   void Synchronize(void* stream);
 
-  /// A dispatch keeps its state in GPU memory of the caller's, for as long as it is used. Once it is counted,
-  /// that starts with tokens_from (for kByRank) and then expert_rows, as Dispatch has them.
+  /// Returns the size of a dispatch's state, in int32 words. The caller keeps the state in GPU memory for as
+  /// long as the dispatch is used. Once the tokens are counted, the state starts with tokens_from (for
+  /// kByRank) and then expert_rows, laid out as in Dispatch.
   std::int64_t StateWords(const DispatchShape& shape, int tokens) const;
 
   using Handle = std::shared_ptr<GpuOperation>;
 
-  /// The caller's stream waits until the tokens have been copied. kByRank needs `per_expert`.
+  /// Starts a dispatch. The caller's stream waits until the tokens have been copied. kByRank needs
+  /// `per_expert`.
   Handle StartDispatch(const DispatchShape& shape, const Tokens& tokens, std::span<std::int32_t> state,
                        const GpuPeers& peers);
   /// Returns when the state has the counts.
   void AwaitCounts(const Handle& dispatch, const GpuPeers& peers);
   GpuEvent FinishDispatch(const Handle& dispatch, const Received& received, const GpuPeers& peers);
 
-  /// The caller's stream waits until the rows have been copied. There are at most two biases.
+  /// Starts a combine. The caller's stream waits until the rows have been copied. There are at most two
+  /// biases.
   Handle StartCombine(const Handle& dispatch, const Results& results, const GpuPeers& peers);
   GpuEvent FinishCombine(const Handle& combine, const GpuPeers& peers);
 

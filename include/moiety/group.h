@@ -10,17 +10,20 @@
 
 #include "moiety/error.h"
 
+/// Groups of ranks: how they find each other, and how long a call waits for them.
+
 namespace moiety::ep {
 
 inline constexpr int kMaxRanks = 1024;
 
-/// How a set of ranks find each other. It carries a few small messages at start, and no rows.
+/// A set of ranks, and the all-gather by which they find each other. It carries a few small messages at
+/// start, and no rows.
 struct Group {
   int rank = 0;
   int size = 1;
 
-  /// Returns every rank's message, by rank. Only the ranks in `expected` call it. One that does not show up
-  /// may be given as an empty string. A group of one needs none.
+  /// Returns every rank's message, by rank. Only the ranks in `expected` call it. The message of a rank that
+  /// does not show up may be an empty string. A group of one rank needs no `all_gather`.
   std::function<std::vector<std::string>(const std::string& message, std::span<const int> expected)>
       all_gather;
 
@@ -32,14 +35,14 @@ struct Group {
   }
 };
 
-/// A group that meets at "HOST:PORT". For each meeting, whichever rank on that host comes first listens there
-/// and waits up to `timeout` for the others. Nothing is kept in between, so any rank can be replaced.
-/// `on_idle` is as in Peers.
+/// Returns a group that meets at "HOST:PORT". For each all-gather, whichever rank on that host comes first
+/// listens there and waits up to `timeout` for the others. Nothing is kept in between, so any rank can be
+/// replaced. `on_idle` is called about every 50 ms of waiting, and an exception from it ends the call.
 Group Rendezvous(const std::string& address, int rank, int size,
                  std::chrono::milliseconds timeout = std::chrono::seconds(60),
                  std::function<void()> on_idle = {});
 
-/// Which ranks take part in a call, and how long it waits for them.
+/// The ranks that take part in a call, and how long it waits for them.
 struct Peers {
   /// By rank; nonzero is active. A call clears the entry of a rank that it gives up on, and uses nothing from
   /// a rank whose entry is 0.

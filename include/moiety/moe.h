@@ -23,41 +23,44 @@ namespace moiety::moe {
 
 enum class Type { kF32, kF16, kBF16 };
 
-/// Without a shape, it is absent.
+/// A view of a caller's dense array. An Array without a shape is absent.
 struct Array {
   const void* data = nullptr;
   Type type = Type::kF32;
   std::vector<std::int64_t> shape;
 };
 
+/// The settings of a router: how it scores, chooses and weighs experts.
 struct RouterOptions {
   int top_k = 0;
   std::string scoring = "softmax";  ///< Or "sigmoid", or "sqrtsoftplus".
   bool renormalize = false;
-  /// Experts are chosen within the best groups. With a bias, a group counts by its two best, else by its
-  /// best.
+  /// Experts are chosen within the `top_groups` best groups. With a bias, a group is scored by its two best
+  /// experts, else by its best.
   int num_groups = 1;
   int top_groups = 1;
-  Array bias;  ///< [E]. It steers the choice, and not the weights.
+  Array bias;  ///< [E]. Steers the choice of experts, and not their weights.
   float scale = 1;
   /// [vocabulary][top_k]. If given, a token's id chooses its experts, and the scores only weigh them.
   std::span<const std::int32_t> hash_table;
 };
 
-/// [T][top_k] each, the best expert first. Ties go to the lower index.
+/// The router's choice: weights and expert ids, [T][top_k] each, the best expert first. Ties go to the lower
+/// index.
 struct Routes {
   std::vector<float> weights;
   std::vector<std::int32_t> ids;
 };
 
-/// `logits` is [T, E].
+/// Returns each token's experts and their weights. `logits` is [T, E].
 Routes Route(const Array& logits, const RouterOptions& options, std::span<const std::int32_t> token_ids = {});
 
-/// The same on a GPU, in the order of a cudaStream_t. All arrays are in its memory, and the floats are kF32.
-/// A token's id or a table's entry that is out of range gives the expert -1.
+/// Routes tokens as Route does, but queued on a GPU's cudaStream_t. All arrays are in that GPU's memory, and
+/// the floats are kF32. A token id or a hash table entry that is out of range gives the expert -1.
 void RouteOnGpu(int gpu, void* stream, const Array& logits, const RouterOptions& options,
                 std::span<const std::int32_t> token_ids, float* weights, std::int32_t* ids);
 
+/// The settings of a Runtime: its device, its precision and its ranks.
 struct RuntimeOptions {
   /// With a GPU, a Batch's arrays and the result are in its memory, and an expert out of range counts as -1.
   /// The weights still come from the host. One rank's calls do not wait for the GPU, and once a call of the
@@ -65,7 +68,7 @@ struct RuntimeOptions {
   std::optional<int> gpu;
   std::optional<int> threads;  ///< Unset: the physical cores.
   std::string dtype = "auto";  ///< Or "float32", which rounds nothing below fp32.
-  /// Of one rank, in one exchange. Memory for them is taken only as it is used.
+  /// The most tokens of one rank in one exchange. Memory for them is taken only as it is used.
   int max_tokens = 2048;
 
   ep::Group group;
@@ -73,13 +76,15 @@ struct RuntimeOptions {
   /// size, which is expert parallelism; 1 is tensor parallelism.
   std::optional<int> expert_parallel_size;
   /// "all_to_all": each rank brings its own tokens. "all_reduce": all bring the same ones, each computes its
-  /// own experts, and the sums are added. Only there may the bits depend on where the experts are.
+  /// own experts, and the sums are added. Only in "all_reduce" may the bits depend on where the experts are.
   std::string mode = "all_to_all";
   std::string dispatch_dtype = "auto";  ///< "fp8" or "int8" halves the rows that go to the experts.
-  /// A rank that is silent for longer gives a RankError, now and in all later calls of the layers so far.
-  /// Unset waits for ever.
+  /// How long a rank may be silent. A longer silence gives a RankError, now and in all later calls of the
+  /// layers made so far. Unset waits for ever.
   std::optional<std::chrono::milliseconds> timeout = std::chrono::seconds(100);
-  std::function<void()> on_idle;  ///< As in ep::Peers. An exception from it has the same effect.
+  /// Called about every 50 ms of waiting. An exception from it ends the call, and leaves the layers as a
+  /// timeout does.
+  std::function<void()> on_idle;
 };
 
 /// The threads, the working memory and the connections that a model's layers share. Its layers may be called
@@ -87,13 +92,14 @@ struct RuntimeOptions {
 class Runtime;
 std::shared_ptr<Runtime> MakeRuntime(const RuntimeOptions& options = {});
 
+/// The quantisation of a layer's expert weights and of their inputs.
 struct Quantization {
-  std::optional<std::string> weights;     ///< "int8", "int4" or "fp8" rounds the experts while they load.
+  std::optional<std::string> weights;     ///< "int8", "int4" or "fp8" quantises the experts while they load.
   std::string activation_dtype = "auto";  ///< "fp8" rounds the inputs of FP8 weights to FP8.
 };
 
-/// An expert is down(f(min(gate x, limit)) * (clamp(up x, -limit, limit) + up_offset)), or without a gate,
-/// down(f(up x)).
+/// An expert's activation function f. An expert is
+/// down(f(min(gate x, limit)) * (clamp(up x, -limit, limit) + up_offset)), or without a gate, down(f(up x)).
 struct Activation {
   std::string function = "silu";  ///< Or "gelu", or "gelu_tanh".
   float alpha = 1;                ///< SiLU is x * sigmoid(alpha * x).
@@ -101,8 +107,8 @@ struct Activation {
   float up_offset = 0;
 };
 
-/// By name. A rank copies its share, so they need not outlive the layer. Only `down` and one of `up` and
-/// `gate_up` are needed.
+/// A layer's weights, by name. A rank copies its share, so the arrays need not outlive the layer. Only `down`
+/// and one of `up` and `gate_up` are needed.
 ///
 ///     router                   [E, H]
 ///     gate, up                 [E, I, H]
@@ -114,22 +120,24 @@ struct Activation {
 ///     NAME_bias                for any of these but the last: its shape without the last axis
 using Tensors = std::map<std::string, Array>;
 
+/// The input of one call of a layer.
 struct Batch {
   Array hidden;                             ///< [T, H]
   std::span<const std::int32_t> token_ids;  ///< [T], for a layer with a hash table.
   Array residual;                           ///< [T, H], to be added to the result.
-  /// [T][top_k] each, in place of the router's choice. An id of -1 is no expert.
+  /// Weights and expert ids, [T][top_k] each, in place of the router's choice. An id of -1 is no expert.
   std::span<const float> weights;
   std::span<const std::int32_t> ids;
-  /// False gives this rank's part of the sum, in "all_reduce" mode. Rank 0's has the residual.
+  /// False gives this rank's partial sum, in "all_reduce" mode. Rank 0's partial sum includes the residual.
   bool reduce = true;
-  void* stream = nullptr;  ///< On a GPU: the cudaStream_t in whose order the work goes.
+  void* stream = nullptr;  ///< On a GPU: the cudaStream_t on which the work is queued.
 };
 
-/// A batch that has begun. One that is dropped is finished, and thrown away, when its room is needed.
+/// A handle to a batch in flight. If the handle is dropped, the batch is finished and discarded when its
+/// buffers are needed.
 class Pending {
  public:
-  /// `out` gets [T, H] of the input's type.
+  /// Completes the batch. `out` gets [T, H] of the input's type.
   void Finish(void* out, void* stream = nullptr);
 
  private:
@@ -138,18 +146,21 @@ class Pending {
   std::shared_ptr<State> state_;
 };
 
+/// An MoE layer: a router, the routed experts and any shared experts. Each rank holds its share of the
+/// weights.
 class Layer {
  public:
   Layer(std::shared_ptr<Runtime> runtime, const Tensors& tensors, const RouterOptions& router,
         const Activation& activation = {}, const Quantization& quantization = {});
-  /// In any family and format that the engine has, or DeepSeek-V4's.
+  /// Loads a layer of a checkpoint, in any family and format that the engine supports, or DeepSeek-V4's.
   static Layer FromCheckpoint(std::shared_ptr<Runtime> runtime, const std::filesystem::path& folder,
                               int layer, const Quantization& quantization = {});
 
-  /// `out` gets [T, H] of the input's type. T is limited only where several ranks are in "all_to_all" mode.
+  /// Runs the layer. `out` gets [T, H] of the input's type. T is limited only where several ranks are in
+  /// "all_to_all" mode.
   void Forward(const Batch& batch, void* out) const;
-  /// Sends the batch on its way, and keeps none of its arrays. Two batches can be in flight among a runtime's
-  /// layers of one shape.
+  /// Starts the batch, and keeps none of its arrays. Two batches can be in flight among a runtime's layers of
+  /// one shape.
   Pending Begin(const Batch& batch) const;
 
   int hidden_size() const;

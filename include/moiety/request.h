@@ -6,12 +6,15 @@
 #include <string>
 #include <vector>
 
+/// A request's sampling parameters and its output.
+
 namespace moiety {
 
 using TokenId = std::int32_t;
 using RequestId = std::uint64_t;
 
-/// How tokens are drawn. The steps apply in this order: bias, penalties, temperature, min-p, top-k, top-p.
+/// The settings for sampling a request's tokens. They apply in this order: bias, penalties, temperature,
+/// min-p, top-k, top-p.
 struct SamplingParams {
   float temperature = 1;  ///< 0 takes the most likely token.
   int top_k = 0;          ///< 0 or -1 keeps every token.
@@ -22,7 +25,8 @@ struct SamplingParams {
   float frequency_penalty = 0;   ///< Counts generated tokens.
   std::map<TokenId, float> logit_bias;
 
-  /// A draw depends on (seed, sample_index, position) alone. The engine picks a missing seed.
+  /// Sampling's random numbers depend on (seed, sample_index, position) alone. The engine picks a missing
+  /// seed.
   std::optional<std::uint64_t> seed;
   int sample_index = 0;
 
@@ -30,9 +34,10 @@ struct SamplingParams {
   bool ignore_eos = false;
   std::vector<TokenId> stop_token_ids;
 
-  /// Report the log-probability of each drawn token, and of this many most likely ones.
+  /// Report the log-probability of each sampled token, and of this many most likely ones.
   std::optional<int> logprobs;
-  /// The same for each prompt token but the first. Such a prompt is not taken from the prefix cache.
+  /// Report the log-probability of each prompt token but the first, and of this many most likely ones. Such a
+  /// prompt is not taken from the prefix cache.
   std::optional<int> prompt_logprobs;
 };
 
@@ -43,7 +48,8 @@ struct SamplingParams {
       X(frequency_penalty), X(logit_bias), X(seed), X(sample_index), X(max_tokens), X(ignore_eos), \
       X(stop_token_ids), X(logprobs), X(prompt_logprobs)
 
-/// The tokens that a draw may pick: token `t` if bit `t % 8` of byte `t / 8` is set. It may end early.
+/// A bit mask of the tokens that may be sampled: token `t` if bit `t % 8` of byte `t / 8` is set. The mask
+/// may be shorter than the vocabulary.
 using TokenMask = std::vector<std::uint8_t>;
 
 /// A log-probability under the model's own distribution, before any sampling step.
@@ -57,16 +63,16 @@ struct Logprob {
 
 enum class FinishReason {
   kNone,         ///< More output follows.
-  kStop,         ///< An end token or a stop token was drawn. It is the last of `token_ids`.
+  kStop,         ///< An end token or a stop token was sampled. It is the last of `token_ids`.
   kLength,       ///< `max_tokens` or the context limit was reached.
   kError,        ///< See `Output::error`.
   kUnavailable,  ///< Lost ranks were not replaced in time. `Output::error` says what is missing.
 };
 
-/// What became of a request's prompt.
+/// A report on the prefill of a request's prompt.
 struct PromptReport {
-  int cached_tokens = 0;     ///< Those that the prefix cache had.
-  double queue_seconds = 0;  ///< Until its first step, to within about 10 ms.
+  int cached_tokens = 0;     ///< Prompt tokens that the prefix cache had.
+  double queue_seconds = 0;  ///< The time until the request's first step, to within about 10 ms.
   /// If asked for, a list for each token but the first, in the form of `Output::logprobs`.
   std::vector<std::vector<Logprob>> logprobs;
 };
@@ -75,7 +81,7 @@ struct PromptReport {
 struct Output {
   RequestId id = 0;
   std::vector<TokenId> token_ids;
-  /// If asked for, one list per token: the drawn token, then the other most likely ones by rank.
+  /// If asked for, one list per token: the sampled token, then the other most likely ones by rank.
   std::vector<std::vector<Logprob>> logprobs;
   /// For `Engine::SubmitLogits`: whole rows, one per position.
   std::vector<float> logits;

@@ -9,7 +9,7 @@
 
 namespace moiety {
 
-// The rows of a micro-batch, and the run of them that each rank of a tensor group owns.
+// The rows of a micro-batch, and the range of them that each rank of a tensor group owns.
 struct OwnedRows {
   int micro_batch = 0;
   std::vector<Range> by_rank;
@@ -23,45 +23,48 @@ struct OwnedRows {
   int count() const { return by_rank.back().end(); }
 };
 
-// The collectives of tensor parallelism, in fp32. An all-reduce is done in two halves: each row's owner sums
-// the ranks' parts of it in slice order, and later shares the row. In between, work on a row is done once.
+// The collectives of tensor parallelism, in fp32. An all-reduce is done in two halves: a reduce-scatter
+// ("Sum"), in which each row's owner adds the ranks' partial sums in slice order, and later an all-gather
+// ("Share"). In between, work on a row is done once, by its owner.
 //
 // Callers compute straight into the outboxes, so a group of one rank copies nothing.
 class AllReduce {
  public:
+  // The largest tensors that the collectives carry.
   struct Shape {
     int max_rows = 0;
     int cols = 0;
-    int max_wide_rows = 0;  // Those that Collect takes.
+    int max_wide_rows = 0;  // The most rows that BeginCollect takes.
     int wide_cols = 0;
-    bool checks_rows = false;  // A rank that brings another number of them to a sum is then taken for lost.
+    // Whether a rank that brings a different number of rows to a sum is treated as lost.
+    bool checks_rows = false;
   };
 
   AllReduce(Device& device, const CommunicatorOptions& comm, const Shape& shape);
 
   Communicator& comm() { return comm_; }
 
-  // Room for this rank's part of every row.
+  // Begins the reduce-scatter. Returns the tensor to fill with this rank's partial sum of every row.
   Tensor BeginSum(const OwnedRows& rows);
   void SendParts(const OwnedRows& rows);
-  // The sums of this rank's own rows. They may or may not be in `room`.
+  // Returns the sums of this rank's own rows, which may or may not be in `room`.
   Tensor FinishSum(const OwnedRows& rows, Tensor room);
 
-  // Room for this rank's own rows.
+  // Begins the all-gather. Returns the tensor to fill with this rank's own rows.
   Tensor BeginShare(const OwnedRows& rows);
-  // Every rank's. They stay until the micro-batch's next BeginShare.
+  // Returns every rank's rows, which stay valid until the micro-batch's next BeginShare.
   Tensor FinishShare(const OwnedRows& rows);
 
-  // Room for this rank's columns of some wide rows, such as logits.
+  // Begins a gather of wide rows, such as logits. Returns the tensor to fill with this rank's columns.
   Tensor BeginCollect(int rows);
-  // Puts row i together in the host memory of rank collectors[i], at host[i * wide_cols]. -1 is no rank.
+  // Gathers row i into the host memory of rank collectors[i], at host[i * wide_cols]. -1 is no rank.
   void FinishCollect(std::span<const int> collectors, float* host);
 
  private:
-  Tensor RowsOf(int channel, int member, Range rows) const;
-  DeviceInts RowCountOf(int channel, int member) const;
+  Tensor InboxRows(int channel, int member, Range rows) const;
+  DeviceInts InboxRowCount(int channel, int member) const;
   Range WideCols(int member) const { return Split{member, comm_.size()}.Of(shape_.wide_cols); }
-  Tensor WideRowsOf(int member, int rows) const;
+  Tensor InboxWideRows(int member, int rows) const;
 
   Device& device_;
   Shape shape_;

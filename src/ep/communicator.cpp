@@ -9,7 +9,7 @@ using namespace std::chrono_literals;
 
 namespace {
 
-// It names a rank that fails by its number in the cluster.
+// Connects the members. A HandshakeError names the failed rank by its number in the cluster.
 DeviceTransport Join(Device& device, const CommunicatorOptions& comm, std::int64_t channel_bytes,
                      std::string purpose, const std::function<GatherList::Extent(int)>& read) {
   try {
@@ -36,7 +36,8 @@ Communicator::Communicator(Device& device, const CommunicatorOptions& options, s
       timeline_(*options.timeline),
       keeps_waiting_(options.keeps_waiting) {}
 
-// Silence is counted in calls, so that time in which this process did not run is not a peer's fault.
+// Silence is counted in calls of OnIdle, so that time in which this process did not run is not a peer's
+// fault.
 void Communicator::OnIdle() {
   const int member = transport_.control().awaited();
   const std::pair now(member, transport_.control().Pulses(member));

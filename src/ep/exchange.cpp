@@ -25,7 +25,8 @@ std::int64_t DispatchBytes(const ExchangeShape& shape, int ranks) {
   return counter.used();
 }
 
-// Of a peer's results, a rank reads only its own section.
+// Returns the part of a peer's message that this rank reads: all of a dispatch, but only its own section of
+// the results.
 GatherList::Extent ReadBy(const ExchangeShape& shape, const ep::Group& group, int channel) {
   if (channel == DispatchChannel(channel / 2)) return {0, DispatchBytes(shape, group.size)};
   if (group.rank >= shape.owners) return {};
@@ -125,7 +126,7 @@ ExpertWork Exchange::ReceiveTokens(int micro_batch, DeviceInts local_index, int 
     each->offsets = each->offsets.First(local_shards + 1);
   const std::span messages = std::span(buffers.dispatches).first(comm_.status().ok() ? shape_.owners : 0);
   device_.GroupByExpert(messages, local_index, context_, groups);
-  // A GPU launches work for as many rows as there can be.
+  // A GPU sizes its kernel launch for as many rows as there can be.
   groups.local.sources = groups.local.sources.First(buffers.assignments);
   if (owns_tokens() && shape_.owners == 1) groups.awaited.sources = {};
   return {buffers.dispatched_rows, groups, buffers.own_results};

@@ -11,30 +11,30 @@
 
 namespace moiety {
 
-// The (token, slot, slice) triples that one rank can sort in an exchange.
+// The most (token, slot, slice) triples that one rank can sort in an exchange.
 inline constexpr std::int64_t kMaxAssignments = 3 << 19;
 
-// The largest exchange. All ranks must agree on it.
+// The sizes and types of the largest exchange. All ranks must agree on them.
 struct ExchangeShape {
-  int owners = 1;      // The ranks that have tokens.
-  int max_tokens = 0;  // Of one of them.
+  int owners = 1;      // The number of ranks that have tokens.
+  int max_tokens = 0;  // Per owner.
   int hidden = 0;
   int top_k = 0;
   int experts = 0;
-  int slices = 1;  // Of each expert.
+  int slices = 1;  // Per expert.
   DType token_type = DType::kBF16;
   DType result_type = DType::kBF16;
 
   int most_assignments() const { return max_tokens * top_k * slices; }
-  // Of the results that one rank can have for another.
+  // Returns the largest size of the results that one rank can have for another.
   std::int64_t section_bytes() const { return most_assignments() * RowBytes(result_type, hidden); }
   std::int64_t ChannelBytes(int ranks) const;
-  // What a rank's boxes take of a GPU, whose memory is not lazy, if it cannot read so many of its peers in
-  // place.
+  // Returns the GPU memory that a rank's outboxes and inboxes take, if it cannot read `distant` of its peers
+  // in place. Unlike host memory, GPU memory is not committed lazily.
   std::int64_t GpuBytes(int ranks, int distant) const;
 };
 
-// The type of the tokens' rows, from the public option's word. Throws if it is unknown.
+// Returns the type of the dispatched rows for a value of `dispatch_dtype`. Throws if the value is unknown.
 DType ParseDispatchType(const std::string& word, Precision precision);
 
 // The rows that this rank's experts are to compute, and where the results go.
@@ -44,8 +44,9 @@ struct ExpertWork {
   Tensor results;
 };
 
-// Dispatch and combine as the MoE layer needs them: on device memory, and by a placement table. Every rank
-// makes the four calls in order, also when it has no tokens or no experts. Each micro-batch has its own turn.
+// The MoE layer's dispatch and combine: on device memory, and routed by a placement table. Every rank calls
+// SendTokens, ReceiveTokens, SendResults and ReceiveResults in that order, also when it has no tokens or no
+// experts. Each micro-batch goes through them on its own channels.
 //
 // A token's row is written once, however many experts it visits. Each (token, slot, slice) comes back as a
 // row of its own, and the token's owner sums them in that order. Rows for a rank's own experts take the same
@@ -60,7 +61,7 @@ class Exchange {
   void SendTokens(int micro_batch, Tensor tokens, const Routing& routing, const ShardRoutes& routes);
   // `local_index` maps a shard to its place among the `local_shards` of this rank, or to -1.
   ExpertWork ReceiveTokens(int micro_batch, DeviceInts local_index, int local_shards);
-  // The work's local groups may be computed afterwards.
+  // Starts the combine. The ExpertWork's local groups, which no peer waits for, may be computed afterwards.
   void SendResults(int micro_batch);
   // out = weighted sum of each token's results + addend. `addend` may be empty or `out`.
   void ReceiveResults(int micro_batch, Tensor weights, Tensor addend, Tensor out);
@@ -69,13 +70,14 @@ class Exchange {
   ExchangeReport Finish();
 
  private:
+  // One micro-batch's views of the messages, and its index arrays on the device.
   struct MicroBatchBuffers {
     std::vector<DispatchMessage> dispatches;  // By owner.
     std::vector<Tensor> dispatched_rows;      // By owner.
-    std::vector<Tensor> results;              // By rank: its section for this one.
-    Tensor own_results;                       // All sections of this rank's.
+    std::vector<Tensor> results;              // By rank: the section of its results that is for this rank.
+    Tensor own_results;                       // This rank's results, with a section for each owner.
     DeviceSpan<RowRef> places;
-    int assignments = 0;  // The most that this rank's tokens have.
+    int assignments = 0;  // An upper bound on the assignments of this rank's tokens.
     ExpertGroups groups;
   };
 
@@ -88,7 +90,7 @@ class Exchange {
   std::array<MicroBatchBuffers, kMaxMicroBatches> buffers_;
   ExchangeContext context_;
   DeviceMemory memory_;
-  std::vector<Assignment> assignments_;  // On the host, for peers that need a parcel.
+  std::vector<Assignment> assignments_;  // A host copy, for peers that need a gather list.
 };
 
 }  // namespace moiety

@@ -5,8 +5,9 @@
 
 namespace moiety {
 
-// Carries fp32 rows from a rank of one pipeline stage to its counterpart in the next. The sender is the
-// first of the communicator. It waits only while the micro-batch's previous rows have not been taken.
+// A point-to-point connection that carries fp32 rows from a rank of one pipeline stage to its counterpart in
+// the next. The sender is the communicator's first member, and waits only while the micro-batch's previous
+// rows have not been taken.
 class Pipe {
  public:
   Pipe(Device& device, const CommunicatorOptions& comm, int max_rows, int cols)

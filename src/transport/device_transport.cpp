@@ -63,7 +63,7 @@ void DeviceTransport::PlaceOnGpu(const ep::Group& group) {
           boxes_[peer][channel] = whole.address() + channel * channel_bytes_;
           continue;
         }
-        // Only the part that is read has memory.
+        // Only the part of the inbox that this rank reads is backed by memory.
         const std::int64_t skipped = read_[channel].offset / kBoxAlignment * kBoxAlignment;
         std::byte* part = arena.Take<std::byte>(read_[channel].end() - skipped).address();
         boxes_[peer][channel] = part == nullptr ? nullptr : part - skipped;
@@ -95,7 +95,8 @@ void DeviceTransport::Publish(int channel, const ep::Peers& peers, FillGatherLis
   });
 }
 
-// Peers' parcels often overlap, and a byte is copied once.
+// Downloads what the peers need into the host's outbox. Their extents often overlap, and each byte is copied
+// once.
 void DeviceTransport::CopyOut(int channel) {
   std::ranges::sort(covers_, {}, &Extent::offset);
   std::int64_t copied = 0;

@@ -16,23 +16,23 @@ namespace {
 constexpr int kNameLength = 32;
 constexpr int kPasswordLength = 16;
 
-// Of an abstract socket, which goes with its process.
+// Returns the address of an abstract socket, whose name disappears with its process.
 sockaddr_un SocketAddress(std::string_view note) {
   sockaddr_un address{AF_UNIX};
   note.copy(address.sun_path + 1, kNameLength);
   return address;
 }
 
-// A message with one descriptor.
-struct Envelope {
-  Envelope() {
+// A socket message that carries one file descriptor.
+struct FdMessage {
+  FdMessage() {
     header.msg_iov = &part;
     header.msg_iovlen = 1;
     header.msg_control = control;
     header.msg_controllen = sizeof(control);
   }
-  Envelope(const Envelope&) = delete;
-  Envelope& operator=(const Envelope&) = delete;
+  FdMessage(const FdMessage&) = delete;
+  FdMessage& operator=(const FdMessage&) = delete;
 
   struct {
     std::int32_t sender;
@@ -43,41 +43,41 @@ struct Envelope {
   msghdr header{};
 };
 
-// With connections, since the queue for datagrams may hold as few as ten.
+// The socket is connection-oriented, since a datagram socket's queue may hold as few as ten messages.
 FileDescriptor NewSocket() {
   return FileDescriptor(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
 }
 
-// If it fails, the two ranks do without.
+// A failure to send is not an error: the two ranks then do without each other's GPU memory.
 void SendHandle(int sender, const FileDescriptor& handle, std::string_view note) {
   const sockaddr_un address = SocketAddress(note);
   const FileDescriptor socket = NewSocket();
   if (connect(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) return;
-  Envelope envelope;
-  envelope.body.sender = sender;
-  note.copy(envelope.body.password, kPasswordLength, kNameLength);
-  cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+  FdMessage message;
+  message.body.sender = sender;
+  note.copy(message.body.password, kPasswordLength, kNameLength);
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   *rights = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
   const int fd = handle.get();
   std::memcpy(CMSG_DATA(rights), &fd, sizeof(fd));
-  sendmsg(socket.get(), &envelope.header, MSG_DONTWAIT | MSG_NOSIGNAL);
+  sendmsg(socket.get(), &message.header, MSG_DONTWAIT | MSG_NOSIGNAL);
 }
 
-// By sender, those that have come.
+// Returns the handles that have arrived, by sender.
 std::vector<FileDescriptor> ReceiveHandles(const FileDescriptor& socket, int ranks, std::string_view note) {
   std::vector<FileDescriptor> handles(ranks);
   for (int i = 0; i < 2 * ranks; ++i) {
     const FileDescriptor connection(accept4(socket.get(), nullptr, nullptr, SOCK_CLOEXEC));
     if (!connection.valid()) break;
-    Envelope envelope;
-    if (recvmsg(connection.get(), &envelope.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) <= 0) continue;
-    const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+    FdMessage message;
+    if (recvmsg(connection.get(), &message.header, MSG_DONTWAIT | MSG_CMSG_CLOEXEC) <= 0) continue;
+    const cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
     if (rights == nullptr || rights->cmsg_type != SCM_RIGHTS) continue;
     int fd = -1;
     std::memcpy(&fd, CMSG_DATA(rights), sizeof(fd));
     FileDescriptor handle(fd);
-    const int sender = envelope.body.sender;
-    if (note.ends_with({envelope.body.password, kPasswordLength}) && sender >= 0 && sender < ranks)
+    const int sender = message.body.sender;
+    if (note.ends_with({message.body.password, kPasswordLength}) && sender >= 0 && sender < ranks)
       handles[sender] = std::move(handle);
   }
   return handles;

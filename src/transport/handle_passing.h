@@ -8,8 +8,8 @@
 
 namespace moiety {
 
-// Gives the ranks of a host access to each other's GPU memory. A handle is a file descriptor that cannot be
-// opened again by its path, so it travels over a socket.
+// An exchange of GPU memory handles, which lets the ranks of a host read each other's GPU memory. A handle is
+// a file descriptor that cannot be opened again by its path, so it travels over a Unix socket.
 class HandlePassing {
  public:
   using Import = FunctionRef<DeviceMemory(const FileDescriptor& handle)>;
@@ -17,11 +17,11 @@ class HandlePassing {
   // A rank without a GPU takes part too, and shares nothing.
   explicit HandlePassing(bool has_gpu);
 
-  // For the transport's handshake. Empty without a GPU.
+  // Returns what peers need to reach this rank's socket, for the transport's handshake. Empty without a GPU.
   const std::string& note() const { return note_; }
 
-  // Every rank of the transport calls this. By rank, it returns the memory of those with which the access is
-  // mutual, and nothing for the others.
+  // Sends this rank's handle to the peers on its host and imports theirs. Returns the imported memory by
+  // rank, empty unless the access is mutual. Every rank of the transport calls this.
   std::vector<DeviceMemory> Swap(const ep::Group& group, const Transport& transport,
                                  const FileDescriptor& own, Import import) const;
 

@@ -15,8 +15,8 @@
 namespace moiety {
 namespace {
 
-// What a rank tells the others first.
-struct Card {
+// The first message of a handshake, in which a rank describes itself to the others.
+struct PeerInfo {
   std::string terms;
   std::string note;
   std::string host;
@@ -36,15 +36,16 @@ bool ForcesUcx() {
   return name == "ucx";
 }
 
-class Meeting {
+// The ranks that are still present in a handshake, and a typed all-gather among them.
+class Participants {
  public:
-  explicit Meeting(const ep::Group& group) : group_(group), present_(group.size) {
+  explicit Participants(const ep::Group& group) : group_(group), present_(group.size) {
     std::iota(present_.begin(), present_.end(), 0);
   }
 
   const std::vector<int>& present() const { return present_; }
 
-  // A rank that does not answer is no longer present.
+  // Returns every rank's value, by rank. A rank that does not answer is no longer present.
   template <class T>
   std::vector<T> Gather(const T& own) {
     msgpack::sbuffer packed;
@@ -81,20 +82,20 @@ class Meeting {
   std::vector<int> present_;
 };
 
-// By rank: '1' where this rank has mapped the peer's region.
-std::string AttachNeighbours(int rank, const std::vector<int>& present, const std::vector<Card>& cards,
+// Maps the regions of the peers on this host. Returns a character per rank: '1' where its region is mapped.
+std::string AttachNeighbours(int rank, const std::vector<int>& present, const std::vector<PeerInfo>& infos,
                              SharedMemoryLink& link) {
-  std::string attached(cards.size(), '0');
+  std::string attached(infos.size(), '0');
   attached[rank] = '1';
   std::string problem;
   for (const int peer : present) {
-    if (peer == rank || cards[peer].host != cards[rank].host || cards[peer].forces_ucx ||
-        cards[rank].forces_ucx)
+    if (peer == rank || infos[peer].host != infos[rank].host || infos[peer].forces_ucx ||
+        infos[rank].forces_ucx)
       continue;
     try {
       if (!link.sharing_error().empty()) throw Error(link.sharing_error());
-      if (cards[peer].region.fd < 0) continue;  // That rank gives the warning.
-      link.Attach(peer, cards[peer].region);
+      if (infos[peer].region.fd < 0) continue;  // That rank gives the warning.
+      link.Attach(peer, infos[peer].region);
       attached[peer] = '1';
     } catch (const Error& error) {
       problem =
@@ -106,15 +107,15 @@ std::string AttachNeighbours(int rank, const std::vector<int>& present, const st
 }
 
 std::string DevicesFor(const ep::Group& group, const std::vector<int>& present,
-                       const std::vector<Card>& cards) {
-  if (std::ranges::all_of(present, [&](int peer) { return cards[peer].host == cards[group.rank].host; }))
+                       const std::vector<PeerInfo>& infos) {
+  if (std::ranges::all_of(present, [&](int peer) { return infos[peer].host == infos[group.rank].host; }))
     return "lo";
   return ChooseNetworkDevices(ListNetworkDevices(), LocalAddressToward(group.meeting_host));
 }
 
 // Runs one rank's part of a step that can fail, so that all ranks fail together and none is left waiting.
 template <class Step>
-std::vector<std::string> Together(Meeting& meeting, const Step& step) {
+std::vector<std::string> RunOnAllRanks(Participants& participants, const Step& step) {
   std::pair<std::string, std::string> result_and_error;
   try {
     result_and_error.first = step();
@@ -122,26 +123,26 @@ std::vector<std::string> Together(Meeting& meeting, const Step& step) {
     result_and_error.second = error.what();
   }
   std::vector<std::string> results;
-  for (auto& [result, error] : meeting.Gather(result_and_error)) {
+  for (auto& [result, error] : participants.Gather(result_and_error)) {
     if (!error.empty()) throw HandshakeError(Count(results), error);
     results.push_back(std::move(result));
   }
   return results;
 }
 
-void ConnectByUcx(const ep::Group& group, const TransportOptions& options, const std::vector<Card>& cards,
-                  Meeting& meeting, Links& links) {
+void ConnectByUcx(const ep::Group& group, const TransportOptions& options, const std::vector<PeerInfo>& infos,
+                  Participants& participants, Links& links) {
   const auto is_remote = [&](int peer) { return links.by_rank[peer] == nullptr; };
-  const std::vector<std::string> addresses = Together(meeting, [&] {
-    if (std::ranges::none_of(meeting.present(), is_remote)) return std::string();
+  const std::vector<std::string> addresses = RunOnAllRanks(participants, [&] {
+    if (std::ranges::none_of(participants.present(), is_remote)) return std::string();
     links.remote = std::make_unique<UcxLink>(group.rank, options.epoch, *links.local,
-                                             DevicesFor(group, meeting.present(), cards));
+                                             DevicesFor(group, participants.present(), infos));
     return links.remote->Address();
   });
-  Together(meeting, [&] {
-    for (const int peer : meeting.present()) {
+  RunOnAllRanks(participants, [&] {
+    for (const int peer : participants.present()) {
       if (!is_remote(peer)) continue;
-      links.remote->Connect(peer, cards[peer].region, addresses[peer]);
+      links.remote->Connect(peer, infos[peer].region, addresses[peer]);
       links.by_rank[peer] = links.remote.get();
     }
     if (links.remote) links.remote->Start();
@@ -158,35 +159,36 @@ Links Handshake(const ep::Group& group, const TransportOptions& options) {
   }
   if (group.size > 1 && !group.all_gather) Fail<InvalidArgumentError>("the group has no all_gather");
   Links links{std::make_unique<SharedMemoryLink>(group.rank, options.channel_bytes)};
-  Meeting meeting(group);
+  Participants participants(group);
   const std::string terms = fmt::format("{} (moiety {})", options.terms, MOIETY_VERSION);
-  const std::vector<Card> cards = meeting.Gather(
-      Card{terms, options.note, HostIdentity(), options.survivor, ForcesUcx(), links.local->address()});
-  const bool needs_all = std::ranges::none_of(cards, &Card::survivor);
-  if (needs_all) meeting.RequireAll();
-  for (const int peer : meeting.present()) {
-    if (cards[peer].terms == terms) continue;
+  const std::vector<PeerInfo> infos = participants.Gather(
+      PeerInfo{terms, options.note, HostIdentity(), options.survivor, ForcesUcx(), links.local->address()});
+  const bool needs_all = std::ranges::none_of(infos, &PeerInfo::survivor);
+  if (needs_all) participants.RequireAll();
+  for (const int peer : participants.present()) {
+    if (infos[peer].terms == terms) continue;
     Fail<InvalidArgumentError>("the ranks disagree: rank {} has {}, and rank {} has {}", group.rank,
-                               Quoted(terms), peer, Quoted(cards[peer].terms));
+                               Quoted(terms), peer, Quoted(infos[peer].terms));
   }
 
   const std::vector<std::string> attached =
-      meeting.Gather(AttachNeighbours(group.rank, meeting.present(), cards, *links.local));
+      participants.Gather(AttachNeighbours(group.rank, participants.present(), infos, *links.local));
   const auto shares = [&](int a, int b) { return b < Count(attached[a]) && attached[a][b] == '1'; };
   links.by_rank.resize(group.size);
   bool any_remote = false;
   for (int peer = 0; peer < group.size; ++peer) {
-    links.channel_bytes.push_back(cards[peer].region.channel_bytes);
-    links.notes.push_back(cards[peer].note);
+    links.channel_bytes.push_back(infos[peer].region.channel_bytes);
+    links.notes.push_back(infos[peer].note);
     if (shares(group.rank, peer) && shares(peer, group.rank)) {
       links.by_rank[peer] = links.local.get();
     } else {
       links.local->Detach(peer);
     }
-    for (const int other : meeting.present()) any_remote |= !attached[peer].empty() && !shares(peer, other);
+    for (const int other : participants.present())
+      any_remote |= !attached[peer].empty() && !shares(peer, other);
   }
-  if (any_remote) ConnectByUcx(group, options, cards, meeting, links);
-  if (needs_all) meeting.RequireAll();
+  if (any_remote) ConnectByUcx(group, options, infos, participants, links);
+  if (needs_all) participants.RequireAll();
   return links;
 }
 

@@ -10,18 +10,20 @@
 
 namespace moiety {
 
+// One rank's settings for a Transport.
 struct TransportOptions {
-  std::int64_t channel_bytes = 0;  // Address space. Only what is written costs memory.
+  std::int64_t channel_bytes = 0;  // Reserved as address space. Only what is written costs memory.
   std::string terms;               // What all ranks must agree on, in words for an error message.
-  std::string note;                // For the other ranks to read.
+  std::string note;                // A string that the other ranks get from Transport::note.
   std::uint32_t epoch = 0;
-  // This rank was in the group before. If any was, the group forms without the ranks that do not show up.
+  // Whether this rank was in the group before. If any rank was, the group forms without the ranks that do not
+  // show up.
   bool survivor = false;
-  // At its end, the transport gives peers on other hosts a moment to take this rank's last messages.
+  // Whether the transport's destructor gives peers on other hosts a moment to take this rank's last messages.
   bool lingers = true;
 };
 
-// Every rank of a group throws this when one of them cannot do its part of the handshake.
+// The error that every rank of a group throws when one of them cannot do its part of the handshake.
 class HandshakeError : public Error {
  public:
   HandshakeError(int failed_rank, const std::string& why)
@@ -31,16 +33,17 @@ class HandshakeError : public Error {
   std::string reason;
 };
 
+// The result of a handshake: this rank's links, and what it has learnt of each peer.
 struct Links {
   std::unique_ptr<SharedMemoryLink> local;
-  std::unique_ptr<UcxLink> remote;  // Only if some peer needs it.
+  std::unique_ptr<UcxLink> remote;  // Null unless some peer needs UCX.
   std::vector<Link*> by_rank;       // Null for a rank that did not show up.
   std::vector<std::int64_t> channel_bytes;
   std::vector<std::string> notes;
 };
 
-// Joins every pair of ranks: by shared memory if they can map each other's, else by UCX.
-// MOIETY_TRANSPORT=ucx rules out the first. Every rank of the group calls this.
+// Connects every pair of ranks: by shared memory if they can map each other's, else by UCX.
+// MOIETY_TRANSPORT=ucx rules out shared memory. Every rank of the group calls this.
 Links Handshake(const ep::Group& group, const TransportOptions& options);
 
 }  // namespace moiety

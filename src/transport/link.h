@@ -13,10 +13,10 @@ namespace moiety {
 
 inline constexpr int kMaxChannels = 4;
 
-// Numbers a channel's messages, from 1.
+// The number of a message on its channel, counted from 1.
 using SequenceNumber = std::uint64_t;
 
-// The bytes of an outbox that one peer needs.
+// A list of the byte ranges of an outbox that one peer needs.
 class GatherList {
  public:
   struct Extent {
@@ -49,7 +49,7 @@ class GatherList {
   void Add(DeviceSpan<T> items) {
     Add(items.address(), items.size() * sizeof(T));
   }
-  // Rows that follow each other without a gap.
+  // Adds a tensor's rows, which must be contiguous.
   void Add(Tensor rows) { Add(rows.address(), rows.rows() * RowBytes(rows.dtype(), rows.cols())); }
 
   // What has been added so far is the head, which a reader can wait for on its own.
@@ -64,8 +64,10 @@ class GatherList {
   std::size_t head_extents_ = 0;
 };
 
+// A callback that lists the bytes of a message that `peer` needs.
 using FillGatherList = FunctionRef<void(int peer, GatherList& gather_list)>;
 
+// How much of a peer's message has arrived.
 enum class Arrival {
   kPending,
   kHead,
@@ -73,29 +75,34 @@ enum class Arrival {
   kMissed,  // The peer left this rank out, or has gone on to a later message.
 };
 
-// One way of reaching some of the peers. A link never waits except in Wait, and decides nothing about who
-// is alive: Transport does both.
+// One way of reaching some of the peers: shared memory or UCX. A link never waits except in Wait, and decides
+// nothing about who is alive: Transport does both.
 class Link {
  public:
   virtual ~Link() = default;
 
-  // The peer's outbox, or a copy in which its parcel for this rank lies at the same offsets.
+  // Returns the peer's outbox, or a copy in which the bytes meant for this rank lie at the same offsets.
   virtual const std::byte* Inbox(int peer, int channel) const = 0;
 
-  // This rank is about to overwrite its outbox, whether or not all have released it.
+  // Withdraws this rank's message, because its outbox is about to be overwritten whether or not all peers
+  // have released it.
   virtual void Retract(int channel) = 0;
-  // The message is for the link's peers that are active. The others learn that they were left out.
+  // Sends the message to the link's active peers. The inactive ones learn that they were left out.
   virtual void Publish(int channel, SequenceNumber sequence, std::span<const std::int32_t> active,
                        FillGatherList describe) = 0;
+  // Tells the peers that this rank has finished reading their messages of this number.
   virtual void Release(int channel, SequenceNumber sequence) = 0;
-  // Tells the peers that this rank is alive and waiting.
+  // Sends a heartbeat, which tells the peers that this rank is alive and waiting.
   virtual void Pulse() = 0;
 
   virtual Arrival Check(int peer, int channel, SequenceNumber sequence) const = 0;
+  // Returns the number of the last message that the peer has finished reading.
   virtual SequenceNumber Released(int peer, int channel) const = 0;
+  // Returns a count that rises with each sign of life from the peer.
   virtual std::uint64_t Pulses(int peer) const = 0;
 
-  // Waits until `ready`, which depends only on the three above for this peer. Returns whether it came true.
+  // Waits until `ready`, which may depend only on Check, Released and Pulses for this peer. Returns whether
+  // it came true by the deadline.
   virtual bool Wait(int peer, FunctionRef<bool()> ready, Deadline deadline) = 0;
 };
 

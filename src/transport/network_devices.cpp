@@ -37,7 +37,7 @@ bool IsNear(const fs::path& device) {
   return false;
 }
 
-// Keeps those that pass, unless none does.
+// Keeps only the devices that pass the test, unless none does.
 template <class Test>
 void Prefer(std::vector<NetworkDevice>& devices, const Test& test) {
   if (std::ranges::any_of(devices, test))

@@ -5,8 +5,11 @@
 #include <string>
 #include <vector>
 
+// The choice of the network devices that UCX uses.
+
 namespace moiety {
 
+// An RDMA port or an IPv4 interface of this host.
 struct NetworkDevice {
   std::string name;  // As UCX spells it: "eth0", or "mlx5_0:1".
   bool rdma = false;
@@ -15,14 +18,15 @@ struct NetworkDevice {
   std::uint32_t netmask = 0;
 };
 
-// The devices that are up, without loopback.
+// Returns the devices that are up, without loopback.
 std::vector<NetworkDevice> ListNetworkDevices();
 
-// The IPv4 address that this host uses to reach `host`. No packet is sent to it.
+// Returns the IPv4 address that this host uses to reach `host`. No packet is sent to `host`.
 std::optional<std::uint32_t> LocalAddressToward(const std::string& host);
 
-// A value for UCX_NET_DEVICES: the RDMA ports, and the interfaces on the subnet of `local_address` if there
-// are any; of each kind only the near ones, if there are any.
+// Returns a value for UCX_NET_DEVICES, with RDMA ports and interfaces. Interfaces on the subnet of
+// `local_address` are preferred, and then, of each kind, the near devices. A preference that no device meets
+// is ignored.
 std::string ChooseNetworkDevices(const std::vector<NetworkDevice>& devices,
                                  std::optional<std::uint32_t> local_address);
 

@@ -1,5 +1,5 @@
-// An all-gather over TCP that needs no lasting server. In each meeting, the first rank that can listen on the
-// address collects a message from every other and sends them all back.
+// An all-gather over TCP that needs no lasting server. In each round, the first rank that can listen on the
+// address is the server: it collects a message from every other rank and sends them all back.
 
 #include <netdb.h>
 #include <poll.h>
@@ -28,7 +28,7 @@ constexpr std::uint64_t kReplyMark = 0x2179'7465'696f'6d01;
 constexpr std::uint64_t kMaxMessageBytes = 1 << 20;
 constexpr int kSliceMs = 50;
 
-// Precedes a message. A reply has one for each rank.
+// The header of a message. A reply has a header and a message for each rank.
 struct Frame {
   std::uint64_t mark;
   std::int32_t rank;
@@ -68,10 +68,11 @@ struct Connection {
   Frame frame{};
 };
 
-class Meeting {
+// The all-gather of a Group made by Rendezvous. Each call is one round, as its server or as a client.
+class TcpAllGather {
  public:
-  Meeting(const std::string& address, int rank, int size, std::chrono::milliseconds timeout,
-          std::function<void()> on_idle)
+  TcpAllGather(const std::string& address, int rank, int size, std::chrono::milliseconds timeout,
+               std::function<void()> on_idle)
       : address_(address), rank_(rank), size_(size), timeout_(timeout), on_idle_(std::move(on_idle)) {
     const std::size_t colon = address.rfind(':');
     host_ = address.substr(0, colon);
@@ -90,7 +91,7 @@ class Meeting {
     std::string problem;
     for (const Deadline deadline = Clock::now() + timeout_; problem.empty() || Clock::now() < deadline;
          Idle({}, 5)) {
-      // Resolved each time: a host's name may appear only once its container has started.
+      // The name is resolved on each try: it may appear only once the host's container has started.
       const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
       addrinfo* found = nullptr;
       if (const int error = getaddrinfo(host_.c_str(), port_.c_str(), &hints, &found); error != 0) {
@@ -100,8 +101,8 @@ class Meeting {
       }
       const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
       if (FileDescriptor listener = Listen(*found); listener.valid())
-        return Host(std::move(listener), message, expected);
-      if (std::optional<Messages> messages = Visit(*found, message, deadline)) return *messages;
+        return RunServer(std::move(listener), message, expected);
+      if (std::optional<Messages> messages = RunClient(*found, message, deadline)) return *messages;
       problem = "no rank is listening there";
     }
     Fail<RankError>("rank {} found no meeting at {} within {} s: {}", rank_, Quoted(address_),
@@ -138,10 +139,11 @@ class Meeting {
     return true;
   }
 
-  Messages Host(FileDescriptor listener, const std::string& message, std::span<const int> expected) const {
+  Messages RunServer(FileDescriptor listener, const std::string& message,
+                     std::span<const int> expected) const {
     Messages messages(size_);
     messages[rank_] = message;
-    std::vector<FileDescriptor> guests(size_);
+    std::vector<FileDescriptor> clients(size_);
     std::list<Connection> arriving;
     const auto missing = [&](int rank) { return messages[rank].empty(); };
     for (const Deadline end = Clock::now() + timeout_;
@@ -159,29 +161,30 @@ class Meeting {
           SendAll(connection.socket, Framed(kReplyMark, -1, size_, ""), end);
         } else if (std::ranges::count(expected, frame.rank) > 0) {
           messages[frame.rank] = connection.TakeMessage();
-          guests[frame.rank] = std::move(connection.socket);
+          clients[frame.rank] = std::move(connection.socket);
         }
         return true;
       });
     }
-    // Closed first, so that a guest who hurries on to the next meeting does not land in this one.
+    // The listener closes first, so that a client that hurries on to the next round does not land in this
+    // one.
     listener = FileDescriptor();
     std::string reply;
     for (int rank = 0; rank < size_; ++rank) reply += Framed(kReplyMark, rank, size_, messages[rank]);
     const Deadline deadline = Clock::now() + timeout_;
-    for (const FileDescriptor& guest : guests) SendAll(guest, reply, deadline);
+    for (const FileDescriptor& client : clients) SendAll(client, reply, deadline);
     return messages;
   }
 
-  // Nothing if the host has gone, or was never there.
-  std::optional<Messages> Visit(const addrinfo& address, const std::string& message,
-                                Deadline deadline) const {
+  // Takes part in a round as a client. Returns nothing if the server has gone, or was never there.
+  std::optional<Messages> RunClient(const addrinfo& address, const std::string& message,
+                                    Deadline deadline) const {
     Connection connection{Open(address)};
     if (connect(connection.socket.get(), address.ai_addr, address.ai_addrlen) != 0 && errno != EINPROGRESS)
       return {};
     if (!SendAll(connection.socket, Framed(kRequestMark, rank_, size_, message), deadline)) return {};
     Messages messages;
-    // The host's own wait began before now.
+    // The server's own wait began before now, so its reply is due within one timeout.
     for (const Deadline end = Clock::now() + timeout_ + 1s; Count(messages) < size_;) {
       const Connection::State state = connection.ReadFrame(kReplyMark);
       if (state == Connection::State::kBroken || Clock::now() >= end) return {};
@@ -211,10 +214,10 @@ class Meeting {
 
 Group Rendezvous(const std::string& address, int rank, int size, std::chrono::milliseconds timeout,
                  std::function<void()> on_idle) {
-  const Meeting meeting(address, rank, size,
-                        std::min<std::chrono::milliseconds>(timeout, std::chrono::years(30)),
-                        std::move(on_idle));
-  return {rank, size, meeting, meeting.host()};
+  const TcpAllGather all_gather(address, rank, size,
+                                std::min<std::chrono::milliseconds>(timeout, std::chrono::years(30)),
+                                std::move(on_idle));
+  return {rank, size, all_gather, all_gather.host()};
 }
 
 }  // namespace moiety::ep

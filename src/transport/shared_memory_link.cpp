@@ -41,22 +41,24 @@ FileDescriptor CreateFile(std::int64_t bytes) {
 
 }  // namespace
 
-// A new region's zeros are a valid header.
+// The first page of a region: the protocol's state, which peers poll. A new region's zeros are a valid
+// header.
 struct SharedMemoryLink::Header {
   struct alignas(64) ChannelState {
     // Twice the sequence number of the message, plus 1 once it is being overwritten.
     std::atomic<std::uint64_t> version;
-    std::atomic<SequenceNumber>
-        released;  // The last of the peers' messages that this rank has finished reading.
+    // The number of the last of the peers' messages that this rank has finished reading.
+    std::atomic<SequenceNumber> released;
     std::atomic<std::uint64_t> addressees[ep::kMaxRanks / 64];
   };
 
   std::atomic<std::uint64_t> incarnation;
   std::atomic<std::uint64_t> pulses;
   std::atomic<bool> asleep;                        // Spares the peers a system call when nobody needs waking.
-  alignas(64) std::atomic<std::uint32_t> changes;  // What sleepers wait on.
+  alignas(64) std::atomic<std::uint32_t> changes;  // The futex that sleeping peers wait on.
   ChannelState channels[kMaxChannels];
-  alignas(2048) std::atomic<SequenceNumber> probe;  // Apart, so that no prefetcher brings it along.
+  // The cache line that MeasureDistances times. It lies apart, so that no prefetcher brings it along.
+  alignas(2048) std::atomic<SequenceNumber> probe;
 };
 
 SharedMemoryLink::SharedMemoryLink(int rank, std::int64_t channel_bytes)
@@ -95,7 +97,8 @@ std::byte* SharedMemoryLink::Channel(const Mapping& region, int channel) {
 
 void SharedMemoryLink::Retract(int channel) {
   HeaderOf(*own_).channels[channel].version |= 1;
-  std::atomic_thread_fence(std::memory_order_release);  // The new bytes must not be seen before that.
+  // Peers must see the odd version before any new bytes.
+  std::atomic_thread_fence(std::memory_order_release);
 }
 
 void SharedMemoryLink::Publish(int channel, SequenceNumber sequence, std::span<const std::int32_t> active,
@@ -137,7 +140,8 @@ void SharedMemoryLink::MeasureDistances() {
 
 void SharedMemoryLink::Pulse() { ++HeaderOf(*own_).pulses; }
 
-// A sleeper raises its flag and then reads `changes`; this does the reverse, so one sees the other.
+// Wakes the peers that sleep in Wait. A sleeper raises its flag and then reads `changes`; Announce raises
+// `changes` and then reads the flags, so one of the two sees the other.
 void SharedMemoryLink::Announce() {
   ++HeaderOf(*own_).changes;
   for (const auto& entry : regions_) {
@@ -146,7 +150,7 @@ void SharedMemoryLink::Announce() {
 }
 
 Arrival SharedMemoryLink::Check(int peer, int channel, SequenceNumber sequence) const {
-  // When this confirms a message, the reading of it must be over first.
+  // When Check confirms a message, the reads of that message must be over first.
   std::atomic_thread_fence(std::memory_order_acquire);
   const Header::ChannelState& state = HeaderOf(*regions_.at(peer)).channels[channel];
   if (state.version < 2 * sequence) return Arrival::kPending;

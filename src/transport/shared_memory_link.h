@@ -38,8 +38,9 @@ class SharedMemoryLink final : public Link {
   void Attach(int peer, const RegionAddress& address);
   void Detach(int peer) { regions_.erase(peer); }
 
-  // Whether the peer's core shares no cache with this one. It is measured, since threads move and a virtual
-  // machine's topology is made up. It decides how bytes are copied, and never what they are.
+  // Returns whether the peer's core shares no cache with this rank's. The answer is measured, since threads
+  // move and a virtual machine's topology is fictitious. It decides how bytes are copied, and never what they
+  // are.
   bool IsDistant(int peer) const { return distances_[peer] > kDistanceSamples / 2; }
 
   const std::byte* Inbox(int peer, int channel) const override {
@@ -69,9 +70,9 @@ class SharedMemoryLink final : public Link {
   std::string sharing_error_;
   FileDescriptor fd_;
   std::shared_ptr<Mapping> own_;
-  std::map<int, std::shared_ptr<Mapping>> regions_;  // By rank, this one's included.
-  std::array<std::int8_t, ep::kMaxRanks>
-      distances_{};  // Rises with each slow sample and falls with each quick one.
+  std::map<int, std::shared_ptr<Mapping>> regions_;  // By rank, including this rank.
+  // By rank: a count that rises with each slow read of the peer's probe and falls with each quick one.
+  std::array<std::int8_t, ep::kMaxRanks> distances_{};
 };
 
 }  // namespace moiety

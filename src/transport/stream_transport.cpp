@@ -9,15 +9,16 @@
 namespace moiety {
 namespace {
 
-struct PostedLabel {
+// A Label in the fixed-size form that peers read.
+struct WireLabel {
   char terms[252];
   std::int32_t size;
 };
 
-PostedLabel Posted(const StreamTransport::Label& label) {
-  PostedLabel posted{{}, label.size};
-  label.terms.copy(posted.terms, sizeof(posted.terms));
-  return posted;
+WireLabel ToWire(const StreamTransport::Label& label) {
+  WireLabel wire{{}, label.size};
+  label.terms.copy(wire.terms, sizeof(wire.terms));
+  return wire;
 }
 
 }  // namespace
@@ -27,7 +28,7 @@ StreamTransport::StreamTransport(const ep::Group& group, std::unique_ptr<CommStr
     : comm_stream_(std::move(comm_stream)),
       box_bytes_(RoundUp(box_bytes, 256)),
       outboxes_(comm_stream_->Export(kMaxChannels * box_bytes_)),
-      transport_(group, {.channel_bytes = sizeof(PostedLabel),
+      transport_(group, {.channel_bytes = sizeof(WireLabel),
                          .terms = fmt::format("a GPU buffer of {} bytes", box_bytes_),
                          .note = handles_.note(),
                          .survivor = true}),
@@ -49,7 +50,7 @@ StreamTransport::StreamTransport(const ep::Group& group, std::unique_ptr<CommStr
   *overflow() = 0;
 }
 
-// The calls that are queued use this object.
+// Waits for the queued host callbacks, since they use this object.
 StreamTransport::~StreamTransport() {
   try {
     comm_stream_->Synchronize();
@@ -115,21 +116,22 @@ void StreamTransport::Send(int channel, const Label& label, const ep::GpuPeers& 
   Enter(peers);
   OnHost(peers, [=, this](const ep::Peers& now) { transport_.Acquire(channel, now); });
   write(outboxes_.memory.bytes.address() + channel * box_bytes_);
-  OnHost(peers, [channel, posted = Posted(label), this](const ep::Peers& now) {
-    std::memcpy(transport_.Outbox(channel).data(), &posted, sizeof(posted));
+  OnHost(peers, [channel, wire = ToWire(label), this](const ep::Peers& now) {
+    std::memcpy(transport_.Outbox(channel).data(), &wire, sizeof(wire));
     transport_.Publish(channel, now, [](int, GatherList&) {});
   });
   Leave(peers);
   comm_stream_->Mark()(peers.stream);
 }
 
-// A message that is not understood is left out.
+// Reads the sizes of the peers' messages. A message with other terms, or too large a size, is left out and
+// reported by an exception.
 void StreamTransport::ReadLabels(int channel, const Label& label) {
-  const PostedLabel own = Posted(label);
+  const WireLabel own = ToWire(label);
   std::string complaint;
   for (int peer = 0; peer < ranks(); ++peer) {
     if (active()[peer] == 0) continue;
-    PostedLabel theirs;
+    WireLabel theirs;
     std::memcpy(&theirs, transport_.Inbox(channel, peer).data(), sizeof(theirs));
     if (std::ranges::equal(theirs.terms, own.terms) && theirs.size <= label.most_size) {
       sizes()[peer] = theirs.size;

@@ -10,16 +10,16 @@
 
 namespace moiety {
 
-// A Transport's cycle as work on a GPU stream, with the boxes in GPU memory that all ranks can read. The
-// protocol, and with it the deadlines, runs in calls from the stream to the host. So no kernel ever waits for
-// a peer, and a graph can replay it all.
+// A Transport whose cycle is queued on a GPU stream, with outboxes in GPU memory that all ranks can read. The
+// protocol and its deadlines run in host callbacks on the stream. So no kernel ever waits for a peer, and a
+// CUDA graph can replay it all.
 class StreamTransport {
  public:
-  // What a message says of itself on the host.
+  // A message's metadata, which travels through the host while its rows stay on the GPU.
   struct Label {
-    std::string terms;  // That all ranks must agree on.
+    std::string terms;  // What all ranks must agree on, in words for an error message.
     int size = 0;
-    int most_size = 0;  // That fits a box.
+    int most_size = 0;  // The largest `size` that fits an outbox.
   };
 
   StreamTransport(const ep::Group& group, std::unique_ptr<CommStream> comm_stream, std::int64_t box_bytes);
@@ -31,16 +31,17 @@ class StreamTransport {
   std::int64_t box_bytes() const { return box_bytes_; }
   CommStream& comm_stream() const { return *comm_stream_; }
   const std::shared_ptr<std::vector<std::int32_t>>& own_active() const { return own_active_; }
-  // The GPU can set it, to have the next Release report a lack of room.
+  // Returns a flag that a kernel can set, to have the next Release report a lack of room.
   std::int32_t* overflow() const { return pinned_ints_ + 2 * ranks(); }
 
-  // Throws, once, what has gone wrong on the stream.
+  // Throws the first error that a host callback has met, if any, and clears it.
   void Rethrow();
 
-  // `write` queues what fills the outbox. The caller's stream waits for it.
+  // Queues an Acquire, the work that fills the outbox (through `write`) and a Publish. The caller's stream
+  // waits for all three.
   void Send(int channel, const Label& label, const ep::GpuPeers& peers,
             FunctionRef<void(std::byte* outbox)> write);
-  // May be repeated.
+  // Queues a wait for the peers' messages, and returns their inboxes. May be repeated.
   all_to_all::Inboxes Receive(int channel, const Label& label, const ep::GpuPeers& peers);
   ep::GpuEvent Release(int channel, const ep::GpuPeers& peers);
 
@@ -50,7 +51,7 @@ class StreamTransport {
   bool Connect(const ep::Group& group);
   void Enter(const ep::GpuPeers& peers);
   void Leave(const ep::GpuPeers& peers);
-  // Runs `step` in the stream's order.
+  // Queues `step` as a host callback on the stream.
   void OnHost(const ep::GpuPeers& peers, std::function<void(const ep::Peers&)> step);
   void ReadLabels(int channel, const Label& label);
 
@@ -62,7 +63,7 @@ class StreamTransport {
   std::vector<DeviceMemory> imported_;
   bool is_usable_ = false;
 
-  // The active ranks of the present call, the sizes of their messages, and `overflow`.
+  // Pinned memory for the active ranks of the current call, the sizes of their messages, and `overflow`.
   std::shared_ptr<std::byte> pinned_;
   std::int32_t* pinned_ints_ = nullptr;
   DeviceMemory tables_;  // Each channel's inboxes, and then a copy of the sizes.

@@ -83,7 +83,8 @@ void Transport::Pulse() {
 }
 
 // When a rank dies halfway through a send, some peers get its message and go on, and then wait for the
-// others, who are still waiting for the dead one. Pulses keep the first from giving up on the second.
+// others, who are still waiting for the dead rank. Heartbeats keep the ranks that went on from giving up on
+// those that are behind.
 void Transport::AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> done) {
   if (process_.forked()) Fail("a buffer cannot be used in a forked child");
   if (Count(peers.active) < ranks()) {
@@ -94,7 +95,7 @@ void Transport::AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> don
       peers.timeout && *peers.timeout < std::chrono::years(30) ? *peers.timeout : kForever;
   const Clock::duration slice = std::clamp<Clock::duration>(timeout / 4, 1ms, kLongestSlice);
   const Deadline start = Clock::now();
-  std::vector<std::uint64_t> pulses;  // Counted only once a wait proves long.
+  std::vector<std::uint64_t> pulses;  // Heartbeat counts by peer, read only once a wait proves long.
 
   for (int peer = 0; peer < ranks(); ++peer) {
     Link* link = links_.by_rank[peer];

@@ -11,8 +11,9 @@
 
 namespace moiety {
 
-// Moves bytes between the ranks of a group. A channel carries one exchange at a time, in which every rank
-// publishes one message and reads everyone's, its own included. All ranks go through the same cycle:
+// An all-to-all byte transport between the ranks of a group. A channel carries one exchange at a time, in
+// which every rank publishes one message and reads everyone's, its own included. All ranks go through the
+// same cycle:
 //
 //   Acquire, write the outbox, Publish, Receive, read the inboxes, Confirm, Release.
 //
@@ -21,7 +22,7 @@ namespace moiety {
 // is cleared. For one thread at a time.
 class Transport {
  public:
-  // The most that passes between two calls of `on_idle`.
+  // The longest time between two calls of `on_idle`.
   static constexpr std::chrono::milliseconds kLongestSlice{50};
 
   Transport(const ep::Group& group, const TransportOptions& options);
@@ -30,15 +31,15 @@ class Transport {
   int rank() const { return rank_; }
   int ranks() const { return static_cast<int>(links_.by_rank.size()); }
   bool IsConnected(int peer) const { return links_.by_rank[peer] != nullptr; }
-  // Whether the peer reads this rank's outbox itself, and needs no parcel.
+  // Returns whether the peer reads this rank's outbox itself, and so needs no gather list.
   bool ReadsInPlace(int peer) const { return links_.by_rank[peer] == links_.local.get(); }
   const std::string& note(int peer) const { return links_.notes[peer]; }
   bool IsDistant(int peer) const { return links_.local->IsDistant(peer); }
 
   std::span<std::byte> Outbox(int channel) const { return Inbox(channel, rank_); }
-  // A peer's may only be read.
+  // Returns the memory that holds the peer's message. Another rank's inbox may only be read.
   std::span<std::byte> Inbox(int channel, int peer) const;
-  // Keeps the outboxes' memory valid after this object has gone.
+  // Returns an owner that keeps the outboxes' memory valid after this object has gone.
   std::shared_ptr<const void> memory() const { return links_.local->memory(); }
 
   // Waits until the active peers have released this rank's previous message. May be repeated.
@@ -46,16 +47,17 @@ class Transport {
   void Publish(int channel, const ep::Peers& peers, FillGatherList describe);
   // Waits for the active peers' messages, or only for their heads. May be repeated.
   void Receive(int channel, const ep::Peers& peers, Arrival needed = Arrival::kWhole);
-  // A peer that has given up on this rank overwrites its message without waiting. This clears such peers, and
-  // returns whether there were none; otherwise what was read must be read again without them.
+  // Checks that the messages were not overwritten while they were read: a peer that has given up on this rank
+  // does so without waiting. Clears such peers, and returns whether there were none; otherwise the messages
+  // must be read again without them.
   bool Confirm(int channel, const ep::Peers& peers) const;
   void Release(int channel);
 
-  // Tells the peers that this rank is alive. A waiting rank does so by itself.
+  // Sends a heartbeat to the peers. A waiting rank does so by itself.
   void Pulse();
-  // Rises with each sign of life from the peer.
+  // Returns a count that rises with each sign of life from the peer.
   std::uint64_t Pulses(int peer) const { return links_.by_rank[peer]->Pulses(peer); }
-  // Within `on_idle`, the peer that is being waited for.
+  // Returns the peer that is being waited for. Valid within `on_idle`.
   int awaited() const { return awaited_; }
 
  private:
@@ -67,7 +69,8 @@ class Transport {
   int awaited_ = 0;
   ForkCheck process_;
   Links links_;
-  SequenceNumber sequences_[kMaxChannels] = {};  // Of the latest message that this rank published.
+  // By channel: the number of the latest message that this rank published.
+  SequenceNumber sequences_[kMaxChannels] = {};
   std::vector<std::int32_t> last_active_;
 };
 

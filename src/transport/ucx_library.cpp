@@ -10,7 +10,7 @@
 namespace moiety {
 namespace {
 
-// UCX reads these only from the environment. A value that the user has set stays.
+// Sets the options that UCX reads only from the environment. A value that the user has set stays.
 void SetDefaults() {
   for (const auto& [name, value] : {
            // No signal handlers, and no patching of libc's mmap.

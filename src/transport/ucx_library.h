@@ -4,8 +4,8 @@
 
 namespace moiety {
 
-// UCX's functions. The library is loaded when a rank first needs it, and not with moiety: loading it changes
-// the process's signal handlers unless it is told not to first, and most runs never need it.
+// A table of UCX's functions. The library is loaded when a rank first needs it, and not with moiety: loading
+// it changes the process's signal handlers unless it is told not to first, and most runs never need it.
 struct UcxLibrary {
   // Throws if UCX is not installed.
   static const UcxLibrary& Get();

@@ -20,7 +20,7 @@ using Extent = GatherList::Extent;
 constexpr std::int64_t kFragmentBytes = 240 << 10;
 constexpr int kFragmentExtents = 256;
 constexpr int kNoticeTag = kMaxChannels;
-// More unsent messages than any parcel has: the peer has stopped reading.
+// More fragments than any gather list needs. A longer backlog means that the peer has stopped reading.
 constexpr int kMaxBacklog = 1 << 17;
 
 std::int64_t TotalBytes(std::span<const Extent> extents) {
@@ -35,7 +35,7 @@ void Append(std::vector<std::byte>& bytes, std::span<const T> items) {
   bytes.insert(bytes.end(), raw.begin(), raw.end());
 }
 
-// Announces a caller before it takes the lock.
+// A lock guard that announces the caller first, so that the progress thread gives way.
 class CallerLock {
  public:
   CallerLock(std::mutex& mutex, std::atomic<int>& callers) {
@@ -52,11 +52,11 @@ class CallerLock {
 
 enum class UcxLink::Kind : std::uint8_t { kHead, kBody, kLeftOut, kRelease, kPulse };
 
-// Starts every message. A fragment goes on with its extents, and then their bytes.
+// The header of every active message. In a fragment, a table of extents follows, and then their bytes.
 struct UcxLink::Header {
   std::uint64_t incarnation;
   SequenceNumber sequence;
-  std::int64_t head_bytes;  // Of the whole parcel: fragments may arrive in any order.
+  std::int64_t head_bytes;  // Totals for the whole gather list: fragments may arrive in any order.
   std::int64_t body_bytes;
   std::uint32_t epoch;
   std::int32_t sender;
@@ -87,9 +87,9 @@ void UcxLink::Connect(int peer, const RegionAddress& region, const std::string& 
   peers_[peer].image = Mapping::Sparse(kMaxChannels * region.channel_bytes);
 }
 
-void UcxLink::Start() { thread_ = std::thread(&UcxLink::KeepMoving, this); }
+void UcxLink::Start() { thread_ = std::thread(&UcxLink::ProgressLoop, this); }
 
-void UcxLink::KeepMoving() {
+void UcxLink::ProgressLoop() {
   sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
@@ -98,7 +98,7 @@ void UcxLink::KeepMoving() {
     if (poll(events, watched, milliseconds) > 0 && events[0].revents != 0) wake_.Clear();
   };
   while (!stopping_) {
-    // While the caller comes by often, waking for each message as well would only take its core.
+    // While the caller drives the worker often, waking for each message as well would only take its core.
     if (caller_came_.exchange(false) || callers_ > 0) {
       sleep(1, 1);
       continue;
@@ -110,7 +110,8 @@ void UcxLink::KeepMoving() {
   }
 }
 
-// With nothing left to send, the thread can stay away for a moment. Otherwise it must take over now.
+// Hands the worker back to the progress thread, which must take over now if anything is unsent, and can
+// otherwise stay away for a moment.
 void UcxLink::HandOver() {
   const bool unsent =
       std::ranges::any_of(peers_, [&](const auto& entry) { return worker_->Backlog(entry.first) > 0; });
@@ -158,7 +159,8 @@ void UcxLink::Notify(int peer, const Header& header) {
   worker_->Send(peer, kNoticeTag, std::move(bytes), {});
 }
 
-// What is still unsent would reach the peer with the new bytes under the old header.
+// Cuts off the peers that still have unsent fragments, which would reach them with the new bytes under the
+// old header.
 void UcxLink::Retract(int channel) {
   const CallerLock lock(mutex_, callers_);
   for (const auto& entry : peers_) {
@@ -243,7 +245,7 @@ void UcxLink::OnMessage(std::span<const std::byte> message) {
   }
   Peer& peer = found->second;
   Channel& channel = peer.channels[header.channel];
-  ++peer.pulses;  // Any message shows life, and pulses cannot pass a long parcel.
+  ++peer.pulses;  // Any message counts as a heartbeat, since heartbeats cannot overtake a long send.
   if (header.kind == Kind::kPulse) return;
   if (header.kind == Kind::kRelease) {
     channel.released = std::max(channel.released.load(), header.sequence);

@@ -16,8 +16,8 @@ namespace moiety {
 
 class UcxWorker;
 
-// The link between hosts. A parcel is sent in fragments, which the receiver copies into a private image of
-// the sender's outbox. A thread keeps them moving while the caller computes.
+// The link between hosts. The bytes of a gather list are sent in fragments, which the receiver copies into a
+// private image of the sender's outbox. A progress thread keeps them moving while the caller computes.
 class UcxLink final : public Link {
  public:
   // `own` has this rank's outboxes and incarnation.
@@ -26,7 +26,7 @@ class UcxLink final : public Link {
 
   std::string Address() const;
   void Connect(int peer, const RegionAddress& region, const std::string& address);
-  // After the last Connect.
+  // Starts the progress thread. Call it after the last Connect.
   void Start();
 
   const std::byte* Inbox(int peer, int channel) const override;
@@ -44,16 +44,17 @@ class UcxLink final : public Link {
   struct Header;
   enum class Kind : std::uint8_t;
 
-  // What is known of one channel of a peer. The caller reads the atomics without the lock.
+  // The state of one channel of a peer, as sequence numbers. The caller reads the atomics without the lock.
   struct Channel {
     std::atomic<SequenceNumber> head{0};
     std::atomic<SequenceNumber> whole{0};
     std::atomic<SequenceNumber> left_out{0};
     std::atomic<SequenceNumber> released{0};
     SequenceNumber arriving = 0;
-    std::int64_t head_bytes = 0;  // Of that message, so far.
+    std::int64_t head_bytes = 0;  // Received so far, of the message `arriving`.
     std::int64_t body_bytes = 0;
   };
+  // A remote rank: the image of its outboxes, and the state of its channels.
   struct Peer {
     RegionAddress region;
     Mapping image;
@@ -66,7 +67,7 @@ class UcxLink final : public Link {
   void SendFragments(int peer, const Header& header, std::span<const GatherList::Extent> extents);
   void OnMessage(std::span<const std::byte> message);
   void OnFragment(Peer& peer, const Header& header, std::span<const std::byte> payload);
-  void KeepMoving();
+  void ProgressLoop();
   void HandOver();
 
   int rank_;
@@ -74,13 +75,13 @@ class UcxLink final : public Link {
   const SharedMemoryLink& own_;
   GatherList gather_list_;
 
-  // Whoever holds this drives the worker: the caller while it sends or waits, else the thread.
+  // Whoever holds this mutex drives the worker: the caller while it sends or waits, else the progress thread.
   std::mutex mutex_;
   std::map<int, Peer> peers_;
   SequenceNumber released_[kMaxChannels] = {};
   std::unique_ptr<UcxWorker> worker_;
 
-  std::atomic<int> callers_{0};  // Waiting for the lock, which the thread then gives up.
+  std::atomic<int> callers_{0};  // Callers that wait for the lock, which the thread then gives up.
   std::atomic<bool> caller_came_{false};
   std::atomic<bool> stopping_{false};
   WakeSignal wake_;

@@ -54,7 +54,7 @@ void UcxWorker::CreateContext(const std::string& devices) {
   };
   set("RNDV_THRESH", "inf");
   set("ZCOPY_THRESH", "inf");
-  // Its own shared memory does not survive a peer's death.
+  // UCX's own shared-memory transport does not survive a peer's death.
   if (std::getenv("UCX_TLS") == nullptr) set("TLS", "^sm");
   if (std::getenv("UCX_NET_DEVICES") == nullptr && !devices.empty()) set("NET_DEVICES", devices.c_str());
 
@@ -110,7 +110,7 @@ void UcxWorker::Send(int peer, int tag, std::vector<std::byte> prefix, std::span
                                    .datatype = UCP_DATATYPE_IOV};
   message.request = ucx_.am_send_nbx(target.endpoint, kMessageId, nullptr, 0, message.pieces.data(),
                                      message.pieces.size(), &params);
-  // Otherwise it has gone already, or never will.
+  // Without a request, the message has been sent already, or never will be.
   if (UCS_PTR_IS_PTR(message.request)) target.outgoing.push_back(std::move(message));
 }
 

@@ -12,8 +12,9 @@
 
 namespace moiety {
 
-// Active messages to numbered peers, in the one configuration of UCX that survives a peer's death: eager,
-// and always copied. With rendezvous, zero-copy or puts, a dying peer can abort this process.
+// A UCP worker that sends active messages to numbered peers, in the one configuration of UCX that survives a
+// peer's death: eager, and always copied. With rendezvous, zero-copy or puts, a dying peer can abort this
+// process.
 //
 // For one thread at a time.
 class UcxWorker {
@@ -21,7 +22,8 @@ class UcxWorker {
   using Bytes = std::span<const std::byte>;
   using Handler = std::function<void(Bytes message)>;
 
-  // `devices` is a list as in UCX_NET_DEVICES, which overrides it. Empty leaves the choice to UCX.
+  // `devices` is a list in the form of UCX_NET_DEVICES; that variable overrides it. Empty leaves the choice
+  // to UCX.
   UcxWorker(const std::string& devices, Handler on_message);
   ~UcxWorker();
   UcxWorker(const UcxWorker&) = delete;
@@ -34,17 +36,20 @@ class UcxWorker {
   // A message to a peer that is cut off is dropped.
   void Send(int peer, int tag, std::vector<std::byte> prefix, std::span<const Bytes> pieces);
   bool Sending(int peer, int tag) const;
+  // Returns the number of sends to the peer that are still queued.
   int Backlog(int peer) const;
-  // Drops the messages that are on their way, and all later ones.
+  // Closes the connection to the peer. Messages on their way to it are dropped, and so are all later ones.
   void CutOff(int peer);
 
   // Moves data and calls the handler. Returns whether anything happened.
   bool Progress();
-  // After a Progress that did nothing: whether it is safe to sleep until `event_fd` can be read.
+  // Returns whether it is safe to sleep until `event_fd` can be read. Call it after a Progress that did
+  // nothing.
   bool Arm();
   int event_fd() const { return event_fd_; }
 
  private:
+  // A send in progress, with the buffers that must outlive it.
   struct Outgoing {
     int tag = 0;
     std::vector<std::byte> prefix;

@@ -1,3 +1,5 @@
+// ep::Buffer: checks handles and chooses channels. The messages are in dispatch.cpp and combine.cpp.
+
 #include <array>
 #include <utility>
 
@@ -9,13 +11,13 @@ namespace {
 
 const std::vector<std::int32_t> kNone;
 
-// One membership: a transport and what is in flight on it. A change of members starts a new one, so nothing
-// that an old member sends or writes can reach it.
+// The transport of one set of members, and the operations in flight on it. A change of members starts a new
+// connection, so nothing that an old member sends or writes can reach it.
 struct Connection {
   Connection(const Group& group, const TransportOptions& options) : transport(group, options) {}
 
-  Channel& ChannelForDispatch(std::uint64_t number) { return lanes[number % 2]; }
-  Channel& ChannelForCombine(std::uint64_t number) { return lanes[2 + number % 2]; }
+  Channel& ChannelForDispatch(std::uint64_t number) { return channels[number % 2]; }
+  Channel& ChannelForCombine(std::uint64_t number) { return channels[2 + number % 2]; }
 
   template <class State>
   State& Own(const std::shared_ptr<State>& state) const {
@@ -34,7 +36,7 @@ struct Connection {
 
   const std::uint64_t id = RandomBits();
   Transport transport;
-  std::array<Channel, kMaxChannels> lanes = {
+  std::array<Channel, kMaxChannels> channels = {
       {{transport, 0}, {transport, 1}, {transport, 2}, {transport, 3}}};
   std::uint64_t dispatches = 0;
   std::uint64_t combines = 0;

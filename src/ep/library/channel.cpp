@@ -7,14 +7,14 @@
 namespace moiety::ep {
 
 void Channel::Acquire(std::string_view operation, const Peers& peers) {
-  if (taken_ && !holder_.expired()) RefuseOneTooMany(operation);
+  if (taken_ && !state_.expired()) RefuseOneTooMany(operation);
   if (taken_) Discard(peers);
   transport_->Acquire(index_, peers);
 }
 
-void Channel::Publish(std::weak_ptr<const void> holder, const Peers& peers, FillGatherList describe) {
+void Channel::Publish(std::weak_ptr<const void> state, const Peers& peers, FillGatherList describe) {
   transport_->Publish(index_, peers, describe);
-  holder_ = std::move(holder);
+  state_ = std::move(state);
   taken_ = true;
 }
 
@@ -27,7 +27,8 @@ void Channel::Discard(const Peers& peers) {
 
 void Channel::Read(Arrival needed, const Peers& peers, FunctionRef<void()> read) {
   transport_->Receive(index_, peers, needed);
-  // A message starts with small tables that are read one after the other. This overlaps their cache misses.
+  // A message starts with small tables that are read one after the other. Prefetching overlaps their cache
+  // misses.
   for (int peer = 0; peer < transport_->ranks(); ++peer) {
     if (peers.active[peer] == 0) continue;
     const std::byte* start = Inbox(peer).data();

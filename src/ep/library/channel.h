@@ -9,8 +9,8 @@
 
 namespace moiety::ep {
 
-// Thrown while reading messages when the ranks did not make the same call. Every rank sees every head, so all
-// throw it, and they stay in step.
+// The error thrown while reading messages when the ranks did not make the same call. Every rank sees the head
+// of every message, so all throw it, and they stay in step.
 class Disagreement : public InvalidArgumentError {
  public:
   using InvalidArgumentError::InvalidArgumentError;
@@ -33,9 +33,10 @@ class Channel {
 
   // Makes the outbox safe to write. `operation` is a word for the error if the channel is taken.
   void Acquire(std::string_view operation, const Peers& peers);
-  // The channel is taken until Read has had the whole messages, or until `holder` has gone.
-  void Publish(std::weak_ptr<const void> holder, const Peers& peers, FillGatherList describe);
-  bool IsHeldBy(const void* holder) const { return taken_ && holder_.lock().get() == holder; }
+  // Sends the outbox's message. The channel is then taken until Read has had the whole messages, or until the
+  // operation's `state` has been destroyed.
+  void Publish(std::weak_ptr<const void> state, const Peers& peers, FillGatherList describe);
+  bool IsHeldBy(const void* state) const { return taken_ && state_.lock().get() == state; }
 
   // Calls `read` on the active peers' messages, and again whenever one of them was overwritten meanwhile.
   // So `read` must check whatever it uses as an index.
@@ -47,7 +48,7 @@ class Channel {
   Transport* transport_;
   int index_;
   bool taken_ = false;
-  std::weak_ptr<const void> holder_;
+  std::weak_ptr<const void> state_;
 };
 
 // Reads a peer's memory once, so that the value that is checked is the value that is used.

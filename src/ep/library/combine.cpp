@@ -1,4 +1,5 @@
-// The way back. A message is a head, a table that says where each owner's blocks of rows lie, and the rows.
+// Buffer's combine. A message is a head, a table that says where each owner's blocks of rows lie, and the
+// rows.
 
 #include "ep/library/combine.h"
 
@@ -13,12 +14,14 @@ namespace {
 
 constexpr std::int64_t kPageBytes = 4096;
 
+// The place of one block of results in a message.
 struct Block {
-  std::int64_t offset;          // Of the rows, in the message.
+  std::int64_t offset;          // The rows' offset in the message.
   std::int64_t weights_offset;  // For kByRank.
   std::int64_t rows;
 };
 
+// A view of the start of a combine's message: its head, and each owner's blocks.
 struct Table {
   Table(MessageCursor& cursor, int ranks, int blocks_per_owner)
       : head(cursor.Take<CombineHead>(1)),
@@ -34,7 +37,7 @@ struct Table {
 
 bool ByExpert(const DispatchState& dispatch) { return dispatch.shape.order == Order::kByExpert; }
 
-// How many rows the caller's results have, and must have at least.
+// Returns the least number of rows that the caller's results must have.
 std::int64_t ResultRows(const DispatchState& dispatch) {
   if (ByExpert(dispatch)) return dispatch.local_experts() * dispatch.rows_per_expert();
   return std::reduce(dispatch.tokens_from.begin(), dispatch.tokens_from.end(), std::int64_t{0});
@@ -81,12 +84,14 @@ std::string Describe(const CombineHead& head) {
                      Name(TypeOf(head.element)), head.weight_cols, head.dispatch);
 }
 
+// The addresses at which one block's rows and weights are read.
 struct Source {
   const std::byte* rows = nullptr;
   const std::byte* weights = nullptr;
 };
 
-// Returns false if the peer's blocks are not the ones that this rank sent it, as after a one-sided timeout.
+// Fills `sources` with the peer's blocks for this rank. Returns false if they do not match the rows that this
+// rank sent it, as after a one-sided timeout.
 bool FindBlocks(const CombineState& state, const Channel& channel, int peer, std::span<Source> sources) {
   const int rank = channel.transport().rank();
   const Bytes message = channel.Inbox(peer);
@@ -172,7 +177,7 @@ void SendCombine(const DispatchState& dispatch, const Results& results,
       } else if (owner == dispatch.rank && results.borrow_rows) {
         state->borrowed.push_back(rows);
       } else if (peers.active[owner] != 0) {
-        // Also rows that are in place but go to another host: packed, they take less of its memory.
+        // Rows that are in place but go to another host are packed too, to take less of its memory.
         block.offset = pack(rows, block.rows * row_bytes, owner);
       }
       if (weight_bytes > 0) {

@@ -7,7 +7,7 @@
 
 namespace moiety::ep {
 
-// What all ranks of a combine must agree on.
+// The head of a combine's message: what all ranks must agree on.
 struct CombineHead {
   std::uint64_t dispatch = 0;
   Element element = Element::kBF16;
@@ -17,7 +17,8 @@ struct CombineHead {
   bool operator==(const CombineHead&) const = default;
 };
 
-// A rank's results for one owner come in blocks: one for each local expert, or a single one by rank.
+// The state of one combine: which rows make up each token's sum, and where the sums go. A rank's results for
+// one owner come in blocks: one per local expert for kByExpert, and a single one for kByRank.
 struct CombineState {
   // One row of a token's sum: row `index` of block `block` from `rank`.
   struct Term {
@@ -40,7 +41,7 @@ struct CombineState {
   std::vector<ConstBytes> biases;
 };
 
-// The part of the channel's outbox that peers can read results from in place.
+// Returns the part of the channel's outbox that peers can read results from in place.
 Bytes ResultsInPlace(const DispatchState& dispatch, Element element, int hidden, const Channel& channel);
 
 // Checks the caller's arguments, and works out each token's sum.

@@ -1,4 +1,4 @@
-// The way out. A rank writes each token once, with its expert ids and a list of tokens for each rank.
+// Buffer's dispatch. A rank writes each token once, with its expert ids and a list of tokens for each rank.
 
 #include "ep/library/dispatch.h"
 
@@ -23,6 +23,7 @@ std::int64_t WireBytes(const DispatchShape& shape) {
   return ScalesOffset(shape) + std::int64_t{kWordBytes} * shape.received_scale_words();
 }
 
+// A view of a dispatch's message, in an outbox or an inbox.
 struct Message {
   Message(Bytes box, const DispatchShape& shape, int ranks, std::int64_t count)
       : tokens(count), row_bytes(WireBytes(shape)) {
@@ -64,7 +65,8 @@ void QuantizeRow(const DispatchShape& shape, const std::byte* source, Bytes row)
   });
 }
 
-// Takes in one rank's tokens after another.
+// A reader of dispatch messages, one source rank after another. It counts the tokens for this rank and, given
+// `out`, copies them there.
 class Unpacker {
  public:
   Unpacker(DispatchState& state, const Received* out)
@@ -101,7 +103,8 @@ class Unpacker {
   }
 
  private:
-  // The scales go to first_word, first_word + word_stride, and so on.
+  // Copies a token to row `row` of the output. Its scales go to first_word, first_word + word_stride, and so
+  // on.
   void Write(const Message& message, int token, std::int64_t row, std::int64_t first_word,
              std::int64_t word_stride) {
     const ConstBytes source = borrowed_.empty() ? message.Row(token) : borrowed_.subspan(token * row_bytes_);
@@ -145,7 +148,7 @@ class Unpacker {
   const int words_ = shape_.received_scale_words();
   std::vector<std::int64_t> filled_;
   std::vector<std::int64_t> local_ids_;
-  ConstBytes borrowed_;  // Stands in for the rows of the present source.
+  ConstBytes borrowed_;  // If not empty, read in place of the current message's rows.
   std::int64_t rows_ = 0;
 };
 
@@ -164,8 +167,8 @@ std::int64_t DispatchShape::MessageBytes(int ranks) const {
   CheckShape(*this);
   RequireRange("the number of ranks", ranks, 1, kMaxRanks);
   const int local = CeilDiv(experts, ranks);
-  // Every block of results in place, and a packed copy of them for other hosts. In double, to see an
-  // overflow.
+  // Allows for every block of results in place, and a packed copy of them for other hosts. Computed in
+  // double, so that a huge size cannot wrap around.
   const double rows = 1.0 * ranks * max_tokens * (order == Order::kByExpert ? 2 * local : 1);
   const double row_bytes = std::max<std::int64_t>(WireBytes(*this), 2 * hidden) + 8 * top_k + ranks;
   return static_cast<std::int64_t>(std::min(rows * row_bytes + 128.0 * ranks * (local + 2) + 4096, 0x1p62));

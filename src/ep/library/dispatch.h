@@ -7,7 +7,8 @@
 
 namespace moiety::ep {
 
-// Everything about one dispatch that its combines need. It refers to no message, so it outlives its channel.
+// The state of one dispatch, with everything that its combines need. It refers to no message, so it stays
+// valid when its channel is reused.
 struct DispatchState {
   DispatchShape shape;
   int rank = 0;
@@ -20,9 +21,9 @@ struct DispatchState {
   int tokens = 0;
   std::vector<std::int32_t> expert_ids;  // [tokens][top_k]
   std::vector<std::uint8_t> to_rank;     // [ranks][tokens]
-  ConstBytes borrowed;                   // Its rows, if it reads its own from the caller.
+  ConstBytes borrowed;                   // The caller's rows, if this rank reads its own from there.
 
-  // What it received.
+  // What this rank received.
   std::vector<std::int32_t> tokens_from;  // [ranks]
   std::vector<std::int32_t> expert_rows;  // [local experts][ranks]
 
@@ -30,11 +31,11 @@ struct DispatchState {
   std::int64_t rows_per_expert() const { return std::int64_t{ranks} * shape.max_tokens; }
 };
 
-// Checks the caller's arguments, and fills in what the state says of them.
+// Checks the caller's arguments, and records in `state` what this rank sends.
 void PrepareDispatch(const Tokens& tokens, DispatchState& state);
 void SendDispatch(const Tokens& tokens, const std::shared_ptr<DispatchState>& state, Channel& channel,
                   const Peers& peers);
-// Without `received`, only counts.
+// Unpacks the peers' rows into `received`. If `received` is null, only counts them.
 void ReceiveDispatch(DispatchState& state, const Received* received, Channel& channel, const Peers& peers);
 
 }  // namespace moiety::ep

@@ -1,3 +1,5 @@
+// ep::GpuBuffer: checks the arguments, and queues the all-to-all kernels on a StreamTransport.
+
 #include <array>
 
 #include "ep/library/checks.h"
@@ -7,14 +9,15 @@
 
 namespace moiety::ep {
 
+// The state of one dispatch or combine, behind a GpuBuffer::Handle.
 struct GpuOperation {
   const void* buffer;
   int channel;
   StreamTransport::Label label;
   all_to_all::Plan plan;
   DispatchShape shape;
-  int block_rows = -1;           // Of a dispatch, once it has been finished.
-  all_to_all::SumResults sum{};  // Of a combine.
+  int block_rows = -1;           // For a dispatch: rows per block. -1 until it has been finished.
+  all_to_all::SumResults sum{};  // For a combine: the work that FinishCombine queues.
 };
 
 namespace {
@@ -24,7 +27,8 @@ const T* DataOrNull(std::span<const T> items) {
   return items.empty() ? nullptr : items.data();
 }
 
-// For a message of `bytes(size)`, which is linear but for some padding.
+// Returns the largest size whose message fits in `box_bytes`. `bytes(size)` must be linear but for some
+// padding.
 int MostSize(std::int64_t box_bytes, FunctionRef<std::int64_t(int size)> bytes) {
   constexpr int kPadding = 16;
   const std::int64_t each = (bytes(kPadding) - bytes(0)) / kPadding;
@@ -33,6 +37,7 @@ int MostSize(std::int64_t box_bytes, FunctionRef<std::int64_t(int size)> bytes) 
 
 }  // namespace
 
+// A GpuBuffer's transport, and the operation in flight on each of its channels.
 class GpuBuffer::Impl {
  public:
   Impl(const Group& group, int gpu, std::int64_t bytes) : transport(group, OpenCommStream(gpu), bytes) {}
@@ -58,8 +63,8 @@ class GpuBuffer::Impl {
   Handle Start(GpuOperation operation, bool is_combine, Work work, const GpuPeers& peers) {
     transport.Rethrow();
     const int channel = operation.channel = is_combine ? 2 + combines_ % 2 : dispatches_ % 2;
-    if (holders_[channel]) {
-      if (!holders_[channel]->expired()) RefuseOneTooMany(is_combine ? "combine" : "dispatch");
+    if (in_flight_[channel]) {
+      if (!in_flight_[channel]->expired()) RefuseOneTooMany(is_combine ? "combine" : "dispatch");
       transport.Receive(channel, labels_[channel], peers);
       Finish(channel, peers);
     }
@@ -70,7 +75,7 @@ class GpuBuffer::Impl {
     ++(is_combine ? combines_ : dispatches_);
     labels_[channel] = operation.label;
     Handle handle = std::make_shared<GpuOperation>(std::move(operation));
-    holders_[channel] = handle;
+    in_flight_[channel] = handle;
     return handle;
   }
 
@@ -81,22 +86,22 @@ class GpuBuffer::Impl {
   }
 
   all_to_all::Inboxes Receive(const Handle& handle, const GpuPeers& peers) {
-    const auto& holder = holders_[handle->channel];
-    if (!holder || holder->lock() != handle)
+    const auto& current = in_flight_[handle->channel];
+    if (!current || current->lock() != handle)
       Fail<InvalidArgumentError>("this operation is no longer in flight");
     return transport.Receive(handle->channel, handle->label, peers);
   }
 
   GpuEvent Finish(int channel, const GpuPeers& peers) {
-    holders_[channel].reset();
+    in_flight_[channel].reset();
     return transport.Release(channel, peers);
   }
 
   StreamTransport transport;
 
  private:
-  std::array<std::optional<std::weak_ptr<GpuOperation>>, kMaxChannels>
-      holders_;  // Unset while a channel is free.
+  // The operation in flight on each channel. Unset while a channel is free.
+  std::array<std::optional<std::weak_ptr<GpuOperation>>, kMaxChannels> in_flight_;
   std::array<StreamTransport::Label, kMaxChannels> labels_;
   std::uint64_t dispatches_ = 0;
   std::uint64_t combines_ = 0;

@@ -1,3 +1,5 @@
+// Permute, Unpermute and UnpermuteAndSum: sorting rows by expert and back, for RawBuffer's callers.
+
 #include <algorithm>
 #include <numeric>
 

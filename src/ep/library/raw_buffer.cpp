@@ -1,5 +1,5 @@
-// Both trips have one form: a rank's outbox holds a table of runs and the caller's rows, and each reader
-// copies its runs out.
+// ep::RawBuffer. Dispatch and combine have one form: a rank's outbox holds a table of runs and the caller's
+// rows, and each reader copies its runs out.
 
 #include <algorithm>
 
@@ -9,12 +9,14 @@
 namespace moiety::ep {
 namespace {
 
+// A range of consecutive rows, for one expert and one rank.
 struct Run {
   std::int32_t first = 0;
   std::int32_t rows = 0;
 };
 
-struct Trip {
+// One direction of the all-to-all, dispatch or combine: its channel, its sizes and its received rows.
+struct Direction {
   int channel;
   std::int64_t capacity;  // Rows in an outbox.
   std::int64_t row_bytes;
@@ -51,51 +53,55 @@ struct RawBuffer::Impl {
 
   std::int64_t TableBytes() const { return RoundUp<std::int64_t>(sizeof(Run) * ranks * local, 64); }
 
-  // [ranks][local]: the runs that each rank is to read.
-  std::span<Run> Table(const Trip& trip, int peer) const {
-    return MessageCursor(transport.Inbox(trip.channel, peer)).Take<Run>(ranks * local);
+  // Returns the table in the peer's message, [ranks][local]: the runs that each rank is to read.
+  std::span<Run> Table(const Direction& direction, int peer) const {
+    return MessageCursor(transport.Inbox(direction.channel, peer)).Take<Run>(ranks * local);
   }
-  Bytes Rows(const Trip& trip, int peer) const {
-    return transport.Inbox(trip.channel, peer).subspan(TableBytes(), trip.capacity * trip.row_bytes);
+  Bytes Rows(const Direction& direction, int peer) const {
+    return transport.Inbox(direction.channel, peer)
+        .subspan(TableBytes(), direction.capacity * direction.row_bytes);
   }
 
-  // The run that a peer has for this rank, or none if it is lost or the run lies outside its outbox.
-  Run RunFrom(const Trip& trip, int peer, int expert, const Peers& peers) const {
+  // Returns the run that a peer has for this rank. The run is empty if the peer is lost or the run lies
+  // outside its outbox.
+  Run RunFrom(const Direction& direction, int peer, int expert, const Peers& peers) const {
     if (peers.active[peer] == 0) return {};
-    const Run run = Snapshot(Table(trip, peer)[transport.rank() * local + expert]);
-    return run.first >= 0 && run.rows >= 0 && run.first <= trip.capacity - run.rows ? run : Run{};
+    const Run run = Snapshot(Table(direction, peer)[transport.rank() * local + expert]);
+    return run.first >= 0 && run.rows >= 0 && run.first <= direction.capacity - run.rows ? run : Run{};
   }
 
-  void CopyIn(const Trip& trip, int peer, Run run, std::int64_t first_row) const {
+  void CopyIn(const Direction& direction, int peer, Run run, std::int64_t first_row) const {
     if (run.rows == 0) return;
-    CopyBytes(&Rows(trip, peer)[run.first * trip.row_bytes], run.rows * trip.row_bytes,
-              trip.received.data() + first_row * trip.row_bytes);
+    CopyBytes(&Rows(direction, peer)[run.first * direction.row_bytes], run.rows * direction.row_bytes,
+              direction.received.data() + first_row * direction.row_bytes);
   }
 
-  // The caller may write its rows at any time, so the outbox is acquired at the end of a trip, for the next.
-  void Travel(const Trip& trip, const std::vector<Run>& runs, const Peers& peers, FunctionRef<void()> read) {
-    transport.Acquire(trip.channel, peers);  // Waits only if the last trip was interrupted.
-    const std::span table = Table(trip, transport.rank());
+  // Runs one all-to-all. The caller may write its rows at any time between calls, so the outbox is acquired
+  // at the end, for the next all-to-all.
+  void AllToAll(const Direction& direction, const std::vector<Run>& runs, const Peers& peers,
+                FunctionRef<void()> read) {
+    transport.Acquire(direction.channel, peers);  // Waits only if the last all-to-all was interrupted.
+    const std::span table = Table(direction, transport.rank());
     std::ranges::copy(runs, table.begin());
-    transport.Publish(trip.channel, peers, [&](int peer, GatherList& gather_list) {
+    transport.Publish(direction.channel, peers, [&](int peer, GatherList& gather_list) {
       gather_list.Add(table.subspan(peer * local, local));
       for (const Run run : table.subspan(peer * local, local)) {
-        gather_list.Add(
-            Rows(trip, transport.rank()).subspan(run.first * trip.row_bytes, run.rows * trip.row_bytes));
+        gather_list.Add(Rows(direction, transport.rank())
+                            .subspan(run.first * direction.row_bytes, run.rows * direction.row_bytes));
       }
     });
     try {
-      transport.Receive(trip.channel, peers);
+      transport.Receive(direction.channel, peers);
       do {
         read();
-      } while (!transport.Confirm(trip.channel, peers));
-      transport.Release(trip.channel);
-      transport.Acquire(trip.channel, peers);
+      } while (!transport.Confirm(direction.channel, peers));
+      transport.Release(direction.channel);
+      transport.Acquire(direction.channel, peers);
     } catch (...) {
       // Withdraws the message without waiting for anyone, since the caller has the rows back.
       std::vector<std::int32_t> nobody(ranks);
-      transport.Release(trip.channel);
-      transport.Acquire(trip.channel, {nobody});
+      transport.Release(direction.channel);
+      transport.Acquire(direction.channel, {nobody});
       throw;
     }
   }
@@ -103,8 +109,8 @@ struct RawBuffer::Impl {
   const RawShape shape;
   const int ranks;
   const int local;
-  const Trip out;
-  const Trip back;
+  const Direction out;
+  const Direction back;
   Transport transport;
   std::vector<Run> sent;      // By expert.
   std::vector<Run> received;  // [ranks][local]
@@ -137,7 +143,7 @@ std::span<const std::int32_t> RawBuffer::Dispatch(std::span<const std::int64_t> 
   for (int expert = 0, first = 0; expert < self.shape.experts; first += self.sent[expert++].rows) {
     self.sent[expert] = {first, static_cast<int>(rows_per_expert[expert])};
   }
-  self.Travel(self.out, self.sent, peers, [&] {
+  self.AllToAll(self.out, self.sent, peers, [&] {
     for (int i = 0, first = 0; i < self.local * self.ranks; first += self.counts[i++]) {
       const int expert = i / self.ranks;
       const int peer = i % self.ranks;
@@ -153,7 +159,7 @@ std::span<const std::int32_t> RawBuffer::Dispatch(std::span<const std::int64_t> 
 
 void RawBuffer::Combine(const Peers& peers) {
   Impl& self = *impl_;
-  self.Travel(self.back, self.received, peers, [&] {
+  self.AllToAll(self.back, self.received, peers, [&] {
     for (int expert = 0; expert < self.shape.experts; ++expert) {
       const Run mine = self.sent[expert];
       const int peer = expert / self.local;

@@ -18,12 +18,12 @@ inline constexpr int kMaxHidden = 1 << 24;
 inline constexpr int kMaxExpertCount = 1 << 20;
 inline constexpr int kMaxTopK = 1 << 12;
 inline constexpr int kMaxRows = 1 << 24;
-inline constexpr int kWordBytes = 4;  // Of a scale.
+inline constexpr int kWordBytes = 4;  // The size of one word of scales.
 
 DType TypeOf(Element element);
 const cpu::WireKernels& Kernels();
 
-// These throw InvalidArgumentError.
+// The Require functions throw InvalidArgumentError.
 void RequireRange(std::string_view name, std::int64_t value, std::int64_t min, std::int64_t max);
 void RequireSize(std::string_view name, std::size_t size, std::int64_t expected);
 void RequireRoom(std::string_view name, std::size_t size, std::int64_t needed);
@@ -34,7 +34,7 @@ inline void CopyBytes(const void* source, std::int64_t bytes, void* target) {
   Kernels().copy(source, bytes, target);
 }
 
-// Cuts a message into arrays. Writer and reader take the same arrays in the same order.
+// A cursor that cuts a message into arrays. Writer and reader take the same arrays in the same order.
 class MessageCursor {
  public:
   explicit MessageCursor(Bytes message) : message_(message) {}
@@ -55,7 +55,7 @@ class MessageCursor {
   std::int64_t used_ = 0;
 };
 
-// The weighted sum of some rows, gathered one at a time.
+// An accumulator for the weighted sum of rows that are added one at a time.
 class RowSum {
  public:
   void Add(const void* row, float weight) {
@@ -63,7 +63,7 @@ class RowSum {
     weights_.push_back(weight);
   }
 
-  // Starts afresh afterwards.
+  // Writes the sum to `out`, and starts a new sum.
   void Write(Element element, int cols, void* out) {
     kernels_.weighted_sum(rows_.data(), weights_.data(), Count(rows_), TypeOf(element), cols, out);
     rows_.clear();

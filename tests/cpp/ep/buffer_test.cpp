@@ -1,4 +1,4 @@
-// The public interface, for the sanitizers. tests/python checks every layout and type in detail.
+// Tests of Buffer and RawBuffer, for the sanitizers. tests/python checks every layout and type in detail.
 
 #include <algorithm>
 #include <array>
@@ -26,8 +26,8 @@ Bytes BytesOf(std::vector<T>& values) {
 }
 
 // One rank's tokens, and arrays for all that it receives. Values are small integers, so sums are exact.
-struct Trip {
-  Trip(const Group& group, Order order, int seed) : rank(group.rank), active(group.size, 1) {
+struct TestBatch {
+  TestBatch(const Group& group, Order order, int seed) : rank(group.rank), active(group.size, 1) {
     std::mt19937 common(seed);
     const auto up_to = [&](int most) { return 1 + static_cast<int>(common() % most); };
     shape = {order, Element::kF32, up_to(700), up_to(3 * group.size), up_to(4), kMaxTokens};
@@ -50,7 +50,7 @@ struct Trip {
         {active});
   }
 
-  // Expert e multiplies by e + 1. By rank, this rank applies the weights too.
+  // Expert e multiplies its rows by e + 1. With kByRank, this rank applies the weights too.
   void Compute(Buffer& buffer, bool in_place) {
     buffer.FinishDispatch(dispatch, {BytesOf(rows), {}, sources, row_ids}, {active});
     Results results{Element::kF32, shape.hidden, BytesOf(rows), /*borrow_rows=*/rank % 2 == 0, BytesOf(out)};
@@ -101,12 +101,13 @@ TEST_P(BufferTest, TwoOverlappingBatchesMatchAPlainLoop) {
     Run(size, [](const Group& group) {
       Buffer buffer(group, kMessageBytes);
       for (int seed = 0; seed < 20; ++seed) {
-        std::array trips = {Trip(group, Order::kByExpert, seed), Trip(group, Order::kByRank, seed + 100)};
-        for (Trip& trip : trips) trip.Start(buffer);
-        for (Trip& trip : trips) trip.Compute(buffer, /*in_place=*/seed % 2 == 0);
-        for (Trip& trip : trips) {
-          buffer.FinishCombine(trip.combine, {trip.active});
-          EXPECT_EQ(trip.out, trip.Expected()) << "seed " << seed;
+        std::array batches = {TestBatch(group, Order::kByExpert, seed),
+                              TestBatch(group, Order::kByRank, seed + 100)};
+        for (TestBatch& batch : batches) batch.Start(buffer);
+        for (TestBatch& batch : batches) batch.Compute(buffer, /*in_place=*/seed % 2 == 0);
+        for (TestBatch& batch : batches) {
+          buffer.FinishCombine(batch.combine, {batch.active});
+          EXPECT_EQ(batch.out, batch.Expected()) << "seed " << seed;
         }
         if (seed == 10) buffer.UpdateMembers();
       }
@@ -138,17 +139,17 @@ TEST_P(BufferTest, QuantisesARaggedRowWhileSending) {
 TEST_P(BufferTest, AMessageBeyondItsSizeIsRefused) {
   Run(2, [](const Group& group) {
     Buffer buffer(group, 65536);
-    Trip trip(group, Order::kByRank, 3);
+    TestBatch batch(group, Order::kByRank, 3);
     std::vector<float> wide(32768);
     const auto too_large = [&] {
-      buffer.StartDispatch({Order::kByRank, Element::kF32, 32768, 1}, {1, BytesOf(wide)}, {trip.active});
+      buffer.StartDispatch({Order::kByRank, Element::kF32, 32768, 1}, {1, BytesOf(wide)}, {batch.active});
     };
     EXPECT_TRUE(Throws<InvalidArgumentError>(too_large, "64.0 KiB"));
-    trip.Start(buffer);
-    trip.Compute(buffer, false);
-    buffer.FinishCombine(trip.combine, {trip.active});
-    EXPECT_EQ(trip.out, trip.Expected());
-    EXPECT_TRUE(Throws<InvalidArgumentError>([&] { buffer.FinishCombine(trip.combine, {trip.active}); },
+    batch.Start(buffer);
+    batch.Compute(buffer, false);
+    buffer.FinishCombine(batch.combine, {batch.active});
+    EXPECT_EQ(batch.out, batch.Expected());
+    EXPECT_TRUE(Throws<InvalidArgumentError>([&] { buffer.FinishCombine(batch.combine, {batch.active}); },
                                              "no longer"));
   });
 }
@@ -156,24 +157,24 @@ TEST_P(BufferTest, AMessageBeyondItsSizeIsRefused) {
 TEST_P(BufferTest, RawRowsMakeTheRoundTrip) {
   Run(3, [](const Group& group) {
     for (int seed = 0; seed < 4; ++seed) {
-      Trip trip(group, Order::kByExpert, seed);
-      const DispatchShape& shape = trip.shape;
+      TestBatch batch(group, Order::kByExpert, seed);
+      const DispatchShape& shape = batch.shape;
       const std::int64_t row_bytes = shape.hidden * sizeof(float);
       RawBuffer buffer(group, {shape.experts, kMaxTokens * shape.top_k, row_bytes, row_bytes});
       const Permutation sorted =
-          Permute(BytesOf(trip.x), row_bytes, trip.ids, shape.top_k, shape.experts, buffer.send_rows());
-      const std::span counts = buffer.Dispatch(sorted.rows_per_expert, {trip.active});
+          Permute(BytesOf(batch.x), row_bytes, batch.ids, shape.top_k, shape.experts, buffer.send_rows());
+      const std::span counts = buffer.Dispatch(sorted.rows_per_expert, {batch.active});
       const auto* in = reinterpret_cast<const float*>(buffer.received_rows().data());
       auto* out = reinterpret_cast<float*>(buffer.send_results().data());
       for (int i = 0; i < Count(counts); ++i) {
-        const int gain = group.rank * trip.local + i / group.size + 1;
+        const int gain = group.rank * batch.local + i / group.size + 1;
         for (int value = 0; value < counts[i] * shape.hidden; ++value)
           *out++ = *in++ * static_cast<float>(gain);
       }
-      buffer.Combine({trip.active});
-      UnpermuteAndSum(buffer.received_results(), Element::kF32, shape.hidden, sorted.positions, trip.weights,
-                      shape.top_k, BytesOf(trip.out));
-      EXPECT_EQ(trip.out, trip.Expected());
+      buffer.Combine({batch.active});
+      UnpermuteAndSum(buffer.received_results(), Element::kF32, shape.hidden, sorted.positions, batch.weights,
+                      shape.top_k, BytesOf(batch.out));
+      EXPECT_EQ(batch.out, batch.Expected());
     }
   });
 }

@@ -13,7 +13,8 @@
 
 namespace moiety::test {
 
-// Ranks as threads of one process, on each transport. tests/python runs them as processes.
+// A fixture that runs ranks as threads of one process, on each transport. tests/python runs them as
+// processes.
 class ThreadRanks : public testing::TestWithParam<const char*> {
  protected:
   ThreadRanks() { setenv("MOIETY_TRANSPORT", GetParam(), 1); }
@@ -26,16 +27,16 @@ class ThreadRanks : public testing::TestWithParam<const char*> {
     for (int rank = 0; rank < size; ++rank) {
       const auto all_gather = [&, rank](const std::string& message, std::span<const int>) {
         messages[rank] = message;
-        Together();
+        Barrier();
         std::vector<std::string> all = messages;
-        Together();
+        Barrier();
         return all;
       };
       threads.emplace_back(body, ep::Group{rank, size, all_gather});
     }
   }
 
-  void Together() { barrier_->arrive_and_wait(); }
+  void Barrier() { barrier_->arrive_and_wait(); }
 
  private:
   std::unique_ptr<std::barrier<>> barrier_;

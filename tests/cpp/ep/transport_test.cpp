@@ -1,4 +1,4 @@
-// The conformance suite of the links.
+// The conformance suite of the transport's links: shared memory and UCX.
 
 #include "transport/transport.h"
 
@@ -19,6 +19,7 @@ constexpr std::int64_t kBytes = 24 << 20;
 
 class TransportTest : public ThreadRanks {};
 
+// One rank's transport, and its list of active ranks.
 struct Member {
   explicit Member(const ep::Group& group)
       : transport(group, {.channel_bytes = kBytes}), active(group.size, 1) {}
@@ -42,7 +43,7 @@ struct Member {
   Active active;
 };
 
-// Scattered pieces, from none to more than a fragment holds.
+// Returns scattered extents, from none to more than a UCX fragment holds.
 std::vector<GatherList::Extent> ExtentsOf(int round, int from, int to) {
   std::mt19937 random(round * 100 + from * 10 + to);
   std::vector<GatherList::Extent> extents(round % 7 == 0 ? 700 : random() % 4);
@@ -98,7 +99,7 @@ TEST_P(TransportTest, ALargeMessageArrivesWhileItsSenderIsBusy) {
       member.transport.Receive(0, member.Within(60s));
       EXPECT_EQ(member.transport.Inbox(0, 0).back(), std::byte{5});
     }
-    Together();
+    Barrier();
     member.Finish(0);
     EXPECT_EQ(member.active, Active(2, 1));
   });
@@ -114,9 +115,9 @@ TEST_P(TransportTest, ASilentPeerIsClearedAndLearnsThatItWas) {
         EXPECT_EQ(member.active, (Active{1, 0}));
       }
     }
-    Together();
+    Barrier();
     if (group.rank == 1) {
-      // It may still get the first message, but never the second in its place.
+      // Rank 1 may still get the first message, but never the second in its place.
       member.Send(0, 1, 9);
       member.transport.Receive(0, member.Within(1h));
       EXPECT_TRUE(member.active[0] == 0 || member.transport.Inbox(0, 0)[0] == std::byte{1});
@@ -125,7 +126,7 @@ TEST_P(TransportTest, ASilentPeerIsClearedAndLearnsThatItWas) {
       member.Finish(0, 1h);
       EXPECT_EQ(member.active, (Active{0, 1}));
     }
-    Together();
+    Barrier();
   });
 }
 
@@ -134,19 +135,19 @@ TEST_P(TransportTest, AMessageIsIntactOrNotConfirmed) {
     Member member(group);
     member.Send(0, 1, 1);
     member.transport.Receive(0, member.Within(60s));
-    Together();
+    Barrier();
     if (group.rank == 0) {
       member.transport.Release(0);
       member.Send(0, 1, 2, /*timeout=*/5ms);
     }
-    Together();
+    Barrier();
     if (group.rank == 1) {
       const bool intact = member.transport.Inbox(0, 0)[0] == std::byte{1};
       EXPECT_EQ(member.transport.Confirm(0, member.Within(60s)), intact);
       member.active[0] = 0;
       member.Finish(0);
     }
-    Together();
+    Barrier();
   });
 }
 
@@ -162,7 +163,7 @@ TEST_P(TransportTest, ARankThatWaitsForASilentOneIsNotTakenForSilent) {
       }
       EXPECT_EQ(member.active, (Active{1, 1, 0}));
     }
-    Together();
+    Barrier();
   });
 }
 
