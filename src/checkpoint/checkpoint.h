@@ -13,7 +13,7 @@
 
 namespace moiety {
 
-// It is in a file or in memory. If in neither, its values are made up.
+// A tensor of a checkpoint: in a file, in memory, or generated for dummy weights.
 struct StoredTensor {
   std::string name;
   DType dtype = DType::kF32;
@@ -21,19 +21,19 @@ struct StoredTensor {
   const File* file = nullptr;
   std::int64_t offset = 0;
   const std::byte* memory = nullptr;
-  std::optional<float> dummy_constant;
+  std::optional<float> dummy_constant;  // If set, a dummy tensor holds this value instead of noise.
 
   std::int64_t elements() const;
-  // Counts in elements.
+  // Reads `count` elements from element `first` on: as stored, or widened to fp32.
   void Read(std::int64_t first, std::int64_t count, void* target) const;
   void ReadWidened(std::int64_t first, std::int64_t count, float* target) const;
   // Throws "FILE: tensor NAME PROBLEM".
   [[noreturn]] void Reject(std::string_view problem) const;
 };
 
-// What config.json says of how the tensors are stored.
+// The storage format of a checkpoint's tensors, according to config.json.
 struct Storage {
-  // Names that start with `stored` are asked for with `usual` in its place.
+  // A prefix substitution: a tensor whose name starts with `stored` is asked for with `usual` in its place.
   struct Renaming {
     std::string stored;
     std::string usual;
@@ -41,7 +41,7 @@ struct Storage {
 
   QuantScheme quantization;
   std::vector<Renaming> renamings;
-  DType floats = DType::kBF16;  // Or F32. Only the tensors themselves are sure.
+  DType floats = DType::kBF16;  // The float type, BF16 or F32. A real tensor's own type overrides it.
 };
 
 using DTypes = std::vector<DType>;
@@ -52,24 +52,26 @@ inline const DTypes kFloatTypes = {DType::kBF16, DType::kF32, DType::kF16};
 class Checkpoint {
  public:
   Checkpoint(const std::filesystem::path& folder, Storage storage);
-  // Tensors in the caller's memory.
+  // Wraps tensors in the caller's memory.
   explicit Checkpoint(const std::vector<StoredTensor>& tensors);
-  // A stand-in that has any tensor that is required of it, with made-up values. It gives a model's size, and
-  // its speed, before any weights are on disk.
+  // Returns a checkpoint of dummy weights, which has any tensor that is required of it. It gives a model's
+  // size, and its speed, before any weights are on disk.
   static Checkpoint Dummy(Storage storage) { return Checkpoint(std::move(storage)); }
 
   bool is_dummy() const { return is_dummy_; }
   const QuantScheme& quantization() const { return storage_.quantization; }
   bool Contains(const std::string& name) const { return places_.contains(name) || required_.contains(name); }
-  // Unset for a tensor that is missing, or of a type that moiety does not know.
+  // Returns a tensor's type, or nothing if the tensor is missing or moiety does not know its type.
   std::optional<DType> TypeOf(const std::string& name);
 
-  // Axes of length 1 do not count in the shape. An assumed tensor has the first of the types.
+  // Returns the tensor, and throws unless it has this shape and one of these types. Axes of length 1 are
+  // ignored. A dummy tensor gets the first of the types, or Storage::floats if they are kFloatTypes.
   StoredTensor Require(const std::string& name, const Shape& shape, const DTypes& types);
-  // The real tensors that Require has returned.
+  // The tensors that Require has returned, apart from dummy ones.
   const std::map<std::string, StoredTensor>& required() const { return required_; }
 
  private:
+  // The location of a tensor: its shard file, and its name there.
   struct Place {
     std::string stored_name;
     std::string shard;

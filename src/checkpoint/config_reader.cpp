@@ -16,7 +16,7 @@ namespace {
 
 using nlohmann::json;
 
-// Whole numbers are also written as 4096.0.
+// Also accepts whole numbers that are written as floats, such as 4096.0.
 bool IsIntIn(const json& value, IntRange range) {
   if (!value.is_number()) return false;
   const auto number = value.get<double>();
@@ -77,7 +77,7 @@ std::vector<int> ConfigReader::Ints(std::string_view key, IntRange range) const 
 double ConfigReader::Number(std::string_view key, std::optional<double> fallback) const {
   const json* value = Find(key);
   if (value == nullptr && fallback) return *fallback;
-  constexpr double kLargest = 1e30;  // These all end up in fp32.
+  constexpr double kLargest = 1e30;  // Every such setting ends up in fp32.
   if (value == nullptr || !value->is_number() || std::abs(value->get<double>()) > kLargest) {
     Reject(key, "it must be a finite number");
   }

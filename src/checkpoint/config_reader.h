@@ -11,12 +11,13 @@
 
 namespace moiety {
 
+// An inclusive range of integers.
 struct IntRange {
   int min;
   int max;
 };
 
-// Typed access to a JSON object of settings. A null counts as absent. An absent key takes the fallback, and
+// A typed reader of a JSON object of settings. A null counts as absent. An absent key takes the fallback, and
 // is an error if there is none. Every error names the file, the key and the value.
 class ConfigReader {
  public:
@@ -24,22 +25,22 @@ class ConfigReader {
 
   bool Has(std::string_view key) const { return Find(key) != nullptr; }
   std::vector<std::string> Keys() const;
-  // Of several spellings of a key, the first that is present, else the first.
+  // Returns the first of several spellings of a key that is present, or the first if none is.
   std::string_view Spelling(std::initializer_list<std::string_view> keys) const;
 
   int Int(std::string_view key, IntRange range, std::optional<int> fallback = {}) const;
-  // A list, or a single integer. Absent is empty.
+  // Reads a list or a single integer. An absent key gives an empty list.
   std::vector<int> Ints(std::string_view key, IntRange range) const;
   double Number(std::string_view key, std::optional<double> fallback = {}) const;
   double Positive(std::string_view key, std::optional<double> fallback = {}) const;
   bool Bool(std::string_view key, bool fallback) const;
   std::string String(std::string_view key) const;
-  // A list, or a single string. Absent is empty.
+  // Reads a list or a single string. An absent key gives an empty list.
   std::vector<std::string> Strings(std::string_view key) const;
-  // One of `choices`, in any letter case.
+  // Returns the one of `choices` that the value matches, in any letter case.
   std::string_view Choice(std::string_view key, const std::vector<std::string_view>& choices,
                           std::optional<std::string_view> fallback = {}) const;
-  // An empty object counts as absent.
+  // Returns a reader of a nested object. An empty object counts as absent.
   std::optional<ConfigReader> Object(std::string_view key) const;
 
   // Throws "FILE: KEY is VALUE, but OBJECTION".
@@ -51,7 +52,7 @@ class ConfigReader {
   const nlohmann::json* Find(std::string_view key) const;
 
   std::shared_ptr<const nlohmann::json> object_;
-  std::string prefix_;  // The file, and the path to a nested object.
+  std::string prefix_;  // For errors: the file, and the path to a nested object.
 };
 
 }  // namespace moiety

@@ -6,8 +6,9 @@
 
 namespace moiety {
 
-// Values for a tensor that is in no file: its constant, else noise that keeps activations near their
-// size. They depend on the tensor's name and the index alone, so every layout computes the same model.
+// Generates dummy weights: the tensor's dummy_constant if it has one, else noise scaled to keep the
+// activations' magnitude. A value depends on the tensor's name and its index alone, so every parallel layout
+// computes the same model.
 void FillDummyValues(const StoredTensor& tensor, std::int64_t first, std::int64_t count, void* target);
 
 }  // namespace moiety

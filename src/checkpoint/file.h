@@ -16,7 +16,7 @@ class File {
   const std::filesystem::path& path() const { return path_; }
   std::int64_t size() const { return size_; }
 
-  // Thread-safe.
+  // Reads exactly `bytes` bytes, or throws. Thread-safe.
   void Read(std::int64_t offset, std::int64_t bytes, void* target) const;
 
  private:
@@ -25,7 +25,7 @@ class File {
   std::int64_t size_ = 0;
 };
 
-// Whether the folder has an entry of this name. A broken link counts, so that opening it can say so.
+// Returns whether a directory entry exists at `path`. A broken link counts, so that opening it can say so.
 bool HasEntry(const std::filesystem::path& path);
 
 }  // namespace moiety

@@ -10,8 +10,9 @@
 
 namespace moiety {
 
-// Tells whether two hosts have the same checkpoint without reading it all: config.json's values, and a few
-// bytes from some tensors of each kind. The files' names, their sharding and their line ends do not matter.
+// A digest that tells whether two hosts have the same checkpoint without reading it all. It covers
+// config.json's values, and a few bytes from some tensors of each kind. The files' names, their sharding and
+// their line ends do not matter.
 struct Fingerprint {
   struct Sample {
     std::string tensor;
@@ -25,7 +26,7 @@ struct Fingerprint {
   // Samples the tensors that have been required of `checkpoint` so far.
   static Fingerprint Of(const std::filesystem::path& folder, const Checkpoint& checkpoint);
 
-  // Each throws a CheckpointError that names the difference.
+  // On a mismatch, these checks throw a CheckpointError that names the difference.
   void CheckConfig(const std::filesystem::path& folder) const;
   void CheckTensors(Checkpoint& checkpoint) const;
 };

@@ -20,6 +20,8 @@ std::string ModuleOf(const std::string& name) {
   return name.ends_with(kWeightSuffix) ? name.substr(0, name.size() - kWeightSuffix.size()) : name;
 }
 
+// A reader that finds and checks one matrix's tensors in a given format. It throws a CheckpointError if they
+// do not fit that format.
 class FormatReader {
  public:
   FormatReader(Checkpoint& checkpoint, const WeightSlice& site)
@@ -75,7 +77,7 @@ class FormatReader {
         ReadSmoothQuant();
         break;
     }
-    // Made-up weights are to keep activations near their size.
+    // Dummy scales are chosen to keep the activations' magnitude.
     const float usual_code = format.encoding == Encoding::kFp8    ? 0.25F
                              : format.encoding == Encoding::kInt8 ? 74.0F
                                                                   : 4.0F;
@@ -84,7 +86,8 @@ class FormatReader {
   }
 
  private:
-  // A tensor of [rows, elements] for each matrix. An entry of `bits` may be a part of an element.
+  // Requires a tensor of [rows, row_shape...] for each stacked matrix, and returns this matrix's grid. An
+  // entry has `bits` bits, which may be less than an element; 0 means a whole element.
   Grid Table(const std::string& name, int rows, const Shape& row_shape, const DTypes& types, int bits = 0) {
     Shape shape(site_.shape.begin(), site_.shape.end() - 2);
     const std::int64_t matrices = shape.empty() ? 1 : shape[0];
@@ -117,14 +120,14 @@ class FormatReader {
     return grid;
   }
 
-  // Of several spellings, the first that is present, else the first.
+  // Returns the first of several spellings of a tensor's name that is present, or the first if none is.
   std::string Spelling(std::initializer_list<std::string> names) const {
     const auto* found =
         std::ranges::find_if(names, [&](const std::string& name) { return checkpoint_.Contains(name); });
     return found == names.end() ? *names.begin() : *found;
   }
 
-  // Signed integers, FP8 or FP4, row after row.
+  // Reads codes that are stored row after row in bytes: signed integers, FP8 or FP4.
   void ReadBytes(const std::string& name) {
     const Encoding encoding = format_.encoding;
     const DTypes types = encoding == Encoding::kFp8 ? DTypes{DType::kF8E4M3}
@@ -158,7 +161,7 @@ class FormatReader {
     if (in_order) groups.clear();
   }
 
-  // A checkpoint's formats may differ in nothing else.
+  // Also looks for the zero-point tensor, since two formats of one checkpoint may differ in nothing else.
   bool HasZeros() const {
     const bool is_integer = format_.encoding == Encoding::kInt8 || format_.encoding == Encoding::kInt4;
     return format_.has_zeros || (is_integer && checkpoint_.Contains(site_.name + "_zero_point"));
@@ -166,7 +169,7 @@ class FormatReader {
 
   void ReadPlain() {
     ReadBytes(site_.name);
-    // In spite of its name, the weights are multiplied by the first as well.
+    // In spite of its name, `_scale_inv` multiplies the weights, as the other spellings do.
     ReadScales(Spelling({site_.name + "_scale_inv", site_.name + "_scale", site_.Beside("scale")}));
     if (HasZeros()) matrix_.zeros = Table(site_.name + "_zero_point", blocks_, groups_, {DType::kI8});
     matrix_.zero_shift = matrix_.code_shift;
@@ -227,7 +230,7 @@ class FormatReader {
   const WeightSlice& site_;
   int rows_;
   int cols_;
-  // Of the format that is being tried.
+  // The format that is being tried, and what follows from it.
   WeightFormat format_;
   int bits_ = 0;
   int blocks_ = 0;
@@ -235,7 +238,7 @@ class FormatReader {
   StoredMatrix matrix_;
 };
 
-// Quantisers leave these alone, whether or not their settings say so.
+// Returns whether quantisers leave this module in floats, whether or not their settings say so.
 bool StaysFloat(const std::string& module) {
   const std::string last = module.substr(module.rfind('.') + 1);
   return std::ranges::count(std::array{"embed_tokens", "lm_head", "gate", "router", "layer",
@@ -263,7 +266,7 @@ StoredMatrix StoredMatrix::Find(Checkpoint& checkpoint, const WeightSlice& rows)
   if (is_float || scheme.empty() || (checkpoint.is_dummy() && scheme.ignored.Contains(module)))
     return reader.Floats();
 
-  // A checkpoint may mix formats, so each is tried. If none fits, the likeliest says what is wrong.
+  // A checkpoint may mix formats, so each is tried. If none fits, the likeliest one's error is thrown.
   std::exception_ptr first_error;
   for (const WeightFormat& format : scheme.FormatsOf(module)) {
     try {

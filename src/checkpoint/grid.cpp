@@ -40,7 +40,7 @@ void GridReader::Fetch(Range rows, Window& window) const {
       (grid_.first + least(grid_.rows, rows) + least(grid_.cols, cols_)) * grid_.bits / element_bits;
   const std::int64_t end = CeilDiv(
       (grid_.first + most(grid_.rows, rows) + most(grid_.cols, cols_) + 1) * grid_.bits, element_bits);
-  // It never shrinks, so that it is not zeroed again.
+  // The buffer never shrinks, so that it is not zeroed again.
   window.bytes.resize(std::max<std::size_t>(window.bytes.size(), (end - first) * element_bits / 8));
   window.first_entry = first * element_bits / grid_.bits;
   grid_.tensor.Read(first, end - first, window.bytes.data());

@@ -9,13 +9,14 @@
 
 namespace moiety {
 
-// A table of numbers within a tensor, however it is packed or transposed. Entry (r, c) is number
+// A 2-D view of numbers within a tensor, however they are packed or transposed. Entry (r, c) is number
 // first + rows.Offset(r) + cols.Offset(c) of the tensor, counted in `bits` from the lowest bit on.
 struct Grid {
+  // The mapping from an index along one axis to an offset in entries.
   struct Axis {
-    std::int64_t stride = 1;  // From one pack to the next.
-    int pack = 1;             // Neighbours that lie side by side.
-    bool evens_first = false;
+    std::int64_t stride = 1;   // Entries from one pack to the next.
+    int pack = 1;              // How many consecutive indices are stored side by side.
+    bool evens_first = false;  // AWQ's order within a pack: the even indices, then the odd ones.
 
     std::int64_t Offset(int index) const {
       const int place = index % pack;
@@ -24,7 +25,7 @@ struct Grid {
   };
 
   StoredTensor tensor;
-  int bits = 0;  // 0: there is no such table.
+  int bits = 0;  // Bits per entry. 0 if the matrix has no such table.
   std::int64_t first = 0;
   Axis rows;
   Axis cols;
@@ -33,16 +34,17 @@ struct Grid {
   int entry_bytes() const { return CeilDiv(bits, 8); }
 };
 
-// Reads some columns of a grid, row by row. Thread-safe.
+// A reader of a range of a grid's columns, row by row. Thread-safe.
 class GridReader {
  public:
-  // If a row's entries are scattered over the file, it reads all that lies between them at once.
+  // If a row's entries are scattered over the file, the constructor fetches the whole range in one read.
   GridReader(const Grid& grid, Range rows, Range cols);
 
-  // Row rows[i] goes to target + i * stride, with at least a byte for each entry. A row of -1 is left out.
+  // Writes row rows[i] to target + i * stride, with at least a byte for each entry. A row of -1 is skipped.
   void Read(std::span<const int> rows, std::byte* target, std::int64_t stride) const;
 
  private:
+  // A contiguous piece of the tensor, read into memory.
   struct Window {
     std::vector<std::byte> bytes;
     std::int64_t first_entry = 0;

@@ -17,7 +17,7 @@ std::string_view NonFiniteAtStart(std::string_view text) {
   return {};
 }
 
-// Also bounds the nesting, since copying and printing a JSON value recurse.
+// Rewrites bare Infinity and NaN. Also bounds the nesting, since copying and printing a JSON value recurse.
 std::string ToStandardJson(std::string_view text, const std::string& source) {
   std::string standard;
   standard.reserve(text.size());
@@ -66,7 +66,7 @@ nlohmann::json ParseJsonObject(std::string_view text, const std::string& source)
   try {
     value = nlohmann::json::parse(ToStandardJson(text, source));
   } catch (const nlohmann::json::exception& error) {
-    // Without the library's error code in front, and without the raw bytes that it quotes.
+    // Drops the library's error code in front, and the raw bytes that it quotes.
     std::string_view reason = error.what();
     reason = reason.substr(0, reason.find("; last read")).substr(reason.find("] ") + 2);
     Fail<CheckpointError>("{} is not valid JSON: {}", source, reason.substr(0, 200));

@@ -19,7 +19,7 @@ Range GroupsOf(const StoredMatrix& matrix, Range cols) {
   return Coarsened(matrix.group_of_col.empty() ? cols : Range{0, matrix.cols}, matrix.group_cols);
 }
 
-// Scales that are bytes are exponents.
+// One-byte scales are E8M0 exponents, whatever type the file gives them.
 DType ScaleType(const Grid& scales) { return scales.bits == 8 ? DType::kF8E8M0 : scales.tensor.dtype; }
 
 void CheckFinite(std::span<const float> scales, const Grid& source) {
@@ -38,7 +38,7 @@ ColumnPlan ColumnPlan::For(const StoredMatrix& matrix, Range cols, bool sorted) 
   ColumnPlan plan{cols};
   if (matrix.group_cols >= matrix.cols || cols.count == 0) return plan;
   const bool shuffled = !matrix.group_of_col.empty();
-  // A run of shuffled columns has only a part of each group.
+  // With activation order, a range of the stored columns has only a part of each group.
   const int cut = shuffled && !sorted && cols.count < matrix.cols ? kMinGroupCols : cols.first;
   const int common = std::gcd(std::gcd(matrix.group_cols, cut), kMaxGroupCols);
   plan.group_cols = std::max(common, kMinGroupCols);

@@ -8,38 +8,39 @@
 
 namespace moiety {
 
-// Which stored columns a packed matrix takes, and in what order. A packed group lies within one stored group,
-// so columns are sorted by group, and padded where a group ends early.
+// The stored columns that a packed matrix takes, and their order. A packed group lies within one stored
+// group, so columns are sorted by group, and padded where a group ends early.
 struct ColumnPlan {
-  // Of the columns as they are stored, or, with `sorted`, as they are when sorted by group.
+  // Plans the range `cols`, which counts the columns in stored order, or, with `sorted`, in order of group.
   static ColumnPlan For(const StoredMatrix& matrix, Range cols, bool sorted = false);
 
   int cols() const { return order.empty() ? span.count : Count(order); }
-  // -1 for padding.
+  // Returns the stored column of a packed one, or -1 for padding.
   int Source(int col) const {
     return order.empty() ? span.first + col : order[col] < 0 ? -1 : span.first + order[col];
   }
   bool operator==(const ColumnPlan&) const = default;
 
-  Range span;              // Holds all of them.
-  std::vector<int> order;  // From the start of the span. Empty if they are the span itself.
+  Range span;              // A range of stored columns that holds all the chosen ones.
+  std::vector<int> order;  // Each packed column's offset in the span. Empty if the span is taken as is.
   int group_cols = kMaxGroupCols;
 };
 
-// The layout that holds such columns exactly. It has no rows yet.
+// Returns the packed layout that holds the plan's columns without rounding. Its row count is left at 0.
 MatrixLayout LayoutAsStored(const StoredMatrix& matrix, const ColumnPlan& plan);
 
-// Reads rows of a stored matrix, and refuses values that the kernels cannot take. Thread-safe.
+// A reader of a stored matrix's rows, which refuses values that the kernels cannot take. Thread-safe.
 class MatrixReader {
  public:
-  // Both must outlive it. `rows` covers all that will be read.
+  // `matrix` and `plan` must outlive the reader. `rows` covers all the rows that will be read.
   MatrixReader(const StoredMatrix& matrix, const ColumnPlan& plan, Range rows);
 
   // Fills the panel from `panel_row` on, in LayoutAsStored. A row of -1 is left as it is.
   void Read(std::span<const int> rows, PanelRows& panel, int panel_row) const;
-  // Up to 16 rows of the plan's span, in stored order, with the smoothing applied. A row of -1 is zeros.
+  // Dequantises up to 16 rows of the plan's span to fp32, in stored order, with the smoothing applied. A row
+  // of -1 gives zeros.
   void ReadWidened(std::span<const int> rows, float* values) const;
-  // In the plan's order. Empty if the matrix has none.
+  // The smoothing factors, in the plan's column order. Empty if the matrix has none.
   const std::vector<float>& smoothing() const { return smoothing_; }
 
  private:
@@ -50,7 +51,7 @@ class MatrixReader {
   const ColumnPlan& plan_;
   MatrixLayout layout_;
   Range stored_groups_;
-  std::vector<int> group_of_packed_;  // From the first of those.
+  std::vector<int> group_of_packed_;  // Each packed group's index in `stored_groups_`.
   GridReader codes_;
   GridReader scales_;
   GridReader zeros_;

@@ -52,7 +52,7 @@ void ReadFp8(const ConfigReader& settings, const ConfigReader& config, QuantSche
   if (settings.Has("weight_block_size")) {
     ReadBlock(settings, "weight_block_size", format);
   } else {
-    AddRule(scheme, format);  // A scale for each row is written with the same settings as one for all.
+    AddRule(scheme, format);  // Per-row and per-tensor scales have the same settings, so allow both.
     format.block_rows = kWhole;
   }
   AddRule(scheme, format);
@@ -112,7 +112,7 @@ void ReadGptq(const ConfigReader& settings, QuantScheme& scheme) {
   const WeightFormat usual{kind == "gptq" ? Packing::kGptq : Packing::kGptqV2,
                            ReadIntegerBits(settings, "bits"), 1, ReadGroupCols(settings, "group_size", 128),
                            /*has_zeros=*/true};
-  // Patterns with other settings, or, after "-:", with no quantisation.
+  // `dynamic` maps module patterns to settings of their own, or, after "-:", to no quantisation.
   if (const std::optional<ConfigReader> dynamic = settings.Object("dynamic")) {
     for (const std::string& key : dynamic->Keys()) {
       if (key.starts_with("-:")) scheme.ignored.Add("re:" + key.substr(2));
@@ -151,7 +151,7 @@ std::string_view MethodOf(const ConfigReader& settings) {
   if (settings.Has("quant_algo"))
     settings.Reject("quant_algo", "moiety does not support ModelOpt's formats, NVFP4 among them");
   if (settings.Has("quant_mode")) return settings.Choice("quant_mode", {"smoothquant", "weightonly"});
-  // The quantisers' own files are older than the key.
+  // The quantisers' own settings files are older than the key `quant_method`.
   const auto implied = settings.Has("w_bit")      ? "awq"
                        : settings.Has("desc_act") ? std::optional("gptq")
                                                   : std::nullopt;
@@ -161,7 +161,7 @@ std::string_view MethodOf(const ConfigReader& settings) {
 
 std::optional<ConfigReader> FindSettings(const std::filesystem::path& folder,
                                          const std::vector<ConfigReader>& configs) {
-  // NVIDIA's checkpoints keep theirs here, and may say nothing in config.json, or something else.
+  // NVIDIA's checkpoints keep their settings here, and config.json may omit or contradict them.
   if (const auto path = folder / "hf_quant_config.json"; HasEntry(path)) {
     const ConfigReader file(path);
     return file.Object("quantization").value_or(file);
@@ -182,7 +182,7 @@ void ModuleSet::Add(const std::string& pattern) {
   std::string expression;
   if (pattern.starts_with("re:")) {
     expression = pattern.substr(3);
-    RE2::GlobalReplace(&expression, R"(\\Z)", "$");  // Python's spelling.
+    RE2::GlobalReplace(&expression, R"(\\Z)", "$");  // Python's spelling of the end of the text.
   } else if (pattern.find('*') != std::string::npos) {
     expression = RE2::QuoteMeta(pattern) + R"((\.|$))";
     RE2::GlobalReplace(&expression, R"(\\\*)", ".*");
@@ -192,7 +192,7 @@ void ModuleSet::Add(const std::string& pattern) {
   if (expressions_.size() == kMaxExpressions) {
     Fail<CheckpointError>("the quantisation has more than {} patterns", kMaxExpressions);
   }
-  // One that RE2 cannot compile matches nothing. That can only make a plan's sizes less exact.
+  // A pattern that RE2 cannot compile matches nothing. That can only make a plan's sizes less exact.
   RE2::Options options(RE2::Quiet);
   options.set_max_mem(64 << 10);
   expressions_.push_back(std::make_shared<RE2>(expression, options));

@@ -14,31 +14,33 @@ class RE2;
 
 namespace moiety {
 
-// Which tensors hold a quantised matrix, and how.
+// The convention by which a quantised matrix is stored: which tensors hold it, and how.
 enum class Packing {
   kPlain,       // `weight`, with scales beside it.
   kCompressed,  // compressed-tensors' `weight_packed`.
   kAwq,
   kGptq,
-  kGptqV2,  // Its zero points are stored as they are, not less one.
+  kGptqV2,  // Zero points are stored as they are; kGptq stores them less one.
   kMxfp4Blocks,
   kSmoothQuant,
   kStaticSmoothQuant,
   kWeightOnly,
 };
 
+// The format of one quantised matrix in a checkpoint.
 struct WeightFormat {
-  static constexpr int kWhole = 0;
+  static constexpr int kWhole = 0;  // As block_rows or group_cols: the whole axis.
 
   Packing packing = Packing::kPlain;
   Encoding encoding = Encoding::kFp8;
-  // The weights that share a scale.
+  // The shape of the block of weights that share a scale.
   int block_rows = 1;
   int group_cols = kWhole;
   bool has_zeros = false;
 };
 
-// Modules, as quantisers name them: in full, by their first or last parts, with `*`, or as "re:PATTERN".
+// A set of modules, named as quantisers do: in full, by their first or last parts, with `*`, or as
+// "re:PATTERN".
 class ModuleSet {
  public:
   void Add(const std::string& pattern);
@@ -49,23 +51,23 @@ class ModuleSet {
   std::vector<std::shared_ptr<const re2::RE2>> expressions_;
 };
 
-// What a checkpoint's settings say of its quantisation. Its tensors have the last word.
+// A checkpoint's quantisation, according to its settings. Where its tensors disagree, the tensors win.
 struct QuantScheme {
   struct Rule {
     WeightFormat format;
-    ModuleSet targets;  // Those that are likely to have it, if it is not the only one.
+    ModuleSet targets;  // The modules that are likely to have this format, if there are several formats.
   };
 
-  // Refuses any kind that moiety does not have, by name. `configs` are config.json and its part for the text
-  // model, if it has one.
+  // Reads the settings, and throws an error that names any method that moiety does not support. `configs` are
+  // config.json and its part for the text model, if it has one.
   static QuantScheme Read(const std::filesystem::path& folder, const std::vector<ConfigReader>& configs);
 
   bool empty() const { return rules.empty(); }
-  // The formats that a module may have, the likeliest first.
+  // Returns the formats that a module may have, the likeliest first.
   std::vector<WeightFormat> FormatsOf(const std::string& module) const;
 
-  std::vector<Rule> rules;  // Without a match, the last is the likeliest.
-  ModuleSet ignored;
+  std::vector<Rule> rules;  // For a module that no rule targets, the last rule is the likeliest.
+  ModuleSet ignored;        // The modules that the settings leave unquantised.
 };
 
 }  // namespace moiety

@@ -15,8 +15,9 @@ using Shape = std::vector<std::int64_t>;
 // One .safetensors file. The constructor checks that every tensor lies within it.
 class SafetensorsFile {
  public:
+  // One tensor's entry in the header.
   struct Entry {
-    std::string dtype;  // As spelled in the file: tensors that are never read may have any.
+    std::string dtype;  // As spelled in the file: a tensor that is never read may have any type.
     Shape shape;
     std::int64_t offset = 0;  // From the start of the file.
     std::int64_t bytes = 0;

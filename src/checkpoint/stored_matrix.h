@@ -7,15 +7,15 @@
 
 namespace moiety {
 
-// Names some rows of a weight matrix, or some columns of them, and the shape that it must have.
+// A selection of rows and columns of a checkpoint's weight matrix, with the shape that the whole must have.
 struct WeightSlice {
-  std::string name;  // Of the tensor that it would be, unquantised.
+  std::string name;  // The name that the tensor has when it is not quantised.
   Shape shape;       // [rows, cols], or [matrices, rows, cols] for fused experts.
-  int matrix = 0;
+  int matrix = 0;    // The index among fused experts.
   Range rows;
   Range cols;
   int row_step = 1;
-  bool transposed = false;  // If it is stored as floats, the last two axes are swapped.
+  bool transposed = false;  // The last two axes are swapped, if the matrix is stored as floats.
   bool has_bias = false;
 
   static WeightSlice All(std::string name, int rows, int cols) {
@@ -25,7 +25,7 @@ struct WeightSlice {
     return {std::move(name), {matrices, rows, cols}, matrix, {0, rows}, {0, cols}};
   }
 
-  // These count within what has been chosen so far.
+  // Rows and Cols narrow the slice. Their ranges are relative to the current selection.
   WeightSlice Rows(Range range, int step = 1) const {
     WeightSlice part = *this;
     part.rows = {Row(range.first), range.count};
@@ -44,11 +44,11 @@ struct WeightSlice {
   }
 
   int Row(int index) const { return rows.first + index * row_step; }
-  // A tensor of the same module: "MODULE.part", or "NAME_part" for fused experts.
+  // Returns the name of another tensor of the same module: "MODULE.part", or "NAME_part" for fused experts.
   std::string Beside(std::string_view part) const;
 };
 
-// A whole matrix in any format, as tables:
+// A whole weight matrix of a checkpoint, in any format, described as grids:
 // weight[r][c] = scales[r / block_rows][g] * (codes[r][c] - zeros[r / block_rows][g]) * smoothing[c],
 // where g is the column's group.
 struct StoredMatrix {
@@ -65,10 +65,10 @@ struct StoredMatrix {
   Grid scales;
   Grid zeros;
   Grid smoothing;
-  // Added to what is stored, modulo the encoding's range, to give the codes of ops/matrix.h.
+  // Offsets that turn stored codes and zero points into those of ops/matrix.h, modulo the encoding's range.
   int code_shift = 0;
   int zero_shift = 0;
-  std::vector<int> group_of_col;  // Empty: c / group_cols.
+  std::vector<int> group_of_col;  // For activation order. If empty, column c is in group c / group_cols.
 };
 
 }  // namespace moiety

@@ -185,10 +185,11 @@ Ffn WeightLoader::LoadFfn(const std::optional<WeightSlice>& gate, const WeightSl
                           const WeightSlice& down, Split split) {
   const Range width = split.Of(up.rows.count, granule());
   Part last = Describe(down.Cols(width).WithBias(down.has_bias && split.part == 0), options_.quantization);
-  // The other two put their rows in the order of these columns, so nothing is shuffled at run time.
+  // Gate and up put their rows in the order of down's columns, so nothing is shuffled at run time.
   if (!last.rounded_to) last.plan = ColumnPlan::For(last.stored, width, /*sorted=*/true);
   const auto pack = [&](const Part& part, bool inputs_in_order) {
-    // Without a rotation, an outlier would take most of 8 bits from its group.
+    // Only weights quantised at load are rotated. Without a rotation, an outlier would take most of the 8
+    // bits from its group of activations.
     return Pack({&part, 1}, part.rounded_to ? InputRounding::kFast : InputRounding::kFine, inputs_in_order);
   };
   const auto load_first = [&](const WeightSlice& site) {
@@ -221,7 +222,8 @@ Matrix WeightLoader::LoadTransposed(const WeightSlice& rows) {
     return Pack({&part, 1}, InputRounding::kFine);
   }
 
-  // Scales that run along the rows fit no layout once they run along the columns.
+  // Transposed, per-row scales would be per-column ones, which no layout has. So the weights are dequantised,
+  // transposed, and kept in fp32 or quantised to int8.
   const int inputs = rows.rows.count;
   const int outputs = rows.cols.count;
   const bool exact = options_.precision == Precision::kFloat32;

@@ -13,29 +13,30 @@
 
 namespace moiety {
 
-// What is made of a checkpoint's weights.
+// The options that decide how a checkpoint's weights are converted as they load.
 struct WeightOptions {
-  // From the public options' words. Throws if one is unknown.
+  // Parses the strings of the public options. Throws if one is unknown.
   static WeightOptions Parse(const std::string& dtype, const std::optional<std::string>& quantization,
                              const std::string& activation_dtype);
 
   Precision precision = Precision::kAuto;
-  // What float and FP8 weights are rounded to. Integer and FP4 ones stay as they are.
+  // The encoding that float and FP8 weights are quantised to. Integer and FP4 ones stay as they are.
   std::optional<Encoding> quantization;
   bool fp8_cache = false;
-  bool fp8_activations = false;  // For FP8 weights.
+  bool fp8_activations = false;  // Round the inputs of FP8 weights to FP8.
 };
 
-// Turns a checkpoint's tensors into packed weights on a device.
+// A loader that turns a checkpoint's tensors into packed weights on a device.
 //
 // A loader without a destination checks every name, type and shape and counts the bytes, but reads no weights
 // and returns views that must not be used. A model is built once that way before any rank starts.
 class WeightLoader {
  public:
+  // The device that gets the weights, and the threads that pack them.
   struct Destination {
     Device* device = nullptr;
     ThreadPool* pool = nullptr;
-    std::atomic<std::int64_t>* loaded = nullptr;  // Rises by the bytes of the matrices.
+    std::atomic<std::int64_t>* loaded = nullptr;  // A progress counter, in bytes of packed matrices.
   };
 
   WeightLoader(Checkpoint& checkpoint, const WeightOptions& options)
@@ -46,38 +47,40 @@ class WeightLoader {
       : checkpoint_(checkpoint), options_(options), destination_(destination), arena_(memory) {}
 
   bool Has(const std::string& name) const { return checkpoint_.Contains(name); }
-  // In any format.
+  // Returns whether the checkpoint has this matrix, in any format.
   bool HasMatrix(const std::string& name) const;
   std::int64_t bytes() const { return arena_.used(); }
   std::int64_t parameters() const { return parameters_; }
-  // Cutting a width at multiples of this splits no group of weights or of activations that share a scale.
+  // Returns the unit for slicing a width: a cut at a multiple of it splits no group of weights or of
+  // activations that share a scale.
   int granule() const;
 
-  // Matrices with the same inputs: as one, so that one product computes them all, if their formats allow it.
+  // Loads matrices that read the same inputs. If their formats allow it, they are stacked into one, so that
+  // one GEMM computes them all.
   std::vector<Matrix> LoadStacked(const std::vector<WeightSlice>& sites);
   Matrix Load(const WeightSlice& rows) { return LoadStacked({rows}).front(); }
-  // Neither it nor its inputs are rounded.
+  // Loads a matrix without quantising it, and marks its inputs as never to be rounded.
   Matrix LoadExact(const WeightSlice& rows);
-  // One that Embed can read.
+  // Loads an embedding table, in a layout that Device::Embed can read.
   Matrix LoadTable(const WeightSlice& rows, bool quantized);
-  // A second form of weights that have been loaded already.
+  // Loads the transpose of weights that have been loaded already, so it does not add to parameters().
   Matrix LoadTransposed(const WeightSlice& rows);
-  // A slice of an FFN's width. Only the first has the bias of `down`.
+  // Loads a slice of an FFN's width. Only the first slice has the bias of `down`.
   Ffn LoadFfn(const std::optional<WeightSlice>& gate, const WeightSlice& up, const WeightSlice& down,
               Split split);
 
-  // One row of fp32.
+  // Loads a vector, or `part` of it, times `factor`, as one row of fp32.
   Tensor LoadVector(const std::string& name, int size, std::optional<Range> part = {}, float factor = 1);
   NormWeights LoadNorm(const std::string& name, int size, float epsilon) {
     return {LoadVector(name, size), epsilon};
   }
-  // Each is from 0 to below `end`.
+  // Loads a table of integers, and throws unless each is in [0, end).
   DeviceInts LoadIndices(const std::string& name, const Shape& shape, int end);
-  // For an FP8 cache, the first of these tensors that the checkpoint has; else 1. Of one for each head, the
-  // largest.
+  // Returns the FP8 KV cache's scale from the first of these tensors that the checkpoint has, or 1 without
+  // such a tensor or cache. If the tensor has a scale for each head, returns the largest.
   float ReadCacheScale(const std::vector<std::string>& names, int heads);
 
-  // A table that was made on the host.
+  // Uploads a table that was made on the host into the weights' memory.
   template <class T>
   DeviceSpan<T> Store(const std::vector<T>& values) {
     const DeviceSpan<T> table = arena_.Take<T>(std::ssize(values));
@@ -86,13 +89,13 @@ class WeightLoader {
   }
 
  private:
-  // Rows that go into a packed matrix.
+  // A run of a packed matrix's rows that come from one stored matrix.
   struct Part {
     WeightSlice site;
     StoredMatrix stored;
     ColumnPlan plan;
     std::optional<Encoding> rounded_to;
-    std::vector<int> rows;  // -1 is a row of zeros.
+    std::vector<int> rows;  // The stored rows to take. -1 is a row of zeros.
 
     MatrixLayout Layout(InputRounding rounding) const;
     Range RowSpan() const;
@@ -101,7 +104,8 @@ class WeightLoader {
   bool loading() const { return destination_.device != nullptr; }
   Part Describe(const WeightSlice& rows, std::optional<Encoding> quantization);
   Matrix Pack(std::span<const Part> parts, InputRounding rounding, bool inputs_in_order = false);
-  // `fill` gives rows of the encoding `given`. If that is not the layout's, they are rounded to it.
+  // Allocates a matrix and packs it panel by panel. `fill` gives rows in the encoding `given`, which are
+  // quantised if the layout has another.
   Matrix PackPanels(const MatrixLayout& layout, InputRounding rounding, Encoding given,
                     FunctionRef<void(Range rows, PanelRows&)> fill);
   DeviceSpan<float> LoadBias(std::span<const Part> parts);

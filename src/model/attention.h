@@ -9,24 +9,25 @@
 
 namespace moiety {
 
-// What attention needs to know of a step's tokens. Those in the prompt form come first.
+// The attention metadata of a micro-batch. Rows in the prompt (prefill) form come first.
 struct AttentionBatch {
   DeviceSpan<AttentionSegment> segments;
   int prompt_segments = 0;
   int prompt_rows = 0;
-  DeviceInts pages;
-  DeviceInts slots;  // Where each row's key and value go.
-  Tensor angles;
+  DeviceInts pages;  // The sequences' page tables, end to end.
+  DeviceInts slots;  // The KV cache slot of each row.
+  Tensor angles;     // Each row's RoPE cosines and sines.
   RopeStyle rope_style = RopeStyle::kHalves;
 };
 
+// The shape of one token's entry in a layer's KV cache.
 struct CacheShape {
   int heads = 0;
   int cols = 0;
 };
 
-// One layer's attention block, from the normalised input to what is added to the residual stream.
-// With a split, it has some of the heads and gives a part of that sum.
+// One layer's attention block, from the normalised input to what is added to the residual stream. Under
+// tensor parallelism, it has some of the heads and gives a partial sum.
 class Attention {
  public:
   virtual ~Attention() = default;
@@ -37,14 +38,14 @@ class Attention {
                        Tensor out) const = 0;
 };
 
-// Which block to load.
+// The attention block to load: its layer, its tensor-parallel slice and the prefix of its tensors' names.
 struct AttentionSite {
   const ModelConfig& model;
   int layer;
   Split split;
   std::string prefix = model.moe.Prefix(layer) + "self_attn.";
 
-  // The checkpoint's scale for an FP8 cache, else 1. `part` is "k" or "v".
+  // Returns the checkpoint's scale for an FP8 KV cache, else 1. `part` is "k" or "v".
   float CacheScale(const std::string& part, int heads, WeightLoader& loader) const {
     const std::string scale = part + "_scale";
     return loader.ReadCacheScale({prefix + scale, prefix + "attn." + scale, prefix + part + "_proj." + scale,

@@ -16,7 +16,7 @@ void AddSegment(const Chunk& chunk, int chunk_index, int first, int end, int fir
       batch.output_chunks.push_back(chunk_index);
     }
     if (const std::int64_t start = std::int64_t{i} * hidden; start < std::ssize(chunk.embeddings.values)) {
-      batch.given_rows.push_back({Count(batch.tokens), &chunk.embeddings.values[start]});
+      batch.embedding_rows.push_back({Count(batch.tokens), &chunk.embeddings.values[start]});
     }
     const int position = chunk.first_position + i;
     batch.tokens.push_back(chunk.tokens[i]);
@@ -30,7 +30,7 @@ void AddSegment(const Chunk& chunk, int chunk_index, int first, int end, int fir
 void Batch::Assemble(std::span<const Chunk> chunks, Split split, const ModelConfig& config) {
   for (auto* array : {&tokens, &positions, &slots, &pages, &output_rows, &output_chunks}) array->clear();
   segments.clear();
-  given_rows.clear();
+  embedding_rows.clear();
   int total = 0;
   for (const Chunk& chunk : chunks) {
     total += Count(chunk.tokens);

@@ -6,12 +6,14 @@
 namespace moiety {
 namespace {
 
+// A range of query heads, and the KV heads that they read.
 struct Heads {
   Range queries;
   Range keys;
 };
 
-// Whole groups while there are enough. Otherwise a group's queries are shared out, and its keys repeated.
+// Returns a tensor slice's heads. Slices take whole KV groups while there are enough. Otherwise a group's
+// query heads are shared out, and its KV head is replicated.
 Heads OwnHeads(const GqaConfig& config, Split split) {
   const int group = config.heads / config.kv_heads;
   if (split.parts <= config.kv_heads) return {split.Of(config.kv_heads) * group, split.Of(config.kv_heads)};
@@ -23,13 +25,14 @@ Heads OwnHeads(const GqaConfig& config, Split split) {
   }
 }
 
+// One tensor-parallel slice of a grouped-query attention block.
 class GroupedQueryAttention final : public Attention {
  public:
   GroupedQueryAttention(const GqaConfig& config, const AttentionSite& site, WeightLoader& loader)
       : config_(config),
         window_(config.windows[site.layer]),
         own_(OwnHeads(config, site.split)),
-        // A norm over all heads needs them all. Computing them again is cheaper than a sum over the ranks.
+        // A norm over all heads needs them all. Computing them on every rank is cheaper than an all-reduce.
         projected_(config.norm == QueryKeyNorm::kOverAllHeads ? OwnHeads(config, {}) : own_),
         key_scale_(site.CacheScale("k", config.kv_heads, loader)),
         value_scale_(site.CacheScale("v", config.kv_heads, loader)) {

@@ -27,7 +27,7 @@ std::int64_t Indexer::ScratchBytes(int tokens) const {
   return counter.used();
 }
 
-// The model scales the scores by positive constants, which cannot change their order.
+// The model's own code scales the scores by positive constants, left out here as they keep the order.
 Selection Indexer::Select(Device& device, const AttentionBatch& batch, const AttentionArgs& args,
                           int first_row, Tensor x, Tensor query_latents, Arena scratch) const {
   const Buffers buffers = TakeBuffers(x.rows(), scratch);

@@ -5,8 +5,8 @@
 
 namespace moiety {
 
-// Chooses the positions that each query of a sparse attention block sees. Its own keys, one per token, follow
-// the block's in the cache rows. Every rank of a tensor group runs all of it.
+// The indexer of a sparse attention block, which chooses the positions that each query sees. Its own keys,
+// one per token, follow the block's in the KV cache rows. Every rank of a tensor group runs all of it.
 class Indexer {
  public:
   Indexer(const IndexerConfig& config, int hidden, int query_latent_cols, const std::string& prefix,

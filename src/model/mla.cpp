@@ -12,9 +12,10 @@
 namespace moiety {
 namespace {
 
-// The latents' norms keep this value whatever rms_norm_eps says.
+// The latents' norms use this epsilon, whatever rms_norm_eps says.
 constexpr float kLatentEpsilon = 1e-6F;
 
+// One tensor-parallel slice of an MLA block.
 class LatentAttention final : public Attention {
  public:
   LatentAttention(const MlaConfig& whole, const AttentionSite& site, Range heads, WeightLoader& loader)
@@ -107,7 +108,7 @@ class LatentAttention final : public Attention {
             take(heads * config_.latent_cols).SplitHeads(heads)};
   }
 
-  // The tensor holds each head's key rows, then its value rows.
+  // Loads kv_b_proj, which holds each head's key rows, then its value rows.
   void LoadExpansion(const WeightSlice& rows, WeightLoader& loader) {
     const int rows_per_head = config_.nope_cols + config_.value_cols;
     std::vector<Matrix> keys;
@@ -134,7 +135,8 @@ class LatentAttention final : public Attention {
     return queries;
   }
 
-  // q . (W latent) = (W^T q) . latent, and the values are expanded after they have been averaged.
+  // Attends in the absorbed (decode) form: q . (W latent) = (W^T q) . latent, and the values are expanded
+  // after they have been averaged.
   void AttendAbsorbed(Device& device, const AttentionArgs& args, int first_row, Tensor queries,
                       const Buffers& buffers, Tensor out) const {
     const auto generated = [&](Tensor tensor) { return tensor.Rows(first_row, tensor.rows() - first_row); };
@@ -147,7 +149,7 @@ class LatentAttention final : public Attention {
     device.LinearPerHead(generated(buffers.attended_latents), expansion_.values, generated(out));
   }
 
-  MlaConfig config_;  // With this rank's head count. Every rank computes and caches the latents.
+  MlaConfig config_;  // `heads` is this rank's count. Every rank computes and caches the latents.
   int query_cols_;
   int cache_cols_;
   float cache_scale_;

@@ -15,9 +15,9 @@ DeviceSpan<T> UploadInto(Device& device, const std::vector<T>& values, DeviceSpa
   return used;
 }
 
-// The first is never behind, so when a chunk is cut in two, the keys of its earlier half are in the cache
-// before the later half looks for them.
-void TakeTurns(std::span<Coroutine> runs, const Connections& links) {
+// Resumes the micro-batches in turn until they end or a link fails. The first is never behind, so when a
+// chunk is cut in two, the keys of its earlier half are in the KV cache before the later half reads them.
+void Interleave(std::span<Coroutine> runs, const Connections& links) {
   while (links.status().ok() && !runs.front().done()) {
     for (Coroutine& run : runs) run.Resume();
   }
@@ -50,10 +50,10 @@ void Model::Forward(std::span<const Chunk> chunks, int micro_batches, Connection
     pass.batch.Assemble(chunks, {i, micro_batches}, config_);
     runs[i] = Run(pass, /*alone=*/micro_batches == 1);
   }
-  TakeTurns(runs, links);
+  Interleave(runs, links);
 }
 
-// It pauses where rows are on their way.
+// The forward pass of one micro-batch. Pauses at dispatch and at combine, so that another can run.
 Coroutine Model::Run(Pass& pass, bool alone) {
   const int micro_batch = pass.rows.micro_batch;
   const Range layers = weights_.share.layers;
@@ -75,8 +75,9 @@ Coroutine Model::Run(Pass& pass, bool alone) {
     }
     const std::optional<Ffn>& shared = moe->shared();
     const Routing routing = Dispatch(pass, index, *moe, x);
-    // The shared experts cover the wait that nothing else does: the other micro-batch's attention is enough
-    // for a dispatch, but not for the combine, which has several times the bytes.
+    // The shared experts overlap the transfer that nothing else hides. With one micro-batch that is the
+    // dispatch. With two, the other's attention hides the dispatch, but not the combine, which has several
+    // times the bytes.
     if (shared && alone) StartFfn(pass, *shared, Activity::kSharedExperts);
     co_await Pause();
 
@@ -118,7 +119,7 @@ void Model::Begin(Pass& pass) {
 void Model::Embed(Pass& pass) {
   const Batch& batch = pass.batch;
   const Workspace::MicroBatch& memory = *pass.memory;
-  // One rank has a token's row, and the others add zeros.
+  // The table is split by vocabulary: one rank has a token's row, and the others add zeros.
   AllReduce& tensor = *pass.links->tensor;
   device_.Embed(weights_.embedding, weights_.vocabulary.first,
                 UploadInto(device_, batch.tokens, memory.tokens), config_.embedding_scale,
@@ -128,7 +129,7 @@ void Model::Embed(Pass& pass) {
 
   // A row that came as an embedding is zeros so far.
   const Range own = pass.rows.by_rank[weights_.share.split.part];
-  for (const auto& [row, embedding] : batch.given_rows) {
+  for (const auto& [row, embedding] : batch.embedding_rows) {
     if (row < own.first || row >= own.end()) continue;
     const Tensor given = memory.delta.Rows(row - own.first, 1);
     device_.Upload(embedding, given);
@@ -158,7 +159,7 @@ void Model::StartFfn(Pass& pass, const Ffn& ffn, Activity activity) {
 Routing Model::Dispatch(Pass& pass, int layer, const MoeLayer& moe, Tensor x) {
   const auto timed = timeline_.Time(Activity::kDispatch);
   Exchange& exchange = *pass.links->exchange;
-  // Numbers that neither an earlier call nor, if its batch is as large, another rank has used.
+  // Numbers the rows so as to repeat neither an earlier call nor, if its batch is as large, another rank.
   const std::uint64_t first_token =
       routed_rows_ * exchange.comm().size() + exchange.comm().index() * x.rows();
   routed_rows_ += x.rows();
@@ -184,7 +185,7 @@ void Model::End(Pass& pass) {
     device_.Add(pass.delta.value_or(Tensor()), config_.residual_scale, pass.residual);
     return pass.links->to_later_stage->Send(pass.rows.micro_batch, pass.residual);
   }
-  // Side by side, so that the head's weights are read once for both micro-batches.
+  // Both micro-batches' outputs go into one tensor, so that the LM head's weights are read once.
   Normalize(pass, weights_.final_norm);
   const Tensor outputs = pass.links->tensor->FinishShare(pass.rows);
   device_.Copy(outputs, work_.outputs.Rows(Count(output_chunks_), outputs.rows()));
@@ -206,7 +207,7 @@ void Model::FinishSum(Pass& pass) {
   pass.delta = pass.links->tensor->FinishSum(pass.rows, pass.memory->delta);
 }
 
-// Each row stays with its owner.
+// Each kept row stays with its owner, so nothing moves between ranks.
 void Model::KeepOutputs(Pass& pass) {
   const std::vector<std::int32_t>& outputs = pass.batch.output_rows;
   const auto outputs_before = [&](int row) {
@@ -242,7 +243,7 @@ std::vector<std::int32_t> Model::TakeExpertLoad() {
   return load;
 }
 
-// It pauses where Model::Run does, so all ranks come to the same calls in the same order.
+// Pauses where Model::Run does, so that all ranks make the same exchange calls in the same order.
 void ServeExperts(Range layers, int micro_batches, Connections& links) {
   Exchange& exchange = *links.exchange;
   const auto run = [&](int micro_batch) -> Coroutine {
@@ -258,7 +259,7 @@ void ServeExperts(Range layers, int micro_batches, Connections& links) {
   };
   std::array<Coroutine, kMaxMicroBatches> runs;
   for (int i = 0; i < micro_batches; ++i) runs.at(i) = run(i);
-  TakeTurns(runs, links);
+  Interleave(runs, links);
 }
 
 }  // namespace moiety

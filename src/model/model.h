@@ -11,36 +11,37 @@
 
 namespace moiety {
 
-// Runs one rank's share of a model over batches, and owns its KV cache.
+// One rank's share of a model, with its KV cache and its forward pass.
 //
 // Within a tensor group, each row has one owner, which keeps its residual stream, normalises it and sends it
-// to the experts. Attention and the dense FFNs take every row, and give a part of each row's sum.
+// to the experts. Attention and the dense FFNs all-gather the rows, and reduce-scatter their partial sums.
 class Model {
  public:
   Model(const ModelConfig& config, ModelWeights weights, const ModelLimits& limits, DType cache_type,
         Device& device, Timeline& timeline);
 
-  // All ranks of a stage call this together, with the same number of micro-batches; one with no chunks still
-  // serves its experts. It stops early if the links' status turns bad.
+  // Runs the stage's layers. All ranks of a stage call this together, with the same number of micro-batches;
+  // a rank with no chunks still serves its experts. Stops early if the links' status turns bad.
   void Forward(std::span<const Chunk> chunks, int micro_batches, Connections& links);
 
-  // For each position of the last Forward that needs logits, its chunk. Empty before the last stage.
+  // The chunk of each position of the last Forward that needs logits. Empty except on the last stage.
   const std::vector<int>& output_chunks() const { return output_chunks_; }
-  // Computes this rank's columns of up to `max_sequences` of those logits, for the tensor group to collect.
+  // Computes this rank's logit columns for up to `max_sequences` outputs, for the tensor group to gather.
   Tensor Logits(int first_output, int count, AllReduce& tensor);
 
-  // By layer of the stage, then by expert: the tokens that this rank has routed since the last call.
+  // Returns how many tokens this rank has routed since the last call, by layer of the stage, then by expert.
   std::vector<std::int32_t> TakeExpertLoad();
 
  private:
-  // A micro-batch on its way through the layers.
+  // The state of one micro-batch's forward pass.
   struct Pass {
     const Workspace::MicroBatch* memory = nullptr;
     Connections* links = nullptr;
     Batch batch;
     AttentionBatch attention;
     OwnedRows rows;
-    // Of this rank's own rows. The residual stream is their sum; `delta` is unset before the first block.
+    // The residual stream of this rank's own rows is residual + residual_scale * delta. `delta` is the latest
+    // block's output, and is unset before the first block.
     Tensor residual;
     std::optional<Tensor> delta;
   };
@@ -49,7 +50,7 @@ class Model {
   void Begin(Pass& pass);
   void Embed(Pass& pass);
   void Attend(Pass& pass, int layer);
-  // Sends this rank's part of the result. FinishSum completes it.
+  // Runs this rank's slice of a dense FFN and sends its partial sums. FinishSum completes the reduce-scatter.
   void StartFfn(Pass& pass, const Ffn& ffn, Activity activity);
   Routing Dispatch(Pass& pass, int layer, const MoeLayer& moe, Tensor x);
   void Combine(Pass& pass, const MoeLayer& moe, Tensor x, const Routing& routing);
@@ -58,7 +59,7 @@ class Model {
   // Adds the last block's result to the residual stream, and returns this rank's own rows, normalised.
   Tensor Normalize(Pass& pass, const NormWeights& norm);
   void FinishSum(Pass& pass);
-  // Drops the rows that nobody wants logits for.
+  // Drops the rows that need no logits.
   void KeepOutputs(Pass& pass);
 
   const ModelConfig& config_;
@@ -76,7 +77,7 @@ class Model {
   std::uint64_t routed_rows_ = 0;
 };
 
-// What an expert-only rank does in a step, in place of Model::Forward.
+// Runs an expert-only rank's step, in place of Model::Forward.
 void ServeExperts(Range layers, int micro_batches, Connections& links);
 
 }  // namespace moiety

@@ -10,6 +10,7 @@
 namespace moiety {
 namespace {
 
+// A supported `model_type`, and the function that reads its config.
 struct Family {
   std::string_view model_type;
   ModelConfig (*read)(const ConfigReader&);
@@ -46,7 +47,7 @@ const Family& FindFamily(const ConfigReader& config) {
 }
 
 void AddEndTokens(const ConfigReader& config, ModelConfig& model) {
-  // An id outside the vocabulary is never drawn, so it does no harm.
+  // An id outside the vocabulary is never sampled, so it does no harm.
   for (const int token : config.Ints("eos_token_id", {-1, std::numeric_limits<int>::max()})) {
     model.end_tokens.push_back(token);
   }

@@ -16,7 +16,7 @@ namespace moiety {
 // An RMSNorm of the queries and of the keys, before they are rotated.
 enum class QueryKeyNorm { kNone, kPerHead, kOverAllHeads };
 
-// Grouped-query attention.
+// The settings of grouped-query attention.
 struct GqaConfig {
   int heads = 0;
   int kv_heads = 0;
@@ -26,34 +26,34 @@ struct GqaConfig {
   bool has_output_bias = false;
   bool has_sinks = false;
   QueryKeyNorm norm = QueryKeyNorm::kNone;
-  std::optional<float> limit;  // Of the magnitudes in queries, keys and values.
+  std::optional<float> limit;  // Queries, keys and values are clamped to this magnitude.
   float scale = 1;
 };
 
-// With one, a query attends only to the `top_k` positions that it ranks highest.
+// The settings of sparse attention's indexer: a query attends only to its `top_k` best-ranked positions.
 struct IndexerConfig {
   int heads = 0;
   int head_cols = 0;
   int top_k = 0;
 };
 
-// Multi-head latent attention.
+// The settings of multi-head latent attention (MLA).
 struct MlaConfig {
   int heads = 0;
   int query_latent_cols = 0;  // 0: queries are not compressed.
   int latent_cols = 0;
   int nope_cols = 0;  // The part of a key that is expanded from the latent.
-  int rope_cols = 0;  // The rotated part, which all heads share.
+  int rope_cols = 0;  // The rotary part of a key, which all heads share.
   int value_cols = 0;
   bool has_bias = false;
   float scale = 1;
   std::optional<IndexerConfig> indexer;
 };
 
-// A model as properties. Only families/ knows models by name.
+// A model's architecture, described by properties. Only families/ knows models by name.
 struct ModelConfig {
   std::string type;
-  bool only_moe_layers = false;  // The rest of it is not supported, and not described here.
+  bool only_moe_layers = false;  // Only the model's MoE layers are supported and described here.
   int vocab_size = 0;
   int hidden = 0;
   int max_positions = 0;

@@ -7,11 +7,12 @@
 
 namespace moiety {
 
-// Linear modules that read the same input, with their outputs side by side.
+// A group of linear modules that read the same input, with their outputs side by side.
 class Projection {
  public:
+  // One linear module, and the range of its outputs that this rank computes.
   struct Part {
-    std::string module;  // Its tensors are MODULE.weight and MODULE.bias.
+    std::string module;  // The tensors are MODULE.weight and MODULE.bias.
     int outputs = 0;
     bool has_bias = false;
     Range own_outputs{0, outputs};
@@ -21,7 +22,8 @@ class Projection {
   Projection(const std::vector<Part>& parts, int inputs, WeightLoader& loader)
       : Projection(parts, inputs, {0, inputs}, loader) {}
 
-  // With only some of the inputs, the result is a part of a sum. The first part has the bias.
+  // Loads a row-parallel slice, which reads only `own_inputs` and gives a partial sum. The first slice has
+  // the bias.
   Projection(const std::vector<Part>& parts, int inputs, Range own_inputs, WeightLoader& loader) {
     std::vector<WeightSlice> sites;
     for (const Part& part : parts) {

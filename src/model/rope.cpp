@@ -16,8 +16,8 @@ double ReadTheta(const ConfigReader& config, double fallback) {
   return theta;
 }
 
-// Positions per radian. This and the blend below round in fp32 at the same steps as the models' own code:
-// a frequency's last bit is a visible angle after a few hundred positions.
+// Returns positions per radian. This function and ApplyYarn's blend round in fp32 at the same steps as the
+// models' own code: a frequency's last bit is a visible angle after a few hundred positions.
 float Period(double theta, int index, int cols) {
   return std::pow(static_cast<float>(theta), static_cast<float>(2 * index) / static_cast<float>(cols));
 }

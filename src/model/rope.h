@@ -8,6 +8,7 @@
 
 namespace moiety {
 
+// A model's rotary position embedding, with any scaling applied to its frequencies.
 struct RopeConfig {
   RopeStyle style = RopeStyle::kHalves;
   std::vector<float> frequencies;  // One for each two rotated columns.
@@ -15,8 +16,8 @@ struct RopeConfig {
   float softmax_gain = 1;          // What DeepSeek's YaRN multiplies the attention scores by.
 };
 
-// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
-// With a default for it, `partial_rotary_factor` says how much of a head's start is rotated.
+// Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`. Only with a `default_fraction` may
+// `partial_rotary_factor` limit the rotation to the start of a head.
 RopeConfig ReadRope(const ConfigReader& config, int head_cols, double default_theta,
                     std::optional<double> default_fraction = {});
 

@@ -33,12 +33,12 @@ ModelWeights::ModelWeights(const ModelConfig& config, const ModelShare& own, Wei
   const WeightSlice embedding_rows = table("model.embed_tokens.weight");
   const WeightSlice head_rows = table("lm_head.weight");
   if (config.tied_embeddings) {
-    // A writer keeps either one of two tied tensors.
+    // A checkpoint may keep either one of two tied tensors.
     const bool only_head = !loader.Has(embedding_rows.name) && loader.Has(head_rows.name);
     if (first_stage || last_stage)
       embedding = head = loader.LoadTable(only_head ? head_rows : embedding_rows, /*quantized=*/true);
   } else {
-    // A step reads one row per token, so rounding the table would gain no speed.
+    // A step reads one row per token, so quantising the table would gain no speed.
     if (first_stage) embedding = loader.LoadTable(embedding_rows, /*quantized=*/false);
     if (last_stage) head = loader.Load(head_rows);
   }
@@ -46,7 +46,7 @@ ModelWeights::ModelWeights(const ModelConfig& config, const ModelShare& own, Wei
     layers.emplace_back(config, layer, own.split, loader);
   }
   if (last_stage) {
-    // Dividing here spares a pass over the logits.
+    // Folding the logit divisor into the norm's gain spares a pass over the logits.
     final_norm = {loader.LoadVector("model.norm.weight", config.hidden, {}, 1 / config.logit_divisor),
                   config.norm_epsilon};
   }

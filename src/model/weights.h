@@ -10,12 +10,13 @@
 
 namespace moiety {
 
-// The layers of a pipeline stage, and a tensor-parallel slice of them.
+// One rank's share of a model: the layers of a pipeline stage, and a tensor-parallel slice of them.
 struct ModelShare {
   Range layers;
   Split split;
 };
 
+// One rank's slice of a decoder layer's weights, apart from routed experts.
 struct DecoderLayer {
   DecoderLayer(const ModelConfig& config, int layer, Split split, WeightLoader& loader);
 
@@ -25,18 +26,18 @@ struct DecoderLayer {
   std::variant<Ffn, MoeLayer> ffn;
 };
 
-// What one rank holds of a model, apart from routed experts.
+// The weights that one rank holds of a model, apart from routed experts.
 struct ModelWeights {
   ModelWeights(const ModelConfig& config, const ModelShare& own, WeightLoader& loader);
 
   std::int64_t AttentionScratchBytes(int tokens) const;
-  // Of one page, over all of these layers.
+  // Returns the bytes of one KV cache page, over all of this rank's layers.
   std::int64_t PageBytes(DType cache_type) const;
 
   ModelShare share;
   bool first_stage;
   bool last_stage;
-  Range vocabulary;  // The rows of the embedding and of the head.
+  Range vocabulary;  // This rank's rows of the embedding and of the LM head.
 
   Matrix embedding;
   std::vector<DecoderLayer> layers;

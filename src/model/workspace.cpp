@@ -13,7 +13,7 @@ Workspace::Workspace(const ModelConfig& config, const ModelWeights& weights, con
   const std::int64_t table_entries =
       std::int64_t{limits.max_sequences} * std::min(limits.pages, CeilDiv(config.max_positions, kPageTokens));
   for (int i = 0; i < kMaxMicroBatches; ++i) {
-    // A later one exists only in a step that is split.
+    // The second micro-batch exists only in a step that is split, so it needs half the room.
     const int tokens = CeilDiv(limits.max_tokens, i + 1);
     const int owned = CeilDiv(tokens, weights.share.split.parts);
     const int kept = weights.last_stage ? owned : 0;

@@ -8,8 +8,9 @@
 
 namespace moiety {
 
-// The memory that a step works in, apart from the outboxes.
+// The activation buffers of a step, apart from the outboxes.
 struct Workspace {
+  // The buffers of one micro-batch.
   struct MicroBatch {
     DeviceInts tokens;
     DeviceInts positions;
@@ -19,7 +20,7 @@ struct Workspace {
     DeviceSpan<AttentionSegment> segments;
     Tensor angles;
     DeviceBytes scratch;
-    // For the rows that this rank owns.
+    // The residual stream of the rows that this rank owns, and of those among them that need logits.
     Tensor residual;
     Tensor delta;
     Tensor kept_residual;
@@ -29,10 +30,10 @@ struct Workspace {
   Workspace() = default;
   Workspace(const ModelConfig& config, const ModelWeights& weights, const ModelLimits& limits, Arena& arena);
 
-  Tensor frequencies;
-  DeviceInts expert_load;
+  Tensor frequencies;      // RoPE's frequencies.
+  DeviceInts expert_load;  // Routed tokens, by layer of the stage, then by expert.
   std::array<MicroBatch, kMaxMicroBatches> micro_batches;
-  Tensor outputs;
+  Tensor outputs;  // The normalised rows that go into the LM head.
 };
 
 }  // namespace moiety

@@ -62,7 +62,7 @@ std::vector<ExpertShard> LayerBalancer::ShardsOn(int rank) const {
   return shards;
 }
 
-// An expert's slices are computed at the same time only if they are on different ranks.
+// Counts the slices of the shard's expert on `rank`. Slices run in parallel only on different ranks.
 int LayerBalancer::Siblings(const ExpertShard& shard, int rank) const {
   int count = 0;
   for (int slice = 0; slice < placement_.slices(); ++slice) {
@@ -128,8 +128,8 @@ void LayerBalancer::GiveSpares(int copies, int spares) {
   }
   const std::vector<ExpertShard> shards = placement_.Shards({layer_, 1});
   for (const ExpertShard& shard : shards) {
-    const std::vector<int>& capacities = placement_.Copies(shard);
-    while (Count(capacities) > wanted[shard.expert]) Move(shard, capacities.back(), -1);
+    const std::vector<int>& ranks = placement_.Copies(shard);
+    while (Count(ranks) > wanted[shard.expert]) Move(shard, ranks.back(), -1);
   }
   for (const ExpertShard& shard : shards) Replicate(shard, wanted[shard.expert]);
 }
@@ -160,8 +160,8 @@ void LayerBalancer::Swap() {
     const int idle = std::ranges::min(ranks, {}, [&](int rank) { return Time(rank); });
     const auto movable = [&](int from, int to) {
       std::vector<ExpertShard> shards = ShardsOn(from);
-      std::erase_if(shards, [&](const ExpertShard& u) {
-        return !CanMove(u, from, to) || Siblings(u, to) >= Siblings(u, from);
+      std::erase_if(shards, [&](const ExpertShard& shard) {
+        return !CanMove(shard, from, to) || Siblings(shard, to) >= Siblings(shard, from);
       });
       return shards;
     };
@@ -201,7 +201,7 @@ LayerRoutes RouteLayer(const Placement& placement, int layer, std::span<const Ra
   std::ranges::stable_sort(replicated, std::greater(),
                            [&](const ExpertShard& shard) { return load[shard.expert]; });
   const auto time = [&](int rank) { return busy[rank] / capacities[rank].speed; };
-  // Each move lowers the higher of two ranks, so this ends.
+  // Each move lowers the time of the busier of two ranks, so the loop ends.
   bool changed = false;
   for (bool moved = true; std::exchange(moved, false);) {
     for (const ExpertShard& shard : replicated) {

@@ -10,7 +10,7 @@ LoadedShards LoadShards(const ExpertSource& source, std::span<const ExpertShard>
     const Ffn ffn = LoadExpert(loader, source.config, shard, source.slices);
     return std::pair(ffn, loader.bytes());
   };
-  // All are allocated before any is touched, so that huge pages can span neighbours.
+  // All shards are allocated before any is touched, so that huge pages can span neighbours.
   LoadedShards loaded;
   for (const ExpertShard& shard : shards) {
     loaded[shard].memory =
@@ -53,7 +53,8 @@ void Experts::Serve(int layer, Exchange& exchange, int micro_batch) const {
   const ExpertWork work = exchange.ReceiveTokens(micro_batch, own.local_index, Count(own.ffns));
   device_.GroupedFfn(work.inputs, work.groups.awaited, own.ffns, work.results);
   exchange.SendResults(micro_batch);
-  // While those results travel. An expert is in one of the two groups, so no weights are read twice.
+  // The shards with only local rows run while the results travel. A shard is in just one of the two groups,
+  // so no weights are read twice.
   device_.GroupedFfn(work.inputs, work.groups.local, own.ffns, work.results);
 }
 

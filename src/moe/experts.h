@@ -11,13 +11,14 @@
 
 namespace moiety {
 
-// Each shard has its own memory, so that it can come and go alone.
+// An expert shard's weights on a device. Each has its own memory, so that it can be loaded and freed alone.
 struct LoadedShard {
   Ffn ffn;
   DeviceMemory memory;
 };
 using LoadedShards = std::map<ExpertShard, LoadedShard>;
 
+// The checkpoint that expert shards are loaded from, and how to convert and slice them.
 struct ExpertSource {
   Checkpoint& checkpoint;
   WeightOptions options;
@@ -28,23 +29,25 @@ struct ExpertSource {
 LoadedShards LoadShards(const ExpertSource& source, std::span<const ExpertShard> shards,
                         const WeightLoader::Destination& destination);
 
-// The routed experts, as one rank sees them for as long as no expert moves: where each is, and its own.
+// One rank's view of the routed experts: the routes to all shards, and the weights of its own. It is valid
+// until an expert moves.
 class Experts {
  public:
-  // `routes` is by layer, and empty for one that is dense or of another stage. They name ranks by their place
-  // in the exchange's communicator. The shards must outlive this.
+  // `routes` is by layer, and empty for a layer that is dense or of another stage. Routes name ranks by their
+  // index in the exchange's communicator. The shards must outlive this object.
   Experts(Device& device, const LoadedShards& shards, const std::vector<LayerRoutes>& routes, int slices);
 
   bool InLayer(int layer) const { return !layers_[layer].local_index.empty(); }
   const ShardRoutes& routes(int layer) const { return layers_[layer].routes; }
 
-  // Computes what all ranks have sent to this one, and sends the results back.
+  // Runs this rank's experts on the rows that all ranks have dispatched to it, and sends the results back.
   void Serve(int layer, Exchange& exchange, int micro_batch) const;
 
  private:
+  // One layer's tables in device memory.
   struct Layer {
     ShardRoutes routes;
-    DeviceInts local_index;
+    DeviceInts local_index;  // By shard: its index in `ffns`, or -1.
     DeviceSpan<Ffn> ffns;
   };
 

@@ -6,7 +6,7 @@
 namespace moiety {
 namespace {
 
-// site(name, rows, cols) says where one of the matrices is.
+// Loads a slice of an FFN. site(name, rows, cols) returns the WeightSlice of one of its matrices.
 template <class Site>
 Ffn LoadSlice(WeightLoader& loader, const MoeConfig& config, const FfnNames& names, int width, Split split,
               const Site& site) {
@@ -31,7 +31,7 @@ Ffn LoadSlice(WeightLoader& loader, const MoeConfig& config, const FfnNames& nam
 
 }  // namespace
 
-// The one with the most tensors present. If one is missing, the error then names the right one.
+// Picks the naming with the most tensors present, so that the error for a missing tensor has the right name.
 const MoeNames& ChooseNames(const MoeConfig& config, int layer, const WeightLoader& loader) {
   const std::string prefix = config.Prefix(layer);
   const auto present = [&](const MoeNames& names) {

@@ -6,17 +6,17 @@
 #include "moe/moe_config.h"
 #include "moe/placement.h"
 
-// Finding feed-forward blocks in a checkpoint. A slice of one is a run of its width.
+// Loading feed-forward blocks from a checkpoint. A slice of a block is a range of its intermediate width.
 
 namespace moiety {
 
-// The naming that the checkpoint uses for this layer.
+// Returns the naming that the checkpoint uses for this layer.
 const MoeNames& ChooseNames(const MoeConfig& config, int layer, const WeightLoader& loader);
 
-// `site`, with a bias if the checkpoint has one or must have one.
+// Returns `site`, with a bias if the checkpoint has one or must have one.
 WeightSlice WithAnyBias(const WeightSlice& site, const MoeConfig& config, const WeightLoader& loader);
 
-// A dense block, or the shared experts.
+// Loads a slice of a dense FFN, or of the shared experts.
 Ffn LoadDenseFfn(WeightLoader& loader, const MoeConfig& config, int layer, const FfnNames& names, int width,
                  Split split);
 

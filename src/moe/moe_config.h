@@ -10,8 +10,8 @@
 
 namespace moiety {
 
-// With "{}" for its number, each expert has its own tensors. Without, they are stacked: [experts, rows,
-// cols].
+// The tensor names of an FFN. If they contain "{}" for an expert's number, each expert has its own tensors.
+// Otherwise experts are stacked: [experts, rows, cols].
 struct FfnNames {
   std::string gate;  // Empty for a plain FFN.
   std::string up;    // Empty if `gate` has the rows of both.
@@ -23,7 +23,7 @@ struct FfnNames {
   static FfnNames Numbered(const std::string& prefix) {
     return {prefix + "w1.weight", prefix + "w3.weight", prefix + "w2.weight"};
   }
-  // What transformers 5 keeps in memory, and writes when told not to restore a model's original names.
+  // The names that transformers 5 uses in memory, and writes when told not to restore the original ones.
   static FfnNames Fused(const std::string& prefix) {
     return {prefix + "gate_up_proj", "", prefix + "down_proj"};
   }
@@ -39,24 +39,25 @@ struct MoeNames {
   std::string shared_gate = "mlp.shared_expert_gate.weight";
 };
 
+// A model's MoE blocks: their router, their shapes, and how the checkpoint names and lays out their tensors.
 struct MoeConfig {
   int hidden = 0;
   RouterConfig router;
   ForcedRouting forced = ForcedRouting::kNone;
-  std::vector<int> hashed_layers;  // There, a token's id chooses its experts.
-  int hashed_tokens = 0;
+  std::vector<int> hashed_layers;  // The layers in which a token's id chooses its experts.
+  int hashed_tokens = 0;           // The rows of the hash table.
 
-  int width = 0;              // Of one expert.
-  int shared_width = 0;       // Of all shared experts together; 0 if there are none.
-  bool gates_shared = false;  // Their output is multiplied by the sigmoid of a product of its own.
+  int width = 0;              // The intermediate size of one expert.
+  int shared_width = 0;       // The intermediate size of all shared experts together; 0 if none.
+  bool gates_shared = false;  // The shared experts' output is multiplied by a sigmoid gate.
   Activation activation;
 
   std::string layer_prefix = "model.layers.{}.";
   std::vector<MoeNames> namings = {{},
                                    {.experts = FfnNames::Fused("mlp.experts.")}};  // The published one first.
-  bool needs_biases = false;  // In the router and the experts. Otherwise those that are there are used.
+  bool needs_biases = false;  // The router and experts must have biases. Otherwise any found are used.
   bool interleaved = false;   // Fused gate and up rows alternate. Otherwise the gate's come first.
-  bool transposed = false;    // As in WeightSlice.
+  bool transposed = false;    // Stacked float experts are stored as [experts, cols, rows].
 
   std::string Prefix(int layer) const;
 };
@@ -64,10 +65,10 @@ struct MoeConfig {
 // Puts the number in the place of "{}", if there is one.
 std::string Numbered(std::string pattern, int number);
 
-// A softmax router with the config's expert count and top-k.
+// Returns a softmax router with the config's expert count and top-k.
 RouterConfig ReadRouter(const ConfigReader& config);
 
-// Adds group-limited choice, and refuses groups that cannot work.
+// Adds group-limited routing to `router`, and refuses groups that cannot work.
 void ReadRouterGroups(const ConfigReader& config, RouterConfig& router);
 
 }  // namespace moiety

@@ -6,6 +6,7 @@
 
 namespace moiety {
 
+// The layout of the router's scratch memory.
 struct MoeLayer::Buffers {
   Buffers(const RouterConfig& router, int tokens, Arena& arena)
       : logits(arena.TakeTensor(DType::kF32, tokens, router.experts)),

@@ -18,11 +18,11 @@ class MoeLayer {
   bool needs_token_ids() const { return !tables_.hash.empty(); }
 
   static std::int64_t ScratchBytes(const RouterConfig& router, int tokens);
-  // The result lies in `scratch`.
+  // Chooses each row's experts and their weights. The result lies in `scratch`.
   Routing Route(Device& device, Tensor x, DeviceInts token_ids, std::uint64_t first_token,
                 Arena scratch) const;
-  // Applies the shared experts' gate, if they have one, to their `output` for `x`. It leaves what Route has
-  // put in the same scratch.
+  // Applies the shared experts' gate, if they have one, to their `output` for `x`. A Routing that Route has
+  // put in the same scratch stays valid.
   void GateShared(Device& device, Tensor x, Tensor output, Arena scratch) const;
 
  private:

@@ -71,11 +71,11 @@ bool Placement::Deal(Range layers, std::span<const ExpertGroup> groups) {
   for (int layer = layers.first; layer < layers.end(); ++layer) {
     const std::vector<std::int64_t> before = dealt;
     for (int expert = 0; expert < experts(layer); ++expert) Apportion(dealt, shares, quotas);
-    // In runs, since a group-limited router then sends a token to few ranks.
+    // Each group gets consecutive experts, since a group-limited router then sends a token to few ranks.
     for (int g = 0, expert = 0; g < Count(groups); ++g) {
       const std::vector<int>& ranks = groups[g].ranks;
       for (std::int64_t n = before[g]; n < dealt[g]; ++n, ++expert) {
-        // Slices take turns on the ranks, since some are wider, and there may be fewer than ranks.
+        // Slices rotate over the ranks, since some are wider, and there may be fewer slices than ranks.
         const std::int64_t turn = slices_ < Count(ranks) ? n * slices_ : n;
         for (int slice = 0; slice < slices_; ++slice) {
           Copies({layer, expert, slice}).push_back(ranks[(turn + slice) % Count(ranks)]);

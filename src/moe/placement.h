@@ -19,19 +19,19 @@ struct ExpertShard {
   auto operator<=>(const ExpertShard&) const = default;  // NOLINT: clang-tidy 14 misreads it
 };
 
-// Ranks among which an expert is sliced. A single rank holds all of its experts' slices.
+// A group of ranks among which experts are sliced. A group of one rank holds all of its experts' slices.
 struct ExpertGroup {
   std::vector<int> ranks;
   double speed = 1;
   std::int64_t capacity = 0;  // In experts.
 };
 
-// Which ranks hold which experts: (layer, expert, slice) -> copies. Everything that needs an expert looks
-// it up here; nothing derives its rank from its number.
+// The table of which ranks hold which experts: (layer, expert, slice) -> copies. Everything that needs an
+// expert looks it up here; nothing derives its rank from its number.
 class Placement {
  public:
   Placement() = default;
-  // With no copies yet.
+  // Makes a table in which no shard has a copy yet.
   Placement(const std::vector<int>& experts_per_layer, int slices);
 
   int slices() const { return slices_; }
@@ -46,11 +46,11 @@ class Placement {
 
   bool Holds(int rank, const ExpertShard& shard) const { return std::ranges::count(Copies(shard), rank) > 0; }
 
-  // One layer as a placement of its own, to try changes on.
+  // Returns one layer as a placement of its own, to try changes on.
   Placement Layer(int layer) const;
   void SetLayer(int layer, Placement single) { table_[layer] = std::move(single.table_.front()); }
 
-  // In ascending order, as is each rank's list.
+  // Returns the shards of some layers, or those of each rank, in ascending order.
   std::vector<ExpertShard> Shards(Range layers) const;
   std::vector<std::vector<ExpertShard>> ShardsByRank(int ranks) const;
 

@@ -1,4 +1,4 @@
-// What a GPU does beyond the operations that every device has.
+// Tests of what a GPU does beyond the operations that every device has.
 
 #include <cmath>
 #include <numeric>
@@ -15,7 +15,7 @@ class AcceleratorTest : public DeviceTest {
   Accelerator& gpu() { return *device().accelerator(); }
 };
 
-TEST_P(AcceleratorTest, DrawsTheTokensThatTheHostDoes) {
+TEST_P(AcceleratorTest, SamplesTheTokensThatTheHostDoes) {
   constexpr int kVocabulary = 3000;
   std::vector<SampleRequest> sample_requests;
   for (const SamplingParams& params : {SamplingParams{},
@@ -28,7 +28,7 @@ TEST_P(AcceleratorTest, DrawsTheTokensThatTheHostDoes) {
                                        {.top_k = 9999}}) {
     for (int position = 0; position < 4; ++position) sample_requests.push_back({params, position});
   }
-  // On a grid, so that many are tied.
+  // The logits are rounded to quarters, so that many are tied.
   Floats logits = Random(Count(sample_requests) * kVocabulary, 3);
   for (float& logit : logits) logit = std::round(logit * 4) / 4;
   logits[5] = std::nanf("");

@@ -1,3 +1,5 @@
+// Conformance tests of the attention operations: paged, sparse and MLA's expanded form.
+
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -13,7 +15,7 @@ constexpr int kLength = 560;  // Three spans, and more queries than one expansio
 constexpr int kPages = kLength / kPageTokens;
 constexpr float kScale = 0.4F;
 
-// The pages in reverse, so that a position is never its own slot.
+// Returns the pages in reverse, so that a position is never its own slot.
 std::vector<int> PageTable() {
   std::vector<int> pages(kPages);
   std::iota(pages.rbegin(), pages.rend(), 0);
@@ -34,8 +36,8 @@ Floats AsBF16(Floats values) {
   return values;
 }
 
-// With `in_bf16`, all that is multiplied is rounded: a weight as a share of the largest among its 256
-// positions.
+// Reference attention of one query over positions [first, last]. With `in_bf16`, every operand of a product
+// is rounded to BF16: a softmax weight relative to the largest in its span of 256 positions.
 Floats PlainAttention(const Floats& query, int first, int last, const RowAt& key, const RowAt& value,
                       bool in_bf16 = false, double total = 0) {
   const auto rounded = [&](const Floats& values) { return in_bf16 ? AsBF16(values) : values; };
@@ -63,7 +65,8 @@ bool AttendsInBF16(const Backend& backend) {
   return backend.isa == cpu::Isa::kAvx512Bf16 && backend.precision == Precision::kAuto;
 }
 
-// The sequence in pieces of every kind: long, short, and single positions at and beside a span's edge.
+// Cuts the sequence into segments of every kind: long, short, and single positions at and beside a span's
+// edge.
 std::vector<AttentionSegment> Pieces() {
   std::vector<AttentionSegment> pieces;
   int first = 0;

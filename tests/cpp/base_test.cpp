@@ -1,3 +1,5 @@
+// Tests of src/base: the thread pool, NUMA topology and control group limits.
+
 #include <atomic>
 #include <vector>
 

@@ -11,7 +11,7 @@
 namespace moiety::test {
 namespace {
 
-// From the definition of a binary floating-point format.
+// Decodes a float from the definition of a binary floating-point format.
 float FloatOf(unsigned bits, int exponent_bits, int mantissa_bits) {
   const int exponent = static_cast<int>(bits >> mantissa_bits) & ((1 << exponent_bits) - 1);
   const unsigned mantissa = (bits & ((1U << mantissa_bits) - 1)) + (exponent > 0 ? 1U << mantissa_bits : 0);
@@ -21,7 +21,7 @@ float FloatOf(unsigned bits, int exponent_bits, int mantissa_bits) {
   return bits >> (exponent_bits + mantissa_bits) != 0 ? -magnitude : magnitude;
 }
 
-// Of a code's 4 or 8 bits, or of a float's.
+// Returns the unscaled value of a 4-bit or 8-bit code, or of a float's bits.
 float ValueOf(Encoding encoding, std::uint32_t bits, int zero) {
   if (encoding == Encoding::kF32) return std::bit_cast<float>(bits);
   if (encoding == Encoding::kBF16) return FloatOf(bits, 8, 7);
@@ -30,7 +30,7 @@ float ValueOf(Encoding encoding, std::uint32_t bits, int zero) {
   return encoding == Encoding::kFp4 ? FloatOf(bits, 2, 1) : static_cast<float>(static_cast<int>(bits) - zero);
 }
 
-// Each run of `cols` values gets a scale that brings its largest to `limit`.
+// Quantises and dequantises `x`. Each run of `cols` values gets a scale that brings its largest to `limit`.
 template <class Round>
 void RoundInGroups(Floats& x, int cols, float limit, const Round& round) {
   for (int first = 0; first < Count(x); first += cols) {
@@ -41,7 +41,7 @@ void RoundInGroups(Floats& x, int cols, float limit, const Round& round) {
   }
 }
 
-// What each back end does to a matrix's inputs.
+// Rounds a matrix's inputs as the back end does.
 void RoundInputs(const Matrix& matrix, std::optional<cpu::Isa> isa, Floats& x) {
   const Encoding encoding = matrix.encoding;
   const bool has_bf16 = encoding == Encoding::kBF16 || encoding == Encoding::kFp8;
@@ -61,7 +61,7 @@ std::vector<Backend> AllBackends() {
   for (const cpu::Isa isa : cpu::kIsas) {
     backends.push_back({isa, Precision::kAuto});
     if (isa != cpu::Isa::kAvx512Bf16)
-      backends.push_back({isa, Precision::kFloat32});  // That would be kAvx512.
+      backends.push_back({isa, Precision::kFloat32});  // In fp32, kAvx512Bf16 is the same as kAvx512.
   }
   return backends;
 }
@@ -98,7 +98,7 @@ void DeviceTest::SetUp() {
   } catch (const Error& error) {
     GTEST_SKIP() << error.what();
   }
-  // In one mode there is so little scratch memory that work goes through it in slabs.
+  // The fp32 mode gets so little scratch memory that work goes through it in slabs.
   devices_.push_back(OpenGpu(0, GetParam().precision, storage() == DType::kF32 ? 448 << 10 : 64 << 20));
 }
 

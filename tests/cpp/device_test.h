@@ -17,6 +17,7 @@ namespace moiety::test {
 
 using Floats = std::vector<float>;
 
+// A device under test, and its precision.
 struct Backend {
   std::optional<cpu::Isa> isa;  // Unset for CUDA.
   Precision precision;
@@ -28,6 +29,7 @@ struct TestMatrix {
   Floats values;  // [rows][padded columns], and rotated if the matrix is.
 };
 
+// The suite's fixture: a device, helpers that move data to and from it, and reference computations.
 class DeviceTest : public testing::TestWithParam<Backend> {
  protected:
   void SetUp() override;
@@ -39,7 +41,7 @@ class DeviceTest : public testing::TestWithParam<Backend> {
 
   Floats Random(std::int64_t count, float deviation = 1);
   int RandomBelow(int end) { return std::uniform_int_distribution(0, end - 1)(random_); }
-  // The format's own size is ignored.
+  // Returns a random matrix in this format. The format's own size is ignored.
   TestMatrix RandomMatrix(MatrixLayout format, int rows, int cols);
 
   Tensor Zeros(int rows, int cols, DType dtype = DType::kF32);
@@ -59,13 +61,13 @@ class DeviceTest : public testing::TestWithParam<Backend> {
     return values;
   }
 
-  // matrix * x, with x rounded as the back end rounds it.
+  // Returns matrix * x, with x rounded as the back end rounds it.
   Floats Product(const TestMatrix& matrix, Floats x);
-  // As the cache and the wire hold them.
+  // Rounds values to the type that the KV cache and the wire hold.
   static Floats Stored(Floats values);
 
  private:
-  // With no padding, in which an overrun could hide.
+  // Allocates each buffer alone, with no padding in which an overrun could hide.
   void* Allocate(std::int64_t bytes) {
     return memory_.emplace_back(device().Allocate(bytes)).bytes.address();
   }
@@ -76,14 +78,14 @@ class DeviceTest : public testing::TestWithParam<Backend> {
   std::vector<DeviceMemory> memory_;
 };
 
-// By the definition: a product with the Hadamard matrix of 64 over 8.
+// Returns the reference rotation: each 64 values times the Hadamard matrix of order 64, divided by 8.
 Floats Rotated(const Floats& values);
-// To the nearest E4M3, by search.
+// Rounds to the nearest E4M3 value, by search.
 float NearestFp8(float value);
 
 Floats Slice(const Floats& values, std::int64_t first, int count);
 
-// By relative norm.
+// Succeeds if the error's L2 norm, relative to that of `expected`, is within the tolerance.
 testing::AssertionResult Near(const Floats& actual, const Floats& expected, double tolerance = 1e-5);
 
 }  // namespace moiety::test

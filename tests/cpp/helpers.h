@@ -7,8 +7,11 @@
 #include <fstream>
 #include <string>
 
+// Helpers that several C++ tests share.
+
 namespace moiety::test {
 
+// A temporary folder that is removed, with its contents, when the object goes.
 class TemporaryFolder {
  public:
   TemporaryFolder() {
@@ -35,6 +38,7 @@ class TemporaryFolder {
   std::filesystem::path path_;
 };
 
+// Succeeds if `call` throws an Exception whose message contains `words`.
 template <class Exception, class Call>
 testing::AssertionResult Throws(const Call& call, const std::string& words) {
   try {

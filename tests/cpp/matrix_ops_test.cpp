@@ -1,3 +1,5 @@
+// Conformance tests of the GEMMs, the embedding lookup and the FFNs, in every weight format.
+
 #include <cmath>
 #include <numbers>
 #include <numeric>
@@ -21,7 +23,8 @@ const MatrixLayout kFormats[] = {
     {.encoding = Encoding::kFp4, .group_cols = 32, .scale_type = DType::kBF16},
 };
 
-// Few bits, so that sums are exact in any order: a rotation then rounds as the plain loop's does.
+// Rounds values to few bits, so that sums are exact in any order: a rotation then rounds as the plain loop's
+// does.
 Floats OnAGrid(Floats values) {
   for (float& value : values) value = std::round(value * 4096) / 4096;
   return values;
@@ -134,7 +137,7 @@ TEST_P(DeviceTest, EmbedReadsRowsBack) {
   }
 }
 
-// Through identity matrices.
+// The FFN's matrices only pick columns, so its output is the activation itself.
 TEST_P(DeviceTest, ActivationsFollowTheirFormulas) {
   const auto picking = [&](int first, int cols) {
     const MatrixLayout layout{Encoding::kF32, kPanelRows, cols};

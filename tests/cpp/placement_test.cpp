@@ -1,3 +1,5 @@
+// Tests of expert placement and load balancing.
+
 #include "moe/placement.h"
 
 #include <gtest/gtest.h>

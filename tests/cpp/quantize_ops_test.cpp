@@ -1,3 +1,5 @@
+// Tests of the quantisation of weights at load time.
+
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -19,7 +21,7 @@ const MatrixLayout kRoundedFormats[] = {
     QuantizedLayout(Encoding::kInt4, InputRounding::kFine),
 };
 
-// What a panel of these weights stands for once it is rounded. A GPU's are rounded by its host.
+// Returns a panel of weights, quantised and then dequantised. A GPU's weights are quantised by its host.
 Floats Quantized(const Backend& backend, const Floats& weights, Encoding from, const MatrixLayout& layout) {
   const MatrixLayout given{from, kPanelRows, layout.cols};
   PanelRows rows;
@@ -39,7 +41,7 @@ Floats Quantized(const Backend& backend, const Floats& weights, Encoding from, c
   return values;
 }
 
-// To the nearest code, with the scale that takes a group's extreme to the end of the range.
+// The round-to-nearest baseline, with the scale that takes a group's extreme to the end of the range.
 Floats PlainlyRounded(Floats values, const MatrixLayout& layout) {
   const Encoding encoding = layout.encoding;
   for (int first = 0; first < Count(values);) {

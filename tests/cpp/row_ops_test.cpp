@@ -1,3 +1,5 @@
+// Conformance tests of row operations and routing: copies, norms, RoPE, top-k and grouping by expert.
+
 #include <cmath>
 #include <complex>
 #include <limits>
@@ -82,6 +84,7 @@ TEST_P(DeviceTest, RopeIsAComplexRotation) {
   }
 }
 
+// A router's inputs for one token, and the experts and weights that it must give.
 struct RouteCase {
   RouterConfig config;
   Floats logits;
@@ -99,9 +102,10 @@ TEST_P(DeviceTest, RouteFollowsTheRules) {
       // Ties go to the lower index.
       {{.experts = 4, .top_k = 2, .scale = 2}, logs({1, 3, 3, 3}), {0}, {1, 2}, {0.6F, 0.6F}},
       {{.experts = 4, .top_k = 2, .renormalize = true}, logs({1, 2, 6, 1}), {0}, {2, 1}, {0.75F, 0.25F}},
-      // Without a bias, a group counts by its best.
+      // Without a bias, a group is ranked by its best expert.
       {{.experts = 4, .top_k = 2, .groups = 2}, logs({3, 2.5F, 0.5F, 4}), {0}, {3, 2}, {0.4F, 0.05F}},
-      // With one, by its two best; losers stay out even when all choices are negative; weights are unbiased.
+      // With a bias, a group is ranked by its two best. Losing groups stay out even when all biased scores
+      // are negative, and the weights are unbiased.
       {{.experts = 4, .top_k = 2, .scoring = Scoring::kSigmoid, .has_bias = true, .groups = 2},
        logs({1, 3, 9, 1}),
        {-2, -2.5F, -2, -4},

@@ -11,8 +11,9 @@
 namespace moiety::test {
 namespace {
 
-// Of tokens with the probabilities 0.1, 0.4, 0.2, 0.05 and 0.25.
-std::set<TokenId> Drawn(SamplingParams params, const std::vector<TokenId>& history = {}, int prompt_len = 0) {
+// Returns the tokens seen in 500 samples from the probabilities 0.1, 0.4, 0.2, 0.05 and 0.25.
+std::set<TokenId> Sampled(SamplingParams params, const std::vector<TokenId>& history = {},
+                          int prompt_len = 0) {
   params.seed = 7;
   Sampler sampler;
   std::set<TokenId> tokens;
@@ -25,21 +26,21 @@ std::set<TokenId> Drawn(SamplingParams params, const std::vector<TokenId>& histo
 }
 
 TEST(Sampler, FiltersKeepTheRightTokens) {
-  EXPECT_EQ(Drawn({}), (std::set{0, 1, 2, 3, 4}));
-  EXPECT_EQ(Drawn({.temperature = 0}), std::set{1});
-  EXPECT_EQ(Drawn({.temperature = 1e-38F}), std::set{1});
-  EXPECT_EQ(Drawn({.top_k = 3}), (std::set{1, 2, 4}));
-  EXPECT_EQ(Drawn({.top_k = 99}), (std::set{0, 1, 2, 3, 4}));
-  EXPECT_EQ(Drawn({.top_p = 0.66F}), (std::set{1, 2, 4}));
-  EXPECT_EQ(Drawn({.top_p = 1e-30F}), std::set{1});
-  EXPECT_EQ(Drawn({.top_k = 3, .top_p = 0.75F}), (std::set{1, 4}));
-  EXPECT_EQ(Drawn({.min_p = 0.2F}), (std::set{0, 1, 2, 4}));
-  EXPECT_EQ(Drawn({.min_p = 1}), std::set{1});
+  EXPECT_EQ(Sampled({}), (std::set{0, 1, 2, 3, 4}));
+  EXPECT_EQ(Sampled({.temperature = 0}), std::set{1});
+  EXPECT_EQ(Sampled({.temperature = 1e-38F}), std::set{1});
+  EXPECT_EQ(Sampled({.top_k = 3}), (std::set{1, 2, 4}));
+  EXPECT_EQ(Sampled({.top_k = 99}), (std::set{0, 1, 2, 3, 4}));
+  EXPECT_EQ(Sampled({.top_p = 0.66F}), (std::set{1, 2, 4}));
+  EXPECT_EQ(Sampled({.top_p = 1e-30F}), std::set{1});
+  EXPECT_EQ(Sampled({.top_k = 3, .top_p = 0.75F}), (std::set{1, 4}));
+  EXPECT_EQ(Sampled({.min_p = 0.2F}), (std::set{0, 1, 2, 4}));
+  EXPECT_EQ(Sampled({.min_p = 1}), std::set{1});
 }
 
 TEST(Sampler, AMaskRulesOutTokensBeforeTheFilters) {
   Sampler sampler;
-  const auto drawn = [&](SamplingParams params) {
+  const auto sampled = [&](SamplingParams params) {
     std::set<TokenId> tokens;
     for (params.seed = 0; params.seed < 200; ++*params.seed) {
       std::vector<float> logits(1000, 50);
@@ -49,17 +50,17 @@ TEST(Sampler, AMaskRulesOutTokensBeforeTheFilters) {
     }
     return tokens;
   };
-  EXPECT_EQ(drawn({}), (std::set{3, 9, 15}));
-  EXPECT_EQ(drawn({.temperature = 0, .logit_bias = {{4, 100}}}), std::set{3});
-  EXPECT_EQ(drawn({.top_k = 500}), (std::set{3, 9, 15}));
-  EXPECT_EQ(drawn({.top_p = 0.7F}), (std::set{3, 9}));
-  EXPECT_EQ(drawn({.temperature = 0, .repetition_penalty = 3e38F}), std::set{3});
+  EXPECT_EQ(sampled({}), (std::set{3, 9, 15}));
+  EXPECT_EQ(sampled({.temperature = 0, .logit_bias = {{4, 100}}}), std::set{3});
+  EXPECT_EQ(sampled({.top_k = 500}), (std::set{3, 9, 15}));
+  EXPECT_EQ(sampled({.top_p = 0.7F}), (std::set{3, 9}));
+  EXPECT_EQ(sampled({.temperature = 0, .repetition_penalty = 3e38F}), std::set{3});
 }
 
 TEST(Sampler, FiltersAndFrequenciesHoldOverManyBlocks) {
   std::mt19937 random(1);
   std::vector<float> logits(1301);
-  // On a grid, so that the filters end within ties.
+  // The logits are rounded to quarters, so that the filters end within ties.
   for (float& logit : logits) logit = std::round(std::normal_distribution<float>(0, 8)(random)) / 4;
   std::vector<TokenId> order(logits.size());
   std::iota(order.begin(), order.end(), 0);
@@ -73,24 +74,24 @@ TEST(Sampler, FiltersAndFrequenciesHoldOverManyBlocks) {
       mass.push_back(mass.back() + std::exp(logits[token]));
     }
     const auto kept = std::ranges::lower_bound(mass, params.top_p * mass.back()) - mass.begin();
-    constexpr int kDraws = 3000;
+    constexpr int kSamples = 3000;
     std::map<TokenId, int> counts;
     Sampler sampler;
-    for (int position = 0; position < kDraws; ++position)
+    for (int position = 0; position < kSamples; ++position)
       ++counts[sampler.Sample(logits, {params, position}).token.value()];
     EXPECT_EQ(Count(counts), kept);
     for (const TokenId token : std::span(order).first(kept)) {
-      const double expected = kDraws * std::exp(logits[token]) / mass[kept];
+      const double expected = kSamples * std::exp(logits[token]) / mass[kept];
       EXPECT_NEAR(counts[token], expected, 4 * std::sqrt(expected));
     }
   }
 }
 
 TEST(Sampler, OnlyTheRepetitionPenaltyCountsThePrompt) {
-  EXPECT_EQ(Drawn({.temperature = 0, .repetition_penalty = 2}, {1}, 1), std::set{4});
-  EXPECT_EQ(Drawn({.temperature = 0, .presence_penalty = 1}, {1}, 1), std::set{1});
-  EXPECT_EQ(Drawn({.temperature = 0, .presence_penalty = 0.3F}, {1, 1}), std::set{1});
-  EXPECT_EQ(Drawn({.temperature = 0, .frequency_penalty = 0.3F}, {1, 1}), std::set{4});
+  EXPECT_EQ(Sampled({.temperature = 0, .repetition_penalty = 2}, {1}, 1), std::set{4});
+  EXPECT_EQ(Sampled({.temperature = 0, .presence_penalty = 1}, {1}, 1), std::set{1});
+  EXPECT_EQ(Sampled({.temperature = 0, .presence_penalty = 0.3F}, {1, 1}), std::set{1});
+  EXPECT_EQ(Sampled({.temperature = 0, .frequency_penalty = 0.3F}, {1, 1}), std::set{4});
 }
 
 TEST(Sampler, TiesGoToTheLowerTokenAndNanToNone) {

@@ -22,6 +22,7 @@ constexpr int kRows = 8;
 constexpr int kCols = 64;
 constexpr std::size_t kDataBytes = 4096;
 
+// A temporary model folder.
 struct Folder {
   Folder() {
     std::string pattern = std::filesystem::temp_directory_path() / "moiety-fuzz-XXXXXX";
@@ -32,7 +33,7 @@ struct Folder {
     remove_all(path, ignored);
   }
 
-  // Truncating a file in place would make some file systems flush it.
+  // Removes the file first, since truncating it in place would make some file systems flush it.
   void Write(const char* name, std::string_view bytes) const {
     remove(path / name);
     std::ofstream(path / name, std::ios::binary) << bytes;

@@ -14,18 +14,21 @@
 
 namespace moiety {
 
-// Loads weights on threads of its own, so that a rank serves meanwhile. One job at a time.
+// A background loader of weights. It has threads of its own, so that a rank serves meanwhile, and runs one
+// job at a time.
 class Loader {
  public:
+  // A load request: expert shards, and optionally the rank's share of the other weights.
   struct Job {
     std::optional<ModelShare> share;
     std::vector<ExpertShard> shards;
     int slices = 1;
     int threads = 1;
   };
+  // The weights that a job has loaded.
   struct Result {
     std::unique_ptr<ModelWeights> weights;
-    DeviceMemory memory;  // Of `weights`.
+    DeviceMemory memory;  // Backs `weights`.
     LoadedShards shards;
   };
 
@@ -33,9 +36,9 @@ class Loader {
          std::atomic<std::int64_t>& loaded);
 
   void Start(Job job);
-  // Can be read while a result is waiting.
+  // Returns a file descriptor that is readable while a result is waiting.
   int wake_fd() const { return wake_.fd(); }
-  // Rethrows what the job threw.
+  // Returns the job's result, or nothing if no job has finished. Rethrows what the job threw.
   std::optional<Result> Take();
 
  private:

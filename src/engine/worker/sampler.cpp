@@ -14,7 +14,7 @@
 namespace moiety {
 namespace {
 
-// In [0, 1). It has no state, so a replayed position draws the same number.
+// Returns the request's random number, in [0, 1). It is stateless, so a replayed position gets the same one.
 double Uniform(const SampleRequest& request) {
   const std::uint64_t stream = Mix(Mix(request.params.seed.value_or(0)) + request.params.sample_index);
   return static_cast<double>(Mix(stream + request.position) >> 11) * 0x1p-53;
@@ -28,7 +28,8 @@ std::span<T> BlockOf(std::span<T> values, int block) {
 
 double Total(std::span<const float> weights) { return std::reduce(weights.begin(), weights.end(), 0.0); }
 
-// The weight in which `mass` ends, which then counts from that weight's start. It is never one of 0.
+// Returns the index at which the weights' running sum passes `mass`, and makes `mass` relative to that
+// weight's start. Never picks a weight of 0.
 int FindMass(std::span<const float> weights, double& mass) {
   int last = 0;
   for (int i = 0; i < Count(weights); ++i) {
@@ -120,7 +121,7 @@ TokenId Sampler::Choose(std::span<const float> logits, const SampleRequest& requ
 
 void Sampler::FindTop(std::span<const float> logits, int count) {
   count = std::min(count, Count(logits));
-  // That many blocks each have a logit as large as this, so no smaller one can be among the top.
+  // `count` blocks each have a logit of at least `floor`, so no smaller one can be among the top.
   float floor = -std::numeric_limits<float>::infinity();
   if (count > 0 && count <= Count(maxima_)) {
     some_logits_ = maxima_;

@@ -9,18 +9,20 @@
 
 namespace moiety {
 
-// Whether a draw has a bias, a penalty or a mask.
+// Returns whether a request has a logit bias, a penalty or a grammar mask.
 bool ChangesLogits(const SampleRequest& request);
-// The rest of it.
+// Returns a request's temperature, filters and random number, for sampling on a GPU. They describe the whole
+// request only if ChangesLogits is false.
 SamplerArgs SamplerArgsOf(const SampleRequest& request);
 
-// Draws tokens. The result is a function of the logits and the SampleRequest alone. One object serves one
-// thread.
+// The token sampler on the host. A result is a function of the logits and the SampleRequest alone. One object
+// serves one thread.
 class Sampler {
  public:
-  // Overwrites the logits.
+  // Samples a token, or none if a logit is not finite. Overwrites the logits.
   ChunkResult Sample(std::span<float> logits, const SampleRequest& request);
-  // The log-probability of `token`, then those of the most likely others. Empty if a logit is not finite.
+  // Returns the log-probability of `token`, then those of the most likely others. The list is empty if a
+  // logit is not finite.
   std::vector<Logprob> Score(std::span<const float> logits, TokenId token, int most_likely);
 
  private:
@@ -33,13 +35,13 @@ class Sampler {
     return a.weight != b.weight ? a.weight > b.weight : a.token < b.token;
   }
 
-  // Returns whether all are finite.
+  // Fills `maxima_`. Returns whether all logits are finite.
   bool FindMaxima(std::span<const float> logits);
   void Penalize(std::span<float> logits, const SampleRequest& request);
   TokenId Choose(std::span<const float> logits, const SampleRequest& request);
   // Fills `candidates_`, the likeliest first, from the logits that FindMaxima saw last.
   void FindTop(std::span<const float> logits, int count);
-  // These work on `weights_` and `sums_`.
+  // The softmax numerators, the top-p filter and the final choice. All three work on `weights_` and `sums_`.
   void Weigh(std::span<const float> logits, const cpu::Tempering& tempering);
   void KeepNucleus(float top_p);
   int Pick(double fraction) const;

@@ -22,9 +22,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Unwinds the forming of an epoch that has been abandoned.
+// The exception that unwinds the forming of an epoch once the coordinator has abandoned it.
 struct Abandoned {};
 
+// A worker's side of the control protocol in engine/messages.h: joining, heartbeats and the message loop.
 class Service {
  public:
   explicit Service(const ServiceOptions& options)
@@ -39,7 +40,7 @@ class Service {
   Offer MakeOffer() const;
   Probed Prepare(const Probe& probe);
   [[noreturn]] void Work(const Setup& setup);
-  void Obey(Message message, Worker& worker, Loader& loader);
+  void Handle(Message message, Worker& worker, Loader& loader);
 
   // Moves a message from the socket to the queue. Returns whether there was one.
   bool Fetch(std::chrono::milliseconds timeout, int wake_fd = -1);
@@ -48,10 +49,10 @@ class Service {
   std::vector<std::string> AllGather(const std::vector<int>& members, const std::string& message);
   bool KeepsWaiting(int rank, std::chrono::milliseconds silence);
 
-  void Beat(std::chrono::milliseconds interval);
-  // Nothing needs saving, and a thread that is stuck must not hold up the exit.
+  void SendHeartbeats(std::chrono::milliseconds interval);
+  // Ends the process with no clean-up: nothing needs saving, and a stuck thread must not hold up the exit.
   [[noreturn]] void Exit(const Dismissal& dismissal) const;
-  // Returns only if the message is no farewell.
+  // Exits on a Dismissal, and restarts the process on a Rejoin. Returns for any other message.
   void ExitIfTold(const Message& message) const;
 
   const ServiceOptions& options_;
@@ -59,14 +60,14 @@ class Service {
   ControlClient control_;
   std::deque<Message> queue_;
   std::atomic<std::uint32_t> epoch_{0};
-  std::uint32_t abandoned_ = 0;  // The latest epoch that was.
+  std::uint32_t abandoned_ = 0;  // The latest epoch that the coordinator has abandoned.
 
   ModelSource source_;
   ModelConfig config_;
   std::unique_ptr<ThreadPool> pool_;
   std::unique_ptr<Device> device_;
 
-  // For the heartbeats.
+  // The progress that the heartbeat thread reports.
   std::atomic<const ThreadPool*> running_pool_{nullptr};
   std::atomic<const Accelerator*> running_gpu_{nullptr};
   std::atomic<std::int64_t> loaded_bytes_{0};
@@ -102,7 +103,7 @@ bool Service::Fetch(std::chrono::milliseconds timeout, int wake_fd) {
   return true;
 }
 
-// The wait ends with the coordinator's life, at the latest.
+// Waits for the next message, which must be a T. Exits if the coordinator goes away first.
 template <class T>
 T Service::Await() {
   while (queue_.empty()) {
@@ -114,8 +115,8 @@ T Service::Await() {
   return message;
 }
 
-// On a thread and a connection of its own, so that neither a long step nor a long load delays it.
-void Service::Beat(std::chrono::milliseconds interval) {
+// Runs on its own thread and connection, so that neither a long step nor a long load delays a heartbeat.
+void Service::SendHeartbeats(std::chrono::milliseconds interval) {
   try {
     ControlClient control(options_.endpoint, options_.name + std::string(kHeartbeatSuffix));
     control.AwaitConnection(10s);
@@ -138,7 +139,7 @@ void Service::Run() {
   control_.AwaitConnection(std::chrono::duration<double>(options_.join_timeout));
   control_.Send(Hello{MOIETY_VERSION});
   const auto welcome = Await<Welcome>();
-  std::thread(&Service::Beat, this, std::chrono::milliseconds(welcome.heartbeat_ms)).detach();
+  std::thread(&Service::SendHeartbeats, this, std::chrono::milliseconds(welcome.heartbeat_ms)).detach();
   try {
     CheckModel(welcome);
     control_.Send(MakeOffer());
@@ -186,7 +187,7 @@ Offer Service::MakeOffer() const {
 Probed Service::Prepare(const Probe& probe) {
   const Topology topology;
   const Affinity affinity = topology.Spread(probe.cores.parts).at(probe.cores.part);
-  // Before the threads start and the weights are touched, so that both land on the rank's nodes.
+  // Pins before the threads start and the weights are touched, so that both land on the rank's NUMA nodes.
   if (!topology.Pin(affinity)) LogWarning("a worker could not be pinned to its NUMA node");
   const std::optional<int> quota = CpuQuota();
   const int cores = quota ? std::clamp(*quota / probe.cores.parts, 1, affinity.cores) : affinity.cores;
@@ -211,7 +212,7 @@ void Service::Work(const Setup& setup) {
   if (remote_) LogInfo(fmt::format("joined as rank {}, with {} threads", setup.rank, pool_->threads()));
   const Worker::Contact contact{std::bind_front(&Service::AllGather, this),
                                 std::bind_front(&Service::KeepsWaiting, this)};
-  // Never destroyed: after a failure, the report must not wait for a load to end.
+  // The worker and the loader are never destroyed: a failure's report must not wait for a load to end.
   auto& worker = *new Worker(config_, source_, setup, *device_, *pool_, contact);
   auto& loader = *new Loader(source_, config_, *device_, loaded_bytes_);
   for (;;) {
@@ -223,11 +224,11 @@ void Service::Work(const Setup& setup) {
     if (queue_.empty()) continue;
     Message message = std::move(queue_.front());
     queue_.pop_front();
-    Obey(std::move(message), worker, loader);
+    Handle(std::move(message), worker, loader);
   }
 }
 
-void Service::Obey(Message message, Worker& worker, Loader& loader) {
+void Service::Handle(Message message, Worker& worker, Loader& loader) {
   if (const auto* plan = std::get_if<StepPlan>(&message)) {
     if (plan->id.epoch == epoch_ && epoch_ > abandoned_) control_.Send(worker.Run(*plan));
   } else if (auto* routes = std::get_if<Routes>(&message)) {

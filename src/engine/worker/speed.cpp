@@ -17,7 +17,7 @@ double MeasureSpeed(Device& device) {
     x = arena.TakeTensor(DType::kF32, kRows, weights.cols);
     out = arena.TakeTensor(DType::kF32, kRows, weights.rows);
   });
-  // Pages that were never written would all be one page.
+  // Writes the weights, since untouched pages would all map to one zero page and stay in cache.
   const std::vector<std::byte> panel(weights.panel_bytes());
   for (int i = 0; i < weights.panels(); ++i) {
     device.Upload(panel.data(), weights.data.Slice(i * weights.panel_bytes(), weights.panel_bytes()));

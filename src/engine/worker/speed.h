@@ -4,8 +4,8 @@
 
 namespace moiety {
 
-// The weights per second that the device gets through as it would an expert's: too many for any cache, and
-// with a few rows each. It takes a third of a second.
+// Returns the device's speed, in weights per second, on a GEMM like an expert's in decode: a few rows, and
+// too many weights for any cache. The measurement takes a third of a second.
 double MeasureSpeed(Device& device);
 
 }  // namespace moiety

@@ -120,7 +120,7 @@ Message Worker::Run(const StepPlan& plan) {
     const ExchangeReport report = links_.exchange->Finish();
     result.shards_touched = report.shards_touched;
     result.expert_rows = report.rows;
-    if (!plan.sample_requests.empty()) Answer(plan, result);
+    if (!plan.sample_requests.empty()) SampleOutputs(plan, result);
   }
   if (const Status status = links_.status(); !status.ok()) return Broken{plan.id.epoch, status.lost_rank};
 
@@ -135,7 +135,7 @@ Message Worker::Run(const StepPlan& plan) {
   return result;
 }
 
-void Worker::Answer(const StepPlan& plan, StepResult& result) {
+void Worker::SampleOutputs(const StepPlan& plan, StepResult& result) {
   timeline_.Enter(0, config_.layers());
   const auto timed = timeline_.Time(Activity::kHead);
   places_.clear();
@@ -148,11 +148,11 @@ void Worker::Answer(const StepPlan& plan, StepResult& result) {
   const int outputs = Count(places_);
   const int most = setup_.layout.limits.max_sequences;
   for (int first = 0; first < outputs && links_.status().ok(); first += most) {
-    AnswerSome(plan, first, std::min(most, outputs - first), result);
+    SampleOutputRange(plan, first, std::min(most, outputs - first), result);
   }
 }
 
-// With tensor slices, no GPU has a whole row of logits.
+// Does nothing under tensor parallelism, where no GPU has a whole row of logits.
 void Worker::SampleOnGpu(const StepPlan& plan, int first, Tensor logits) {
   gpu_tokens_.assign(logits.rows(), std::nullopt);
   Accelerator* gpu = device_.accelerator();
@@ -172,7 +172,7 @@ void Worker::SampleOnGpu(const StepPlan& plan, int first, Tensor logits) {
   }
 }
 
-void Worker::AnswerSome(const StepPlan& plan, int first, int count, StepResult& result) {
+void Worker::SampleOutputRange(const StepPlan& plan, int first, int count, StepResult& result) {
   const std::span chunks = std::span(model_->output_chunks()).subspan(first, count);
   collectors_.clear();
   for (const int chunk : chunks) collectors_.push_back(AnsweringSlice(chunk, setup_.layout.tensor_slices));

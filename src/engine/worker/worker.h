@@ -15,7 +15,8 @@ namespace moiety {
 // One rank: its weights, its KV pages, its links to the others, and nothing else.
 class Worker {
  public:
-  // How it reaches the others through the coordinator, and learns that it should stop waiting for them.
+  // The callbacks by which a worker reaches its peers through the coordinator, and learns that it should stop
+  // waiting for them.
   struct Contact {
     std::function<std::vector<std::string>(const std::vector<int>& members, const std::string& message)>
         all_gather;
@@ -25,24 +26,25 @@ class Worker {
   Worker(const ModelConfig& config, const ModelSource& source, Setup setup, Device& device, ThreadPool& pool,
          Contact contact);
 
-  // What is still to be loaded for its role, with these shards.
+  // Returns the job that loads these shards, and the role's other weights if they are not loaded yet.
   Loader::Job JobFor(Load load) const;
   void Add(Loader::Result loaded);
 
-  // Replaces the links. All ranks that have a role do so together.
+  // Replaces the links with those of a new epoch. All ranks that have a role do so together.
   void Connect(const Form& form);
   void Disconnect();
   void SetRoutes(Routes routes);
 
-  // Returns a StepResult, or Broken.
+  // Runs one step. Returns a StepResult, or Broken if a peer was lost.
   Message Run(const StepPlan& plan);
 
  private:
   CommunicatorOptions CommunicatorOptionsFor(const Form& form, FunctionRef<bool(const Role&)> is_member);
-  void Answer(const StepPlan& plan, StepResult& result);
-  // Fills in the results of the outputs from `first` on.
-  void AnswerSome(const StepPlan& plan, int first, int count, StepResult& result);
-  // Draws the tokens that a GPU can, and calls off the collection of the logits that the host has no use for.
+  // Computes the step's logits, and from them its tokens and log-probabilities.
+  void SampleOutputs(const StepPlan& plan, StepResult& result);
+  // Computes and samples `count` outputs from `first` on, at most as many as `logits_` holds.
+  void SampleOutputRange(const StepPlan& plan, int first, int count, StepResult& result);
+  // Samples the tokens that the GPU can, and cancels the gather of the logits that the host does not need.
   void SampleOnGpu(const StepPlan& plan, int first, Tensor logits);
 
   const ModelConfig& config_;
@@ -57,15 +59,16 @@ class Worker {
   std::unique_ptr<Model> model_;
   LoadedShards shards_;
 
-  Role role_;                        // In this epoch.
-  std::vector<int> place_in_stage_;  // By rank.
+  Role role_;                        // This rank's role in the current epoch.
+  std::vector<int> place_in_stage_;  // By rank: its index in the stage's communicator, or -1.
   Connections links_;
 
   std::vector<Sampler> samplers_;  // By thread.
-  Mapping logits_;
-  std::vector<int> collectors_;
-  std::vector<std::optional<TokenId>> gpu_tokens_;  // kNoToken if the logits were not finite.
-  std::vector<int> places_;                         // Of each output, among those of its chunk.
+  Mapping logits_;                 // Host memory for `max_sequences` rows of logits.
+  std::vector<int> collectors_;    // By row of logits: the tensor slice that gathers it, or -1.
+  // By row of logits: the token, if the GPU sampled it. kNoToken if the logits were not finite.
+  std::vector<std::optional<TokenId>> gpu_tokens_;
+  std::vector<int> places_;  // By output: its index among the outputs of its chunk.
 };
 
 }  // namespace moiety

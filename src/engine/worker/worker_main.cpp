@@ -28,6 +28,7 @@ std::optional<T> ParseNumber(std::string_view text) {
   return error == std::errc() && end == text.end() ? std::optional(value) : std::nullopt;
 }
 
+// The command line's flags. Reading one removes it, so that any left over are known to be wrong.
 class Flags {
  public:
   explicit Flags(std::span<char*> words) {
@@ -57,7 +58,8 @@ class Flags {
   std::map<std::string, std::string> values_;
 };
 
-// It only orders the workers, so that a layout is the same in every run. A StatefulSet's pods sort by name.
+// Returns the rank that a launcher such as mpirun gave this process, or 0. It only orders the workers, so
+// that a layout is the same in every run. A StatefulSet's pods sort by name.
 int LauncherRank() {
   for (const char* name : {"RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK", "SLURM_PROCID"}) {
     const char* text = std::getenv(name);

@@ -1,3 +1,5 @@
+// The config readers that several families share.
+
 #include <fmt/core.h>
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// DeepSeek-V4's MoE layers. Its attention and its residual streams are another architecture.
+// DeepSeek-V4's MoE layers only. Its attention and its residual streams are another architecture.
 
 #include "model/families/families.h"
 

@@ -6,7 +6,8 @@
 #include "checkpoint/config_reader.h"
 #include "model/model_config.h"
 
-// A family turns its config.json into a ModelConfig. model_config.cpp maps each model_type to one.
+// The model families. Each turns its config.json into a ModelConfig, and model_config.cpp maps each
+// model_type to one.
 
 namespace moiety {
 
@@ -25,7 +26,7 @@ ModelConfig ReadQwen3Moe(const ConfigReader& config);
 
 // What the families share.
 
-// Far above any published model, and low enough that products of them fit their types.
+// Bounds on a config's sizes: far above any published model's, and low enough that their products fit.
 inline constexpr IntRange kWidths{1, 1 << 17};
 inline constexpr IntRange kHeadCounts{1, 1024};
 inline constexpr IntRange kHeadWidths{1, 4096};
@@ -33,19 +34,20 @@ inline constexpr IntRange kWindows{0, 1 << 30};
 
 using LayerTest = FunctionRef<bool(int layer)>;
 
-// The settings that every decoder has, and `router` in each layer.
+// Reads the settings that every decoder has, and gives every layer experts, with `router`.
 ModelConfig ReadDecoder(const ConfigReader& config, const RouterConfig& router, double default_epsilon);
 Scoring ReadScoring(const ConfigReader& config, std::string_view fallback);
-// The experts' width, and that of `n_shared_experts` more.
+// Reads the routed experts' width, and the total width of the `n_shared_experts` shared ones.
 void ReadSharedExperts(const ConfigReader& config, int default_count, MoeConfig& moe);
-// Makes the other layers dense. `mlp_layer_types` overrules the test.
+// Makes the layers that fail `has_experts` dense. The config's `mlp_layer_types` overrules that test.
 void KeepExpertsWhere(const ConfigReader& config, LayerTest has_experts, ModelConfig& model);
 
 GqaConfig ReadGqa(const ConfigReader& config, const ModelConfig& model);
-// `layer_types` overrules the test.
+// Gives a sliding window to the layers that pass `slides`. The config's `layer_types` overrules that test.
 void ReadWindows(const ConfigReader& config, int window, LayerTest slides, GqaConfig& gqa);
 
-// By layer, whether a list of kinds has the second of the two. Without the list, `fallback` says.
+// Returns, by layer, whether the list at `key` names the second of `kinds`. Without the list, `fallback`
+// decides.
 std::vector<bool> ReadLayerKinds(const ConfigReader& config, std::string_view key,
                                  std::array<std::string_view, 2> kinds, int layers, LayerTest fallback);
 

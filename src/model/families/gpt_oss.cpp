@@ -1,3 +1,5 @@
+// gpt-oss: attention sinks, a sliding window in every other layer, and a clamped SwiGLU with biases.
+
 #include "model/families/families.h"
 
 namespace moiety {
@@ -5,7 +7,7 @@ namespace moiety {
 ModelConfig ReadGptOss(const ConfigReader& config) {
   ModelConfig model = ReadDecoder(config, ReadRouter(config), 1e-5);
   MoeConfig& moe = model.moe;
-  moe.router.renormalize = true;  // The softmax of the chosen logits.
+  moe.router.renormalize = true;  // Equals the softmax of the chosen logits.
   moe.width = config.Int("intermediate_size", kWidths);
   moe.activation = {.alpha = static_cast<float>(config.Positive("swiglu_alpha", 1.702)),
                     .limit = static_cast<float>(config.Positive("swiglu_limit", 7)),

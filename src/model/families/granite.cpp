@@ -1,3 +1,5 @@
+// Granite MoE: stacked experts, and multipliers on the embeddings, attention, residual stream and logits.
+
 #include "model/families/families.h"
 
 namespace moiety {

@@ -9,7 +9,7 @@ ModelConfig ReadKimiK25(const ConfigReader& config) {
   if (!text) config.Reject("text_config", "it must describe the text model");
   text->Choice("model_type", {"kimi_k2", "deepseek_v3"}, "kimi_k2");
   ModelConfig model = ReadDeepSeekV3(*text);
-  // As transformers saves them again, as published, and as transformers keeps them.
+  // The three prefixes are those that transformers saves, that are published, and that it keeps in memory.
   model.storage.renamings = {{"language_model.model.blocks.", "model.layers."},
                              {"language_model.", ""},
                              {"model.language_model.", "model."}};

@@ -1,3 +1,5 @@
+// Mixtral: grouped-query attention and a renormalised softmax router.
+
 #include "model/families/families.h"
 
 namespace moiety {

@@ -1,3 +1,5 @@
+// OLMoE: a query and key norm over all heads, and optional clipping of queries, keys and values.
+
 #include "model/families/families.h"
 
 namespace moiety {

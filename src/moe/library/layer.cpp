@@ -1,4 +1,4 @@
-// moe::Layer: checking a call, and cutting it to the size of an exchange.
+// moe::Layer: checks a call's arguments, and cuts its batch into pieces that fit an exchange.
 
 #include "base/require.h"
 #include "moe/library/arguments.h"
@@ -7,7 +7,7 @@
 namespace moiety::moe {
 namespace {
 
-// Returns the number of tokens.
+// Throws if the batch does not suit the layer. Returns its number of tokens.
 int CheckBatch(const Layer::Impl& layer, const Batch& batch) {
   const MoeConfig& config = layer.weights->config;
   const int tokens = CheckRows("hidden", batch.hidden, {}, config.hidden);
@@ -38,10 +38,11 @@ void CheckFits(const MoeRunner& runner, int tokens) {
 
 }  // namespace
 
+// A batch that has been begun. The runner keeps its slot for as long as this object lives.
 struct Pending::State {
   std::shared_ptr<const Layer::Impl> layer;
   Array out;
-  int in_flight = 0;
+  int in_flight = 0;  // The runner's slot, or -1 once the batch is finished.
 };
 
 Layer::Layer(std::shared_ptr<Runtime> runtime, const Tensors& tensors, const RouterOptions& router,

@@ -46,7 +46,7 @@ void MoeRunner::Enter() {
 }
 
 void MoeRunner::Leave() {
-  // It waits for the device, and only a peer can have sent a bad message.
+  // Skipped without peers: Finish waits for the device, and only a peer can have sent a bad message.
   if (exchange_.comm().size() > 1) exchange_.Finish();
   const Status status = all_reduce_ ? all_reduce_->comm().status() : exchange_.comm().status();
   if (!status.ok())
@@ -60,7 +60,7 @@ int MoeRunner::FreeIndex() {
     if (!in_flight_[index].weights) return index;
   }
   for (int index = 0; index < kMaxMicroBatches; ++index) {
-    if (!in_flight_[index].ticket.expired()) continue;
+    if (!in_flight_[index].handle.expired()) continue;
     Finish(index, {});
     return index;
   }
@@ -88,7 +88,7 @@ Routing MoeRunner::Route(InFlightBatch& in_flight, Tensor x, const Batch& batch,
   return given;
 }
 
-// It overwrites `x`.
+// Computes the addend of the combine: the shared experts' output and the residual. Overwrites `x`.
 void MoeRunner::AddLocalTerms(InFlightBatch& in_flight, Tensor x, const Batch& batch, Range rows) {
   const MoeLayer& moe = in_flight.weights->moe;
   const Tensor sum = in_flight.sum.FirstRows(rows.count);
@@ -110,12 +110,12 @@ void MoeRunner::Serve(int index) {
 }
 
 int MoeRunner::Begin(std::shared_ptr<const LayerWeights> weights, const Batch& batch, Range rows,
-                     std::weak_ptr<const void> ticket) {
+                     std::weak_ptr<const void> handle) {
   const int index = FreeIndex();
   Enter();
   InFlightBatch& in_flight = in_flight_[index];
   in_flight.weights = std::move(weights);
-  in_flight.ticket = std::move(ticket);
+  in_flight.handle = std::move(handle);
   in_flight.served = false;
   in_flight.sums_ranks = all_reduce_ && batch.reduce;
 

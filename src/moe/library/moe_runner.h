@@ -21,7 +21,8 @@ struct LayerWeights {
   Experts experts;
 };
 
-// Takes batches through the layers of one shape, two at a time.
+// A runner of batches through the layers of one shape, with up to two in flight. It owns the buffers and
+// communicators that those layers share.
 class MoeRunner {
  public:
   MoeRunner(Device& device, const RuntimeOptions& options, const ExchangeShape& shape, bool reduces);
@@ -31,17 +32,18 @@ class MoeRunner {
   // Whether ranks may bring different numbers of tokens.
   bool has_several_owners() const { return shape_.owners > 1; }
 
-  // Takes some rows of a batch that has been checked. The lane whose index it returns is the caller's for as
-  // long as `ticket` lives.
+  // Routes and dispatches some rows of a batch that has been checked. Returns the index of an in-flight slot,
+  // which is the caller's for as long as `handle` lives.
   int Begin(std::shared_ptr<const LayerWeights> weights, const Batch& batch, Range rows,
-            std::weak_ptr<const void> ticket);
-  // `out` may be empty, to drop the result.
+            std::weak_ptr<const void> handle);
+  // Completes the batch in slot `index`. `out` may be empty, to drop the result.
   void Finish(int index, Tensor out);
 
  private:
+  // A slot for a batch between Begin and Finish: its state, then its buffers.
   struct InFlightBatch {
-    std::shared_ptr<const LayerWeights> weights;  // Null while the lane is free.
-    std::weak_ptr<const void> ticket;
+    std::shared_ptr<const LayerWeights> weights;  // Null while the slot is free.
+    std::weak_ptr<const void> handle;
     Routing routing;
     OwnedRows rows;
     Tensor addend;
@@ -56,8 +58,9 @@ class MoeRunner {
   };
 
   CommunicatorOptions CommunicatorOptionsFor(ep::Group group);
+  // Returns a free slot, finishing an abandoned batch if it must. Throws if all slots are in use.
   int FreeIndex();
-  // Copies the caller's, from wherever it has them.
+  // Copies the caller's integers into `room`. With a GPU, they are in its memory already.
   void Take(const std::int32_t* given, DeviceInts room);
   Routing Route(InFlightBatch& in_flight, Tensor x, const Batch& batch, Range rows);
   void AddLocalTerms(InFlightBatch& in_flight, Tensor x, const Batch& batch, Range rows);

@@ -1,4 +1,4 @@
-// moe::Route: the router's choice alone.
+// moe::Route and RouteOnGpu: top-k routing from logits, without a layer.
 
 #include <map>
 
@@ -21,7 +21,7 @@ Routes Route(const Array& logits, const RouterOptions& options, std::span<const 
     }
   }
 
-  // The CPU's device memory is the caller's.
+  // A CPU device works on host memory, so it can read the caller's arrays in place.
   thread_local ThreadPool pool(1);
   thread_local cpu::CpuDevice device(pool, Precision::kFloat32, cpu::ChooseIsa());
   std::vector<float> wide(std::int64_t{tokens + 1} * config.experts);

@@ -18,20 +18,20 @@ int CheckedThreads(std::optional<int> threads) {
   return std::min(cores, CpuQuota().value_or(cores));
 }
 
-// Throws unless all ranks have these terms. Returns whether all have a station for them already.
-bool Agree(const ep::Group& group, const std::string& terms, bool has_station) {
+// Throws unless all ranks have these terms. Returns whether all have a MoeRunner for them already.
+bool Agree(const ep::Group& group, const std::string& terms, bool has_runner) {
   std::vector<int> everyone(group.size);
   std::iota(everyone.begin(), everyone.end(), 0);
-  const std::vector<std::string> all = group.Gather((has_station ? '+' : '-') + terms, everyone);
+  const std::vector<std::string> all = group.Gather((has_runner ? '+' : '-') + terms, everyone);
   for (int rank = 0; rank < group.size; ++rank) {
     if (rank >= Count(all) || all[rank].empty())
       Fail<RankError>("rank {} did not come to make the MoE layer", rank);
     if (all[rank].substr(1) != terms)
       Fail<InvalidArgumentError>("rank {} has {}, but rank {} has {:.300}", group.rank, terms, rank,
                                  all[rank].substr(1));
-    has_station &= all[rank].front() == '+';
+    has_runner &= all[rank].front() == '+';
   }
-  return has_station;
+  return has_runner;
 }
 
 }  // namespace
@@ -103,7 +103,7 @@ std::shared_ptr<const Layer::Impl> Runtime::Load(std::shared_ptr<Runtime> runtim
   WeightLoader counter(checkpoint, options);
   const MoeLayer counted(config, layer, shared_split, counter);
   const int slices = std::min(group.size / self.expert_sets_, CeilDiv(config.width, counter.granule()));
-  // Before the weights, so that the ranks meet while they are still in step.
+  // Connects before loading the weights, so that the ranks meet while they are still in step.
   std::shared_ptr<MoeRunner> runner = self.RunnerFor(config, slices);
 
   const Placement placement = self.Place(config.router.experts, slices);
@@ -112,7 +112,7 @@ std::shared_ptr<const Layer::Impl> Runtime::Load(std::shared_ptr<Runtime> runtim
   for (const ExpertShard& shard : placement.Shards({0, 1})) {
     const int rank = placement.Copies(shard).front();
     if (rank == group.rank) own.push_back({layer, shard.expert, shard.slice});
-    // Before an all-reduce, a rank's exchange is with itself alone.
+    // In all_reduce mode, a rank's exchange is with itself alone.
     routes[layer].ranks.push_back(!self.reduces_ ? rank : rank == group.rank ? 0 : -1);
   }
 

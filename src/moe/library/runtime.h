@@ -8,6 +8,7 @@
 
 namespace moiety::moe {
 
+// The state that a model's MoE layers share: the device, its threads, and a MoeRunner for each layer shape.
 class Runtime {
  public:
   explicit Runtime(const RuntimeOptions& chosen);
@@ -17,7 +18,7 @@ class Runtime {
                                                  const MoeConfig& config, int layer,
                                                  const Quantization& quantization);
 
-  // While the result lives, a GPU works in the order of the caller's stream.
+  // Orders the GPU's work on the caller's stream for as long as the result lives. Does nothing on a CPU.
   [[nodiscard]] std::shared_ptr<void> Follow(void* stream) const;
 
   const RuntimeOptions options;
@@ -33,9 +34,10 @@ class Runtime {
   DType dispatch_type_;
   ThreadPool pool_;
   std::unique_ptr<Device> device_;
-  std::map<std::string, std::shared_ptr<MoeRunner>> runners_;  // By the words that the ranks agreed on.
+  std::map<std::string, std::shared_ptr<MoeRunner>> runners_;  // By the terms that the ranks agreed on.
 };
 
+// A loaded layer: its weights, and the runtime and the runner that it keeps alive.
 struct Layer::Impl {
   std::shared_ptr<Runtime> runtime;
   std::shared_ptr<MoeRunner> runner;
