@@ -4,7 +4,7 @@ project(moiety VERSION 0.1.0 LANGUAGES CXX)
 option(MOIETY_TESTS "Build the tests, the examples and the benchmarks" OFF)
 option(MOIETY_PYTHON "Build the Python extension" OFF)
 option(MOIETY_WERROR "Treat warnings as errors" OFF)
-option(MOIETY_CUDA "Build the CUDA back end, if nvcc is found" ON)
+option(MOIETY_CUDA "Build the CUDA back end, if there is an nvcc that works" ON)
 set(MOIETY_CUDA_ARCHITECTURES "80;90" CACHE STRING "The GPUs to compile for, oldest first")
 
 set(MOIETY_ONLY "" CACHE STRING "Build only this folder of tests, which has its own compiler: fuzz or emulated")
@@ -15,7 +15,10 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-# The checking builds join files, since most of their time would go on reading the same headers again.
+# Unity builds, since most of the time would go on compiling the same headers again.
+if(NOT DEFINED CMAKE_UNITY_BUILD)
+  set(CMAKE_UNITY_BUILD ON)
+endif()
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 16)
 if(PROJECT_IS_TOP_LEVEL)
   # The engine looks for moiety-worker beside the running program.
@@ -34,7 +37,7 @@ endif()
 # a multiply and an add in one copy of a loop and not in another.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wshadow -Wno-missing-field-initializers
                     $<$<BOOL:${MOIETY_WERROR}>:-Werror>)
-if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL GNU AND MOIETY_WERROR)
+if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   add_compile_options(-Wno-subobject-linkage)  # GCC takes a joined file for a header.
 endif()
 
@@ -48,17 +51,7 @@ if(MOIETY_ONLY)
   return()
 endif()
 
-if(MOIETY_CUDA)
-  find_program(MOIETY_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
-endif()
-if(MOIETY_CUDA AND MOIETY_NVCC)
-  file(REAL_PATH ${MOIETY_NVCC} nvcc)
-  cmake_path(GET nvcc PARENT_PATH tools)
-  find_path(MOIETY_CUDA_HEADERS cuda.h HINTS ${tools}/../include REQUIRED)
-else()
-  message(STATUS "Building without the CUDA back end")
-endif()
-
+include(cmake/find-nvcc.cmake)
 add_subdirectory(src)
 if(MOIETY_PYTHON)
   add_subdirectory(python)

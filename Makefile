@@ -93,6 +93,7 @@ all-packages:
 .venv/.built: .venv/.created $(PACKAGE_INPUTS) | packages
 	@echo "Building moiety. The first time takes a few minutes."
 	$(PIP_INSTALL) --no-build-isolation --editable .
+	@cat build/python/nvcc-warning.txt >&2 2>/dev/null || true
 	@touch $@
 
 .venv/.test-dependencies: pyproject.toml | .venv/.built

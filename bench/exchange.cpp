@@ -6,7 +6,7 @@
 // once per rank, fill the same layouts, sum with the same kernel, and must agree bit for bit.
 
 #include <arpa/inet.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <mpi.h>
 #include <netinet/tcp.h>
 

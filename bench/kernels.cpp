@@ -1,7 +1,7 @@
 // Times the expert kernels of each weight encoding on weights that are not in the cache.
 // Run: kernels [THREADS [HIDDEN WIDTH]]. MOIETY_ISA chooses the instruction set.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cstdlib>

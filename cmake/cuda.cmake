@@ -2,20 +2,13 @@
 # time. Nothing links to CUDA, so the same files run on a machine without it.
 file(GLOB kernel_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/ops/cuda/kernels/*.cu)
 
-foreach(architecture ${MOIETY_CUDA_ARCHITECTURES})
-  list(APPEND targets -gencode=arch=compute_${architecture},code=sm_${architecture})
-endforeach()
-# The driver compiles this for later GPUs.
-list(GET MOIETY_CUDA_ARCHITECTURES -1 newest)
-list(APPEND targets -gencode=arch=compute_${newest},code=compute_${newest})
-
 foreach(source ${kernel_sources})
   cmake_path(GET source STEM name)
   set(stem ${CMAKE_CURRENT_BINARY_DIR}/kernels/${name})
-  # By way of an object file, which ccache can keep. No multiply and add are fused, as on the CPU.
+  # By way of an object file, which ccache can keep.
   add_custom_command(
     OUTPUT ${stem}.fatbin ${stem}.log
-    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${MOIETY_NVCC} -std=c++20 --expt-relaxed-constexpr --fmad=false ${targets}
+    COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${MOIETY_NVCC} ${MOIETY_NVCC_FLAGS}
             -Xptxas=-v -I${PROJECT_SOURCE_DIR}/src -MD -MF ${stem}.d -MT ${stem}.fatbin -c ${source} -o ${stem}.o
             2> ${stem}.log || ! cat ${stem}.log
     COMMAND ${CMAKE_OBJCOPY} -O binary --only-section=.nv_fatbin ${stem}.o ${stem}.fatbin

@@ -38,7 +38,7 @@ moiety_layer(moe ABOVE checkpoint)
 moiety_layer(model ABOVE moe)
 moiety_layer(engine ABOVE model USES PkgConfig::zmq)
 
-if(MOIETY_CUDA AND MOIETY_NVCC)
+if(MOIETY_HAS_CUDA)
   include(${PROJECT_SOURCE_DIR}/cmake/cuda.cmake)
 endif()
 

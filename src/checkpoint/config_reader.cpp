@@ -1,6 +1,6 @@
 #include "checkpoint/config_reader.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cctype>

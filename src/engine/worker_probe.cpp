@@ -1,6 +1,6 @@
 #include "engine/worker_probe.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <set>

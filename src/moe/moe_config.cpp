@@ -1,6 +1,6 @@
 #include "moe/moe_config.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -26,7 +26,9 @@ std::unique_ptr<CommStream> OpenCommStream(int index) {
 #else
 
 [[noreturn]] static void RefuseGpu() {
-  Fail("no GPU can be used: this build of moiety has no CUDA kernels; build it with nvcc on the PATH");
+  Fail(
+      "no GPU can be used: this build of moiety has no CUDA kernels; build it with a working nvcc on the "
+      "PATH");
 }
 
 int CountGpus() { RefuseGpu(); }

@@ -3,7 +3,7 @@
 
 #include "moiety/engine.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <csignal>
 #include <random>

@@ -1,6 +1,6 @@
 #include "simulator.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

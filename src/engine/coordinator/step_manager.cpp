@@ -1,6 +1,6 @@
 #include "engine/coordinator/step_manager.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <iterator>

@@ -1,6 +1,6 @@
 // The config readers that several families share.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,6 @@
 #include "ops/cpu/isa.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <hwy/targets.h>
 #include <sys/auxv.h>
 
