@@ -18,7 +18,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kPollInterval = 10ms;
-// For each answer before a worker is set up: its libraries may be coming from a slow disk.
+// The timeout of each handshake reply. Long, since a worker's libraries may be on a slow disk.
 constexpr auto kStartTimeout = 60s;
 
 std::filesystem::path FindWorker(const EngineOptions& options) {
@@ -100,7 +100,7 @@ void Cluster::Assign(WorkerHandle& worker, int rank) {
 }
 
 void Cluster::Dismiss(WorkerHandle& worker, const Message& farewell) {
-  // On both connections, since either thread may be the one that is stuck.
+  // Sends on the main and the heartbeat connection, since either of the worker's threads may be stuck.
   for (const ControlServer::Client& client : {worker.client, HeartbeatClient(worker.client)}) {
     if (client.remote) server_.Send(client, farewell);
     by_client_.erase(client);

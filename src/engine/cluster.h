@@ -15,7 +15,7 @@
 
 namespace moiety {
 
-// A worker as the engine's thread reaches it: its connection, its process, and its answers in the handshake.
+// The engine thread's handle on one worker: its connection, its process and its handshake replies.
 struct WorkerHandle {
   // How far the handshake has got.
   enum class Stage { kStarting, kOffered, kProbing, kProbed, kSetUp };
@@ -27,23 +27,24 @@ struct WorkerHandle {
   Offer offer;
   std::optional<int> gpu_turn;
   Probed probed;
-  std::chrono::duration<double> unanswered{0};  // The time for which the next answer has been awaited.
+  std::chrono::duration<double> unanswered{0};  // Time spent waiting for the next handshake reply.
 
   std::string Describe() const;
-  // A key that is equal for probed workers whose weights share one memory.
+  // Returns a key that is equal for probed workers whose weights share one memory.
   std::string Memory() const { return offer.machine + probed.gpu; }
 };
 
-// The set of workers, as processes and connections. It starts local workers, checks those that join, passes
-// on their messages, and notices when one ends. The Coordinator decides what to do about any of that.
+// The set of worker processes and their connections. It starts local workers, checks those that join,
+// forwards their messages, and notices when one ends. The Coordinator decides how to react.
 //
 // Local workers die with the thread that constructs the cluster, so that thread must outlive it.
 class Cluster {
  public:
+  // A message from a rank's worker, or the news that the worker has ended.
   struct Event {
     int rank = 0;
-    std::optional<Message> message;  // From a worker that has been set up, or any heartbeat.
-    // Without a message, the worker has ended, and is forgotten. `reason` completes "rank N ...".
+    std::optional<Message> message;  // Until a worker is set up, only its heartbeats are forwarded.
+    // Without a message, the worker has ended and been removed, and `reason` completes "rank N ...".
     std::string reason;
     std::optional<Failure> failure;
   };
@@ -54,27 +55,26 @@ class Cluster {
   const std::string& endpoint() const { return endpoint_; }
   std::list<WorkerHandle>& workers() { return workers_; }
   WorkerHandle* At(int rank);
-  // By rank.
+  // Returns the workers that have a rank, in rank order.
   std::vector<WorkerHandle*> Assigned() const;
-  // Why the latest worker that was turned away was. Empty if none was.
+  // Returns why the last worker without a rank was refused, or an empty string if none was.
   const std::string& last_refusal() const { return last_refusal_; }
 
   void Spawn(int rank);
   void Assign(WorkerHandle& worker, int rank);
   void Send(const WorkerHandle& worker, const Message& message) { server_.Send(worker.client, message); }
-  // Ends the worker with a Dismissal or a Rejoin, and forgets it.
+  // Ends the worker with a Dismissal or a Rejoin, and removes it. Drops its queued messages.
   void Dismiss(WorkerHandle& worker, const Message& farewell);
   void DismissAll(const Dismissal& dismissal);
-  // The same for a fault, which is then an event.
+  // Dismisses a worker because of a fault, and queues an Event if the worker had a rank.
   void End(WorkerHandle& worker, const std::string& reason, std::optional<Failure> failure = {});
 
   // Waits briefly for an event, or until `wake_fd` can be read.
   std::optional<Event> Poll(int wake_fd);
-  // Looks for workers that have ended or have not come up.
+  // Ends the workers whose process has exited or whose handshake has timed out.
   void Tick(std::chrono::duration<double> elapsed);
-  // Whether a worker has made an offer or answered a probe since the last call.
-  // The news waits for the queued events, so that a rank's old worker is known to be gone before it gets a
-  // new one.
+  // Returns whether a worker has sent an Offer or a Probed since the last call. Returns false while events
+  // are queued, so that a rank's old worker is known to be gone before the rank gets a new one.
   bool TakeNews() { return events_.empty() && std::exchange(has_news_, false); }
   void MakeNews() { has_news_ = true; }
 
@@ -84,12 +84,13 @@ class Cluster {
   void Greet(WorkerHandle& worker, const Hello& hello);
   void Consider(WorkerHandle& worker, Offer offer);
   void Accept(WorkerHandle& worker, Probed probed);
+  // Collects a rank's part of an all-gather. Once all members have sent theirs, sends each the result.
   void Relay(int rank, Gather gather);
 
   const ParallelPlan& plan_;
   std::string endpoint_;
-  std::string kernels_;  // Those of the cluster. Empty until they are known.
-  std::string gpu_kernels_;
+  std::string kernels_;      // The instruction set that all workers must share. Empty until it is known.
+  std::string gpu_kernels_;  // The GPU kernels that all GPU workers must share. Empty until they are known.
   ControlServer server_;
 
   std::list<WorkerHandle> workers_;
@@ -101,7 +102,7 @@ class Cluster {
   std::string last_refusal_;
 
   std::uint32_t epoch_ = 0;
-  std::map<std::vector<int>, Gather> gathers_;  // By members.
+  std::map<std::vector<int>, Gather> gathers_;  // The all-gathers of the latest epoch, by member list.
 };
 
 }  // namespace moiety

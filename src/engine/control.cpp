@@ -45,11 +45,11 @@ std::string_view ClusterKey() {
   return key;
 }
 
-// The server's CURVE keys follow from the cluster's. CURVE never reveals the public one, and a client cannot
-// open a connection without it, so it serves as the shared secret.
+// The server's CURVE key pair, derived from the cluster key. CURVE never reveals the public key, and a client
+// cannot connect without it, so the public key serves as the shared secret.
 struct ServerKeys {
   ServerKeys() {
-    // Slow on purpose, against guessing a weak key from a recorded handshake.
+    // The hash is slow on purpose, so that a weak key is hard to guess from a recorded handshake.
     constexpr std::size_t kHashMemory = 16 << 20;
     const auto* salt = reinterpret_cast<const unsigned char*>("moiety-cluster-1");
     const std::string_view key = ClusterKey();
@@ -72,7 +72,7 @@ zmq::socket_t NewSocket(zmq::context_t& context, zmq::socket_type type) {
   return socket;
 }
 
-// What happens to a socket's connections.
+// A reader of a ZeroMQ socket's connection events, such as handshakes and disconnects.
 class Monitor {
  public:
   struct Event {
@@ -85,7 +85,7 @@ class Monitor {
     if (zmq_socket_monitor(watched.handle(), "inproc://monitor", kinds) != 0) throw zmq::error_t();
     socket_.connect("inproc://monitor");
   }
-  // Otherwise ZeroMQ's thread would wait for ever to deliver the next event.
+  // Stops the monitoring, or ZeroMQ's thread would wait for ever to deliver the next event.
   ~Monitor() { zmq_socket_monitor(watched_.handle(), nullptr, 0); }
 
   zmq::pollitem_t item() { return {socket_.handle(), 0, ZMQ_POLLIN, 0}; }
@@ -107,7 +107,7 @@ class Monitor {
   zmq::socket_t socket_;
 };
 
-// ZeroMQ binds only to numbers and interface names.
+// Returns a host's IPv4 address, since ZeroMQ binds only to numeric addresses and interface names.
 in_addr Resolve(const std::string& host) {
   const addrinfo hints{.ai_family = AF_INET, .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
@@ -179,7 +179,8 @@ std::optional<ControlServer::Envelope> ControlServer::Receive(std::chrono::milli
                                            {nullptr, wake_fd, ZMQ_POLLIN, 0}}};
   Uninterrupted(
       [&] { return zmq::poll(items.data(), wake_fd < 0 ? 3 : 4, own.closed.empty() ? timeout : 0ms); });
-  // Before any message, so that a descriptor's old connection is not taken for its new one.
+  // Disconnects are read before any message, so that a reused descriptor's old connection is not mistaken for
+  // its new one.
   for (std::optional<Monitor::Event> event; items[2].revents != 0 && (event = own.monitor.Next());) {
     if (auto entry = own.name_of_fd.extract(event->fd)) own.closed.push_back(std::move(entry.mapped()));
   }
@@ -232,7 +233,7 @@ ControlClient::ControlClient(const std::string& endpoint, const std::string& nam
 ControlClient::~ControlClient() = default;
 
 void ControlClient::AwaitConnection(std::chrono::duration<double> timeout) {
-  // More than one, since a coordinator may be caught in the act of ending.
+  // A single refusal is not final, since it may come from a coordinator that is shutting down.
   constexpr int kRefusals = 3;
   const Deadline start = Clock::now();
   for (int refusals = 0; Clock::now() - start < timeout;) {

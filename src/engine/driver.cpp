@@ -126,7 +126,7 @@ bool Driver::Turn() {
   for (const RequestId id : inbox.cancelled) coordinator_->Cancel(id);
   if (inbox.replicas) coordinator_->Resize(*inbox.replicas);
   if (const std::optional<Seconds> elapsed = Elapsed()) Tick(*elapsed);
-  // The next step leaves before any caller is woken.
+  // The next step is sent before any caller is woken.
   for (Coordinator::Command& command : coordinator_->TakeCommands()) Carry(std::move(command));
   std::vector<Output> outputs = coordinator_->TakeOutputs();
   // The caller of a finished request may look at the ranks next.

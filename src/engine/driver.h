@@ -12,12 +12,12 @@
 namespace moiety {
 
 // The engine's event loop, on a thread of its own. It connects the Coordinator to a clock, the workers and
-// the callers: it gathers the first workers, and from then on only passes events in and carries commands out.
+// the callers: it gathers the first workers, and from then on only feeds in events and executes commands.
 class Driver {
  public:
   Driver(const ParallelPlan& plan, Mailbox& mailbox);
 
-  // Returns when the engine is closed. Throws if it cannot start.
+  // Runs until the engine is closed. Throws if the engine cannot start.
   void Run();
 
  private:
@@ -26,7 +26,7 @@ class Driver {
 
   // Waits until every rank has a probed worker. Returns false if the engine has been closed.
   bool GatherWorkers();
-  // Fits the model to those workers, and makes the coordinator.
+  // Fits the model to the gathered workers, and constructs the coordinator.
   void StartCoordinator();
   // Runs one round of the event loop. Returns false if the engine has been closed.
   bool Turn();
@@ -37,7 +37,7 @@ class Driver {
 
   // Takes the workers that join a running engine through their next step of the handshake.
   void AdvanceNewcomers();
-  // Returns false if the coordinator refuses the worker.
+  // Sends a probed worker its Setup. Returns false instead if the coordinator refuses the worker.
   bool SetUp(WorkerHandle& worker, const Resources& resources, std::int64_t expert_room);
   // Logs a rank's loss, and keeps it for Engine::health. Throws while the engine starts.
   void ReportFailure(int rank, const std::string& reason);

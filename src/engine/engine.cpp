@@ -1,3 +1,5 @@
+// The public Engine, which validates the callers' input and passes it through the Mailbox to the Driver.
+
 #include "moiety/engine.h"
 
 #include <csignal>
@@ -20,8 +22,9 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// With workers on other hosts, the memory is not known until they have come.
-// Nor is a GPU's, but that there is one must be clear before a model is downloaded.
+// Throws early if the model cannot fit on this host. The memory of remote workers and of GPUs is not known
+// until the workers have joined. For CUDA, only checks that a GPU exists, which must be clear before a model
+// is downloaded.
 void CheckLocalFit(const ParallelPlan& plan) {
   if (plan.options.device == "cuda") {
     if (plan.local_ranks > 0) CountGpus();
@@ -41,6 +44,7 @@ ParallelPlan CheckedPlan(const EngineOptions& options) {
 
 }  // namespace
 
+// The engine's private state: the plan, the mailbox and the thread that runs the Driver.
 class Engine::Impl {
  public:
   explicit Impl(const EngineOptions& options) : plan(CheckedPlan(options)), thread_([this] { Run(); }) {}
@@ -65,7 +69,7 @@ class Engine::Impl {
 
  private:
   void Run() {
-    // Signals are the host program's business.
+    // Blocks all signals on this thread, since handling them is up to the host program.
     sigset_t all;
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, nullptr);

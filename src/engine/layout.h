@@ -12,16 +12,16 @@
 #include "model/model_config.h"
 #include "moiety/engine.h"
 
-// What the coordinator and every worker know of how a model is run.
+// The description of how a model is run, which the coordinator and every worker share.
 
 namespace moiety {
 
 struct Layout;
 
-// Where the weights come from, and what is made of them.
+// The source of a model's weights, and the options with which they are loaded.
 struct ModelSource {
   std::string folder;  // An absolute path.
-  bool dummy = false;  // The weights are made up.
+  bool dummy = false;  // Generate dummy weights instead of reading the checkpoint.
   std::optional<int> layers;
   ForcedRouting routing = ForcedRouting::kNone;
   WeightOptions weights;
@@ -34,33 +34,36 @@ struct ModelSource {
   ExchangeShape ExchangeFor(const ModelConfig& config, const Layout& layout, int owners) const;
 };
 
+// A rank's position in the parallel layout.
 struct Role {
   static constexpr int kNoReplica = -1;
 
   int stage = 0;
-  int replica = kNoReplica;  // Without one, the rank holds only experts.
-  int slice = 0;             // Within its tensor group.
+  int replica = kNoReplica;  // kNoReplica for an expert-only rank.
+  int slice = 0;             // The rank's index in its tensor-parallel group.
 
   bool attends() const { return replica != kNoReplica; }
   bool operator==(const Role&) const = default;
 };
 
+// Converts a role to the public API's type.
 RankRole Published(const Role& role);
 
-// By rank. Unset for a rank that takes no part.
+// Each rank's role, indexed by rank. Unset for a rank that takes no part.
 using Roles = std::vector<std::optional<Role>>;
 
-// The ranks that `matches` picks: those that attend first, by stage, replica and slice.
+// Returns the ranks whose role matches, sorted by stage, replica and slice, with attention ranks first.
 std::vector<int> RanksWhere(const Roles& roles, FunctionRef<bool(const Role&)> matches);
 
-// How the model is cut. It holds for an engine's life, whatever ranks come and go.
+// The split of a model into pipeline stages, tensor slices and expert slices. It is fixed for an engine's
+// life, whatever ranks come and go.
 struct Layout {
-  std::vector<Range> stages;  // Their layers.
+  std::vector<Range> stages;  // Each stage's layers.
   int tensor_slices = 1;
   int expert_slices = 1;
   ModelLimits limits;
 
-  // The roles of one replica's ranks, by stage and slice.
+  // Returns the roles of one replica's ranks, by stage and slice.
   std::vector<Role> ReplicaRoles(int replica) const;
 };
 

@@ -56,7 +56,7 @@ std::vector<Output> Mailbox::Collect(std::chrono::milliseconds timeout,
   std::vector<Output> outputs;
   for (const RequestId id : ids) {
     const auto found = unread_.find(id);
-    if (found == unread_.end() || found->second.empty()) continue;  // It was named twice.
+    if (found == unread_.end() || found->second.empty()) continue;  // The id was listed twice.
     outputs.push_back(std::exchange(found->second, Output{.id = id}));
     if (outputs.back().finished()) unread_.erase(found);
   }

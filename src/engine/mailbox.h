@@ -16,17 +16,19 @@
 
 namespace moiety {
 
-// Everything that passes between the callers' threads and the coordinator's.
+// The thread-safe channel between the callers' threads and the coordinator's thread.
 class Mailbox {
  public:
+  // The callers' input since the coordinator's thread last took it.
   struct Inbox {
     std::vector<Sequence> added;
     std::vector<std::pair<RequestId, TokenMask>> masks;
     std::vector<RequestId> cancelled;
-    std::optional<int> replicas;
+    std::optional<int> replicas;  // Set if a resize is requested.
     bool closing = false;
   };
 
+  // A snapshot of the engine's state, published for callers.
   struct Status {
     bool started = false;
     int max_model_len = 0;
@@ -44,10 +46,10 @@ class Mailbox {
   void RequestClose();
   std::vector<Output> Poll(std::span<const RequestId> ids, std::chrono::milliseconds timeout);
   std::vector<Output> PollAll(std::chrono::milliseconds timeout);
-  // Returns early if all ranks have come up. Throws if the engine has stopped instead.
+  // Returns the status after `timeout`, or as soon as all ranks are up. Throws if the engine has stopped.
   Status AwaitStart(std::chrono::milliseconds timeout);
   void RequestResize(int replicas);
-  // Whether it has ended. Throws if it has failed.
+  // Waits up to `timeout`, and returns whether the resize has ended. Throws if the resize has failed.
   bool AwaitResize(std::chrono::milliseconds timeout);
   std::vector<RankInfo> ranks() const;
   EngineStats stats() const;
@@ -56,7 +58,7 @@ class Mailbox {
 
   // For the coordinator's thread.
 
-  // Can be read while the inbox has something.
+  // Returns a descriptor that is readable while the inbox is not empty.
   int wake_fd() const { return wake_.fd(); }
   Inbox TakeInbox();
   bool closing() const;
@@ -64,7 +66,7 @@ class Mailbox {
   void SetStatus(Status status);
   void SetExpertLoad(std::vector<std::vector<std::int64_t>> load);
   void EndResize(std::exception_ptr error);
-  // From now on, callers get `reason` in place of waiting.
+  // Marks the engine as stopped: later calls throw `reason` instead of waiting.
   void Stop(std::exception_ptr reason);
 
  private:

@@ -14,7 +14,7 @@ namespace {
 constexpr std::int64_t kMaxPages = (1 << 17) - 1;
 constexpr std::int64_t kEndless = std::int64_t{1} << 52;
 
-// The least that will do: the length that was asked for, else one page.
+// Returns the fewest KV pages that will do: enough for max_model_len if that is set, else one.
 std::int64_t LeastPages(const ParallelPlan& plan) {
   const int length = plan.options.max_model_len.value_or(1);
   if (length > plan.config.max_positions) {
@@ -40,7 +40,7 @@ std::vector<ExpertGroup> GroupsOf(const ParallelPlan& plan, int stage,
     if (!plan.roles[rank].attends() || attending++ % plan.group_size == 0) groups.emplace_back();
     groups.back().ranks.push_back(rank);
   }
-  // A group is as fast as its slowest rank allows, and as roomy as its fullest.
+  // A group's speed is limited by its slowest rank, and its capacity by the rank with the least room.
   for (ExpertGroup& group : groups) {
     const auto least = [&](auto field) {
       return capacities[std::ranges::min(group.ranks, {},
@@ -54,7 +54,7 @@ std::vector<ExpertGroup> GroupsOf(const ParallelPlan& plan, int stage,
   return groups;
 }
 
-// Returns nothing if the experts do not fit.
+// Places the experts within each rank's `room`. Returns nothing if they do not fit.
 std::optional<Placement> Place(const ParallelPlan& plan, std::span<const Resources> ranks,
                                const std::vector<std::int64_t>& room) {
   const int copies = plan.options.expert_copies;
@@ -99,7 +99,7 @@ std::vector<std::int64_t> ExpertBytes(const ParallelPlan& plan, const Placement&
   return bytes;
 }
 
-// By rank, what its memory leaves for experts and the KV cache. A pool is shared out by need.
+// Returns the bytes that each rank has for experts and the KV cache. A memory pool is divided by need.
 std::vector<std::int64_t> Budgets(const ParallelPlan& plan, std::span<const Resources> ranks,
                                   const std::vector<std::int64_t>& expert_bytes) {
   std::map<int, std::pair<std::int64_t, int>> need_and_ranks;
@@ -177,8 +177,8 @@ MemoryPlan PlanMemory(const ParallelPlan& plan, std::span<const Resources> ranks
     return room;
   };
 
-  // The cache gets half of what the weights leave, and the rest is for experts that lose their rank. Where a
-  // rank is too small for its share of the experts, the share gives way and not the cache.
+  // The KV cache gets half of what the weights leave, and the rest is for experts that lose their rank. If a
+  // rank is too small for its share of the experts, the share shrinks and not the cache.
   const std::int64_t spare =
       std::reduce(budgets.begin(), budgets.end()) - std::reduce(free_bytes.begin(), free_bytes.end());
   std::int64_t half = spare / 2 / std::reduce(page_bytes.begin(), page_bytes.end());

@@ -6,11 +6,11 @@
 
 #include "engine/parallel_plan.h"
 
-// Fitting a blueprint to the workers that have come.
+// Memory planning: fits a ParallelPlan's experts and KV cache to the workers that have joined.
 
 namespace moiety {
 
-// What a rank brings.
+// The host, memory and speed of a rank's worker.
 struct Resources {
   int host = 0;         // Ranks of a host fail together.
   int memory_pool = 0;  // Ranks of a pool share its `memory`.
@@ -18,21 +18,23 @@ struct Resources {
   double speed = 1;
 };
 
+// The initial expert placement and the KV cache size, chosen to fit the ranks' memory.
 struct MemoryPlan {
   Placement placement;
   int pages = 0;
   int max_model_len = 0;
-  std::vector<std::int64_t>
-      expert_room;  // By rank: the bytes that its experts may take, now or after a failure.
+  // By rank, the bytes that its experts may take, now or after a failure.
+  std::vector<std::int64_t> expert_room;
 };
 
-// The placement if memory were no limit.
+// Returns the placement that unlimited memory would give.
 Placement PlaceFreely(const ParallelPlan& plan, std::span<const Resources> ranks);
 
-// Throws an OutOfMemoryError that says what is needed, if the model does not fit.
+// Places the experts and sizes the KV cache. If the model does not fit, throws an OutOfMemoryError that says
+// what is needed.
 MemoryPlan PlanMemory(const ParallelPlan& plan, std::span<const Resources> ranks);
 
-// The pages that the options ask for. `page_bytes` is that of the rank whose pages are the largest.
+// Returns the number of KV pages that the options ask for. `page_bytes` is the largest page size of any rank.
 std::int64_t WantedPages(const ParallelPlan& plan, std::int64_t page_bytes, std::int64_t default_pages);
 
 }  // namespace moiety

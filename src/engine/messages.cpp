@@ -1,3 +1,5 @@
+// The msgpack encoding of the control messages.
+
 #include "engine/messages.h"
 
 #include <cstring>
@@ -97,7 +99,7 @@ MSGPACK_API_VERSION_NAMESPACE(MSGPACK_DEFAULT_API_NS) {
     }
   };
 
-  // As raw bytes: an array would cost 24 bytes a value to unpack.
+  // A FloatBlock is packed as raw bytes: a msgpack array would cost 24 bytes a value to unpack.
   template <>
   struct pack<moiety::FloatBlock> {
     template <class Stream>

@@ -23,32 +23,35 @@
 
 namespace moiety {
 
-// Holds the name under which a local worker connects. It is random, so no other process can speak for it.
+// The environment variable with the name under which a local worker connects. The name is random, so no other
+// process can impersonate the worker.
 inline constexpr const char* kWorkerIdVariable = "MOIETY_WORKER_ID";
-// Follows a worker's name on the heartbeats' connection.
+// The suffix that is added to a worker's name on its heartbeat connection.
 inline constexpr std::string_view kHeartbeatSuffix = "/beat";
 
-// Hello and Dismissal must never change, so that a worker of any version can be told that it is the wrong
-// one.
+// A worker's first message. Hello and Dismissal must never change, so that a worker of any version can be
+// told that its version is wrong.
 struct Hello {
   std::string version;
 };
 
+// The command to exit.
 struct Dismissal {
   std::string reason;
   bool is_error = true;
 };
 
-// The worker is to start afresh and join again, to take another slot.
+// The command to restart and join again, in order to take another rank slot.
 struct Rejoin {};
 
+// The reply to Hello: which model to open, and how often to send heartbeats.
 struct Welcome {
   ModelSource source;
   Fingerprint fingerprint;
   int heartbeat_ms = 0;
 };
 
-// From a worker that has found the right checkpoint.
+// A worker's description of its host, sent once it has verified the checkpoint.
 struct Offer {
   std::string host_name;
   std::string host;     // Equal for workers that fail together.
@@ -62,30 +65,34 @@ struct Offer {
   std::optional<std::int64_t> memory_limit;
 };
 
+// The command to claim cores, threads and a device, and to report on them.
 struct Probe {
-  Split cores;  // The worker's share of those that it may use.
+  Split cores;  // The worker's share of the cores that it may use.
   std::optional<int> threads;
   bool measures_speed = false;
-  std::optional<int> gpu_turn;  // For a rank on a GPU: a number that no other on its machine has.
+  std::optional<int> gpu_turn;  // For a GPU rank: an index, unique on its machine, that picks its GPU.
 };
 
+// The reply to Probe.
 struct Probed {
   int threads = 0;
   double speed = 1;
   std::string kernels;
-  std::string gpu;  // Equal for workers that share one. Empty on a CPU.
+  std::string gpu;  // Equal for workers that share a GPU. Empty on a CPU.
   std::int64_t free_gpu_memory = 0;
 };
 
+// The end of the handshake: a worker's rank and role, and the model's layout.
 struct Setup {
   int rank = 0;
   Role role;
   Layout layout;
-  std::string meeting_host;  // Leads to the network of the other hosts.
+  std::string meeting_host;  // An address whose route selects the network to the other hosts.
   bool traces = false;
 };
 
-// A worker's first also loads what its role needs. It has one at a time.
+// The command to load expert shards. A worker's first Load also loads the other weights of its role. A worker
+// has at most one Load in progress.
 struct Load {
   std::vector<ExpertShard> shards;
   bool urgent = true;  // The rank serves nothing meanwhile, so it may use all of its threads.
@@ -93,12 +100,14 @@ struct Load {
 
 struct Loaded {};
 
+// The command to connect to the other ranks of a new epoch.
 struct Form {
   std::uint32_t epoch = 0;
   Roles roles;
 };
 
-// From a worker, its own message. From the coordinator, every member's.
+// One round of an all-gather through the coordinator, with which ranks set up their links. A worker sends its
+// own message, and gets back every member's.
 struct Gather {
   std::uint32_t epoch = 0;
   std::vector<int> members;
@@ -109,34 +118,36 @@ struct Formed {
   std::uint32_t epoch = 0;
 };
 
+// A rank's new routing tables, and the shards that it no longer needs.
 struct Routes {
-  std::vector<LayerRoutes> layers;    // Empty for those of other stages.
-  std::vector<ExpertShard> unneeded;  // To be freed.
+  std::vector<LayerRoutes> layers;    // By layer. Empty for the layers of other stages.
+  std::vector<ExpertShard> unneeded;  // The shards to free.
 };
 
+// The command to drop an epoch's steps and links.
 struct Abandon {
   std::uint32_t epoch = 0;
 };
 
-// In place of a StepResult or of Formed.
+// A worker's report that it has lost a peer, sent in place of a StepResult or a Formed.
 struct Broken {
   std::uint32_t epoch = 0;
   int lost_rank = -1;
-  std::string error;  // Why that rank could not connect.
+  std::string error;  // Why `lost_rank` could not connect.
 };
 
-// The counters matter only in that they change.
+// A worker's periodic sign of life. The Watchdog looks only at whether the counters change.
 struct Heartbeat {
   std::int64_t loaded_bytes = 0;
   std::uint64_t tasks = 0;  // Rises while the rank computes.
   std::uint64_t waits = 0;  // Rises while it waits for others.
-  // Of the latest long wait.
+  // The worker's epoch, and its latest long wait for a peer.
   std::uint32_t epoch = 0;
   int awaited_rank = -1;
-  int silence_ms = 0;  // The time for which nothing has come from that rank.
+  int silence_ms = 0;  // The time for which nothing has come from `awaited_rank`.
 };
 
-// An exception, in a form that can travel.
+// A worker's exception, in serialisable form.
 struct Failure {
   enum class Kind { kInvalidArgument, kCheckpoint, kOutOfMemory, kOther };
 

@@ -1,4 +1,4 @@
-// Engine::Plan: what a layout costs and survives, with no worker started.
+// Engine::Plan: estimates a layout's memory, traffic and fault tolerance without starting a worker.
 
 #include <algorithm>
 #include <utility>
@@ -10,8 +10,8 @@
 namespace moiety {
 namespace {
 
-// Whether serving goes on at once, with a whole replica and a copy of every shard, when each of the groups of
-// ranks is lost alone.
+// Returns, for each group of ranks, whether serving goes on at once if only that group is lost. That takes a
+// whole replica and a copy of every shard.
 std::vector<bool> Survivable(const ParallelPlan& plan, const Placement& placement,
                              const std::vector<int>& group_of) {
   std::vector<bool> survivable(group_of.back() + 1, true);
@@ -31,7 +31,7 @@ std::vector<bool> Survivable(const ParallelPlan& plan, const Placement& placemen
   return survivable;
 }
 
-// The expected bytes of a layer's dispatch and combine, if every expert is as likely as any other.
+// Adds the expected bytes per token of a layer's dispatch and combine, assuming uniform routing.
 void AddExchange(const ParallelPlan& plan, const Placement& placement, int stage, int layer,
                  WireBytes& wire) {
   const RouterConfig& router = plan.config.moe.router;
@@ -63,7 +63,7 @@ WireBytes WireBytesPerToken(const ParallelPlan& plan, const Placement& placement
   const Layout& layout = plan.layout;
   const double row = SizeOf(DType::kF32) * config.hidden;
   const int peers = layout.tensor_slices - 1;
-  // The embedding's sum, the last row's sharing, and the logits.
+  // Outside the layers, tensor groups all-reduce the embedding, share the last row, and exchange the logits.
   WireBytes wire{
       .all_reduce = peers * (2 * row + 1.0 * SizeOf(DType::kF32) * config.vocab_size / layout.tensor_slices),
       .pipeline = row * (Count(layout.stages) - 1)};

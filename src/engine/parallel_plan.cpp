@@ -15,9 +15,10 @@
 namespace moiety {
 namespace {
 
-// A worker's code, libraries and scratch memory.
+// The memory allowed for a worker's code, libraries and scratch space.
 constexpr std::int64_t kProcessBytes = 32 << 20;
-// On a GPU: kernels that load late, graphs, the other communicators' boxes, and what the allocator rounds up.
+// The GPU memory allowed for lazily loaded kernels, CUDA graphs, the other communicators' buffers and the
+// allocator's rounding.
 constexpr std::int64_t kGpuSlackBytes = 256 << 20;
 
 ModelSource SourceFor(const EngineOptions& options) {
@@ -37,19 +38,19 @@ ModelSource SourceFor(const EngineOptions& options) {
           .dispatch_type = ParseDispatchType(options.dispatch_dtype, weights.precision)};
 }
 
-// Stages are balanced for a decode step of this many tokens. A CPU does about four multiply-adds in the time
-// that it reads a weight, and sampling costs as much as a product with some hundreds of inputs.
+// Stages are balanced for a decode step of kTypicalTokens. A CPU does about four multiply-adds in the time
+// that it reads a weight, and sampling costs as much as a GEMM with some hundreds of inputs.
 constexpr double kTypicalTokens = 16;
 constexpr double kProductsPerRead = 4;
 constexpr int kSamplingInputs = 768;
 
-// In the time to read one weight.
+// Returns the cost of some weights in a typical decode step, in units of the time to read one weight.
 double StepCost(double weights, double share_per_token = 1) {
   const double read = 1 - std::pow(1 - share_per_token, kTypicalTokens);
   return weights * std::max(read, kTypicalTokens * share_per_token / kProductsPerRead);
 }
 
-// Consecutive runs, none empty, whose largest sum is least.
+// Cuts `costs` into `parts` consecutive, non-empty ranges so that the largest sum is minimal.
 std::vector<Range> CutEvenly(const std::vector<double>& costs, int parts) {
   const auto cut = [&](double limit) {
     std::vector<Range> runs = {{0, 0}};
@@ -192,7 +193,7 @@ void ParallelPlan::AssignRoles() {
   listens = has_address || local_ranks < Count(roles);
 }
 
-// Builds each kind of rank's model without its data.
+// Measures memory by building each kind of rank's model without its data.
 void ParallelPlan::Measure(Checkpoint& checkpoint) {
   const ModelLimits& limits = layout.limits;
   const std::int64_t float_row = SizeOf(DType::kF32) * config.hidden;
@@ -203,7 +204,7 @@ void ParallelPlan::Measure(Checkpoint& checkpoint) {
       const ModelWeights weights(config, {layers, {slice, layout.tensor_slices}}, counter);
       Arena arena;
       const Workspace workspace(config, weights, limits, arena);
-      // The outboxes of the all-reduce, and the logits in theirs and on the host.
+      // The all-reduce's outboxes, and the logits both in their own outbox and on the host.
       const std::int64_t rows = 2 * limits.max_tokens * float_row;
       const std::int64_t logits =
           weights.last_stage ? 2 * SizeOf(DType::kF32) * limits.max_sequences * weights.vocabulary.count : 0;
@@ -234,7 +235,7 @@ RoleBytes ParallelPlan::BytesOf(const Role& role) const {
     bytes.working += GpuExchangeBytes() + kGpuSlackBytes;
     return bytes;
   }
-  // The rows that it computes and those that it gets back, if both are about an even share.
+  // The expert rows that the rank computes and those that it gets back, assuming an even share of each.
   const std::int64_t rows = std::int64_t{2} * CeilDiv(layout.limits.max_tokens, layout.tensor_slices) *
                             config.moe.router.top_k * layout.expert_slices;
   bytes.working += kProcessBytes + rows * RowBytes(source.result_type(), config.hidden);

@@ -10,17 +10,18 @@
 
 namespace moiety {
 
-// A rank's memory, apart from its routed experts.
+// A rank's memory in bytes, apart from its routed experts.
 struct RoleBytes {
   std::int64_t weights = 0;
   std::int64_t working = 0;
-  std::int64_t page = 0;
+  std::int64_t page = 0;  // The size of one KV page.
 };
 
-// What follows from the options and the checkpoint, before any worker is known. It reads no weights.
+// The parallel layout and memory needs that follow from the options and the checkpoint, before any worker is
+// known. Building it reads no weights.
 struct ParallelPlan {
   enum class Inspect {
-    kTensors,     // Checks the name, type and shape of every one.
+    kTensors,     // Checks the name, type and shape of every tensor.
     kLowerBound,  // Needs only config.json, and takes the weights to be as small as they can be.
   };
 
@@ -34,9 +35,9 @@ struct ParallelPlan {
 
   RoleBytes BytesOf(const Role& role) const;
   std::int64_t BytesOf(std::span<const ExpertShard> shards) const;
-  // In the stage that has the most experts for each of its ranks.
+  // Returns the role for one more expert-only rank: in the stage that has the most experts per rank.
   Role NextExpertOnlyRole(std::span<const Role> present) const;
-  // Throws if the engine cannot have this many.
+  // Throws if the engine cannot have `count` replicas.
   void CheckReplicas(int count) const;
 
   EngineOptions options;
@@ -44,12 +45,12 @@ struct ParallelPlan {
   ModelConfig config;
   Fingerprint fingerprint;
 
-  Layout layout;  // Its pages are not set yet.
+  Layout layout;  // `limits.pages` is not set: the MemoryPlan decides it.
   int replicas = 1;
-  int group_size = 1;       // The ranks among which an expert is sliced.
-  std::vector<Role> roles;  // Neighbours share the most traffic, and so should share a host.
-  int local_ranks = 0;      // The first ones. The engine starts them itself.
-  bool listens = false;     // For other workers.
+  int group_size = 1;       // The number of ranks among which an expert is sliced.
+  std::vector<Role> roles;  // By rank. Adjacent ranks have the most traffic, so should share a host.
+  int local_ranks = 0;      // The number of leading ranks whose workers the engine starts.
+  bool listens = false;     // Whether the engine accepts remote workers.
 
   std::int64_t parameters = 0;
   std::int64_t active_parameters = 0;

@@ -45,7 +45,7 @@ Process::Process(const Command& command) {
 
 Process::~Process() {
   Kill();
-  // Bounded, since not even SIGKILL ends a process that is stuck in a read from a dead disk.
+  // The wait is bounded, since not even SIGKILL ends a process that is stuck in a read from a dead disk.
   for (int waited_ms = 0; waited_ms < 10'000 && !Ending(); ++waited_ms) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }

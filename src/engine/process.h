@@ -18,8 +18,8 @@ class Process {
     std::string extra_variable;  // "NAME=value", added to this process's environment.
   };
 
-  // The child gets its own process group, so that a terminal's Ctrl-C reaches only the parent. Of the
-  // parent's descriptors it keeps only standard output and standard error.
+  // Starts the child in its own process group, so that a terminal's Ctrl-C reaches only the parent. Of the
+  // parent's descriptors, the child keeps only standard output and standard error.
   explicit Process(const Command& command);
   ~Process();
   Process(const Process&) = delete;
@@ -27,7 +27,7 @@ class Process {
 
   pid_t pid() const { return pid_; }
 
-  // How it ended, such as "was killed by SIGKILL", if it has. Does not wait.
+  // Returns how the child ended, such as "was killed by SIGKILL", or nothing while it runs. Does not wait.
   std::optional<std::string> Ending();
   void Kill();
 
@@ -36,8 +36,8 @@ class Process {
   std::optional<std::string> ending_;
 };
 
-// For the child's first lines: has the kernel kill it when the thread that started it ends, however that
-// happens. Returns false if the parent has gone already.
+// Has the kernel kill this process when the thread that started it ends, however that happens. A child calls
+// this first. Returns false if the parent has gone already.
 bool DieWithParent(pid_t parent);
 
 }  // namespace moiety

@@ -8,8 +8,8 @@
 #include "model/batch.h"
 #include "moiety/request.h"
 
-// What a rank is told to do in a step, and what it answers. A plan is complete in itself: a worker keeps
-// nothing about a request but its KV pages, so any step can be planned again, for any rank.
+// The plan that a rank gets for a step, and its result. A plan is self-contained: a worker keeps nothing
+// about a request but its KV pages, so any step can be planned again, for any rank.
 
 namespace moiety {
 
@@ -20,48 +20,50 @@ struct StepId {
   bool operator==(const StepId&) const = default;
 };
 
-// What becomes of a chunk's logits: its first outputs score the prompt, and one more draws a token.
+// The instructions for a chunk's logits: its first outputs score the prompt, and one more samples a token.
 struct SampleRequest {
-  SamplingParams params;  // With a seed.
-  int position = 0;       // Of the new token.
+  SamplingParams params;  // The seed is always set.
+  int position = 0;       // The position of the new token.
   int prompt_len = 0;
   std::vector<TokenId> history;  // All earlier tokens, if a penalty needs them.
   std::optional<TokenMask> allowed;
-  std::vector<TokenId> scored;  // The prompt tokens that follow those first outputs.
+  std::vector<TokenId> scored;  // The prompt token that each scoring output predicts.
 };
 
+// One rank's work in one step.
 struct StepPlan {
   StepId id;
   std::vector<Chunk> chunks;
-  // By chunk. A chunk with outputs and no draw gets its logits back.
-  // Empty before the last stage.
+  // By chunk, and empty except in the last stage. A chunk with outputs but no request returns its logits.
   std::vector<std::optional<SampleRequest>> sample_requests;
   int micro_batches = 1;
   bool reports_load = false;
 };
 
-// The ranks of the last stage's tensor group share the sampling. This is the slice that answers for a chunk.
+// Returns the tensor slice that reports a chunk's result. The last stage's slices share the sampling.
 constexpr int AnsweringSlice(int chunk, int slices) { return chunk % slices; }
 
-// Whether a draw must be given the sequence's history.
+// Returns whether sampling needs the sequence's history.
 inline bool HasPenalties(const SamplingParams& params) {
   return params.repetition_penalty != 1 || params.presence_penalty != 0 || params.frequency_penalty != 0;
 }
 
+// The sampled token, logprobs or logits of one chunk.
 struct ChunkResult {
-  std::optional<TokenId> token;  // Unset after a draw if the logits were not finite.
+  std::optional<TokenId> token;  // Unset if nothing was sampled, or the logits were not finite.
   std::vector<Logprob> logprobs;
   FloatBlock logits;
-  std::vector<std::vector<Logprob>> scores;  // One is empty if its logits were not finite.
+  std::vector<std::vector<Logprob>> scores;  // By scored token. Empty where the logits were not finite.
 };
 
+// One rank's reply to a StepPlan.
 struct StepResult {
   StepId id;
-  std::vector<ChunkResult> chunks;  // Filled in for those that this rank answers for.
+  std::vector<ChunkResult> chunks;  // Filled in where this rank is the AnsweringSlice.
   int shards_touched = 0;
   int expert_rows = 0;
-  std::int64_t step_us = 0;     // From when the earlier stage's rows were there.
-  std::int64_t waiting_us = 0;  // The part of that which was spent on waiting for other ranks.
+  std::int64_t step_us = 0;     // The step's duration, less the wait for the previous stage's rows.
+  std::int64_t waiting_us = 0;  // The part of `step_us` spent waiting for other ranks.
   std::vector<std::int32_t> expert_load;
   std::vector<Interval> intervals;
 };

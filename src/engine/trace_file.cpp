@@ -10,7 +10,7 @@
 namespace moiety {
 namespace {
 
-// By Activity.
+// The name of each Activity.
 constexpr std::array kNames = {"step",    "attention",  "dense FFN", "shared experts", "dispatch", "experts",
                                "combine", "all-reduce", "pipeline",  "head",           "waiting"};
 static_assert(kNames.size() == kActivities);

@@ -11,7 +11,7 @@
 namespace moiety {
 namespace {
 
-// Keeps a step's answer small, since it has this many for every position.
+// Keeps a StepResult small, since it has this many logprobs for every prompt position.
 constexpr int kMaxPromptLogprobs = 128;
 
 void RequireToken(TokenId token, int vocab_size, std::string_view place) {

@@ -4,14 +4,14 @@
 
 #include "moiety/engine.h"
 
-// Each of these throws an InvalidArgumentError that names the setting and its value.
+// Checks of the callers' input. Each throws an InvalidArgumentError that names the setting and its value.
 
 namespace moiety {
 
 void ValidateOptions(const EngineOptions& options);
 void ValidateParams(const SamplingParams& params, int vocab_size);
 
-// `room` is how many more tokens the context must be able to take.
+// Checks a prompt's length. `room` is how many more tokens the context must be able to take.
 void ValidateLength(std::int64_t tokens, int max_model_len, int room);
 void ValidateTokens(std::span<const TokenId> prompt, int vocab_size);
 void ValidateMask(const TokenMask& allowed, int vocab_size);

@@ -11,11 +11,11 @@
 namespace moiety {
 namespace {
 
-// Equal machines measure this far apart, and should still get equal shares.
+// The ratio by which equal machines' measured speeds may differ. Such machines should still get equal shares.
 constexpr double kNoise = 1.3;
 
-// Workers of a host become neighbours, and so share tensor groups and experts' slices. Hosts are in the
-// launcher's order, else in that of their names, with "node-9" before "node-10".
+// Makes the workers of a host adjacent, so that they share tensor groups and experts' slices. Hosts are in
+// the launcher's order, else in the order of their names, with "node-9" before "node-10".
 void SortByHost(std::vector<WorkerHandle*>& workers) {
   std::map<std::string, int> first_of_host;
   for (const WorkerHandle* worker : workers) {
@@ -49,7 +49,7 @@ std::string WorkerProbe::AssignFirstWorkers() {
     return fmt::format("{} of {} workers have come to {}{}", present, slots.size(), cluster_.endpoint(),
                        present < Count(waiting) ? ", not counting expert-only ones that have no place" : "");
   }
-  // The slots that attend are the first, as are the workers that can.
+  // The attention ranks come first, and so do the workers that can run attention.
   SortByHost(waiting);
   std::rotate(waiting.begin() + attending, waiting.begin() + able, waiting.end());
   for (int i = 0; i < Count(slots); ++i) cluster_.Assign(*waiting[i], plan_.local_ranks + i);
@@ -60,7 +60,7 @@ void WorkerProbe::Probe(std::span<WorkerHandle* const> workers, FunctionRef<Role
   for (WorkerHandle* worker : workers) {
     const int rank = worker->rank.value_or(0);
     const bool uses_gpu = plan_.UsesGpu(role_of(rank));
-    // Ranks on GPUs need cores only to load, so they take none from those that compute on them.
+    // GPU ranks need cores only to load, so they take none from the CPU ranks.
     Split cores{0, 0};
     std::set<int> taken_turns;
     for (const WorkerHandle& other : cluster_.workers()) {
@@ -84,7 +84,7 @@ void WorkerProbe::Probe(std::span<WorkerHandle* const> workers, FunctionRef<Role
 }
 
 std::vector<Resources> WorkerProbe::ResourcesOf(std::span<WorkerHandle* const> workers) {
-  // Speeds are for sharing out experts, whose GPUs are all of one kind.
+  // Speeds only serve to divide the experts. GPUs are all of one kind, so only CPUs are compared.
   std::vector<double> speeds;
   for (const WorkerHandle* worker : workers) {
     if (worker->probed.gpu.empty()) speeds.push_back(worker->probed.speed);
@@ -116,7 +116,7 @@ std::vector<Resources> WorkerProbe::ResourcesOf(std::span<WorkerHandle* const> w
 
 WorkerProbe::Room WorkerProbe::RoomOf(const WorkerHandle& worker, const Resources& resources,
                                       std::span<const RankSlot> slots, int pages) const {
-  // Neighbours that have not loaded yet have seen the same free memory.
+  // Workers that share this memory and are not up yet have seen the same free bytes.
   const auto sharers = std::ranges::count_if(cluster_.Assigned(), [&](const WorkerHandle* other) {
     const bool nearby = other->probed.gpu == worker.probed.gpu &&
                         ((worker.process && other->process) || other->offer.machine == worker.offer.machine);

@@ -9,7 +9,7 @@
 namespace moiety::test {
 namespace {
 
-// Local replicas of one rank each, whose workers answer at once unless a test says otherwise.
+// A fake cluster of local one-rank replicas, whose workers answer at once unless a test says otherwise.
 class ScriptedCluster {
  public:
   static constexpr int kExperts = 4;
@@ -46,7 +46,7 @@ class ScriptedCluster {
   std::set<int> alive() const { return alive_; }
 
   Coordinator coordinator;
-  std::deque<Start> next_starts;  // Later starts arrive.
+  std::deque<Start> next_starts;  // The outcomes of the next starts. Any further ones succeed.
   std::vector<double> start_times;
 
  private:

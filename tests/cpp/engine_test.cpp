@@ -1,5 +1,5 @@
-// The whole engine with real workers, so that the sanitizers see every layer. tests/python compares the
-// numbers with transformers.
+// Tests of the whole engine with real workers, so that the sanitizers see every layer. tests/python compares
+// the numbers with transformers.
 
 #include "moiety/engine.h"
 
@@ -18,6 +18,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
+// A builder of a safetensors file of random BF16 tensors.
 class SafetensorsWriter {
  public:
   void Add(const std::string& name, const Shape& shape) {
@@ -55,7 +56,8 @@ constexpr const char* kConfig = R"({
   "moe_intermediate_size": 9, "q_lora_rank": 7, "kv_lora_rank": 11, "qk_nope_head_dim": 5,
   "qk_rope_head_dim": 4, "v_head_dim": 6, "rope_scaling": {"type": "yarn", "factor": 4}, "model_type": )";
 
-// The tensors of both families, so that one folder serves as either.
+// Returns a safetensors file with the tensors of DeepSeek-V3 and Mixtral, so that one folder serves as
+// either.
 std::string Weights() {
   SafetensorsWriter file;
   file.Add("model.embed_tokens.weight", {50, 20});
@@ -100,7 +102,7 @@ class EngineTest : public testing::Test {
   TemporaryFolder folder;
 };
 
-// The tokens of some sampled requests, and the logits of another, all in one batch.
+// Runs one batch, and returns the tokens of four sampled requests and the logits of a fifth.
 std::pair<std::vector<std::vector<TokenId>>, std::vector<float>> RunBatch(Engine& engine) {
   std::vector<Request> requests;
   for (const int length : {1, 270, 30, 30}) {

@@ -1,3 +1,5 @@
+// The simulation's main loop: requests, injected faults, and the driver's part.
+
 #include "simulator.h"
 
 #include <fmt/format.h>
@@ -222,7 +224,7 @@ void Simulation::StartSlowly(int rank, Kind kind) {
   Require(!left_at_.contains(rank) || now_ > left_at_[rank], "a restart is not immediate");
   tally_.restarts += left_at_.contains(rank) ? 1 : 0;
   if (now_ < kFaultsEnd && Below(8) == 0) {
-    // Before its first heartbeat, so that only the deadline of the start can find it.
+    // The worker freezes before its first heartbeat, so that only the start timeout can find it.
     worker.faulty = true;
     worker.frozen_until = kNever;
     ++tally_.frozen_starts;
@@ -235,8 +237,8 @@ void Simulation::Arrive(int rank, Worker& worker) {
                        {worker.kind, {.eligible = true, .host = rank % 3, .room = Below(4) == 0 ? 24 : 100}});
 }
 
-// The operator brings a worker only where the engine cannot help itself, by a restart, a spare or dropping a
-// slot.
+// Plays the operator, who starts a remote worker only where the engine cannot help itself by a restart, a
+// spare or dropping a slot.
 void Simulation::BringRemoteWorkers() {
   int wanted = -Count(joins_);
   bool needs_expert_rank = false;

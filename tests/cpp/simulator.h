@@ -14,7 +14,7 @@
 
 namespace moiety::test {
 
-// Simulated time counts in ticks.
+// The unit of simulated time.
 inline constexpr Seconds kTick{0.05};
 inline constexpr ModelLimits kLimits{.max_tokens = 24, .max_sequences = 5, .pages = 4};
 inline constexpr int kMaxLength = kLimits.pages * kPageTokens;
@@ -24,7 +24,7 @@ inline constexpr int kVocabulary = 61;
 inline std::uint64_t Extend(std::uint64_t context, TokenId token) { return Mix(context + token); }
 inline TokenId NextToken(std::uint64_t context) { return static_cast<TokenId>(context % kVocabulary); }
 
-// The mask that allows one token.
+// Returns the mask that allows only this token.
 inline TokenMask Only(TokenId token) {
   TokenMask mask(token / 8 + 1);
   mask.back() = 1 << token % 8;
@@ -39,10 +39,11 @@ enum class Bug {
   kEarlyLoadedAck,         // A worker claims weights that it does not have yet.
 };
 
-// The production Coordinator among simulated callers, workers, links and faults. A seed fixes all of it.
+// A simulation that runs the real Coordinator among fake callers, workers, links and faults. A seed fixes all
+// of it.
 class Simulation {
  public:
-  // How often each path was taken, which shows that the runs reach it.
+  // The counts of how often each code path was taken, which show that the runs reach it.
   struct Tally {
     std::int64_t tokens = 0;
     std::int64_t failovers = 0;
@@ -62,7 +63,7 @@ class Simulation {
 
   Simulation(int seed, Bug bug);
 
-  // Returns the first broken promise, or nothing, and adds to the tally.
+  // Runs the simulation and adds to the tally. Returns the first violated invariant, or an empty string.
   std::string Run(Tally& tally);
 
  private:
@@ -77,13 +78,14 @@ class Simulation {
     std::optional<Message> Take(int now);
   };
 
-  // What stands for a position's keys and values.
+  // The stand-in for one position's entry in the KV cache.
   struct Slot {
     TokenId token = 0;
     std::uint64_t context = 0;  // A hash of the tokens before it.
     bool prompt_form = false;
   };
 
+  // A simulated worker: its connections, injected faults, weights and KV cache.
   struct Worker {
     Role role;
     WorkerInfo::Kind kind;
@@ -129,7 +131,7 @@ class Simulation {
   void Check(const Output& output);
 
   void Work(int rank, Worker& worker);
-  // Returns false if the worker has to wait.
+  // Handles a message from the coordinator. Returns false if the worker has to wait for a peer.
   bool Obey(int rank, Worker& worker, const Message& message);
   bool Compute(int rank, Worker& worker, const StepPlan& plan);
   void CheckRoutes(int rank, const Worker& worker);
@@ -144,15 +146,15 @@ class Simulation {
   std::uint32_t epoch_ = 0;
   std::uint64_t latest_step_ = 0;
 
-  std::map<int, Worker> workers_;               // By rank.
-  std::multimap<int, WorkerInfo::Kind> joins_;  // The remote workers on their way, by time of arrival.
-  std::map<int, int> left_at_;                  // By rank, when its last worker was evicted.
-  std::map<int, int> deaths_;                   // By rank, when its crash is noticed.
-  std::map<RequestId, std::vector<TokenId>> missing_;
+  std::map<int, Worker> workers_;                      // By rank.
+  std::multimap<int, WorkerInfo::Kind> joins_;         // The remote workers on their way, by time of arrival.
+  std::map<int, int> left_at_;                         // By rank, when its last worker was evicted.
+  std::map<int, int> deaths_;                          // By rank, when its crash is noticed.
+  std::map<RequestId, std::vector<TokenId>> missing_;  // Each request's expected tokens that are yet to come.
   std::map<std::tuple<std::uint64_t, int, int>, std::uint64_t> contexts_;  // By step, replica and chunk.
   std::map<std::pair<std::uint64_t, int>, LayerRoutes> routes_;            // By step and layer.
   std::vector<std::vector<TokenId>> texts_;  // Each request's prompt and answer, for later ones to repeat.
-  std::map<RequestId, int> masks_;           // For the requests that need masks, when the next comes.
+  std::map<RequestId, int> masks_;           // For each request that needs masks, when the next is sent.
   RequestId last_request_ = 0;
   Tally tally_;
   std::string violation_;

@@ -1,3 +1,5 @@
+// Seeded random simulations of the coordinator under faults.
+
 #include "simulator.h"
 
 #include <gtest/gtest.h>
@@ -14,7 +16,7 @@ TEST_P(Simulated, EveryTokenComesOnceWhateverFails) {
   for (int seed = GetParam(); seed < GetParam() + kSeedsPerTest; ++seed) {
     ASSERT_EQ(Simulation(seed, Bug::kNone).Run(tally), "") << "seed " << seed;
   }
-  // The runs did go where they were meant to.
+  // Checks that the runs reached every path that they are meant to cover.
   for (const std::int64_t count :
        {tally.tokens, tally.failovers, tally.failovers_in_recovery, tally.replays, tally.preemptions,
         tally.stale_results, tally.freed_shards, tally.cached_tokens, tally.restarts, tally.frozen_starts,

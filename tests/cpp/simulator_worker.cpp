@@ -93,7 +93,7 @@ bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
               "a position is read as the request itself would have computed it");
       context = Extend(context, slot(position).token);
     }
-    // Only the last stage draws, so the others show a wrong cache in another way.
+    // Only the last stage samples, so a wrong cache in another stage is found by comparing contexts.
     Require(contexts_.try_emplace({plan.id.number, role.replica, i}, context).first->second == context,
             "a replica's ranks have the same cache");
     const bool answers =

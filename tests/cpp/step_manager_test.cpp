@@ -1,4 +1,4 @@
-// How steps are planned. simulator_test.cpp checks what comes of them.
+// Tests of how steps are planned. simulator_test.cpp checks the tokens that come of them.
 
 #include "engine/coordinator/step_manager.h"
 

@@ -9,7 +9,7 @@
 
 namespace moiety {
 
-// Often enough for a live view of the experts' load.
+// The time between the ranks' reports of expert load: short enough for a live view.
 constexpr Seconds kReportInterval{0.25};
 
 Coordinator::Coordinator(CoordinatorConfig config)
@@ -183,8 +183,9 @@ void Coordinator::Resize(int replicas) {
   slots_changed_ = true;
 }
 
-// A missing rank has no known room, so the experts may seem not to fit when they do. And while its replica is
-// incomplete, the replicas that are to go may be the only ones that serve.
+// The shrink waits for missing ranks for two reasons. Their room is unknown, so the experts may seem not to
+// fit when they do. And while their replica is incomplete, the replicas to be retired may be the only ones
+// that serve.
 void Coordinator::TryShrink() {
   if (!resize_ || resize_->replicas >= membership_.replicas()) return;
   std::vector<int> leaving;

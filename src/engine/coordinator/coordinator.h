@@ -15,17 +15,18 @@
 
 namespace moiety {
 
+// The Coordinator's settings, with the initial roles and expert placement.
 struct CoordinatorConfig {
   StepManagerConfig steps;
   ExpertPlacementConfig experts;
   SupervisorConfig supervisor;
   std::vector<Role> roles;
-  int local_ranks = 0;  // The first ones. The engine starts their workers.
+  int local_ranks = 0;  // The number of leading ranks whose workers the engine starts.
   Placement placement;
   Seconds heartbeat_timeout{2};
   Seconds recovery_timeout{60};
   Seconds resize_timeout{60};  // Time in which a rank loads does not count.
-  int load_interval = 1000;    // The steps over which the experts' load is counted.
+  int load_interval = 1000;    // The number of steps between reviews of the experts' load.
   bool moves_experts = false;
 };
 
@@ -40,7 +41,7 @@ class Coordinator {
   // The command to start a local worker process.
   struct StartWorker {};
 
-  // What the driver is to do for a rank. A Dismissal or a Rejoin is the last message to a worker.
+  // An action that the driver is to take for a rank. A Dismissal or a Rejoin is a worker's last message.
   struct Command {
     int rank;
     std::variant<Message, StartWorker> action;
@@ -62,22 +63,22 @@ class Coordinator {
 
   // Events from workers.
 
-  // A remote worker offers itself. Returns the rank that it is to take.
+  // Reserves a slot for a remote worker that has sent its Offer. Returns the slot's rank.
   int Join(WorkerInfo::Kind kind);
-  // A rank's worker has answered its probe. Returns false if the worker has too little memory for the rank.
+  // Admits a rank's worker once it has answered its probe. Returns false if it has too little memory.
   bool Arrive(int rank, WorkerInfo worker);
-  // A message from a rank's present worker.
+  // Handles a message from a rank's present worker.
   void Receive(int rank, Message message);
-  // A rank's worker has ended. `reason` completes "rank N ...".
+  // Evicts a rank whose worker has ended or is at fault. `reason` completes "rank N ...".
   void Lose(int rank, const std::string& reason) { Evict(rank, reason, Dismissal{reason}); }
 
   void Tick(Seconds elapsed);
 
-  // What follows from the events so far.
+  // Commands, outputs and state.
 
   std::vector<Command> TakeCommands();
   std::vector<Output> TakeOutputs() { return steps_.TakeOutputs(); }
-  // Set once for each resize: to null if it has succeeded, else to its error.
+  // Returns each resize's outcome once: a null pointer for success, else the error.
   std::optional<std::exception_ptr> TakeResizeResult() { return std::exchange(resize_result_, {}); }
 
   const std::vector<RankSlot>& slots() const { return membership_.slots(); }
@@ -97,6 +98,7 @@ class Coordinator {
  private:
   enum class Phase { kDown, kForming, kServing };
 
+  // A resize in progress: the target, and the time that has counted against resize_timeout.
   struct PendingResize {
     int replicas = 0;
     Seconds waited{0};
@@ -113,11 +115,11 @@ class Coordinator {
   void Vacate(int rank, const std::string& reason, Message farewell);
   // Dismisses the worker of a retired slot.
   void Release(int rank);
-  // Returns false, and changes nothing, if the ranks' experts would not fit on the others.
+  // Retires these slots. Returns false, and changes nothing, if their experts would not fit on the others.
   bool Retire(std::span<const int> ranks);
   void AbandonEpoch();
 
-  // Retires the replicas that the pending resize leaves out, as soon as the others' ranks are there.
+  // Retires the replicas that a pending shrink removes, as soon as all other attention ranks have arrived.
   void TryShrink();
   void TickResize(Seconds elapsed);
   void EndResize(std::exception_ptr error);
@@ -140,8 +142,8 @@ class Coordinator {
   bool started_ = false;
   Phase phase_ = Phase::kDown;
   std::uint32_t epoch_ = 0;
-  Roles roles_;       // Of the epoch.
-  int unformed_ = 0;  // The ranks that have yet to answer its Form.
+  Roles roles_;       // The roles in the present epoch.
+  int unformed_ = 0;  // The number of ranks that have yet to answer the epoch's Form.
   bool slots_changed_ = true;
   bool routes_are_stale_ = false;
   bool awaits_boundary_ = false;  // A new epoch waits for the steps in flight.

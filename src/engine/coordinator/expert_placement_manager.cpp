@@ -12,7 +12,7 @@
 namespace moiety {
 namespace {
 
-// Counts are noisy, and a change is not free.
+// The least gain for which a layer is rebalanced: token counts are noisy, and a change is not free.
 constexpr double kLeastGain = 1.03;
 
 Placement Emptied(Placement placement, std::span<const ExpertShard> shards) {
@@ -92,7 +92,7 @@ bool ExpertPlacementManager::Retire(std::span<const int> ranks) {
   std::vector<bool> gone(ranks_.size());
   for (const int rank : ranks) gone[rank] = true;
   std::optional<Placement> home = HomeWithout(gone);
-  // The others must also go on standing in for the ranks that are missing.
+  // The remaining ranks must also have room for the shards of the ranks that are missing.
   for (int rank = 0; rank < Count(gone); ++rank) gone[rank] = gone[rank] || !ranks_[rank].capacity.eligible;
   if (!home || !HomeWithout(gone)) return false;
   home_ = std::move(*home);
@@ -103,7 +103,7 @@ bool ExpertPlacementManager::Retire(std::span<const int> ranks) {
 
 void ExpertPlacementManager::Retarget() {
   if (!std::exchange(target_is_stale_, false)) return;
-  // What is loaded or on its way takes room, whether it is wanted or not.
+  // Shards that are loaded or loading take room, whether they are wanted or not.
   Placement present = held_;
   std::vector<RankCapacity> capacities;
   for (int rank = 0; rank < Count(ranks_); ++rank) {

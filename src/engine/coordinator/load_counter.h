@@ -9,14 +9,15 @@
 
 namespace moiety {
 
-// How many tokens each expert has got, from the ranks' reports. Both views are by layer, then by expert.
+// The count of tokens routed to each expert, from the ranks' reports. `totals` and `recent` are indexed by
+// layer, then by expert.
 class LoadCounter {
  public:
   LoadCounter(const Placement& placement, int layers) : totals_(layers), recent_(layers) {
     for (int layer = 0; layer < layers; ++layer) totals_[layer].resize(placement.experts(layer));
   }
 
-  // `counts` has a row for each of the layers, dense ones too.
+  // Adds a rank's report. `counts` has a row for each of the layers, dense ones too.
   void Add(Range layers, std::span<const std::int32_t> counts) {
     const int experts = Count(counts) / layers.count;
     if (experts == 0) return;
@@ -31,7 +32,7 @@ class LoadCounter {
     ++reports_;
   }
 
-  // So that the placement follows the traffic without jumping at every change of it.
+  // Halves the recent counts, so that the placement follows the traffic without jumping at every change.
   void Fade() {
     for (std::vector<double>& layer : recent_) {
       for (double& load : layer) load /= 2;
@@ -39,7 +40,7 @@ class LoadCounter {
   }
 
   const std::vector<std::vector<std::int64_t>>& totals() const { return totals_; }
-  // Empty for a layer that has not been reported on.
+  // Returns the decayed counts. A layer's are empty until it has been reported on.
   const std::vector<std::vector<double>>& recent() const { return recent_; }
   std::int64_t reports() const { return reports_; }
 

@@ -13,7 +13,7 @@ namespace moiety {
 
 using Seconds = std::chrono::duration<double>;
 
-// What the coordinator knows of a worker that has answered its probe.
+// The coordinator's record of a worker that has answered its probe.
 struct WorkerInfo {
   enum class Kind {
     kLocal,       // Started by the engine.
@@ -22,9 +22,9 @@ struct WorkerInfo {
   };
 
   Kind kind = Kind::kLocal;
-  RankCapacity capacity;  // `room` is all that the worker has for experts.
+  RankCapacity capacity;  // `room` is all of the worker's memory for experts.
 
-  // For reports only.
+  // Used only in status reports.
   std::string host_name;
   int pid = 0;
   int threads = 0;
@@ -45,18 +45,18 @@ struct RankSlot {
   bool local = false;  // The engine starts this rank's workers.
   State state = State::kVacant;
   bool retired = false;              // The worker is to leave, and none is to follow.
-  bool has_share = true;             // Of the experts. An added slot gets its share with its first worker.
+  bool has_share = true;             // False for an added slot until its first worker gets experts.
   std::string last_fault;            // Why the last worker left.
-  std::optional<WorkerInfo> worker;  // The latest to arrive, also after it has left.
-  std::int64_t loaded_bytes = 0;     // By the present worker.
-  std::int64_t expert_rows = 0;      // Computed by all of the slot's workers.
+  std::optional<WorkerInfo> worker;  // The last worker to arrive, kept after it has left.
+  std::int64_t loaded_bytes = 0;     // Bytes loaded by the present worker.
+  std::int64_t expert_rows = 0;      // Rows computed by all of the slot's workers.
 
   // The Supervisor's timers.
   Seconds backoff{0};                    // The delay of the next restart.
   std::optional<Seconds> restart_in;     // Set while a local worker is due to be started.
-  std::optional<Seconds> start_ends_in;  // Set while a local worker starts.
+  std::optional<Seconds> start_ends_in;  // The time left for a local worker to arrive.
   int slow_starts = 0;                   // Consecutive starts that have timed out.
-  Seconds retry_in{0};                   // Until a spare may be called, or a vacant extra slot dropped.
+  Seconds retry_in{0};                   // The time until a spare is called or an extra slot dropped.
 
   bool has_arrived() const { return state >= State::kLoading; }
   bool is_missing() const { return !retired && !has_arrived(); }
@@ -72,13 +72,13 @@ class Membership {
 
   const std::vector<RankSlot>& slots() const { return slots_; }
   RankSlot& operator[](int rank) { return slots_.at(rank); }
-  // The replicas that are not retired, whole or not.
+  // Returns the number of replicas that are not retired, whole or not.
   int replicas() const;
   // Reopens a retired and vacant slot with this role, or adds one. Returns its rank.
   int Open(const Role& role, bool local);
 
-  // The roles that the ready ranks can take now. The ranks of a replica that is incomplete or retired only
-  // serve their experts.
+  // Returns the roles that the ready ranks can take now. The ranks of a replica that is incomplete or retired
+  // only serve their experts.
   Roles Available() const;
   // Whether a worker has arrived in every slot of some replica, loaded or not.
   bool HasCompleteReplica() const;
@@ -86,7 +86,7 @@ class Membership {
   std::string Faults() const;
 
  private:
-  // By replica, whether all of its slots pass the test.
+  // Returns, for each replica, whether all of its slots pass the test.
   std::vector<bool> Replicas(FunctionRef<bool(const RankSlot&)> passes) const;
 
   std::vector<RankSlot> slots_;

@@ -7,7 +7,7 @@ namespace moiety {
 namespace {
 
 constexpr double kLeastWaitingShare = 0.03;
-// The slower way is tried again this seldom, which costs at most about 1%.
+// The slower choice is tried again once in this many steps, which costs at most about 1%.
 constexpr std::uint64_t kRetryPeriod = 64;
 
 int ClassOf(int tokens) { return std::bit_width(static_cast<unsigned>(tokens)); }

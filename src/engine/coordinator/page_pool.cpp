@@ -25,7 +25,7 @@ std::vector<std::int32_t> PagePool::Find(std::span<const TokenId> tokens) const 
 }
 
 bool PagePool::CanCover(std::span<const std::int32_t> first_pages, int tokens) const {
-  // Whoever uses a page uses those before it, so the idle ones come last.
+  // A sequence that uses a page also uses those before it, so a prefix's idle pages come last.
   const auto first_idle = std::partition_point(first_pages.begin(), first_pages.end(),
                                                [&](std::int32_t page) { return pages_[page].users > 0; });
   return CeilDiv(tokens, kPageTokens) - (first_idle - first_pages.begin()) <= capacity_ - used_;
@@ -49,8 +49,8 @@ void PagePool::Share(PageTable& table, std::span<const TokenId> tokens) {
     if (is_new) {
       pages_[page].entry = entry;
     } else {
-      // Another sequence has computed the same bits. A step in flight may still read this copy, but ranks run
-      // their steps in order, so it does that before any later one writes there.
+      // Another sequence has cached the same bits, so this copy is freed. A step in flight may still read it,
+      // but ranks run their steps in order, so that read comes before any later step's write.
       Leave(std::exchange(page, entry->second));
       Use(page);
     }

@@ -16,28 +16,28 @@ namespace moiety {
 // A sequence's pages, in order of position.
 struct PageTable {
   std::vector<std::int32_t> pages;
-  int shared = 0;  // The first ones, which are full, and which other sequences can find.
+  int shared = 0;  // The number of leading pages that are full and in the prefix cache.
 };
 
 // The KV pages of one replica, and its prefix cache.
 //
-// A shared page is known by its tokens and by the page before it, so a match is exact and needs no hash. When
-// its last user has gone it stays idle until the room is needed, the longest idle first. A table is released
-// from its end, so a page always outlives those that name it.
+// A shared page is keyed by its tokens and by the page before it, so a match is exact and needs no hash. A
+// shared page without users stays cached until its room is needed, and the least recently used goes first. A
+// table is released from its end, so a page always outlives the pages whose keys name it.
 class PagePool {
  public:
   explicit PagePool(int capacity) : capacity_(capacity) {}
 
-  // The shared pages that hold the start of `tokens`.
+  // Returns the cached pages that hold the longest prefix of `tokens`.
   std::vector<std::int32_t> Find(std::span<const TokenId> tokens) const;
-  // Whether a table that begins with these pages, its own or found ones, can grow to hold `tokens`.
+  // Returns whether a table that begins with these pages, its own or from Find, can grow to hold `tokens`.
   bool CanCover(std::span<const std::int32_t> first_pages, int tokens) const;
 
-  // Starts an empty table with pages that were just found.
+  // Starts an empty table with the pages that Find has just returned.
   void Adopt(PageTable& table, std::vector<std::int32_t> found);
   // Grows a table to hold `tokens`, which CanCover must allow.
   void Cover(PageTable& table, int tokens);
-  // Shares the full pages of these tokens, whose keys and values are committed.
+  // Enters the full pages of `tokens` into the prefix cache. Their keys and values must be committed.
   void Share(PageTable& table, std::span<const TokenId> tokens);
   void Release(PageTable& table);
 
@@ -52,6 +52,7 @@ class PagePool {
   };
   using Index = std::map<Key, std::int32_t>;
 
+  // A page's reference count, and its places in the prefix index and the idle list.
   struct Page {
     int users = 0;
     std::optional<Index::iterator> entry;
@@ -65,9 +66,9 @@ class PagePool {
 
   int capacity_;
   int used_ = 0;
-  std::vector<Page> pages_;  // Those that have ever been used.
+  std::vector<Page> pages_;  // The pages that have ever been used.
   std::vector<std::int32_t> free_;
-  std::list<std::int32_t> idle_;
+  std::list<std::int32_t> idle_;  // Cached pages without users, least recently used first.
   Index index_;
 };
 

@@ -9,8 +9,8 @@ namespace {
 // Keeps a step's logits within what one message can carry.
 constexpr int kMaxLogitRows = 512;
 
-// The prompt tokens that are worth computing again, for each sequence fewer on the replica. Without this, a
-// common system prompt would draw every request to one replica.
+// The cost of each running sequence in the choice of a replica, in prompt tokens to recompute. Without it, a
+// common system prompt would attract every request to one replica.
 constexpr int kSequenceCost = 128;
 
 }  // namespace
@@ -51,8 +51,8 @@ std::vector<std::vector<ScheduledChunk>> Scheduler::Schedule() {
   return work;
 }
 
-// A sequence is admitted only with tokens to spare, so those that decode precede any unfinished prompt. A
-// prompt's next chunk need not wait for the one before: every stage runs its steps in order.
+// A sequence is admitted only if the step has tokens to spare, so decoding sequences precede any unfinished
+// prefill. A prompt's next chunk need not wait for the one before: every stage runs its steps in order.
 void Scheduler::ContinueRunning(Replica& replica) {
   replica.tokens_left = limits_.max_tokens;
   replica.short_of_pages = false;
@@ -77,7 +77,7 @@ bool Scheduler::MakeRoom(Replica& replica, Sequence& sequence) {
   return true;
 }
 
-// In order of arrival, so that a long prompt is not starved by short ones.
+// Admits waiting sequences in order of arrival, so that a long prompt is not starved by short ones.
 void Scheduler::Admit() {
   for (; !waiting_.empty(); waiting_.pop_front()) {
     Sequence& sequence = *waiting_.front();

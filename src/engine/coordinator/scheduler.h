@@ -12,39 +12,41 @@
 
 namespace moiety {
 
-// Positions of a sequence.
+// The positions of one sequence that a step computes.
 struct ScheduledChunk {
   Sequence* sequence = nullptr;
   Range positions;
 };
 
-// The positions that the prefix cache takes. Where generated ones are rounded in another way than a prompt's,
-// they cannot stand in for each other.
+// The kinds of position that the prefix cache takes. kPrompts is for models whose prefill and decode forms
+// round differently, so that a generated position cannot stand in for a prompt's.
 enum class PrefixCaching { kNothing, kPrompts, kEverything };
 
-// Decides which replica computes which positions next, and owns the KV pages.
+// The continuous-batching scheduler. It decides which replica computes which positions next, and owns the KV
+// pages.
 //
-// Older sequences come first, for tokens and for pages. When pages run out, the youngest sequence loses its
-// own and waits to be computed again from its tokens. One sequence always fits, so the oldest always ends.
-// A new sequence goes where it is cheapest to start, which is mostly where its prefix is cached.
+// Older sequences come first, for tokens and for pages. When pages run out, the youngest sequence is
+// preempted: it loses its pages and waits to be recomputed from its tokens. One sequence always fits, so the
+// oldest always ends. A new sequence goes where it is cheapest to start, which is mostly where its prefix is
+// cached.
 class Scheduler {
  public:
-  // A replica's sequences are shared out over `stages` steps, so that each stage of a pipeline has one.
+  // A replica's sequences are spread over `stages` steps, so that every pipeline stage has a step to run.
   Scheduler(const ModelLimits& limits, int stages, PrefixCaching prefix_caching)
       : limits_(limits), stages_(stages), prefix_caching_(prefix_caching) {}
 
-  // A replica that stops has lost its cache: its sequences, none of them in flight, wait for another.
-  // Returns how many they are.
+  // Starts or stops a replica. One that stops loses its KV cache, and its sequences, none of which may be in
+  // flight, wait for another. Returns the number of those sequences.
   int SetRunning(int replica, bool running);
 
-  // The sequence must stay where it is until it is removed, and must not be in flight then.
+  // Queues a sequence. It must keep its address until Remove, and must not be in flight then.
   void Add(Sequence& sequence) { waiting_.push_back(&sequence); }
   void Remove(Sequence& sequence);
 
-  // One step's work, by replica. It moves the sequences' `planned` on.
+  // Returns one step's work, by replica, and advances the sequences' `planned`.
   std::vector<std::vector<ScheduledChunk>> Schedule();
 
-  // The sequence's `computed` has moved on.
+  // Enters a sequence's newly committed pages into the prefix cache. Call after `computed` has advanced.
   void OnCommit(Sequence& sequence);
 
   std::int64_t preemptions() const { return preemptions_; }
@@ -52,12 +54,13 @@ class Scheduler {
   double page_usage() const;
 
  private:
+  // One replica's KV pages and running sequences.
   struct Replica {
     PagePool pages;
     bool up = false;
     std::vector<Sequence*> running;  // Oldest first.
 
-    // Of the step being scheduled.
+    // The state of the step being scheduled.
     std::vector<ScheduledChunk> work;
     int tokens_left = 0;
     int sequences_left = 0;
@@ -67,10 +70,10 @@ class Scheduler {
   };
 
   void ContinueRunning(Replica& replica);
-  // Returns false if `sequence` cannot run in this step.
+  // Preempts the youngest sequences until `sequence` has room. Returns false if it cannot run in this step.
   bool MakeRoom(Replica& replica, Sequence& sequence);
   void Admit();
-  // Of its first `positions`, the tokens by which the prefix cache may know them.
+  // Returns the tokens, among a sequence's first `positions`, that the prefix cache may hold.
   std::span<const TokenId> Shareable(const Sequence& sequence, int positions) const;
   static void Assign(Replica& replica, Sequence& sequence);
   void Evict(Sequence& sequence);

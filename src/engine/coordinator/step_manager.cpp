@@ -13,7 +13,8 @@ namespace {
 // A request that takes down every rank that it touches must not be tried for ever.
 constexpr int kMaxAttempts = 16;
 
-// A mask takes its caller a fraction of a step. Without a wait, its sequence would miss every other one.
+// How long a step waits for a token mask. A caller computes one in a fraction of a step, so without the wait
+// its sequence would miss every other step.
 constexpr Seconds kMaskWait{0.012};
 
 void AddToPlan(const ScheduledChunk& work, StepPlan& plan) {

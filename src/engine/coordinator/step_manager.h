@@ -23,7 +23,7 @@ struct StepManagerConfig {
   PrefixCaching prefix_caching = PrefixCaching::kNothing;
 };
 
-// Owns the requests and turns them into steps.
+// The owner of the requests, which turns them into steps and commits the results.
 //
 // A step is a transaction. Its sequences advance, and their pages are freed, only when every rank has
 // answered. Steps commit in the order that they were planned, and as many are in flight as there are stages.
@@ -31,26 +31,26 @@ class StepManager {
  public:
   explicit StepManager(StepManagerConfig config);
 
-  // The sequence has been validated, and has a seed if it draws.
+  // Adds a request, which must have been validated, and must have a seed if it samples.
   void Add(Sequence sequence);
   void Allow(RequestId id, TokenMask allowed);
   void Cancel(RequestId id);
   void Tick(Seconds elapsed);
 
-  // From now on steps are for these ranks. No step is in flight.
+  // Begins an epoch: later steps are planned for these ranks. No step may be in flight.
   void Begin(std::uint32_t epoch, const Roles& roles);
-  // Forgets the steps in flight. They wrote over no committed position, so they can be planned again.
+  // Drops the steps in flight. They overwrote no committed position, so they can be planned again.
   void Abandon();
-  // The replica's KV cache is gone. No step is in flight.
+  // Requeues the requests of a replica whose KV cache is gone. No step may be in flight.
   void LoseReplica(int replica);
-  // Ends every request. No step is in flight.
+  // Fails every request. No step may be in flight.
   void FailAll(const std::string& reason);
 
-  // The next step's plans, by rank. Empty if there is nothing to do until another event.
+  // Returns the next step's plans, by rank. Empty if there is nothing to do until another event.
   std::vector<std::optional<StepPlan>> Plan(bool reports_load);
-  // Not if the step is of an old epoch, or has been abandoned or answered.
+  // Returns whether a rank's result is still wanted: the step is in flight, and the rank has not answered.
   bool Awaits(int rank, StepId id) const;
-  // For an answer that is awaited. Returns false if it does not fit its plan.
+  // Records an awaited result, and commits any finished steps. Returns false if it does not fit its plan.
   bool OnResult(int rank, StepResult result);
 
   bool in_flight() const { return !in_flight_.empty(); }
@@ -58,6 +58,7 @@ class StepManager {
   EngineStats stats() const;
 
  private:
+  // A step in flight, with the results that have come in.
   struct Step {
     StepId id;
     std::vector<std::vector<ScheduledChunk>> work;  // By replica.
@@ -87,7 +88,7 @@ class StepManager {
   std::deque<Step> in_flight_;
   std::uint64_t planned_ = 0;
   Seconds now_{0};
-  std::map<RequestId, Seconds> masks_due_;  // The next step waits for these masks, until those times.
+  std::map<RequestId, Seconds> masks_due_;  // The token masks that the next step waits for, with deadlines.
   std::vector<Output> outputs_;
   EngineStats stats_;
 };

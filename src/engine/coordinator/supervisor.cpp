@@ -24,7 +24,7 @@ bool Expires(std::optional<Seconds>& timer, Seconds elapsed) {
 }  // namespace
 
 SupervisorConfig SupervisorConfig::For(const EngineOptions& options) {
-  // A quarter, so that requests outlast two frozen starts in a row.
+  // A start gets a quarter of recovery_timeout, so that requests outlast two frozen starts in a row.
   const Seconds start_timeout(std::max(options.recovery_timeout / 4, options.heartbeat_timeout));
   return {.restart_workers = options.restart_workers,
           .start_timeout = std::max(start_timeout, kShortestStartTimeout),

@@ -10,14 +10,15 @@
 
 namespace moiety {
 
+// The Supervisor's timeouts and restart policy.
 struct SupervisorConfig {
   // Takes the timeouts and `restart_workers` from the options.
   static SupervisorConfig For(const EngineOptions& options);
 
   bool restart_workers = true;
-  Seconds start_timeout{0};    // For a local worker's first attempt. Each timeout in a row doubles it.
-  Seconds vacancy_timeout{0};  // After which a vacant extra slot is dropped.
-  // The role for a worker that no slot needs, given the present roles.
+  Seconds start_timeout{0};    // A local worker's time to arrive. Each timeout in a row doubles it.
+  Seconds vacancy_timeout{0};  // The time after which a vacant extra slot is dropped.
+  // Returns the role for a worker that no slot needs, given the present roles.
   std::function<Role(std::span<const Role>)> extra_role;
 };
 
@@ -28,6 +29,7 @@ struct SupervisorConfig {
 // worker that holds only experts but could run attention.
 class Supervisor {
  public:
+  // A decision of the Supervisor, which the Coordinator executes.
   struct Action {
     enum class Kind {
       kStartWorker,
@@ -47,16 +49,17 @@ class Supervisor {
   // Assigns a slot to a remote worker, and returns its rank: a vacant one, with attention if there is any,
   // else an extra one.
   int Join(WorkerInfo::Kind kind);
-  // Opens a slot for a new replica. A local one starts its worker with the next tick.
+  // Opens a slot for a new replica. A local slot's worker is started at the next tick.
   void Open(const Role& role);
   // Marks a slot vacant, and schedules its restart.
   void Vacate(int rank, std::string reason);
 
+  // Advances the slots' timers, and returns the actions that have fallen due.
   std::vector<Action> Tick(Seconds elapsed);
 
  private:
   Seconds StartTimeout(const RankSlot& slot) const;
-  // A spare's rank, if there is one that `actions` does not call already.
+  // Returns the rank of a spare that `actions` does not call already, if there is one.
   std::optional<int> FindSpare(std::span<const Action> actions) const;
 
   SupervisorConfig config_;

@@ -9,7 +9,7 @@ namespace moiety {
 namespace {
 
 constexpr Seconds kLeastStallTimeout{1};
-// A disk may take this long to answer.
+// A load may stall for at least this long, since a disk may be slow to answer.
 constexpr Seconds kLeastLoadTimeout{60};
 
 }  // namespace
@@ -69,7 +69,8 @@ std::optional<Watchdog::Verdict> Watchdog::Tick(Seconds elapsed) {
   return FindBrokenLink();
 }
 
-// A waiting rank sends pulses to all of its peers, and one that has finished has sent all that it had to.
+// Silence from an idle peer means a broken link: a waiting rank sends pulses to all of its peers, and a rank
+// that has finished has sent all that it had to.
 std::optional<int> Watchdog::Unheard(const Rank& rank, Seconds patience) const {
   const auto awaited = ranks_.find(rank.last.awaited_rank);
   const bool in_vain = rank.owed > 0 && rank.not_waiting < heartbeat_timeout_ && rank.idle > patience &&
@@ -78,8 +79,8 @@ std::optional<int> Watchdog::Unheard(const Rank& rank, Seconds patience) const {
   return awaited->first;
 }
 
-// Either end will do. The one that most ranks cannot hear is the likelier fault, and else the later rank,
-// which is further from the coordinator.
+// Evicting either end of a broken link will do. The rank with the most broken links is the likelier fault.
+// Ties go to the higher rank, which is further from the coordinator.
 std::optional<Watchdog::Verdict> Watchdog::FindBrokenLink() const {
   if (std::ranges::none_of(
           ranks_, [&](const auto& entry) { return Unheard(entry.second, stall_timeout_).has_value(); })) {
@@ -93,7 +94,7 @@ std::optional<Watchdog::Verdict> Watchdog::FindBrokenLink() const {
   for (const auto& [rank, state] : ranks_) {
     const std::optional<int> unheard = Unheard(state, stall_timeout_ / 2);
     if (!unheard) continue;
-    // One that does not even wait is stuck, and is about to be found as such.
+    // A peer that neither computes nor waits is stuck, and its own stall timeout is about to find it.
     if (ranks_.at(*unheard).stalled > stall_timeout_ / 2) return std::nullopt;
     blame[rank] = {blame[rank].links + 1, *unheard};
     blame[*unheard] = {blame[*unheard].links + 1, rank};

@@ -10,10 +10,12 @@
 
 namespace moiety {
 
-// Finds the ranks that have to go although their processes live: one that has fallen silent, one that beats
-// but gets nowhere, and one end of a broken link. A rank that is merely slow is none of these.
+// The failure detector for ranks whose processes still live. It finds a rank that has fallen silent, one that
+// sends heartbeats but makes no progress, and one end of a broken link. A rank that is merely slow is none of
+// these.
 class Watchdog {
  public:
+  // A rank to evict. `reason` completes "rank N ...".
   struct Verdict {
     int rank = 0;
     std::string reason;
@@ -26,31 +28,33 @@ class Watchdog {
 
   // Notes any message. A local worker that is starting is watched from its first one on.
   void Hear(int rank) { ranks_[rank].silent = {}; }
-  // A rank that waits in any but the live epoch has missed the end of its own, and does not count as waiting.
+  // Notes a heartbeat. `epoch` is the live one, if the rank is in it. A rank that waits in any other epoch
+  // has missed the end of its own, and does not count as waiting.
   void Hear(int rank, const Heartbeat& beat, std::optional<std::uint32_t> epoch);
 
-  // Adds to the answers that the rank owes.
+  // Adds to the number of replies that the rank owes. A negative number notes that replies have come.
   void Owe(int rank, int answers);
+  // Clears the replies that all ranks owe, when their epoch is abandoned.
   void ForgiveAll();
   void SetLoading(int rank, bool loading);
 
-  // One at a time, since a rank that goes may clear the others.
+  // Advances the timers. Returns at most one verdict, since evicting one rank may unblock the others.
   std::optional<Verdict> Tick(Seconds elapsed);
 
  private:
+  // One rank's latest heartbeat, and its timers.
   struct Rank {
     Heartbeat last;
     int owed = 0;
     bool loading = false;
-    // The time without
-    Seconds silent{0};        // a message,
-    Seconds stalled_load{0};  // a byte loaded, while it has a load,
-    Seconds stalled{0};       // computing or waiting, while it owes an answer,
-    Seconds idle{0};          // computing,
-    Seconds not_waiting{0};   // and waiting.
+    Seconds silent{0};        // Time without a message.
+    Seconds stalled_load{0};  // Time without a byte loaded, during a load.
+    Seconds stalled{0};       // Time without computing or waiting, while a reply is owed.
+    Seconds idle{0};          // Time without computing.
+    Seconds not_waiting{0};   // Time without waiting for a peer.
   };
 
-  // The rank that this one has been waiting for in vain, although that rank has had nothing else to do.
+  // Returns the peer for which `rank` has waited longer than `patience`, although that peer was idle too.
   std::optional<int> Unheard(const Rank& rank, Seconds patience) const;
   std::optional<Verdict> FindBrokenLink() const;
 
