@@ -74,7 +74,7 @@ std::vector<WorkerHandle*> Cluster::Assigned() const {
   return assigned;
 }
 
-WorkerHandle& Cluster::Enrol(ControlServer::Client client) {
+WorkerHandle& Cluster::Register(ControlServer::Client client) {
   WorkerHandle& worker = workers_.emplace_back();
   worker.client = std::move(client);
   by_client_[worker.client] = by_client_[HeartbeatClient(worker.client)] = &worker;
@@ -82,7 +82,7 @@ WorkerHandle& Cluster::Enrol(ControlServer::Client client) {
 }
 
 void Cluster::Spawn(int rank) {
-  WorkerHandle& worker = Enrol({fmt::format("{:016x}{:016x}", RandomBits(), RandomBits())});
+  WorkerHandle& worker = Register({fmt::format("{:016x}{:016x}", RandomBits(), RandomBits())});
   Assign(worker, rank);
   try {
     worker.process.emplace(Process::Command{
@@ -145,7 +145,7 @@ std::optional<Cluster::Event> Cluster::Poll(int wake_fd) {
       problem = fmt::format("cannot be understood: {}", error.what());
     }
     if (worker == nullptr && message && std::holds_alternative<Hello>(*message))
-      worker = &Enrol(envelope->sender);
+      worker = &Register(envelope->sender);
     if (worker != nullptr && message) Handle(*worker, std::move(*message));
     if (worker != nullptr && !message) End(*worker, problem);
   }
@@ -159,11 +159,11 @@ void Cluster::Handle(WorkerHandle& worker, Message message) {
   if (auto* failure = std::get_if<Failure>(&message)) {
     End(worker, "failed: " + failure->message, *failure);
   } else if (const auto* hello = std::get_if<Hello>(&message)) {
-    Greet(worker, *hello);
+    OnHello(worker, *hello);
   } else if (auto* offer = std::get_if<Offer>(&message)) {
-    Consider(worker, std::move(*offer));
+    OnOffer(worker, std::move(*offer));
   } else if (auto* probed = std::get_if<Probed>(&message)) {
-    Accept(worker, std::move(*probed));
+    OnProbed(worker, std::move(*probed));
   } else if (!worker.rank ||
              (worker.stage != WorkerHandle::Stage::kSetUp && !std::holds_alternative<Heartbeat>(message))) {
     return;
@@ -174,7 +174,7 @@ void Cluster::Handle(WorkerHandle& worker, Message message) {
   }
 }
 
-void Cluster::Greet(WorkerHandle& worker, const Hello& hello) {
+void Cluster::OnHello(WorkerHandle& worker, const Hello& hello) {
   if (hello.version != MOIETY_VERSION) {
     return End(worker, fmt::format("is version {}, but the coordinator is {}", Quoted(hello.version),
                                    MOIETY_VERSION));
@@ -183,7 +183,7 @@ void Cluster::Greet(WorkerHandle& worker, const Hello& hello) {
   Send(worker, Welcome{plan_.source, plan_.fingerprint, static_cast<int>(heartbeat_ms)});
 }
 
-void Cluster::Consider(WorkerHandle& worker, Offer offer) {
+void Cluster::OnOffer(WorkerHandle& worker, Offer offer) {
   if (kernels_.empty()) kernels_ = offer.kernels;
   worker.unanswered = {};
   worker.stage = WorkerHandle::Stage::kOffered;
@@ -197,7 +197,7 @@ void Cluster::Consider(WorkerHandle& worker, Offer offer) {
   has_news_ = true;
 }
 
-void Cluster::Accept(WorkerHandle& worker, Probed probed) {
+void Cluster::OnProbed(WorkerHandle& worker, Probed probed) {
   if (!probed.gpu.empty() && gpu_kernels_.empty()) gpu_kernels_ = probed.kernels;
   if (!probed.gpu.empty() && probed.kernels != gpu_kernels_ && !plan_.options.allow_mixed_isa) {
     return End(worker,

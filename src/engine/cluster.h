@@ -79,11 +79,11 @@ class Cluster {
   void MakeNews() { has_news_ = true; }
 
  private:
-  WorkerHandle& Enrol(ControlServer::Client client);
+  WorkerHandle& Register(ControlServer::Client client);
   void Handle(WorkerHandle& worker, Message message);
-  void Greet(WorkerHandle& worker, const Hello& hello);
-  void Consider(WorkerHandle& worker, Offer offer);
-  void Accept(WorkerHandle& worker, Probed probed);
+  void OnHello(WorkerHandle& worker, const Hello& hello);
+  void OnOffer(WorkerHandle& worker, Offer offer);
+  void OnProbed(WorkerHandle& worker, Probed probed);
   // Collects a rank's part of an all-gather. Once all members have sent theirs, sends each the result.
   void Relay(int rank, Gather gather);
 

@@ -60,7 +60,7 @@ void Driver::Run() {
     for (int rank = 0; rank < plan_.local_ranks; ++rank) cluster_.Spawn(rank);
     if (!GatherWorkers()) return;
     StartCoordinator();
-    while (Turn()) {
+    while (RunOnce()) {
     }
   } catch (const std::exception& error) {
     cluster_.DismissAll({fmt::format("is dismissed, since the engine has failed: {}", error.what())});
@@ -118,7 +118,7 @@ void Driver::StartCoordinator() {
   cluster_.MakeNews();  // Workers beyond those that were needed may be waiting.
 }
 
-bool Driver::Turn() {
+bool Driver::RunOnce() {
   Mailbox::Inbox inbox = mailbox_.TakeInbox();
   if (inbox.closing) return false;
   for (Sequence& sequence : inbox.added) coordinator_->Add(std::move(sequence));
@@ -127,7 +127,7 @@ bool Driver::Turn() {
   if (inbox.replicas) coordinator_->Resize(*inbox.replicas);
   if (const std::optional<Seconds> elapsed = Elapsed()) Tick(*elapsed);
   // The next step is sent before any caller is woken.
-  for (Coordinator::Command& command : coordinator_->TakeCommands()) Carry(std::move(command));
+  for (Coordinator::Command& command : coordinator_->TakeCommands()) Execute(std::move(command));
   std::vector<Output> outputs = coordinator_->TakeOutputs();
   // The caller of a finished request may look at the ranks next.
   if (std::ranges::any_of(outputs, &Output::finished)) PublishStatus();
@@ -150,7 +150,7 @@ void Driver::Handle(Cluster::Event event) {
   }
 }
 
-void Driver::Carry(Coordinator::Command command) {
+void Driver::Execute(Coordinator::Command command) {
   const auto* message = std::get_if<Message>(&command.action);
   if (message == nullptr) return cluster_.Spawn(command.rank);
   WorkerHandle* worker = cluster_.At(command.rank);

@@ -29,10 +29,10 @@ class Driver {
   // Fits the model to the gathered workers, and constructs the coordinator.
   void StartCoordinator();
   // Runs one round of the event loop. Returns false if the engine has been closed.
-  bool Turn();
+  bool RunOnce();
 
   void Handle(Cluster::Event event);
-  void Carry(Coordinator::Command command);
+  void Execute(Coordinator::Command command);
   void Tick(Seconds elapsed);
 
   // Takes the workers that join a running engine through their next step of the handshake.

@@ -32,7 +32,7 @@ class ScriptedCluster {
     for (const Seconds end = now_ + duration; now_ < end; now_ += kStep) {
       for (const int rank : alive_) coordinator.Receive(rank, Heartbeat{});
       coordinator.Tick(kStep);
-      for (const Coordinator::Command& command : coordinator.TakeCommands()) Carry(command);
+      for (const Coordinator::Command& command : coordinator.TakeCommands()) Execute(command);
     }
   }
 
@@ -71,7 +71,7 @@ class ScriptedCluster {
     coordinator.Arrive(rank, {.capacity = {.eligible = true, .room = room_}});
   }
 
-  void Carry(const Coordinator::Command& command) {
+  void Execute(const Coordinator::Command& command) {
     const int rank = command.rank;
     const auto* message = std::get_if<Message>(&command.action);
     if (message == nullptr) {

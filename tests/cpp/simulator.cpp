@@ -214,7 +214,7 @@ Simulation::Worker& Simulation::Start(int rank, Kind kind) {
   Require(!workers_.contains(rank) && !slot.retired, "a worker gets a vacant slot");
   Require(kind != Kind::kLocal || slot.local, "only local ranks are started");
   Require(kind != Kind::kExpertOnly || !slot.role.attends(), "an expert-only worker runs no attention");
-  return workers_[rank] = {.role = slot.role, .kind = kind, .cache = std::vector<Slot>(kMaxLength)};
+  return workers_[rank] = {.role = slot.role, .kind = kind, .cache = std::vector<KvEntry>(kMaxLength)};
 }
 
 void Simulation::StartSlowly(int rank, Kind kind) {
@@ -256,7 +256,7 @@ void Simulation::BringRemoteWorkers() {
     StartSlowly(coordinator_->Join(joins_.begin()->second), joins_.begin()->second);
 }
 
-void Simulation::Carry(Coordinator::Command command) {
+void Simulation::Execute(Coordinator::Command command) {
   const int rank = command.rank;
   auto* message = std::get_if<Message>(&command.action);
   if (message == nullptr) return StartSlowly(rank, Kind::kLocal);
@@ -310,7 +310,7 @@ void Simulation::Coordinate() {
 
   if (const auto result = coordinator_->TakeResizeResult()) CheckResize(*result);
 
-  for (Coordinator::Command& command : coordinator_->TakeCommands()) Carry(std::move(command));
+  for (Coordinator::Command& command : coordinator_->TakeCommands()) Execute(std::move(command));
   for (const Output& output : coordinator_->TakeOutputs()) Check(output);
 }
 

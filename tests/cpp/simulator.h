@@ -79,7 +79,7 @@ class Simulation {
   };
 
   // The stand-in for one position's entry in the KV cache.
-  struct Slot {
+  struct KvEntry {
     TokenId token = 0;
     std::uint64_t context = 0;  // A hash of the tokens before it.
     bool prompt_form = false;
@@ -99,7 +99,7 @@ class Simulation {
     bool faulty = false;  // The worker may be evicted.
     std::set<int> cut_off_from;
 
-    std::vector<Slot> cache;
+    std::vector<KvEntry> cache;
     std::set<ExpertShard> shards;
     std::optional<std::pair<int, Load>> loading;  // With the time when it ends.
     bool has_weights = false;
@@ -126,13 +126,13 @@ class Simulation {
   void StartSlowly(int rank, WorkerInfo::Kind kind);
   void Arrive(int rank, Worker& worker);
   void BringRemoteWorkers();
-  void Carry(Coordinator::Command command);
+  void Execute(Coordinator::Command command);
   void Coordinate();
   void Check(const Output& output);
 
   void Work(int rank, Worker& worker);
   // Handles a message from the coordinator. Returns false if the worker has to wait for a peer.
-  bool Obey(int rank, Worker& worker, const Message& message);
+  bool Handle(int rank, Worker& worker, const Message& message);
   bool Compute(int rank, Worker& worker, const StepPlan& plan);
   void CheckRoutes(int rank, const Worker& worker);
 

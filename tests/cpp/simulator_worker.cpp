@@ -24,10 +24,10 @@ void Simulation::Work(int rank, Worker& worker) {
     worker.has_weights = true;
     if (bug_ != Bug::kEarlyLoadedAck) worker.out.Put(now_, Loaded{});
   }
-  while (!worker.queue.empty() && Obey(rank, worker, worker.queue.front())) worker.queue.pop_front();
+  while (!worker.queue.empty() && Handle(rank, worker, worker.queue.front())) worker.queue.pop_front();
 }
 
-bool Simulation::Obey(int rank, Worker& worker, const Message& message) {
+bool Simulation::Handle(int rank, Worker& worker, const Message& message) {
   if (const auto* plan = std::get_if<StepPlan>(&message)) {
     Require(plan->id.epoch == worker.form.epoch, "a step is of the rank's epoch");
     if (plan->id.epoch > worker.abandoned) return Compute(rank, worker, *plan);
@@ -80,7 +80,7 @@ bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
   int tokens = 0;
   for (int i = 0; i < Count(plan.chunks); ++i) {
     const Chunk& chunk = plan.chunks[i];
-    const auto slot = [&](int position) -> Slot& {
+    const auto slot = [&](int position) -> KvEntry& {
       return worker.cache.at(chunk.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
     };
     std::uint64_t context = 0;

@@ -72,7 +72,7 @@ void Coordinator::Receive(int rank, Message message) {
 }
 
 void Coordinator::OnFormed(int rank) {
-  watchdog_.Owe(rank, -1);
+  watchdog_.AddPendingReplies(rank, -1);
   if (--unformed_ > 0) return;
   phase_ = Phase::kServing;
   outage_ = {};
@@ -83,7 +83,7 @@ void Coordinator::OnFormed(int rank) {
 }
 
 void Coordinator::OnResult(int rank, StepResult result) {
-  watchdog_.Owe(rank, -1);
+  watchdog_.AddPendingReplies(rank, -1);
   expert_load_.Add(config_.experts.stages[slots()[rank].role.stage], result.expert_load);
   const StepId id = result.id;
   if (!steps_.OnResult(rank, std::move(result)))
@@ -91,7 +91,7 @@ void Coordinator::OnResult(int rank, StepResult result) {
   if (id != review_step_ || --awaited_reports_ > 0) return;
   if (settled() && experts_.Observe(expert_load_.recent(), config_.moves_experts))
     routes_are_stale_ = slots_changed_ = true;
-  expert_load_.Fade();
+  expert_load_.Decay();
 }
 
 void Coordinator::Evict(int rank, const std::string& reason, Message farewell) {
@@ -142,7 +142,7 @@ void Coordinator::AbandonEpoch() {
   }
   phase_ = Phase::kDown;
   steps_.Abandon();
-  watchdog_.ForgiveAll();
+  watchdog_.ClearPendingReplies();
 }
 
 void Coordinator::Tick(Seconds elapsed) {
@@ -283,7 +283,7 @@ void Coordinator::FormEpoch(Roles roles) {
   for (int rank = 0; rank < Count(roles_); ++rank) {
     if (!InEpoch(rank)) continue;
     Send(rank, Form{epoch_, roles_});
-    watchdog_.Owe(rank, 1);
+    watchdog_.AddPendingReplies(rank, 1);
     ++unformed_;
   }
   steps_.Begin(epoch_, roles_);
@@ -318,7 +318,7 @@ void Coordinator::PlanSteps() {
         ++awaited_reports_;
       }
       Send(rank, std::move(*plan));
-      watchdog_.Owe(rank, 1);
+      watchdog_.AddPendingReplies(rank, 1);
     }
   }
 }

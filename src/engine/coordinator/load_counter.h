@@ -33,7 +33,7 @@ class LoadCounter {
   }
 
   // Halves the recent counts, so that the placement follows the traffic without jumping at every change.
-  void Fade() {
+  void Decay() {
     for (std::vector<double>& layer : recent_) {
       for (double& load : layer) load /= 2;
     }

@@ -10,7 +10,7 @@ constexpr double kLeastWaitingShare = 0.03;
 // The slower choice is tried again once in this many steps, which costs at most about 1%.
 constexpr std::uint64_t kRetryPeriod = 64;
 
-int ClassOf(int tokens) { return std::bit_width(static_cast<unsigned>(tokens)); }
+int BucketOf(int tokens) { return std::bit_width(static_cast<unsigned>(tokens)); }
 
 }  // namespace
 
@@ -22,7 +22,7 @@ double OverlapPolicy::Recent::least() const {
 int OverlapPolicy::MicroBatches(int tokens) {
   if (tokens < 2 || mode_ == Overlap::kOff) return 1;
   if (mode_ == Overlap::kOn) return 2;
-  Class& size = classes_[ClassOf(tokens)];
+  SizeBucket& size = buckets_[BucketOf(tokens)];
   if (!size.whole.known() || size.waiting_share.least() < kLeastWaitingShare) return 1;
   if (!size.split.known()) return 2;
   const bool retries = ++size.steps % kRetryPeriod == 0;
@@ -30,7 +30,7 @@ int OverlapPolicy::MicroBatches(int tokens) {
 }
 
 void OverlapPolicy::Record(int tokens, int micro_batches, std::int64_t step_us, std::int64_t waiting_us) {
-  Class& size = classes_[ClassOf(tokens)];
+  SizeBucket& size = buckets_[BucketOf(tokens)];
   const auto time = static_cast<double>(std::max<std::int64_t>(step_us, 1));
   (micro_batches == 1 ? size.whole : size.split).Add(time / tokens);
   if (micro_batches == 1) size.waiting_share.Add(static_cast<double>(waiting_us) / time);

@@ -35,7 +35,7 @@ class OverlapPolicy {
   };
 
   // The measurements of steps whose token counts are within a factor of two.
-  struct Class {
+  struct SizeBucket {
     Recent whole;          // Time per token with one micro-batch.
     Recent split;          // Time per token with two.
     Recent waiting_share;  // The share of an unsplit step that is spent waiting.
@@ -43,7 +43,7 @@ class OverlapPolicy {
   };
 
   Overlap mode_;
-  std::array<Class, 32> classes_;
+  std::array<SizeBucket, 32> buckets_;
 };
 
 }  // namespace moiety

@@ -32,13 +32,13 @@ bool PagePool::CanCover(std::span<const std::int32_t> first_pages, int tokens) c
 }
 
 void PagePool::Adopt(PageTable& table, std::vector<std::int32_t> found) {
-  for (const std::int32_t page : found) Use(page);
+  for (const std::int32_t page : found) Ref(page);
   table.shared = Count(found);
   table.pages = std::move(found);
 }
 
 void PagePool::Cover(PageTable& table, int tokens) {
-  while (Count(table.pages) * kPageTokens < tokens) Use(table.pages.emplace_back(Vacant()));
+  while (Count(table.pages) * kPageTokens < tokens) Ref(table.pages.emplace_back(Allocate()));
 }
 
 void PagePool::Share(PageTable& table, std::span<const TokenId> tokens) {
@@ -51,19 +51,19 @@ void PagePool::Share(PageTable& table, std::span<const TokenId> tokens) {
     } else {
       // Another sequence has cached the same bits, so this copy is freed. A step in flight may still read it,
       // but ranks run their steps in order, so that read comes before any later step's write.
-      Leave(std::exchange(page, entry->second));
-      Use(page);
+      Unref(std::exchange(page, entry->second));
+      Ref(page);
     }
   }
 }
 
 void PagePool::Release(PageTable& table) {
-  for (; !table.pages.empty(); table.pages.pop_back()) Leave(table.pages.back());
+  for (; !table.pages.empty(); table.pages.pop_back()) Unref(table.pages.back());
   table = {};
 }
 
 // Freed pages come before fresh ones, so a rank touches no more memory than its load and its cache need.
-std::int32_t PagePool::Vacant() {
+std::int32_t PagePool::Allocate() {
   if (!free_.empty()) {
     const std::int32_t page = free_.back();
     free_.pop_back();
@@ -78,12 +78,12 @@ std::int32_t PagePool::Vacant() {
   return page;
 }
 
-void PagePool::Use(std::int32_t page) {
+void PagePool::Ref(std::int32_t page) {
   if (pages_[page].users++ == 0) ++used_;
   if (const auto place = std::exchange(pages_[page].idle, std::nullopt)) idle_.erase(*place);
 }
 
-void PagePool::Leave(std::int32_t page) {
+void PagePool::Unref(std::int32_t page) {
   if (--pages_[page].users > 0) return;
   --used_;
   if (pages_[page].entry) {

@@ -60,9 +60,9 @@ class PagePool {
   };
 
   static Key KeyAfter(std::span<const std::int32_t> earlier_pages, std::span<const TokenId> tokens);
-  std::int32_t Vacant();
-  void Use(std::int32_t page);
-  void Leave(std::int32_t page);
+  std::int32_t Allocate();
+  void Ref(std::int32_t page);
+  void Unref(std::int32_t page);
 
   int capacity_;
   int used_ = 0;

@@ -113,13 +113,13 @@ void StepManager::LoseReplica(int replica) {
 }
 
 void StepManager::Abandon() {
-  std::set<RequestId> struck;
+  std::set<RequestId> interrupted;
   for (const Step& step : std::exchange(in_flight_, {})) {
     for (const std::vector<ScheduledChunk>& replica : step.work) {
-      for (const ScheduledChunk& work : replica) struck.insert(work.sequence->id);
+      for (const ScheduledChunk& work : replica) interrupted.insert(work.sequence->id);
     }
   }
-  for (const RequestId id : struck) {
+  for (const RequestId id : interrupted) {
     Sequence& sequence = sequences_.at(id);
     sequence.planned = sequence.computed;
     if (sequence.cancelled) {

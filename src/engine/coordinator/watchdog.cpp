@@ -27,15 +27,15 @@ void Watchdog::Hear(int rank, const Heartbeat& beat, std::optional<std::uint32_t
   if (beat.waits != before.waits && beat.epoch == epoch) state.stalled = state.not_waiting = {};
 }
 
-void Watchdog::Owe(int rank, int answers) {
+void Watchdog::AddPendingReplies(int rank, int count) {
   Rank& state = ranks_.at(rank);
-  state.owed += answers;
-  if (answers < 0) state.stalled = state.idle = {};
+  state.pending_replies += count;
+  if (count < 0) state.stalled = state.idle = {};
 }
 
-void Watchdog::ForgiveAll() {
+void Watchdog::ClearPendingReplies() {
   for (auto& [rank, state] : ranks_) {
-    state.owed = 0;
+    state.pending_replies = 0;
     state.last.awaited_rank = -1;
     state.stalled = state.idle = {};
   }
@@ -52,7 +52,7 @@ std::optional<Watchdog::Verdict> Watchdog::Tick(Seconds elapsed) {
     state.idle += elapsed;
     state.not_waiting += elapsed;
     if (state.loading) state.stalled_load += elapsed;
-    if (state.owed > 0) state.stalled += elapsed;
+    if (state.pending_replies > 0) state.stalled += elapsed;
   }
   const Seconds load_timeout = std::max(stall_timeout_, kLeastLoadTimeout);
   for (const auto& [rank, state] : ranks_) {
@@ -73,8 +73,8 @@ std::optional<Watchdog::Verdict> Watchdog::Tick(Seconds elapsed) {
 // that has finished has sent all that it had to.
 std::optional<int> Watchdog::Unheard(const Rank& rank, Seconds patience) const {
   const auto awaited = ranks_.find(rank.last.awaited_rank);
-  const bool in_vain = rank.owed > 0 && rank.not_waiting < heartbeat_timeout_ && rank.idle > patience &&
-                       std::chrono::milliseconds(rank.last.silence_ms) > patience;
+  const bool in_vain = rank.pending_replies > 0 && rank.not_waiting < heartbeat_timeout_ &&
+                       rank.idle > patience && std::chrono::milliseconds(rank.last.silence_ms) > patience;
   if (!in_vain || awaited == ranks_.end() || awaited->second.idle <= patience) return std::nullopt;
   return awaited->first;
 }

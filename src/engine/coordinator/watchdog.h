@@ -33,9 +33,9 @@ class Watchdog {
   void Hear(int rank, const Heartbeat& beat, std::optional<std::uint32_t> epoch);
 
   // Adds to the number of replies that the rank owes. A negative number notes that replies have come.
-  void Owe(int rank, int answers);
+  void AddPendingReplies(int rank, int count);
   // Clears the replies that all ranks owe, when their epoch is abandoned.
-  void ForgiveAll();
+  void ClearPendingReplies();
   void SetLoading(int rank, bool loading);
 
   // Advances the timers. Returns at most one verdict, since evicting one rank may unblock the others.
@@ -45,11 +45,11 @@ class Watchdog {
   // One rank's latest heartbeat, and its timers.
   struct Rank {
     Heartbeat last;
-    int owed = 0;
+    int pending_replies = 0;
     bool loading = false;
     Seconds silent{0};        // Time without a message.
     Seconds stalled_load{0};  // Time without a byte loaded, during a load.
-    Seconds stalled{0};       // Time without computing or waiting, while a reply is owed.
+    Seconds stalled{0};       // Time without computing or waiting, while a reply is pending.
     Seconds idle{0};          // Time without computing.
     Seconds not_waiting{0};   // Time without waiting for a peer.
   };
