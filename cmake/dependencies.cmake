@@ -2,6 +2,7 @@
 find_package(Threads REQUIRED)
 find_package(fmt QUIET)
 find_package(hwy QUIET)
+find_package(Iconv QUIET)
 find_package(spdlog QUIET)
 find_package(PkgConfig QUIET)
 if(PkgConfig_FOUND)
@@ -25,4 +26,4 @@ function(moiety_require)
   endif()
 endfunction()
 
-moiety_require(fmt hwy spdlog PkgConfig hwloc re2 zmq)
+moiety_require(fmt hwy Iconv spdlog PkgConfig hwloc re2 zmq)
