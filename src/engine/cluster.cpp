@@ -97,6 +97,8 @@ void Cluster::Spawn(int rank) {
 void Cluster::Assign(WorkerHandle& worker, int rank) {
   worker.rank = rank;
   by_rank_[rank] = &worker;
+  // The end of the rank's last worker may still be queued, and must not be taken for this one's.
+  std::erase_if(events_, [&](const Event& event) { return event.rank == rank; });
 }
 
 void Cluster::Dismiss(WorkerHandle& worker, const Message& farewell) {

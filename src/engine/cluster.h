@@ -73,9 +73,8 @@ class Cluster {
   std::optional<Event> Poll(int wake_fd);
   // Ends the workers whose process has exited or whose handshake has timed out.
   void Tick(std::chrono::duration<double> elapsed);
-  // Returns whether a worker has sent an Offer or a Probed since the last call. Returns false while events
-  // are queued, so that a rank's old worker is known to be gone before the rank gets a new one.
-  bool TakeNews() { return events_.empty() && std::exchange(has_news_, false); }
+  // Returns whether a worker has sent an Offer or a Probed since the last call.
+  bool TakeNews() { return std::exchange(has_news_, false); }
   void MakeNews() { has_news_ = true; }
 
  private:

@@ -15,7 +15,7 @@ class ScriptedCluster {
   static constexpr int kExperts = 4;
   static constexpr Seconds kStep{0.01};
 
-  enum class Start { kArrives, kCrashes, kFreezesAtOnce, kFreezesAfterABeat };
+  enum class Start { kArrives, kCrashes, kFreezesAtOnce, kFreezesAfterABeat, kOnlyBeats };
 
   explicit ScriptedCluster(int replicas, const EngineOptions& options = {}, std::int64_t room = kExperts)
       : coordinator(Config(replicas, options)), room_(room) {
@@ -79,6 +79,7 @@ class ScriptedCluster {
       const Start start = next_starts.empty() ? Start::kArrives : next_starts.front();
       if (!next_starts.empty()) next_starts.pop_front();
       if (start == Start::kArrives) Arrive(rank);
+      if (start == Start::kOnlyBeats) alive_.insert(rank);
       if (start == Start::kCrashes) Kill(rank);
       if (start == Start::kFreezesAfterABeat) coordinator.Receive(rank, Heartbeat{});
     } else if (std::holds_alternative<Dismissal>(*message)) {
@@ -143,6 +144,35 @@ TEST(Coordinator, ReplacesAFrozenReplacementBeforeRequestsGiveUp) {
     EXPECT_EQ(outputs[0].finish_reason, FinishReason::kLength) << outputs[0].error;
     EXPECT_EQ(cluster.start_times.size(), 3U);
   }
+}
+
+TEST(Coordinator, RequestsOutlastAReplacementThatBeatsButNeverArrives) {
+  ScriptedCluster cluster(1);
+  cluster.next_starts = {Start::kOnlyBeats};
+  cluster.Kill(0);
+  cluster.coordinator.Add({1, {5}, 1, SamplingParams{.max_tokens = 1}});
+  cluster.Run(Seconds(61));
+  EXPECT_EQ(cluster.start_times.size(), 1U);  // It may only be slow.
+  cluster.Kill(0);                            // As Cluster does after 60 s without an answer.
+  cluster.Run(Seconds(1));
+  EXPECT_EQ(cluster.coordinator.TakeOutputs().at(0).finish_reason, FinishReason::kLength);
+}
+
+TEST(Supervisor, CallsOnlyOneSpareForAVacancy) {
+  Membership membership({{0, 0}, {.stage = 0}, {.stage = 0}}, /*local_ranks=*/0);
+  Supervisor supervisor(SupervisorConfig::For({}), membership);
+  for (int rank = 0; rank < 3; ++rank) {
+    membership[rank].state = RankSlot::State::kUp;
+    membership[rank].worker = {WorkerInfo::Kind::kRemote};
+  }
+  supervisor.Vacate(0, "was killed");
+  const std::vector<Supervisor::Action> actions = supervisor.Tick(Seconds(1));
+  ASSERT_EQ(actions.size(), 1U);
+  EXPECT_EQ(actions[0].kind, Supervisor::Action::Kind::kCallSpare);
+  supervisor.Vacate(actions[0].rank, "has moved");
+  EXPECT_EQ(supervisor.Join(WorkerInfo::Kind::kRemote), 0);
+  supervisor.Vacate(0, "has too little memory");
+  EXPECT_TRUE(supervisor.Tick(Seconds(100)).empty());
 }
 
 TEST(Coordinator, DoublesTheDelayOfRestartsUpToThirtySeconds) {

@@ -241,16 +241,16 @@ void Simulation::Arrive(int rank, Worker& worker) {
 // spare or dropping a slot.
 void Simulation::BringRemoteWorkers() {
   int wanted = -Count(joins_);
-  bool needs_expert_rank = false;
+  bool needs_newcomer = false;
   for (int rank = 0; rank < Count(coordinator_->slots()); ++rank) {
     const RankSlot& slot = coordinator_->slots()[rank];
     const Worker* worker = At(rank);
     if (worker != nullptr && worker->kind == Kind::kRemote && !slot.role.attends()) --wanted;
     if (worker != nullptr || slot.retired || slot.restart_in) continue;
     wanted += slot.role.attends() ? 1 : 0;
-    needs_expert_rank |= !slot.role.attends() && rank < Count(config_.roles);
+    needs_newcomer |= slot.role.attends() ? slot.has_called_spare : rank < Count(config_.roles);
   }
-  if (wanted > 0 || (needs_expert_rank && joins_.empty()))
+  if (wanted > 0 || (needs_newcomer && joins_.empty()))
     joins_.emplace(now_ + 1 + Below(Below(4) == 0 ? 100 : 10), Kind::kRemote);
   for (; !joins_.empty() && joins_.begin()->first <= now_; joins_.erase(joins_.begin()))
     StartSlowly(coordinator_->Join(joins_.begin()->second), joins_.begin()->second);

@@ -22,12 +22,6 @@ Coordinator::Coordinator(CoordinatorConfig config)
       expert_load_(config_.placement, Count(config_.experts.shard_bytes)),
       since_report_(kReportInterval) {}
 
-int Coordinator::Join(WorkerInfo::Kind kind) {
-  const int rank = supervisor_.Join(kind);
-  watchdog_.Watch(rank);
-  return rank;
-}
-
 bool Coordinator::Arrive(int rank, WorkerInfo worker) {
   RankSlot& slot = membership_[rank];
   // A restarted worker inherits its room: what is free now includes what the others have been promised.
@@ -48,6 +42,7 @@ void Coordinator::Receive(int rank, Message message) {
   if (slot.state == RankSlot::State::kVacant) return;  // The worker's dismissal is on its way.
   watchdog_.Hear(rank);
   if (const auto* beat = std::get_if<Heartbeat>(&message)) {
+    slot.first_beat_in.reset();
     slot.loaded_bytes = beat->loaded_bytes;
     watchdog_.Hear(rank, *beat, InEpoch(rank) ? std::optional(epoch_) : std::nullopt);
   } else if (auto* result = std::get_if<StepResult>(&message)) {
@@ -147,7 +142,7 @@ void Coordinator::AbandonEpoch() {
 
 void Coordinator::Tick(Seconds elapsed) {
   if (const auto verdict = watchdog_.Tick(elapsed)) Lose(verdict->rank, verdict->reason);
-  if (!shortfall_.empty()) outage_ += elapsed;
+  if (!shortfall_.empty() && !supervisor_.ReplacementIsStarting()) outage_ += elapsed;
   since_report_ += elapsed;
   steps_.Tick(elapsed);
   started_ = started_ || settled();
@@ -160,7 +155,7 @@ void Coordinator::Supervise(const Supervisor::Action& action) {
     case Supervisor::Action::Kind::kStartWorker:
       commands_.push_back({action.rank, StartWorker{}});
       break;
-    case Supervisor::Action::Kind::kEndSlowStart:
+    case Supervisor::Action::Kind::kEndSilentStart:
       Lose(action.rank, action.reason);
       break;
     case Supervisor::Action::Kind::kCallSpare:
@@ -183,9 +178,9 @@ void Coordinator::Resize(int replicas) {
   slots_changed_ = true;
 }
 
-// The shrink waits for missing ranks for two reasons. Their room is unknown, so the experts may seem not to
-// fit when they do. And while their replica is incomplete, the replicas to be retired may be the only ones
-// that serve.
+// The shrink waits for the ranks that stay for two reasons. The room of a missing one is unknown, so the
+// experts may seem not to fit when they do. And while its replica is incomplete, the replicas to be retired
+// may be the only ones that serve.
 void Coordinator::TryShrink() {
   if (!resize_ || resize_->replicas >= membership_.replicas()) return;
   std::vector<int> leaving;
@@ -195,7 +190,7 @@ void Coordinator::TryShrink() {
     if (slot.retired) continue;
     if (slot.role.replica >= resize_->replicas) {
       leaving.push_back(rank);
-    } else if (slot.is_missing()) {
+    } else if (slot.state < RankSlot::State::kReady) {
       if (slot.role.attends()) return;
       more_room_is_coming |= slot.is_being_refilled();
     }

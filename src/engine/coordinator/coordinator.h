@@ -64,7 +64,7 @@ class Coordinator {
   // Events from workers.
 
   // Reserves a slot for a remote worker that has sent its Offer. Returns the slot's rank.
-  int Join(WorkerInfo::Kind kind);
+  int Join(WorkerInfo::Kind kind) { return supervisor_.Join(kind); }
   // Admits a rank's worker once it has answered its probe. Returns false if it has too little memory.
   bool Arrive(int rank, WorkerInfo worker);
   // Handles a message from a rank's present worker.

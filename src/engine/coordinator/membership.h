@@ -51,12 +51,14 @@ struct RankSlot {
   std::int64_t loaded_bytes = 0;     // Bytes loaded by the present worker.
   std::int64_t expert_rows = 0;      // Rows computed by all of the slot's workers.
 
-  // The Supervisor's timers.
+  // The Supervisor's state.
   Seconds backoff{0};                    // The delay of the next restart.
   std::optional<Seconds> restart_in;     // Set while a local worker is due to be started.
-  std::optional<Seconds> start_ends_in;  // The time left for a local worker to arrive.
-  int slow_starts = 0;                   // Consecutive starts that have timed out.
-  Seconds retry_in{0};                   // The time until a spare is called or an extra slot dropped.
+  std::optional<Seconds> first_beat_in;  // Set while a starting worker owes its first heartbeat.
+  std::optional<Seconds> drop_in;        // Set while an extra slot is vacant.
+  int silent_starts = 0;                 // Workers that sent no heartbeat in time, since the last arrived.
+  bool start_has_failed = false;         // Some worker has left while starting, since the last arrived.
+  bool has_called_spare = false;         // Since the last worker arrived.
 
   bool has_arrived() const { return state >= State::kLoading; }
   bool is_missing() const { return !retired && !has_arrived(); }

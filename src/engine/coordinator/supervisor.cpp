@@ -39,6 +39,10 @@ Supervisor::Supervisor(SupervisorConfig config, Membership& membership)
 
 int Supervisor::Join(WorkerInfo::Kind kind) {
   const std::vector<RankSlot>& slots = membership_.slots();
+  // The lowest replicas are those that a shrink keeps.
+  const auto urgency = [&](int rank) {
+    return std::pair(!slots[rank].role.attends(), slots[rank].role.replica);
+  };
   std::vector<Role> roles;
   std::optional<int> best;
   for (int rank = 0; rank < Count(slots); ++rank) {
@@ -46,10 +50,10 @@ int Supervisor::Join(WorkerInfo::Kind kind) {
     if (!slot.retired) roles.push_back(slot.role);
     if (!slot.is_missing() || slot.is_being_refilled()) continue;
     if (slot.role.attends() && kind == WorkerInfo::Kind::kExpertOnly) continue;
-    if (!best || (slot.role.attends() && !slots[*best].role.attends())) best = rank;
+    if (!best || urgency(rank) < urgency(*best)) best = rank;
   }
   const int rank = best ? *best : membership_.Open(config_.extra_role(roles), /*local=*/false);
-  membership_[rank].state = RankSlot::State::kStarting;
+  BeginStart(membership_[rank]);
   return rank;
 }
 
@@ -60,20 +64,38 @@ void Supervisor::Open(const Role& role) {
 
 void Supervisor::Vacate(int rank, std::string reason) {
   RankSlot& slot = membership_[rank];
+  slot.start_has_failed = slot.state == RankSlot::State::kStarting;
+  if (slot.has_arrived()) {
+    slot.silent_starts = 0;
+    slot.has_called_spare = false;
+  }
   slot.state = RankSlot::State::kVacant;
   slot.last_fault = std::move(reason);
   slot.loaded_bytes = 0;
-  slot.start_ends_in.reset();
-  slot.retry_in = slot.role.attends() ? Seconds(0) : config_.vacancy_timeout;
+  slot.first_beat_in.reset();
+  if (rank >= first_extra_rank_ && !slot.role.attends()) slot.drop_in = config_.vacancy_timeout;
   if (!slot.local || !config_.restart_workers) return;
   const Seconds delay = std::max(slot.backoff, kFirstBackoff);
   slot.restart_in = delay;
   slot.backoff = std::min(2 * delay, kLongestBackoff);
 }
 
+bool Supervisor::ReplacementIsStarting() const {
+  return std::ranges::any_of(membership_.slots(), [](const RankSlot& slot) {
+    return slot.state == RankSlot::State::kStarting && !slot.first_beat_in && !slot.start_has_failed;
+  });
+}
+
+// From its first heartbeat on, a worker is the Watchdog's to judge.
+void Supervisor::BeginStart(RankSlot& slot) const {
+  slot.state = RankSlot::State::kStarting;
+  slot.first_beat_in = StartTimeout(slot);
+}
+
 // The timeout grows, so that a worker that is only slow, on a cold disk for example, gets through in the end.
 Seconds Supervisor::StartTimeout(const RankSlot& slot) const {
-  return std::min(config_.start_timeout * std::exp2(slot.slow_starts), kLongestStartTimeout);
+  if (!config_.restart_workers) return kLongestStartTimeout;  // There is no second attempt.
+  return std::min(config_.start_timeout * std::exp2(slot.silent_starts), kLongestStartTimeout);
 }
 
 std::optional<int> Supervisor::FindSpare(std::span<const Action> actions) const {
@@ -91,28 +113,30 @@ std::vector<Supervisor::Action> Supervisor::Tick(Seconds elapsed) {
   std::vector<Action> actions;
   for (int rank = 0; rank < Count(membership_.slots()); ++rank) {
     RankSlot& slot = membership_[rank];
-    if (slot.has_arrived()) slot.slow_starts = 0;
     // A worker that has served for a while did not fail for the same reason as the one before.
     if (slot.state == RankSlot::State::kUp) slot.backoff = std::max(slot.backoff - elapsed, Seconds(0));
     if (!slot.is_missing()) continue;
 
-    if (Expires(slot.start_ends_in, elapsed)) {
-      actions.push_back({Action::Kind::kEndSlowStart, rank,
+    if (Expires(slot.first_beat_in, elapsed)) {
+      actions.push_back({Action::Kind::kEndSilentStart, rank,
                          fmt::format("has not come up within {:g} s", StartTimeout(slot).count())});
-      ++slot.slow_starts;
+      ++slot.silent_starts;
     } else if (Expires(slot.restart_in, elapsed)) {
-      slot.state = RankSlot::State::kStarting;
-      slot.start_ends_in = StartTimeout(slot);
+      BeginStart(slot);
       actions.push_back({Action::Kind::kStartWorker, rank});
     }
-    if (slot.is_being_refilled() || (slot.retry_in -= elapsed) > Seconds(0)) continue;
+    if (slot.is_being_refilled()) continue;
 
-    if (!slot.role.attends()) {
-      if (rank >= first_extra_rank_) actions.push_back({Action::Kind::kDropSlot, rank});
-      slot.retry_in = kLongestBackoff;  // The slot stays while its experts fit nowhere else.
-    } else if (const std::optional<int> spare = FindSpare(actions)) {
+    if (Expires(slot.drop_in, elapsed)) {
+      actions.push_back({Action::Kind::kDropSlot, rank});
+      slot.drop_in = kLongestBackoff;  // The slot stays while its experts fit nowhere else.
+    }
+    // Only one spare is called for a vacancy: if it cannot fill the slot, the others may not either, and each
+    // call costs a worker that was serving experts.
+    if (!slot.role.attends() || slot.has_called_spare) continue;
+    if (const std::optional<int> spare = FindSpare(actions)) {
       actions.push_back({Action::Kind::kCallSpare, *spare, "has moved to another rank"});
-      slot.retry_in = StartTimeout(slot);  // The spare may never come back.
+      slot.has_called_spare = true;
     }
   }
   return actions;

@@ -16,7 +16,7 @@ struct SupervisorConfig {
   static SupervisorConfig For(const EngineOptions& options);
 
   bool restart_workers = true;
-  Seconds start_timeout{0};    // A local worker's time to arrive. Each timeout in a row doubles it.
+  Seconds start_timeout{0};    // Until a worker's first heartbeat. Each timeout in a row doubles it.
   Seconds vacancy_timeout{0};  // The time after which a vacant extra slot is dropped.
   // Returns the role for a worker that no slot needs, given the present roles.
   std::function<Role(std::span<const Role>)> extra_role;
@@ -33,7 +33,7 @@ class Supervisor {
   struct Action {
     enum class Kind {
       kStartWorker,
-      kEndSlowStart,
+      kEndSilentStart,
       kCallSpare,  // The worker of `rank` is to join again, for a vacant slot with attention.
       kDropSlot,
     };
@@ -46,18 +46,23 @@ class Supervisor {
   // The slots that `membership` has now are the layout's own, and are never dropped.
   Supervisor(SupervisorConfig config, Membership& membership);
 
-  // Assigns a slot to a remote worker, and returns its rank: a vacant one, with attention if there is any,
-  // else an extra one.
+  // Assigns a slot to a remote worker, and returns its rank: a vacant one of the lowest replica, else a
+  // vacant expert-only one, else an extra one.
   int Join(WorkerInfo::Kind kind);
   // Opens a slot for a new replica. A local slot's worker is started at the next tick.
   void Open(const Role& role);
   // Marks a slot vacant, and schedules its restart.
   void Vacate(int rank, std::string reason);
 
+  // Whether some slot's first replacement is starting and sends heartbeats. Requests wait for it as for a
+  // load.
+  bool ReplacementIsStarting() const;
+
   // Advances the slots' timers, and returns the actions that have fallen due.
   std::vector<Action> Tick(Seconds elapsed);
 
  private:
+  void BeginStart(RankSlot& slot) const;
   Seconds StartTimeout(const RankSlot& slot) const;
   // Returns the rank of a spare that `actions` does not call already, if there is one.
   std::optional<int> FindSpare(std::span<const Action> actions) const;

@@ -26,7 +26,7 @@ class Watchdog {
   void Watch(int rank) { ranks_[rank] = {}; }
   void Forget(int rank) { ranks_.erase(rank); }
 
-  // Notes any message. A local worker that is starting is watched from its first one on.
+  // Notes any message. A worker that is starting is watched from its first one on.
   void Hear(int rank) { ranks_[rank].silent = {}; }
   // Notes a heartbeat. `epoch` is the live one, if the rank is in it. A rank that waits in any other epoch
   // has missed the end of its own, and does not count as waiting.
