@@ -14,22 +14,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import make_quarter_lite as shape
-from moiety import LLM, bench
+from moiety import LLM
+from moiety.cli import benchmark
 
 PEER_FORMATS = {"int8": "Q8_0", "int4": "Q4_0", "bf16": "BF16"}
 
 
 class Case(NamedTuple):
     name: str
-    workload: bench.Workload
+    workload: benchmark.Workload
     peer_flags: str
 
 
-PREFILL = Case("Prefill, 512 tokens", bench.Workload(512, 1, 1), "-p 512 -n 0")
-DECODE = Case("Decode, one stream", bench.Workload(1, 64, 1), "-p 0 -n 64")
+PREFILL = Case("Prefill, 512 tokens", benchmark.Workload(512, 1, 1), "-p 512 -n 0")
+DECODE = Case("Decode, one stream", benchmark.Workload(1, 64, 1), "-p 0 -n 64")
 # llama-bench has no streams, and a prefill of 16 tokens reads the same weights.
-STREAMS = Case("Decode, 16 streams", bench.Workload(1, 16, 16), "-p 16 -n 0")
-LONG = Case("Decode after 4,096 tokens", bench.Workload(4096, 32, 1), "-p 0 -n 0 -gp 4096,32")
+STREAMS = Case("Decode, 16 streams", benchmark.Workload(1, 16, 16), "-p 16 -n 0")
+LONG = Case("Decode after 4,096 tokens", benchmark.Workload(4096, 32, 1), "-p 0 -n 0 -gp 4096,32")
 
 
 def run_json(*command: object) -> Any:
@@ -69,7 +70,7 @@ def time_peer(args: argparse.Namespace, weights: str, cases: list[Case]) -> dict
 
 
 def share_of_ceiling(
-    llm: LLM, weights: str, case: Case, speeds: bench.Speeds, ceilings: dict[str, float]
+    llm: LLM, weights: str, case: Case, speeds: benchmark.Speeds, ceilings: dict[str, float]
 ) -> float:
     """Prefill by its products with weights, decode by the bytes of weights and cache that it reads."""
     table, expert = shape.VOCAB * shape.HIDDEN, 3 * shape.HIDDEN * shape.EXPERT
@@ -106,7 +107,7 @@ def compare(args: argparse.Namespace, weights: str) -> list[dict[str, Any]]:
     with LLM(args.model, threads=args.threads, quantization=None if weights == "bf16" else weights) as llm:
         for number in range(args.rounds):
             ours = {
-                case: bench.measure(llm.engine, case.workload, seed=number, warm_up=case != LONG)
+                case: benchmark.measure(llm.engine, case.workload, seed=number, warm_up=case != LONG)
                 for case in cases
             }
             ceilings = run_json(args.roofline, args.threads)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from moiety import LLM, SamplingParams
-from moiety.bench import Workload, measure
+from moiety.cli.benchmark import Workload, measure
 
 OPTIONS: dict[str, Any] = {
     "data_parallel_size": 2,

@@ -7,7 +7,7 @@ from typing import Any
 
 import hosts
 from moiety import LLM
-from moiety.bench import Workload, measure
+from moiety.cli.benchmark import Workload, measure
 
 # The layout, its streams, and the streams of the one rank.
 CASES: list[tuple[str, dict[str, Any], int, int]] = [

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from moiety import LLM, SamplingParams, _core, _engine
+from moiety import LLM, SamplingParams, _core
+from moiety.engine import convert
 
 PROMPT_TOKENS, OUTPUT_TOKENS, REQUESTS_PER_REPLICA = 1000, 24, 2
 
@@ -35,7 +36,7 @@ def main() -> None:
     }
 
     with LLM(args.model, **options) as llm:
-        plan = _core.Engine.plan(_engine.fill(_core.EngineOptions(), model=llm.folder, **options), 1)
+        plan = _core.Engine.plan(convert.fill(_core.EngineOptions(), model=llm.folder, **options), 1)
         shape = (args.dp * REQUESTS_PER_REPLICA, PROMPT_TOKENS)
         prompts = np.random.default_rng(0).integers(llm.engine.vocab_size, size=shape)
         params = SamplingParams(max_tokens=OUTPUT_TOKENS, ignore_eos=True, seed=0)

@@ -12,7 +12,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from moiety import LLM, bench
+from moiety import LLM
+from moiety.cli import benchmark
 
 
 def _compressed(packing: str, kind: str) -> dict[str, Any]:
@@ -30,7 +31,7 @@ FORMATS: dict[str, tuple[dict[str, Any] | None, str | None]] = {
     "mxfp4": (_compressed("mxfp4-pack-quantized", "float"), "int4"),
     "w4a16": (_compressed("pack-quantized", "int"), "int4"),
 }
-PREFILL, DECODE = bench.Workload(512, 1, 1), bench.Workload(1, 24, 1)
+PREFILL, DECODE = benchmark.Workload(512, 1, 1), benchmark.Workload(1, 24, 1)
 
 
 def main() -> None:
@@ -61,7 +62,7 @@ def main() -> None:
         for number in range(args.rounds):
             for name, engine in engines.items():
                 prefill, decode = (
-                    bench.measure(engine, work, number, warm_up=number == 0) for work in (PREFILL, DECODE)
+                    benchmark.measure(engine, work, number, warm_up=number == 0) for work in (PREFILL, DECODE)
                 )
                 speeds[name].append((prefill.prefill_tokens_per_s, decode.decode_tokens_per_s))
     print("| Tokens/s | Prefill | Decode |\n|---|---|---|")

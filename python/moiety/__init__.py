@@ -1,5 +1,6 @@
 """Mixture-of-Experts inference from published checkpoints, with the same bits on any expert layout."""
 
+from moiety import _moved
 from moiety._core import (
     CheckpointError,
     EngineHealth,
@@ -10,11 +11,11 @@ from moiety._core import (
     RankError,
     RankInfo,
 )
-from moiety.guide import StructuredOutputsParams
 from moiety.llm import LLM
 from moiety.moe import MoE, route
 from moiety.outputs import CompletionOutput, Logprob, RequestOutput
 from moiety.sampling_params import SamplingParams
+from moiety.text.grammar import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -34,3 +35,5 @@ __all__ = [
     "StructuredOutputsParams",
     "route",
 ]
+
+_moved.install()

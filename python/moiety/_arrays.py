@@ -48,7 +48,7 @@ class Array:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
         return self.like(np.frombuffer(pages, carrier).reshape(shape), dtype)
 
-    def room(self, *shape: int, dtype: str | None = None) -> "Array":
+    def empty(self, *shape: int, dtype: str | None = None) -> "Array":
         """Like `zeros`, where the values do not matter."""
         return self.zeros(*shape, dtype=dtype)
 

@@ -54,7 +54,7 @@ class GpuArray(Array):
     def zeros(self, *shape: int, dtype: str | None = None) -> Array:
         return self.like(self.data.new_zeros(shape, dtype=_torch_type(dtype or self.dtype)))
 
-    def room(self, *shape: int, dtype: str | None = None) -> Array:
+    def empty(self, *shape: int, dtype: str | None = None) -> Array:
         return self.like(self.data.new_empty(shape, dtype=_torch_type(dtype or self.dtype)))
 
     def converted(self, dtype: str) -> Array:

@@ -10,13 +10,14 @@ import numpy as np
 from llguidance import LLTokenizer
 from numpy.typing import NDArray
 
-from moiety import _arrays, _core, _engine, hub
+from moiety import _arrays, _core
 from moiety._core import InvalidArgumentError
-from moiety.completion import Completion
-from moiety.guide import Guide, StructuredOutputsParams
+from moiety.engine import client, convert, hub
+from moiety.engine.completion import Completion
 from moiety.outputs import CompletionOutput, PromptReport, RequestOutput
 from moiety.sampling_params import SamplingParams
-from moiety.tokenizer import Tokenizer, has_tokenizer
+from moiety.text.grammar import GrammarMatcher, StructuredOutputsParams
+from moiety.text.tokenizer import Tokenizer, has_tokenizer
 
 Prompt = str | Mapping[str, Any]
 """Text, {"prompt": text}, {"prompt_token_ids": [...]} or {"prompt_embeds": array}."""
@@ -84,7 +85,7 @@ class LLM:
         trust_remote_code: bool = False,
         skip_tokenizer_init: bool = False,
     ) -> None:
-        options = _engine.options_from(locals())
+        options = client.options_from(locals())
         self.folder = options.model = hub.find_settings(os.fspath(model), with_code=trust_remote_code)
         # What is quick to check comes before the download, and a bad config.json gets our message.
         _core.Engine.check_config(options)
@@ -93,7 +94,7 @@ class LLM:
             self.tokenizer = Tokenizer(self.folder, trust_remote_code)
         if load_format != "dummy":
             self.folder = options.model = hub.find_weights(os.fspath(model))
-        self.engine = _engine.start(options)
+        self.engine = client.start(options)
 
     def __enter__(self) -> Self:
         return self
@@ -110,7 +111,7 @@ class LLM:
 
     def resize(self, data_parallel_size: int) -> None:
         """Add or drain replicas while requests go on. It returns when that is done."""
-        checked = _engine.fill(_core.EngineOptions(), data_parallel_size=data_parallel_size)
+        checked = convert.fill(_core.EngineOptions(), data_parallel_size=data_parallel_size)
         # Running Python code is what lets a Ctrl-C raise.
         self.engine.resize(checked.data_parallel_size or 0, lambda: None)
 
@@ -174,14 +175,14 @@ class LLM:
 
     def logits(self, token_ids: Iterable[int], prompt_len: int | None = None) -> NDArray[np.float32]:
         """The logits at every position. Those from `prompt_len` on are computed as generated ones are."""
-        ids = _engine.token_ids(token_ids)
+        ids = convert.token_ids(token_ids)
         try:
             request = self.engine.submit_logits(ids, prompt_len)
         except TypeError:
             raise InvalidArgumentError(
                 f"prompt_len is {prompt_len!r}, but it must be from 0 to {len(ids)}"
             ) from None
-        with _engine.Requests(self.engine, [request]) as outputs:
+        with client.Requests(self.engine, [request]) as outputs:
             return np.concatenate([output.logits for output in outputs]).reshape(len(ids), -1)
 
     @functools.cached_property
@@ -203,15 +204,18 @@ class LLM:
             self.need_tokenizer("a stop string")
         if not isinstance(structure := params.structured_outputs, StructuredOutputsParams | None):
             raise InvalidArgumentError("structured_outputs must be a StructuredOutputsParams")
-        guide = Guide.start(self.vocabulary, structure) if structure else None
+        matcher = GrammarMatcher.start(self.vocabulary, structure) if structure else None
         samples = []
         for index, sample in enumerate(params.per_sample()):
             request = prompt.request(sample)
-            if guide:
-                request.allow(guide.allowed)
-            own_guide = guide.copy() if guide else None
+            if matcher:
+                request.allow(matcher.allowed)
+            own_matcher = matcher.copy() if matcher else None
             samples.append(
-                (request, Completion(index, prompt.token_ids, params, self.tokenizer, own_guide, kept_tokens))
+                (
+                    request,
+                    Completion(index, prompt.token_ids, params, self.tokenizer, own_matcher, kept_tokens),
+                )
             )
         return samples
 
@@ -225,7 +229,7 @@ class LLM:
             for request, completion in self._prepare(prompt, settings)
         ]
         ids = self.engine.submit([request for _, request, _ in samples])
-        with _engine.Requests(self.engine, ids) as outputs:
+        with client.Requests(self.engine, ids) as outputs:
             by_id = dict(zip(ids, samples, strict=True))
             for output in outputs:
                 number, _, completion = by_id[output.id]
@@ -249,7 +253,7 @@ class LLM:
                 .data,
             )
         if "prompt_token_ids" in fields:
-            return _Input(text, _engine.token_ids(fields["prompt_token_ids"]))
+            return _Input(text, convert.token_ids(fields["prompt_token_ids"]))
         if not isinstance(text, str):
             raise InvalidArgumentError(
                 f"a prompt needs text, prompt_token_ids or prompt_embeds; it is {reprlib.repr(prompt)}"

@@ -11,10 +11,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from moiety import _arrays, _core, _cuda, hub
+from moiety import _arrays, _core, _cuda
 from moiety._arrays import FLOATS, Array, Tensor
 from moiety._core import InvalidArgumentError
-from moiety._engine import fill
+from moiety.engine import hub
+from moiety.engine.convert import fill
 from moiety.ep._group import native_group
 
 
@@ -56,7 +57,7 @@ def _route_on_gpu(
     scores = _floats("logits", logits, gpu=gpu).converted("float32")
     # The library refuses a top_k that is out of range, before it writes anything.
     shape = (*scores.shape[:-1], min(max(options.top_k, 0), scores.shape[-1]))
-    weights, ids = scores.room(*shape), scores.room(*shape, dtype="int32")
+    weights, ids = scores.empty(*shape), scores.empty(*shape, dtype="int32")
     _core.route_on_gpu(
         gpu,
         _cuda.current_stream(gpu),
@@ -121,7 +122,7 @@ class Pending:
     """A batch that has begun."""
 
     def __init__(self, native: _core.Pending, hidden: Array, runtime: _Runtime) -> None:
-        self._native, self._out, self._runtime = native, _room_for(hidden), runtime
+        self._native, self._out, self._runtime = native, _empty_like(hidden), runtime
 
     def finish(self) -> Tensor:
         self._native.finish(self._out.address, self._runtime.stream())
@@ -236,7 +237,7 @@ class MoE:
         gives this rank's part of the sum, in "all_reduce" mode.
         """
         rows = _floats("hidden", hidden, gpu=self._runtime.gpu)
-        out = _room_for(rows)
+        out = _empty_like(rows)
         self._layer.forward(self._batch(rows, token_ids, residual, routing, reduce), out.address)
         return out.export()
 
@@ -348,7 +349,7 @@ def _rows(array: Array) -> Any:
     return array.data.reshape(math.prod(array.shape[:-1]), array.shape[-1])
 
 
-def _room_for(hidden: Array) -> Array:
+def _empty_like(hidden: Array) -> Array:
     if isinstance(hidden, _cuda.GpuArray):
-        return hidden.room(*hidden.shape)
+        return hidden.empty(*hidden.shape)
     return hidden.like(np.empty_like(hidden.data), hidden.dtype)

@@ -3,9 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from moiety import _core, _engine
+from moiety import _core
 from moiety._core import InvalidArgumentError
-from moiety.guide import StructuredOutputsParams
+from moiety.engine import convert
+from moiety.text.grammar import StructuredOutputsParams
 
 _MAX_SAMPLES = 4096
 
@@ -46,7 +47,7 @@ class SamplingParams:
         if not isinstance(self.n, int) or not 1 <= self.n <= _MAX_SAMPLES:
             raise InvalidArgumentError(f"n is {self.n!r}, but it must be from 1 to {_MAX_SAMPLES}")
         return [
-            _engine.fill(
+            convert.fill(
                 _core.SamplingParams(),
                 temperature=self.temperature,
                 top_k=self.top_k,
@@ -60,7 +61,7 @@ class SamplingParams:
                 sample_index=index,
                 max_tokens=self.max_tokens,
                 ignore_eos=self.ignore_eos,
-                stop_token_ids=[] if self.stop_token_ids is None else _engine.token_ids(self.stop_token_ids),
+                stop_token_ids=[] if self.stop_token_ids is None else convert.token_ids(self.stop_token_ids),
                 logprobs=self.logprobs,
                 prompt_logprobs=self.prompt_logprobs,
             )

@@ -3,7 +3,7 @@
 import json
 from typing import NamedTuple
 
-from moiety.replies import CallArguments, CallStart, Content, Reasoning, Tool, choose_dialect
+from moiety.text.parsers import CallArguments, CallStart, Content, Reasoning, Tool, choose_output_parser
 from reply_samples import REASONING_PARSER, TOOLS
 
 SAMPLE_TOOLS = [Tool(tool["function"]["name"], tool["function"]["parameters"]) for tool in TOOLS]
@@ -15,10 +15,10 @@ class Reply(NamedTuple):
     calls: list
 
 
-def dialect_of(name):
+def output_parser_of(name):
     if name == "glm47":
-        return choose_dialect("", "<think></arg_key><arg_value><arg_key>")
-    return choose_dialect("", "", name, REASONING_PARSER.get(name))
+        return choose_output_parser("", "<think></arg_key><arg_value><arg_key>")
+    return choose_output_parser("", "", name, REASONING_PARSER.get(name))
 
 
 def join(events):
@@ -32,8 +32,8 @@ def join(events):
     return Reply(*texts, calls)
 
 
-def read_pieces(dialect, pieces, tools=SAMPLE_TOOLS, prompt="", begun="", is_cut=False):
-    parser = dialect.parser(prompt, tools, begun)
+def read_pieces(output_parser, pieces, tools=SAMPLE_TOOLS, prompt="", begun="", is_cut=False):
+    parser = output_parser.parser(prompt, tools, begun)
     events = [event for piece in pieces for event in parser.add(piece)]
     return join(events + (parser.cut() if is_cut else parser.finish()))
 
@@ -45,8 +45,8 @@ def strict_json(text):
     return json.loads(text, parse_constant=refuse)
 
 
-def read(dialect, text, tools=SAMPLE_TOOLS, prompt=""):
+def read(output_parser, text, tools=SAMPLE_TOOLS, prompt=""):
     """The reply with its arguments decoded. It must be the same whole and character by character."""
-    reply = read_pieces(dialect, [text], tools, prompt)
-    assert read_pieces(dialect, text, tools, prompt) == reply
+    reply = read_pieces(output_parser, [text], tools, prompt)
+    assert read_pieces(output_parser, text, tools, prompt) == reply
     return reply._replace(calls=[(name, strict_json(arguments)) for name, arguments in reply.calls])

@@ -17,6 +17,7 @@ import moiety
 import soak
 from checkpoints import edit_tensors, random_tokens, write
 from moiety import LLM
+from moiety.engine.convert import fill
 from ranks import free_address
 from soak import STREAMS, all_up, collect, wait_until
 
@@ -105,9 +106,7 @@ def test_a_slow_rank_stays(written, tmp_path, monkeypatch):
 def test_requests_wait_and_then_name_what_is_missing(model):
     folder, expected = model
     port = int(free_address().split(":")[1])
-    options = moiety._engine.fill(
-        moiety._core.EngineOptions(), model=folder, expert_only_ranks=1, max_model_len=256
-    )
+    options = fill(moiety._core.EngineOptions(), model=folder, expert_only_ranks=1, max_model_len=256)
     planned = moiety._core.Engine.plan(options, 1).ranks[0]
     tight = planned.weight_bytes + planned.kv_cache_bytes + planned.working_bytes + 10_000
     with (

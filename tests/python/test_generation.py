@@ -16,7 +16,7 @@ from transformers import (
 
 from checkpoints import edit_config
 from moiety import LLM, SamplingParams
-from moiety.text_stream import Detokenizer, StopScanner
+from moiety.text.detokenizer import Detokenizer, StopChecker
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +157,7 @@ def test_stop_scanner_does_not_depend_on_the_cuts(pieces, stops):
     text = "".join(pieces)
     ends = [text[:end] for end in range(len(text) + 1) if text[:end].endswith(tuple(stops))]
     expected = min((ends[0].removesuffix(stop) for stop in stops), key=len) if ends else text
-    scanner, seen = StopScanner(stops, include_stop=False), ""
+    scanner, seen = StopChecker(stops, include_stop=False), ""
     for piece in pieces:
         seen += "" if scanner.match else scanner.add(piece)
     assert seen + scanner.held == expected

@@ -16,6 +16,8 @@ import hosts
 import moiety
 from checkpoints import edit_config, edit_tensors
 from moiety import LLM
+from moiety.engine.client import WORKER
+from moiety.engine.convert import fill
 from ranks import free_address
 from test_same_bits import PARAMS, PROMPTS
 
@@ -116,7 +118,7 @@ def test_shares_follow_speed_and_memory(model, port):
         assert slow.speed < fast.speed
         assert 0 < llm.ranks()[1].expert_rows < llm.ranks()[0].expert_rows
 
-    options = moiety._engine.fill(moiety._core.EngineOptions(), model=folder, expert_only_ranks=1)
+    options = fill(moiety._core.EngineOptions(), model=folder, expert_only_ranks=1)
     planned = moiety._core.Engine.plan(options, 1).ranks[1]
     limit = planned.working_bytes + planned.weight_bytes // 2
     with hosts.worker(*flags, "--memory-bytes", limit), LLM(folder, **settings) as llm:
@@ -175,7 +177,7 @@ def test_strangers_are_told_why_and_harm_nobody(model, port, tmp_path, monkeypat
 
 
 def test_a_worker_of_another_version_is_told(model, port, tmp_path):
-    version = moiety._engine.WORKER.read_bytes()
+    version = WORKER.read_bytes()
     program = tmp_path / "moiety-worker"
     program.write_bytes(version.replace(b"0.1.0\0", b"9.9.9\0"))
     program.chmod(0o755)

@@ -1,4 +1,4 @@
-"""Reading replies, the choice of a dialect, and the messages that templates are given."""
+"""Reading replies, the choice of an output parser, and the messages that templates are given."""
 
 # ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
 
@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from moiety import InvalidArgumentError
-from moiety.replies import REASONING_PARSERS, TOOL_CALL_PARSERS, Content, Tool, choose_dialect
-from moiety.replies.formats import CALL_FORMATS
-from moiety.replies.json_text import is_json
-from reply_reading import SAMPLE_TOOLS, dialect_of, join, read, read_pieces, strict_json
+from moiety.text.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS, Content, Tool, choose_output_parser
+from moiety.text.parsers.formats import CALL_FORMATS
+from moiety.text.parsers.json_text import is_json
+from reply_reading import SAMPLE_TOOLS, join, output_parser_of, read, read_pieces, strict_json
 from reply_samples import SAMPLES, TOOLS
 
 TAGGED = ("deepseek_v32", "glm45", "qwen3_coder")
@@ -30,23 +30,23 @@ def examples(count):
 @every_format
 def test_the_sample_is_read(name):
     text, *expected = SAMPLES[name]
-    assert list(read(dialect_of(name), text)) == expected
+    assert list(read(output_parser_of(name), text)) == expected
 
 
 @every_format
 def test_a_reply_cut_short_gives_a_start_of_the_whole(name):
     text, reasoning, _, calls = SAMPLES[name]
-    dialect = dialect_of(name)
+    output_parser = output_parser_of(name)
     for length in range(len(text)):
-        parser = dialect.parser("", SAMPLE_TOOLS)
+        parser = output_parser.parser("", SAMPLE_TOOLS)
         reply = join(parser.add(text[:length]) + parser.cut())
         assert reasoning.startswith(reply.reasoning.removesuffix("</").removesuffix("<|").rstrip("<\n"))
-        assert not any(marker in reply.content for marker in dialect.markers)
+        assert not any(marker in reply.content for marker in output_parser.markers)
         assert [call[0] for call in reply.calls] == [call[0] for call in calls[: len(reply.calls)]]
         for (_, arguments), (_, whole) in zip(reply.calls, calls, strict=False):
             assert arguments.startswith("{")
             assert strict_json(arguments) == whole if is_json(arguments) else parser.is_cut_in_call
-    parser = dialect.parser("", SAMPLE_TOOLS)
+    parser = output_parser.parser("", SAMPLE_TOOLS)
     parser.add(text)
     assert (parser.cut(), parser.is_cut_in_call) == ([], False)
 
@@ -63,7 +63,7 @@ def test_a_reply_cut_short_gives_a_start_of_the_whole(name):
     ],
 )
 def test_a_stop_string_completes_a_call_only_if_it_is_the_calls_end(name, stop, is_whole):
-    parser = dialect_of(name).parser("", SAMPLE_TOOLS)
+    parser = output_parser_of(name).parser("", SAMPLE_TOOLS)
     calls = join(parser.add(SAMPLES[name][0].partition(stop)[0]) + parser.cut(stop)).calls
     assert (any(is_json(arguments) for _, arguments in calls), parser.is_cut_in_call) == (
         is_whole,
@@ -78,8 +78,8 @@ def test_a_stray_quote_spoils_only_its_own_call(name, city):
         return  # In a list, no marker shows where the next call starts.
     text, _, content, calls = SAMPLES[name]
     text = text.replace('"Zürich", "days": 3', f'"{city}"')
-    reply = read_pieces(dialect_of(name), [text])
-    assert reply == read_pieces(dialect_of(name), text)
+    reply = read_pieces(output_parser_of(name), [text])
+    assert reply == read_pieces(output_parser_of(name), text)
     (_, broken), (second, arguments) = reply.calls
     assert broken.startswith(f'{{"city": "{city}"}}') and "<" not in broken
     assert (reply.content, (second, strict_json(arguments))) == (content, calls[1])
@@ -87,7 +87,7 @@ def test_a_stray_quote_spoils_only_its_own_call(name, city):
 
 @pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai"}))
 def test_prose_about_markers_comes_back_whole(name):
-    dialect, form = dialect_of(name), CALL_FORMATS[name]
+    output_parser, form = output_parser_of(name), CALL_FORMATS[name]
     markers = {*form.opens, *form.closes, *form.tokens, *form.name_ends}
     shapes = [
         "Use {} and {} here.",
@@ -98,17 +98,17 @@ def test_prose_about_markers_comes_back_whole(name):
     ]
     for shape, first, second in product(shapes, markers, markers):
         text = shape.format(first, second)
-        assert read(dialect, text) == ("", text, [])
+        assert read(output_parser, text) == ("", text, [])
     prose = f"Write {form.opens[0]} like so."
-    assert join(dialect.parser("", SAMPLE_TOOLS).add(prose)).content == prose
+    assert join(output_parser.parser("", SAMPLE_TOOLS).add(prose)).content == prose
     text, _, content, calls = SAMPLES[name]
-    assert read(dialect, prose + text.split("</think>")[-1].lstrip()) == ("", prose + content, calls)
+    assert read(output_parser, prose + text.split("</think>")[-1].lstrip()) == ("", prose + content, calls)
 
 
 @every_format
 def test_strings_stream(name):
     text = SAMPLES[name][0]
-    reply = join(dialect_of(name).parser("", SAMPLE_TOOLS).add(text[: text.index("rich")]))
+    reply = join(output_parser_of(name).parser("", SAMPLE_TOOLS).add(text[: text.index("rich")]))
     assert reply.calls == [("get_weather", '{"city": "Zü')]
 
 
@@ -116,9 +116,9 @@ def test_strings_stream(name):
 @examples(25)
 @given(data=st.data())
 def test_garbage_is_read_the_same_wherever_it_is_cut(name, data):
-    dialect = dialect_of(name)
+    output_parser = output_parser_of(name)
     parts = re.findall(r"<[^<>]*>|\w+|.", SAMPLES[name][0], re.DOTALL)
-    noise = [*parts, *dialect.markers, "\\", "NaN", "\\ud800", "<", " ", "]", "{", '"']
+    noise = [*parts, *output_parser.markers, "\\", "NaN", "\\ud800", "<", " ", "]", "{", '"']
     random = data.draw(st.randoms(use_true_random=True))
     for damage in (0.02, 0.1, 1):
         text = "".join(
@@ -127,10 +127,12 @@ def test_garbage_is_read_the_same_wherever_it_is_cut(name, data):
         )
         cuts = sorted(random.choices(range(len(text) + 1), k=random.randrange(40)))
         prompt, tools = random.choice(["", "<think>", "</think>"]), random.choice([SAMPLE_TOOLS] * 5 + [[]])
-        reply = read_pieces(dialect, [text], tools, prompt)
+        reply = read_pieces(output_parser, [text], tools, prompt)
         pieces = [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
-        assert read_pieces(dialect, pieces, tools, prompt) == reply
-        cut_short = [read_pieces(dialect, each, tools, prompt, is_cut=True) for each in (pieces, [text])]
+        assert read_pieces(output_parser, pieces, tools, prompt) == reply
+        cut_short = [
+            read_pieces(output_parser, each, tools, prompt, is_cut=True) for each in (pieces, [text])
+        ]
         assert cut_short[0] == cut_short[1]
         assert name not in TAGGED or all(isinstance(strict_json(call[1]), dict) for call in reply.calls)
 
@@ -150,17 +152,17 @@ def test_json_is_what_the_json_module_says_it_is(tokens):
 @pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai"}))
 def test_without_tools_the_markers_of_calls_are_content(name):
     text = SAMPLES[name][0].split("</think>")[-1].strip()
-    assert read(dialect_of(name), text, tools=[]) == ("", text, [])
+    assert read(output_parser_of(name), text, tools=[]) == ("", text, [])
 
 
 @every_format
 def test_a_marker_in_a_json_string_is_text(name):
-    dialect = dialect_of(name)
-    markers = " ".join([*dialect.markers, "</parameter>", "</｜DSML｜parameter>", "```"])
+    output_parser = output_parser_of(name)
+    markers = " ".join([*output_parser.markers, "</parameter>", "</｜DSML｜parameter>", "```"])
     text = SAMPLES[name][0].replace('["x"]', f'["{markers}"]').replace('"Zürich"', f'"{markers}"')
-    assert markers in str(read(dialect, text).calls)
+    assert markers in str(read(output_parser, text).calls)
     answer = f'{{"a": "\\"{markers}"}}'
-    assert read(dialect, answer) == ("", answer, [])
+    assert read(output_parser, answer) == ("", answer, [])
 
 
 TIME = '{"name": "time", "arguments": {}}'
@@ -204,12 +206,12 @@ GLM_TIME = "<tool_call>time<arg_key>a</arg_key><arg_value>"
     ],
 )
 def test_unusual_replies(name, text, content, calls):
-    assert read(dialect_of(name), text) == ("", text if content is None else content, calls)
+    assert read(output_parser_of(name), text) == ("", text if content is None else content, calls)
 
 
 def test_broken_json_reaches_the_client_as_it_was_written():
     text = '<tool_call>{"name": "f", "arguments": {a: "b'
-    assert read_pieces(dialect_of("hermes"), text).calls == [("f", '{a: "b')]
+    assert read_pieces(output_parser_of("hermes"), text).calls == [("f", '{a: "b')]
 
 
 @pytest.mark.parametrize(
@@ -235,7 +237,7 @@ def test_broken_json_reaches_the_client_as_it_was_written():
 )
 def test_the_schema_decides_what_bare_text_is(schema, text, value):
     tool = Tool("time", {"properties": {"a": schema}, "$defs": {"word": {"type": "string"}}})
-    assert read(dialect_of("glm45"), f"{GLM_TIME}{text}</arg_value>", [tool]).calls == [
+    assert read(output_parser_of("glm45"), f"{GLM_TIME}{text}</arg_value>", [tool]).calls == [
         ("time", {"a": value})
     ]
 
@@ -243,7 +245,7 @@ def test_the_schema_decides_what_bare_text_is(schema, text, value):
 @pytest.mark.parametrize("name", ["hermes", "glm45"])
 def test_nesting_has_no_limit(name):
     deep = "[" * 5000 + "]" * 5000
-    assert deep in read_pieces(dialect_of(name), [SAMPLES[name][0].replace('["x"]', deep)]).calls[1][1]
+    assert deep in read_pieces(output_parser_of(name), [SAMPLES[name][0].replace('["x"]', deep)]).calls[1][1]
 
 
 @pytest.mark.parametrize(
@@ -264,8 +266,8 @@ def test_nesting_has_no_limit(name):
     ],
 )
 def test_reasoning(parser, prompt, text, reasoning, content):
-    dialect = choose_dialect("qwen2_moe", "", reasoning_parser=parser)
-    assert read(dialect, text, prompt=prompt) == (reasoning, content, [])
+    output_parser = choose_output_parser("qwen2_moe", "", reasoning_parser=parser)
+    assert read(output_parser, text, prompt=prompt) == (reasoning, content, [])
 
 
 @pytest.mark.parametrize(
@@ -279,22 +281,22 @@ def test_reasoning(parser, prompt, text, reasoning, content):
     ],
 )
 def test_a_continued_message_goes_on_where_it_stands(parser, head, begun, text, reasoning, content):
-    dialect = choose_dialect("qwen2_moe", "", reasoning_parser=parser)
-    assert read_pieces(dialect, text, prompt=head + begun, begun=begun) == (reasoning, content, [])
+    output_parser = choose_output_parser("qwen2_moe", "", reasoning_parser=parser)
+    assert read_pieces(output_parser, text, prompt=head + begun, begun=begun) == (reasoning, content, [])
 
 
 def test_an_unknown_model_passes_text_through_at_once():
-    dialect = choose_dialect("olmoe", "{{ messages }}")
-    assert (dialect.has_tools, dialect.markers, dialect.chat_template) == (False, (), None)
-    parser = dialect.parser("", SAMPLE_TOOLS)
+    output_parser = choose_output_parser("olmoe", "{{ messages }}")
+    assert (output_parser.has_tools, output_parser.markers, output_parser.chat_template) == (False, (), None)
+    parser = output_parser.parser("", SAMPLE_TOOLS)
     assert all(parser.add(text) == [Content(text)] for text in [" ", "<think>", "<", "a\n"])
     assert parser.finish() == []
 
 
 @every_format
-def test_the_markers_in_the_template_choose_the_dialect(name):
+def test_the_markers_in_the_template_choose_the_output_parser(name):
     text, *expected = SAMPLES[name]
-    assert list(read(choose_dialect("granitemoe", text), text)) == expected
+    assert list(read(choose_output_parser("granitemoe", text), text)) == expected
 
 
 @pytest.mark.parametrize(
@@ -311,16 +313,16 @@ def test_the_markers_in_the_template_choose_the_dialect(name):
 )
 def test_the_model_type_chooses_where_the_template_does_not(model_type, name):
     text, *expected = SAMPLES[name]
-    assert list(read(choose_dialect(model_type, ""), text)) == expected
+    assert list(read(choose_output_parser(model_type, ""), text)) == expected
 
 
 def test_bad_names_of_parsers_are_refused():
     with pytest.raises(InvalidArgumentError, match=f"'x'.*{', '.join(TOOL_CALL_PARSERS)}"):
-        choose_dialect("", "", tool_call_parser="x")
+        choose_output_parser("", "", tool_call_parser="x")
     with pytest.raises(InvalidArgumentError, match=f"'x'.*{', '.join(REASONING_PARSERS)}"):
-        choose_dialect("", "", reasoning_parser="x")
+        choose_output_parser("", "", reasoning_parser="x")
     with pytest.raises(InvalidArgumentError, match="only with each other"):
-        choose_dialect("", "", "hermes", "openai_gptoss")
+        choose_output_parser("", "", "hermes", "openai_gptoss")
 
 
 CALLS = SAMPLES["hermes"][3]
@@ -354,7 +356,7 @@ def conversation():
 def test_arguments_are_what_the_template_takes(template, kind):
     messages = conversation()
     original = copy.deepcopy(messages)
-    prepared = choose_dialect("kimi_k2", template).prepare(messages)
+    prepared = choose_output_parser("kimi_k2", template).prepare(messages)
     assert messages == original
     assert (prepared[0]["role"], prepared[2]["content"]) == ("system", "")
     call = prepared[2]["tool_calls"][1]
@@ -367,20 +369,20 @@ def test_arguments_that_are_no_object_are_refused(arguments):
     messages = conversation()
     messages[2]["tool_calls"][0]["function"]["arguments"] = arguments
     with pytest.raises(InvalidArgumentError, match=r"messages\[2\].*get_weather"):
-        dialect_of("glm45").prepare(messages)
+        output_parser_of("glm45").prepare(messages)
 
 
 @pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai"}))
 def test_tools_and_calls_become_content_for_a_template_that_ignores_them(name):
-    dialect = choose_dialect("", "{{ messages }}", name)
-    system, _, assistant, *_ = dialect.prepare(conversation(), TOOLS)
+    output_parser = choose_output_parser("", "{{ messages }}", name)
+    system, _, assistant, *_ = output_parser.prepare(conversation(), TOOLS)
     assert system["content"].startswith("Be brief.") and "The forecast for a city" in system["content"]
-    assert read(dialect, assistant["content"]) == ("", "", CALLS)
+    assert read(output_parser, assistant["content"]) == ("", "", CALLS)
 
 
 def test_harmony_gets_each_call_just_before_its_result():
     messages = conversation()
-    prepared = dialect_of("openai").prepare([*messages[:3], messages[4], messages[3]])
+    prepared = output_parser_of("openai").prepare([*messages[:3], messages[4], messages[3]])
     assert [each["role"] for each in prepared] == ["system", "user", "assistant", "tool", "assistant", "tool"]
     assert [each.get("thinking") for each in prepared[2::2]] == ["Hm.", None]
     for call, result in (prepared[2:4], prepared[4:]):
@@ -388,14 +390,14 @@ def test_harmony_gets_each_call_just_before_its_result():
 
 
 def test_the_template_for_deepseek_v32_writes_what_the_parser_reads():
-    dialect = choose_dialect("deepseek_v32", "")
-    template = ImmutableSandboxedEnvironment().from_string(dialect.chat_template)
-    messages = dialect.prepare(conversation(), TOOLS)
+    output_parser = choose_output_parser("deepseek_v32", "")
+    template = ImmutableSandboxedEnvironment().from_string(output_parser.chat_template)
+    messages = output_parser.prepare(conversation(), TOOLS)
     options = {"tools": TOOLS, "thinking": True, "add_generation_prompt": True}
     prompt, whole = (template.render(messages=each, **options) for each in (messages[:2], messages))
     assert prompt.endswith("</functions>\n<｜User｜>Weather?<｜Assistant｜><think>")
     reply, results = whole.removeprefix(prompt).split("<｜end▁of▁sentence｜>")
-    assert read(dialect, reply, prompt=prompt) == ("Hm.", "", CALLS)
+    assert read(output_parser, reply, prompt=prompt) == ("Hm.", "", CALLS)
     assert (
         results == "\n\n<function_results>" + "\n<result>ok</result>" * 2 + "\n</function_results>\n\n<think>"
     )

@@ -9,8 +9,8 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from moiety import InvalidArgumentError
-from moiety.replies import TOOL_CALL_PARSERS, Tool, choose_dialect
-from reply_reading import SAMPLE_TOOLS, dialect_of, read_pieces, strict_json
+from moiety.text.parsers import TOOL_CALL_PARSERS, Tool, choose_output_parser
+from reply_reading import SAMPLE_TOOLS, output_parser_of, read_pieces, strict_json
 from reply_samples import SAMPLES
 
 END = 256
@@ -59,15 +59,15 @@ def vocabulary_of(markers):
     return LLTokenizer(tokenizer.to_str(), eos_token=END, slices=[])
 
 
-def matcher_of(dialect, special, prompt="", **wanted):
-    vocabulary = vocabulary_of(dialect.markers if special else ())
-    matcher = LLMatcher(vocabulary, dialect.grammar(prompt, vocabulary, **wanted), log_level=0)
+def matcher_of(output_parser, special, prompt="", **wanted):
+    vocabulary = vocabulary_of(output_parser.markers if special else ())
+    matcher = LLMatcher(vocabulary, output_parser.grammar(prompt, vocabulary, **wanted), log_level=0)
     assert not matcher.is_error(), matcher.get_error()
     return matcher, vocabulary
 
 
-def admits(dialect, text, special=True, prompt="", **wanted):
-    matcher, vocabulary = matcher_of(dialect, special, prompt, **wanted)
+def admits(output_parser, text, special=True, prompt="", **wanted):
+    matcher, vocabulary = matcher_of(output_parser, special, prompt, **wanted)
     return matcher.consume_tokens(vocabulary.tokenize_str(text)) and matcher.is_accepting()
 
 
@@ -93,9 +93,9 @@ def walk(matcher, vocabulary, phrases, rng):
 @both_tokenizers
 @pytest.mark.parametrize("name", [*TOOL_CALL_PARSERS, "glm47"])
 def test_random_walks_are_read_back_as_valid(name, special, walks=4):
-    dialect, rng = dialect_of(name), random.Random(name)
+    output_parser, rng = output_parser_of(name), random.Random(name)
     ends = ["\n</parameter>\n", "</｜DSML｜parameter>\n", "</arg_value>\n", "<|end|><|start|>assistant"]  # noqa: RUF001
-    phrases = [*dialect.markers, *ends, *'""]}>', '":', "null", "12", "\n"]
+    phrases = [*output_parser.markers, *ends, *'""]}>', '":', "null", "12", "\n"]
     opened = "<|channel|>analysis<|message|>" if name == "openai" else "<think>\n"
     closed = "<|channel|>final<|message|>" if name == "openai" else "</think>"
     schemas = {tool.name: tool.parameters for tool in TOOLS}
@@ -105,10 +105,10 @@ def test_random_walks_are_read_back_as_valid(name, special, walks=4):
         (closed, {"tools": TOOLS, "answer": ANSWER}),
         ("", {"answer": ANSWER}),
     ]:
-        matcher, vocabulary = matcher_of(dialect, special, prompt, **wanted)
+        matcher, vocabulary = matcher_of(output_parser, special, prompt, **wanted)
         for _ in range(walks):
             text = walk(matcher, vocabulary, phrases, rng)
-            reply = read_pieces(dialect, [text], TOOLS, prompt)
+            reply = read_pieces(output_parser, [text], TOOLS, prompt)
             if reply.calls:
                 assert "tools" in wanted and not reply.content, text
                 assert wanted.get("parallel", True) or len(reply.calls) == 1
@@ -121,45 +121,52 @@ def test_random_walks_are_read_back_as_valid(name, special, walks=4):
 @both_tokenizers
 @pytest.mark.parametrize("name", TOOL_CALL_PARSERS)
 def test_the_grammar_admits_the_models_own_spelling(name, special):
-    dialect = dialect_of(name)
+    output_parser = output_parser_of(name)
     preamble = "<|start|>assistant<|channel|>commentary<|message|>Let me look.<|end|>"
     text = SAMPLES[name][0].replace(preamble, "").replace("\n\nLet me look.", "").replace("Let me look.", "")
-    assert admits(dialect, text.lstrip(), special, tools=SAMPLE_TOOLS)
-    assert not admits(dialect, text.lstrip().replace("city", "town"), special, tools=SAMPLE_TOOLS)
-    assert admits(dialect, text.lstrip(), special, tools=SAMPLE_TOOLS, parallel=False) == (name == "openai")
+    assert admits(output_parser, text.lstrip(), special, tools=SAMPLE_TOOLS)
+    assert not admits(output_parser, text.lstrip().replace("city", "town"), special, tools=SAMPLE_TOOLS)
+    assert admits(output_parser, text.lstrip(), special, tools=SAMPLE_TOOLS, parallel=False) == (
+        name == "openai"
+    )
 
 
 def test_glm_47_writes_no_newlines():
     text = "</think><tool_call>get_weather<arg_key>city</arg_key><arg_value>Bern</arg_value></tool_call>"
-    assert admits(dialect_of("glm47"), text, prompt="<think>", tools=SAMPLE_TOOLS)
+    assert admits(output_parser_of("glm47"), text, prompt="<think>", tools=SAMPLE_TOOLS)
 
 
 def test_whitespace_is_bounded_whatever_the_schema_asks():
-    dialect, schema = choose_dialect("olmoe", ""), {**ANSWER, "x-guidance": {"whitespace_flexible": True}}
-    assert admits(dialect, '{"said": "a"}', answer=schema)
+    output_parser, schema = (
+        choose_output_parser("olmoe", ""),
+        {**ANSWER, "x-guidance": {"whitespace_flexible": True}},
+    )
+    assert admits(output_parser, '{"said": "a"}', answer=schema)
     for text in [' {"said": "a"}', '{"said":  "a"}', '{"said": "a"} ']:
-        assert not admits(dialect, text, answer=schema)
+        assert not admits(output_parser, text, answer=schema)
 
 
 def test_reasoning_is_admitted_only_where_the_model_reasons():
     thought = "<think>a</think>1"
-    assert admits(choose_dialect("qwen3_moe", "</think>"), thought, answer={})
-    assert not admits(choose_dialect("qwen3_moe", "</think>"), thought, prompt="</think>\n\n", answer={})
-    assert not admits(choose_dialect("qwen3_moe", "<tool_call>"), thought, answer={})
+    assert admits(choose_output_parser("qwen3_moe", "</think>"), thought, answer={})
+    assert not admits(
+        choose_output_parser("qwen3_moe", "</think>"), thought, prompt="</think>\n\n", answer={}
+    )
+    assert not admits(choose_output_parser("qwen3_moe", "<tool_call>"), thought, answer={})
     cue = "Here is my thought process:"
-    granite, thought = choose_dialect("granitemoe", cue), f"{cue} a\nHere's my response: 1"
+    granite, thought = choose_output_parser("granitemoe", cue), f"{cue} a\nHere's my response: 1"
     assert admits(granite, thought, prompt=f"Start with '{cue}'.", answer={})
     assert not admits(granite, thought, answer={})
 
 
 @pytest.mark.parametrize(
-    ("dialect", "parameters", "message"),
+    ("output_parser", "parameters", "message"),
     [
-        (choose_dialect("olmoe", ""), {}, "no known format"),
-        (dialect_of("glm45"), {"minProperties": 1}, "'f' cannot be enforced"),
-        (dialect_of("qwen3_coder"), {"properties": {"a>b": {}}}, "'a>b'"),
+        (choose_output_parser("olmoe", ""), {}, "no known format"),
+        (output_parser_of("glm45"), {"minProperties": 1}, "'f' cannot be enforced"),
+        (output_parser_of("qwen3_coder"), {"properties": {"a>b": {}}}, "'a>b'"),
     ],
 )
-def test_what_cannot_be_enforced_is_refused(dialect, parameters, message):
+def test_what_cannot_be_enforced_is_refused(output_parser, parameters, message):
     with pytest.raises(InvalidArgumentError, match=message):
-        dialect.grammar("", vocabulary_of(()), tools=[Tool("f", parameters)])
+        output_parser.grammar("", vocabulary_of(()), tools=[Tool("f", parameters)])

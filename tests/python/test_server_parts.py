@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from moiety import LLM, Error, InvalidArgumentError
-from moiety.completion import Completion
-from moiety.guide import Guide
+from moiety.engine.completion import Completion
 from moiety.server import connections
 from moiety.server.answer import JobResponse
 from moiety.server.completions import CompletionAnswer
@@ -19,6 +18,7 @@ from moiety.server.metrics import Metrics
 from moiety.server.model import ChatSettings, ServedModel
 from moiety.server.options import ServerOptions
 from moiety.server.status import Status
+from moiety.text.grammar import GrammarMatcher
 
 
 def test_the_key_comes_from_the_flag_or_the_environment_and_is_never_empty(monkeypatch):
@@ -75,7 +75,7 @@ def model(text_model):
 @pytest.mark.parametrize(
     ("fields", "owner", "method"),
     [
-        ({"response_format": {"type": "json_object"}, "stream": True}, Guide, "advance"),
+        ({"response_format": {"type": "json_object"}, "stream": True}, GrammarMatcher, "advance"),
         ({"echo": True, "logprobs": 2}, Completion, "report"),
         ({"logprobs": 2, "stream": True}, CompletionAnswer, "describe"),
         ({}, CompletionAnswer, "describe"),

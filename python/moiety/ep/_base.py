@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from moiety import _core, _cuda
 from moiety._arrays import FLOATS, FP8, Array, Tensor
 from moiety._core import Error, InvalidArgumentError
-from moiety._engine import fill
-from moiety.ep._calls import EVERYONE, Call, DetourCall, GpuCall, Patience
+from moiety.engine.convert import fill
+from moiety.ep._calls import EVERYONE, Call, GpuCall, HostStagedCall, WaitPolicy
 from moiety.ep._events import EventOverlap, Finish, Pending
 from moiety.ep._group import all_active, native_group
 
@@ -69,7 +69,7 @@ class BufferBase:
             native, max(min(int(message_bytes), 2**41), _core.DEFAULT_MESSAGE_BYTES)
         )
         self._active = all_active(self.group_size)
-        self._lent: Tensor = None
+        self._combine_buffer: Tensor = None
         self._message_bytes = message_bytes
         # From the first call with CUDA tensors on. The buffer is None if the ranks cannot share GPU memory.
         self._gpu: int | None = None
@@ -83,33 +83,33 @@ class BufferBase:
 
     def destroy(self) -> None:
         """Free the buffer now, and not when it is collected."""
-        self._connection = self._lent = self._gpu_buffer = None
+        self._connection = self._combine_buffer = self._gpu_buffer = None
 
     def transports(self) -> list[str]:
         """How each rank is reached: "shared memory", "ucx", or "none" if it missed the last meeting."""
         return [self._native.path_to(peer) for peer in range(self.group_size)]
 
-    def _call(self, gpu: int | None, patience: Patience, finish: Finish) -> Call:
+    def _call(self, gpu: int | None, policy: WaitPolicy, finish: Finish) -> Call:
         connection = self._native
         if gpu is not None and self._gpu is None:
-            self._meet_on(gpu)
+            self._connect_gpu(gpu)
         if gpu not in (None, self._gpu):
             raise InvalidArgumentError(
                 f"the tensors are on cuda:{gpu}, but the buffer is on cuda:{self._gpu}"
             )
         if gpu is not None and self._gpu_buffer is not None:
-            return GpuCall(gpu, self._gpu_buffer, self.group_size, patience, finish)
-        if patience.active is None:
-            patience = replace(patience, active=self._settled_active())
-        elif patience.active is EVERYONE:
-            patience = replace(patience, active=all_active(self.group_size))
+            return GpuCall(gpu, self._gpu_buffer, self.group_size, policy, finish)
+        if policy.active is None:
+            policy = replace(policy, active=self._synchronized_active())
+        elif policy.active is EVERYONE:
+            policy = replace(policy, active=all_active(self.group_size))
         return (
-            Call(connection, patience, finish)
+            Call(connection, policy, finish)
             if gpu is None
-            else DetourCall(gpu, connection, patience, finish)
+            else HostStagedCall(gpu, connection, policy, finish)
         )
 
-    def _meet_on(self, gpu: int) -> None:
+    def _connect_gpu(self, gpu: int) -> None:
         # The hint has room for every result twice.
         size = max(min(int(self._message_bytes) // 2, 2**40), _LEAST_GPU_MESSAGE_BYTES)
         buffer = _core.GpuBuffer(native_group(self.group), gpu, size)
@@ -118,7 +118,7 @@ class BufferBase:
             buffer.active().view(np.int32)[:] = self._active
             self._gpu_buffer, self._active = buffer, buffer.active().view(np.int32)
 
-    def _settled_active(self) -> NDArray[np.int32]:
+    def _synchronized_active(self) -> NDArray[np.int32]:
         """The buffer's own list, when no queued work can change it any more."""
         if self._gpu is not None and self._gpu_buffer is not None:
             self._gpu_buffer.synchronize(_cuda.current_stream(self._gpu))
@@ -157,9 +157,9 @@ class BufferBase:
                 "cumulative_local_expert_recv_stats", cumulative, ["int32"], [local], writable=True
             ).data
         quantized = quantize != _core.Quantize.none
-        received = rows.room(local, block, hidden, dtype=FP8 if quantized else None)
+        received = rows.empty(local, block, hidden, dtype=FP8 if quantized else None)
         scale_type = "int32" if quantize == _core.Quantize.ue8m0 else "float32"
-        scales = rows.room(local, shape.received_scale_words, block, dtype=scale_type)
+        scales = rows.empty(local, shape.received_scale_words, block, dtype=scale_type)
         sources, counts = rows.zeros(local, block, dtype="int32"), rows.zeros(local, dtype="int32")
         ranges = rows.zeros(local, ranks, dtype="int64")
         native = connection.start_dispatch(shape, call.waiting, rows.data, call.finish.at_once, ids)
@@ -182,19 +182,19 @@ class BufferBase:
         recv_x = (received.export(), scales.export().swapaxes(1, 2)) if quantized else received.export()
         return recv_x, counts.export(), handle, *call.finish(handle.finish, x, topk_idx)
 
-    def _lend_results(self, handle: object, patience: Patience) -> Tensor:
+    def _next_combine_buffer(self, handle: object, policy: WaitPolicy) -> Tensor:
         sent = Handle.check(handle, _core.Order.by_expert)
         shape = (*sent[0].shape, sent.shape.hidden)
         if sent.gpu is not None:
-            self._lent = _cuda.GpuArray(sent[0], sent.x.dtype, True).room(*shape).export()
-            return self._lent
-        call = self._call(None, patience, Finish(False))
+            self._combine_buffer = _cuda.GpuArray(sent[0], sent.x.dtype, True).empty(*shape).export()
+            return self._combine_buffer
+        call = self._call(None, policy, Finish(False))
         memory = call.connection.next_results(
             sent.native, call.waiting, sent.shape.element, sent.shape.hidden
         )
         call.after()
-        self._lent = sent.x.over(memory, *shape).export()
-        return self._lent
+        self._combine_buffer = sent.x.over(memory, *shape).export()
+        return self._combine_buffer
 
     def _combine_by_expert(
         self,
@@ -204,21 +204,23 @@ class BufferBase:
         handle: object,
         zero_copy: bool,
         out: Tensor,
-        patience: Patience,
+        policy: WaitPolicy,
         finish: Finish,
     ) -> tuple[Tensor, EventOverlap, Pending | None]:
         sent = Handle.check(handle, _core.Order.by_expert)
-        call = self._call(sent.gpu, patience, finish)
-        if zero_copy and (self._lent is None or tuple(self._lent.shape[:2]) != tuple(sent[0].shape)):
+        call = self._call(sent.gpu, policy, finish)
+        if zero_copy and (
+            self._combine_buffer is None or tuple(self._combine_buffer.shape[:2]) != tuple(sent[0].shape)
+        ):
             raise InvalidArgumentError(
                 "zero_copy needs the results in the next combine buffer of this handle"
             )
-        rows = call.read("x", self._lent if zero_copy else x, FLOATS, [*sent[0].shape, None])
+        rows = call.read("x", self._combine_buffer if zero_copy else x, FLOATS, [*sent[0].shape, None])
         slots = [sent.tokens, sent.shape.top_k]
         ids = call.read_indices("topk_idx", topk_idx, slots)
         weights = call.read("topk_weights", topk_weights, ["float32"], slots).data
         if out is None:
-            sums = rows.room(sent.tokens, rows.shape[2])
+            sums = rows.empty(sent.tokens, rows.shape[2])
             out = sums.export()
         else:
             sums = call.read("out", out, [rows.dtype], [sent.tokens, rows.shape[2]], writable=True)
@@ -233,7 +235,7 @@ class BufferBase:
             ids,
             weights,
         )
-        self._lent = None
+        self._combine_buffer = None
 
         return out, *call.finish(
             combining(call, native, (sent, rows, sums, ids, weights)), x, topk_idx, topk_weights

@@ -17,7 +17,7 @@ EVERYONE = object()
 
 
 @dataclass(frozen=True)
-class Patience:
+class WaitPolicy:
     active: Tensor
     """None is the buffer's own list, and EVERYONE is all ranks."""
     timeout_us: int
@@ -30,13 +30,13 @@ class Call:
 
     gpu: int | None = None
 
-    def __init__(self, connection: _core.Buffer, patience: Patience, finish: Finish) -> None:
+    def __init__(self, connection: _core.Buffer, policy: WaitPolicy, finish: Finish) -> None:
         self.connection: Any = connection
-        self.finish, self._patience = finish, patience
-        active = self.read("active_ranks", patience.active, ["int32"], [None], writable=True).data
-        self._active = active.copy() if patience.requires_all else active
-        self._before = active.copy() if patience.requires_all else active
-        self.waiting: Any = waiting(self._active, patience.timeout_us)
+        self.finish, self._policy = finish, policy
+        active = self.read("active_ranks", policy.active, ["int32"], [None], writable=True).data
+        self._active = active.copy() if policy.requires_all else active
+        self._before = active.copy() if policy.requires_all else active
+        self.waiting: Any = waiting(self._active, policy.timeout_us)
 
     def read(
         self,
@@ -56,39 +56,39 @@ class Call:
         """Runs when the messages have been read."""
         if lost := np.flatnonzero(self._before > self._active).tolist():
             raise RankError(
-                f"rank {', '.join(map(str, lost))} was silent for {self._patience.timeout_us / 1e6} s, "
+                f"rank {', '.join(map(str, lost))} was silent for {self._policy.timeout_us / 1e6} s, "
                 "or has left this rank out"
             )
 
 
 @dataclass(frozen=True)
-class _Visitor(Array):
+class _StagedArray(Array):
     """Host memory that stands in for a CUDA tensor."""
 
-    home: Array
-    returns: list[tuple[Tensor, Tensor]]
+    on_gpu: Array
+    copies_back: list[tuple[Tensor, Tensor]]
 
     def like(self, data: Any, dtype: str | None = None) -> Array:
-        return _Visitor(data, dtype or data.dtype.name, True, self.home, self.returns)
+        return _StagedArray(data, dtype or data.dtype.name, True, self.on_gpu, self.copies_back)
 
     def export(self) -> Tensor:
-        twin = self.home.room(*self.shape, dtype=self.dtype).export()
-        self.returns.append((twin, super().export()))
+        twin = self.on_gpu.empty(*self.shape, dtype=self.dtype).export()
+        self.copies_back.append((twin, super().export()))
         return twin
 
     def export_copy(self) -> Tensor:
-        return self.home.room(*self.shape, dtype=self.dtype).export().copy_(super().export())
+        return self.on_gpu.empty(*self.shape, dtype=self.dtype).export().copy_(super().export())
 
 
-class DetourCall(Call):
+class HostStagedCall(Call):
     """With CUDA tensors that some rank cannot read in place: they go through host memory."""
 
     gpu: int
 
-    def __init__(self, gpu: int, connection: _core.Buffer, patience: Patience, finish: Finish) -> None:
+    def __init__(self, gpu: int, connection: _core.Buffer, policy: WaitPolicy, finish: Finish) -> None:
         self.gpu = gpu
-        self._returns: list[tuple[Tensor, Tensor]] = []
-        super().__init__(connection, patience, finish)
+        self._copies_back: list[tuple[Tensor, Tensor]] = []
+        super().__init__(connection, policy, finish)
 
     def read(
         self,
@@ -104,15 +104,15 @@ class DetourCall(Call):
         given = _cuda.read(self.gpu, name, value, dtypes, shape, writable=writable)
         copy = given.data.to("cpu", copy=True)
         if writable:
-            self._returns.append((given.data, copy))
-        return _Visitor(
-            super().read(name, copy, dtypes, shape).data, given.dtype, True, given.room(0), self._returns
+            self._copies_back.append((given.data, copy))
+        return _StagedArray(
+            super().read(name, copy, dtypes, shape).data, given.dtype, True, given.empty(0), self._copies_back
         )
 
     def after(self) -> None:
-        for tensor, copy in self._returns:
+        for tensor, copy in self._copies_back:
             tensor.copy_(copy)
-        self._returns.clear()
+        self._copies_back.clear()
         super().after()
 
 
@@ -122,15 +122,15 @@ class GpuCall(Call):
     gpu: int
 
     def __init__(
-        self, gpu: int, buffer: _core.GpuBuffer, ranks: int, patience: Patience, finish: Finish
+        self, gpu: int, buffer: _core.GpuBuffer, ranks: int, policy: WaitPolicy, finish: Finish
     ) -> None:
         self.gpu, self.finish, self.connection = gpu, finish, _GpuConnection(gpu, buffer, ranks)
         finish.can_start_early = True
-        active, is_everyone = None, patience.active is EVERYONE
-        if patience.active is not None and not is_everyone:
-            active = self.read("active_ranks", patience.active, ["int32"], [None], writable=True).data
+        active, is_everyone = None, policy.active is EVERYONE
+        if policy.active is not None and not is_everyone:
+            active = self.read("active_ranks", policy.active, ["int32"], [None], writable=True).data
         self.waiting = _core.GpuWaiting(
-            active, microseconds(patience.timeout_us), patience.requires_all, is_everyone
+            active, microseconds(policy.timeout_us), policy.requires_all, is_everyone
         )
 
     def read(
@@ -176,7 +176,7 @@ class _GpuConnection:
         *others: Tensor,
     ) -> _GpuDispatch:
         words = self._buffer.state_words(shape, len(rows))
-        state = _cuda.GpuArray(rows, "", True).room(words, dtype="int32").data
+        state = _cuda.GpuArray(rows, "", True).empty(words, dtype="int32").data
         native = self._buffer.start_dispatch(shape, waits, self._stream(), state, rows, *others)
         return _GpuDispatch(native, state, self._ranks, shape.experts)
 

@@ -8,7 +8,7 @@ import numpy as np
 from moiety import _arrays, _core, _cuda
 from moiety._arrays import FLOATS, FP8, Array, Tensor
 from moiety._core import InvalidArgumentError
-from moiety._engine import fill
+from moiety.engine.convert import fill
 from moiety.ep._base import Handle, combining
 from moiety.ep._calls import Call
 from moiety.ep._events import EventOverlap, Pending

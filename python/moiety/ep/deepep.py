@@ -12,7 +12,7 @@ from moiety._arrays import Tensor
 from moiety._core import InvalidArgumentError
 from moiety.ep import _normal
 from moiety.ep._base import BufferBase, Handle, size_hint
-from moiety.ep._calls import EVERYONE, Call, Patience
+from moiety.ep._calls import EVERYONE, Call, WaitPolicy
 from moiety.ep._events import EventHandle, EventOverlap, Finish
 
 __all__ = ["Buffer", "Config", "EventHandle", "EventOverlap"]
@@ -228,9 +228,7 @@ class Buffer(BufferBase):
         quantize = (
             "none" if not use_fp8 else "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "fp8"
         )
-        call = self._call(
-            _cuda.gpu_of(x), self._low_latency_patience(), Finish(async_finish, return_recv_hook)
-        )
+        call = self._call(_cuda.gpu_of(x), self._low_latency_policy(), Finish(async_finish, return_recv_hook))
         return self._dispatch_by_expert(
             x,
             topk_idx,
@@ -257,12 +255,12 @@ class Buffer(BufferBase):
         """Returns the weighted sum, `event` and `hook`."""
         if zero_copy and use_logfmt:
             raise InvalidArgumentError("zero_copy and use_logfmt cannot both be set")
-        patience, finish = self._low_latency_patience(), Finish(async_finish, return_recv_hook)
-        return self._combine_by_expert(x, topk_idx, topk_weights, handle, zero_copy, out, patience, finish)
+        policy, finish = self._low_latency_policy(), Finish(async_finish, return_recv_hook)
+        return self._combine_by_expert(x, topk_idx, topk_weights, handle, zero_copy, out, policy, finish)
 
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
         """Where to write the results for a combine with `zero_copy`."""
-        return self._lend_results(handle, self._low_latency_patience())
+        return self._next_combine_buffer(handle, self._low_latency_policy())
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
@@ -270,16 +268,17 @@ class Buffer(BufferBase):
         """Nothing needs cleaning, but as in DeepEP this waits for all ranks and notices the lost ones."""
         nothing, call = (
             np.zeros((0, 1), np.float32),
-            self._call(None, self._low_latency_patience(), Finish(False)),
+            self._call(None, self._low_latency_policy(), Finish(False)),
         )
         self._dispatch_by_expert(nothing, nothing.astype(np.int64), 0, 1, _core.Quantize.none, call)
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        self._settled_active()[_whole_number("rank_to_mask", rank_to_mask, 0, self.group_size - 1)] = not mask
+        active = self._synchronized_active()
+        active[_whole_number("rank_to_mask", rank_to_mask, 0, self.group_size - 1)] = not mask
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         """Writes 1 for each masked rank."""
-        masked = self._settled_active() == 0
+        masked = self._synchronized_active() == 0
         if _cuda.gpu_of(mask_status) is None:
             _arrays.read("mask_status", mask_status, ["int32"], [self.group_size], writable=True).data[:] = (
                 masked
@@ -289,12 +288,12 @@ class Buffer(BufferBase):
             mask_status.copy_(mask_status.new_tensor(masked))
 
     def low_latency_clean_mask_buffer(self) -> None:
-        self._settled_active()[:] = 1
+        self._synchronized_active()[:] = 1
 
     def _normal_call(self, gpu: int | None, previous_event: EventOverlap | None, async_finish: bool) -> Call:
-        patience = Patience(EVERYONE, int(self._timeout * 1e6), requires_all=True)
+        policy = WaitPolicy(EVERYONE, int(self._timeout * 1e6), requires_all=True)
         with previous_event or EventOverlap():
-            return self._call(gpu, patience, Finish(async_finish))
+            return self._call(gpu, policy, Finish(async_finish))
 
-    def _low_latency_patience(self) -> Patience:
-        return Patience(None, int(self._timeout * 1e6), requires_all=not self.enable_shrink)
+    def _low_latency_policy(self) -> WaitPolicy:
+        return WaitPolicy(None, int(self._timeout * 1e6), requires_all=not self.enable_shrink)

@@ -6,7 +6,7 @@ from typing import Any
 from moiety import _core, _cuda
 from moiety._arrays import Tensor
 from moiety.ep._base import BufferBase, Handle, size_hint
-from moiety.ep._calls import Patience
+from moiety.ep._calls import WaitPolicy
 from moiety.ep._events import EventHandle, EventOverlap, Finish
 from moiety.ep._group import all_active, native_group
 
@@ -24,7 +24,7 @@ class Buffer(BufferBase):
     def __init__(self, group: Any, num_ep_buffer_bytes: int = 0, disable_p2p: bool = False) -> None:
         super().__init__(group, num_ep_buffer_bytes)
         self.num_ep_buffer_bytes = num_ep_buffer_bytes
-        self._patience = Patience(None, _DEFAULT_TIMEOUT_US)
+        self._policy = WaitPolicy(None, _DEFAULT_TIMEOUT_US)
 
     @staticmethod
     def get_ep_buffer_size_hint(
@@ -36,7 +36,7 @@ class Buffer(BufferBase):
         """Meet the other ranks again, through `self.group`. Earlier handles become invalid."""
         self._native.update_members(native_group(self.group))
         self._active = all_active(self.group_size)
-        self._lent = self._gpu = self._gpu_buffer = None
+        self._combine_buffer = self._gpu = self._gpu_buffer = None
 
     def update_ep_member(self) -> None:
         """Take in replacements, which are constructing their Buffer. Then mark them in `active_ranks`."""
@@ -77,13 +77,13 @@ class Buffer(BufferBase):
         out: Tensor = None,
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """Returns `combined_x`, `event` and `hook`. The sum leaves out the experts of inactive ranks."""
-        patience, finish = self._remember(active_ranks, timeout_us), Finish(async_finish, return_recv_hook)
-        return self._combine_by_expert(x, topk_idx, topk_weights, handle, zero_copy, out, patience, finish)
+        policy, finish = self._remember(active_ranks, timeout_us), Finish(async_finish, return_recv_hook)
+        return self._combine_by_expert(x, topk_idx, topk_weights, handle, zero_copy, out, policy, finish)
 
     def get_next_combine_buffer(self, handle: Handle) -> Tensor:
         """Where to write the results for a combine with `zero_copy`. It waits as the last call did."""
-        return self._lend_results(handle, self._patience)
+        return self._next_combine_buffer(handle, self._policy)
 
-    def _remember(self, active_ranks: Tensor, timeout_us: int) -> Patience:
-        self._patience = Patience(active_ranks, timeout_us)
-        return self._patience
+    def _remember(self, active_ranks: Tensor, timeout_us: int) -> WaitPolicy:
+        self._policy = WaitPolicy(active_ranks, timeout_us)
+        return self._policy

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from moiety import _arrays, _core
 from moiety._arrays import FLOATS, Tensor
 from moiety._core import InvalidArgumentError, RankError
-from moiety._engine import fill
+from moiety.engine.convert import fill
 from moiety.ep._group import all_active, native_group, waiting
 
 

@@ -14,7 +14,7 @@ from moiety.server.options import (
     MAX_SCHEMA_VALUES,
     ServerOptions,
 )
-from moiety.tokenizer import decode_text
+from moiety.text.tokenizer import decode_text
 
 
 async def receive(request: Request, options: ServerOptions) -> bytes:

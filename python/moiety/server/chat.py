@@ -3,8 +3,6 @@
 import reprlib
 import secrets
 
-from moiety import replies
-from moiety.guide import StructuredOutputsParams
 from moiety.outputs import CompletionOutput, Logprob
 from moiety.server.answer import LEAST_LOGPROB, Answer
 from moiety.server.body import check_schema
@@ -12,12 +10,14 @@ from moiety.server.errors import ApiError
 from moiety.server.jobs import Update
 from moiety.server.model import ServedModel
 from moiety.server.protocol import ChatBody, Object, ToolSpec
+from moiety.text import parsers
+from moiety.text.grammar import StructuredOutputsParams
 
 
 class _Reply:
     """One choice's text, told apart into reasoning, content and calls."""
 
-    def __init__(self, parser: replies.ReplyParser, body: ChatBody) -> None:
+    def __init__(self, parser: parsers.StreamingParser, body: ChatBody) -> None:
         self._parser = parser
         self._body = body
         self.calls = 0
@@ -36,9 +36,9 @@ class _Reply:
         fields: Object = {}
         calls: dict[int, Object] = {}
         for event in events:
-            if isinstance(event, replies.Content):
+            if isinstance(event, parsers.Content):
                 fields["content"] = fields.get("content", "") + event.text
-            elif isinstance(event, replies.Reasoning):
+            elif isinstance(event, parsers.Reasoning):
                 if self._body.include_reasoning:
                     # Clients know it by either name.
                     fields["reasoning"] = fields["reasoning_content"] = (
@@ -53,21 +53,21 @@ class _Reply:
         return fields
 
     def _add_to_calls(
-        self, event: replies.CallStart | replies.CallArguments, calls: dict[int, Object]
+        self, event: parsers.CallStart | parsers.CallArguments, calls: dict[int, Object]
     ) -> None:
-        self.calls += isinstance(event, replies.CallStart)
+        self.calls += isinstance(event, parsers.CallStart)
         if self.calls > 1 and not self._body.parallel_tool_calls:
             return
         call = calls.setdefault(self.calls - 1, {"function": {"arguments": ""}})
-        if isinstance(event, replies.CallStart):
+        if isinstance(event, parsers.CallStart):
             call.update(id=f"call_{secrets.token_hex(12)}", type="function")
             call["function"]["name"] = event.name
         else:
             call["function"]["arguments"] += event.text
 
 
-def _usable_tools(body: ChatBody) -> list[replies.Tool]:
-    tools = [replies.Tool(tool.function.name, tool.function.parameters) for tool in body.tools]
+def _usable_tools(body: ChatBody) -> list[parsers.Tool]:
+    tools = [parsers.Tool(tool.function.name, tool.function.parameters) for tool in body.tools]
     for tool in tools:
         check_schema(tool.parameters, "tools")
     if isinstance(choice := body.tool_choice, ToolSpec):
@@ -100,29 +100,29 @@ class ChatAnswer(Answer):
         schema = None if must_call else body.response_format.required_schema()
         if schema is not None:
             check_schema(schema, "response_format")
-        dialect = self._dialect(needs_tools=bool(tools), forces_them=must_call)
+        output_parser = self._output_parser(needs_tools=bool(tools), forces_them=must_call)
 
         prompt = model.render(body)
         begun = (body.messages[-1].plain()["content"] or "") if body.continue_final_message else ""
         ids = model.encode(prompt, bool(body.add_special_tokens))
         if must_call or schema is not None:
             parallel = body.parallel_tool_calls and not isinstance(body.tool_choice, ToolSpec)
-            grammar = dialect.grammar(
+            grammar = output_parser.grammar(
                 prompt, model.llm.vocabulary, answer=schema, tools=tools, parallel=parallel, begun=begun
             )
             params.structured_outputs = StructuredOutputsParams(grammar=grammar)
-        markers = model.llm.need_tokenizer("a chat").special_ids(dialect.markers_to_read(tools))
+        markers = model.llm.need_tokenizer("a chat").special_ids(output_parser.markers_to_read(tools))
         self.samples = model.llm.prepare({"prompt_token_ids": ids}, params, kept_tokens=markers)
         self.prompt_tokens = len(ids)
         self.is_slow_to_write = body.logprobs
         self.is_slow_to_read = body.logprobs or params.structured_outputs is not None
-        self._replies = [_Reply(dialect.parser(prompt, tools, begun), body) for _ in range(body.n)]
+        self._replies = [_Reply(output_parser.parser(prompt, tools, begun), body) for _ in range(body.n)]
 
-    def _dialect(self, needs_tools: bool, forces_them: bool) -> replies.Dialect:
+    def _output_parser(self, needs_tools: bool, forces_them: bool) -> parsers.OutputParser:
         if self.model.dialect.has_tools or not needs_tools:
             return self.model.dialect
         if forces_them:  # A grammar can make any model write a call.
-            return replies.choose_dialect("", "", "hermes", self.model.options.reasoning_parser)
+            return parsers.choose_output_parser("", "", "hermes", self.model.options.reasoning_parser)
         raise ApiError(
             "this model has no known format for tools; force a call with tool_choice, "
             "or start the server with --tool-call-parser",
@@ -142,7 +142,7 @@ class ChatAnswer(Answer):
             logprobs = {"content": list(map(self._logprobs, chunk.token_ids, chunk.logprobs))}
         return {"delta" if self.stream else "message": message, "logprobs": logprobs}
 
-    def _logprobs(self, drawn: int, entry: dict[int, Logprob]) -> Object:
+    def _logprobs(self, sampled: int, entry: dict[int, Logprob]) -> Object:
         def describe(token: int) -> Object:
             return {
                 "token": self.model.token_text(token),
@@ -151,4 +151,4 @@ class ChatAnswer(Answer):
             }
 
         top = sorted(entry, key=lambda token: entry[token].rank)[: self._body.top_logprobs]
-        return describe(drawn) | {"top_logprobs": list(map(describe, top))}
+        return describe(sampled) | {"top_logprobs": list(map(describe, top))}

@@ -3,7 +3,6 @@
 import codecs
 from typing import Any
 
-from moiety.guide import StructuredOutputsParams
 from moiety.outputs import CompletionOutput, Logprob
 from moiety.server.answer import LEAST_LOGPROB, Answer
 from moiety.server.body import check_schema
@@ -11,6 +10,7 @@ from moiety.server.errors import ApiError
 from moiety.server.jobs import Update
 from moiety.server.model import ServedModel
 from moiety.server.protocol import CompletionBody, Object
+from moiety.text.grammar import StructuredOutputsParams
 
 
 def _prompts(prompt: Any) -> list[str | list[int]]:

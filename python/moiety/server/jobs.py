@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from moiety import _core, _engine
-from moiety.completion import Completion
+from moiety import _core
+from moiety.engine import client
+from moiety.engine.completion import Completion
 from moiety.outputs import CompletionOutput, PromptReport
 from moiety.server.errors import ApiError, log
 from moiety.server.metrics import Metrics
@@ -142,7 +143,7 @@ class Dispatcher:
     def _poll(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
             while not self._stopping.is_set():
-                if outputs := self._engine.poll_all(_engine.POLL_MS):
+                if outputs := self._engine.poll_all(client.POLL_MS):
                     loop.call_soon_threadsafe(self._deliver, outputs)
         except _core.Error as error:
             log.error("the engine has stopped: %s", error)
@@ -173,7 +174,7 @@ class Dispatcher:
 
     def _read(self, choice: _Choice, output: _core.Output) -> Update | ApiError:
         try:
-            _engine.raise_if_failed(output)
+            client.raise_if_failed(output)
             chunk = choice.completion.advance(self._engine, output)
             if chunk.finish_reason:
                 choice.has_ended = True

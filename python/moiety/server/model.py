@@ -8,14 +8,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from moiety import replies
 from moiety._core import InvalidArgumentError
 from moiety.llm import LLM
 from moiety.sampling_params import SamplingParams
 from moiety.server.errors import ApiError, log
 from moiety.server.options import ServerOptions
 from moiety.server.protocol import Body, Conversation, Generation
-from moiety.tokenizer import decode_text
+from moiety.text import parsers
+from moiety.text.tokenizer import decode_text
 
 Kind = TypeVar("Kind", bound=Body)
 
@@ -33,8 +33,10 @@ class ChatSettings:
             }
         except (TypeError, ValueError):
             raise InvalidArgumentError("default_chat_template_kwargs must be a JSON object") from None
-        self.choose_dialect: Callable[[str, str], replies.Dialect] = lambda model_type, template: (
-            replies.choose_dialect(model_type, template, options.tool_call_parser, options.reasoning_parser)
+        self.choose_dialect: Callable[[str, str], parsers.OutputParser] = lambda model_type, template: (
+            parsers.choose_output_parser(
+                model_type, template, options.tool_call_parser, options.reasoning_parser
+            )
         )
         self.choose_dialect("", "")
 

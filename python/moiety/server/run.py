@@ -18,7 +18,7 @@ from moiety.server.model import ChatSettings, ServedModel
 from moiety.server.options import ServerOptions
 from moiety.server.status import Status
 
-_LAST_WORDS_SECONDS = 2  # For telling the clients whose requests a shutdown has ended.
+_ABORT_GRACE_SECONDS = 2  # For telling the clients whose requests a shutdown has ended.
 _LOG_LEVELS = {"warning": logging.WARNING, "off": logging.CRITICAL}
 
 
@@ -53,7 +53,7 @@ class _Server(uvicorn.Server):
                 http=connections.impatient_protocol(self._options.client_timeout),
                 ws="none",
                 log_config=None,
-                timeout_graceful_shutdown=int(self._options.shutdown_timeout) + _LAST_WORDS_SECONDS,
+                timeout_graceful_shutdown=int(self._options.shutdown_timeout) + _ABORT_GRACE_SECONDS,
             )
         )
 

@@ -1,10 +1,10 @@
 """Turns arguments that stand one by one between tags into a JSON object."""
 
-from moiety.replies.events import Output
-from moiety.replies.formats import Tags
-from moiety.replies.json_text import MaybeJson, is_json, quote
-from moiety.replies.parameters import ALL_TYPES, Signature
-from moiety.replies.scanner import Next, Reader
+from moiety.text.parsers.events import EventBuffer
+from moiety.text.parsers.formats import Tags
+from moiety.text.parsers.json_text import MaybeJson, is_json, quote
+from moiety.text.parsers.parameters import ALL_TYPES, Signature
+from moiety.text.parsers.scanner import Next, Reader
 
 # Qwen3-Coder's template shows the model its earlier values as Python prints them.
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -22,7 +22,7 @@ class TaggedCall(Reader):
     """The place between arguments."""
 
     def __init__(
-        self, output: Output, bounds: tuple[str, ...], following: Next, tags: Tags, signature: Signature
+        self, output: EventBuffer, bounds: tuple[str, ...], following: Next, tags: Tags, signature: Signature
     ) -> None:
         super().__init__(output, (tags.key, *bounds), following)
         self.tags = tags

@@ -59,7 +59,7 @@ def _compile(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
         return matcher.result()
 
 
-class Guide:
+class GrammarMatcher:
     """A completion's place in its grammar."""
 
     def __init__(self, matcher: LLMatcher) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 
 from moiety import _core
-from moiety.guide import Guide
 from moiety.outputs import CompletionOutput, Logprob, PromptReport
 from moiety.sampling_params import SamplingParams
-from moiety.text_stream import Detokenizer, StopScanner
-from moiety.tokenizer import Tokenizer
+from moiety.text.detokenizer import Detokenizer, StopChecker
+from moiety.text.grammar import GrammarMatcher
+from moiety.text.tokenizer import Tokenizer
 
 
 class Completion:
@@ -20,17 +20,17 @@ class Completion:
         prompt: Sequence[int],
         params: SamplingParams,
         tokenizer: Tokenizer | None,
-        guide: Guide | None = None,
+        guide: GrammarMatcher | None = None,
         kept_tokens: Collection[int] = (),
     ) -> None:
         self._index = index
         self._params = params
         self._tokenizer = tokenizer
-        self._guide = guide
+        self._matcher = guide
         self._skipped = tokenizer.special_tokens if tokenizer and params.skip_special_tokens else ()
         self._kept = kept_tokens
         self._prompt = prompt
-        self._scanner = StopScanner(params.stop_strings(), params.include_stop_str_in_output)
+        self._stop_checker = StopChecker(params.stop_strings(), params.include_stop_str_in_output)
 
     @cached_property
     def _detokenizer(self) -> Detokenizer:
@@ -40,17 +40,17 @@ class Completion:
     def advance(self, engine: _core.Engine, output: _core.Output) -> CompletionOutput:
         """What is new. It also tells the engine to stop, or which tokens may follow."""
         chunk = self._read(output)
-        if self._guide and not chunk.finish_reason:
-            self._guide.advance(chunk.token_ids[-1])
-            if self._guide.complete:
+        if self._matcher and not chunk.finish_reason:
+            self._matcher.advance(chunk.token_ids[-1])
+            if self._matcher.complete:
                 chunk.finish_reason = "stop"
             else:
-                engine.allow(output.id, self._guide.allowed)
-        if chunk.finish_reason and not self._scanner.match:
-            chunk.text += self._scanner.add(self._detokenizer.pending_text())
-            chunk.text += self._scanner.held
-        if self._scanner.match:
-            chunk.finish_reason, chunk.stop_reason = "stop", self._scanner.match
+                engine.allow(output.id, self._matcher.allowed)
+        if chunk.finish_reason and not self._stop_checker.match:
+            chunk.text += self._stop_checker.add(self._detokenizer.pending_text())
+            chunk.text += self._stop_checker.held
+        if self._stop_checker.match:
+            chunk.finish_reason, chunk.stop_reason = "stop", self._stop_checker.match
         if chunk.finish_reason:
             engine.cancel(output.id)
         return chunk
@@ -66,8 +66,8 @@ class Completion:
                 chunk.stop_reason = token
             is_text = token not in self._skipped or token in self._kept
             if is_text and (not is_stop_token or self._params.include_stop_str_in_output):
-                chunk.text += self._scanner.add(self._detokenizer.add(token))
-            if self._scanner.match:
+                chunk.text += self._stop_checker.add(self._detokenizer.add(token))
+            if self._stop_checker.match:
                 break
         if self._params.logprobs is not None:
             chunk.logprobs = [self._describe(entries) for entries in output.logprobs[: len(chunk.token_ids)]]

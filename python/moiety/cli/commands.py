@@ -13,11 +13,11 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from moiety import _core, _engine, hub
-from moiety import bench as benchmark
-from moiety import plan as planning
+from moiety import _core
 from moiety._core import Error, InvalidArgumentError
-from moiety.cli_options import engine_flags, sampling_flags, server_flags
+from moiety.cli import benchmark, planning
+from moiety.cli.flags import engine_flags, sampling_flags, server_flags
+from moiety.engine import client, hub
 from moiety.llm import LLM, Prompt
 from moiety.sampling_params import SamplingParams
 from moiety.server.options import ServerOptions
@@ -166,7 +166,7 @@ def plan(
     engine: Flags,
 ) -> None:
     """Show a layout's memory, traffic and survivable failures, from a model's folder or its config.json."""
-    options = _engine.options_from(engine)
+    options = client.options_from(engine)
     with planning.folder_of(model) as options.model:
         result = _core.Engine.plan(options, hosts)
     if as_json:
@@ -206,7 +206,7 @@ def worker(
         "--join-timeout": join_timeout,
     }
     words = [str(word) for pair in values.items() if pair[1] is not None for word in pair]
-    os.execv(_engine.WORKER, [str(_engine.WORKER), *words, *(["--expert-only"] if expert_only else [])])
+    os.execv(client.WORKER, [str(client.WORKER), *words, *(["--expert-only"] if expert_only else [])])
 
 
 def _exit_at_once(signal_number: int, _frame: object) -> None:

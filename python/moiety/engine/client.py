@@ -1,18 +1,15 @@
-"""The seam between Python values and the C++ engine."""
+"""Starting the C++ engine, and polling it for the output of requests."""
 
-import operator
-import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from moiety import _core
-from moiety._core import Error, InvalidArgumentError, RankError
-
-Struct = TypeVar("Struct")
+from moiety._core import Error, RankError
+from moiety.engine.convert import fill
 
 WORKER = Path(_core.__file__).with_name("moiety-worker")
 
@@ -20,36 +17,11 @@ WORKER = Path(_core.__file__).with_name("moiety-worker")
 POLL_MS = 50
 
 
-def fill(struct: Struct, **fields: Any) -> Struct:
-    """Set the fields of a C++ struct. The engine checks ranges; this names values that do not convert."""
-    for name, value in fields.items():
-        try:
-            setattr(struct, name, value)
-        except TypeError:
-            raise InvalidArgumentError(
-                f"{name} is {reprlib.repr(value)}, which has the wrong type or is far out of range"
-            ) from None
-    return struct
-
-
 def options_from(arguments: Mapping[str, Any]) -> _core.EngineOptions:
     """From the arguments of LLM, without the model. Those that are not the engine's are left out."""
     options = _core.EngineOptions()
     names = [name for name in arguments if name != "model" and hasattr(options, name)]
     return fill(options, **{name: arguments[name] for name in names})
-
-
-def token_ids(tokens: Iterable[Any]) -> list[int]:
-    """Accept any sequence of integers, numpy's and torch's included."""
-    try:
-        ids = [operator.index(token) for token in tokens]
-    except TypeError:
-        raise InvalidArgumentError(
-            f"token ids must be a list of integers, not {reprlib.repr(tokens)}"
-        ) from None
-    if abs(extreme := max(ids, key=abs, default=0)) >= 2**31:
-        raise InvalidArgumentError(f"token id {extreme} is outside the vocabulary")
-    return ids
 
 
 def start(options: _core.EngineOptions) -> _core.Engine:

@@ -5,7 +5,7 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings.h"
+#include "common.h"
 #include "moiety/gpu_ep.h"
 
 namespace moiety::ep {

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from moiety._core import InvalidArgumentError
-from moiety.replies.formats import (
+from moiety.text.parsers.formats import (
     HARMONY_FINAL,
     HARMONY_REASONING,
     HARMONY_TOKENS,
@@ -14,9 +14,9 @@ from moiety.replies.formats import (
     ReasoningFormat,
     Tags,
 )
-from moiety.replies.json_text import quote
-from moiety.replies.lark import Lark, either
-from moiety.replies.parameters import Parameter, Schema, Signature, Tool, choices
+from moiety.text.parsers.json_text import quote
+from moiety.text.parsers.lark import Lark, either
+from moiety.text.parsers.parameters import Parameter, Schema, Signature, Tool, choices
 
 _GAP = r"/[ \n]{1,2}/?"
 _NO_ARGUMENTS = {"additionalProperties": False}

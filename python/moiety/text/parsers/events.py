@@ -29,7 +29,7 @@ class CallArguments:
 Event = Reasoning | Content | CallStart | CallArguments
 
 
-class Prose:
+class TextBuffer:
     """Text without the whitespace that stands next to markers."""
 
     def __init__(self, kind: type[Reasoning | Content], events: list[Event]) -> None:
@@ -76,11 +76,11 @@ class Prose:
         self._after_marker = True
 
 
-class Output:
+class EventBuffer:
     def __init__(self) -> None:
         self._events: list[Event] = []
-        self.reasoning = Prose(Reasoning, self._events)
-        self.content = Prose(Content, self._events)
+        self.reasoning = TextBuffer(Reasoning, self._events)
+        self.content = TextBuffer(Content, self._events)
         self.calls = 0
 
     def call(self, name: str) -> None:

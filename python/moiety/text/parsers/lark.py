@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from moiety.guide import JSON_LAYOUT
-from moiety.replies.json_text import quote
-from moiety.replies.parameters import Schema
+from moiety.text.grammar import JSON_LAYOUT
+from moiety.text.parsers.json_text import quote
+from moiety.text.parsers.parameters import Schema
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer

@@ -8,9 +8,11 @@
 #include <mutex>
 #include <optional>
 #include <span>
+#include <string_view>
 
 namespace moiety {
 
+void BindEngine(nanobind::module_& module);
 namespace ep {
 void Bind(nanobind::module_& module);
 void BindGpu(nanobind::module_& module);
@@ -66,6 +68,12 @@ class Guarded {
   std::mutex mutex_;
   std::shared_ptr<Object> object_;
 };
+
+// Bytes as a Python string, with escapes where they are not UTF-8: a path or a host's name need not be.
+inline nanobind::str TextOf(std::string_view bytes) {
+  return nanobind::steal<nanobind::str>(
+      PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
+}
 
 inline void* PointerOf(std::uintptr_t number) {
   return reinterpret_cast<void*>(number);  // NOLINT: torch gives addresses and streams as integers

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Collection
 
-from moiety.replies.events import Output
-from moiety.replies.formats import HARMONY_ENDS, HARMONY_FINAL, HARMONY_REASONING, HARMONY_TOKENS
-from moiety.replies.json_calls import JsonArguments
-from moiety.replies.readers import Answer, Thoughts
-from moiety.replies.scanner import ANY_WORD, Reader
+from moiety.text.parsers.events import EventBuffer
+from moiety.text.parsers.formats import HARMONY_ENDS, HARMONY_FINAL, HARMONY_REASONING, HARMONY_TOKENS
+from moiety.text.parsers.json_calls import JsonArguments
+from moiety.text.parsers.readers import ContentReader, ReasoningReader
+from moiety.text.parsers.scanner import ANY_WORD, Reader
 
 _MESSAGE = "<|message|>"
 _HEADER_STARTS = ("<|start|>", "<|channel|>", "to=")
@@ -15,8 +15,8 @@ _HEADER_WORDS = ("assistant", "analysis", "commentary", "final", "json")
 _TOKEN = re.compile("|".join(map(re.escape, HARMONY_TOKENS)))
 
 
-class Messages:
-    def __init__(self, output: Output, tool_names: Collection[str]) -> None:
+class HarmonyMessages:
+    def __init__(self, output: EventBuffer, tool_names: Collection[str]) -> None:
         self.output = output
         self._tool_names = tool_names
 
@@ -38,12 +38,12 @@ class Messages:
         if recipient and self._tool_names and (recipient[1] or recipient[2] in self._tool_names):
             self.output.call(recipient[2])
             return JsonArguments(self.output, HARMONY_TOKENS, self.after)
-        reader = Thoughts if re.search(r"<\|channel\|>\s*analysis", header) else Answer
+        reader = ReasoningReader if re.search(r"<\|channel\|>\s*analysis", header) else ContentReader
         return reader(self.output, HARMONY_TOKENS, self.after)
 
 
 class _Header(Reader):
-    def __init__(self, messages: Messages, start: str) -> None:
+    def __init__(self, messages: HarmonyMessages, start: str) -> None:
         super().__init__(messages.output, (_MESSAGE, *HARMONY_ENDS), messages.after)
         self._messages = messages
         self._text = [start]

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from moiety._core import InvalidArgumentError
-from moiety.replies import grammar, history
-from moiety.replies.events import Output
-from moiety.replies.formats import (
+from moiety.text.parsers import grammar, history
+from moiety.text.parsers.events import EventBuffer
+from moiety.text.parsers.formats import (
     CALL_FORMATS,
     GLM_47_CALLS,
     HARMONY_CALLS,
@@ -18,11 +18,11 @@ from moiety.replies.formats import (
     Phase,
     ReasoningFormat,
 )
-from moiety.replies.harmony import Messages
-from moiety.replies.lark import Lark
-from moiety.replies.parameters import Tool
-from moiety.replies.readers import Body, first_reader
-from moiety.replies.scanner import ReplyParser
+from moiety.text.parsers.harmony import HarmonyMessages
+from moiety.text.parsers.lark import Lark
+from moiety.text.parsers.parameters import Tool
+from moiety.text.parsers.readers import ReplyBody, first_reader
+from moiety.text.parsers.scanner import StreamingParser
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -61,7 +61,7 @@ _BY_MODEL_TYPE: dict[str, tuple[str, str | None]] = {
 }
 
 
-class Dialect:
+class OutputParser:
     def __init__(
         self, calls: CallFormat | None, reasoning: ReasoningFormat | None, template: str, reasons: bool
     ) -> None:
@@ -90,13 +90,17 @@ class Dialect:
         """With no tools nothing reads the markers of calls, so as special tokens they would be content."""
         return self.markers if tools else self._reasoning.tokens if self._reasoning else ()
 
-    def parser(self, prompt: str, tools: Sequence[Tool], begun: str = "") -> ReplyParser:
+    def parser(self, prompt: str, tools: Sequence[Tool], begun: str = "") -> StreamingParser:
         """With no tools, the markers of calls are content. `begun` is a message that it continues."""
         start = self._reasoning.rewind(prompt, begun) if self._reasoning else prompt
         if self._calls is HARMONY_CALLS:
-            return ReplyParser(Messages(Output(), {tool.name for tool in tools}).first_reader(start))
+            return StreamingParser(
+                HarmonyMessages(EventBuffer(), {tool.name for tool in tools}).first_reader(start)
+            )
         resumes = len(start) < len(prompt.rstrip())
-        return ReplyParser(first_reader(Body(Output(), self._calls, tools), self._reasoning, start, resumes))
+        return StreamingParser(
+            first_reader(ReplyBody(EventBuffer(), self._calls, tools), self._reasoning, start, resumes)
+        )
 
     def grammar(
         self,
@@ -126,12 +130,12 @@ def _recognise(template: str, signs: Mapping[str, tuple[str, ...]]) -> str | Non
     return next((name for name, texts in signs.items() if all(text in template for text in texts)), None)
 
 
-def choose_dialect(
+def choose_output_parser(
     model_type: str,
     chat_template: str,
     tool_call_parser: str | None = None,
     reasoning_parser: str | None = None,
-) -> Dialect:
+) -> OutputParser:
     """By the parsers' names if given, then by the markers in the template, then by the model's type."""
     for kind, name, known in [
         ("tool call", tool_call_parser, TOOL_CALL_PARSERS),
@@ -151,4 +155,4 @@ def choose_dialect(
     call_format = CALL_FORMATS.get(calls or "")
     if calls == "glm45" and "</arg_key><arg_value>" in chat_template:
         call_format = GLM_47_CALLS
-    return Dialect(call_format, REASONING_FORMATS.get(reasoning or ""), chat_template, reasons)
+    return OutputParser(call_format, REASONING_FORMATS.get(reasoning or ""), chat_template, reasons)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from functools import cache
 
-from moiety.replies.events import Event, Output
-from moiety.replies.json_text import string_ends_well
+from moiety.text.parsers.events import Event, EventBuffer
+from moiety.text.parsers.json_text import string_ends_well
 
 ANY_WORD = ""  # As a marker: the place before anything that is neither whitespace nor another marker.
 
@@ -15,7 +15,7 @@ Next = Callable[[str], "Reader"]  # From a marker to the reader of what follows 
 class Reader:
     """One state of the parser, which lasts until one of its markers. This one takes all text as content."""
 
-    def __init__(self, output: Output, markers: tuple[str, ...], following: Next) -> None:
+    def __init__(self, output: EventBuffer, markers: tuple[str, ...], following: Next) -> None:
         self.output = output
         self.markers = markers
         self.following = following
@@ -56,7 +56,7 @@ class _Search:
 _search = cache(_Search)
 
 
-class ReplyParser:
+class StreamingParser:
     """The events, joined, are the same wherever the text was cut."""
 
     def __init__(self, reader: Reader) -> None:

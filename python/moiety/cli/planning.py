@@ -12,8 +12,9 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from moiety import _core, hub
+from moiety import _core
 from moiety._core import CheckpointError
+from moiety.engine import hub
 
 _WIRE = ("dispatch", "combine", "all_reduce", "pipeline")
 _RANK = (

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable
 
-from moiety.replies.events import Output
-from moiety.replies.json_text import Nesting, unquote
-from moiety.replies.scanner import Next, Reader
+from moiety.text.parsers.events import EventBuffer
+from moiety.text.parsers.json_text import Nesting, unquote
+from moiety.text.parsers.scanner import Next, Reader
 
 _CALL_START = re.compile(r'\{\s*("|$)')
 
@@ -53,7 +53,7 @@ class _Arguments:
 class JsonArguments(Reader):
     """The arguments of a call whose name has been read."""
 
-    def __init__(self, output: Output, markers: tuple[str, ...], following: Next) -> None:
+    def __init__(self, output: EventBuffer, markers: tuple[str, ...], following: Next) -> None:
         super().__init__(output, markers, following)
         self._arguments = _Arguments(output.arguments)
 
@@ -73,7 +73,7 @@ class JsonArguments(Reader):
 class _Call:
     """{"name": ..., "arguments": ...}, with its members in any order."""
 
-    def __init__(self, output: Output) -> None:
+    def __init__(self, output: EventBuffer) -> None:
         self._output = output
         self.nesting = Nesting()
         self.is_named = False
@@ -122,7 +122,7 @@ class _Call:
 class JsonCalls(Reader):
     """Calls as JSON objects, alone or in a list. From the first thing that is none, the rest is content."""
 
-    def __init__(self, output: Output, markers: tuple[str, ...], following: Next) -> None:
+    def __init__(self, output: EventBuffer, markers: tuple[str, ...], following: Next) -> None:
         super().__init__(output, markers, following)
         self._call: _Call | None = None
         self._lead: list[str] = []  # The punctuation before the current call.

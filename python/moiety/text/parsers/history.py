@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from moiety._core import InvalidArgumentError
-from moiety.replies.formats import HARMONY_CALLS, CallFormat
+from moiety.text.parsers.formats import HARMONY_CALLS, CallFormat
 
 Message = dict[str, Any]
 

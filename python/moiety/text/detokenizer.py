@@ -42,7 +42,7 @@ class Detokenizer:
         return self._decode(self._context + self._pending)[len(self._decode(self._context)) :]
 
 
-class StopScanner:
+class StopChecker:
     """Passes text on up to the first stop string, holding back whatever might be the start of one."""
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:

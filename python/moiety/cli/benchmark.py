@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from moiety import _core, _engine
+from moiety import _core
 from moiety._core import InvalidArgumentError
+from moiety.engine import client, convert
 
 _WARM_UP_OUTPUT_TOKENS = 4
 
@@ -50,7 +51,7 @@ def _run(engine: _core.Engine, workload: Workload, rng: np.random.Generator) -> 
     requests = [
         _core.Request(
             prompt,
-            _engine.fill(
+            convert.fill(
                 _core.SamplingParams(), seed=int(rng.integers(2**32)), max_tokens=None, ignore_eos=True
             ),
         )
@@ -58,7 +59,7 @@ def _run(engine: _core.Engine, workload: Workload, rng: np.random.Generator) -> 
     ]
     start, before = time.perf_counter(), engine.stats()
     ids = engine.submit(requests)
-    with _engine.Requests(engine, ids) as running:
+    with client.Requests(engine, ids) as running:
         outputs = iter(running)
         unstarted = set(ids)
         while unstarted:

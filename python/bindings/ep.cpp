@@ -5,7 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "bindings.h"
+#include "common.h"
 #include "moiety/ep.h"
 
 namespace moiety::ep {

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from moiety._core import CheckpointError
-from moiety.tokenizer import first_line
+from moiety.text.tokenizer import first_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SETTINGS = ["*.json", "*.jinja", "*.model", "*.txt"]

@@ -1,4 +1,4 @@
-// moiety._core: the C++ engine as it is, for the Python package to build on.
+// Bindings of moiety/engine.h: the engine, its options, its requests and its reports.
 
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
@@ -8,9 +8,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <string_view>
-
-#include "bindings.h"
+#include "common.h"
 #include "moiety/engine.h"
 
 namespace moiety {
@@ -19,36 +17,6 @@ namespace {
 namespace nb = nanobind;
 using namespace nb::literals;
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-// A path or a host's name need not be UTF-8.
-nb::object TextOf(std::string_view bytes) {
-  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), std::ssize(bytes), "backslashreplace"));
-}
-
-template <class Exception>
-nb::object BindError(nb::module_& module, const char* name, nb::handle bases) {
-  const std::string full_name = std::string("moiety.") + name;
-  nb::object type = nb::steal(PyErr_NewException(full_name.c_str(), bases.ptr(), nullptr));
-  module.attr(name) = type;
-  const auto translate = [](const std::exception_ptr& thrown, void* python_type) {
-    try {
-      std::rethrow_exception(thrown);
-    } catch (const Exception& error) {
-      PyErr_SetObject(static_cast<PyObject*>(python_type), TextOf(error.what()).ptr());
-    }
-  };
-  nb::register_exception_translator(translate, type.ptr());
-  return type;
-}
-
-void BindErrors(nb::module_& module) {
-  const nb::object base = BindError<Error>(module, "Error", PyExc_Exception);
-  BindError<InvalidArgumentError>(module, "InvalidArgumentError",
-                                  nb::make_tuple(base, nb::handle(PyExc_ValueError)));
-  BindError<CheckpointError>(module, "CheckpointError", base);
-  BindError<OutOfMemoryError>(module, "OutOfMemoryError", base);
-  BindError<RankError>(module, "RankError", base);
-}
 
 // Binds a struct from the list of its fields. The structured binding does not compile if the list lacks one.
 #define MOIETY_FIELD_NAME(field) field
@@ -192,7 +160,7 @@ void BindPlans(nb::module_& module) {
       .def_ro("survives_loss_of_host", &ModelPlan::survives_loss_of_host);
 }
 
-void BindEngine(nb::module_& module) {
+void BindEngineClass(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def(
           "__init__",
@@ -249,17 +217,13 @@ void BindEngine(nb::module_& module) {
 }
 
 }  // namespace
-}  // namespace moiety
 
-NB_MODULE(_core, module) {  // NOLINT: nanobind's macro
-  // An engine that is still open at exit is no leak.
-  nanobind::set_leak_warnings(false);
-  moiety::BindErrors(module);
-  moiety::BindRequests(module);
-  moiety::BindSettings(module);
-  moiety::BindReports(module);
-  moiety::BindPlans(module);
-  moiety::BindEngine(module);
-  moiety::ep::Bind(module);
-  moiety::moe::Bind(module);
+void BindEngine(nb::module_& module) {
+  BindRequests(module);
+  BindSettings(module);
+  BindReports(module);
+  BindPlans(module);
+  BindEngineClass(module);
 }
+
+}  // namespace moiety

@@ -10,7 +10,7 @@
 
 #include <any>
 
-#include "bindings.h"
+#include "common.h"
 #include "moiety/moe.h"
 
 namespace moiety::moe {

@@ -2,25 +2,25 @@
 
 from collections.abc import Sequence
 
-from moiety.replies.events import Output
-from moiety.replies.formats import CallFormat, Phase, ReasoningFormat
-from moiety.replies.json_calls import JsonArguments, JsonCalls
-from moiety.replies.json_text import MaybeJson
-from moiety.replies.parameters import Signature, Tool
-from moiety.replies.scanner import ANY_WORD, Next, Reader
-from moiety.replies.tagged_calls import TaggedCall
+from moiety.text.parsers.events import EventBuffer
+from moiety.text.parsers.formats import CallFormat, Phase, ReasoningFormat
+from moiety.text.parsers.json_calls import JsonArguments, JsonCalls
+from moiety.text.parsers.json_text import MaybeJson
+from moiety.text.parsers.parameters import Signature, Tool
+from moiety.text.parsers.scanner import ANY_WORD, Next, Reader
+from moiety.text.parsers.tagged_calls import TaggedCall
 
 _NAME_PUNCTUATION = str.maketrans("", "", "_-.:/")
 _MAX_NAME_LENGTH = 256
 
 
-class Thoughts(Reader):
+class ReasoningReader(Reader):
     def add(self, text: str) -> None:
         self.output.reasoning.add(text)
 
 
-class Answer(Reader):
-    def __init__(self, output: Output, markers: tuple[str, ...], following: Next) -> None:
+class ContentReader(Reader):
+    def __init__(self, output: EventBuffer, markers: tuple[str, ...], following: Next) -> None:
         super().__init__(output, markers, following)
         self._json = MaybeJson()
 
@@ -35,10 +35,10 @@ class Answer(Reader):
         return self._json.quotes(marker)
 
 
-class Body:
+class ReplyBody:
     """What follows the reasoning: content and calls."""
 
-    def __init__(self, output: Output, calls: CallFormat | None, tools: Sequence[Tool]) -> None:
+    def __init__(self, output: EventBuffer, calls: CallFormat | None, tools: Sequence[Tool]) -> None:
         self.output = output
         self.signatures = {tool.name: Signature(tool.parameters) for tool in tools}
         self._calls = calls if tools else None
@@ -46,12 +46,12 @@ class Body:
 
     def after(self, marker: str) -> Reader:
         if not (calls := self._calls):
-            return Answer(self.output, (), self.after)
+            return ContentReader(self.output, (), self.after)
         bounds = calls.opens + calls.closes
         if marker in bounds + calls.name_ends + calls.tokens and not self._closes_call(calls, marker):
             self.output.content.doubt(marker)
         if marker not in calls.opens:
-            return Answer(self.output, bounds + calls.tokens, self.after)
+            return ContentReader(self.output, bounds + calls.tokens, self.after)
         if calls.name_ends:
             return _Name(self, calls)
         return JsonCalls(self.output, bounds, self.after)
@@ -65,7 +65,7 @@ class Body:
 
 
 class _Name(Reader):
-    def __init__(self, body: Body, calls: CallFormat) -> None:
+    def __init__(self, body: ReplyBody, calls: CallFormat) -> None:
         super().__init__(body.output, calls.name_ends + calls.opens + calls.closes, body.after)
         self._body = body
         self._calls = calls
@@ -107,7 +107,7 @@ class _Name(Reader):
         return not self._is_prose
 
 
-def first_reader(body: Body, reasoning: ReasoningFormat | None, prompt: str, resumes: bool) -> Reader:
+def first_reader(body: ReplyBody, reasoning: ReasoningFormat | None, prompt: str, resumes: bool) -> Reader:
     """A reply that `resumes` starts in the middle of a text, so its first spaces count."""
     if not reasoning:
         return body.after(ANY_WORD)
@@ -119,11 +119,11 @@ def first_reader(body: Body, reasoning: ReasoningFormat | None, prompt: str, res
     ends = reasoning.closes + (reasoning.call_starts if body.signatures else ())
     if resumes:
         is_open = phase is Phase.IN_REASONING
-        return Thoughts(body.output, ends, body.after) if is_open else body.after(ANY_WORD)
+        return ReasoningReader(body.output, ends, body.after) if is_open else body.after(ANY_WORD)
 
     def following(marker: str) -> Reader:
         if marker in reasoning.opens or (marker == ANY_WORD and phase is Phase.IN_REASONING):
-            return Thoughts(body.output, ends, body.after)
+            return ReasoningReader(body.output, ends, body.after)
         return body.after(marker)
 
     # The block opens only at the very start, and some models open it again although the prompt has.

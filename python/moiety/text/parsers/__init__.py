@@ -1,0 +1,25 @@
+"""How each model family writes its reasoning and its tool calls: reading them, and enforcing them."""
+
+from moiety.text.parsers.events import CallArguments, CallStart, Content, Event, Reasoning
+from moiety.text.parsers.output_parser import (
+    REASONING_PARSERS,
+    TOOL_CALL_PARSERS,
+    OutputParser,
+    choose_output_parser,
+)
+from moiety.text.parsers.parameters import Tool
+from moiety.text.parsers.scanner import StreamingParser
+
+__all__ = [
+    "REASONING_PARSERS",
+    "TOOL_CALL_PARSERS",
+    "CallArguments",
+    "CallStart",
+    "Content",
+    "Event",
+    "OutputParser",
+    "Reasoning",
+    "StreamingParser",
+    "Tool",
+    "choose_output_parser",
+]
