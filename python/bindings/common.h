@@ -1,3 +1,5 @@
+// What the bindings share: array types, conversions, and the handling of the GIL.
+
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -21,22 +23,26 @@ namespace moe {
 void Bind(nanobind::module_& module);
 }
 
+// Dense arrays in host memory.
 using AnyInput = nanobind::ndarray<nanobind::ro, nanobind::c_contig, nanobind::device::cpu>;
 using AnyOutput = nanobind::ndarray<nanobind::c_contig, nanobind::device::cpu>;
 template <class T>
 using ArrayOf = nanobind::ndarray<T, nanobind::c_contig, nanobind::device::cpu>;
 
+// An array's elements, or none for None.
 template <class T>
 std::span<T> Items(const ArrayOf<T>& array) {
   return {array.data(), array.is_valid() ? array.size() : 0};
 }
 
+// A copy of `items` as a numpy array.
 template <class T>
 auto Copied(std::span<const T> items) {
   return nanobind::ndarray<nanobind::numpy, const T>(items.data(), {items.size()})
       .cast(nanobind::rv_policy::copy);
 }
 
+// A numpy view of `bytes` that keeps their owner alive.
 inline nanobind::ndarray<nanobind::numpy, std::uint8_t> Shared(std::span<std::byte> bytes,
                                                                std::shared_ptr<const void> owner) {
   using Owner = std::shared_ptr<const void>;
@@ -45,7 +51,7 @@ inline nanobind::ndarray<nanobind::numpy, std::uint8_t> Shared(std::span<std::by
   return {bytes.data(), {bytes.size()}, capsule};
 }
 
-// Calls run without the GIL, one at a time.
+// A C++ object whose calls run without the GIL, one at a time.
 template <class Object>
 class Guarded {
  public:
@@ -87,12 +93,12 @@ std::span<T> OnGpu(nanobind::handle tensor) {
           nanobind::cast<std::size_t>(tensor.attr("nbytes")) / sizeof(T)};
 }
 
-// A negative number is no limit.
+// A timeout from Python, where a negative number means no limit.
 inline std::optional<std::chrono::microseconds> Timeout(std::int64_t microseconds) {
   return microseconds < 0 ? std::nullopt : std::optional(std::chrono::microseconds(microseconds));
 }
 
-// Lets Ctrl-C end a wait.
+// Runs Python's signal handlers, so that Ctrl-C can end a wait.
 inline void CheckSignals() {
   const nanobind::gil_scoped_acquire held;
   if (PyErr_CheckSignals() != 0) throw nanobind::python_error();

@@ -36,11 +36,15 @@ void BindRequests(nb::module_& module) {
 
   nb::class_<Request>(module, "Request")
       .def(nb::init<std::vector<TokenId>, SamplingParams>(), "prompt"_a, "params"_a)
-      .def_static("of_embeddings",
-                  [](const ArrayOf<const float>& rows, const SamplingParams& params) {
-                    return Request{{}, params, {rows.data(), rows.data() + rows.size()}};
-                  })
-      .def("allow", [](Request& request, const nb::bytes& allowed) { request.allowed = MaskOf(allowed); });
+      .def_static(
+          "of_embeddings",
+          [](const ArrayOf<const float>& rows, const SamplingParams& params) {
+            return Request{{}, params, {rows.data(), rows.data() + rows.size()}};
+          },
+          "rows"_a, "params"_a)
+      .def(
+          "allow", [](Request& request, const nb::bytes& allowed) { request.allowed = MaskOf(allowed); },
+          "allowed"_a);
 
   nb::class_<Logprob>(module, "Logprob")
       .def_ro("token", &Logprob::token)
@@ -62,12 +66,16 @@ void BindRequests(nb::module_& module) {
                    [](Output& output) {
                      return nb::ndarray<nb::numpy, float>(output.logits.data(), {output.logits.size()});
                    })
-      .def_prop_ro("finish_reason", [](const Output& output) -> std::optional<std::string> {
-        if (!output.finished()) return std::nullopt;
-        if (output.finish_reason == FinishReason::kError) return "error";
-        if (output.finish_reason == FinishReason::kUnavailable) return "unavailable";
-        return output.finish_reason == FinishReason::kStop ? "stop" : "length";
-      });
+      .def_prop_ro(
+          "finish_reason",
+          [](const Output& output) -> std::optional<std::string> {
+            if (!output.finished()) return std::nullopt;
+            if (output.finish_reason == FinishReason::kError) return "error";
+            if (output.finish_reason == FinishReason::kUnavailable) return "unavailable";
+            return output.finish_reason == FinishReason::kStop ? "stop" : "length";
+          },
+          nb::sig(
+              "def finish_reason(self) -> typing.Literal['stop', 'length', 'error', 'unavailable'] | None"));
 }
 
 void BindSettings(nb::module_& module) {
@@ -90,7 +98,7 @@ void BindReports(nb::module_& module) {
       .def_ro("role", &RankInfo::role)
       .def_prop_ro("host", [](const RankInfo& info) { return TextOf(info.host); })
       .def_ro("pid", &RankInfo::pid)
-      .def_prop_ro("state", state_name)
+      .def_prop_ro("state", state_name, nb::sig("def state(self) -> typing.Literal['loading', 'up', 'down']"))
       .def_ro("threads", &RankInfo::threads)
       .def_ro("kernels", &RankInfo::kernels)
       .def_ro("speed", &RankInfo::speed)
@@ -166,13 +174,15 @@ void BindEngineClass(nb::module_& module) {
           "__init__",
           [](Engine* self, const EngineOptions& options, const nb::callable& on_progress) {
             const nb::gil_scoped_release released;
-            // Running Python code is also what lets a Ctrl-C raise.
+            // The callback runs Python code, which also lets a Ctrl-C raise.
             new (self) Engine(options, [&](std::int64_t loaded, std::int64_t total) {
               const nb::gil_scoped_acquire held;
               on_progress(loaded, total);
             });
           },
-          "options"_a, "on_progress"_a)
+          "options"_a, "on_progress"_a,
+          nb::sig("def __init__(self, options: EngineOptions, "
+                  "on_progress: collections.abc.Callable[[int, int], None]) -> None"))
       .def_static("check_config", &Engine::CheckConfig, "options"_a, WithoutGil())
       .def_static("plan", &Engine::Plan, "options"_a, "hosts"_a, WithoutGil())
       .def("submit", &Engine::Submit, "requests"_a)
@@ -203,7 +213,9 @@ void BindEngineClass(nb::module_& module) {
               on_wait();
             });
           },
-          "data_parallel_size"_a, "on_wait"_a)
+          "data_parallel_size"_a, "on_wait"_a,
+          nb::sig("def resize(self, data_parallel_size: int, on_wait: collections.abc.Callable[[], None]) -> "
+                  "None"))
       .def_prop_ro("vocab_size", &Engine::vocab_size)
       .def_prop_ro("hidden_size", &Engine::hidden_size)
       .def_prop_ro("max_model_len", &Engine::max_model_len)

@@ -1,7 +1,8 @@
-// The dispatch/combine library on numpy arrays. The Python side checks shapes and types, and keeps arrays
-// alive while an operation is in flight; the library checks their sizes again.
+// Bindings of moiety/ep.h: dispatch and combine on numpy arrays. The Python side checks shapes and types, and
+// keeps arrays alive while an operation is in flight; the library checks their sizes again.
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -19,6 +20,7 @@ ConstBytes View(const AnyInput& array) {
 }
 Bytes View(const AnyOutput& array) { return {static_cast<std::byte*>(array.data()), array.nbytes()}; }
 
+// The ranks that a call waits for, and its timeout.
 struct Waiting {
   ArrayOf<std::int32_t> active;
   std::int64_t timeout_us;  // Negative: no limit.
@@ -46,12 +48,15 @@ Group GroupOf(int rank, int size, const nb::callable& all_gather, const std::str
 
 void BindTypes(nb::module_& module) {
   nb::class_<Group>(module, "Group")
-      .def_static("from_all_gather", &GroupOf)
-      .def_static("rendezvous",
-                  [](const std::string& address, int rank, int size, std::int64_t timeout_ms) {
-                    return Rendezvous(address, rank, size, std::chrono::milliseconds(timeout_ms),
-                                      CheckSignals);
-                  })
+      .def_static("from_all_gather", &GroupOf, "rank"_a, "size"_a, "all_gather"_a, "meeting_host"_a,
+                  nb::sig("def from_all_gather(rank: int, size: int, all_gather: "
+                          "collections.abc.Callable[[bytes], list[bytes]], meeting_host: str) -> Group"))
+      .def_static(
+          "rendezvous",
+          [](const std::string& address, int rank, int size, std::int64_t timeout_ms) {
+            return Rendezvous(address, rank, size, std::chrono::milliseconds(timeout_ms), CheckSignals);
+          },
+          "address"_a, "rank"_a, "size"_a, "timeout_ms"_a)
       .def_ro("rank", &Group::rank)
       .def_ro("size", &Group::size);
 
@@ -82,7 +87,7 @@ void BindTypes(nb::module_& module) {
       .def_rw("scale_words", &DispatchShape::scale_words)
       .def_rw("weight_cols", &DispatchShape::weight_cols)
       .def_prop_ro("received_scale_words", &DispatchShape::received_scale_words)
-      .def("message_bytes", &DispatchShape::MessageBytes);
+      .def("message_bytes", &DispatchShape::MessageBytes, "ranks"_a);
 
   nb::class_<Dispatch>(module, "Dispatch")
       .def("tokens_from", [](const Dispatch& dispatch) { return Copied(dispatch.tokens_from()); })
@@ -95,16 +100,20 @@ void BindBuffer(nb::module_& module) {
   using Self = Guarded<Buffer>;
   module.attr("DEFAULT_MESSAGE_BYTES") = Buffer::kDefaultMessageBytes;
   nb::class_<Self>(module, "Buffer")
-      .def(nb::init<const Group&, std::int64_t>())
-      .def("path_to",
-           [](Self& self, int peer) {
-             const Buffer::Path path = self([&](Buffer& buffer) { return buffer.PathTo(peer); });
-             return path == Buffer::Path::kNone  ? "none"
-                    : path == Buffer::Path::kUcx ? "ucx"
-                                                 : "shared memory";
-           })
-      .def("update_members",
-           [](Self& self, const Group& group) { self([&](Buffer& buffer) { buffer.UpdateMembers(group); }); })
+      .def(nb::init<const Group&, std::int64_t>(), "group"_a, "max_message_bytes"_a)
+      .def(
+          "path_to",
+          [](Self& self, int peer) {
+            const Buffer::Path path = self([&](Buffer& buffer) { return buffer.PathTo(peer); });
+            return path == Buffer::Path::kNone  ? "none"
+                   : path == Buffer::Path::kUcx ? "ucx"
+                                                : "shared memory";
+          },
+          "peer"_a)
+      .def(
+          "update_members",
+          [](Self& self, const Group& group) { self([&](Buffer& buffer) { buffer.UpdateMembers(group); }); },
+          "group"_a)
       .def(
           "start_dispatch",
           [](Self& self, const DispatchShape& shape, const Waiting& waiting, const AnyInput& rows,
@@ -124,10 +133,12 @@ void BindBuffer(nb::module_& module) {
           "shape"_a, "waiting"_a, "rows"_a, "borrow_rows"_a, "expert_ids"_a.none() = nb::none(),
           "scales"_a.none() = nb::none(), "weights"_a.none() = nb::none(), "to_rank"_a.none() = nb::none(),
           "per_expert"_a.none() = nb::none())
-      .def("await_counts",
-           [](Self& self, const Dispatch& dispatch, const Waiting& waiting) {
-             self([&](Buffer& buffer) { buffer.AwaitCounts(dispatch, waiting.peers()); });
-           })
+      .def(
+          "await_counts",
+          [](Self& self, const Dispatch& dispatch, const Waiting& waiting) {
+            self([&](Buffer& buffer) { buffer.AwaitCounts(dispatch, waiting.peers()); });
+          },
+          "dispatch"_a, "waiting"_a)
       .def(
           "finish_dispatch",
           [](Self& self, const Dispatch& dispatch, const Waiting& waiting, const AnyOutput& rows,
@@ -139,13 +150,15 @@ void BindBuffer(nb::module_& module) {
           },
           "dispatch"_a, "waiting"_a, "rows"_a, "scales"_a, "source_tokens"_a,
           "expert_ids"_a.none() = nb::none(), "weights"_a.none() = nb::none())
-      .def("next_results",
-           [](Self& self, const Dispatch& dispatch, const Waiting& waiting, Element element, int hidden) {
-             Buffer::Memory memory = self([&](Buffer& buffer) {
-               return buffer.NextResults(dispatch, element, hidden, waiting.peers());
-             });
-             return Shared(memory.bytes, std::move(memory.owner));
-           })
+      .def(
+          "next_results",
+          [](Self& self, const Dispatch& dispatch, const Waiting& waiting, Element element, int hidden) {
+            Buffer::Memory memory = self([&](Buffer& buffer) {
+              return buffer.NextResults(dispatch, element, hidden, waiting.peers());
+            });
+            return Shared(memory.bytes, std::move(memory.owner));
+          },
+          "dispatch"_a, "waiting"_a, "element"_a, "hidden"_a)
       .def(
           "start_combine",
           [](Self& self, const Dispatch& dispatch, const Waiting& waiting, Element element,
@@ -165,9 +178,12 @@ void BindBuffer(nb::module_& module) {
           "dispatch"_a, "waiting"_a, "element"_a, "rows"_a, "borrow_rows"_a, "out"_a,
           "expert_ids"_a.none() = nb::none(), "weights"_a.none() = nb::none(),
           "out_weights"_a.none() = nb::none(), "biases"_a = nb::tuple())
-      .def("finish_combine", [](Self& self, const Combine& combine, const Waiting& waiting) {
-        self([&](Buffer& buffer) { buffer.FinishCombine(combine, waiting.peers()); });
-      });
+      .def(
+          "finish_combine",
+          [](Self& self, const Combine& combine, const Waiting& waiting) {
+            self([&](Buffer& buffer) { buffer.FinishCombine(combine, waiting.peers()); });
+          },
+          "combine"_a, "waiting"_a);
 }
 
 void BindRawRows(nb::module_& module) {
@@ -183,37 +199,48 @@ void BindRawRows(nb::module_& module) {
     return [get](const Self& self) { return Shared((*self.object().*get)(), self.object()); };
   };
   nb::class_<Self>(module, "RawBuffer")
-      .def(nb::init<const Group&, const RawShape&>())
+      .def(nb::init<const Group&, const RawShape&>(), "group"_a, "shape"_a)
       .def("send_rows", array(&RawBuffer::send_rows))
       .def("received_rows", array(&RawBuffer::received_rows))
       .def("send_results", array(&RawBuffer::send_results))
       .def("received_results", array(&RawBuffer::received_results))
-      .def("dispatch",
-           [](Self& self, const ArrayOf<const std::int64_t>& rows_per_expert, const Waiting& waiting) {
-             return Copied(self([&](RawBuffer& buffer) {
-               return buffer.Dispatch(Items(rows_per_expert), waiting.peers());
-             }));
-           })
-      .def("combine", [](Self& self, const Waiting& waiting) {
-        self([&](RawBuffer& buffer) { buffer.Combine(waiting.peers()); });
-      });
+      .def(
+          "dispatch",
+          [](Self& self, const ArrayOf<const std::int64_t>& rows_per_expert, const Waiting& waiting) {
+            return Copied(self(
+                [&](RawBuffer& buffer) { return buffer.Dispatch(Items(rows_per_expert), waiting.peers()); }));
+          },
+          "rows_per_expert"_a, "waiting"_a)
+      .def(
+          "combine",
+          [](Self& self, const Waiting& waiting) {
+            self([&](RawBuffer& buffer) { buffer.Combine(waiting.peers()); });
+          },
+          "waiting"_a);
 
-  module.def("permute", [](const AnyInput& rows, std::int64_t row_bytes,
-                           const ArrayOf<const std::int64_t>& expert_ids, int experts, const AnyOutput& out) {
-    const Permutation permutation = Permute(View(rows), row_bytes, Items(expert_ids),
-                                            static_cast<int>(expert_ids.shape(1)), experts, View(out));
-    return nb::make_tuple(Copied<std::int64_t>(permutation.rows_per_expert),
-                          Copied<std::int64_t>(permutation.positions));
-  });
-  module.def("unpermute",
-             [](const AnyInput& rows, std::int64_t row_bytes, const ArrayOf<const std::int64_t>& positions,
-                const AnyOutput& out) { Unpermute(View(rows), row_bytes, Items(positions), View(out)); });
-  module.def("unpermute_and_sum",
-             [](const AnyInput& rows, Element element, const ArrayOf<const std::int64_t>& positions,
-                const ArrayOf<const float>& weights, const AnyOutput& out) {
-               UnpermuteAndSum(View(rows), element, static_cast<int>(rows.shape(1)), Items(positions),
-                               Items(weights), static_cast<int>(positions.shape(1)), View(out));
-             });
+  module.def(
+      "permute",
+      [](const AnyInput& rows, std::int64_t row_bytes, const ArrayOf<const std::int64_t>& expert_ids,
+         int experts, const AnyOutput& out) {
+        const Permutation permutation = Permute(View(rows), row_bytes, Items(expert_ids),
+                                                static_cast<int>(expert_ids.shape(1)), experts, View(out));
+        return std::pair(Copied<std::int64_t>(permutation.rows_per_expert),
+                         Copied<std::int64_t>(permutation.positions));
+      },
+      "rows"_a, "row_bytes"_a, "expert_ids"_a, "experts"_a, "out"_a);
+  module.def(
+      "unpermute",
+      [](const AnyInput& rows, std::int64_t row_bytes, const ArrayOf<const std::int64_t>& positions,
+         const AnyOutput& out) { Unpermute(View(rows), row_bytes, Items(positions), View(out)); },
+      "rows"_a, "row_bytes"_a, "positions"_a, "out"_a);
+  module.def(
+      "unpermute_and_sum",
+      [](const AnyInput& rows, Element element, const ArrayOf<const std::int64_t>& positions,
+         const ArrayOf<const float>& weights, const AnyOutput& out) {
+        UnpermuteAndSum(View(rows), element, static_cast<int>(rows.shape(1)), Items(positions),
+                        Items(weights), static_cast<int>(positions.shape(1)), View(out));
+      },
+      "rows"_a, "element"_a, "positions"_a, "weights"_a, "out"_a);
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// The libraries on CUDA tensors, which are dense and have been checked. Streams come as integers.
+// Bindings of moiety/gpu_ep.h: dispatch and combine on CUDA tensors. The Python side has checked the tensors
+// and made them dense. Streams come as integers.
 
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/optional.h>
@@ -15,7 +16,7 @@ namespace nb = nanobind;
 using namespace nb::literals;
 using Tensor = nb::handle;
 
-// Holds the tensor of active ranks, if there is one.
+// The ranks that a call waits for, and its timeout. Keeps the tensor of active ranks, if any, alive.
 struct GpuWaiting {
   nb::object active;
   std::int64_t timeout_us;  // Negative: no limit.
@@ -27,10 +28,12 @@ struct GpuWaiting {
   }
 };
 
+// A dispatch or a combine in flight.
 struct HeldOperation {
   GpuBuffer::Handle handle;
 };
 
+// A function that makes a stream wait for `event`.
 std::function<void(std::uintptr_t)> Waiter(GpuEvent event) {
   return [event = std::move(event)](std::uintptr_t stream) { event(PointerOf(stream)); };
 }
@@ -49,19 +52,25 @@ void BindGpu(nb::module_& module) {
 
   using Self = Guarded<GpuBuffer>;
   nb::class_<Self>(module, "GpuBuffer")
-      .def(nb::init<const Group&, int, std::int64_t>())
+      .def(nb::init<const Group&, int, std::int64_t>(), "group"_a, "gpu"_a, "max_message_bytes"_a)
       .def_prop_ro("is_usable", [](const Self& self) { return self.object()->is_usable(); })
       .def("active",
            [](const Self& self) {
              const auto active = self.object()->active();
              return Shared(std::as_writable_bytes(std::span(*active)), active);
            })
-      .def("synchronize",
-           [](Self& self, std::uintptr_t stream) {
-             self([&](GpuBuffer& buffer) { buffer.Synchronize(PointerOf(stream)); });
-           })
-      .def("state_words", [](const Self& self, const DispatchShape& shape,
-                             int tokens) { return self.object()->StateWords(shape, tokens); })
+      .def(
+          "synchronize",
+          [](Self& self, std::uintptr_t stream) {
+            self([&](GpuBuffer& buffer) { buffer.Synchronize(PointerOf(stream)); });
+          },
+          "stream"_a)
+      .def(
+          "state_words",
+          [](const Self& self, const DispatchShape& shape, int tokens) {
+            return self.object()->StateWords(shape, tokens);
+          },
+          "shape"_a, "tokens"_a)
       .def(
           "start_dispatch",
           [](Self& self, const DispatchShape& shape, const GpuWaiting& waiting, std::uintptr_t stream,
@@ -82,11 +91,13 @@ void BindGpu(nb::module_& module) {
           "shape"_a, "waiting"_a, "stream"_a, "state"_a, "rows"_a, "expert_ids"_a.none() = nb::none(),
           "scales"_a.none() = nb::none(), "weights"_a.none() = nb::none(), "to_rank"_a.none() = nb::none(),
           "per_expert"_a.none() = nb::none())
-      .def("await_counts",
-           [](Self& self, const HeldOperation& dispatch, const GpuWaiting& waiting, std::uintptr_t stream) {
-             const GpuPeers peers = waiting.On(stream);
-             self([&](GpuBuffer& buffer) { buffer.AwaitCounts(dispatch.handle, peers); });
-           })
+      .def(
+          "await_counts",
+          [](Self& self, const HeldOperation& dispatch, const GpuWaiting& waiting, std::uintptr_t stream) {
+            const GpuPeers peers = waiting.On(stream);
+            self([&](GpuBuffer& buffer) { buffer.AwaitCounts(dispatch.handle, peers); });
+          },
+          "dispatch"_a, "waiting"_a, "stream"_a)
       .def(
           "finish_dispatch",
           [](Self& self, const HeldOperation& dispatch, const GpuWaiting& waiting, std::uintptr_t stream,
@@ -122,11 +133,14 @@ void BindGpu(nb::module_& module) {
           "dispatch"_a, "waiting"_a, "stream"_a, "element"_a, "rows"_a, "out"_a,
           "expert_ids"_a.none() = nb::none(), "weights"_a.none() = nb::none(),
           "out_weights"_a.none() = nb::none(), "biases"_a = nb::tuple())
-      .def("finish_combine", [](Self& self, const HeldOperation& combine, const GpuWaiting& waiting,
-                                std::uintptr_t stream) {
-        const GpuPeers peers = waiting.On(stream);
-        return Waiter(self([&](GpuBuffer& buffer) { return buffer.FinishCombine(combine.handle, peers); }));
-      });
+      .def(
+          "finish_combine",
+          [](Self& self, const HeldOperation& combine, const GpuWaiting& waiting, std::uintptr_t stream) {
+            const GpuPeers peers = waiting.On(stream);
+            return Waiter(
+                self([&](GpuBuffer& buffer) { return buffer.FinishCombine(combine.handle, peers); }));
+          },
+          "combine"_a, "waiting"_a, "stream"_a);
 }
 
 }  // namespace moiety::ep

@@ -12,6 +12,7 @@ namespace {
 
 namespace nb = nanobind;
 
+// Makes the Python class for a C++ exception. stub_patterns.txt declares the class to type checkers.
 template <class Exception>
 nb::object BindError(nb::module_& module, const char* name, nb::handle bases) {
   const std::string full_name = std::string("moiety.") + name;

@@ -1,9 +1,10 @@
-// The MoE layer on numpy arrays and CUDA tensors. An array of int16 holds the bits of BF16, which numpy
-// lacks.
+// Bindings of moiety/moe.h: the MoE layer on numpy arrays and CUDA tensors. An array of int16 holds the bits
+// of BF16, which numpy lacks.
 
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -36,8 +37,7 @@ Array GpuFloatsOf(nb::handle tensor) {
           nb::cast<std::vector<std::int64_t>>(tensor.attr("shape"))};
 }
 
-// These hold the arrays that the library's structs only point to.
-
+// Router options that keep alive the arrays which RouterOptions only points to.
 struct HeldRouter : RouterOptions {
   AnyInput held_bias;
   ArrayOf<const std::int32_t> held_table;
@@ -50,11 +50,13 @@ struct HeldRouter : RouterOptions {
   }
 };
 
+// A batch that keeps alive the arrays which Batch only points to.
 struct HeldBatch {
   Batch view;
   std::any arrays;
 };
 
+// A shared Runtime, as an object that Python can subclass and refer to weakly.
 struct HeldRuntime {
   std::shared_ptr<Runtime> runtime;
 };
@@ -117,7 +119,7 @@ void Bind(nb::module_& module) {
       "route",
       [](const AnyInput& logits, const HeldRouter& router, const Ids& token_ids) {
         const Routes routes = Route(FloatsOf(logits), router.View(), Items(token_ids));
-        return nb::make_tuple(Copied<float>(routes.weights), Copied<std::int32_t>(routes.ids));
+        return std::pair(Copied<float>(routes.weights), Copied<std::int32_t>(routes.ids));
       },
       "logits"_a, "router"_a, "token_ids"_a.none());
 
@@ -162,33 +164,35 @@ void Bind(nb::module_& module) {
           [](Pending& pending, std::uintptr_t out, std::uintptr_t stream) {
             pending.Finish(PointerOf(out), PointerOf(stream));
           },
-          WithoutGil());
+          "out"_a, "stream"_a, WithoutGil());
 
   nb::class_<Layer>(module, "Layer")
-      .def("__init__",
-           [](Layer* self, const HeldRuntime& held, const std::map<std::string, AnyInput>& arrays,
-              const HeldRouter& router, const Activation& activation, const Quantization& quantization) {
-             Tensors tensors;
-             for (const auto& [name, array] : arrays) tensors[name] = FloatsOf(array);
-             const nb::gil_scoped_release released;
-             new (self) Layer(held.runtime, tensors, router.View(), activation, quantization);
-           })
+      .def(
+          "__init__",
+          [](Layer* self, const HeldRuntime& held, const std::map<std::string, AnyInput>& arrays,
+             const HeldRouter& router, const Activation& activation, const Quantization& quantization) {
+            Tensors tensors;
+            for (const auto& [name, array] : arrays) tensors[name] = FloatsOf(array);
+            const nb::gil_scoped_release released;
+            new (self) Layer(held.runtime, tensors, router.View(), activation, quantization);
+          },
+          "runtime"_a, "tensors"_a, "router"_a, "activation"_a, "quantization"_a)
       .def_static(
           "from_checkpoint",
           [](const HeldRuntime& held, const std::filesystem::path& folder, int layer,
              const Quantization& quantization) {
             return Layer::FromCheckpoint(held.runtime, folder, layer, quantization);
           },
-          WithoutGil())
+          "runtime"_a, "folder"_a, "layer"_a, "quantization"_a, WithoutGil())
       .def(
           "forward",
           [](const Layer& layer, const HeldBatch& batch, std::uintptr_t out) {
             layer.Forward(batch.view, PointerOf(out));
           },
-          WithoutGil())
+          "batch"_a, "out"_a, WithoutGil())
       .def(
           "begin", [](const Layer& layer, const HeldBatch& batch) { return layer.Begin(batch.view); },
-          WithoutGil())
+          "batch"_a, WithoutGil())
       .def_prop_ro("hidden_size", &Layer::hidden_size)
       .def_prop_ro("experts", &Layer::experts)
       .def_prop_ro("top_k", &Layer::top_k)
