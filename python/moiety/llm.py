@@ -4,7 +4,7 @@ import functools
 import os
 import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self, Unpack
 
 import numpy as np
 from llguidance import LLTokenizer
@@ -12,7 +12,9 @@ from numpy.typing import NDArray
 
 from moiety import _arrays, _core
 from moiety._core import InvalidArgumentError
+from moiety._flag import Flag
 from moiety.engine import client, convert, hub
+from moiety.engine.args import ENGINE, EngineArgs, engine_options, shows_engine_args
 from moiety.engine.completion import Completion
 from moiety.outputs import CompletionOutput, PromptReport, RequestOutput
 from moiety.sampling_params import SamplingParams
@@ -39,60 +41,29 @@ class _Input(NamedTuple):
 class LLM:
     """A model running on worker processes. Methods may be called from several threads at once.
 
-    `model` is a folder or a hub id. A folder with no tokenizer works on token ids. docs/usage.md describes
-    the other arguments.
+    `model` is a folder or a hub id. A folder with no tokenizer works on token ids. `EngineArgs` declares the
+    engine's options, and docs/usage.md describes them.
     """
 
+    @shows_engine_args
     def __init__(
         self,
         model: str | os.PathLike[str],
         *,
-        data_parallel_size: int | None = None,
-        tensor_parallel_size: int | None = None,
-        pipeline_parallel_size: int | None = None,
-        expert_parallel_size: int | None = None,
-        expert_only_ranks: int = 0,
-        threads: int | None = None,
-        overlap: str = "auto",
-        device: str = "cpu",
-        cpu_moe: bool = False,
-        dtype: str = "auto",
-        quantization: str | None = None,
-        activation_dtype: str = "auto",
-        dispatch_dtype: str = "auto",
-        kv_cache_dtype: str = "auto",
-        max_model_len: int | None = None,
-        max_num_seqs: int = 64,
-        max_num_batched_tokens: int = 512,
-        kv_cache_memory_bytes: int | None = None,
-        enable_prefix_caching: bool = True,
-        master_addr: str | None = None,
-        master_port: int | None = None,
-        local_ranks: int | None = None,
-        join_timeout: float = _core.DEFAULT_JOIN_TIMEOUT,
-        allow_mixed_isa: bool = False,
-        heartbeat_timeout: float = 2.0,
-        recovery_timeout: float = 60.0,
-        restart_workers: bool = True,
-        expert_copies: int = 1,
-        num_redundant_experts: int = 0,
-        enable_eplb: bool = False,
-        eplb_interval: int = 1000,
-        trace: str | os.PathLike[str] | None = None,
-        routing: str = "model",
-        load_format: str = "auto",
-        num_layers: int | None = None,
-        trust_remote_code: bool = False,
+        trust_remote_code: Annotated[
+            bool, Flag(ENGINE, "Run the tokenizer code that comes with a model.")
+        ] = False,
         skip_tokenizer_init: bool = False,
+        **args: Unpack[EngineArgs],
     ) -> None:
-        options = client.options_from(locals())
+        options = engine_options(args)
         self.folder = options.model = hub.find_settings(os.fspath(model), with_code=trust_remote_code)
         # What is quick to check comes before the download, and a bad config.json gets our message.
         _core.Engine.check_config(options)
         self.tokenizer: Tokenizer | None = None
         if has_tokenizer(self.folder) and not skip_tokenizer_init:
             self.tokenizer = Tokenizer(self.folder, trust_remote_code)
-        if load_format != "dummy":
+        if options.load_format != "dummy":
             self.folder = options.model = hub.find_weights(os.fspath(model))
         self.engine = client.start(options)
 

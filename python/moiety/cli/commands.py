@@ -18,6 +18,7 @@ from moiety._core import Error, InvalidArgumentError
 from moiety.cli import benchmark, planning
 from moiety.cli.flags import engine_flags, sampling_flags, server_flags
 from moiety.engine import client, hub
+from moiety.engine.args import engine_options
 from moiety.llm import LLM, Prompt
 from moiety.sampling_params import SamplingParams
 from moiety.server.options import ServerOptions
@@ -166,7 +167,8 @@ def plan(
     engine: Flags,
 ) -> None:
     """Show a layout's memory, traffic and survivable failures, from a model's folder or its config.json."""
-    options = client.options_from(engine)
+    del engine["trust_remote_code"]  # A plan loads no tokenizer.
+    options = engine_options(engine)
     with planning.folder_of(model) as options.model:
         result = _core.Engine.plan(options, hosts)
     if as_json:

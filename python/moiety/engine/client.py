@@ -1,27 +1,19 @@
 """Starting the C++ engine, and polling it for the output of requests."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from moiety import _core
 from moiety._core import Error, RankError
-from moiety.engine.convert import fill
 
 WORKER = Path(_core.__file__).with_name("moiety-worker")
 
 # Python handles signals only between calls into the engine, so this bounds the delay of a Ctrl-C.
 POLL_MS = 50
-
-
-def options_from(arguments: Mapping[str, Any]) -> _core.EngineOptions:
-    """From the arguments of LLM, without the model. Those that are not the engine's are left out."""
-    options = _core.EngineOptions()
-    names = [name for name in arguments if name != "model" and hasattr(options, name)]
-    return fill(options, **{name: arguments[name] for name in names})
 
 
 def start(options: _core.EngineOptions) -> _core.Engine:

@@ -13,13 +13,11 @@ from moiety.llm import LLM
 from moiety.sampling_params import SamplingParams
 from moiety.server.errors import ApiError, log
 from moiety.server.options import ServerOptions
-from moiety.server.protocol import Body, Conversation, Generation
+from moiety.server.protocol import MODEL_PARAMS, Body, Conversation, Generation
 from moiety.text import parsers
 from moiety.text.tokenizer import decode_text
 
 Kind = TypeVar("Kind", bound=Body)
-
-_TUNED_BY_MODELS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class ChatSettings:
@@ -76,7 +74,7 @@ class ServedModel:
     def _read_defaults(folder: Path) -> dict[str, Any]:
         path = folder / "generation_config.json"
         config = json.loads(decode_text(path.read_bytes())) if path.is_file() else {}
-        defaults = {name: config[name] for name in _TUNED_BY_MODELS if config.get(name) is not None}
+        defaults = {name: config[name] for name in MODEL_PARAMS if config.get(name) is not None}
         if defaults:
             log.info("default sampling, from generation_config.json: %r", defaults)
         return defaults
@@ -107,18 +105,13 @@ class ServedModel:
         except ValueError:
             raise ApiError("the keys of logit_bias must be token ids", "logit_bias") from None
         return SamplingParams(
-            **self._defaults | body.model_dump(include=set(_TUNED_BY_MODELS), exclude_none=True),
+            **self._defaults | body.plain_params(),
             n=body.n,
-            presence_penalty=body.presence_penalty,
-            frequency_penalty=body.frequency_penalty,
             logit_bias=bias,
             seed=None if body.seed == -1 else body.seed,
             max_tokens=None if max_tokens == -1 else max_tokens,
-            ignore_eos=body.ignore_eos,
             stop=[stop for stop in body.stop if stop],
             stop_token_ids=body.stop_token_ids,
-            include_stop_str_in_output=body.include_stop_str_in_output,
-            skip_special_tokens=body.skip_special_tokens,
             logprobs=logprobs,
         )
 

@@ -4,9 +4,10 @@ import contextlib
 import json
 import os
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Annotated, Self
 
 from moiety._core import InvalidArgumentError
+from moiety._flag import Flag
 
 MAX_JSON_DEPTH = 128
 MAX_JSON_VALUES = 1 << 21
@@ -22,24 +23,56 @@ MAX_COUNTED_TOKENS = 1 << 20
 
 _KEY_VARIABLES = ("MOIETY_API_KEY", "VLLM_API_KEY")
 
+# The panels of `--help`.
+_SERVER = "Server"
+_CHAT = "Chat"
+_LIMITS = "Limits"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:
-    host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: list[str] | None = None
-    served_model_name: list[str] | None = None
-    allowed_origins: list[str] | None = None
-    chat_template: str | None = None
-    default_chat_template_kwargs: str | None = None
-    tool_call_parser: str | None = None
-    reasoning_parser: str | None = None
-    generation_config: str = "auto"
-    max_logprobs: int = 20
-    max_body_bytes: int = 16 << 20
-    max_num_queued_reqs: int = 1024
-    client_timeout: float = 60.0
-    shutdown_timeout: float = 30.0
+    """The options of `moiety serve` that are not the engine's."""
+
+    host: Annotated[str, Flag(_SERVER, "The address to listen on.")] = "127.0.0.1"
+    port: Annotated[int, Flag(_SERVER, "0 picks a free one.")] = 8000
+    api_key: Annotated[
+        list[str] | None,
+        Flag(_SERVER, "A key that clients must send, or several. Default: MOIETY_API_KEY or VLLM_API_KEY."),
+    ] = None
+    served_model_name: Annotated[
+        list[str] | None,
+        Flag(_SERVER, "The model's name in the API. May be given several times. Default: MODEL."),
+    ] = None
+    allowed_origins: Annotated[
+        list[str] | None,
+        Flag(_SERVER, "An origin whose web pages may call the API, or *. May be given several times."),
+    ] = None
+    chat_template: Annotated[
+        str | None, Flag(_CHAT, "A Jinja template, or its file, in place of the model's.")
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        str | None, Flag(_CHAT, "A JSON object of variables for the template.")
+    ] = None
+    tool_call_parser: Annotated[
+        str | None, Flag(_CHAT, "The format of tool calls. Default: the model's.")
+    ] = None
+    reasoning_parser: Annotated[str | None, Flag(_CHAT, "The format of reasoning. Default: the model's.")] = (
+        None
+    )
+    generation_config: Annotated[
+        str, Flag(_CHAT, "auto takes the default sampling from generation_config.json; vllm does not.")
+    ] = "auto"
+    max_logprobs: Annotated[int, Flag(_LIMITS, "The most alternatives that a request may ask for.")] = 20
+    max_body_bytes: Annotated[int, Flag(_LIMITS, "The largest request.")] = 16 << 20
+    max_num_queued_reqs: Annotated[
+        int, Flag(_LIMITS, "Completions that may run or wait. More get status 429.")
+    ] = 1024
+    client_timeout: Annotated[
+        float, Flag(_LIMITS, "Seconds for sending a request, and for which a client may stop reading.")
+    ] = 60.0
+    shutdown_timeout: Annotated[
+        float, Flag(_SERVER, "Seconds for which requests may go on after SIGTERM.")
+    ] = 30.0
 
     def resolved(self) -> Self:
         """Checked, with the environment's key, and with origins that came as JSON spelled out."""

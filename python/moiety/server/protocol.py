@@ -1,11 +1,21 @@
 """The requests' fields: OpenAI's, and vLLM's additions."""
 
+import dataclasses
 import json
 import reprlib
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    create_model,
+    model_validator,
+)
 
+from moiety.sampling_params import MODEL_MAY_SET, SamplingParams
 from moiety.server.errors import ApiError, log
 from moiety.server.options import (
     MAX_BIASED_TOKENS,
@@ -19,6 +29,17 @@ Item = TypeVar("Item")
 # Reporting every wrong item of a long list would take longer than any valid request.
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Object = dict[str, Any]
+
+# The sampling parameters whose request fields, if they have any, are declared and converted by hand.
+_SPECIAL_PARAMS = frozenset(
+    """
+    logit_bias logprobs max_tokens n prompt_logprobs seed stop stop_token_ids structured_outputs
+    """.split()  # noqa: SIM905
+)
+PLAIN_PARAMS = {f.name: f for f in dataclasses.fields(SamplingParams) if f.name not in _SPECIAL_PARAMS}
+"""The sampling parameters that are request fields of the same name and type, and pass through unchanged."""
+MODEL_PARAMS = [name for name, field in PLAIN_PARAMS.items() if MODEL_MAY_SET in get_args(field.type)]
+"""The sampling parameters whose defaults generation_config.json may set."""
 
 # Fields of OpenAI, vLLM and llama.cpp that would change the result. A client may still send one with the
 # value that turns it off: this one, or an empty one.
@@ -127,6 +148,16 @@ def _one_or_more(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _with_plain_params(body: type[Body]) -> type[Body]:
+    """Adds a field for each of PLAIN_PARAMS. Where the model may set the default, an absent field is None."""
+    fields: dict[str, Any] = {
+        name: (field.type, None if name in MODEL_PARAMS else field.default)
+        for name, field in PLAIN_PARAMS.items()
+    }
+    return create_model(body.__name__, __base__=body, __module__=__name__, __doc__=body.__doc__, **fields)
+
+
+@_with_plain_params
 class Generation(Body):
     """What both kinds of completion have."""
 
@@ -136,13 +167,6 @@ class Generation(Body):
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
     seed: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
     logit_bias: Object = Field({}, max_length=MAX_BIASED_TOKENS)
     stop: Annotated[
         Items[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
@@ -150,19 +174,20 @@ class Generation(Body):
         BeforeValidator(_one_or_more),
     ] = []
     stop_token_ids: Annotated[Items[int], Field(max_length=MAX_STOP_STRINGS)] = []
-    include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
     spaces_between_special_tokens: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
     return_token_ids: bool = False
 
     @model_validator(mode="after")
     def _adds_no_spaces(self) -> Self:
-        if self.spaces_between_special_tokens and not self.skip_special_tokens:
+        if self.spaces_between_special_tokens and not self.plain_params()["skip_special_tokens"]:
             name = "spaces_between_special_tokens"
             raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
         return self
+
+    def plain_params(self) -> Object:
+        """The values of PLAIN_PARAMS, without those that are left to the model's defaults."""
+        return {name: value for name in PLAIN_PARAMS if (value := getattr(self, name)) is not None}
 
     @property
     def token_limit(self) -> int | None:

@@ -1,0 +1,138 @@
+"""The engine's options in Python: the one declaration behind `LLM`'s keywords and the command line's flags.
+
+Each option is a field of EngineOptions in include/moiety/engine.h, which has its default.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, TypedDict, TypeVar
+
+from moiety import _core
+from moiety._flag import Flag
+from moiety.engine.convert import fill
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# The panels of `--help`.
+LAYOUT = "Layout"
+ENGINE = "Engine"
+HOSTS = "Hosts"
+FAILURES = "Failures and balance"
+MEASURING = "Measuring"
+
+
+class EngineArgs(TypedDict, total=False):
+    """The keywords of `LLM` that go to the C++ engine."""
+
+    data_parallel_size: Annotated[
+        int | None, Flag(LAYOUT, "Replicas. Each runs attention for its own requests.", short="--dp")
+    ]
+    tensor_parallel_size: Annotated[
+        int | None,
+        Flag(
+            LAYOUT,
+            "Ranks that share a replica's heads. With no layout flag: one per NUMA node.",
+            short="--tp",
+        ),
+    ]
+    pipeline_parallel_size: Annotated[
+        int | None, Flag(LAYOUT, "Stages, each with some of the layers.", short="--pp")
+    ]
+    expert_parallel_size: Annotated[
+        int | None,
+        Flag(LAYOUT, "Groups of ranks per stage. An expert is sliced over one. Default: --dp.", short="--ep"),
+    ]
+    expert_only_ranks: Annotated[int, Flag(LAYOUT, "Further ranks to start with, which hold only experts.")]
+    threads: Annotated[int | None, Flag(LAYOUT, "Threads per rank. Default: its host's cores, shared out.")]
+    overlap: Annotated[
+        str,
+        Flag(
+            LAYOUT, "auto, on or off: cut steps in two, so that one half computes while the other's travel."
+        ),
+    ]
+
+    device: Annotated[str, Flag(ENGINE, "cpu, or cuda: a host's ranks take its GPUs in turn.")]
+    cpu_moe: Annotated[
+        bool, Flag(ENGINE, "With cuda: keep the routed experts on expert-only ranks, which use their CPUs.")
+    ]
+    dtype: Annotated[str, Flag(ENGINE, "auto, or float32 to round nothing below fp32.")]
+    quantization: Annotated[
+        str | None, Flag(ENGINE, "int8, int4 or fp8 quantises the weights while they load.")
+    ]
+    activation_dtype: Annotated[
+        str, Flag(ENGINE, "fp8 rounds the inputs of FP8 weights to FP8, as their publishers do.")
+    ]
+    dispatch_dtype: Annotated[str, Flag(ENGINE, "fp8 or int8 halves the rows that go to the experts.")]
+    kv_cache_dtype: Annotated[str, Flag(ENGINE, "fp8 halves the KV cache.")]
+    max_model_len: Annotated[
+        int | None, Flag(ENGINE, "Longest prompt plus answer. Default: the model's limit.")
+    ]
+    max_num_seqs: Annotated[int, Flag(ENGINE, "Requests that a replica runs at once.")]
+    max_num_batched_tokens: Annotated[int, Flag(ENGINE, "Tokens that a replica computes in one step.")]
+    kv_cache_memory_bytes: Annotated[
+        int | None, Flag(ENGINE, "KV cache per rank. Default: up to half of the free memory.")
+    ]
+    enable_prefix_caching: Annotated[
+        bool, Flag(ENGINE, "Keep KV pages for later requests that start with the same tokens.")
+    ]
+
+    master_addr: Annotated[
+        str | None,
+        Flag(HOSTS, "Where workers join. Beyond loopback, the default, it needs MOIETY_CLUSTER_KEY."),
+    ]
+    master_port: Annotated[int | None, Flag(HOSTS, f"Default: {_core.DEFAULT_MASTER_PORT}.")]
+    local_ranks: Annotated[
+        int | None,
+        Flag(HOSTS, "Ranks to start here. `moiety worker` brings the rest. Default: all that attend."),
+    ]
+    join_timeout: Annotated[float, Flag(HOSTS, "Seconds to wait for those workers.")]
+    allow_mixed_isa: Annotated[
+        bool, Flag(HOSTS, "Accept other instruction sets, and results that depend on the layout.")
+    ]
+
+    heartbeat_timeout: Annotated[float, Flag(FAILURES, "Seconds of silence after which a rank is evicted.")]
+    recovery_timeout: Annotated[
+        float, Flag(FAILURES, "Seconds for which requests wait when the survivors are not enough.")
+    ]
+    restart_workers: Annotated[bool, Flag(FAILURES, "Restart the local workers that are lost.")]
+    expert_copies: Annotated[
+        int, Flag(FAILURES, "2 keeps every expert on two ranks, of different hosts where there are any.")
+    ]
+    num_redundant_experts: Annotated[
+        int, Flag(FAILURES, "Further copies per layer, for the hottest experts.")
+    ]
+    enable_eplb: Annotated[
+        bool, Flag(FAILURES, "Move experts in the background, to even out the ranks' load.")
+    ]
+    eplb_interval: Annotated[int, Flag(FAILURES, "Steps between two looks at that load.")]
+
+    trace: Annotated[
+        str | os.PathLike[str] | None,
+        Flag(MEASURING, "Write a timeline of all ranks to this file, for Perfetto.", type=str | None),
+    ]
+    routing: Annotated[str, Flag(MEASURING, "balanced or random replaces the router's choice.")]
+    load_format: Annotated[str, Flag(MEASURING, "dummy makes the weights up, and needs only config.json.")]
+    num_layers: Annotated[int | None, Flag(MEASURING, "Load only the first layers.")]
+
+
+def engine_options(args: Mapping[str, Any]) -> _core.EngineOptions:
+    """The C++ options for keywords of `LLM`, with no model yet. A name with no binding raises."""
+    for name in args:
+        if name not in EngineArgs.__annotations__:
+            raise TypeError(f"LLM.__init__() got an unexpected keyword argument {name!r}")
+    return fill(_core.EngineOptions(), **args)
+
+
+def shows_engine_args(function: Function) -> Function:
+    """Spells out `**args: Unpack[EngineArgs]` in a signature, with the defaults, for `help` and the flags."""
+    defaults, keyword_only = _core.EngineOptions(), inspect.Parameter.KEYWORD_ONLY
+    keywords = [
+        inspect.Parameter(name, keyword_only, default=getattr(defaults, name), annotation=annotation)
+        for name, annotation in EngineArgs.__annotations__.items()
+    ]
+    signature = inspect.signature(function)
+    *own, _ = signature.parameters.values()
+    parameters = sorted([*keywords, *own], key=lambda parameter: parameter.kind)
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    return function
