@@ -1,3 +1,5 @@
+"""The entry point of `python -m moiety`."""
+
 from moiety.cli import main
 
 main()

@@ -1,4 +1,7 @@
-"""Torch tensors and numpy arrays alike. Results are of the inputs' kind; torch is never imported."""
+"""One view of torch tensors and numpy arrays in host memory.
+
+A result is of the same kind as its inputs. torch is never imported.
+"""
 
 import mmap
 import sys
@@ -22,6 +25,8 @@ _LAZY_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Array:
+    """A dense tensor, with its type's name and whether the caller gave a torch tensor."""
+
     data: Any
     """A numpy array."""
     dtype: str
@@ -35,11 +40,11 @@ class Array:
         return Array(data, dtype or data.dtype.name, self.is_torch)
 
     def over(self, memory: NDArray[Any], *shape: int) -> "Array":
-        """The same type, in other memory."""
+        """An array of this type that views `memory`."""
         return self.like(memory.view(self.data.dtype).reshape(shape), self.dtype)
 
     def zeros(self, *shape: int, dtype: str | None = None) -> "Array":
-        """Large ones cost memory only where they are written, and blocks of rows are mostly empty."""
+        """An array of zeros. A large one costs memory only where written: row blocks are mostly empty."""
         dtype = dtype or self.dtype
         carrier = np.dtype(_CARRIERS.get(dtype, dtype))
         size = int(np.prod(shape)) * carrier.itemsize
@@ -49,11 +54,11 @@ class Array:
         return self.like(np.frombuffer(pages, carrier).reshape(shape), dtype)
 
     def empty(self, *shape: int, dtype: str | None = None) -> "Array":
-        """Like `zeros`, where the values do not matter."""
+        """An array whose initial values do not matter."""
         return self.zeros(*shape, dtype=dtype)
 
     def converted(self, dtype: str) -> "Array":
-        """To float32 or to an integer type."""
+        """This array as float32 or as an integer type."""
         if self.dtype == "bfloat16":
             return self.like((self.data.astype(np.int32) << 16).view(np.float32))
         return self.like(self.data.astype(dtype, copy=False))
@@ -82,7 +87,7 @@ def type_of(value: Tensor) -> str:
 
 
 def check(name: str, value: Tensor, dtypes: Sequence[str] | None, shape: Sequence[int | None]) -> str:
-    """Returns the type. None in `shape` is any size."""
+    """Check a tensor's type and shape, and return the type's name. None in `shape` is any size."""
     torch = sys.modules.get("torch")
     if not isinstance(value, np.ndarray if torch is None else np.ndarray | torch.Tensor):
         raise InvalidArgumentError(

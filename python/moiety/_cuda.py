@@ -1,4 +1,4 @@
-"""CUDA tensors, as `_arrays` has the others. Nothing here waits for the GPU."""
+"""CUDA tensors, behind the interface that `_arrays` gives host ones. Nothing here waits for the GPU."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -21,7 +21,10 @@ def current_stream(gpu: int) -> int:
 
 
 def mark() -> Callable[[], None] | None:
-    """Makes the stream that is current then wait for the present one's work so far. None without CUDA."""
+    """Record an event on the current stream, and return a function that waits for it. None without CUDA.
+
+    The stream that waits is the one that is current when the function is called.
+    """
     torch = sys.modules.get("torch")
     if torch is None or not torch.cuda.is_initialized():
         return None
@@ -30,7 +33,7 @@ def mark() -> Callable[[], None] | None:
 
 
 def parse_device(device: object) -> int | None:
-    """The GPU's number, or None for the CPU. It may be a torch.device."""
+    """The GPU's number, or None for the CPU. `device` may be a torch.device."""
     kind, _, number = str(device).partition(":")
     if kind == "cpu":
         return None
@@ -46,7 +49,7 @@ def on_host(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class GpuArray(Array):
-    """Its `data` is a dense torch tensor."""
+    """An Array whose `data` is a dense CUDA tensor."""
 
     def like(self, data: Any, dtype: str | None = None) -> Array:
         return GpuArray(data, _arrays.type_of(data), True)

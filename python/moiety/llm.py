@@ -1,4 +1,4 @@
-"""The Python face of the engine."""
+"""`LLM`, the Python API of the engine."""
 
 import functools
 import os
@@ -22,12 +22,14 @@ from moiety.text.grammar import GrammarMatcher, StructuredOutputsParams
 from moiety.text.tokenizer import Tokenizer, has_tokenizer
 
 Prompt = str | Mapping[str, Any]
-"""Text, {"prompt": text}, {"prompt_token_ids": [...]} or {"prompt_embeds": array}."""
+"""A prompt: text, {"prompt": text}, {"prompt_token_ids": [...]} or {"prompt_embeds": array}."""
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 class _Input(NamedTuple):
+    """A checked prompt: token ids or embeddings, and its text if known."""
+
     text: str | None
     token_ids: list[int]
     embeddings: NDArray[np.float32] | None = None
@@ -58,7 +60,7 @@ class LLM:
     ) -> None:
         options = engine_options(args)
         self.folder = options.model = hub.find_settings(os.fspath(model), with_code=trust_remote_code)
-        # What is quick to check comes before the download, and a bad config.json gets our message.
+        # Checked before the weights download, and before transformers reports a bad config.json its own way.
         _core.Engine.check_config(options)
         self.tokenizer: Tokenizer | None = None
         if has_tokenizer(self.folder) and not skip_tokenizer_init:
@@ -81,9 +83,9 @@ class LLM:
         return self.engine.ranks()
 
     def resize(self, data_parallel_size: int) -> None:
-        """Add or drain replicas while requests go on. It returns when that is done."""
+        """Add or drain replicas while requests go on, and return when that is done."""
         checked = convert.fill(_core.EngineOptions(), data_parallel_size=data_parallel_size)
-        # Running Python code is what lets a Ctrl-C raise.
+        # The callback runs Python code, which lets a Ctrl-C raise.
         self.engine.resize(checked.data_parallel_size or 0, lambda: None)
 
     def stats(self) -> _core.EngineStats:
@@ -140,12 +142,12 @@ class LLM:
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
     ) -> Iterator[CompletionOutput]:
-        """Yield what is new as it comes. Closing or dropping the iterator cancels the request."""
+        """Yield a completion's new output as it comes. Closing or dropping the iterator cancels it."""
         for _, chunk, _ in self._run([self._read(prompt)], self._params_for(1, sampling_params)):
             yield chunk
 
     def logits(self, token_ids: Iterable[int], prompt_len: int | None = None) -> NDArray[np.float32]:
-        """The logits at every position. Those from `prompt_len` on are computed as generated ones are."""
+        """The logits at every position. Positions from `prompt_len` on are computed as in decode."""
         ids = convert.token_ids(token_ids)
         try:
             request = self.engine.submit_logits(ids, prompt_len)
@@ -158,14 +160,14 @@ class LLM:
 
     @functools.cached_property
     def vocabulary(self) -> LLTokenizer:
-        """The tokens as grammars see them."""
+        """The vocabulary as llguidance needs it for grammars."""
         tokenizer = self.need_tokenizer("structured output")
         return tokenizer.vocabulary(self.engine.vocab_size, self.engine.end_tokens)
 
     def prepare(
         self, prompt: Prompt, params: SamplingParams, kept_tokens: Collection[int] = ()
     ) -> list[tuple[_core.Request, Completion]]:
-        """For a caller that polls the engine itself: each sample's request, and the reader of its output."""
+        """Each sample's request and the Completion that reads it, for a caller that polls the engine."""
         return self._prepare(self._read(prompt), params, kept_tokens)
 
     def _prepare(
@@ -193,7 +195,7 @@ class LLM:
     def _run(
         self, prompts: list[_Input], params: list[SamplingParams]
     ) -> Iterator[tuple[int, CompletionOutput, PromptReport | None]]:
-        """Yield (the prompt's number, what is new, the report if it is) until every completion has ended."""
+        """Yield (the prompt's number, new output, the prompt's report or None) until all have ended."""
         samples = [
             (number, request, completion)
             for number, (prompt, settings) in enumerate(zip(prompts, params, strict=True))

@@ -74,7 +74,10 @@ def _route_on_gpu(
 
 @dataclass(frozen=True)
 class _Settings:
-    """The keywords that both ways of making a layer take. Layers with equal ones share threads and memory."""
+    """The keywords that `MoE` and `MoE.from_checkpoint` share.
+
+    Layers with equal settings share one runtime, and so their threads and memory.
+    """
 
     dtype: str = "auto"
     threads: int | None = None
@@ -95,7 +98,8 @@ class _Settings:
         options = fill(_core.RuntimeOptions(), **values)
         if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
             raise InvalidArgumentError(f"timeout is {timeout!r}, but it must be positive, or None")
-        # The runtime keeps its group alive, so the identity is not used again. A fork has no threads.
+        # The runtime keeps its group alive, so the group's id is not reused. The pid is in the key because a
+        # forked child has none of the runtime's threads.
         key = (os.getpid(), id(group), timeout, *values.values())
         if (runtime := _RUNTIMES.get(key)) is None:
             if group is not None:
@@ -107,6 +111,8 @@ class _Settings:
 
 
 class _Runtime(_core.Runtime):
+    """The threads, memory and connections that layers with equal settings share."""
+
     group: Any
     gpu: int | None
 
@@ -119,7 +125,7 @@ _SETTINGS = [field.name for field in fields(_Settings)]
 
 
 class Pending:
-    """A batch that has begun."""
+    """A batch in flight, between `MoE.begin` and `MoE.finish`."""
 
     def __init__(self, native: _core.Pending, hidden: Array, runtime: _Runtime) -> None:
         self._native, self._out, self._runtime = native, _empty_like(hidden), runtime
@@ -219,7 +225,7 @@ class MoE:
 
     @property
     def weight_bytes(self) -> int:
-        """On this rank."""
+        """The size of the weights on this rank."""
         return self._layer.weight_bytes
 
     def __call__(
@@ -231,7 +237,7 @@ class MoE:
         routing: tuple[Tensor, Tensor] | None = None,
         reduce: bool = True,
     ) -> Tensor:
-        """The result has the shape, the type and the kind of `hidden`, which is [..., H].
+        """Run the layer. The result has the shape, the type and the kind of `hidden`, which is [..., H].
 
         `routing` is (weights, ids), in place of the router's choice; an id of -1 is no expert. `reduce=False`
         gives this rank's part of the sum, in "all_reduce" mode.
@@ -250,7 +256,7 @@ class MoE:
         routing: tuple[Tensor, Tensor] | None = None,
         reduce: bool = True,
     ) -> Pending:
-        """Send a batch on its way. Two can be in flight, so one's rows travel while the other computes."""
+        """Dispatch a batch. Two can be in flight, so that one's transfer overlaps the other's compute."""
         rows = _floats("hidden", hidden, gpu=self._runtime.gpu)
         return Pending(
             self._layer.begin(self._batch(rows, token_ids, residual, routing, reduce)), rows, self._runtime
@@ -325,7 +331,7 @@ def _read(
 
 
 def _floats(name: str, value: Tensor, last: int | None = None, gpu: int | None = None) -> Array:
-    # numpy's default type.
+    # float64 is accepted because it is numpy's default type.
     if isinstance(value, np.ndarray) and value.dtype == np.float64:
         value = value.astype(np.float32)
     return _read(name, value, FLOATS, _any_shape(value, last), gpu)

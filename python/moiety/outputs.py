@@ -1,10 +1,12 @@
-"""What generation returns. The names are vLLM's."""
+"""The results of generation. The names are vLLM's."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass
 class Logprob:
+    """A token's log-probability, and its rank, where 1 is the most likely token."""
+
     logprob: float
     rank: int
     decoded_token: str | None = None
@@ -12,7 +14,7 @@ class Logprob:
 
 @dataclass
 class CompletionOutput:
-    """A completion, or in a stream, what is new of one."""
+    """A completion, or in a stream, its newest part."""
 
     index: int = 0
     text: str = ""
@@ -20,7 +22,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
-    """The stop string or stop token that ended it; None for the model's own end token."""
+    """The stop string or stop token that ended the completion; None for the model's own end token."""
 
     @property
     def cumulative_logprob(self) -> float | None:
@@ -40,7 +42,7 @@ class CompletionOutput:
 
 @dataclass
 class PromptReport:
-    """What became of a prompt. It comes with a completion's first token."""
+    """A prompt's cache hits, queue time and logprobs. The report comes with a completion's first token."""
 
     cached_tokens: int
     queue_seconds: float
@@ -49,6 +51,8 @@ class PromptReport:
 
 @dataclass
 class RequestOutput:
+    """A prompt and its completions."""
+
     prompt: str | None
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]

@@ -1,5 +1,5 @@
 """The `moiety` command line."""
 
-from moiety.cli.commands import app, bench, chat, generate, main, plan, serve, worker
+from moiety.cli.commands import Flags, Model, app, bench, chat, generate, main, plan, serve, worker
 
-__all__ = ["app", "bench", "chat", "generate", "main", "plan", "serve", "worker"]
+__all__ = ["Flags", "Model", "app", "bench", "chat", "generate", "main", "plan", "serve", "worker"]

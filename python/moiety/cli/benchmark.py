@@ -1,4 +1,4 @@
-"""Measuring prefill and decode speed."""
+"""`moiety bench`: measuring prefill and decode speed."""
 
 import time
 from dataclasses import dataclass, replace
@@ -14,6 +14,8 @@ _WARM_UP_OUTPUT_TOKENS = 4
 
 @dataclass(frozen=True)
 class Workload:
+    """A batch of random prompts of one length, all submitted at once."""
+
     prompt_tokens: int
     output_tokens: int
     concurrency: int
@@ -21,12 +23,12 @@ class Workload:
 
 @dataclass(frozen=True)
 class Speeds:
-    """Summed over the streams."""
+    """The results of a benchmark, summed over the streams."""
 
     prefill_tokens_per_s: float
     decode_tokens_per_s: float
     experts_touched_per_step: float
-    """In decode, summed over the layers."""
+    """Experts that get a token in a decode step, summed over the layers."""
 
 
 def measure(engine: _core.Engine, workload: Workload, seed: int = 0, warm_up: bool = True) -> Speeds:
@@ -45,9 +47,10 @@ def measure(engine: _core.Engine, workload: Workload, seed: int = 0, warm_up: bo
 
 
 def _run(engine: _core.Engine, workload: Workload, rng: np.random.Generator) -> Speeds:
-    """Prefill lasts until every stream has a token. Decode is timed from then on, with all running."""
+    """Time prefill until every stream has a token, and decode from then on, with all streams running."""
     prompts = rng.integers(engine.vocab_size, size=(workload.concurrency, workload.prompt_tokens)).tolist()
-    # Sampled, since a greedy stream of a random model can repeat one token and keep its experts in cache.
+    # Tokens are sampled, since with random weights a greedy stream can repeat one token and so keep its
+    # experts in cache.
     requests = [
         _core.Request(
             prompt,

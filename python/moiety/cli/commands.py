@@ -1,4 +1,4 @@
-"""The `moiety` command. Answers go to standard output, and everything else to standard error."""
+"""The subcommands of `moiety`. Answers go to standard output, and everything else to standard error."""
 
 import json
 import os
@@ -212,7 +212,10 @@ def worker(
 
 
 def _exit_at_once(signal_number: int, _frame: object) -> None:
-    """Unwinding would wait for the hub's download threads. The workers die with this process."""
+    """Exit without unwinding, which would wait for the hub's download threads.
+
+    The workers die with this process.
+    """
     if sys.stderr.isatty():
         os.write(sys.stderr.fileno(), b"\x1b[?25h\n")  # A progress bar may have hidden the cursor.
     os._exit(128 + signal_number)

@@ -1,4 +1,4 @@
-"""Showing what a layout needs and survives."""
+"""`moiety plan`: showing the memory that a layout needs and the failures that it survives."""
 
 import os
 import tempfile
@@ -48,7 +48,7 @@ def folder_of(model: str) -> Iterator[Path]:
 
 
 def _checked(folder: Path, name: str) -> Path:
-    # Some of these say what they are only in a second file. Without it, they would be planned as BF16.
+    # Some NVFP4 checkpoints name their format only in a second file, and without it would be planned as BF16.
     if "nvfp4" in Path(name).name.lower() and {path.name for path in folder.iterdir()} == {"config.json"}:
         raise CheckpointError(f"{name} is NVFP4 by its name, and moiety does not support NVFP4")
     return folder

@@ -32,7 +32,7 @@ def raise_if_failed(output: _core.Output) -> None:
 
 
 class Requests:
-    """Submitted requests. Iterating yields their output; leaving the block cancels what is unfinished."""
+    """A set of submitted requests. Iterating yields their output; leaving the block cancels the rest."""
 
     def __init__(self, engine: _core.Engine, ids: Iterable[int]) -> None:
         self._engine = engine

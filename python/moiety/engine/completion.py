@@ -1,4 +1,4 @@
-"""One completion's way from the engine's tokens to text."""
+"""Output processing: from the engine's tokens to a completion's text, logprobs and finish reason."""
 
 from collections.abc import Collection, Sequence
 from functools import cached_property
@@ -12,7 +12,10 @@ from moiety.text.tokenizer import Tokenizer
 
 
 class Completion:
-    """`kept_tokens` are special tokens that stay in the text in any case."""
+    """The state of one running completion: its detokenizer, its stop strings and its grammar.
+
+    `kept_tokens` are special tokens that stay in the text despite `skip_special_tokens`.
+    """
 
     def __init__(
         self,
@@ -34,11 +37,11 @@ class Completion:
 
     @cached_property
     def _detokenizer(self) -> Detokenizer:
-        """Made late, when the engine has checked the prompt's ids."""
+        """The detokenizer, made only once the engine has checked the prompt's ids."""
         return Detokenizer(self._tokenizer.decode if self._tokenizer else lambda _: "", self._prompt)
 
     def advance(self, engine: _core.Engine, output: _core.Output) -> CompletionOutput:
-        """What is new. It also tells the engine to stop, or which tokens may follow."""
+        """Return the new output, and tell the engine to stop or which tokens the grammar allows next."""
         chunk = self._read(output)
         if self._matcher and not chunk.finish_reason:
             self._matcher.advance(chunk.token_ids[-1])
@@ -56,7 +59,7 @@ class Completion:
         return chunk
 
     def _read(self, output: _core.Output) -> CompletionOutput:
-        """The engine may have run past a stop string; those tokens are dropped."""
+        """Detokenize the new tokens, dropping any that the engine generated past a stop string."""
         chunk = CompletionOutput(self._index, finish_reason=output.finish_reason)
         tokens = output.token_ids
         for token in tokens:

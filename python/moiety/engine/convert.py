@@ -11,7 +11,7 @@ Struct = TypeVar("Struct")
 
 
 def fill(struct: Struct, **fields: Any) -> Struct:
-    """Set the fields of a C++ struct. The engine checks ranges; this names values that do not convert."""
+    """Set the fields of a C++ struct, naming a value that does not convert. The engine checks ranges."""
     for name, value in fields.items():
         try:
             setattr(struct, name, value)
@@ -23,7 +23,7 @@ def fill(struct: Struct, **fields: Any) -> Struct:
 
 
 def token_ids(tokens: Iterable[Any]) -> list[int]:
-    """Accept any sequence of integers, numpy's and torch's included."""
+    """Token ids from any sequence of integers, numpy's and torch's included."""
     try:
         ids = [operator.index(token) for token in tokens]
     except TypeError:

@@ -13,7 +13,7 @@ _WEIGHTS = ["model*.safetensors"]
 
 
 def find_settings(model: str, with_code: bool = False) -> Path:
-    """The model's folder. Of a hub model, it fetches all but the weights."""
+    """The model's folder. For a hub model, everything but the weights is downloaded."""
     return _find(model, [*_SETTINGS, "*.py"] if with_code else _SETTINGS)
 
 
@@ -36,7 +36,7 @@ def _download(repository: str, patterns: list[str]) -> Path:
 
     try:
         return Path(snapshot_download(repository, allow_patterns=patterns))
-    except Exception as error:  # The hub client passes on those of its HTTP library and of the file system.
+    except Exception as error:  # The hub client lets HTTP and file system errors through.
         raise CheckpointError(
             f"{repository!r} is not a folder, and cannot be downloaded: {first_line(error)}"
         ) from error

@@ -1,4 +1,4 @@
-"""Dispatch and combine on CPU tensors. `moiety.ep.mooncake` and `moiety.ep.deepep` have the two Buffers."""
+"""Expert-parallel dispatch and combine. `moiety.ep.mooncake` and `moiety.ep.deepep` have the two Buffers."""
 
 from moiety.ep._events import EventHandle, EventOverlap
 from moiety.ep._group import Rendezvous

@@ -1,4 +1,4 @@
-"""What the two Buffers share: the connection, handles, and the low-latency mode."""
+"""The code that the DeepEP and Mooncake Buffers share: the connection, handles and low-latency mode."""
 
 from dataclasses import replace
 from functools import partial
@@ -15,18 +15,18 @@ from moiety.ep._calls import EVERYONE, Call, GpuCall, HostStagedCall, WaitPolicy
 from moiety.ep._events import EventOverlap, Finish, Pending
 from moiety.ep._group import all_active, native_group
 
-# For each of the four messages that a GPU has room for. A normal dispatch has no size to go by.
+# The least size of each of a GPU buffer's four messages, since normal mode has no size hint to go by.
 _LEAST_GPU_MESSAGE_BYTES = 256 << 20
 
 
 class Handle(tuple[Any, ...]):
-    """The tuple that callers know, with the dispatch that it describes attached."""
+    """A dispatch's handle: the tuple that DeepEP's and Mooncake's callers expect, plus the dispatch."""
 
     native: Any
     shape: _core.DispatchShape
     finish: Pending
     x: Array
-    """None of the dispatched rows: only their type."""
+    """An empty array with the type of the dispatched rows."""
     tokens: int
     gpu: int | None
 
@@ -45,7 +45,7 @@ class Handle(tuple[Any, ...]):
 
 
 def combining(call: Call, native: Any, in_use: object) -> Pending:
-    """The second half of a combine, which keeps its arrays until then."""
+    """The receive half of a combine, which keeps the arrays `in_use` alive until it has run."""
 
     def conclude(_in_use: object = in_use) -> None:
         call.after()
@@ -61,6 +61,8 @@ def size_hint(max_tokens: int, hidden: int, ranks: int, experts: int) -> int:
 
 
 class BufferBase:
+    """The base of both Buffers: the connections to the other ranks, and low-latency dispatch and combine."""
+
     def __init__(self, group: Any, message_bytes: int) -> None:
         native = native_group(group)
         self.group, self.rank, self.group_size = group, native.rank, native.size
@@ -71,7 +73,7 @@ class BufferBase:
         self._active = all_active(self.group_size)
         self._combine_buffer: Tensor = None
         self._message_bytes = message_bytes
-        # From the first call with CUDA tensors on. The buffer is None if the ranks cannot share GPU memory.
+        # Set by the first call with CUDA tensors. The buffer stays None if the ranks cannot share GPU memory.
         self._gpu: int | None = None
         self._gpu_buffer: _core.GpuBuffer | None = None
 
@@ -110,7 +112,7 @@ class BufferBase:
         )
 
     def _connect_gpu(self, gpu: int) -> None:
-        # The hint has room for every result twice.
+        # The size hint has room for every result twice.
         size = max(min(int(self._message_bytes) // 2, 2**40), _LEAST_GPU_MESSAGE_BYTES)
         buffer = _core.GpuBuffer(native_group(self.group), gpu, size)
         self._gpu = gpu
@@ -119,7 +121,7 @@ class BufferBase:
             self._gpu_buffer, self._active = buffer, buffer.active().view(np.int32)
 
     def _synchronized_active(self) -> NDArray[np.int32]:
-        """The buffer's own list, when no queued work can change it any more."""
+        """The buffer's own list of active ranks, once no queued GPU work can change it."""
         if self._gpu is not None and self._gpu_buffer is not None:
             self._gpu_buffer.synchronize(_cuda.current_stream(self._gpu))
         return self._active

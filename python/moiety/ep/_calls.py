@@ -1,4 +1,4 @@
-"""Where a call's tensors are, and how it waits for the other ranks."""
+"""The context of one dispatch or combine: where its tensors are, and how it waits for the other ranks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,15 +18,17 @@ EVERYONE = object()
 
 @dataclass(frozen=True)
 class WaitPolicy:
+    """The ranks that a call waits for, and for how long."""
+
     active: Tensor
-    """None is the buffer's own list, and EVERYONE is all ranks."""
+    """The active ranks. None is the buffer's own list, and EVERYONE is all ranks."""
     timeout_us: int
     requires_all: bool = False
-    """Losing a rank raises RankError, and leaves the list as it is."""
+    """Whether losing a rank raises RankError, and leaves the list as it is."""
 
 
 class Call:
-    """With tensors in host memory."""
+    """A dispatch or combine on tensors in host memory."""
 
     gpu: int | None = None
 
@@ -53,7 +55,7 @@ class Call:
         return self.read(name, value, ("int64", "int32"), shape).converted("int64").data
 
     def after(self) -> None:
-        """Runs when the messages have been read."""
+        """Finish the call, once its messages have been read."""
         if lost := np.flatnonzero(self._before > self._active).tolist():
             raise RankError(
                 f"rank {', '.join(map(str, lost))} was silent for {self._policy.timeout_us / 1e6} s, "
@@ -63,7 +65,7 @@ class Call:
 
 @dataclass(frozen=True)
 class _StagedArray(Array):
-    """Host memory that stands in for a CUDA tensor."""
+    """A host array that stands in for a CUDA tensor, to which it is copied back."""
 
     on_gpu: Array
     copies_back: list[tuple[Tensor, Tensor]]
@@ -81,7 +83,7 @@ class _StagedArray(Array):
 
 
 class HostStagedCall(Call):
-    """With CUDA tensors that some rank cannot read in place: they go through host memory."""
+    """A call on CUDA tensors that some rank cannot read in place, so they are staged in host memory."""
 
     gpu: int
 
@@ -117,7 +119,7 @@ class HostStagedCall(Call):
 
 
 class GpuCall(Call):
-    """With CUDA tensors that stay where they are. Its connection takes the calls of a `_core.Buffer`."""
+    """A call on CUDA tensors that stay on the GPU. Its connection has the methods of a `_core.Buffer`."""
 
     gpu: int
 
@@ -145,10 +147,12 @@ class GpuCall(Call):
         return _cuda.read(self.gpu, name, value, dtypes, shape, writable=writable)
 
     def after(self) -> None:
-        """The messages may not have been read yet. What goes wrong then is raised by a later call."""
+        """Do nothing: the messages may not have been read yet, so a later call raises their errors."""
 
 
 class _GpuDispatch:
+    """A dispatch on a GPU, with the methods of a `_core.Dispatch`. Its counts stay in GPU memory."""
+
     def __init__(self, native: _core.GpuOperation, state: Tensor, ranks: int, experts: int) -> None:
         self.native, self.drop = native, native.drop
         self._state, self._ranks, self._end = state, ranks, ranks * (1 + -(-experts // ranks))
@@ -161,7 +165,7 @@ class _GpuDispatch:
 
 
 class _GpuConnection:
-    """Each step goes in the order of the stream that is current then."""
+    """A GpuBuffer with the methods of a `_core.Buffer`. Each is queued on the stream that is current then."""
 
     def __init__(self, gpu: int, buffer: _core.GpuBuffer, ranks: int) -> None:
         self._gpu, self._buffer, self._ranks = gpu, buffer, ranks
@@ -206,7 +210,7 @@ class _GpuConnection:
         return partial(self._wait, self._buffer.finish_combine(combine, waits, self._stream()))
 
     def _wait(self, event: Callable[[int], None]) -> None:
-        # The call's own stream waits too, since torch gives it the memory of the tensors that are let go now.
+        # The call's own stream waits too, since torch reuses the memory of the freed tensors on it.
         for stream in {self._first_stream, self._stream()}:
             event(stream)
 

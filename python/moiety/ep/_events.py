@@ -1,4 +1,4 @@
-"""The second half of an operation, and the ways in which callers wait for it."""
+"""The receive half of a dispatch or combine, and the events and hooks through which callers wait for it."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -8,13 +8,13 @@ from moiety import _cuda
 from moiety._core import InvalidArgumentError
 
 Wait = Callable[[], None] | None
-"""Makes the current stream wait for work on a GPU."""
+"""A function that makes the current stream wait for work on a GPU."""
 
 
 class Pending:
-    """Finishes an operation, once. If that fails, the operation is dropped so that its lane comes free.
+    """The receive half of an operation, which runs once. A failure drops the operation, to free its channel.
 
-    The two functions hold the operation's arrays, so they are kept until it has been waited for.
+    `receive` and `conclude` hold the operation's arrays, so they are kept until it has been waited for.
     """
 
     def __init__(
@@ -25,7 +25,7 @@ class Pending:
         self._wait: Wait = None
 
     def start(self) -> None:
-        """On a GPU, receiving can be queued before anybody waits for it."""
+        """Queue the receive on a GPU, before anybody waits for it."""
         if self._calls is not None:
             self._wait = self._calls[0]()
 
@@ -43,7 +43,7 @@ class Pending:
 
 
 class EventHandle:
-    """Stands for an operation that may not have finished, or else for the current stream's work so far."""
+    """An event for an operation that may not have finished, or else for the current stream's work so far."""
 
     def __init__(self, pending: Pending | None = None) -> None:
         self._pending = pending
@@ -53,7 +53,7 @@ class EventHandle:
         if (pending := self._pending) is not None:
             self._pending = None
             pending()
-            self._mark = _cuda.mark()  # For other streams.
+            self._mark = _cuda.mark()  # Other streams may wait for the event too.
         elif self._mark is not None:
             self._mark()
 
@@ -64,7 +64,7 @@ class EventHandle:
 
 
 class EventOverlap:
-    """Leaving its block waits for the event, so the block's body overlaps with the transfer."""
+    """An event as a context manager. Leaving the block waits, so the block's body overlaps the transfer."""
 
     def __init__(self, event: EventHandle | None = None, extra_tensors: Sequence[Any] | None = None) -> None:
         self.event = event
@@ -86,7 +86,7 @@ class EventOverlap:
 
 
 class Finish:
-    """When a call's second half runs: at once, at its event, or at its hook."""
+    """The choice of when a call's receive half runs: at once, at its event, or at its hook."""
 
     def __init__(self, async_finish: bool, return_recv_hook: bool = False) -> None:
         if async_finish and return_recv_hook:

@@ -1,4 +1,4 @@
-"""How ranks find each other, and how long they wait for each other."""
+"""Process groups: how ranks find each other, and how long they wait for each other."""
 
 import operator
 import os
@@ -40,7 +40,7 @@ class Rendezvous:
 
 
 def native_group(group: Any) -> _core.Group:
-    """From a Rendezvous, a torch.distributed process group or an mpi4py communicator."""
+    """The C++ group for a Rendezvous, a torch.distributed process group or an mpi4py communicator."""
     if isinstance(group, Rendezvous):
         try:
             return _core.Group.rendezvous(group.address, group.rank, group.size, int(group.timeout * 1000))

@@ -14,7 +14,7 @@ from moiety.ep._calls import Call
 from moiety.ep._events import EventOverlap, Pending
 
 UNCOUNTED = object()
-"""In place of the tokens per expert, which a dispatch by an earlier handle does not have."""
+"""A stand-in for the tokens per expert, which a dispatch by an earlier handle does not have."""
 
 
 def layout(topk_idx: Tensor, experts: int, ranks: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -39,7 +39,7 @@ def layout(topk_idx: Tensor, experts: int, ranks: int) -> tuple[Tensor, Tensor, 
 
 
 def _layout_on_gpu(given: Array, experts: int, ranks: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Slots with no expert are counted in one more column, so that nothing waits for the GPU."""
+    """`layout` on a GPU. Slots with no expert are counted in a spare column, so nothing waits for the GPU."""
     ids = given.converted("int64").data
     is_valid = (ids >= 0) & (ids < experts)
     in_rank = given.zeros(len(ids), ranks + 1, dtype="bool").data
@@ -100,7 +100,7 @@ class NormalDispatch:
     def run(
         self, rank: int, worst_tokens: int
     ) -> tuple[Any, Tensor, Tensor, list[int], Handle, EventOverlap]:
-        """Waits for the counts unless `worst_tokens` sizes the outputs."""
+        """Send the rows, and wait for the counts unless `worst_tokens` sizes the outputs."""
         call, connection = self._call, self._call.connection
         rows, shape, ranks = self._rows, self._shape, self._in_rank.shape[1]
         scales = None if self._scales is None else self._scales.data

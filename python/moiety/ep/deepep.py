@@ -30,7 +30,7 @@ def __getattr__(name: str) -> Any:
 
 @dataclass
 class Config:
-    """Tunes DeepEP's own kernels, so it has no effect here."""
+    """DeepEP's kernel tuning, which has no effect here."""
 
     num_sms: int = 20
     num_max_nvl_chunked_send_tokens: int = 6
@@ -55,7 +55,7 @@ def _whole_number(name: str, value: Any, least: int, most: int = 2**31 - 1) -> i
 
 
 class Buffer(BufferBase):
-    """Normal and low-latency dispatch and combine.
+    """DeepEP's Buffer: normal and low-latency dispatch and combine.
 
     A rank that is silent for `timeout` seconds raises RankError, except in low-latency calls with
     `enable_shrink`, which mask it and go on.
@@ -109,7 +109,7 @@ class Buffer(BufferBase):
 
     @staticmethod
     def is_sm90_compiled() -> bool:
-        """Callers ask this to learn whether FP8 works, and it does."""
+        """True, since callers ask this to learn whether FP8 works."""
         return True
 
     @staticmethod
@@ -125,7 +125,7 @@ class Buffer(BufferBase):
         return size_hint(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
 
     def get_comm_stream(self) -> None:
-        """The buffer's stream is its own affair: every call is ordered after the current one."""
+        """None: the buffer's stream is private, and every call is ordered after the current stream."""
 
     # Normal mode.
 
@@ -259,7 +259,7 @@ class Buffer(BufferBase):
         return self._combine_by_expert(x, topk_idx, topk_weights, handle, zero_copy, out, policy, finish)
 
     def get_next_low_latency_combine_buffer(self, handle: Handle) -> Tensor:
-        """Where to write the results for a combine with `zero_copy`."""
+        """The tensor in which to write the results for a combine with `zero_copy`."""
         return self._next_combine_buffer(handle, self._low_latency_policy())
 
     def clean_low_latency_buffer(

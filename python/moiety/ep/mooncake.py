@@ -17,9 +17,9 @@ _DEFAULT_TIMEOUT_US = 100_000_000
 
 
 class Buffer(BufferBase):
-    """Low-latency dispatch and combine that go on without ranks that fall silent."""
+    """Mooncake's Buffer: low-latency dispatch and combine that go on without ranks that fall silent."""
 
-    _use_fallback = False  # Mooncake's callers read it. There is one code path here.
+    _use_fallback = False  # Mooncake's callers read this attribute. moiety has no fallback path.
 
     def __init__(self, group: Any, num_ep_buffer_bytes: int = 0, disable_p2p: bool = False) -> None:
         super().__init__(group, num_ep_buffer_bytes)
@@ -81,7 +81,7 @@ class Buffer(BufferBase):
         return self._combine_by_expert(x, topk_idx, topk_weights, handle, zero_copy, out, policy, finish)
 
     def get_next_combine_buffer(self, handle: Handle) -> Tensor:
-        """Where to write the results for a combine with `zero_copy`. It waits as the last call did."""
+        """The tensor for the results of a combine with `zero_copy`. Waits for ranks as the last call did."""
         return self._next_combine_buffer(handle, self._policy)
 
     def _remember(self, active_ranks: Tensor, timeout_us: int) -> WaitPolicy:

@@ -13,7 +13,7 @@ from moiety.ep._group import all_active, native_group, waiting
 
 
 class RawBuffer:
-    """Four uint8 arrays that keep their addresses, and are filled and read in place between calls.
+    """An all-to-all over four uint8 arrays, which keep their addresses and are filled and read in place.
 
     `dispatch` carries `send_rows` (sorted by expert) to the `received_rows` of the experts' ranks (by local
     expert, then by source rank). `combine` carries `send_results` back to `received_results`, each in the

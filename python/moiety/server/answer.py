@@ -16,21 +16,21 @@ from moiety.server.jobs import Dispatcher, Job, Sample, Update
 from moiety.server.model import ServedModel
 from moiety.server.protocol import Generation, Object
 
-# In ASCII, since some clients take U+2028 and its kin for the end of an event's line.
+# JSON is written in ASCII, since some clients take U+2028 and its kin for the end of an event's line.
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-# Not the default executor, where finished answers would wait for other requests' templates and grammars.
+# Responses have their own threads: in the default executor they would wait behind templates and grammars.
 _WRITERS = ThreadPoolExecutor(8, "moiety-writer")
 LEAST_LOGPROB = -9999.0
-"""Stands for minus infinity, which JSON lacks."""
+"""The logprob that stands for minus infinity, which JSON lacks."""
 
 
 class Answer(ABC):
-    """A checked request, and the shape of its answer."""
+    """The base of both endpoints' responses: a checked request, and the format of its output."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -58,15 +58,15 @@ class Answer(ABC):
 
     @abstractmethod
     def describe(self, update: Update) -> Object:
-        """The fields of a choice that differ by endpoint. It may change the update's chunk."""
+        """The fields of a choice that differ by endpoint. May change the update's chunk."""
 
     def take_samples(self) -> list[Sample]:
-        """Each has a copy of its prompt, which need not be kept once the engine has it."""
+        """Hand the samples over. Each has a copy of its prompt, which is not needed after submission."""
         samples, self.samples = self.samples, []
         return samples
 
     def whole(self, updates: list[Update]) -> bytes:
-        # One by one, since the encoder keeps the interpreter's lock.
+        # Choices are encoded one by one, since the encoder holds the GIL.
         choices = ",".join(_encode(self._choice(update)) for update in updates)
         return f'{_encode(self._head)[:-1]},"choices":[{choices}],"usage":{_encode(self._usage())}}}'.encode()
 
@@ -113,7 +113,10 @@ def _event(fields: Any) -> str:
 
 
 class JobResponse(Response):
-    """It ends the job's work as soon as the client goes, streaming or not, and closes the job."""
+    """The HTTP response of a job, which closes the job at its end.
+
+    The job is aborted as soon as the client disconnects, streaming or not.
+    """
 
     def __init__(self, dispatcher: Dispatcher, job: Job, answer: Answer) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The routes."""
+"""The FastAPI application: routes, the API key and error handlers."""
 
 import asyncio
 import base64

@@ -39,7 +39,7 @@ async def receive(request: Request, options: ServerOptions) -> bytes:
 
 
 def parse(body: bytes) -> dict[str, Any]:
-    """Unlike the standard library's parser, this one refuses lone surrogates."""
+    """Parse a JSON body. Unlike the standard library's parser, pydantic's refuses lone surrogates."""
     try:
         fields = from_json(decode_text(body), allow_inf_nan=False)
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""The endpoint /v1/chat/completions."""
 
 import reprlib
 import secrets
@@ -15,7 +15,7 @@ from moiety.text.grammar import StructuredOutputsParams
 
 
 class _Reply:
-    """One choice's text, told apart into reasoning, content and calls."""
+    """One choice's text, parsed into reasoning, content and calls."""
 
     def __init__(self, parser: parsers.StreamingParser, body: ChatBody) -> None:
         self._parser = parser
@@ -40,7 +40,7 @@ class _Reply:
                 fields["content"] = fields.get("content", "") + event.text
             elif isinstance(event, parsers.Reasoning):
                 if self._body.include_reasoning:
-                    # Clients know it by either name.
+                    # Clients know the reasoning by either name.
                     fields["reasoning"] = fields["reasoning_content"] = (
                         fields.get("reasoning", "") + event.text
                     )
@@ -84,6 +84,8 @@ def _usable_tools(body: ChatBody) -> list[parsers.Tool]:
 
 
 class ChatAnswer(Answer):
+    """A chat completion request, and the format of its response."""
+
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     streamed_object = "chat.completion.chunk"

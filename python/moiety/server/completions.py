@@ -1,4 +1,4 @@
-"""/v1/completions."""
+"""The endpoint /v1/completions."""
 
 import codecs
 from typing import Any
@@ -25,14 +25,14 @@ def _prompts(prompt: Any) -> list[str | list[int]]:
 
 
 class _Offsets:
-    """Where each token starts in a choice's text. The tokens of one character start at the same place."""
+    """The offset of each token in a choice's text. The tokens of one character share an offset."""
 
     def __init__(self, start: int) -> None:
         self._next = start
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, token: bytes, within: str | None = None) -> int:
-        """A token that `within` does not have there is one that the tokenizer added."""
+        """The next token's offset. One that is not there in `within` was added by the tokenizer."""
         start, text = self._next, self._decoder.decode(token)
         for spelling in (text, text.removeprefix(" ")):
             if within is None or within.startswith(spelling, start):
@@ -42,6 +42,8 @@ class _Offsets:
 
 
 class CompletionAnswer(Answer):
+    """A text completion request, and the format of its response."""
+
     id_prefix = "cmpl"
     whole_object = streamed_object = "text_completion"
 
@@ -50,7 +52,7 @@ class CompletionAnswer(Answer):
         super().__init__(model, body)
         prompts = _prompts(body.prompt)
         model.require_room(len(prompts) * body.n)
-        # The engine always draws, so a request that only scores its prompt has that token dropped.
+        # The engine always samples, so a request that only scores its prompt has that token dropped.
         self._scores_only = body.echo and body.token_limit == 0
         params = model.sampling(body, 1 if self._scores_only else body.token_limit, body.logprobs)
         if (schema := body.response_format.required_schema()) is not None:

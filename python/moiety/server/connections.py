@@ -1,4 +1,4 @@
-"""The port, and how long a client may hold a connection without using it."""
+"""The listening socket, and the timeout on idle connections."""
 
 import asyncio
 import resource
@@ -14,7 +14,7 @@ _WANTED_FILES = 1 << 16
 
 
 def raise_file_limit() -> None:
-    """The usual soft limit, 1,024, is less than the queue's connections alone."""
+    """Raise the limit on open files. The usual 1,024 is too few for the queue's connections alone."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_FILES)), hard))
 
@@ -27,13 +27,13 @@ def bind(options: ServerOptions) -> socket.socket:
     except (OSError, UnicodeError) as error:
         raise _refusal(options, error) from None
     try:
-        # Connections inherit it, so the kernel drops a client that has stopped reading.
+        # Connections inherit this timeout, so the kernel drops a client that has stopped reading.
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(options.client_timeout * 1000))
         try:
             listener.bind(address)
         except OSError:
-            # An earlier server's connections may linger. It is the second choice, since sockets that all have
-            # this option can share a port until one listens.
+            # An earlier server's connections may linger. SO_REUSEADDR is only the fallback, since sockets
+            # that all have it can share a port until one listens.
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind(address)
     except OSError as error:
@@ -44,7 +44,7 @@ def bind(options: ServerOptions) -> socket.socket:
 
 def listen(listener: socket.socket, options: ServerOptions) -> None:
     try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # For the next server's sake.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Lets the next server bind at once.
         listener.listen()
     except OSError as error:
         raise _refusal(options, error) from None
@@ -55,12 +55,14 @@ def _refusal(options: ServerOptions, error: Exception) -> Error:
 
 
 def impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
-    """Closes a connection that has had no request to answer for that long.
+    """An HTTP protocol that closes a connection which has had no request to answer for `seconds`.
 
     uvicorn's own timer starts only after a response, and any byte stops it.
     """
 
     class Protocol(HttpToolsProtocol):
+        """uvicorn's HTTP protocol, with the idle timeout."""
+
         _deadline: asyncio.TimerHandle
 
         def connection_made(self, transport: Any) -> None:

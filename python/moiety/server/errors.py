@@ -15,6 +15,8 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
 class ApiError(Exception):
+    """An error with its HTTP status, and OpenAI's `param` and `code`."""
+
     def __init__(
         self, message: str, param: str | None = None, *, status: int = 400, code: str | None = None
     ) -> None:

@@ -1,4 +1,4 @@
-"""Many HTTP requests on one engine."""
+"""Multiplexing HTTP requests onto one engine."""
 
 import asyncio
 import threading
@@ -19,7 +19,7 @@ Sample = tuple[_core.Request, Completion]
 
 @dataclass
 class Update:
-    """What is new of one choice."""
+    """The new output of one choice."""
 
     choice: int
     chunk: CompletionOutput
@@ -41,7 +41,7 @@ class Job:
         self._changed = asyncio.Event()
 
     async def take(self, until_finished: bool) -> list[Update]:
-        """Empty when all has been taken. Output from before a failure is streamed first."""
+        """Wait for updates. The list is empty at the end. A stream gets its output before any failure."""
         while self.unfinished and (until_finished or not self._updates):
             self._changed.clear()
             await self._changed.wait()
@@ -66,6 +66,8 @@ class Job:
 
 @dataclass
 class _Choice:
+    """One completion of a job, while the engine runs it."""
+
     job: Job
     index: int
     completion: Completion
@@ -74,7 +76,7 @@ class _Choice:
 
 
 class Dispatcher:
-    """Hands the engine's output to the jobs.
+    """The server's one reader of the engine, which hands each output to its job.
 
     Plain output is read on the event loop, which is cheapest. A slow job's, with token masks or logprobs, is
     read in one thread at a time: that keeps its order, and leaves the other threads to other jobs.
@@ -102,7 +104,11 @@ class Dispatcher:
         self._readers.shutdown(cancel_futures=True)
 
     def open(self) -> Job:
-        """A job counts from before its body is read until it is closed, which bounds the server's memory."""
+        """Start a job.
+
+        A job counts against the queue from before its body is read until it is closed, which bounds the
+        server's memory.
+        """
         self._reserve(1)
         return Job()
 
@@ -117,7 +123,7 @@ class Dispatcher:
             self._choices[request] = _Choice(job, index, completion)
 
     def abort(self, job: Job, error: ApiError | None = None) -> None:
-        """Without an error, it is the client that has gone."""
+        """Cancel a job's unfinished choices. No `error` means that the client has disconnected."""
         for request in job.unfinished:
             self._engine.cancel(request)
             self._choices.pop(request).has_ended = True
@@ -125,7 +131,7 @@ class Dispatcher:
         job.end(error or ApiError("the client has gone", status=499))
 
     def give_up(self, reason: str) -> None:
-        """Ends all jobs, also those that are still being received."""
+        """Abort all jobs, also those that are still being received."""
         self._refusal = reason
         for job in {choice.job for choice in self._choices.values()}:
             self.abort(job, ApiError(reason, status=503))
@@ -179,7 +185,7 @@ class Dispatcher:
             if chunk.finish_reason:
                 choice.has_ended = True
             return Update(choice.index, chunk, choice.completion.report(output))
-        except Exception as error:  # It is this job's alone.
+        except Exception as error:  # An error fails only this job.
             choice.has_ended = True
             return ApiError.of(error)
 

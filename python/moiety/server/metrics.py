@@ -34,6 +34,8 @@ _REQUEST_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80
 
 
 class Metrics(Collector):
+    """The collector behind /metrics: the requests' latencies and the engine's statistics."""
+
     def __init__(self, status: Status) -> None:
         self._status = status
         self._registry = CollectorRegistry()

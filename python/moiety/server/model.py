@@ -21,7 +21,7 @@ Kind = TypeVar("Kind", bound=Body)
 
 
 class ChatSettings:
-    """The options that need reading. It is done before the model loads, so that a mistake shows at once."""
+    """The chat options, parsed before the model loads so that a mistake shows at once."""
 
     def __init__(self, options: ServerOptions) -> None:
         self.template = self._read_template(options.chat_template) if options.chat_template else None
@@ -49,6 +49,8 @@ class ChatSettings:
 
 
 class ServedModel:
+    """An LLM with what the API adds to it: names, an output parser and default sampling parameters."""
+
     def __init__(self, llm: LLM, names: list[str], options: ServerOptions, chat: ChatSettings) -> None:
         self.llm = llm
         self.names = names
@@ -61,6 +63,7 @@ class ServedModel:
         tokenizer = llm.tokenizer
         own_template = chat.template or (tokenizer.chat_template if tokenizer else "")
         self.dialect = chat.choose_dialect(llm.engine.model_type, own_template)
+        """The model's OutputParser."""
         if tokenizer is None:
             return
         if template := chat.template or (None if own_template else self.dialect.chat_template):
@@ -95,7 +98,7 @@ class ServedModel:
             raise ApiError(f"the request asks for {completions} completions, and the queue takes {most}", "n")
 
     def sampling(self, body: Generation, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
-        """-1 is llama.cpp's way to ask for no limit, and for a random seed."""
+        """A request's sampling parameters. -1 is llama.cpp's way to ask for no limit, or a random seed."""
         if logprobs is not None and not 0 <= logprobs <= self.options.max_logprobs:
             raise ApiError(
                 f"logprobs must be from 0 to {self.options.max_logprobs} (max_logprobs)", "logprobs"
@@ -117,7 +120,7 @@ class ServedModel:
 
     def render(self, body: Conversation) -> str:
         tokenizer = self.llm.need_tokenizer("a chat")
-        # They would let a client run a template of its own.
+        # transformers' own options would let a client run a template of its own.
         if reserved := sorted(body.chat_template_kwargs.keys() & tokenizer.render_options - {"documents"}):
             raise ApiError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
         options = self._template_kwargs | body.model_dump(
@@ -138,7 +141,7 @@ class ServedModel:
         return tokenizer.render_chat(messages, options | body.chat_template_kwargs)
 
     def encode(self, prompt: str | list[int], add_special: bool) -> list[int]:
-        """The engine would check the length too, but only once each sample has its copy."""
+        """A prompt's token ids. Checks the length before each sample gets a copy; the engine does after."""
         most = self.llm.engine.max_model_len
         if isinstance(prompt, str):
             prompt = self.llm.need_tokenizer("a text prompt").encode(prompt, most, add_special)
@@ -155,7 +158,7 @@ class ServedModel:
         return (self.llm.tokenizer.piece(token) if self.llm.tokenizer else f"token_id:{token}").encode()
 
     def token_text(self, token: int) -> str:
-        """Part of a character is spelled as OpenAI spells it, so that no two such tokens look alike."""
+        """A token's text. Part of a character is spelled as OpenAI does, so that no two look alike."""
         data = self.token_bytes(token)
         try:
             return data.decode()

@@ -75,7 +75,7 @@ class ServerOptions:
     ] = 30.0
 
     def resolved(self) -> Self:
-        """Checked, with the environment's key, and with origins that came as JSON spelled out."""
+        """A checked copy, with the environment's key, and with JSON lists of origins expanded."""
         self._check()
         origins = [origin for value in self.allowed_origins or () for origin in _origins(value)]
         return replace(self, api_key=self._keys(), allowed_origins=origins)
@@ -108,7 +108,7 @@ class ServerOptions:
 
 
 def _origins(value: str) -> list[str]:
-    """vLLM takes them as a JSON list."""
+    """The origins in one value of the flag: a single one, or a JSON list as vLLM takes."""
     if not value.lstrip().startswith("["):
         return [value]
     with contextlib.suppress(ValueError, RecursionError):

@@ -1,4 +1,4 @@
-"""The requests' fields: OpenAI's, and vLLM's additions."""
+"""The request bodies: OpenAI's fields, and vLLM's additions."""
 
 import dataclasses
 import json
@@ -26,7 +26,7 @@ from moiety.server.options import (
 )
 
 Item = TypeVar("Item")
-# Reporting every wrong item of a long list would take longer than any valid request.
+# A list that fails at its first wrong item: reporting all could take longer than any valid request.
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Object = dict[str, Any]
 
@@ -42,7 +42,7 @@ MODEL_PARAMS = [name for name, field in PLAIN_PARAMS.items() if MODEL_MAY_SET in
 """The sampling parameters whose defaults generation_config.json may set."""
 
 # Fields of OpenAI, vLLM and llama.cpp that would change the result. A client may still send one with the
-# value that turns it off: this one, or an empty one.
+# value that turns it off: the value here, or an empty one.
 _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(
         """
@@ -60,7 +60,7 @@ _UNSUPPORTED: dict[str, Any] = {
     "modalities": ["text"],
     "verbosity": "medium",
 }
-# Those for which an empty value means something too, with the values that ask for what moiety does.
+# Unsupported fields in which an empty value means something too, with the values that match what moiety does.
 _FIXED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),  # There are no `functions` to call.
     "n_predict": (-1,),
@@ -69,6 +69,7 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "reasoning_format": ("auto", "deepseek"),
     "repeat_last_n": (-1,),
 }
+# Fields that cannot change the result, and are ignored without a warning.
 _HARMLESS = frozenset(
     """
     cache_prompt metadata prediction priority prompt_cache_key prompt_cache_retention request_id
@@ -78,6 +79,8 @@ _HARMLESS = frozenset(
 
 
 class _Fields(BaseModel):
+    """A JSON object with strict types, in which null is the same as an absent field."""
+
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -89,6 +92,8 @@ class _Fields(BaseModel):
 
 
 class Body(_Fields):
+    """A request's body. Refuses fields that moiety does not support, and ignores unknown ones."""
+
     _unknown_fields: ClassVar[set[str]] = set()
 
     model: str = ""
@@ -100,7 +105,7 @@ class Body(_Fields):
         try:
             return cls.model_validate(fields)
         except ValidationError as error:
-            # Of a union's alternatives, the one that got furthest.
+            # Of the errors from a union's alternatives, report the one that got furthest.
             problem = max(error.errors(include_url=False), key=lambda problem: len(problem["loc"]))
             path = [str(part)[:40] for part in problem["loc"] if isinstance(part, int) or part.isidentifier()]
             reason = problem["msg"].removeprefix("Value error, ")
@@ -121,15 +126,21 @@ class Body(_Fields):
 
 
 class StreamOptions(_Fields):
+    """The field `stream_options`."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
 class JsonSchema(_Fields):
+    """The field `response_format.json_schema`."""
+
     schema_: Object = Field({}, alias="schema")
 
 
 class ResponseFormat(_Fields):
+    """The field `response_format`."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
     schema_: Object | None = Field(default=None, alias="schema")  # llama.cpp's spelling.
@@ -159,7 +170,7 @@ def _with_plain_params(body: type[Body]) -> type[Body]:
 
 @_with_plain_params
 class Generation(Body):
-    """What both kinds of completion have."""
+    """The fields that text completions and chat completions share."""
 
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -195,6 +206,8 @@ class Generation(Body):
 
 
 class CompletionBody(Generation):
+    """The body of /v1/completions."""
+
     prompt: Any
     max_tokens: int | None = 16
     echo: bool = False
@@ -203,6 +216,8 @@ class CompletionBody(Generation):
 
 
 class Part(_Fields):
+    """One part of a message's content."""
+
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -219,11 +234,15 @@ class Part(_Fields):
 
 
 class CalledFunction(_Fields):
+    """The name and the arguments of a tool call."""
+
     name: str
     arguments: str = "{}"
 
 
 class ToolCall(_Fields):
+    """A tool call in an earlier message."""
+
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -234,6 +253,8 @@ def _as_parts(content: Any) -> Any:
 
 
 class Message(_Fields):
+    """One message of a chat."""
+
     role: str = Field(min_length=1, max_length=64)
     content: Annotated[Items[Part], BeforeValidator(_as_parts)] | None = None
     name: str | None = None
@@ -260,18 +281,22 @@ class Message(_Fields):
 
 
 class Function(_Fields):
+    """The name and the schema of a tool."""
+
     name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
     description: str = ""
     parameters: Object = {}
 
 
 class ToolSpec(_Fields):
+    """An item of `tools`, or a `tool_choice` that names a tool."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
 class Conversation(Body):
-    """What makes a chat's prompt."""
+    """The fields that make a chat's prompt."""
 
     messages: Items[Message] = []
     tools: Items[ToolSpec] = []
@@ -284,7 +309,7 @@ class Conversation(Body):
 
     @classmethod
     def read(cls, fields: Object) -> Self:
-        """Counts first: checking and rendering as many items as a body can hold would take many seconds."""
+        """Count the items first: checking and rendering all that a body can hold would take many seconds."""
 
         def lists(within: Any, *names: str) -> list[list[Any]]:
             found = map(within.get, names) if isinstance(within, dict) else ()
@@ -304,6 +329,8 @@ class Conversation(Body):
 
 
 class ChatBody(Generation, Conversation):
+    """The body of /v1/chat/completions."""
+
     messages: Items[Message] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = 0
@@ -313,13 +340,17 @@ class ChatBody(Generation, Conversation):
 
 
 class TokenizeBody(Conversation):
+    """The body of /tokenize."""
+
     prompt: str | None = None
     return_token_strs: bool = False
-    # llama.cpp's.
+    # llama.cpp's fields.
     content: str | None = None
     add_special: bool | None = None
     with_pieces: bool = False
 
 
 class DetokenizeBody(Body):
+    """The body of /detokenize."""
+
     tokens: Items[int]

@@ -1,4 +1,4 @@
-"""A server's life: listening, loading, serving and draining."""
+"""Running the server: listening, loading, serving and draining."""
 
 import asyncio
 import logging
@@ -18,19 +18,19 @@ from moiety.server.model import ChatSettings, ServedModel
 from moiety.server.options import ServerOptions
 from moiety.server.status import Status
 
-_ABORT_GRACE_SECONDS = 2  # For telling the clients whose requests a shutdown has ended.
+_ABORT_GRACE_SECONDS = 2  # Time to tell the clients whose requests a shutdown has ended.
 _LOG_LEVELS = {"warning": logging.WARNING, "off": logging.CRITICAL}
 
 
 def serve(model: str, options: ServerOptions, engine_options: dict[str, Any]) -> None:
-    """Returns after SIGTERM or Ctrl-C, when the requests have ended."""
+    """Serve until SIGTERM or Ctrl-C, and return when the requests have ended."""
     options = options.resolved()
     _configure_logs()
     chat = ChatSettings(options)
     # A path need not be UTF-8, but a name in JSON must be.
     names = [os.fsencode(name).decode(errors="replace") for name in options.served_model_name or [model]]
     connections.raise_file_limit()
-    # Bound before the load, so that a port in use shows at once. Clients are refused until it listens.
+    # The port is bound before the load, so that one in use shows at once. It refuses clients until `listen`.
     with connections.bind(options) as listener, LLM(model, **engine_options) as llm:
         server = _Server(ServedModel(llm, names, options, chat))
         # When it has drained, uvicorn raises the signal again.
@@ -41,6 +41,8 @@ def serve(model: str, options: ServerOptions, engine_options: dict[str, Any]) ->
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server that starts the dispatcher, and drains its jobs at shutdown."""
+
     def __init__(self, model: ServedModel) -> None:
         self._options = model.options
         status = Status(model.llm.engine, model.names[0])
@@ -88,6 +90,6 @@ def _configure_logs() -> None:
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Monitors ask every second."""
+    """Leave out of the access log the routes that monitors poll every second."""
     arguments = record.args if isinstance(record.args, tuple) else ()
     return arguments[2:3] not in (("/health",), ("/metrics",), ("/status",))

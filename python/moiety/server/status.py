@@ -1,4 +1,4 @@
-"""How the engine is doing, for /health, /metrics and the status page."""
+"""The engine's health and load, for /health, /metrics and the status page."""
 
 import time
 from typing import Any, Literal, NamedTuple
@@ -9,11 +9,15 @@ _WINDOW_SECONDS = 30
 
 
 class _Rows(NamedTuple):
+    """A snapshot of the expert rows that each rank has computed."""
+
     time: float
     by_rank: dict[int, int]
 
 
 class Status:
+    """The source of the health and status reports."""
+
     def __init__(self, engine: _core.Engine, model_name: str) -> None:
         self.engine = engine
         self.model_name = model_name
@@ -32,7 +36,7 @@ class Status:
         }
 
     def imbalance(self) -> float:
-        """The busiest rank's expert rows over the mean, since a look of at least half a minute ago."""
+        """The busiest rank's expert rows over the mean, since a snapshot at least half a minute old."""
         now = _Rows(time.monotonic(), {r.rank: r.expert_rows for r in self.engine.ranks() if r.state == "up"})
         if now.time - self._newer.time > _WINDOW_SECONDS:
             self._older, self._newer = self._newer, now

@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize."""
+"""The endpoints /tokenize and /detokenize."""
 
 from moiety._core import InvalidArgumentError
 from moiety.server.errors import ApiError

@@ -1,4 +1,4 @@
-"""Text from tokens as they arrive."""
+"""Incremental detokenization, and the search for stop strings in streamed text."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,7 +7,7 @@ _MOST_PENDING_TOKENS = 32
 
 
 class Detokenizer:
-    """Decodes token by token without ever splitting a character.
+    """An incremental detokenizer, which never splits a character.
 
     A token's text depends on its neighbours (leading spaces, bytes of one character), so each is decoded
     after the tokens before it, and only the difference is returned.
@@ -29,7 +29,7 @@ class Detokenizer:
         return self._release_early(text) if len(self._pending) > _MOST_PENDING_TOKENS else ""
 
     def _release_early(self, text: str) -> str:
-        """In a long run of bytes that form no character, all but the last few are settled."""
+        """Release all but the last few of a long run of bytes that form no character."""
         for cut in range(len(self._pending) - 4, len(self._pending) - 8, -1):
             rest = self._decode(self._pending[cut:])
             settled = self._decode(self._context + self._pending[:cut])[len(self._decode(self._context)) :]
@@ -43,7 +43,7 @@ class Detokenizer:
 
 
 class StopChecker:
-    """Passes text on up to the first stop string, holding back whatever might be the start of one."""
+    """A filter that passes text up to the first stop string, holding back what might be the start of one."""
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self._stops = stops
@@ -53,7 +53,7 @@ class StopChecker:
 
     def add(self, text: str) -> str:
         text, self.held = self.held + text, ""
-        # The one that is complete first, so that the result does not depend on how the text was cut.
+        # The stop string that ends first wins, so that the result does not depend on how the text was cut.
         ends = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         if ends:
             end, start, self.match = min(ends)

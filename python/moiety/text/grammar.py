@@ -1,4 +1,4 @@
-"""Holding a completion to a grammar, with llguidance."""
+"""Structured outputs: constraining a completion to a grammar, with llguidance."""
 
 import json
 import threading
@@ -11,8 +11,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from moiety._core import InvalidArgumentError
 
-# A space or one indented line. A model that may not break its line goes astray, and one with no bound can pad
-# for ever.
+# Whitespace in JSON is a space or one indented line. A model that may not break its line goes astray, and one
+# with no bound can pad for ever.
 JSON_LAYOUT: Any = {"whitespace_pattern": r" |\n[ \t]{0,32}", "item_separator": ",", "key_separator": ":"}
 _MAX_GRAMMAR_LENGTH = 2 << 20
 _STACK_SIZE_LOCK = threading.Lock()
@@ -20,13 +20,13 @@ _STACK_SIZE_LOCK = threading.Lock()
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
-    """What the text must fit. Give one field."""
+    """The constraint on a completion's text. Give exactly one field."""
 
     json: Mapping[str, Any] | str | None = None
     """A JSON schema."""
     regex: str | None = None
     grammar: str | None = None
-    """In llguidance's Lark syntax."""
+    """A grammar in llguidance's Lark syntax."""
 
     def as_grammar(self) -> str:
         if sum(field is not None for field in (self.json, self.regex, self.grammar)) != 1:
@@ -43,9 +43,10 @@ class StructuredOutputsParams:
 
 
 def _compile(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
-    """llguidance recurses along a chain of references, and an overflow of its stack would end the process.
+    """Compile a grammar on a thread whose stack grows with the grammar.
 
-    It takes up to some 400 bytes for each character, so it gets a thread whose stack grows with the grammar.
+    llguidance recurses along a chain of references, with up to some 400 bytes of stack for each character,
+    and an overflow would end the process.
     """
     if len(grammar) > _MAX_GRAMMAR_LENGTH:
         raise InvalidArgumentError(f"the schema or grammar is longer than {_MAX_GRAMMAR_LENGTH} characters")
@@ -60,7 +61,7 @@ def _compile(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
 
 
 class GrammarMatcher:
-    """A completion's place in its grammar."""
+    """One completion's state in its grammar, which gives the token mask for each step."""
 
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher

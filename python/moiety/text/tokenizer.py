@@ -1,4 +1,4 @@
-"""Text to tokens and back, through the checkpoint's own tokenizer."""
+"""Tokenization and chat templates, through the checkpoint's own tokenizer."""
 
 import codecs
 import functools
@@ -28,7 +28,7 @@ def first_line(error: BaseException) -> str:
 
 
 def decode_text(data: bytes) -> str:
-    """A file's text, as editors save it."""
+    """Decode a text file as editors save it: UTF-8, or UTF-16 with a byte order mark."""
     return data.decode(
         "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     )
@@ -54,8 +54,10 @@ def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
 
 
 class Tokenizer:
+    """A Hugging Face tokenizer and its chat template, with moiety's errors."""
+
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        # Otherwise transformers says that torch is missing, and moiety does not need it.
+        # Silences transformers' warning that torch is missing: moiety does not need torch.
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
         from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
 
@@ -66,7 +68,7 @@ class Tokenizer:
                 self._tokenizer = AutoTokenizer.from_pretrained(
                     clean, config=None if known else PreTrainedConfig(), trust_remote_code=trust_remote_code
                 )
-        except Exception as error:  # transformers and tokenizers raise every kind.
+        except Exception as error:  # transformers and tokenizers raise exceptions of every kind.
             reason = first_line(error)
             if "trust_remote_code" in str(error):
                 reason = "it is code that comes with the model; set trust_remote_code to let it run"
@@ -80,7 +82,7 @@ class Tokenizer:
         self._special_ids = {self.piece(token): token for token in self.special_tokens}
 
     def encode(self, text: str, max_tokens: int, add_special: bool = True) -> list[int]:
-        """Text far beyond `max_tokens` is refused from its start alone, without reading it all."""
+        """Tokenize a prompt. Text far beyond `max_tokens` is refused from its start alone."""
         if not text:
             raise InvalidArgumentError("the prompt is empty")
         try:
@@ -110,18 +112,19 @@ class Tokenizer:
         )
 
     def special_ids(self, texts: Iterable[str]) -> frozenset[int]:
-        """Of those texts that are special tokens."""
+        """The ids of those `texts` that are special tokens."""
         return frozenset(self._special_ids[text] for text in texts if text in self._special_ids)
 
     def vocabulary(self, size: int, end_tokens: list[int]) -> LLTokenizer:
-        """Every token's bytes, for grammars. It takes about a second. `size` is the model's."""
+        """Every token's bytes, for grammars. Takes about a second. `size` is the model's vocab_size."""
         from llguidance import hf, tiktoken
 
         options: Any = {"n_vocab": max(size, len(self._tokenizer)), "eos_token": end_tokens or None}
         try:
             if hasattr(self._tokenizer, "backend_tokenizer"):
                 return hf.from_tokenizer(self._tokenizer, **options)
-            return tiktoken.lltokenizer_from_encoding(self._tokenizer.model, **options)  # Kimi's.
+            # Kimi's tokenizer is built on tiktoken.
+            return tiktoken.lltokenizer_from_encoding(self._tokenizer.model, **options)
         except (AttributeError, ValueError) as error:
             raise InvalidArgumentError(
                 f"this model's tokenizer does not support structured output: {first_line(error)}"
@@ -133,7 +136,7 @@ class Tokenizer:
 
     @property
     def chat_template(self) -> str:
-        """Of several, the one for tools. Empty if there is none."""
+        """The chat template, or of several, the one for tools. Empty if there is none."""
         template = self._tokenizer.chat_template or ""
         return str(
             template.get("tool_use", template.get("default", "")) if isinstance(template, dict) else template

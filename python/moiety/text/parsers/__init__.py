@@ -1,4 +1,7 @@
-"""How each model family writes its reasoning and its tool calls: reading them, and enforcing them."""
+"""Parsers for each model family's reasoning and tool calls, and grammars that enforce those formats.
+
+A model has one `OutputParser`, which knows its formats. That makes a `StreamingParser` for each reply.
+"""
 
 from moiety.text.parsers.events import CallArguments, CallStart, Content, Event, Reasoning
 from moiety.text.parsers.output_parser import (

@@ -1,4 +1,4 @@
-"""The parts of a reply, and their collection."""
+"""The events that a reply is parsed into, and the buffers that collect them."""
 
 from dataclasses import dataclass
 from itertools import groupby
@@ -6,22 +6,28 @@ from itertools import groupby
 
 @dataclass(frozen=True)
 class Reasoning:
+    """A piece of the model's reasoning."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class Content:
+    """A piece of the reply's content."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class CallStart:
+    """The start of a tool call."""
+
     name: str
 
 
 @dataclass(frozen=True)
 class CallArguments:
-    """More of the latest call's arguments. JSON that the model broke or left unfinished stays as it is."""
+    """A piece of the latest call's arguments. JSON that is broken or unfinished stays as it is."""
 
     text: str
 
@@ -30,7 +36,7 @@ Event = Reasoning | Content | CallStart | CallArguments
 
 
 class TextBuffer:
-    """Text without the whitespace that stands next to markers."""
+    """A stream of reasoning or of content, without the whitespace that stands next to markers."""
 
     def __init__(self, kind: type[Reasoning | Content], events: list[Event]) -> None:
         self._kind = kind
@@ -45,7 +51,7 @@ class TextBuffer:
         return bool(self._doubted)
 
     def doubt(self, marker: str) -> None:
-        """Holds a marker back. If words follow it before a call does, it was only text."""
+        """Hold a marker back. If words follow it before a call does, the marker was only text."""
         self._doubted.append(marker)
 
     def add(self, text: str) -> None:
@@ -60,7 +66,7 @@ class TextBuffer:
             if not (text := text.lstrip()):
                 return
             self._after_marker = False
-            self._spaces = ["\n"] if self._started else []  # Or the words on both sides would run together.
+            self._spaces = ["\n"] if self._started else []  # Keeps the words around the marker apart.
         if words := text.rstrip():
             self.flush()
             self._events.append(self._kind(words))
@@ -77,6 +83,8 @@ class TextBuffer:
 
 
 class EventBuffer:
+    """The events of one reply that the caller has not taken yet."""
+
     def __init__(self) -> None:
         self._events: list[Event] = []
         self.reasoning = TextBuffer(Reasoning, self._events)
@@ -96,7 +104,7 @@ class EventBuffer:
         self.content.meet_marker()
 
     def take(self) -> list[Event]:
-        """The events since the last time, with neighbouring texts joined."""
+        """The events since the last call, with neighbouring texts joined."""
         taken: list[Event] = []
         filled = (event for event in self._events if isinstance(event, CallStart) or event.text)
         for kind, run in groupby(filled, type):

@@ -1,4 +1,4 @@
-"""The markers of each family."""
+"""The markers with which each model family writes tool calls and reasoning."""
 
 # ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
 
@@ -8,13 +8,16 @@ from enum import Enum, auto
 
 @dataclass(frozen=True)
 class Tags:
-    """Arguments written one by one: `key`, the name, `before_text` or `before_json`, the value, `end`."""
+    """The tags of a format that writes arguments one by one.
+
+    An argument is `key`, the name, `before_text` or `before_json`, the value, and `end`.
+    """
 
     key: str
     before_text: str
     before_json: str
     end: str
-    # What the parser looks for. A value's start may say whether it is a string.
+    # The markers that the parser looks for. A value's start may say whether the value is a string.
     value_starts: dict[str, bool | None]
     value_ends: tuple[str, ...]
     key_end: str = ""
@@ -22,16 +25,16 @@ class Tags:
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
-    """Calls are written as `first` name `after_name` arguments (`between` name ...) `last`."""
+    """A format of tool calls: `first` name `after_name` arguments (`between` name ...) `last`."""
 
     first: str
     after_name: str
     between: str | None  # None where a call ends the reply.
     last: str
-    tags: Tags | None = None  # Without them, the arguments are JSON.
-    tokens: tuple[str, ...]  # What a tokenizer may have as special tokens.
-    # What the parser looks for, which is more lenient. With no `name_ends`, name and arguments are the
-    # members of a JSON object.
+    tags: Tags | None = None  # Without tags, the arguments are JSON.
+    tokens: tuple[str, ...]  # The markers that a tokenizer may have as special tokens.
+    # The markers that the parser looks for, which are more lenient than the form above. With no `name_ends`,
+    # name and arguments are the members of a JSON object.
     opens: tuple[str, ...] = ()
     name_ends: tuple[str, ...] = ()
     closes: tuple[str, ...] = ()
@@ -178,7 +181,7 @@ CALL_FORMATS = {
 
 
 class Phase(Enum):
-    """Where the prompt leaves the model."""
+    """The model's state at the end of the prompt, relative to its reasoning block."""
 
     BEFORE_REASONING = auto()
     IN_REASONING = auto()
@@ -187,10 +190,12 @@ class Phase(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class ReasoningFormat:
+    """A format of reasoning: the markers that open and close the block."""
+
     opens: tuple[str, ...]
     closes: tuple[str, ...]
     tokens: tuple[str, ...] = ()
-    cue: str = ""  # The model reasons only if the prompt has this.
+    cue: str = ""  # The model reasons only if the prompt has this text.
     call_starts: tuple[str, ...] = ()  # Markers of calls that end the reasoning as well.
 
     def phase(self, prompt: str) -> Phase:
@@ -200,7 +205,7 @@ class ReasoningFormat:
         return Phase.AFTER_REASONING if prompt.endswith(self.closes) else Phase.BEFORE_REASONING
 
     def rewind(self, prompt: str, begun: str) -> str:
-        """A prompt that ends in `begun`, the start of the reply, back to the marker that sets its phase.
+        """Cut a prompt that ends in `begun`, the reply's start, back to the marker that sets its phase.
 
         Markers further up do not count: a user may have written them.
         """

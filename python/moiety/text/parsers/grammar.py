@@ -25,7 +25,7 @@ _NO_ARGUMENTS = {"additionalProperties": False}
 def reply(
     lark: Lark, reasoning: ReasoningFormat | None, prompt: str, answer: Schema | None, calls: str | None
 ) -> str:
-    """Reasoning where the prompt allows it, and then the answer or the calls."""
+    """A reply's expression: reasoning where the prompt allows it, and then the answer or the calls."""
     content = None if answer is None else lark.json(answer)
     if reasoning is HARMONY_REASONING:
         return _harmony_reply(lark, prompt, content, calls)
@@ -77,6 +77,8 @@ def _bare_string(schema: Schema) -> str:
 
 
 class _TaggedArguments:
+    """The grammar of a tool's arguments, in a format that writes them between tags."""
+
     def __init__(self, lark: Lark, tags: Tags, tool: Tool) -> None:
         self._lark = lark
         self._tags = tags

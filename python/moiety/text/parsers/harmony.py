@@ -1,4 +1,4 @@
-"""gpt-oss's replies: messages whose headers name a channel, and for a call a recipient."""
+"""The Harmony format of gpt-oss: messages whose headers name a channel, and for a call a recipient."""
 
 import re
 from collections.abc import Collection
@@ -16,6 +16,8 @@ _TOKEN = re.compile("|".join(map(re.escape, HARMONY_TOKENS)))
 
 
 class HarmonyMessages:
+    """The transitions between the readers of a Harmony reply."""
+
     def __init__(self, output: EventBuffer, tool_names: Collection[str]) -> None:
         self.output = output
         self._tool_names = tool_names
@@ -43,6 +45,8 @@ class HarmonyMessages:
 
 
 class _Header(Reader):
+    """The reader of a message's header."""
+
     def __init__(self, messages: HarmonyMessages, start: str) -> None:
         super().__init__(messages.output, (_MESSAGE, *HARMONY_ENDS), messages.after)
         self._messages = messages
@@ -55,7 +59,7 @@ class _Header(Reader):
         return self._messages.body("".join(self._text)) if marker == _MESSAGE else super().after(marker)
 
     def close(self) -> None:
-        """A header without a message: whatever in it is not the format's own is content."""
+        """End a header that has no message. Any of its words that are not the format's own are content."""
         words = _TOKEN.sub(" ", "".join(self._text)).split()
         own = 0
         while own < len(words) and any(known.startswith(words[own]) for known in _HEADER_WORDS):

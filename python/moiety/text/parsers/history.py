@@ -1,4 +1,4 @@
-"""From OpenAI's messages to those that a chat template expects."""
+"""Conversion of OpenAI's messages to those that a chat template expects."""
 
 import json
 import re
@@ -34,7 +34,7 @@ def _object(call: Message, index: int) -> dict[str, Any]:
 
 
 def _spell(form: CallFormat, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
-    """Calls as the model would write them."""
+    """Tool calls as the model would write them."""
     texts = []
     for number, (name, arguments) in enumerate(calls):
         text = name + (f":{number}" if form.numbered else "") + form.after_name
@@ -61,8 +61,11 @@ def _renumber(messages: list[Message], pattern: str) -> None:
 
 
 def _for_harmony(messages: list[Message]) -> list[Message]:
-    """Its template shows only a leading system message and a message's first call, and names each result
-    after the latest call."""
+    """Rearrange messages for gpt-oss's template.
+
+    The template shows only a leading system message and a message's first call, and names each result after
+    the latest call.
+    """
     instructions = [each["content"] for each in messages if each["role"] in ("system", "developer")]
     result: list[Message] = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
     waiting: dict[str, Message] = {}
@@ -82,7 +85,7 @@ def _for_harmony(messages: list[Message]) -> list[Message]:
             reasoning = message.pop("reasoning_content", "")
             if "tool_calls" in message:
                 waiting = {call["id"]: call for call in message["tool_calls"]}
-                # It refuses both at once, and shows either as analysis.
+                # The template refuses reasoning and content together, and shows either as analysis.
                 thoughts = {"thinking": "\n".join(filter(None, [reasoning, message["content"]]))}
             else:
                 result.append({**message, "thinking": reasoning} if reasoning else message)

@@ -1,4 +1,4 @@
-"""Calls whose arguments the model writes as JSON."""
+"""Readers of tool calls whose arguments the model writes as JSON."""
 
 import re
 from collections.abc import Callable
@@ -11,7 +11,7 @@ _CALL_START = re.compile(r'\{\s*("|$)')
 
 
 class _Arguments:
-    """Passes an object on as it comes, and makes the best of anything else."""
+    """A call's arguments. A JSON object streams through; anything else is held and interpreted at the end."""
 
     def __init__(self, emit: Callable[[str], None]) -> None:
         self._emit = emit
@@ -20,7 +20,7 @@ class _Arguments:
         self._other: list[str] = []
 
     def add(self, text: str) -> str:
-        """Returns the text that comes after the object."""
+        """Take more of the arguments, and return the text that comes after the object."""
         if not self._is_object and not self._other:
             text = text.lstrip()
             self._is_object = text.startswith("{")
@@ -45,13 +45,13 @@ class _Arguments:
 
     def cut(self) -> bool:
         if not self._is_object:
-            # Not nothing, which clients take for no arguments.
+            # Never an empty text, which clients take for a call with no arguments.
             self._emit("".join(self._other).strip() or "{")
         return not (self._is_object and self.nesting.is_outside)
 
 
 class JsonArguments(Reader):
-    """The arguments of a call whose name has been read."""
+    """The reader of a call's arguments, once its name has been read."""
 
     def __init__(self, output: EventBuffer, markers: tuple[str, ...], following: Next) -> None:
         super().__init__(output, markers, following)
@@ -71,7 +71,7 @@ class JsonArguments(Reader):
 
 
 class _Call:
-    """{"name": ..., "arguments": ...}, with its members in any order."""
+    """One call as {"name": ..., "arguments": ...}, with its members in any order."""
 
     def __init__(self, output: EventBuffer) -> None:
         self._output = output
@@ -120,7 +120,7 @@ class _Call:
 
 
 class JsonCalls(Reader):
-    """Calls as JSON objects, alone or in a list. From the first thing that is none, the rest is content."""
+    """The reader of calls as JSON objects, alone or in a list. From the first non-call on, all is content."""
 
     def __init__(self, output: EventBuffer, markers: tuple[str, ...], following: Next) -> None:
         super().__init__(output, markers, following)

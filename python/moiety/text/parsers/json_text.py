@@ -1,4 +1,4 @@
-"""Follows JSON without building it: the json module cannot stream, and recurses on nested values."""
+"""JSON scanning that builds no values: the json module cannot stream, and recurses on nested values."""
 
 import json
 import re
@@ -42,7 +42,7 @@ def unquote(text: str) -> str | None:
     text = text.strip()
     if not re.fullmatch(_STRING, text):
         return None
-    return str(json.loads(text)).encode(errors="replace").decode()  # "\ud800" could not be sent on.
+    return str(json.loads(text)).encode(errors="replace").decode()  # A lone surrogate cannot be sent.
 
 
 def string_ends_well(text: str, at: int, is_whole: bool) -> bool | None:
@@ -61,7 +61,7 @@ def quote(text: str) -> str:
 
 
 class Nesting:
-    """How deep in brackets a text is, and whether in a string.
+    """A tracker of how deep in brackets a text is, and of whether it is in a string.
 
     A quote that is not followed by punctuation is one that the model failed to escape, and ends no string.
     """
@@ -92,7 +92,7 @@ class Nesting:
 
 
 class MaybeJson:
-    """Finds the JSON strings in a text that may as well be prose, whose quotes need not pair up."""
+    """A tracker of the JSON strings in a text that may also be prose, whose quotes need not pair up."""
 
     def __init__(self) -> None:
         self._nesting: Nesting | None = Nesting()

@@ -1,4 +1,4 @@
-"""Writes grammars in llguidance's dialect of Lark."""
+"""Writing grammars in llguidance's variant of Lark."""
 
 import json
 import re
@@ -20,7 +20,7 @@ def either(options: Iterable[str]) -> str:
 
 
 class Lark:
-    """Its methods return expressions, and define the rules and terminals that those need."""
+    """A grammar builder. Its methods return expressions, and define the rules and terminals those need."""
 
     def __init__(self, vocabulary: "LLTokenizer", markers: Sequence[str]) -> None:
         self._names: dict[str, str] = {}
@@ -44,10 +44,13 @@ class Lark:
         return " ".join(f"<[{self._special[p]}]>" if p in self._special else quote(p) for p in pieces)
 
     def until(self, end: str, forbidden: Sequence[str], allowed: str = ANY_TEXT) -> str:
-        """Text that is `allowed`, and then `end`. The parser sees a marker even if it is spelled out."""
+        """Text that is `allowed` and has none of `forbidden`, and then `end`.
+
+        Markers are forbidden as text, since the parser sees one even if it is spelled out of ordinary tokens.
+        """
         plain = self._splitter.split(end)[0]
         free = f"({allowed} & ~({ANY_TEXT} {either(map(quote, forbidden))} {ANY_TEXT}))"
-        # One terminal: the lexer is greedy, and would not give back the start of `end`.
+        # The text and the start of `end` are one terminal: the lexer is greedy, and would not give it back.
         terminal = self._define("TEXT", f"{free} {quote(plain)}" if plain else free)
         return f"{terminal} {self.text(end[len(plain) :])}"
 

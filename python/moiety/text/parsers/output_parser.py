@@ -1,4 +1,4 @@
-"""A model's way of replying, and how it is recognised."""
+"""A model's OutputParser, and its choice from the flags, the chat template or the model's type."""
 
 # ruff: noqa: RUF001 (DeepSeek's markers have full-width bars)
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 TOOL_CALL_PARSERS = tuple(CALL_FORMATS)
 REASONING_PARSERS = tuple(REASONING_FORMATS)
 
-# The first whose texts are all in the template. Several formats share <tool_call>.
+# A template has the first format whose texts are all in it. Order matters: several formats share <tool_call>.
 _CALL_SIGNS = {
     "openai": ("<|channel|>",),
     "deepseek_v32": ("｜DSML｜",),
@@ -62,6 +62,11 @@ _BY_MODEL_TYPE: dict[str, tuple[str, str | None]] = {
 
 
 class OutputParser:
+    """A model's formats for tool calls and reasoning: vLLM's tool parser and reasoning parser in one.
+
+    It holds no state of any reply: `parser` makes the StreamingParser that reads one.
+    """
+
     def __init__(
         self, calls: CallFormat | None, reasoning: ReasoningFormat | None, template: str, reasons: bool
     ) -> None:
@@ -71,7 +76,7 @@ class OutputParser:
         self.has_tools = calls is not None
         # The texts that may be special tokens, and that the parser must see.
         self.markers = tuple(dict.fromkeys(t for each in (reasoning, calls) if each for t in each.tokens))
-        # For a family that publishes no template.
+        # moiety's own chat template, for a family that publishes none.
         self.chat_template: str | None = None
         if not template and calls is CALL_FORMATS["deepseek_v32"]:
             self.chat_template = Path(__file__).with_name("deepseek_v32.jinja").read_text(encoding="utf-8")
@@ -80,18 +85,24 @@ class OutputParser:
     def prepare(
         self, messages: list[dict[str, Any]], tools: Sequence[Mapping[str, Any]] = ()
     ) -> list[dict[str, Any]]:
-        """OpenAI's messages as the template expects them; the originals stay as they are.
+        """Convert OpenAI's messages to what the template expects, leaving the originals as they are.
 
         If the template ignores tools, as DeepSeek-V3's does, the system message describes `tools`.
         """
         return history.prepare(messages, tools, self._template, self._calls)
 
     def markers_to_read(self, tools: Sequence[Tool]) -> tuple[str, ...]:
-        """With no tools nothing reads the markers of calls, so as special tokens they would be content."""
+        """The markers that must stay in the text although they may be special tokens.
+
+        With no tools, the markers of calls are left out: nothing reads them, so they would become content.
+        """
         return self.markers if tools else self._reasoning.tokens if self._reasoning else ()
 
     def parser(self, prompt: str, tools: Sequence[Tool], begun: str = "") -> StreamingParser:
-        """With no tools, the markers of calls are content. `begun` is a message that it continues."""
+        """A parser for one reply. With no tools, the markers of calls are content.
+
+        `begun` is the start of a message that the reply continues.
+        """
         start = self._reasoning.rewind(prompt, begun) if self._reasoning else prompt
         if self._calls is HARMONY_CALLS:
             return StreamingParser(
@@ -112,7 +123,7 @@ class OutputParser:
         parallel: bool = True,
         begun: str = "",
     ) -> str:
-        """For a reply that, after any reasoning, is JSON that fits `answer` or is calls of `tools`."""
+        """A grammar for a reply that, after any reasoning, is JSON that fits `answer`, or tool calls."""
         if answer is None and not tools:
             raise InvalidArgumentError("a grammar needs a schema for the answer, or tools")
         if tools and not self._calls:
@@ -136,7 +147,7 @@ def choose_output_parser(
     tool_call_parser: str | None = None,
     reasoning_parser: str | None = None,
 ) -> OutputParser:
-    """By the parsers' names if given, then by the markers in the template, then by the model's type."""
+    """Choose by the parsers' names if given, then by the template's markers, then by the model's type."""
     for kind, name, known in [
         ("tool call", tool_call_parser, TOOL_CALL_PARSERS),
         ("reasoning", reasoning_parser, REASONING_PARSERS),

@@ -1,4 +1,4 @@
-"""What a tool's schema says about its arguments, for the formats that write strings without quotes."""
+"""The types of a tool's arguments, from its schema, for the formats that write strings without quotes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -74,8 +74,10 @@ def _types(schema: Schema) -> frozenset[str]:
 
 @dataclass(frozen=True)
 class Parameter:
+    """The JSON types that one argument of a tool may have."""
+
     types: frozenset[str]
-    # What a string may be, where a grammar can say so of bare text. Otherwise it asks for JSON's quotes.
+    # The schemas of a string value, if a grammar can enforce them on unquoted text. Empty: JSON's quotes.
     bare: tuple[Schema, ...]
 
     @classmethod
@@ -90,12 +92,17 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     parameters: Mapping[str, Any]  # A JSON schema, or {} for no arguments.
 
 
 class Signature:
-    """Never raises, whatever the schema: the parser must work with those that no grammar was made from."""
+    """The parameters of a tool, by name.
+
+    No schema makes it raise: the parser must also work with schemas that no grammar was made from.
+    """
 
     def __init__(self, schema: Schema) -> None:
         self._root = schema

@@ -1,4 +1,4 @@
-"""The readers of reasoning and content, which lead to those of calls."""
+"""The readers of reasoning and content, which hand over to the readers of calls."""
 
 from collections.abc import Sequence
 
@@ -15,11 +15,15 @@ _MAX_NAME_LENGTH = 256
 
 
 class ReasoningReader(Reader):
+    """The reader of the reasoning block."""
+
     def add(self, text: str) -> None:
         self.output.reasoning.add(text)
 
 
 class ContentReader(Reader):
+    """The reader of content."""
+
     def __init__(self, output: EventBuffer, markers: tuple[str, ...], following: Next) -> None:
         super().__init__(output, markers, following)
         self._json = MaybeJson()
@@ -36,7 +40,7 @@ class ContentReader(Reader):
 
 
 class ReplyBody:
-    """What follows the reasoning: content and calls."""
+    """The transitions between the readers of what follows the reasoning: content and calls."""
 
     def __init__(self, output: EventBuffer, calls: CallFormat | None, tools: Sequence[Tool]) -> None:
         self.output = output
@@ -65,6 +69,8 @@ class ReplyBody:
 
 
 class _Name(Reader):
+    """The reader of a call's name."""
+
     def __init__(self, body: ReplyBody, calls: CallFormat) -> None:
         super().__init__(body.output, calls.name_ends + calls.opens + calls.closes, body.after)
         self._body = body
@@ -108,7 +114,7 @@ class _Name(Reader):
 
 
 def first_reader(body: ReplyBody, reasoning: ReasoningFormat | None, prompt: str, resumes: bool) -> Reader:
-    """A reply that `resumes` starts in the middle of a text, so its first spaces count."""
+    """The reader that a reply starts in. A reply that `resumes` a text keeps its first spaces."""
     if not reasoning:
         return body.after(ANY_WORD)
     phase = reasoning.phase(prompt)

@@ -1,4 +1,4 @@
-"""Cuts streamed text at markers, and hands the pieces to the reader of the current part of the reply."""
+"""The streaming parser: a state machine that cuts text at markers and hands each piece to a reader."""
 
 import re
 from collections.abc import Callable
@@ -7,13 +7,13 @@ from functools import cache
 from moiety.text.parsers.events import Event, EventBuffer
 from moiety.text.parsers.json_text import string_ends_well
 
-ANY_WORD = ""  # As a marker: the place before anything that is neither whitespace nor another marker.
+ANY_WORD = ""  # The marker that matches before anything that is neither whitespace nor another marker.
 
 Next = Callable[[str], "Reader"]  # From a marker to the reader of what follows it.
 
 
 class Reader:
-    """One state of the parser, which lasts until one of its markers. This one takes all text as content."""
+    """One state of the parser, which lasts until one of its markers. The base class reads all as content."""
 
     def __init__(self, output: EventBuffer, markers: tuple[str, ...], following: Next) -> None:
         self.output = output
@@ -28,10 +28,10 @@ class Reader:
         return False
 
     def close(self) -> None:
-        """Gives out whatever is held back: this part of the reply, or the whole of it, has ended."""
+        """Emit whatever is held back: this part of the reply, or the whole of it, has ended."""
 
     def cut(self, stop: str) -> bool:
-        """In place of `close`, if the model had more to say. Returns whether a call is left unfinished."""
+        """Replaces `close` if the reply was cut short. Returns whether a call is left unfinished."""
         self.close()
         return False
 
@@ -41,6 +41,8 @@ class Reader:
 
 
 class _Search:
+    """A search for any of a reader's markers."""
+
     def __init__(self, markers: tuple[str, ...]) -> None:
         longest_first = sorted(markers, key=len, reverse=True)
         self.pattern = re.compile("|".join(re.escape(each) or r"(?=\S)" for each in longest_first) or "(?!)")
@@ -48,7 +50,7 @@ class _Search:
         self._reach = max(map(len, self._stubs), default=0)
 
     def undecided(self, text: str, start: int) -> int:
-        """From where on the text may yet grow into a marker."""
+        """The offset from which the text may yet grow into a marker."""
         places = range(max(start, len(text) - self._reach), len(text))
         return next((at for at in places if text[at:] in self._stubs), len(text))
 
@@ -57,7 +59,10 @@ _search = cache(_Search)
 
 
 class StreamingParser:
-    """The events, joined, are the same wherever the text was cut."""
+    """The parser of one reply as it streams, made by the model's OutputParser.
+
+    The events, joined, are the same wherever the text was cut.
+    """
 
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
@@ -70,7 +75,7 @@ class StreamingParser:
         return self._output.take()
 
     def finish(self) -> list[Event]:
-        """The model has ended its reply."""
+        """The last events of a reply that the model has ended."""
         self._scan(self._held, is_whole=True)
         self._reader.close()
         self._output.content.settle()
@@ -78,7 +83,10 @@ class StreamingParser:
         return self._output.take()
 
     def cut(self, stop: str = "") -> list[Event]:
-        """A limit, or the text `stop`, has ended it. An unfinished call must not become a valid one."""
+        """The last events of a reply that a limit, or the text `stop`, has ended.
+
+        An unfinished call must not become a valid one.
+        """
         self._scan(self._held, is_cut=True)
         # A reply may well end in "<" or in a word that starts a phrase, but "<tool_c" was cut short.
         stub = self._held.strip()

@@ -1,4 +1,4 @@
-"""Turns arguments that stand one by one between tags into a JSON object."""
+"""Readers that turn arguments written one by one between tags into a JSON object."""
 
 from moiety.text.parsers.events import EventBuffer
 from moiety.text.parsers.formats import Tags
@@ -19,7 +19,7 @@ _TYPE_BY_START = {
 
 
 class TaggedCall(Reader):
-    """The place between arguments."""
+    """The reader of a tagged call, between its arguments."""
 
     def __init__(
         self, output: EventBuffer, bounds: tuple[str, ...], following: Next, tags: Tags, signature: Signature
@@ -55,6 +55,8 @@ class TaggedCall(Reader):
 
 
 class _Key(Reader):
+    """The reader of an argument's name."""
+
     def __init__(self, call: TaggedCall) -> None:
         super().__init__(call.output, (*call.tags.value_starts, *call.markers), call.after)
         self._call = call
@@ -80,7 +82,11 @@ class _Key(Reader):
 
 
 class _Value(Reader):
-    """JSON if it is of one of `json_types`, and otherwise a string, which streams once that is certain."""
+    """The reader of an argument's value.
+
+    The value is JSON if it is of one of `json_types`, and otherwise a string, which streams once that is
+    certain.
+    """
 
     def __init__(self, call: TaggedCall, json_types: frozenset[str]) -> None:
         super().__init__(call.output, call.tags.value_ends, call.after)
