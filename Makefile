@@ -9,10 +9,10 @@ EMULATION_PACKAGES := g++-aarch64-linux-gnu libsimde-dev qemu-user
 LINT_PACKAGES := clang-format clang-tidy
 
 BIN := .venv/bin
-PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
+PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
 CXX_FILES := $(shell find bench examples include python src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 PACKAGE_INPUTS := pyproject.toml CMakeLists.txt python/CMakeLists.txt src/CMakeLists.txt $(wildcard cmake/*) \
-	$(filter include/% python/% src/%,$(CXX_FILES))
+	python/bindings/stub_patterns.txt $(filter include/% python/% src/%,$(CXX_FILES))
 
 # More compilers than cores only costs memory.
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)

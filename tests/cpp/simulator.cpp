@@ -211,7 +211,7 @@ void Simulation::CheckResize(const std::exception_ptr& error) {
 
 Simulation::Worker& Simulation::Start(int rank, Kind kind) {
   const RankSlot& slot = coordinator_->slots()[rank];
-  Require(!workers_.contains(rank) && !slot.retired, "a worker gets a vacant slot");
+  Require(!workers_.contains(rank), "a worker gets a vacant slot");
   Require(kind != Kind::kLocal || slot.local, "only local ranks are started");
   Require(kind != Kind::kExpertOnly || !slot.role.attends(), "an expert-only worker runs no attention");
   return workers_[rank] = {.role = slot.role, .kind = kind, .cache = std::vector<KvEntry>(kMaxLength)};
@@ -311,6 +311,8 @@ void Simulation::Coordinate() {
   if (const auto result = coordinator_->TakeResizeResult()) CheckResize(*result);
 
   for (Coordinator::Command& command : coordinator_->TakeCommands()) Execute(std::move(command));
+  for (const auto& [rank, worker] : workers_)
+    Require(!worker.arrives_at || !coordinator_->slots()[rank].retired, "no worker starts in a retired slot");
   for (const Output& output : coordinator_->TakeOutputs()) Check(output);
 }
 

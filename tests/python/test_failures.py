@@ -18,6 +18,7 @@ import soak
 from checkpoints import edit_tensors, random_tokens, write
 from moiety import LLM
 from moiety.engine.convert import fill
+from moiety.engine import client
 from ranks import free_address
 from soak import STREAMS, all_up, collect, wait_until
 
@@ -148,6 +149,26 @@ def test_restarts_back_off(copy_of, capfd):
         (folder / "away").rename(folder / "model.safetensors")
         assert 2 <= capfd.readouterr().err.count("has no model.safetensors") <= 5  # After 0.1, 0.2, 0.4... s.
         wait_until(lambda: all_up(llm))
+
+
+def test_a_replacement_that_freezes_as_it_starts_is_replaced_again(model, tmp_path, monkeypatch, capfd):
+    program, flag = tmp_path / "worker", tmp_path / "freeze"
+    program.write_text(f'#!/bin/sh\nrm {flag} 2>/dev/null && kill -STOP $$\nexec {client.WORKER} "$@"\n')
+    program.chmod(0o755)
+    monkeypatch.setattr(client, "WORKER", program)
+    with LLM(model[0], recovery_timeout=8) as llm, streaming(llm, model[1]):
+        flag.touch()
+        os.kill(llm.ranks()[0].pid, signal.SIGKILL)
+    assert "has not come up within 2 s" in capfd.readouterr().err
+
+
+def test_shrinking_onto_a_rank_that_has_just_died(model):
+    with LLM(model[0], data_parallel_size=2) as llm, streaming(llm, model[1]):
+        os.kill(llm.ranks()[0].pid, signal.SIGKILL)
+        while llm.stats().failovers == 0:  # No sleep, since the replacement comes after 0.1 s.
+            pass
+        llm.resize(data_parallel_size=1)
+        assert [rank.state for rank in llm.ranks()] == ["up"]
 
 
 def test_resize(model):
