@@ -9,7 +9,7 @@ EMULATION_PACKAGES := g++-aarch64-linux-gnu libsimde-dev qemu-user
 LINT_PACKAGES := clang-format clang-tidy
 
 BIN := .venv/bin
-PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile
+PIP_INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check
 CXX_FILES := $(shell find bench examples include python src tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 PACKAGE_INPUTS := pyproject.toml CMakeLists.txt python/CMakeLists.txt src/CMakeLists.txt $(wildcard cmake/*) \
 	python/bindings/stub_patterns.txt $(filter include/% python/% src/%,$(CXX_FILES))
@@ -21,9 +21,11 @@ export CXX
 # Passed through the environment, so that the shell leaves their text alone.
 export MODEL PROMPT PYTHON
 
-cxx_tests = cmake --preset $(1) --log-level=WARNING && cmake --build --preset $(1) && ctest --preset $(1) -j $(CMAKE_BUILD_PARALLEL_LEVEL)
+cxx_build = cmake --preset $(1) --log-level=WARNING --no-warn-unused-cli && cmake --build --preset $(1)
+cxx_tests = $(call cxx_build,$(1)) && ctest --preset $(or $(2),$(1)) -j $(CMAKE_BUILD_PARALLEL_LEVEL)
 
-.PHONY: run setup test sanitize emulate lint format wheel check-packages gpu-bundle clean packages all-packages
+.PHONY: run setup test sanitize emulate emulate-neon sweep checking-builds lint format wheel check-packages \
+	gpu-bundle clean packages all-packages
 
 run: .venv/.built
 	@$(BIN)/moiety generate "$$MODEL" --dp 2 --chat --temperature 0 --prompt "$$PROMPT" || { \
@@ -43,10 +45,25 @@ sanitize: packages
 	$(call cxx_tests,races)
 	$(call cxx_tests,fuzz)
 
-emulate: packages
+emulate: emulate-neon
+	$(call cxx_tests,avx512)
+
+emulate-neon: packages
 	@scripts/install-packages libgtest-dev $(EMULATION_PACKAGES)
 	$(call cxx_tests,neon)
-	$(call cxx_tests,avx512)
+
+# The long checks, which add too little to be part of every run.
+sweep: setup emulate
+	@scripts/install-packages $(FUZZ_PACKAGES)
+	$(call cxx_tests,sanitize,sanitize-all)
+	$(call cxx_build,fuzz)
+	build/fuzz/bin/readers-fuzzer -verbosity=0 -timeout=10 -max_total_time=120 build/fuzz/tests/fuzz/corpus tests/fuzz/seeds
+	$(BIN)/python tests/python/ep_faults.py 200
+	PYTHONPATH=bench $(BIN)/python tests/python/soak.py 500
+
+# What `sanitize` and `emulate-neon` compile, without their tests.
+checking-builds: all-packages
+	$(foreach preset,sanitize races fuzz neon,$(call cxx_build,$(preset)) &&) true
 
 lint: setup
 	@scripts/install-packages $(LINT_PACKAGES)
@@ -71,7 +88,7 @@ check-packages: setup
 
 gpu-bundle: packages
 	@scripts/install-packages $(TEST_PACKAGES)
-	cmake --preset release --log-level=WARNING && cmake --build --preset release
+	$(call cxx_build,release)
 	rm -rf build/gpu-bundle
 	scripts/build-gpu-bundle build/gpu-bundle
 

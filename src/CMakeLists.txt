@@ -45,8 +45,10 @@ endif()
 # Each of these includes itself once for every instruction set.
 file(GLOB kernels ops/cpu/*_kernels.cpp)
 set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-if(CMAKE_CXX_FLAGS_DEBUG MATCHES "-fsanitize=address")
-  # Its hundreds of unrolled tiles take minutes to compile with every check. Their bounds are what matters.
+if(CMAKE_CXX_FLAGS_DEBUG MATCHES "-fsanitize=")
+  # The sanitizer builds are not optimised, which makes them three times quicker. Only the kernels need it to run.
+  target_compile_options(moiety_ops PRIVATE -O1)
+  # The hundreds of unrolled GEMM tiles take minutes to compile with every check. Their bounds are what matters.
   set_source_files_properties(ops/cpu/gemm_kernels.cpp PROPERTIES COMPILE_OPTIONS
                               "-fno-sanitize=undefined;-fno-sanitize-address-use-after-scope")
 endif()

@@ -45,12 +45,12 @@ class SamplingParams:
     ] = _default("temperature")
     top_k: Annotated[
         int,
-        Flag(_PANEL, "Draw from this many tokens; 0 is all."),
+        Flag(_PANEL, "Sample from this many tokens; 0 is all."),
         MODEL_MAY_SET,
     ] = _default("top_k")
     top_p: Annotated[
         float,
-        Flag(_PANEL, "Draw from the most likely tokens that make up this probability."),
+        Flag(_PANEL, "Sample from the most likely tokens that make up this probability."),
         MODEL_MAY_SET,
     ] = _default("top_p")
     min_p: Annotated[
@@ -69,7 +69,7 @@ class SamplingParams:
     ] = _default("presence_penalty")
     frequency_penalty: Annotated[
         float,
-        Flag(_PANEL, "The same, once for each occurrence."),
+        Flag(_PANEL, "Subtracted from a token's logit for each time that it is in the answer."),
     ] = _default("frequency_penalty")
     logit_bias: Mapping[int, float] | None = None
     seed: Annotated[int | None, Flag(_PANEL, "Makes the answer repeatable.")] = _default("seed")

@@ -6,7 +6,7 @@ function(moiety_tests name folder library)
   add_executable(${name} ${sources})
   target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_link_libraries(${name} PRIVATE ${library} GTest::gtest_main)
-  target_compile_options(${name} PRIVATE -O1)  # Builds in half the time.
+  target_compile_options(${name} PRIVATE $<$<CONFIG:Release>:-O1>)  # Builds in half the time.
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES PROPERTIES LABELS ${name}
                        ENVIRONMENT MOIETY_CUDA_DRIVER=${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/libcuda-emulator.so)
 endfunction()

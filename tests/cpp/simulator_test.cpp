@@ -28,6 +28,13 @@ TEST_P(Simulated, EveryTokenComesOnceWhateverFails) {
 INSTANTIATE_TEST_SUITE_P(From, Simulated, testing::Range(0, 1000, kSeedsPerTest),
                          testing::PrintToStringParamName());
 
+// The sanitizer builds run this in place of the sweep above, which takes them minutes.
+TEST(Simulation, EveryTokenComesOnceForAFewSeeds) {
+  Simulation::Tally tally;
+  for (int seed = 1000; seed < 1030; ++seed)
+    ASSERT_EQ(Simulation(seed, Bug::kNone).Run(tally), "") << "seed " << seed;
+}
+
 TEST(Simulation, FindsPlantedBugs) {
   for (const Bug bug : {Bug::kNoEpochCheckOnResults, Bug::kNoEpochCheckOnReports, Bug::kEarlyLoadedAck}) {
     Simulation::Tally tally;

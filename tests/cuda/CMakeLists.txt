@@ -12,9 +12,7 @@ target_link_libraries(emulation INTERFACE moiety_base ${CMAKE_DL_LIBS})
 
 function(as_cxx)
   set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX SKIP_UNITY_BUILD_INCLUSION ON)
-  if(CMAKE_BUILD_TYPE STREQUAL Release)
-    set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS -O2)
-  endif()
+  set_source_files_properties(${ARGN} PROPERTIES COMPILE_OPTIONS $<IF:$<CONFIG:Release>,-O2,-O1>)
 endfunction()
 
 as_cxx(${kernels})

@@ -17,8 +17,8 @@ import moiety
 import soak
 from checkpoints import edit_tensors, random_tokens, write
 from moiety import LLM
-from moiety.engine.convert import fill
 from moiety.engine import client
+from moiety.engine.convert import fill
 from ranks import free_address
 from soak import STREAMS, all_up, collect, wait_until
 
@@ -165,8 +165,7 @@ def test_a_replacement_that_freezes_as_it_starts_is_replaced_again(model, tmp_pa
 def test_shrinking_onto_a_rank_that_has_just_died(model):
     with LLM(model[0], data_parallel_size=2) as llm, streaming(llm, model[1]):
         os.kill(llm.ranks()[0].pid, signal.SIGKILL)
-        while llm.stats().failovers == 0:  # No sleep, since the replacement comes after 0.1 s.
-            pass
+        wait_until(lambda: llm.stats().failovers == 1)
         llm.resize(data_parallel_size=1)
         assert [rank.state for rank in llm.ranks()] == ["up"]
 

@@ -48,7 +48,8 @@ class EngineArgs(TypedDict, total=False):
     overlap: Annotated[
         str,
         Flag(
-            LAYOUT, "auto, on or off: cut steps in two, so that one half computes while the other's travel."
+            LAYOUT,
+            "auto, on or off: cut steps in two, so that one half computes while the other's rows travel.",
         ),
     ]
 
@@ -112,7 +113,7 @@ class EngineArgs(TypedDict, total=False):
         Flag(MEASURING, "Write a timeline of all ranks to this file, for Perfetto.", type=str | None),
     ]
     routing: Annotated[str, Flag(MEASURING, "balanced or random replaces the router's choice.")]
-    load_format: Annotated[str, Flag(MEASURING, "dummy makes the weights up, and needs only config.json.")]
+    load_format: Annotated[str, Flag(MEASURING, "dummy uses random weights, and needs only config.json.")]
     num_layers: Annotated[int | None, Flag(MEASURING, "Load only the first layers.")]
 
 
