@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time a config with made-up weights in each format, in turn, and print medians.
+"""Time a config with dummy weights in each format, in turn, and print medians.
 
 No checkpoint is needed, so this compares the published formats, and models too large to have at hand.
 """

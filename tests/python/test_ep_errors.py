@@ -85,7 +85,7 @@ def bad_calls(group):
         hook()
         assert (y == value).all()
     for _ in range(5):
-        dispatch(return_recv_hook=True)  # Dropped, so it holds no lane.
+        dispatch(return_recv_hook=True)  # Dropped, so it holds no channel.
     assert dispatch(async_finish=True)[1].sum() == 6  # Finished when its event is dropped.
 
     raw = RawBuffer(group, 4, 10, 16)
