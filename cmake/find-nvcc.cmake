@@ -30,7 +30,7 @@ file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/nvcc-trial.cu CONTENT [=[
 __global__ void Trial(float* x) { *x = std::max(*x, std::bit_cast<float>(1)); }
 ]=])
 execute_process(COMMAND ${CMAKE_CXX_COMPILER_LAUNCHER} ${MOIETY_NVCC} ${MOIETY_NVCC_FLAGS} -c nvcc-trial.cu -o nvcc-trial.o
-                WORKING_DIRECTORY ${PROJECT_BINARY_DIR} TIMEOUT 120
+                WORKING_DIRECTORY ${PROJECT_BINARY_DIR}
                 RESULT_VARIABLE status OUTPUT_VARIABLE output ERROR_VARIABLE output)
 
 file(REAL_PATH ${MOIETY_NVCC} nvcc)
@@ -48,5 +48,9 @@ else()
   return()
 endif()
 set(warning "Building without the CUDA back end: ${MOIETY_NVCC} ${problem}")
+if(MOIETY_WERROR)
+  # The checks must not lose the CUDA tests unnoticed.
+  message(FATAL_ERROR "${MOIETY_NVCC} ${problem} To go on without CUDA, pass -DMOIETY_CUDA=OFF.")
+endif()
 file(WRITE ${nvcc_warning_file} "${warning}\n")
 message(WARNING "${warning}")

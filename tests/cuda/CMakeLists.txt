@@ -26,6 +26,7 @@ function(add_emulator name rows)
   as_cxx(${rows})
   add_library(${name} MODULE ${rows})
   target_link_libraries(${name} PRIVATE emulator-parts)
+  add_dependencies(moiety-tests ${name})
   set_target_properties(${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
 endfunction()
 
