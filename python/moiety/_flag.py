@@ -17,3 +17,7 @@ class Flag:
     """The flag's type, where typer cannot read the option's own."""
     default: Any = None
     """The flag's default, where it is not the option's own."""
+
+    def __repr__(self) -> str:
+        """Short, since `help` prints it for each parameter of a signature."""
+        return "Flag(...)"

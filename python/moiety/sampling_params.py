@@ -15,7 +15,7 @@ from moiety._flag import Flag
 from moiety.engine import convert
 from moiety.text.grammar import StructuredOutputsParams
 
-MODEL_MAY_SET = object()
+MODEL_MAY_SET = "model may set"
 """Marks a parameter whose default the server takes from the model's generation_config.json."""
 
 _PANEL = "Sampling"
