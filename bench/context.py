@@ -18,9 +18,7 @@ STEPS = 60
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "config", type=Path, help="a config.json, to be run with dummy weights in int4"
-    )
+    parser.add_argument("config", type=Path, help="a config.json, to be run with dummy weights in int4")
     parser.add_argument("--change", type=json.loads, default={}, help="a JSON object of other values for it")
     parser.add_argument("--lengths", type=int, nargs="+", default=[1000, 4000, 10000])
     args = parser.parse_args()

@@ -196,7 +196,7 @@ void Cluster::OnOffer(WorkerHandle& worker, Offer offer) {
                            "equal, or allow_mixed_isa accepts results that depend on the layout",
                            Quoted(made.kernels), Quoted(kernels_)));
   }
-  has_news_ = true;
+  handshake_progressed_ = true;
 }
 
 void Cluster::OnProbed(WorkerHandle& worker, Probed probed) {
@@ -209,7 +209,7 @@ void Cluster::OnProbed(WorkerHandle& worker, Probed probed) {
   }
   worker.probed = std::move(probed);
   worker.stage = WorkerHandle::Stage::kProbed;
-  has_news_ = true;
+  handshake_progressed_ = true;
 }
 
 void Cluster::Relay(int rank, Gather gather) {

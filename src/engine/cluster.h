@@ -25,7 +25,7 @@ struct WorkerHandle {
   std::optional<int> rank;         // Known from the start for a local worker.
   Stage stage = Stage::kStarting;
   Offer offer;
-  std::optional<int> gpu_turn;
+  std::optional<int> local_gpu_index;
   Probed probed;
   std::chrono::duration<double> unanswered{0};  // Time spent waiting for the next handshake reply.
 
@@ -74,8 +74,8 @@ class Cluster {
   // Ends the workers whose process has exited or whose handshake has timed out.
   void Tick(std::chrono::duration<double> elapsed);
   // Returns whether a worker has sent an Offer or a Probed since the last call.
-  bool TakeNews() { return std::exchange(has_news_, false); }
-  void MakeNews() { has_news_ = true; }
+  bool TakeHandshakeProgress() { return std::exchange(handshake_progressed_, false); }
+  void MarkHandshakeProgress() { handshake_progressed_ = true; }
 
  private:
   WorkerHandle& Register(ControlServer::Client client);
@@ -97,7 +97,7 @@ class Cluster {
   std::map<ControlServer::Client, WorkerHandle*> by_client_;
   std::map<int, WorkerHandle*> by_rank_;
   std::deque<Event> events_;
-  bool has_news_ = false;
+  bool handshake_progressed_ = false;
   std::string last_refusal_;
 
   std::uint32_t epoch_ = 0;

@@ -94,7 +94,7 @@ bool Driver::GatherWorkers() {
       Fail<RankError>("only {} within {:g} s (join_timeout){}{}", probe_.AssignFirstWorkers(),
                       timeout.count(), refusal.empty() ? "" : "; one other ", refusal);
     }
-    if (!cluster_.TakeNews()) continue;
+    if (!cluster_.TakeHandshakeProgress()) continue;
     if (!missing.empty()) missing = probe_.AssignFirstWorkers();
     if (all_are(WorkerHandle::Stage::kProbed)) return true;
     if (all_are(WorkerHandle::Stage::kOffered))
@@ -115,7 +115,7 @@ void Driver::StartCoordinator() {
     first_load_bytes_ += plan_.BytesOf(plan_.roles[rank]).weights + plan_.BytesOf(shards[rank]);
     SetUp(*workers[rank], resources[rank], memory.expert_room[rank]);  // PlanMemory has checked the room.
   }
-  cluster_.MakeNews();  // Workers beyond those that were needed may be waiting.
+  cluster_.MarkHandshakeProgress();  // Workers beyond those that were needed may be waiting.
 }
 
 bool Driver::RunOnce() {
@@ -132,7 +132,7 @@ bool Driver::RunOnce() {
   // The caller of a finished request may look at the ranks next.
   if (std::ranges::any_of(outputs, &Output::finished)) PublishStatus();
   mailbox_.Deliver(std::move(outputs), coordinator_->stats());
-  if (coordinator_->started() && cluster_.TakeNews()) AdvanceNewcomers();
+  if (coordinator_->started() && cluster_.TakeHandshakeProgress()) AdvanceNewcomers();
   if (std::optional<Cluster::Event> event = cluster_.Poll(mailbox_.wake_fd())) Handle(std::move(*event));
   return true;
 }
@@ -160,7 +160,7 @@ void Driver::Execute(Coordinator::Command command) {
       ReportFailure(command.rank, fmt::format("({}) {}", worker->Describe(), dismissal->reason));
     cluster_.Dismiss(*worker, *message);
   } else if (std::holds_alternative<Rejoin>(*message)) {
-    LogInfo(fmt::format("rank {} ({}) is called to a vacant rank with attention", command.rank,
+    LogInfo(fmt::format("rank {} ({}) is reassigned to a vacant attention rank", command.rank,
                         worker->Describe()));
     cluster_.Dismiss(*worker, *message);
   } else {

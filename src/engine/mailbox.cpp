@@ -45,12 +45,12 @@ void Mailbox::RequestClose() {
 }
 
 std::vector<Output> Mailbox::Collect(std::chrono::milliseconds timeout,
-                                     FunctionRef<std::vector<RequestId>()> with_news) {
+                                     FunctionRef<std::vector<RequestId>()> with_output) {
   std::unique_lock lock(mutex_);
   std::vector<RequestId> ids;
   // Capped, since milliseconds::max() would overflow the clock.
   changed_.wait_for(lock, std::min<std::chrono::milliseconds>(timeout, std::chrono::years(100)), [&] {
-    ids = with_news();
+    ids = with_output();
     return !ids.empty() || stop_reason_;
   });
   std::vector<Output> outputs;
@@ -67,24 +67,24 @@ std::vector<Output> Mailbox::Collect(std::chrono::milliseconds timeout,
 
 std::vector<Output> Mailbox::Poll(std::span<const RequestId> ids, std::chrono::milliseconds timeout) {
   return Collect(timeout, [&] {
-    std::vector<RequestId> with_news;
+    std::vector<RequestId> with_output;
     for (const RequestId id : ids) {
       const auto found = unread_.find(id);
       if (found == unread_.end())
         Fail<InvalidArgumentError>("request {} is unknown, finished or cancelled", id);
-      if (!found->second.empty()) with_news.push_back(id);
+      if (!found->second.empty()) with_output.push_back(id);
     }
-    return with_news;
+    return with_output;
   });
 }
 
 std::vector<Output> Mailbox::PollAll(std::chrono::milliseconds timeout) {
   return Collect(timeout, [&] {
-    std::vector<RequestId> with_news;
+    std::vector<RequestId> with_output;
     for (const auto& [id, output] : unread_) {
-      if (!output.empty()) with_news.push_back(id);
+      if (!output.empty()) with_output.push_back(id);
     }
-    return with_news;
+    return with_output;
   });
 }
 

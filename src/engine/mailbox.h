@@ -71,9 +71,9 @@ class Mailbox {
 
  private:
   void ThrowIfStopped() const;
-  // Waits until `with_news` names some requests, and takes their output.
+  // Waits until `with_output` names some requests, and takes their output.
   std::vector<Output> Collect(std::chrono::milliseconds timeout,
-                              FunctionRef<std::vector<RequestId>()> with_news);
+                              FunctionRef<std::vector<RequestId>()> with_output);
 
   WakeSignal wake_;
   mutable std::mutex mutex_;

@@ -82,9 +82,9 @@ std::optional<Placement> Place(const ParallelPlan& plan, std::span<const Resourc
         if (!balancer.Replicate(shard, copies)) return std::nullopt;
       }
     }
-    const int spares = plan.options.num_redundant_experts;
-    for (int layer = layers.first; layer < layers.end() && spares > 0; ++layer) {
-      LayerBalancer(placement, layer, capacities, plan.shard_bytes[layer]).GiveSpares(copies, spares);
+    const int redundant = plan.options.num_redundant_experts;
+    for (int layer = layers.first; layer < layers.end() && redundant > 0; ++layer) {
+      LayerBalancer(placement, layer, capacities, plan.shard_bytes[layer]).AddCopies(copies, redundant);
     }
     if (std::ranges::min(capacities, {}, &RankCapacity::room).room < 0) return std::nullopt;
   }

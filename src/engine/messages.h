@@ -70,7 +70,7 @@ struct Probe {
   Split cores;  // The worker's share of the cores that it may use.
   std::optional<int> threads;
   bool measures_speed = false;
-  std::optional<int> gpu_turn;  // For a GPU rank: an index, unique on its machine, that picks its GPU.
+  std::optional<int> local_gpu_index;  // For a GPU rank: an index, unique on its machine, that picks its GPU.
 };
 
 // The reply to Probe.
@@ -98,6 +98,7 @@ struct Load {
   bool urgent = true;  // The rank serves nothing meanwhile, so it may use all of its threads.
 };
 
+// A worker's reply to Load, once the weights are in memory.
 struct Loaded {};
 
 // The command to connect to the other ranks of a new epoch.
@@ -114,6 +115,7 @@ struct Gather {
   std::vector<std::string> messages;
 };
 
+// A worker's reply to Form, once its links are up.
 struct Formed {
   std::uint32_t epoch = 0;
 };

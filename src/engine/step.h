@@ -13,6 +13,7 @@
 
 namespace moiety {
 
+// A step's identity. The epoch tells a late result from that of a step that was planned again.
 struct StepId {
   std::uint32_t epoch = 0;
   std::uint64_t number = 0;
@@ -20,7 +21,7 @@ struct StepId {
   bool operator==(const StepId&) const = default;
 };
 
-// The instructions for a chunk's logits: its first outputs score the prompt, and one more samples a token.
+// A chunk's sampling request: which prompt tokens to score, and how to sample the next token.
 struct SampleRequest {
   SamplingParams params;  // The seed is always set.
   int position = 0;       // The position of the new token.

@@ -62,22 +62,22 @@ void WorkerProbe::Probe(std::span<WorkerHandle* const> workers, FunctionRef<Role
     const bool uses_gpu = plan_.UsesGpu(role_of(rank));
     // GPU ranks need cores only to load, so they take none from the CPU ranks.
     Split cores{0, 0};
-    std::set<int> taken_turns;
+    std::set<int> taken_indices;
     for (const WorkerHandle& other : cluster_.workers()) {
       if (!other.rank || plan_.UsesGpu(role_of(*other.rank)) != uses_gpu) continue;
       const bool are_local = worker->process && other.process;
       if (!are_local && other.offer.machine != worker->offer.machine) continue;
-      if (other.gpu_turn) taken_turns.insert(*other.gpu_turn);
+      if (other.local_gpu_index) taken_indices.insert(*other.local_gpu_index);
       if (!are_local && other.offer.cores != worker->offer.cores) continue;
       ++cores.parts;
       if (*other.rank < rank) ++cores.part;
     }
-    int gpu_turn = 0;
-    while (taken_turns.contains(gpu_turn)) ++gpu_turn;
+    int local_gpu_index = 0;
+    while (taken_indices.contains(local_gpu_index)) ++local_gpu_index;
     moiety::Probe probe{cores, plan_.options.threads, /*measures_speed=*/plan_.listens,
-                        uses_gpu ? std::optional(gpu_turn) : std::nullopt};
+                        uses_gpu ? std::optional(local_gpu_index) : std::nullopt};
     if (worker->process) probe = local_probes_.try_emplace(rank, probe).first->second;
-    worker->gpu_turn = probe.gpu_turn;
+    worker->local_gpu_index = probe.local_gpu_index;
     worker->stage = WorkerHandle::Stage::kProbing;
     cluster_.Send(*worker, probe);
   }

@@ -39,7 +39,7 @@ Tensor AllReduce::InboxWideRows(int member, int rows) const {
   return comm_.Inbox(kCollectChannel, member).TakeTensor(DType::kF32, rows, WideCols(member).count);
 }
 
-Tensor AllReduce::BeginSum(const OwnedRows& rows) {
+Tensor AllReduce::BeginReduceScatter(const OwnedRows& rows) {
   comm_.Acquire(SumChannel(rows));
   return InboxRows(SumChannel(rows), comm_.index(), {0, rows.count()});
 }
@@ -54,7 +54,7 @@ void AllReduce::SendParts(const OwnedRows& rows) {
   });
 }
 
-Tensor AllReduce::FinishSum(const OwnedRows& rows, Tensor room) {
+Tensor AllReduce::FinishReduceScatter(const OwnedRows& rows, Tensor room) {
   const int channel = SumChannel(rows);
   const Range own = rows.by_rank[comm_.index()];
   if (comm_.size() == 1) return InboxRows(channel, 0, own);
@@ -72,13 +72,13 @@ Tensor AllReduce::FinishSum(const OwnedRows& rows, Tensor room) {
   return sum;
 }
 
-Tensor AllReduce::BeginShare(const OwnedRows& rows) {
+Tensor AllReduce::BeginAllGather(const OwnedRows& rows) {
   comm_.Acquire(ShareChannel(rows));
   return InboxRows(ShareChannel(rows), comm_.index(), rows.by_rank[comm_.index()]);
 }
 
 // The other ranks' rows go into the gaps of this rank's outbox, which no peer reads.
-Tensor AllReduce::FinishShare(const OwnedRows& rows) {
+Tensor AllReduce::FinishAllGather(const OwnedRows& rows) {
   const int channel = ShareChannel(rows);
   const int own = comm_.index();
   if (comm_.size() > 1) {
@@ -96,12 +96,12 @@ Tensor AllReduce::FinishShare(const OwnedRows& rows) {
   return InboxRows(channel, own, {0, rows.count()});
 }
 
-Tensor AllReduce::BeginCollect(int rows) {
+Tensor AllReduce::BeginGather(int rows) {
   comm_.Acquire(kCollectChannel);
   return InboxWideRows(comm_.index(), rows);
 }
 
-void AllReduce::FinishCollect(std::span<const int> collectors, float* host) {
+void AllReduce::FinishGather(std::span<const int> collectors, float* host) {
   const int rows = Count(collectors);
   comm_.Publish(kCollectChannel, [&](int peer, GatherList& gather_list) {
     for (int row = 0; row < rows; ++row) {

@@ -23,9 +23,9 @@ struct OwnedRows {
   int count() const { return by_rank.back().end(); }
 };
 
-// The collectives of tensor parallelism, in fp32. An all-reduce is done in two halves: a reduce-scatter
-// ("Sum"), in which each row's owner adds the ranks' partial sums in slice order, and later an all-gather
-// ("Share"). In between, work on a row is done once, by its owner.
+// The collectives of tensor parallelism, in fp32. An all-reduce is done in two halves: a reduce-scatter,
+// in which each row's owner adds the ranks' partial sums in slice order, and later an all-gather. In between,
+// work on a row is done once, by its owner.
 //
 // Callers compute straight into the outboxes, so a group of one rank copies nothing.
 class AllReduce {
@@ -34,7 +34,7 @@ class AllReduce {
   struct Shape {
     int max_rows = 0;
     int cols = 0;
-    int max_wide_rows = 0;  // The most rows that BeginCollect takes.
+    int max_wide_rows = 0;  // The most rows that BeginGather takes.
     int wide_cols = 0;
     // Whether a rank that brings a different number of rows to a sum is treated as lost.
     bool checks_rows = false;
@@ -44,21 +44,21 @@ class AllReduce {
 
   Communicator& comm() { return comm_; }
 
-  // Begins the reduce-scatter. Returns the tensor to fill with this rank's partial sum of every row.
-  Tensor BeginSum(const OwnedRows& rows);
+  // Returns the tensor to fill with this rank's partial sum of every row.
+  Tensor BeginReduceScatter(const OwnedRows& rows);
   void SendParts(const OwnedRows& rows);
   // Returns the sums of this rank's own rows, which may or may not be in `room`.
-  Tensor FinishSum(const OwnedRows& rows, Tensor room);
+  Tensor FinishReduceScatter(const OwnedRows& rows, Tensor room);
 
-  // Begins the all-gather. Returns the tensor to fill with this rank's own rows.
-  Tensor BeginShare(const OwnedRows& rows);
-  // Returns every rank's rows, which stay valid until the micro-batch's next BeginShare.
-  Tensor FinishShare(const OwnedRows& rows);
+  // Returns the tensor to fill with this rank's own rows.
+  Tensor BeginAllGather(const OwnedRows& rows);
+  // Returns every rank's rows, which stay valid until the micro-batch's next BeginAllGather.
+  Tensor FinishAllGather(const OwnedRows& rows);
 
   // Begins a gather of wide rows, such as logits. Returns the tensor to fill with this rank's columns.
-  Tensor BeginCollect(int rows);
+  Tensor BeginGather(int rows);
   // Gathers row i into the host memory of rank collectors[i], at host[i * wide_cols]. -1 is no rank.
-  void FinishCollect(std::span<const int> collectors, float* host);
+  void FinishGather(std::span<const int> collectors, float* host);
 
  private:
   Tensor InboxRows(int channel, int member, Range rows) const;

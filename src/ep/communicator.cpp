@@ -40,7 +40,7 @@ Communicator::Communicator(Device& device, const CommunicatorOptions& options, s
 // fault.
 void Communicator::OnIdle() {
   const int member = transport_.control().awaited();
-  const std::pair now(member, transport_.control().Pulses(member));
+  const std::pair now(member, transport_.control().Keepalives(member));
   silence_ = std::exchange(awaited_and_heard_, now) == now ? silence_ + Transport::kLongestSlice : 0ms;
   if (!keeps_waiting_(members_[member], silence_)) Blame(member);
   NoticeLoss();

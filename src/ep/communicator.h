@@ -60,8 +60,8 @@ class Communicator {
   void Receive(int channel);
   void Release(int channel);
 
-  // Sends a heartbeat to the members.
-  void Pulse() { transport_.control().Pulse(); }
+  // Sends a keepalive to the members.
+  void SendKeepalive() { transport_.control().SendKeepalive(); }
   // Records the member as lost, unless another already is, and ends all waiting.
   void Blame(int member);
 
@@ -77,7 +77,7 @@ class Communicator {
   Status status_;
 
   std::function<bool(int, std::chrono::milliseconds)> keeps_waiting_;
-  // The member that the current wait is for, with its last heartbeat count; and how long it has been silent.
+  // The member that the current wait is for, with its last keepalive count; and how long it has been silent.
   std::pair<int, std::uint64_t> awaited_and_heard_;
   std::chrono::milliseconds silence_{0};
 };

@@ -70,7 +70,7 @@ Coroutine Model::Run(Pass& pass, bool alone) {
     const auto* moe = std::get_if<MoeLayer>(&layer.ffn);
     if (moe == nullptr) {
       StartFfn(pass, std::get<Ffn>(layer.ffn), Activity::kDenseFfn);
-      FinishSum(pass);
+      FinishReduceScatter(pass);
       continue;
     }
     const std::optional<Ffn>& shared = moe->shared();
@@ -123,9 +123,9 @@ void Model::Embed(Pass& pass) {
   AllReduce& tensor = *pass.links->tensor;
   device_.Embed(weights_.embedding, weights_.vocabulary.first,
                 UploadInto(device_, batch.tokens, memory.tokens), config_.embedding_scale,
-                tensor.BeginSum(pass.rows));
+                tensor.BeginReduceScatter(pass.rows));
   tensor.SendParts(pass.rows);
-  device_.Copy(tensor.FinishSum(pass.rows, memory.delta), pass.residual);
+  device_.Copy(tensor.FinishReduceScatter(pass.rows, memory.delta), pass.residual);
 
   // A row that came as an embedding is zeros so far.
   const Range own = pass.rows.by_rank[weights_.share.split.part];
@@ -141,18 +141,19 @@ void Model::Attend(Pass& pass, int layer) {
   const auto timed = timeline_.Time(Activity::kAttention);
   AllReduce& tensor = *pass.links->tensor;
   Normalize(pass, weights_.layers[layer].attention_norm);
-  const Tensor x = tensor.FinishShare(pass.rows);
+  const Tensor x = tensor.FinishAllGather(pass.rows);
   weights_.layers[layer].attention->Forward(device_, pass.attention, caches_[layer], x,
-                                            Arena(pass.memory->scratch), tensor.BeginSum(pass.rows));
+                                            Arena(pass.memory->scratch),
+                                            tensor.BeginReduceScatter(pass.rows));
   tensor.SendParts(pass.rows);
-  FinishSum(pass);
+  FinishReduceScatter(pass);
 }
 
 void Model::StartFfn(Pass& pass, const Ffn& ffn, Activity activity) {
   const auto timed = timeline_.Time(activity);
   AllReduce& tensor = *pass.links->tensor;
-  const Tensor x = tensor.FinishShare(pass.rows);
-  device_.DenseFfn(x, ffn, tensor.BeginSum(pass.rows));
+  const Tensor x = tensor.FinishAllGather(pass.rows);
+  device_.DenseFfn(x, ffn, tensor.BeginReduceScatter(pass.rows));
   tensor.SendParts(pass.rows);
 }
 
@@ -174,7 +175,7 @@ Routing Model::Dispatch(Pass& pass, int layer, const MoeLayer& moe, Tensor x) {
 void Model::Combine(Pass& pass, const MoeLayer& moe, Tensor x, const Routing& routing) {
   const auto timed = timeline_.Time(Activity::kCombine);
   const Tensor out = pass.memory->delta.FirstRows(pass.residual.rows());
-  const Tensor shared = moe.shared() ? pass.links->tensor->FinishSum(pass.rows, out) : Tensor();
+  const Tensor shared = moe.shared() ? pass.links->tensor->FinishReduceScatter(pass.rows, out) : Tensor();
   moe.GateShared(device_, x, shared, Arena(pass.memory->scratch));
   pass.links->exchange->ReceiveResults(pass.rows.micro_batch, routing.weights, shared, out);
   pass.delta = out;
@@ -187,14 +188,14 @@ void Model::End(Pass& pass) {
   }
   // Both micro-batches' outputs go into one tensor, so that the LM head's weights are read once.
   Normalize(pass, weights_.final_norm);
-  const Tensor outputs = pass.links->tensor->FinishShare(pass.rows);
+  const Tensor outputs = pass.links->tensor->FinishAllGather(pass.rows);
   device_.Copy(outputs, work_.outputs.Rows(Count(output_chunks_), outputs.rows()));
   output_chunks_.insert(output_chunks_.end(), pass.batch.output_chunks.begin(),
                         pass.batch.output_chunks.end());
 }
 
 Tensor Model::Normalize(Pass& pass, const NormWeights& norm) {
-  const Tensor normed = pass.links->tensor->BeginShare(pass.rows);
+  const Tensor normed = pass.links->tensor->BeginAllGather(pass.rows);
   if (pass.delta) {
     device_.AddAndNormalize(pass.residual, *pass.delta, config_.residual_scale, norm, normed);
   } else {
@@ -203,8 +204,8 @@ Tensor Model::Normalize(Pass& pass, const NormWeights& norm) {
   return normed;
 }
 
-void Model::FinishSum(Pass& pass) {
-  pass.delta = pass.links->tensor->FinishSum(pass.rows, pass.memory->delta);
+void Model::FinishReduceScatter(Pass& pass) {
+  pass.delta = pass.links->tensor->FinishReduceScatter(pass.rows, pass.memory->delta);
 }
 
 // Each kept row stays with its owner, so nothing moves between ranks.
@@ -231,7 +232,7 @@ void Model::KeepOutputs(Pass& pass) {
 }
 
 Tensor Model::Logits(int first_output, int count, AllReduce& tensor) {
-  const Tensor logits = tensor.BeginCollect(count);
+  const Tensor logits = tensor.BeginGather(count);
   device_.Linear(work_.outputs.Rows(first_output, count), weights_.head, logits);
   return logits;
 }

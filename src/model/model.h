@@ -50,7 +50,8 @@ class Model {
   void Begin(Pass& pass);
   void Embed(Pass& pass);
   void Attend(Pass& pass, int layer);
-  // Runs this rank's slice of a dense FFN and sends its partial sums. FinishSum completes the reduce-scatter.
+  // Runs this rank's slice of a dense FFN and sends its partial sums. FinishReduceScatter completes the
+  // reduce-scatter.
   void StartFfn(Pass& pass, const Ffn& ffn, Activity activity);
   Routing Dispatch(Pass& pass, int layer, const MoeLayer& moe, Tensor x);
   void Combine(Pass& pass, const MoeLayer& moe, Tensor x, const Routing& routing);
@@ -58,7 +59,7 @@ class Model {
 
   // Adds the last block's result to the residual stream, and returns this rank's own rows, normalised.
   Tensor Normalize(Pass& pass, const NormWeights& norm);
-  void FinishSum(Pass& pass);
+  void FinishReduceScatter(Pass& pass);
   // Drops the rows that need no logits.
   void KeepOutputs(Pass& pass);
 

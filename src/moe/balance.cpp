@@ -114,10 +114,10 @@ bool LayerBalancer::Replicate(const ExpertShard& shard, int copies) {
   return true;
 }
 
-void LayerBalancer::GiveSpares(int copies, int spares) {
+void LayerBalancer::AddCopies(int copies, int redundant) {
   std::vector<int> wanted(placement_.experts(layer_), copies);
   const auto most = std::ranges::count_if(capacities_, &RankCapacity::eligible);
-  for (int spare = 0; spare < spares; ++spare) {
+  for (int added = 0; added < redundant; ++added) {
     const auto heat = [&](int expert) {
       return wanted[expert] < most ? LoadOf(load_, expert) / wanted[expert] : -1;
     };

@@ -31,8 +31,9 @@ class LayerBalancer {
   // Adds copies until the shard has `copies`: on other hosts if it can, and on the least busy ranks. Returns
   // false if no rank has room.
   bool Replicate(const ExpertShard& shard, int copies);
-  // Gives every expert `copies` copies, and the hottest `spares` more between them, as far as there is room.
-  void GiveSpares(int copies, int spares);
+  // Gives every expert `copies` copies, and the hottest `redundant` more between them, as far as there is
+  // room.
+  void AddCopies(int copies, int redundant);
   // Moves shards from busy ranks to one that has just joined.
   void Fill(int rank);
   // Trades hot shards of busy ranks for cold shards of idle ones.

@@ -26,9 +26,9 @@ struct Plan {
   int top_k;
   int weight_cols;
   int hidden;
-  DType dtype;  // Of the caller's rows.
+  DType dtype;  // The type of the caller's rows.
   Rounding rounding;
-  std::int64_t row_bytes;  // Of a row as it is received, after any quantisation.
+  std::int64_t row_bytes;  // The size of a received row, after any quantisation.
   int scale_words;
   int tokens;
   std::int32_t* state;  // Counts and row numbers that outlive the messages.

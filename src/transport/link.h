@@ -92,17 +92,17 @@ class Link {
                        FillGatherList describe) = 0;
   // Tells the peers that this rank has finished reading their messages of this number.
   virtual void Release(int channel, SequenceNumber sequence) = 0;
-  // Sends a heartbeat, which tells the peers that this rank is alive and waiting.
-  virtual void Pulse() = 0;
+  // Sends a keepalive, which tells the peers that this rank is alive and waiting.
+  virtual void SendKeepalive() = 0;
 
   virtual Arrival Check(int peer, int channel, SequenceNumber sequence) const = 0;
   // Returns the number of the last message that the peer has finished reading.
   virtual SequenceNumber Released(int peer, int channel) const = 0;
   // Returns a count that rises with each sign of life from the peer.
-  virtual std::uint64_t Pulses(int peer) const = 0;
+  virtual std::uint64_t Keepalives(int peer) const = 0;
 
-  // Waits until `ready`, which may depend only on Check, Released and Pulses for this peer. Returns whether
-  // it came true by the deadline.
+  // Waits until `ready`, which may depend only on Check, Released and Keepalives for this peer. Returns
+  // whether it came true by the deadline.
   virtual bool Wait(int peer, FunctionRef<bool()> ready, Deadline deadline) = 0;
 };
 

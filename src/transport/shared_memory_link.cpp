@@ -53,7 +53,7 @@ struct SharedMemoryLink::Header {
   };
 
   std::atomic<std::uint64_t> incarnation;
-  std::atomic<std::uint64_t> pulses;
+  std::atomic<std::uint64_t> keepalives;
   std::atomic<bool> asleep;                        // Spares the peers a system call when nobody needs waking.
   alignas(64) std::atomic<std::uint32_t> changes;  // The futex that sleeping peers wait on.
   ChannelState channels[kMaxChannels];
@@ -138,7 +138,7 @@ void SharedMemoryLink::MeasureDistances() {
   }
 }
 
-void SharedMemoryLink::Pulse() { ++HeaderOf(*own_).pulses; }
+void SharedMemoryLink::SendKeepalive() { ++HeaderOf(*own_).keepalives; }
 
 // Wakes the peers that sleep in Wait. A sleeper raises its flag and then reads `changes`; Announce raises
 // `changes` and then reads the flags, so one of the two sees the other.
@@ -162,7 +162,7 @@ SequenceNumber SharedMemoryLink::Released(int peer, int channel) const {
   return HeaderOf(*regions_.at(peer)).channels[channel].released;
 }
 
-std::uint64_t SharedMemoryLink::Pulses(int peer) const { return HeaderOf(*regions_.at(peer)).pulses; }
+std::uint64_t SharedMemoryLink::Keepalives(int peer) const { return HeaderOf(*regions_.at(peer)).keepalives; }
 
 bool SharedMemoryLink::Wait(int peer, FunctionRef<bool()> ready, Deadline deadline) {
   // A peer on another core often answers sooner than a yield returns.

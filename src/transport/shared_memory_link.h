@@ -50,10 +50,10 @@ class SharedMemoryLink final : public Link {
   void Publish(int channel, SequenceNumber sequence, std::span<const std::int32_t> active,
                FillGatherList) override;
   void Release(int channel, SequenceNumber sequence) override;
-  void Pulse() override;
+  void SendKeepalive() override;
   Arrival Check(int peer, int channel, SequenceNumber sequence) const override;
   SequenceNumber Released(int peer, int channel) const override;
-  std::uint64_t Pulses(int peer) const override;
+  std::uint64_t Keepalives(int peer) const override;
   bool Wait(int peer, FunctionRef<bool()> ready, Deadline deadline) override;
 
  private:

@@ -77,9 +77,9 @@ void Transport::Release(int channel) {
   if (links_.remote) links_.remote->Release(channel, sequences_[channel]);
 }
 
-void Transport::Pulse() {
-  links_.local->Pulse();
-  if (links_.remote) links_.remote->Pulse();
+void Transport::SendKeepalive() {
+  links_.local->SendKeepalive();
+  if (links_.remote) links_.remote->SendKeepalive();
 }
 
 // When a rank dies halfway through a send, some peers get its message and go on, and then wait for the
@@ -95,7 +95,7 @@ void Transport::AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> don
       peers.timeout && *peers.timeout < std::chrono::years(30) ? *peers.timeout : kForever;
   const Clock::duration slice = std::clamp<Clock::duration>(timeout / 4, 1ms, kLongestSlice);
   const Deadline start = Clock::now();
-  std::vector<std::uint64_t> pulses;  // Heartbeat counts by peer, read only once a wait proves long.
+  std::vector<std::uint64_t> keepalives;  // Heartbeat counts by peer, read only once a wait proves long.
 
   for (int peer = 0; peer < ranks(); ++peer) {
     Link* link = links_.by_rank[peer];
@@ -103,12 +103,12 @@ void Transport::AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> don
     const auto ready = [&] { return done(peer); };
     for (Deadline deadline = start + timeout; peers.active[peer] != 0 && !ready();) {
       if (link->Wait(peer, ready, std::min(deadline, Clock::now() + slice))) break;
-      for (int other = Count(pulses); other < ranks(); ++other) {
-        pulses.push_back(IsConnected(other) ? links_.by_rank[other]->Pulses(other) : 0);
+      for (int other = Count(keepalives); other < ranks(); ++other) {
+        keepalives.push_back(IsConnected(other) ? links_.by_rank[other]->Keepalives(other) : 0);
       }
-      Pulse();
-      if (const std::uint64_t count = link->Pulses(peer); count != pulses[peer]) {
-        pulses[peer] = count;
+      SendKeepalive();
+      if (const std::uint64_t count = link->Keepalives(peer); count != keepalives[peer]) {
+        keepalives[peer] = count;
         deadline = std::min(Clock::now() + timeout, start + 3 * timeout);
       }
       if (Clock::now() >= deadline) peers.active[peer] = 0;

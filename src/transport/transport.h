@@ -53,10 +53,10 @@ class Transport {
   bool Confirm(int channel, const ep::Peers& peers) const;
   void Release(int channel);
 
-  // Sends a heartbeat to the peers. A waiting rank does so by itself.
-  void Pulse();
+  // Sends a keepalive to the peers. A waiting rank does so by itself.
+  void SendKeepalive();
   // Returns a count that rises with each sign of life from the peer.
-  std::uint64_t Pulses(int peer) const { return links_.by_rank[peer]->Pulses(peer); }
+  std::uint64_t Keepalives(int peer) const { return links_.by_rank[peer]->Keepalives(peer); }
   // Returns the peer that is being waited for. Valid within `on_idle`.
   int awaited() const { return awaited_; }
 

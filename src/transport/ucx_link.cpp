@@ -50,7 +50,7 @@ class CallerLock {
 
 }  // namespace
 
-enum class UcxLink::Kind : std::uint8_t { kHead, kBody, kLeftOut, kRelease, kPulse };
+enum class UcxLink::Kind : std::uint8_t { kHead, kBody, kLeftOut, kRelease, kKeepalive };
 
 // The header of every active message. In a fragment, a table of extents follows, and then their bytes.
 struct UcxLink::Header {
@@ -225,10 +225,10 @@ void UcxLink::Release(int channel, SequenceNumber sequence) {
   HandOver();
 }
 
-void UcxLink::Pulse() {
+void UcxLink::SendKeepalive() {
   const CallerLock lock(mutex_, callers_);
   for (const auto& entry : peers_) {
-    if (worker_->Backlog(entry.first) == 0) Notify(entry.first, MakeHeader(Kind::kPulse, 0, 0));
+    if (worker_->Backlog(entry.first) == 0) Notify(entry.first, MakeHeader(Kind::kKeepalive, 0, 0));
   }
   HandOver();
 }
@@ -245,8 +245,8 @@ void UcxLink::OnMessage(std::span<const std::byte> message) {
   }
   Peer& peer = found->second;
   Channel& channel = peer.channels[header.channel];
-  ++peer.pulses;  // Any message counts as a heartbeat, since heartbeats cannot overtake a long send.
-  if (header.kind == Kind::kPulse) return;
+  ++peer.keepalives;  // Any message counts as a keepalive, since keepalives cannot overtake a long send.
+  if (header.kind == Kind::kKeepalive) return;
   if (header.kind == Kind::kRelease) {
     channel.released = std::max(channel.released.load(), header.sequence);
   } else if (header.kind == Kind::kLeftOut) {
@@ -293,6 +293,6 @@ SequenceNumber UcxLink::Released(int peer, int channel) const {
   return peers_.at(peer).channels[channel].released;
 }
 
-std::uint64_t UcxLink::Pulses(int peer) const { return peers_.at(peer).pulses; }
+std::uint64_t UcxLink::Keepalives(int peer) const { return peers_.at(peer).keepalives; }
 
 }  // namespace moiety

@@ -34,10 +34,10 @@ class UcxLink final : public Link {
   void Publish(int channel, SequenceNumber sequence, std::span<const std::int32_t> active,
                FillGatherList describe) override;
   void Release(int channel, SequenceNumber sequence) override;
-  void Pulse() override;
+  void SendKeepalive() override;
   Arrival Check(int peer, int channel, SequenceNumber sequence) const override;
   SequenceNumber Released(int peer, int channel) const override;
-  std::uint64_t Pulses(int peer) const override;
+  std::uint64_t Keepalives(int peer) const override;
   bool Wait(int peer, FunctionRef<bool()> ready, Deadline deadline) override;
 
  private:
@@ -59,7 +59,7 @@ class UcxLink final : public Link {
     RegionAddress region;
     Mapping image;
     Channel channels[kMaxChannels];
-    std::atomic<std::uint64_t> pulses{0};
+    std::atomic<std::uint64_t> keepalives{0};
   };
 
   Header MakeHeader(Kind kind, int channel, SequenceNumber sequence) const;

@@ -28,6 +28,8 @@ class ScriptedCluster {
     coordinator.Lose(rank, "was killed");
   }
 
+  void Freeze(int rank) { alive_.erase(rank); }
+
   void Run(Seconds duration) {
     for (const Seconds end = now_ + duration; now_ < end; now_ += kStep) {
       for (const int rank : alive_) coordinator.Receive(rank, Heartbeat{});
@@ -84,6 +86,8 @@ class ScriptedCluster {
       if (start == Start::kFreezesAfterABeat) coordinator.Receive(rank, Heartbeat{});
     } else if (std::holds_alternative<Dismissal>(*message)) {
       alive_.erase(rank);
+    } else if (!alive_.contains(rank)) {
+      return;
     } else if (std::holds_alternative<Load>(*message)) {
       coordinator.Receive(rank, Loaded{});
     } else if (const auto* form = std::get_if<Form>(message)) {
@@ -111,13 +115,16 @@ TEST(Coordinator, ShrinksOntoARankThatHasJustDied) {
 }
 
 TEST(Coordinator, KeepsTheOnlyReplicaThatServesWhenTheOtherStaysDead) {
-  ScriptedCluster cluster(2, {.restart_workers = false});
-  cluster.Kill(0);
-  cluster.coordinator.Resize(1);
-  cluster.Run(Seconds(61));
-  EXPECT_THROW(cluster.CheckResize(), RankError);
-  EXPECT_EQ(cluster.alive(), std::set{1});
-  EXPECT_TRUE(cluster.coordinator.can_serve());
+  for (const bool death_is_noticed_late : {false, true}) {
+    ScriptedCluster cluster(2, {.restart_workers = false});
+    if (!death_is_noticed_late) cluster.Kill(0);
+    cluster.coordinator.Resize(1);
+    if (death_is_noticed_late) cluster.Freeze(0);
+    cluster.Run(Seconds(65));
+    EXPECT_THROW(cluster.CheckResize(), RankError);
+    EXPECT_EQ(cluster.alive(), std::set{1});
+    EXPECT_TRUE(cluster.coordinator.can_serve());
+  }
 }
 
 TEST(Coordinator, RefusesToShrinkWhenTheExpertsReallyDoNotFit) {

@@ -75,7 +75,7 @@ TEST(Balance, CopiesGoToOtherHostsAndANewRankGetsItsShare) {
                                           {true, 1, 1, kRoomy},
                                           {true, 1, 1, kRoomy},
                                           {false, 2, 1, kRoomy}};
-  LayerBalancer(placement, 0, capacities, kSliceBytes).GiveSpares(2, 0);
+  LayerBalancer(placement, 0, capacities, kSliceBytes).AddCopies(2, 0);
   EXPECT_EQ(Totals(placement, 5), (std::vector{20, 20, 20, 20, 0}));
   capacities[4].eligible = true;
   LayerBalancer(placement, 0, capacities, kSliceBytes).Fill(4);
@@ -101,7 +101,7 @@ TEST(Balance, SparesEvenOutZipfSkewedLoad) {
     EXPECT_GT(imbalance(), 1.5);
 
     LayerBalancer balancer(placement, 0, capacities, kSliceBytes, load);
-    balancer.GiveSpares(1, experts / 8);
+    balancer.AddCopies(1, experts / 8);
     balancer.Swap();
     EXPECT_LE(imbalance(), 1.1) << trial;
     const std::vector<int> totals = Totals(placement, 8);

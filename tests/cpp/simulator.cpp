@@ -68,10 +68,10 @@ CoordinatorConfig Simulation::MakeConfig() {
     capacities.reserve(roles.size());
     for (const Role& role : roles)
       capacities.push_back({role.stage == stage, Count(capacities) % 3, 1, /*room=*/100});
-    LayerBalancer(placement, stage, capacities, shard_bytes).GiveSpares(copies, 0);
+    LayerBalancer(placement, stage, capacities, shard_bytes).AddCopies(copies, 0);
   }
   return {.steps = {layout, kMaxLength, {kEnd}, Overlap::kAuto, static_cast<PrefixCaching>(Below(3))},
-          .experts = {layout.stages, std::vector(stages, shard_bytes), copies, /*spares=*/Below(3)},
+          .experts = {layout.stages, std::vector(stages, shard_bytes), copies, /*redundant=*/Below(3)},
           .supervisor = {.restart_workers = Below(8) > 0,
                          .start_timeout = kStartTimeout * kTick,
                          .vacancy_timeout = kVacancyTimeout * kTick,

@@ -68,9 +68,9 @@ bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
     const Worker* peer = At(other);
     const bool cut = worker.cut_off_from.contains(other);
     if (peer != nullptr && peer->started_step >= plan.id.number && !cut) continue;
-    const bool hears_pulses =
+    const bool hears_keepalives =
         peer != nullptr && !cut && !peer->stuck && peer->frozen_until <= now_ && !peer->queue.empty();
-    const bool goes_on = std::exchange(worker.beat.awaited_rank, other) == other && !hears_pulses;
+    const bool goes_on = std::exchange(worker.beat.awaited_rank, other) == other && !hears_keepalives;
     worker.beat.silence_ms = goes_on ? worker.beat.silence_ms + static_cast<int>(1000 * kTick.count()) : 0;
     ++worker.beat.waits;
     return false;

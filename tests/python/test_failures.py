@@ -170,6 +170,18 @@ def test_shrinking_onto_a_rank_that_has_just_died(model):
         assert [rank.state for rank in llm.ranks()] == ["up"]
 
 
+def test_a_shrink_onto_a_rank_that_stays_dead_leaves_the_other_serving(model):
+    with (
+        LLM(
+            model[0], data_parallel_size=2, restart_workers=False, heartbeat_timeout=1, join_timeout=2
+        ) as llm,
+        streaming(llm, model[1]),
+    ):
+        os.kill(llm.ranks()[0].pid, signal.SIGSTOP)  # So that the resize begins before the loss is noticed.
+        with pytest.raises(moiety.RankError, match=r"not complete.*rank 0 has been silent"):
+            llm.resize(data_parallel_size=1)
+
+
 def test_resize(model):
     with LLM(model[0], pipeline_parallel_size=2, threads=1) as llm, streaming(llm, model[1]):
         alone = [rank.weight_bytes for rank in llm.ranks()]

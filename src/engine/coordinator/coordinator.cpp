@@ -195,9 +195,21 @@ void Coordinator::TryShrink() {
       more_room_is_coming |= slot.is_being_refilled();
     }
   }
-  if (Retire(leaving) || more_room_is_coming) return;
+  if (Retire(leaving)) resize_->retired = std::move(leaving);
+  if (!resize_->retired.empty() || more_room_is_coming) return;
   EndResize(std::make_exception_ptr(OutOfMemoryError(
       fmt::format("the experts do not fit on the ranks of {} replicas", resize_->replicas))));
+}
+
+// A rank that is to stay may die during a shrink, or have died just before it without being noticed yet.
+void Coordinator::UndoShrinkIfNeeded() {
+  if (!resize_ || membership_.HasCompleteReplica() || std::ranges::none_of(slots(), &RankSlot::is_leaving))
+    return;
+  for (const int rank : std::exchange(resize_->retired, {})) {
+    supervisor_.Reinstate(rank);
+    if (const RankSlot& slot = slots()[rank]; slot.has_arrived() && slot.worker)
+      experts_.Reinstate(rank, slot.worker->capacity);
+  }
 }
 
 void Coordinator::TickResize(Seconds elapsed) {
@@ -228,6 +240,7 @@ std::vector<Coordinator::Command> Coordinator::TakeCommands() {
 }
 
 void Coordinator::Reconcile() {
+  UndoShrinkIfNeeded();
   TryShrink();
   StartLoads();
   awaits_boundary_ = false;

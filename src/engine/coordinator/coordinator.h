@@ -102,6 +102,7 @@ class Coordinator {
   struct PendingResize {
     int replicas = 0;
     Seconds waited{0};
+    std::vector<int> retired;  // The ranks that a shrink has retired.
   };
 
   void Send(int rank, Message message) { commands_.push_back({rank, std::move(message)}); }
@@ -121,6 +122,8 @@ class Coordinator {
 
   // Retires the replicas that a pending shrink removes, as soon as all other attention ranks have arrived.
   void TryShrink();
+  // Takes the retired replicas back if no other is complete any more. TryShrink then starts afresh.
+  void UndoShrinkIfNeeded();
   void TickResize(Seconds elapsed);
   void EndResize(std::exception_ptr error);
 
@@ -151,7 +154,7 @@ class Coordinator {
   std::optional<PendingResize> resize_;
   std::optional<std::exception_ptr> resize_result_;
 
-  std::string shortfall_;  // What keeps an epoch from forming, unless loads in progress will mend it.
+  std::string shortfall_;  // Why no epoch can form. Empty if loads in progress will fix that.
   Seconds outage_{0};      // The time with a shortfall since the last epoch served.
   std::int64_t failovers_ = 0;
   int uncovered_experts_ = 0;

@@ -101,6 +101,11 @@ bool ExpertPlacementManager::Retire(std::span<const int> ranks) {
   return true;
 }
 
+void ExpertPlacementManager::Reinstate(int rank, const RankCapacity& capacity) {
+  ranks_[rank].capacity = capacity;
+  target_is_stale_ = true;
+}
+
 void ExpertPlacementManager::Retarget() {
   if (!std::exchange(target_is_stale_, false)) return;
   // Shards that are loaded or loading take room, whether they are wanted or not.
@@ -268,7 +273,7 @@ bool ExpertPlacementManager::Observe(const std::vector<std::vector<double>>& loa
         const std::vector<RankCapacity> before = capacities;
         Placement moved = home_.Layer(layer);
         LayerBalancer balancer(moved, 0, capacities, config_.shard_bytes[layer], load[layer]);
-        balancer.GiveSpares(config_.copies, config_.spares);
+        balancer.AddCopies(config_.copies, config_.redundant);
         balancer.Swap();
         if (imbalance(RouteLayer(moved, 0, capacities, load[layer])) * kLeastGain < rerouted) {
           home_.SetLayer(layer, std::move(moved));

@@ -16,7 +16,7 @@ struct ExpertPlacementConfig {
   std::vector<Range> stages;
   std::vector<std::vector<std::int64_t>> shard_bytes;  // By layer, then by slice.
   int copies = 1;
-  int spares = 0;  // Redundant experts per layer.
+  int redundant = 0;  // Redundant experts per layer.
 };
 
 // The owner of the expert placement. It tracks which rank holds which shards, decides what each rank loads
@@ -35,6 +35,8 @@ class ExpertPlacementManager {
   void Lose(int rank);
   // Moves these ranks' shards to the others for good. Returns false, and changes nothing, if they do not fit.
   bool Retire(std::span<const int> ranks);
+  // Lets a retired rank that is still there hold shards again, as a stand-in for missing ranks.
+  void Reinstate(int rank, const RankCapacity& capacity);
 
   // Starts a rank's next load and returns its shards, or nothing if the rank is loading or needs none. A rank
   // always gets a first load, which may be empty.

@@ -55,10 +55,10 @@ struct RankSlot {
   Seconds backoff{0};                    // The delay of the next restart.
   std::optional<Seconds> restart_in;     // Set while a local worker is due to be started.
   std::optional<Seconds> first_beat_in;  // Set while a starting worker owes its first heartbeat.
-  std::optional<Seconds> drop_in;        // Set while an extra slot is vacant.
+  std::optional<Seconds> drop_in;        // The time until an extra slot is dropped. Runs while it is vacant.
   int silent_starts = 0;                 // Workers that sent no heartbeat in time, since the last arrived.
   bool start_has_failed = false;         // Some worker has left while starting, since the last arrived.
-  bool has_called_spare = false;         // Since the last worker arrived.
+  bool has_called_spare = false;         // Whether a spare has been called for this vacancy.
 
   bool has_arrived() const { return state >= State::kLoading; }
   bool is_missing() const { return !retired && !has_arrived(); }

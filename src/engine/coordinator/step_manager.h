@@ -15,6 +15,7 @@
 
 namespace moiety {
 
+// The limits and policies by which steps are planned.
 struct StepManagerConfig {
   Layout layout;
   int max_model_len = 0;

@@ -24,7 +24,8 @@ bool Expires(std::optional<Seconds>& timer, Seconds elapsed) {
 }  // namespace
 
 SupervisorConfig SupervisorConfig::For(const EngineOptions& options) {
-  // A start gets a quarter of recovery_timeout, so that requests outlast two frozen starts in a row.
+  // A start gets a quarter of recovery_timeout, so that by default requests outlast two frozen starts in a
+  // row.
   const Seconds start_timeout(std::max(options.recovery_timeout / 4, options.heartbeat_timeout));
   return {.restart_workers = options.restart_workers,
           .start_timeout = std::max(start_timeout, kShortestStartTimeout),
@@ -60,6 +61,14 @@ int Supervisor::Join(WorkerInfo::Kind kind) {
 void Supervisor::Open(const Role& role) {
   const int rank = membership_.Open(role, grows_locally_);
   if (grows_locally_) membership_[rank].restart_in = Seconds(0);
+}
+
+void Supervisor::Reinstate(int rank) {
+  RankSlot& slot = membership_[rank];
+  slot.retired = false;
+  if (slot.has_arrived()) return;
+  slot.has_share = false;
+  if (slot.local && config_.restart_workers) slot.restart_in = kFirstBackoff;
 }
 
 void Supervisor::Vacate(int rank, std::string reason) {

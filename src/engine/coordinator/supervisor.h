@@ -51,6 +51,8 @@ class Supervisor {
   int Join(WorkerInfo::Kind kind);
   // Opens a slot for a new replica. A local slot's worker is started at the next tick.
   void Open(const Role& role);
+  // Undoes the retirement of a slot, whose worker may have left already.
+  void Reinstate(int rank);
   // Marks a slot vacant, and schedules its restart.
   void Vacate(int rank, std::string reason);
 

@@ -69,8 +69,8 @@ std::optional<Watchdog::Verdict> Watchdog::Tick(Seconds elapsed) {
   return FindBrokenLink();
 }
 
-// Silence from an idle peer means a broken link: a waiting rank sends pulses to all of its peers, and a rank
-// that has finished has sent all that it had to.
+// Silence from an idle peer means a broken link: a waiting rank sends keepalives to all of its peers, and a
+// rank that has finished has sent all that it had to.
 std::optional<int> Watchdog::Unheard(const Rank& rank, Seconds patience) const {
   const auto awaited = ranks_.find(rank.last.awaited_rank);
   const bool in_vain = rank.pending_replies > 0 && rank.not_waiting < heartbeat_timeout_ &&

@@ -194,8 +194,9 @@ Probed Service::Prepare(const Probe& probe) {
   pool_ = std::make_unique<ThreadPool>(options_.threads.value_or(probe.threads.value_or(cores)));
   running_pool_ = pool_.get();
   Probed probed{pool_->threads()};
-  if (probe.gpu_turn) {
-    std::unique_ptr<Accelerator> gpu = OpenGpu(*probe.gpu_turn % CountGpus(), source_.weights.precision);
+  if (probe.local_gpu_index) {
+    std::unique_ptr<Accelerator> gpu =
+        OpenGpu(*probe.local_gpu_index % CountGpus(), source_.weights.precision);
     probed.gpu = gpu->identity();
     probed.free_gpu_memory = gpu->FreeMemory();
     running_gpu_ = gpu.get();

@@ -46,7 +46,7 @@ CommunicatorOptions Worker::CommunicatorOptionsFor(const Form& form,
   };
   // A peer may be waiting for this rank in another of its communicators, and must not take it for cut off.
   const auto keeps_waiting = [this](int rank, std::chrono::milliseconds silence) {
-    links_.ForEachCommunicator([](Communicator& comm) { comm.Pulse(); });
+    links_.ForEachCommunicator([](Communicator& comm) { comm.SendKeepalive(); });
     return contact_.keeps_waiting(rank, silence);
   };
   const auto index = static_cast<int>(std::ranges::find(members, setup_.rank) - members.begin());
@@ -181,7 +181,7 @@ void Worker::SampleOutputRange(const StepPlan& plan, int first, int count, StepR
     return std::span(logits + i * config_.vocab_size, config_.vocab_size);
   };
   SampleOnGpu(plan, first, model_->Logits(first, count, *links_.tensor));
-  links_.tensor->FinishCollect(collectors_, logits);
+  links_.tensor->FinishGather(collectors_, logits);
   pool_.ParallelFor(count, [&](int i, int thread) {
     const std::optional<SampleRequest>& request = plan.sample_requests[chunks[i]];
     if (!request || (collectors_[i] != role_.slice && !gpu_tokens_[i])) return;

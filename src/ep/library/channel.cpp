@@ -40,7 +40,7 @@ void Channel::Read(Arrival needed, const Peers& peers, FunctionRef<void()> read)
       intact = transport_->Confirm(index_, peers);
     } catch (const Error& error) {
       if (!transport_->Confirm(index_, peers)) continue;
-      if (dynamic_cast<const Disagreement*>(&error) != nullptr) Discard(peers);
+      if (dynamic_cast<const MismatchedCallError*>(&error) != nullptr) Discard(peers);
       throw;
     }
   }

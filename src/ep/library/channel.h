@@ -11,7 +11,7 @@ namespace moiety::ep {
 
 // The error thrown while reading messages when the ranks did not make the same call. Every rank sees the head
 // of every message, so all throw it, and they stay in step.
-class Disagreement : public InvalidArgumentError {
+class MismatchedCallError : public InvalidArgumentError {
  public:
   using InvalidArgumentError::InvalidArgumentError;
 };

@@ -98,8 +98,8 @@ bool FindBlocks(const CombineState& state, const Channel& channel, int peer, std
   MessageCursor cursor(message);
   const Table table(cursor, channel.transport().ranks(), state.blocks);
   if (const CombineHead head = Snapshot(table.head[0]); head != state.head) {
-    Fail<Disagreement>("the ranks disagree: rank {} combines {}; rank {} {}", rank, Describe(state.head),
-                       peer, Describe(head));
+    Fail<MismatchedCallError>("the ranks disagree: rank {} combines {}; rank {} {}", rank,
+                              Describe(state.head), peer, Describe(head));
   }
   const auto inside = [&](std::int64_t offset, std::int64_t bytes) {
     return offset >= 0 && offset <= std::ssize(message) - bytes;

@@ -255,8 +255,8 @@ void ReceiveDispatch(DispatchState& state, const Received* received, Channel& ch
       const Head head = Snapshot(MessageCursor(channel.Inbox(source)).Take<Head>(1)[0]);
       const int most = state.shape.order == Order::kByExpert ? state.shape.max_tokens : kMaxRows;
       if (head.shape != state.shape || head.tokens < 0 || head.tokens > most) {
-        Fail<Disagreement>("the ranks disagree: rank {} dispatches rows of {}; rank {} rows of {}",
-                           state.rank, Describe(state.shape), source, Describe(head.shape));
+        Fail<MismatchedCallError>("the ranks disagree: rank {} dispatches rows of {}; rank {} rows of {}",
+                                  state.rank, Describe(state.shape), source, Describe(head.shape));
       }
       unpacker.Add(source, Message(channel.Inbox(source), state.shape, state.ranks, head.tokens));
     }

@@ -129,7 +129,7 @@ int MoeRunner::Begin(std::shared_ptr<const LayerWeights> weights, const Batch& b
     Serve(index);
     in_flight.rows = OwnedRows::Even(index, rows.count, options_.group.size);
     exchange_.ReceiveResults(index, in_flight.routing.weights, in_flight.addend,
-                             all_reduce_->BeginSum(in_flight.rows));
+                             all_reduce_->BeginReduceScatter(in_flight.rows));
     all_reduce_->SendParts(in_flight.rows);
   }
   Leave();
@@ -141,9 +141,9 @@ void MoeRunner::Finish(int index, Tensor out) {
   InFlightBatch& in_flight = in_flight_[index];
   Tensor result = in_flight.sum.FirstRows(in_flight.routing.weights.rows());
   if (all_reduce_ && in_flight.sums_ranks) {
-    const Tensor own = all_reduce_->FinishSum(in_flight.rows, in_flight.sum);
-    device_.Copy(own, all_reduce_->BeginShare(in_flight.rows));
-    result = all_reduce_->FinishShare(in_flight.rows);
+    const Tensor own = all_reduce_->FinishReduceScatter(in_flight.rows, in_flight.sum);
+    device_.Copy(own, all_reduce_->BeginAllGather(in_flight.rows));
+    result = all_reduce_->FinishAllGather(in_flight.rows);
   } else {
     if (!in_flight.served) {
       Serve(index);
