@@ -46,7 +46,7 @@ endif()
 file(GLOB kernels ops/cpu/*_kernels.cpp)
 set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(CMAKE_CXX_FLAGS_DEBUG MATCHES "-fsanitize=")
-  # The sanitizer builds are not optimised, which makes them three times quicker. Only the kernels need it to run.
+  # The sanitizer builds are not optimised, so that they compile sooner. The kernels would then run too slowly.
   target_compile_options(moiety_ops PRIVATE -O1)
   # The hundreds of unrolled GEMM tiles take minutes to compile with every check. Their bounds are what matters.
   set_source_files_properties(ops/cpu/gemm_kernels.cpp PROPERTIES COMPILE_OPTIONS
