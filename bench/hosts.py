@@ -57,11 +57,14 @@ class Hosts:
         self._cleanup.close()
 
     @contextmanager
-    def entered(self, host: int) -> Iterator[None]:
-        """This thread, and the threads that it starts meanwhile, are on the host. UCX would not be."""
+    def entered(self, host: int | None) -> Iterator[None]:
+        """This thread, and the threads that it starts meanwhile, are on the host. UCX would not be.
+
+        None stands for the switch.
+        """
         with (
             Path("/proc/thread-self/ns/net").open() as home,
-            Path("/run/netns", self.names[host]).open() as there,
+            Path("/run/netns", self.switch if host is None else self.names[host]).open() as there,
         ):
             _set_namespace(there.fileno())
             try:

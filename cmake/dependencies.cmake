@@ -8,6 +8,7 @@ find_package(PkgConfig QUIET)
 if(PkgConfig_FOUND)
   pkg_check_modules(hwloc QUIET IMPORTED_TARGET hwloc)
   pkg_check_modules(re2 QUIET IMPORTED_TARGET re2)
+  pkg_check_modules(xxhash QUIET IMPORTED_TARGET libxxhash>=0.8)
   pkg_check_modules(zmq QUIET IMPORTED_TARGET libzmq libsodium)
 endif()
 
@@ -26,4 +27,4 @@ function(moiety_require)
   endif()
 endfunction()
 
-moiety_require(fmt hwy Iconv spdlog PkgConfig hwloc re2 zmq)
+moiety_require(fmt hwy Iconv spdlog PkgConfig hwloc re2 xxhash zmq)

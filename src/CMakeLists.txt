@@ -29,7 +29,7 @@ function(moiety_layer name)
   set(moiety_layers ${moiety_layers} moiety_${name} PARENT_SCOPE)
 endfunction()
 
-moiety_layer(base USES PkgConfig::hwloc spdlog::spdlog)
+moiety_layer(base USES PkgConfig::hwloc PkgConfig::xxhash spdlog::spdlog)
 moiety_layer(ops ABOVE base USES hwy::hwy)
 moiety_layer(transport ABOVE ops USES ${CMAKE_DL_LIBS})
 moiety_layer(ep ABOVE transport)

@@ -79,6 +79,9 @@ struct EngineOptions {
   /// The `moiety-worker` program. Empty: look beside the running program, then where `find_package` found it,
   /// then on PATH.
   std::filesystem::path worker_path;
+
+  /// End tokens beyond those that config.json and generation_config.json name, such as the tokenizer's.
+  std::vector<TokenId> extra_end_tokens;
 };
 
 /// Every field of EngineOptions. The Python bindings are made from this list, and do not compile if it lacks
@@ -90,7 +93,8 @@ struct EngineOptions {
       X(activation_dtype), X(dispatch_dtype), X(kv_cache_dtype), X(max_model_len), X(max_num_seqs),          \
       X(max_num_batched_tokens), X(kv_cache_memory_bytes), X(enable_prefix_caching), X(heartbeat_timeout),   \
       X(recovery_timeout), X(restart_workers), X(expert_copies), X(num_redundant_experts), X(enable_eplb),   \
-      X(eplb_interval), X(trace), X(routing), X(load_format), X(num_layers), X(worker_path)
+      X(eplb_interval), X(trace), X(routing), X(load_format), X(num_layers), X(worker_path),                 \
+      X(extra_end_tokens)
 
 /// Called at least ten times a second while weights load, on the thread that constructs the engine.
 /// An exception from it stops the load and leaves the constructor.
@@ -136,9 +140,12 @@ struct EngineStats {
   int running_requests = 0;
   int waiting_requests = 0;
   double kv_cache_usage = 0;  ///< The share of the replicas' pages that requests hold.
+
+  /// Messages between hosts that failed their checksum. Their steps were computed again.
+  std::int64_t checksum_errors = 0;
 };
 
-/// A record of the loss of a rank.
+/// A record of the loss of a rank, or of a fault that it survived: a failed load or a corrupted message.
 struct RankFailure {
   std::chrono::system_clock::time_point time;
   int rank = 0;
@@ -215,6 +222,9 @@ class Engine {
   /// only config.json. The KV cache is `kv_cache_memory_bytes`, else `max_num_seqs` times `max_model_len`,
   /// else one sequence as long as the model allows.
   static ModelPlan Plan(EngineOptions options, int hosts = 1);
+
+  /// Throws the InvalidArgumentError that Submit would throw for a request with these parameters.
+  void CheckParams(const SamplingParams& params) const;
 
   /// Queues all of the requests, or throws InvalidArgumentError and queues none.
   std::vector<RequestId> Submit(std::vector<Request> requests);

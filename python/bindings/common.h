@@ -1,4 +1,4 @@
-// What the bindings share: array types, conversions, and the handling of the GIL.
+// What the bindings share: array types, conversions, and objects that run without the GIL.
 
 #pragma once
 
@@ -11,6 +11,8 @@
 #include <optional>
 #include <span>
 #include <string_view>
+
+#include "gil.h"
 
 namespace moiety {
 
@@ -57,13 +59,13 @@ class Guarded {
  public:
   template <class... Args>
   explicit Guarded(const Args&... args) {
-    const nanobind::gil_scoped_release released;
+    const ReleasedGil released;
     object_ = std::make_shared<Object>(args...);
   }
 
   template <class Call>
   auto operator()(const Call& call) {
-    const nanobind::gil_scoped_release released;
+    const ReleasedGil released;
     const std::lock_guard lock(mutex_);
     return call(*object_);
   }
@@ -96,12 +98,6 @@ std::span<T> OnGpu(nanobind::handle tensor) {
 // A timeout from Python, where a negative number means no limit.
 inline std::optional<std::chrono::microseconds> Timeout(std::int64_t microseconds) {
   return microseconds < 0 ? std::nullopt : std::optional(std::chrono::microseconds(microseconds));
-}
-
-// Runs Python's signal handlers, so that Ctrl-C can end a wait.
-inline void CheckSignals() {
-  const nanobind::gil_scoped_acquire held;
-  if (PyErr_CheckSignals() != 0) throw nanobind::python_error();
 }
 
 }  // namespace moiety

@@ -16,7 +16,6 @@ namespace {
 
 namespace nb = nanobind;
 using namespace nb::literals;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 // Binds a struct from the list of its fields. The structured binding does not compile if the list lacks one.
 #define MOIETY_FIELD_NAME(field) field
@@ -119,6 +118,7 @@ void BindReports(nb::module_& module) {
       .def_ro("overlapped_steps", &EngineStats::overlapped_steps)
       .def_ro("failovers", &EngineStats::failovers)
       .def_ro("replayed_requests", &EngineStats::replayed_requests)
+      .def_ro("checksum_errors", &EngineStats::checksum_errors)
       .def_ro("prompt_tokens", &EngineStats::prompt_tokens)
       .def_ro("cached_tokens", &EngineStats::cached_tokens)
       .def_ro("running_requests", &EngineStats::running_requests)
@@ -173,11 +173,10 @@ void BindEngineClass(nb::module_& module) {
       .def(
           "__init__",
           [](Engine* self, const EngineOptions& options, const nb::callable& on_progress) {
-            const nb::gil_scoped_release released;
+            const ReleasedGil released;
             // The callback runs Python code, which also lets a Ctrl-C raise.
             new (self) Engine(options, [&](std::int64_t loaded, std::int64_t total) {
-              const nb::gil_scoped_acquire held;
-              on_progress(loaded, total);
+              WithGil([&] { on_progress(loaded, total); });
             });
           },
           "options"_a, "on_progress"_a,
@@ -185,6 +184,7 @@ void BindEngineClass(nb::module_& module) {
                   "on_progress: collections.abc.Callable[[int, int], None]) -> None"))
       .def_static("check_config", &Engine::CheckConfig, "options"_a, WithoutGil())
       .def_static("plan", &Engine::Plan, "options"_a, "hosts"_a, WithoutGil())
+      .def("check_params", &Engine::CheckParams, "params"_a)
       .def("submit", &Engine::Submit, "requests"_a)
       .def("submit_logits", &Engine::SubmitLogits, "tokens"_a, "prompt_len"_a)
       .def(
@@ -207,11 +207,8 @@ void BindEngineClass(nb::module_& module) {
       .def(
           "resize",
           [](Engine& engine, int replicas, const nb::callable& on_wait) {
-            const nb::gil_scoped_release released;
-            engine.Resize(replicas, [&] {
-              const nb::gil_scoped_acquire held;
-              on_wait();
-            });
+            const ReleasedGil released;
+            engine.Resize(replicas, [&] { WithGil([&] { on_wait(); }); });
           },
           "data_parallel_size"_a, "on_wait"_a,
           nb::sig("def resize(self, data_parallel_size: int, on_wait: collections.abc.Callable[[], None]) -> "

@@ -30,17 +30,16 @@ struct Waiting {
 
 Group GroupOf(int rank, int size, const nb::callable& all_gather, const std::string& meeting_host) {
   // The library copies and drops a group without the GIL.
-  const std::shared_ptr<nb::callable> function(new nb::callable(all_gather), [](nb::callable* held) {
-    const nb::gil_scoped_acquire gil;
-    delete held;
-  });
+  const std::shared_ptr<nb::callable> function(new nb::callable(all_gather),
+                                               [](nb::callable* held) { WithGil([=] { delete held; }); });
   const auto gather = [function](const std::string& message, std::span<const int>) {
-    const nb::gil_scoped_acquire gil;
     std::vector<std::string> messages;
-    for (const nb::handle item : (*function)(nb::bytes(message.data(), message.size()))) {
-      const auto bytes = nb::cast<nb::bytes>(item);
-      messages.emplace_back(bytes.c_str(), bytes.size());
-    }
+    WithGil([&] {
+      for (const nb::handle item : (*function)(nb::bytes(message.data(), message.size()))) {
+        const auto bytes = nb::cast<nb::bytes>(item);
+        messages.emplace_back(bytes.c_str(), bytes.size());
+      }
+    });
     return messages;
   };
   return {rank, size, gather, meeting_host};

@@ -111,7 +111,6 @@ void BindOptions(nb::module_& module) {
 }  // namespace
 
 void Bind(nb::module_& module) {
-  using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
   using Ids = ArrayOf<const std::int32_t>;
   BindOptions(module);
 
@@ -173,7 +172,7 @@ void Bind(nb::module_& module) {
              const HeldRouter& router, const Activation& activation, const Quantization& quantization) {
             Tensors tensors;
             for (const auto& [name, array] : arrays) tensors[name] = FloatsOf(array);
-            const nb::gil_scoped_release released;
+            const ReleasedGil released;
             new (self) Layer(held.runtime, tensors, router.View(), activation, quantization);
           },
           "runtime"_a, "tensors"_a, "router"_a, "activation"_a, "quantization"_a)

@@ -27,13 +27,17 @@ std::optional<std::int64_t> ReadNumber(const fs::path& file, std::string_view ke
   return std::nullopt;
 }
 
-// Returns this process's cgroup (version 2) and its ancestors: the limits of all of them apply.
-std::vector<fs::path> ControlGroups(const fs::path& root) {
-  std::vector<fs::path> groups = {root / "sys/fs/cgroup"};
+// Returns this process's cgroup and its ancestors, since the limits of all of them apply. Version 1 has a
+// hierarchy for each `controller`, and version 2 has one with no name. In a container only the root may
+// exist.
+std::vector<fs::path> ControlGroups(const fs::path& root, const std::string& controller = "") {
+  std::vector<fs::path> groups = {root / "sys/fs/cgroup" / controller};
   std::ifstream stream(root / "proc/self/cgroup");
-  for (std::string line; std::getline(stream, line);) {
-    if (!line.starts_with("0::/")) continue;
-    for (const fs::path& part : fs::path(line.substr(4))) groups.push_back(groups.back() / part);
+  for (std::string id, controllers, path; std::getline(stream, id, ':') &&
+                                          std::getline(stream, controllers, ':') &&
+                                          std::getline(stream, path);) {
+    if (("," + controllers + ",").find("," + controller + ",") == std::string::npos) continue;
+    for (const fs::path& part : fs::path(path).relative_path()) groups.push_back(groups.back() / part);
   }
   return groups;
 }
@@ -51,19 +55,26 @@ std::int64_t AvailableMemory(const fs::path& root) {
     }
   };
   for (const fs::path& group : ControlGroups(root)) apply(group / "memory.max", "anon ");
-  apply(root / "sys/fs/cgroup/memory/memory.limit_in_bytes", "total_rss ");
+  for (const fs::path& group : ControlGroups(root, "memory"))
+    apply(group / "memory.limit_in_bytes", "total_rss ");
   return std::max<std::int64_t>(available, 0);
 }
 
 std::optional<int> CpuQuota(const fs::path& root) {
   std::optional<int> cores;
+  const auto apply = [&](std::int64_t quota, std::int64_t period) {
+    if (quota <= 0 || period <= 0) return;
+    const auto limit = static_cast<int>(CeilDiv(quota, period));
+    cores = std::min(cores.value_or(limit), limit);
+  };
   for (const fs::path& group : ControlGroups(root)) {
     std::int64_t quota = 0;
     std::int64_t period = 0;
-    if (std::ifstream(group / "cpu.max") >> quota >> period && quota > 0 && period > 0) {
-      const auto limit = static_cast<int>(CeilDiv(quota, period));
-      cores = std::min(cores.value_or(limit), limit);
-    }
+    if (std::ifstream(group / "cpu.max") >> quota >> period) apply(quota, period);
+  }
+  for (const fs::path& group : ControlGroups(root, "cpu")) {
+    apply(ReadNumber(group / "cpu.cfs_quota_us").value_or(0),
+          ReadNumber(group / "cpu.cfs_period_us").value_or(0));
   }
   return cores;
 }

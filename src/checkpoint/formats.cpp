@@ -42,7 +42,8 @@ class FormatReader {
   }
 
   StoredMatrix Quantized(const WeightFormat& format) {
-    if (site_.transposed && format.packing != Packing::kMxfp4Blocks) {
+    // Dummy weights stand for whichever naming the real ones have, and not all namings are transposed.
+    if (site_.transposed && format.packing != Packing::kMxfp4Blocks && !checkpoint_.is_dummy()) {
       Fail<CheckpointError>("{} can be quantised only as mxfp4, since it is stored transposed", site_.name);
     }
     format_ = format;

@@ -83,6 +83,13 @@ void GridReader::Extract(const Window& window, int row, std::byte* target) const
   }
 }
 
+bool GridReader::LieAsInTarget(std::span<const int> rows, std::int64_t stride) const {
+  const auto has_gap = [](int row, int next) { return next != row + 1; };
+  return rows_are_runs() && grid_.bits == 8 * SizeOf(grid_.tensor.dtype) && grid_.rows.pack == 1 &&
+         grid_.rows.stride == cols_.count && stride == std::int64_t{cols_.count} * grid_.entry_bytes() &&
+         rows.front() >= 0 && std::ranges::adjacent_find(rows, has_gap) == rows.end();
+}
+
 void GridReader::Read(std::span<const int> rows, std::byte* target, std::int64_t stride) const {
   if (cols_.count == 0) return;
   int least = std::numeric_limits<int>::max();
@@ -92,6 +99,8 @@ void GridReader::Read(std::span<const int> rows, std::byte* target, std::int64_t
     most = std::max(most, row);
   }
   if (most < 0) return;
+  if (LieAsInTarget(rows, stride))
+    return grid_.tensor.Read(grid_.first + grid_.rows.Offset(least), std::ssize(rows) * cols_.count, target);
 
   thread_local Window window;
   const std::int64_t spanned = (grid_.rows.Offset(most) - grid_.rows.Offset(least)) * grid_.bits / 8;

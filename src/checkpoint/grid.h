@@ -51,6 +51,8 @@ class GridReader {
   };
 
   bool rows_are_runs() const { return grid_.cols.stride == 1 && grid_.cols.pack == 1; }
+  // Whether the rows follow each other in the file as they will in the target, and so need no copy.
+  bool LieAsInTarget(std::span<const int> rows, std::int64_t stride) const;
   void Fetch(Range rows, Window& window) const;
   void Extract(const Window& window, int row, std::byte* target) const;
 

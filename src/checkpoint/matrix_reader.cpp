@@ -161,4 +161,21 @@ void MatrixReader::ReadWidened(std::span<const int> rows, float* values) const {
   }
 }
 
+bool HaveEqualValues(const StoredMatrix& first, const StoredMatrix& second) {
+  const ColumnPlan plans[] = {ColumnPlan::For(first, {0, first.cols}),
+                              ColumnPlan::For(second, {0, first.cols})};
+  const MatrixReader readers[] = {{first, plans[0], {0, first.rows}}, {second, plans[1], {0, first.rows}}};
+  std::vector<int> rows;
+  std::vector<float> values[2];
+  for (int row = 0; row < first.rows && values[0] == values[1]; row += kPanelRows) {
+    rows.resize(std::min(kPanelRows, first.rows - row));
+    std::iota(rows.begin(), rows.end(), row);
+    for (int i = 0; i < 2; ++i) {
+      values[i].resize(rows.size() * first.cols);
+      readers[i].ReadWidened(rows, values[i].data());
+    }
+  }
+  return values[0] == values[1];
+}
+
 }  // namespace moiety

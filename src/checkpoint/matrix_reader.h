@@ -58,4 +58,7 @@ class MatrixReader {
   std::vector<float> smoothing_;
 };
 
+// Returns whether two matrices of one shape hold the same weights, whatever their formats.
+bool HaveEqualValues(const StoredMatrix& first, const StoredMatrix& second);
+
 }  // namespace moiety

@@ -127,6 +127,52 @@ void ReadGptq(const ConfigReader& settings, QuantScheme& scheme) {
   AddRule(scheme, usual);
 }
 
+// Returns the format that auto-round gives a module. `own` has the settings in which it differs from `usual`.
+WeightFormat ReadAutoRoundFormat(const ConfigReader& usual, const ConfigReader& own) {
+  const auto with = [&](std::string_view key) -> const ConfigReader& { return own.Has(key) ? own : usual; };
+  const std::string_view packing = usual.Choice(
+      "packing_format", {"auto_round", "auto_round:gptqmodel", "auto_round:auto_gptq", "auto_round:gptq",
+                         "auto_round:auto_awq", "auto_round:awq", "auto_round:llm_compressor"});
+  const Encoding encoding = ReadIntegerBits(with("bits"), "bits");
+  const int group_cols = ReadGroupCols(with("group_size"), "group_size", 128);
+  if (packing.ends_with("llm_compressor")) {
+    const auto type = with("data_type").Choice("data_type", {"int", "mx_fp", "mx_fp4", "mx_fp_rceil"}, "int");
+    if (type == "int") return {Packing::kCompressed, encoding, 1, group_cols, !with("sym").Bool("sym", true)};
+    if (encoding != Encoding::kInt4)
+      with("bits").Reject("bits", "of the MX formats moiety supports only MXFP4");
+    return {Packing::kCompressed, Encoding::kFp4, 1, kMxfp4Cols};
+  }
+  with("data_type").Choice("data_type", {"int", "int_sym", "int_asym"}, "int");
+  if (packing.ends_with("awq") && encoding != Encoding::kInt4)
+    with("bits").Reject("bits", "AWQ's gemm layout has 4");
+  const Packing layout = packing.ends_with("awq")    ? Packing::kAwq
+                         : packing.ends_with("gptq") ? Packing::kGptq
+                                                     : Packing::kGptqV2;
+  return {layout, encoding, 1, group_cols, /*has_zeros=*/true};
+}
+
+void ReadAutoRound(const ConfigReader& settings, QuantScheme& scheme) {
+  for (const char* key : {"rotation_config", "spinquant_config"}) {
+    if (settings.Has(key)) settings.Reject(key, "moiety applies no transforms");
+  }
+  // `extra_config` maps modules, or patterns of them, to settings of their own. It may list every expert, so
+  // modules of one format share a rule.
+  const std::optional<ConfigReader> extra = settings.Object("extra_config");
+  for (const std::string& key : extra ? extra->Keys() : std::vector<std::string>()) {
+    const std::optional<ConfigReader> own = extra ? extra->Object(key) : std::nullopt;
+    if (!own) continue;
+    const std::string pattern = key.find_first_of(R"(*+?\[(|^$)") == std::string::npos ? key : "re:.*" + key;
+    if (own->Int("bits", {1, 32}, 0) >= 16) {
+      scheme.ignored.Add(pattern);
+      continue;
+    }
+    const WeightFormat format = ReadAutoRoundFormat(settings, *own);
+    if (std::ranges::count(scheme.rules, format, &QuantScheme::Rule::format) == 0) AddRule(scheme, format);
+    std::ranges::find(scheme.rules, format, &QuantScheme::Rule::format)->targets.Add(pattern);
+  }
+  AddRule(scheme, ReadAutoRoundFormat(settings, settings));
+}
+
 void ReadSmoothQuant(const ConfigReader& settings, QuantScheme& scheme) {
   const auto precision = [&](std::string_view key, std::string_view fallback) {
     return settings.Choice(key, {"int8", "int4", "fp8"}, fallback);
@@ -155,7 +201,8 @@ std::string_view MethodOf(const ConfigReader& settings) {
   const auto implied = settings.Has("w_bit")      ? "awq"
                        : settings.Has("desc_act") ? std::optional("gptq")
                                                   : std::nullopt;
-  return settings.Choice("quant_method", {"fp8", "fbgemm_fp8", "compressed-tensors", "awq", "gptq", "mxfp4"},
+  return settings.Choice("quant_method",
+                         {"fp8", "fbgemm_fp8", "compressed-tensors", "awq", "gptq", "mxfp4", "auto-round"},
                          implied);
 }
 
@@ -187,7 +234,8 @@ void ModuleSet::Add(const std::string& pattern) {
     expression = RE2::QuoteMeta(pattern) + R"((\.|$))";
     RE2::GlobalReplace(&expression, R"(\\\*)", ".*");
   } else {
-    return names_.push_back(pattern);
+    names_.insert(pattern);
+    return;
   }
   if (expressions_.size() == kMaxExpressions) {
     Fail<CheckpointError>("the quantisation has more than {} patterns", kMaxExpressions);
@@ -199,13 +247,11 @@ void ModuleSet::Add(const std::string& pattern) {
 }
 
 bool ModuleSet::Contains(const std::string& module) const {
-  const auto names_it = [&](const std::string& name) {
-    if (name.size() >= module.size()) return name == module;
-    return (module.starts_with(name) && module[name.size()] == '.') ||
-           (module.ends_with(name) && module[module.size() - name.size() - 1] == '.');
-  };
-  return std::ranges::any_of(names_, names_it) ||
-         std::ranges::any_of(expressions_, [&](const auto& expression) {
+  const std::string_view name = module;
+  for (std::size_t dot = name.find('.'); dot != std::string_view::npos; dot = name.find('.', dot + 1)) {
+    if (names_.contains(name.substr(0, dot)) || names_.contains(name.substr(dot + 1))) return true;
+  }
+  return names_.contains(name) || std::ranges::any_of(expressions_, [&](const auto& expression) {
            return expression->Match(module, 0, module.size(), RE2::ANCHOR_START, nullptr, 0);
          });
 }
@@ -219,6 +265,7 @@ QuantScheme QuantScheme::Read(const std::filesystem::path& folder, const std::ve
   if (method == "compressed-tensors") ReadCompressedTensors(*settings, scheme);
   if (method == "awq") ReadAwq(*settings, scheme);
   if (method == "gptq") ReadGptq(*settings, scheme);
+  if (method == "auto-round") ReadAutoRound(*settings, scheme);
   if (method == "mxfp4") AddRule(scheme, {Packing::kMxfp4Blocks, Encoding::kFp4, 1, kMxfp4Cols});
   if (method == "smoothquant") ReadSmoothQuant(*settings, scheme);
   if (method == "weightonly") AddRule(scheme, {Packing::kWeightOnly, ReadIntegerBits(*settings, "bits")});

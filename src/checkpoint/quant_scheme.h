@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -37,6 +38,8 @@ struct WeightFormat {
   int block_rows = 1;
   int group_cols = kWhole;
   bool has_zeros = false;
+
+  bool operator==(const WeightFormat&) const = default;
 };
 
 // A set of modules, named as quantisers do: in full, by their first or last parts, with `*`, or as
@@ -47,7 +50,7 @@ class ModuleSet {
   bool Contains(const std::string& module) const;
 
  private:
-  std::vector<std::string> names_;
+  std::set<std::string, std::less<>> names_;
   std::vector<std::shared_ptr<const re2::RE2>> expressions_;
 };
 

@@ -6,6 +6,7 @@
 #include <deque>
 #include <numeric>
 
+#include "base/checksum.h"
 #include "base/require.h"
 
 namespace moiety {
@@ -67,8 +68,14 @@ WeightLoader::Part WeightLoader::Describe(const WeightSlice& rows, std::optional
   return part;
 }
 
-Matrix WeightLoader::PackPanels(const MatrixLayout& layout, InputRounding rounding, Encoding given,
-                                FunctionRef<void(Range, PanelRows&)> fill) {
+template <class T>
+const std::vector<T>& WeightLoader::Digested(const std::string& name, const std::vector<T>& values) {
+  if (loading() && !values.empty()) digests_.push_back({name, Checksum(std::as_bytes(std::span(values)))});
+  return values;
+}
+
+Matrix WeightLoader::PackPanels(const std::string& name, const MatrixLayout& layout, InputRounding rounding,
+                                Encoding given, FunctionRef<void(Range, PanelRows&)> fill) {
   const bool to_fp8 =
       options_.fp8_activations && layout.encoding == Encoding::kFp8 && rounding != InputRounding::kNone;
   const Matrix matrix{layout, arena_.Take<std::byte>(layout.bytes()),
@@ -76,8 +83,9 @@ Matrix WeightLoader::PackPanels(const MatrixLayout& layout, InputRounding roundi
   if (!loading() || matrix.data.empty()) return matrix;
   const bool rounds = given != layout.encoding;
   const MatrixLayout filled = rounds ? MatrixLayout{given, layout.rows, layout.padded_cols()} : layout;
+  std::vector<std::uint64_t> checksums(layout.panels());
   destination_.pool->ParallelFor(layout.panels(), [&](int panel, int) {
-    // A panel at a time, so that a weight is read, converted and packed while it is in cache.
+    // A panel at a time, so that a weight is read, converted, packed and hashed while it is in cache.
     thread_local PanelRows rows;
     thread_local std::vector<std::byte> packed;
     thread_local std::vector<std::byte> rounded;
@@ -85,6 +93,8 @@ Matrix WeightLoader::PackPanels(const MatrixLayout& layout, InputRounding roundi
     fill({panel * kPanelRows, std::min(kPanelRows, layout.rows - panel * kPanelRows)}, rows);
     packed.resize(filled.panel_bytes());
     rows.Pack(packed.data());
+    // Hashed before it is quantised, since that may round differently on another instruction set.
+    checksums[panel] = Checksum(packed, static_cast<std::uint64_t>(given));
     if (rounds) {
       rounded.resize(layout.panel_bytes());
       QuantizePanel(given, packed.data(), layout, rounded.data());
@@ -93,20 +103,23 @@ Matrix WeightLoader::PackPanels(const MatrixLayout& layout, InputRounding roundi
                                 matrix.data.Slice(panel * layout.panel_bytes(), layout.panel_bytes()));
     *destination_.loaded += layout.panel_bytes();
   });
+  Digested(name, checksums);
   return matrix;
 }
 
 Matrix WeightLoader::Pack(std::span<const Part> parts, InputRounding rounding, bool inputs_in_order) {
   MatrixLayout layout = parts[0].Layout(rounding);
   std::deque<MatrixReader> readers;
+  std::string name;
   for (const Part& part : parts) {
     layout.rows += Count(part.rows);
+    name += (name.empty() ? "" : " or ") + part.site.name;
     if (loading()) readers.emplace_back(part.stored, part.plan, part.RowSpan());
   }
   const auto is_bf16 = [](const Part& part) { return part.stored.encoding == Encoding::kBF16; };
   const bool widens = parts[0].rounded_to && !std::ranges::all_of(parts, is_bf16);
   const Encoding given = widens ? Encoding::kF32 : parts[0].stored.encoding;
-  Matrix matrix = PackPanels(layout, rounding, given, [&](Range wanted, PanelRows& panel) {
+  Matrix matrix = PackPanels(name, layout, rounding, given, [&](Range wanted, PanelRows& panel) {
     for (int p = 0, before = 0; p < Count(parts); before += Count(parts[p++].rows)) {
       const int first = std::max(wanted.first, before);
       const int count = std::min(wanted.end(), before + Count(parts[p].rows)) - first;
@@ -124,9 +137,11 @@ Matrix WeightLoader::Pack(std::span<const Part> parts, InputRounding rounding, b
                     layout.cols * sizeof(float));
     }
   });
-  if (!parts[0].rounded_to && !inputs_in_order) matrix.input_order = Store(parts[0].plan.order);
+  if (!parts[0].rounded_to && !inputs_in_order)
+    matrix.input_order = Store(Digested(name, parts[0].plan.order));
   if (!parts[0].rounded_to && !parts[0].stored.smoothing.empty()) {
-    matrix.input_scales = Store(loading() ? readers[0].smoothing() : std::vector<float>(layout.cols));
+    matrix.input_scales =
+        Store(Digested(name, loading() ? readers[0].smoothing() : std::vector<float>(layout.cols)));
   }
   matrix.bias = LoadBias(parts);
   return matrix;
@@ -144,6 +159,7 @@ DeviceSpan<float> WeightLoader::LoadBias(std::span<const Part> parts) {
       tensor.dummy_constant = 0;
       if (loading())
         tensor.ReadWidened(std::int64_t{site.matrix} * Count(stored), Count(stored), stored.data());
+      Digested(site.Beside("bias"), stored);
     }
     for (const int row : part.rows) bias.push_back(row < 0 ? 0 : stored[row]);
   }
@@ -239,13 +255,14 @@ Matrix WeightLoader::LoadTransposed(const WeightSlice& rows) {
       exact && !part.rounded_to
           ? MatrixLayout{Encoding::kF32, outputs, inputs}
           : QuantizedLayout(Encoding::kInt8, InputRounding::kFine).Sized(outputs, inputs);
-  return PackPanels(layout, InputRounding::kFine, Encoding::kF32, [&](Range wanted, PanelRows& panel) {
-    std::vector<float> column(inputs);
-    for (int row = 0; row < wanted.count; ++row) {
-      for (int i = 0; i < inputs; ++i) column[i] = values[i * outputs + wanted.first + row];
-      std::memcpy(panel.codes(row), column.data(), inputs * sizeof(float));
-    }
-  });
+  return PackPanels(rows.name, layout, InputRounding::kFine, Encoding::kF32,
+                    [&](Range wanted, PanelRows& panel) {
+                      std::vector<float> column(inputs);
+                      for (int row = 0; row < wanted.count; ++row) {
+                        for (int i = 0; i < inputs; ++i) column[i] = values[i * outputs + wanted.first + row];
+                        std::memcpy(panel.codes(row), column.data(), inputs * sizeof(float));
+                      }
+                    });
 }
 
 Tensor WeightLoader::LoadVector(const std::string& name, int size, std::optional<Range> part, float factor) {
@@ -258,7 +275,7 @@ Tensor WeightLoader::LoadVector(const std::string& name, int size, std::optional
   std::vector<float> values(range.count);
   tensor.ReadWidened(range.first, range.count, values.data());
   for (float& value : values) value *= factor;
-  destination_.device->Upload(values.data(), row);
+  destination_.device->Upload(Digested(name, values).data(), row);
   return row;
 }
 
@@ -267,7 +284,7 @@ DeviceInts WeightLoader::LoadIndices(const std::string& name, const Shape& shape
   if (!loading()) return arena_.Take<std::int32_t>(tensor.elements());
   std::vector<float> values(tensor.elements());
   tensor.ReadWidened(0, tensor.elements(), values.data());
-  for (const float value : values) {
+  for (const float value : Digested(name, values)) {
     if (value < 0 || value >= static_cast<float>(end))
       tensor.Reject(fmt::format("holds {}, outside 0 to {}", value, end - 1));
   }
@@ -288,7 +305,7 @@ float WeightLoader::ReadCacheScale(const std::vector<std::string>& names, int he
   for (const float scale : scales) {
     if (!std::isnormal(scale) || scale < 0) tensor.Reject("holds a scale that is not finite and positive");
   }
-  return std::ranges::max(scales);
+  return std::ranges::max(Digested(*name, scales));
 }
 
 }  // namespace moiety

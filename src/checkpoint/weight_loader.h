@@ -9,6 +9,7 @@
 #include "base/arena.h"
 #include "base/thread_pool.h"
 #include "checkpoint/matrix_reader.h"
+#include "checkpoint/weight_digest.h"
 #include "ops/device.h"
 
 namespace moiety {
@@ -51,6 +52,8 @@ class WeightLoader {
   bool HasMatrix(const std::string& name) const;
   std::int64_t bytes() const { return arena_.used(); }
   std::int64_t parameters() const { return parameters_; }
+  // The digests of all that has been loaded from the checkpoint.
+  const WeightDigests& digests() const { return digests_; }
   // Returns the unit for slicing a width: a cut at a multiple of it splits no group of weights or of
   // activations that share a scale.
   int granule() const;
@@ -106,15 +109,19 @@ class WeightLoader {
   Matrix Pack(std::span<const Part> parts, InputRounding rounding, bool inputs_in_order = false);
   // Allocates a matrix and packs it panel by panel. `fill` gives rows in the encoding `given`, which are
   // quantised if the layout has another.
-  Matrix PackPanels(const MatrixLayout& layout, InputRounding rounding, Encoding given,
-                    FunctionRef<void(Range rows, PanelRows&)> fill);
+  Matrix PackPanels(const std::string& name, const MatrixLayout& layout, InputRounding rounding,
+                    Encoding given, FunctionRef<void(Range rows, PanelRows&)> fill);
   DeviceSpan<float> LoadBias(std::span<const Part> parts);
+  // Adds the digest of values that have been read, and returns them.
+  template <class T>
+  const std::vector<T>& Digested(const std::string& name, const std::vector<T>& values);
 
   Checkpoint& checkpoint_;
   WeightOptions options_;
   Destination destination_;
   Arena arena_;
   std::int64_t parameters_ = 0;
+  WeightDigests digests_;
 };
 
 }  // namespace moiety

@@ -151,6 +151,8 @@ void Driver::Handle(Cluster::Event event) {
 }
 
 void Driver::Execute(Coordinator::Command command) {
+  if (const auto* fault = std::get_if<Coordinator::ReportFault>(&command.action))
+    return ReportFailure(command.rank, fault->reason);
   const auto* message = std::get_if<Message>(&command.action);
   if (message == nullptr) return cluster_.Spawn(command.rank);
   WorkerHandle* worker = cluster_.At(command.rank);

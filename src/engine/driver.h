@@ -39,7 +39,7 @@ class Driver {
   void AdvanceNewcomers();
   // Sends a probed worker its Setup. Returns false instead if the coordinator refuses the worker.
   bool SetUp(WorkerHandle& worker, const Resources& resources, std::int64_t expert_room);
-  // Logs a rank's loss, and keeps it for Engine::health. Throws while the engine starts.
+  // Logs a rank's fault, and keeps it for Engine::health. Throws while the engine starts.
   void ReportFailure(int rank, const std::string& reason);
   void PublishStatus();
 

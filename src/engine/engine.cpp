@@ -111,6 +111,8 @@ Engine::~Engine() {
   if (impl_->forked()) std::ignore = impl_.release();
 }
 
+void Engine::CheckParams(const SamplingParams& params) const { ValidateParams(params, vocab_size()); }
+
 std::vector<RequestId> Engine::Submit(std::vector<Request> requests) {
   std::vector<Sequence> sequences;
   for (Request& request : requests) {
@@ -121,7 +123,7 @@ std::vector<RequestId> Engine::Submit(std::vector<Request> requests) {
     ValidateLength(length, max_model_len(), /*room=*/1);
     ValidateTokens(request.prompt, vocab_size());
     request.prompt.resize(length, kNoToken);
-    ValidateParams(request.params, vocab_size());
+    CheckParams(request.params);
     if (request.allowed) ValidateMask(*request.allowed, vocab_size());
     if (!request.params.seed) request.params.seed = RandomBits();
     const int prompt_len = Count(request.prompt);

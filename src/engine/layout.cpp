@@ -19,6 +19,7 @@ ModelConfig ModelSource::ReadConfig() const {
   }
   config.experts_per_layer.resize(layers.value_or(config.layers()));
   config.moe.forced = routing;
+  config.tied_embeddings &= !unties_head;
   return config;
 }
 

@@ -18,8 +18,9 @@ constexpr std::int64_t kEndless = std::int64_t{1} << 52;
 std::int64_t LeastPages(const ParallelPlan& plan) {
   const int length = plan.options.max_model_len.value_or(1);
   if (length > plan.config.max_positions) {
-    Fail<InvalidArgumentError>("max_model_len is {}, but the model's max_position_embeddings is {}", length,
-                               plan.config.max_positions);
+    Fail<InvalidArgumentError>(
+        "max_model_len is {}, but the model's max_position_embeddings, with any rope_scaling, is {}", length,
+        plan.config.max_positions);
   }
   if (length > kMaxPages * kPageTokens) {
     Fail<InvalidArgumentError>("max_model_len is {}, but the limit is {}", length, kMaxPages * kPageTokens);

@@ -27,11 +27,12 @@ MOIETY_FIELDS(Split, part, parts)
 MOIETY_FIELDS(Interval, activity, micro_batch, layer, start_ns, duration_ns)
 MOIETY_FIELDS(Fingerprint::Sample, tensor, shape, digest)
 MOIETY_FIELDS(Fingerprint, config, samples)
+MOIETY_FIELDS(WeightDigest, tensor, checksum)
 MOIETY_FIELDS(ExpertShard, layer, expert, slice)
 MOIETY_FIELDS(LayerRoutes, ways, ranks)
 MOIETY_FIELDS(ModelLimits, max_tokens, max_sequences, pages)
 MOIETY_FIELDS(WeightOptions, precision, quantization, fp8_cache, fp8_activations)
-MOIETY_FIELDS(ModelSource, folder, dummy, layers, routing, weights, dispatch_type)
+MOIETY_FIELDS(ModelSource, folder, dummy, layers, routing, weights, dispatch_type, unties_head)
 MOIETY_FIELDS(Role, stage, replica, slice)
 MOIETY_FIELDS(Layout, stages, tensor_slices, expert_slices, limits)
 MOIETY_FIELDS(SamplingParams, MOIETY_SAMPLING_PARAMS(MOIETY_NAME))
@@ -48,7 +49,10 @@ MOIETY_FIELDS(Offer, host_name, host, machine, cores, pid, launcher_rank, expert
 MOIETY_FIELDS(Probe, cores, threads, measures_speed, local_gpu_index)
 MOIETY_FIELDS(Probed, threads, speed, kernels, gpu, free_gpu_memory)
 MOIETY_FIELDS(Setup, rank, role, layout, meeting_host, traces)
-MOIETY_FIELDS(Load, shards, urgent)
+MOIETY_FIELDS(Load, shards, urgent, reopens)
+MOIETY_FIELDS(Loaded, role, shards)
+MOIETY_FIELDS(LoadVerdict, accepted)
+MOIETY_FIELDS(LoadFailed, error)
 MOIETY_FIELDS(Form, epoch, roles)
 MOIETY_FIELDS(Gather, epoch, members, messages)
 MOIETY_FIELDS(Formed, epoch)
@@ -58,10 +62,10 @@ MOIETY_FIELDS(StepResult, id, chunks, shards_touched, expert_rows, step_us, wait
               intervals)
 MOIETY_FIELDS(Abandon, epoch)
 MOIETY_FIELDS(Broken, epoch, lost_rank, error)
+MOIETY_FIELDS(Corrupted, epoch, sender)
 MOIETY_FIELDS(Heartbeat, loaded_bytes, tasks, waits, epoch, awaited_rank, silence_ms)
 MOIETY_FIELDS(Failure, kind, message)
 
-inline std::tuple<> Fields(const Loaded&) { return {}; }
 inline std::tuple<> Fields(const Rejoin&) { return {}; }
 
 }  // namespace moiety::wire

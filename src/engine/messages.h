@@ -15,9 +15,9 @@
 // The control messages between the coordinator (right) and a worker (left). Each side takes them in order.
 //
 //   Joining    Hello -> Welcome, Offer -> Probe, Probed -> Setup
-//   Loading    <- Load, Loaded ->                      at any time, beside the steps
+//   Loading    <- Load, then LoadFailed ->, or Loaded -> and <- LoadVerdict; at any time, beside the steps
 //   An epoch   <- Form, some rounds of Gather, Formed ->
-//   Serving    <- Routes, whenever they change; <- StepPlan, StepResult or Broken ->
+//   Serving    <- Routes, whenever they change; <- StepPlan, StepResult, Broken or Corrupted ->
 //
 // Heartbeats flow from Welcome on. Abandon ends an epoch, and Dismissal, Rejoin or Failure the worker.
 
@@ -96,10 +96,26 @@ struct Setup {
 struct Load {
   std::vector<ExpertShard> shards;
   bool urgent = true;  // The rank serves nothing meanwhile, so it may use all of its threads.
+  bool reopens =
+      false;  // The last load failed, so files that the worker has open may have been mended since.
 };
 
-// A worker's reply to Load, once the weights are in memory.
-struct Loaded {};
+// A worker's reply to Load, once the weights are in memory. It does not use them before the LoadVerdict.
+struct Loaded {
+  WeightDigests role;  // The role's weights, apart from routed experts. Empty unless this load had them.
+  std::vector<std::pair<ExpertShard, WeightDigests>> shards;
+};
+
+// The command to use the weights of the last load, or to free them.
+struct LoadVerdict {
+  bool accepted = true;
+};
+
+// A worker's reply to a Load that it could not do. It keeps what it had. A first load ends in Failure
+// instead.
+struct LoadFailed {
+  std::string error;
+};
 
 // The command to connect to the other ranks of a new epoch.
 struct Form {
@@ -138,6 +154,12 @@ struct Broken {
   std::string error;  // Why `lost_rank` could not connect.
 };
 
+// A worker's report that a message from a peer has failed its checksum. The worker then waits for Abandon.
+struct Corrupted {
+  std::uint32_t epoch = 0;
+  int sender = -1;
+};
+
 // A worker's periodic sign of life. The Watchdog looks only at whether the counters change.
 struct Heartbeat {
   std::int64_t loaded_bytes = 0;
@@ -160,9 +182,9 @@ struct Failure {
   [[noreturn]] void Throw(const std::string& who) const;
 };
 
-using Message =
-    std::variant<Hello, Dismissal, Welcome, Offer, Probe, Probed, Setup, Load, Loaded, Form, Gather, Formed,
-                 Routes, StepPlan, StepResult, Abandon, Broken, Heartbeat, Failure, Rejoin>;
+using Message = std::variant<Hello, Dismissal, Welcome, Offer, Probe, Probed, Setup, Load, Loaded, Form,
+                             Gather, Formed, Routes, StepPlan, StepResult, Abandon, Broken, Heartbeat,
+                             Failure, Rejoin, LoadVerdict, LoadFailed, Corrupted>;
 
 std::string Encode(const Message& message);
 Message Decode(std::string_view bytes);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/log.h"
 #include "base/require.h"
 #include "base/topology.h"
 #include "engine/validation.h"
@@ -80,6 +81,17 @@ ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
   const bool has_files = inspect == Inspect::kTensors && !source.dummy;
   Checkpoint checkpoint =
       has_files || source.dummy ? source.Open(config) : Checkpoint::Dummy({config.storage.quantization});
+  if (config.tied_embeddings && HasOwnHead(config, checkpoint)) {
+    LogWarning(
+        fmt::format("{}: config.json has tie_word_embeddings, but the stored lm_head differs from the "
+                    "embedding, so the stored one is used",
+                    source.folder));
+    source.unties_head = true;
+    config = source.ReadConfig();
+  }
+  for (const TokenId token : options.extra_end_tokens) {
+    if (std::ranges::count(config.end_tokens, token) == 0) config.end_tokens.push_back(token);
+  }
   WeightLoader counter(checkpoint, source.weights);
   layout.expert_slices = std::min(group_size, CeilDiv(config.moe.width, counter.granule()));
   CheckReplicas(replicas);

@@ -18,7 +18,7 @@ struct RoleBytes {
 };
 
 // The parallel layout and memory needs that follow from the options and the checkpoint, before any worker is
-// known. Building it reads no weights.
+// known. Building it reads no weights, except to compare an LM head with the embedding that it is tied to.
 struct ParallelPlan {
   enum class Inspect {
     kTensors,     // Checks the name, type and shape of every tensor.

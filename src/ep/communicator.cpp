@@ -34,7 +34,8 @@ Communicator::Communicator(Device& device, const CommunicatorOptions& options, s
       active_(members_.size(), 1),
       peers_{active_, std::nullopt, std::bind_front(&Communicator::OnIdle, this)},
       timeline_(*options.timeline),
-      keeps_waiting_(options.keeps_waiting) {}
+      keeps_waiting_(options.keeps_waiting),
+      on_corruption_(options.on_corruption) {}
 
 // Silence is counted in calls of OnIdle, so that time in which this process did not run is not a peer's
 // fault.
@@ -72,7 +73,11 @@ void Communicator::Blame(int member) {
 
 void Communicator::NoticeLoss() {
   const auto lost = std::ranges::find(active_, 0);
-  if (lost != active_.end()) Blame(static_cast<int>(lost - active_.begin()));
+  if (lost == active_.end()) return;
+  const auto member = static_cast<int>(lost - active_.begin());
+  if (status_.ok() && on_corruption_ && transport_.control().IsCorrupted(member))
+    on_corruption_(members_[member]);
+  Blame(member);
 }
 
 }  // namespace moiety

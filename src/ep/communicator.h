@@ -32,6 +32,8 @@ struct CommunicatorOptions {
   // from it. The wait has no other deadline, and ends if this returns false.
   std::function<bool(int rank, std::chrono::milliseconds silence)> keeps_waiting;
   Timeline* timeline = nullptr;
+  // If set, called when a rank's message has failed its checksum, before that rank counts as lost.
+  std::function<void(int sender)> on_corruption;
 };
 
 // A group of ranks that all need each other, and the transport between them. Once a member is lost, no call
@@ -77,6 +79,7 @@ class Communicator {
   Status status_;
 
   std::function<bool(int, std::chrono::milliseconds)> keeps_waiting_;
+  std::function<void(int)> on_corruption_;
   // The member that the current wait is for, with its last keepalive count; and how long it has been silent.
   std::pair<int, std::uint64_t> awaited_and_heard_;
   std::chrono::milliseconds silence_{0};

@@ -62,6 +62,9 @@ ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
   const Family& family = FindFamily(config);
   ModelConfig model = family.read(config);
   model.type = family.model_type;
+  // Publishers' recipes for a longer context add the scaling, and leave max_position_embeddings as it was.
+  model.max_positions =
+      static_cast<int>(std::clamp<double>(model.rope.scaled_positions, model.max_positions, kMaxPositions));
   std::vector<ConfigReader> configs = {config};
   if (const std::optional<ConfigReader> text = config.Object("text_config")) configs.push_back(*text);
   model.storage.quantization = QuantScheme::Read(folder, configs);

@@ -22,12 +22,19 @@ float Period(double theta, int index, int cols) {
   return std::pow(static_cast<float>(theta), static_cast<float>(2 * index) / static_cast<float>(cols));
 }
 
+constexpr IntRange kLengths{1, std::numeric_limits<int>::max()};
+
+// Returns the context that the model had before its rotary embedding was scaled.
+int ReadTrainedLength(const ConfigReader& config, const ConfigReader& scaling) {
+  constexpr std::string_view kKey = "original_max_position_embeddings";
+  return scaling.Int(kKey, kLengths,
+                     config.Int(kKey, kLengths, config.Int("max_position_embeddings", kLengths)));
+}
+
 // YaRN slows the low frequencies by `factor`, keeps the high ones, and blends those in between.
 void ApplyYarn(const ConfigReader& config, const ConfigReader& yarn, double theta, RopeConfig& rope) {
-  constexpr IntRange kLengths{1, std::numeric_limits<int>::max()};
   const int length = config.Int("max_position_embeddings", kLengths);
-  const int trained_length = yarn.Int("original_max_position_embeddings", kLengths,
-                                      config.Int("original_max_position_embeddings", kLengths, length));
+  const int trained_length = ReadTrainedLength(config, yarn);
   const double factor = yarn.Positive("factor", static_cast<double>(length) / trained_length);
 
   const int cols = 2 * Count(rope.frequencies);
@@ -90,6 +97,8 @@ RopeConfig ReadRope(const ConfigReader& config, int head_cols, double default_th
   if (type == "linear") {
     for (float& frequency : rope.frequencies) frequency /= static_cast<float>(scaling->Positive("factor"));
   }
+  if (type != "default")
+    rope.scaled_positions = ReadTrainedLength(config, *scaling) * scaling->Positive("factor", 1);
   return rope;
 }
 

@@ -14,6 +14,7 @@ struct RopeConfig {
   std::vector<float> frequencies;  // One for each two rotated columns.
   float amplitude = 1;             // Multiplies cos and sin.
   float softmax_gain = 1;          // What DeepSeek's YaRN multiplies the attention scores by.
+  double scaled_positions = 0;     // The context that the scaling gives; 0 without scaling.
 };
 
 // Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`. Only with a `default_fraction` may

@@ -5,6 +5,25 @@
 #include "moe/ffn_weights.h"
 
 namespace moiety {
+namespace {
+
+WeightSlice EmbeddingOf(const ModelConfig& config) {
+  return WeightSlice::All("model.embed_tokens.weight", config.vocab_size, config.hidden);
+}
+
+WeightSlice HeadOf(const ModelConfig& config) {
+  return WeightSlice::All("lm_head.weight", config.vocab_size, config.hidden);
+}
+
+}  // namespace
+
+bool HasOwnHead(const ModelConfig& config, Checkpoint& checkpoint) {
+  const WeightLoader loader(checkpoint, {});
+  const WeightSlice embedding = EmbeddingOf(config);
+  const WeightSlice head = HeadOf(config);
+  return loader.HasMatrix(embedding.name) && loader.HasMatrix(head.name) &&
+         !HaveEqualValues(StoredMatrix::Find(checkpoint, embedding), StoredMatrix::Find(checkpoint, head));
+}
 
 DecoderLayer::DecoderLayer(const ModelConfig& config, int layer, Split split, WeightLoader& loader) {
   const std::string prefix = config.moe.Prefix(layer);
@@ -27,14 +46,11 @@ ModelWeights::ModelWeights(const ModelConfig& config, const ModelShare& own, Wei
       first_stage(own.layers.first == 0),
       last_stage(own.layers.end() == config.layers()),
       vocabulary(own.split.Of(config.vocab_size)) {
-  const auto table = [&](const std::string& name) {
-    return WeightSlice::All(name, config.vocab_size, config.hidden).Rows(vocabulary);
-  };
-  const WeightSlice embedding_rows = table("model.embed_tokens.weight");
-  const WeightSlice head_rows = table("lm_head.weight");
+  const WeightSlice embedding_rows = EmbeddingOf(config).Rows(vocabulary);
+  const WeightSlice head_rows = HeadOf(config).Rows(vocabulary);
   if (config.tied_embeddings) {
     // A checkpoint may keep either one of two tied tensors.
-    const bool only_head = !loader.Has(embedding_rows.name) && loader.Has(head_rows.name);
+    const bool only_head = !loader.HasMatrix(embedding_rows.name) && loader.HasMatrix(head_rows.name);
     if (first_stage || last_stage)
       embedding = head = loader.LoadTable(only_head ? head_rows : embedding_rows, /*quantized=*/true);
   } else {

@@ -45,4 +45,8 @@ struct ModelWeights {
   Matrix head;
 };
 
+// Returns whether the checkpoint stores both an embedding and an LM head, and they differ. A fine-tune or a
+// quantiser may have changed the head alone, and left `tie_word_embeddings` set.
+bool HasOwnHead(const ModelConfig& config, Checkpoint& checkpoint);
+
 }  // namespace moiety

@@ -6,18 +6,17 @@ namespace moiety {
 
 LoadedShards LoadShards(const ExpertSource& source, std::span<const ExpertShard> shards,
                         const WeightLoader::Destination& destination) {
-  const auto load = [&](WeightLoader loader, const ExpertShard& shard) {
-    const Ffn ffn = LoadExpert(loader, source.config, shard, source.slices);
-    return std::pair(ffn, loader.bytes());
-  };
   // All shards are allocated before any is touched, so that huge pages can span neighbours.
   LoadedShards loaded;
   for (const ExpertShard& shard : shards) {
-    loaded[shard].memory =
-        destination.device->Allocate(load({source.checkpoint, source.options}, shard).second);
+    WeightLoader counter(source.checkpoint, source.options);
+    LoadExpert(counter, source.config, shard, source.slices);
+    loaded[shard].memory = destination.device->Allocate(counter.bytes());
   }
   for (auto& [shard, held] : loaded) {
-    held.ffn = load({source.checkpoint, source.options, destination, held.memory.bytes}, shard).first;
+    WeightLoader loader(source.checkpoint, source.options, destination, held.memory.bytes);
+    held.ffn = LoadExpert(loader, source.config, shard, source.slices);
+    held.digests = loader.digests();
   }
   return loaded;
 }

@@ -15,6 +15,7 @@ namespace moiety {
 struct LoadedShard {
   Ffn ffn;
   DeviceMemory memory;
+  WeightDigests digests;
 };
 using LoadedShards = std::map<ExpertShard, LoadedShard>;
 

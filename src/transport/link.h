@@ -101,8 +101,12 @@ class Link {
   // Returns a count that rises with each sign of life from the peer.
   virtual std::uint64_t Keepalives(int peer) const = 0;
 
-  // Waits until `ready`, which may depend only on Check, Released and Keepalives for this peer. Returns
-  // whether it came true by the deadline.
+  // Returns whether a message from the peer has failed its checksum. That message was dropped, so nothing
+  // that is awaited from the peer is sure to come any more.
+  virtual bool IsCorrupted(int /*peer*/) const { return false; }
+
+  // Waits until `ready`, which may depend only on Check, Released, Keepalives and IsCorrupted for this peer.
+  // Returns whether it came true by the deadline.
   virtual bool Wait(int peer, FunctionRef<bool()> ready, Deadline deadline) = 0;
 };
 

@@ -101,7 +101,8 @@ void StreamTransport::OnHost(const ep::GpuPeers& peers, std::function<void(const
       if (peers.active.empty() && !peers.requires_all) std::ranges::copy(active(), own_active_->begin());
       const auto lost = std::ranges::mismatch(before, active()).in1;
       if (peers.requires_all && lost != before.end())
-        Fail<RankError>("rank {} was silent for too long, or has left this rank out", lost - before.begin());
+        Fail<RankError>("rank {} was silent for too long, has left this rank out, or failed a checksum",
+                        lost - before.begin());
     } catch (const std::exception&) {
       const std::lock_guard lock(mutex_);
       if (!error_) error_ = std::current_exception();

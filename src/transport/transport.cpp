@@ -100,7 +100,7 @@ void Transport::AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> don
   for (int peer = 0; peer < ranks(); ++peer) {
     Link* link = links_.by_rank[peer];
     if (link == nullptr) peers.active[peer] = 0;
-    const auto ready = [&] { return done(peer); };
+    const auto ready = [&] { return done(peer) || link->IsCorrupted(peer); };
     for (Deadline deadline = start + timeout; peers.active[peer] != 0 && !ready();) {
       if (link->Wait(peer, ready, std::min(deadline, Clock::now() + slice))) break;
       for (int other = Count(keepalives); other < ranks(); ++other) {
@@ -115,6 +115,7 @@ void Transport::AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> don
       awaited_ = peer;
       if (peers.on_idle) peers.on_idle();
     }
+    if (IsCorrupted(peer)) peers.active[peer] = 0;
     last_active_[peer] = peers.active[peer];
   }
 }

@@ -34,6 +34,8 @@ class Transport {
   // Returns whether the peer reads this rank's outbox itself, and so needs no gather list.
   bool ReadsInPlace(int peer) const { return links_.by_rank[peer] == links_.local.get(); }
   const std::string& note(int peer) const { return links_.notes[peer]; }
+  // Returns whether a message from the peer has failed its checksum. From then on, the peer counts as lost.
+  bool IsCorrupted(int peer) const { return IsConnected(peer) && links_.by_rank[peer]->IsCorrupted(peer); }
   bool IsDistant(int peer) const { return links_.local->IsDistant(peer); }
 
   std::span<std::byte> Outbox(int channel) const { return Inbox(channel, rank_); }
@@ -61,7 +63,8 @@ class Transport {
   int awaited() const { return awaited_; }
 
  private:
-  // Waits until done(peer) for each active peer, and clears those that fall silent first.
+  // Waits until done(peer) for each active peer, and clears those that fall silent first, or
+  // whose link is corrupted.
   void AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> done);
 
   int rank_;

@@ -5,9 +5,12 @@
 #include <algorithm>
 #include <csignal>
 #include <cstring>
+#include <utility>
 
 #include "base/arithmetic.h"
+#include "base/checksum.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "transport/ucx_worker.h"
 
 namespace moiety {
@@ -54,6 +57,7 @@ enum class UcxLink::Kind : std::uint8_t { kHead, kBody, kLeftOut, kRelease, kKee
 
 // The header of every active message. In a fragment, a table of extents follows, and then their bytes.
 struct UcxLink::Header {
+  std::uint64_t checksum;  // Of the header with this field at 0, the table, and each extent's bytes in turn.
   std::uint64_t incarnation;
   SequenceNumber sequence;
   std::int64_t head_bytes;  // Totals for the whole gather list: fragments may arrive in any order.
@@ -119,6 +123,8 @@ void UcxLink::HandOver() {
   if (unsent) wake_.Set();
 }
 
+bool UcxLink::IsCorrupted(int peer) const { return peers_.at(peer).corrupted; }
+
 bool UcxLink::Wait(int, FunctionRef<bool()> ready, Deadline deadline) {
   const CallerLock lock(mutex_, callers_);
   for (Deadline sleep_from = Clock::now() + 200us; !ready();) {
@@ -152,11 +158,23 @@ UcxLink::Header UcxLink::MakeHeader(Kind kind, int channel, SequenceNumber seque
           .kind = kind};
 }
 
+void UcxLink::Send(int peer, int tag, Header header, std::span<const Extent> extents) {
+  header.extents = extents.size();
+  std::uint64_t checksum = Checksum(std::as_bytes(extents), Checksum(std::as_bytes(std::span(&header, 1))));
+  std::vector<UcxWorker::Bytes> pieces;
+  for (const Extent& extent : extents)
+    checksum =
+        Checksum(pieces.emplace_back(own_.Outbox(header.channel) + extent.offset, extent.bytes), checksum);
+  header.checksum = checksum;
+  std::vector<std::byte> prefix;
+  Append<Header>(prefix, {&header, 1});
+  Append(prefix, extents);
+  worker_->Send(peer, tag, std::move(prefix), pieces);
+}
+
 void UcxLink::Notify(int peer, const Header& header) {
   if (worker_->Backlog(peer) > kMaxBacklog) worker_->CutOff(peer);
-  std::vector<std::byte> bytes;
-  Append(bytes, std::span(&header, 1));
-  worker_->Send(peer, kNoticeTag, std::move(bytes), {});
+  Send(peer, kNoticeTag, header, {});
 }
 
 // Cuts off the peers that still have unsent fragments, which would reach them with the new bytes under the
@@ -192,24 +210,16 @@ void UcxLink::Publish(int channel, SequenceNumber sequence, std::span<const std:
 
 void UcxLink::SendFragments(int peer, const Header& header, std::span<const Extent> extents) {
   std::vector<Extent> table;
-  std::vector<UcxWorker::Bytes> pieces;
   std::int64_t room = kFragmentBytes;
   const auto flush = [&] {
-    Header own = header;
-    own.extents = table.size();
-    std::vector<std::byte> prefix;
-    Append<Header>(prefix, {&own, 1});
-    Append<Extent>(prefix, table);
-    worker_->Send(peer, header.channel, std::move(prefix), pieces);
+    Send(peer, header.channel, header, table);
     table.clear();
-    pieces.clear();
     room = kFragmentBytes;
   };
   for (Extent rest : extents) {
     while (rest.bytes > 0) {
       const std::int64_t bytes = std::min(rest.bytes, room);
       table.push_back({rest.offset, bytes});
-      pieces.emplace_back(own_.Outbox(header.channel) + rest.offset, bytes);
       rest = {rest.offset + bytes, rest.bytes - bytes};
       room -= bytes;
       if (room == 0 || Count(table) == kFragmentExtents) flush();
@@ -238,6 +248,7 @@ void UcxLink::OnMessage(std::span<const std::byte> message) {
   Header header{};
   if (message.size() < sizeof(header)) return;
   std::memcpy(&header, message.data(), sizeof(header));
+  if (!Verify(header, message.subspan(sizeof(header)))) return OnCorruption(header);
   const auto found = peers_.find(header.sender);
   if (found == peers_.end() || header.incarnation != found->second.region.incarnation ||
       header.epoch != epoch_ || header.channel >= kMaxChannels) {
@@ -253,29 +264,48 @@ void UcxLink::OnMessage(std::span<const std::byte> message) {
     channel.left_out = std::max(channel.left_out.load(), header.sequence);
   } else if (header.sequence == released_[header.channel] + 1 && header.sequence > channel.whole) {
     // Any other fragment is late, and the image may be in use.
-    OnFragment(peer, header, message.subspan(sizeof(header)));
+    OnFragment(peer, header);
   }
 }
 
-void UcxLink::OnFragment(Peer& peer, const Header& header, std::span<const std::byte> payload) {
+bool UcxLink::Verify(Header header, std::span<const std::byte> payload) {
+  if (header.extents > payload.size() / sizeof(Extent)) return false;
+  const std::span table = payload.first(header.extents * sizeof(Extent));
+  std::span data = payload.subspan(table.size());
+  const std::uint64_t expected = std::exchange(header.checksum, 0);
+  std::uint64_t checksum = Checksum(table, Checksum(std::as_bytes(std::span(&header, 1))));
+  received_.clear();
+  for (std::uint32_t i = 0; i < header.extents; ++i) {
+    Extent extent{};
+    std::memcpy(&extent, &table[i * sizeof(Extent)], sizeof(Extent));
+    if (extent.bytes < 0 || extent.bytes > std::ssize(data)) return false;
+    received_.push_back({extent.offset, data.first(extent.bytes)});
+    checksum = Checksum(received_.back().bytes, checksum);
+    data = data.subspan(extent.bytes);
+  }
+  return checksum == expected;
+}
+
+// The header itself may be what is damaged, so either of the two ways in which it names the sender will do.
+void UcxLink::OnCorruption(const Header& header) {
+  auto sender = std::ranges::find(peers_, header.incarnation,
+                                  [](const auto& entry) { return entry.second.region.incarnation; });
+  if (sender == peers_.end() && header.epoch == epoch_) sender = peers_.find(header.sender);
+  if (sender != peers_.end() && !sender->second.corrupted.exchange(true))
+    LogWarning("a message from another host has failed its checksum, and was dropped");
+}
+
+void UcxLink::OnFragment(Peer& peer, const Header& header) {
   Channel& channel = peer.channels[header.channel];
   if (channel.arriving != header.sequence) {
     channel.arriving = header.sequence;
     channel.head_bytes = channel.body_bytes = 0;
   }
-  if (header.extents > payload.size() / sizeof(Extent)) return;
-  std::span data = payload.subspan(header.extents * sizeof(Extent));
   std::byte* image = peer.image.data() + header.channel * peer.region.channel_bytes;
-  for (std::uint32_t i = 0; i < header.extents; ++i) {
-    Extent extent{};
-    std::memcpy(&extent, &payload[i * sizeof(Extent)], sizeof(Extent));
-    if (extent.offset < 0 || extent.bytes < 0 || extent.bytes > std::ssize(data) ||
-        extent.offset > peer.region.channel_bytes - extent.bytes) {
-      return;
-    }
-    std::memcpy(image + extent.offset, data.data(), extent.bytes);
-    data = data.subspan(extent.bytes);
-    (header.kind == Kind::kHead ? channel.head_bytes : channel.body_bytes) += extent.bytes;
+  for (const auto& [offset, bytes] : received_) {
+    if (offset < 0 || offset > peer.region.channel_bytes - std::ssize(bytes)) return;
+    std::memcpy(image + offset, bytes.data(), bytes.size());
+    (header.kind == Kind::kHead ? channel.head_bytes : channel.body_bytes) += std::ssize(bytes);
   }
   if (channel.head_bytes != header.head_bytes) return;
   channel.head = header.sequence;

@@ -18,6 +18,8 @@ class UcxWorker;
 
 // The link between hosts. The bytes of a gather list are sent in fragments, which the receiver copies into a
 // private image of the sender's outbox. A progress thread keeps them moving while the caller computes.
+//
+// Every message has a checksum of its own, since TCP's misses such faults as two swapped words.
 class UcxLink final : public Link {
  public:
   // `own` has this rank's outboxes and incarnation.
@@ -38,6 +40,7 @@ class UcxLink final : public Link {
   Arrival Check(int peer, int channel, SequenceNumber sequence) const override;
   SequenceNumber Released(int peer, int channel) const override;
   std::uint64_t Keepalives(int peer) const override;
+  bool IsCorrupted(int peer) const override;
   bool Wait(int peer, FunctionRef<bool()> ready, Deadline deadline) override;
 
  private:
@@ -54,19 +57,30 @@ class UcxLink final : public Link {
     std::int64_t head_bytes = 0;  // Received so far, of the message `arriving`.
     std::int64_t body_bytes = 0;
   };
+  // One extent of a received fragment: its offset in the sender's outbox, and its bytes.
+  struct Piece {
+    std::int64_t offset = 0;
+    std::span<const std::byte> bytes;
+  };
   // A remote rank: the image of its outboxes, and the state of its channels.
   struct Peer {
     RegionAddress region;
     Mapping image;
     Channel channels[kMaxChannels];
     std::atomic<std::uint64_t> keepalives{0};
+    std::atomic<bool> corrupted{false};
   };
 
   Header MakeHeader(Kind kind, int channel, SequenceNumber sequence) const;
+  // Sends one message: the header, and the extents of this rank's outbox if it is a fragment.
+  void Send(int peer, int tag, Header header, std::span<const GatherList::Extent> extents);
   void Notify(int peer, const Header& header);
   void SendFragments(int peer, const Header& header, std::span<const GatherList::Extent> extents);
   void OnMessage(std::span<const std::byte> message);
-  void OnFragment(Peer& peer, const Header& header, std::span<const std::byte> payload);
+  // Cuts a message's payload into `received_`. Returns whether the message is intact.
+  bool Verify(Header header, std::span<const std::byte> payload);
+  void OnCorruption(const Header& header);
+  void OnFragment(Peer& peer, const Header& header);
   void ProgressLoop();
   void HandOver();
 
@@ -79,6 +93,7 @@ class UcxLink final : public Link {
   std::mutex mutex_;
   std::map<int, Peer> peers_;
   SequenceNumber released_[kMaxChannels] = {};
+  std::vector<Piece> received_;  // The pieces of the message that is being handled.
   std::unique_ptr<UcxWorker> worker_;
 
   std::atomic<int> callers_{0};  // Callers that wait for the lock, which the thread then gives up.

@@ -64,5 +64,25 @@ TEST(Host, ObeysTheTightestControlGroup) {
   EXPECT_EQ(CpuQuota(root.path()), 3);
 }
 
+TEST(Host, ObeysControlGroupsOfVersion1) {
+  const TemporaryFolder root;
+  root.Write("proc/meminfo", "MemAvailable: 800 kB\n");
+  root.Write("proc/self/cgroup", "5:cpuset:/other\n4:cpu,cpuacct:/pod/job\n3:memory:/pod\n0::/\n");
+  root.Write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "-1\n");
+  root.Write("sys/fs/cgroup/cpu/cpu.cfs_period_us", "100000\n");
+  EXPECT_EQ(CpuQuota(root.path()), std::nullopt);
+
+  // A container sees its own group as the root.
+  root.Write("sys/fs/cgroup/cpu/cpu.cfs_quota_us", "800000\n");
+  EXPECT_EQ(CpuQuota(root.path()), 8);
+
+  root.Write("sys/fs/cgroup/cpu/pod/job/cpu.cfs_quota_us", "75000\n");
+  root.Write("sys/fs/cgroup/cpu/pod/job/cpu.cfs_period_us", "50000\n");
+  root.Write("sys/fs/cgroup/memory/pod/memory.limit_in_bytes", "5000\n");
+  root.Write("sys/fs/cgroup/memory/pod/memory.stat", "rss 7\ntotal_rss 1000\n");
+  EXPECT_EQ(CpuQuota(root.path()), 2);
+  EXPECT_EQ(AvailableMemory(root.path()), 4000);
+}
+
 }  // namespace
 }  // namespace moiety::test

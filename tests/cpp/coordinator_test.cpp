@@ -50,6 +50,9 @@ class ScriptedCluster {
   Coordinator coordinator;
   std::deque<Start> next_starts;  // The outcomes of the next starts. Any further ones succeed.
   std::vector<double> start_times;
+  std::set<int> cannot_load;
+  std::vector<std::pair<int, int>> corruptions;  // The receiver and the sender in each of the next steps.
+  std::vector<std::string> faults;
 
  private:
   static CoordinatorConfig Config(int replicas, const EngineOptions& options) {
@@ -76,7 +79,9 @@ class ScriptedCluster {
   void Execute(const Coordinator::Command& command) {
     const int rank = command.rank;
     const auto* message = std::get_if<Message>(&command.action);
-    if (message == nullptr) {
+    if (const auto* fault = std::get_if<Coordinator::ReportFault>(&command.action)) {
+      faults.push_back(fault->reason);
+    } else if (message == nullptr) {
       start_times.push_back(now_.count());
       const Start start = next_starts.empty() ? Start::kArrives : next_starts.front();
       if (!next_starts.empty()) next_starts.pop_front();
@@ -89,10 +94,14 @@ class ScriptedCluster {
     } else if (!alive_.contains(rank)) {
       return;
     } else if (std::holds_alternative<Load>(*message)) {
-      coordinator.Receive(rank, Loaded{});
+      coordinator.Receive(rank, cannot_load.contains(rank) ? Message(LoadFailed{"no file"}) : Loaded{});
     } else if (const auto* form = std::get_if<Form>(message)) {
       coordinator.Receive(rank, Formed{form->epoch});
     } else if (const auto* plan = std::get_if<StepPlan>(message)) {
+      if (!corruptions.empty() && corruptions.back().first == rank && coordinator.can_serve()) {
+        coordinator.Receive(rank, Corrupted{plan->id.epoch, corruptions.back().second});
+        return corruptions.pop_back();
+      }
       coordinator.Receive(rank, StepResult{plan->id, std::vector(plan->chunks.size(), ChunkResult{7})});
     }
   }
@@ -163,6 +172,44 @@ TEST(Coordinator, RequestsOutlastAReplacementThatBeatsButNeverArrives) {
   cluster.Kill(0);                            // As Cluster does after 60 s without an answer.
   cluster.Run(Seconds(1));
   EXPECT_EQ(cluster.coordinator.TakeOutputs().at(0).finish_reason, FinishReason::kLength);
+}
+
+TEST(Coordinator, GivesALostRanksExpertsToASurvivorThatCanLoad) {
+  ScriptedCluster cluster(3, {.restart_workers = false});
+  cluster.cannot_load = {1};
+  cluster.Kill(0);
+  cluster.Run(Seconds(0.5));
+  EXPECT_TRUE(cluster.coordinator.can_serve());
+  EXPECT_EQ(cluster.alive(), (std::set{1, 2}));
+  EXPECT_EQ(cluster.coordinator.ExpertBytes(2), 3);
+}
+
+TEST(Coordinator, NamesAFailedLoadOnceAndTriesAgain) {
+  ScriptedCluster cluster(2, {.restart_workers = false});
+  cluster.cannot_load = {1};
+  cluster.Kill(0);
+  cluster.coordinator.Add({1, {5}, 1, SamplingParams{.max_tokens = 1}});
+  cluster.Run(Seconds(62));
+  const std::string error = cluster.coordinator.TakeOutputs().at(0).error;
+  EXPECT_NE(error.find("no rank can load 2 experts"), std::string::npos) << error;
+  EXPECT_TRUE(error.ends_with("keeps those that it has: no file")) << error;
+  EXPECT_EQ(cluster.faults.size(), 1U);
+  cluster.cannot_load = {};
+  cluster.Run(Seconds(60));
+  EXPECT_TRUE(cluster.coordinator.can_serve());
+}
+
+TEST(Coordinator, ComputesACorruptedStepAgainAndEvictsOnlyARankThatIsAlwaysInvolved) {
+  ScriptedCluster cluster(3, {.restart_workers = false});
+  for (const RequestId id : {1, 2, 3}) {
+    cluster.corruptions = {{0, 1}, {1, 2}, {2, 1}};
+    if (id == 3) cluster.corruptions.emplace_back(1, 0);
+    cluster.coordinator.Add({id, {5}, 1, SamplingParams{.max_tokens = 1}});
+    cluster.Run(Seconds(1));
+    EXPECT_EQ(cluster.coordinator.TakeOutputs().at(0).token_ids, std::vector{7});
+    EXPECT_EQ(cluster.alive(), (id == 3 ? std::set{0, 2} : std::set{0, 1, 2}));
+  }
+  EXPECT_EQ(cluster.coordinator.stats().checksum_errors, 10);
 }
 
 TEST(Supervisor, CallsOnlyOneSpareForAVacancy) {

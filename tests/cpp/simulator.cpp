@@ -108,7 +108,9 @@ std::string Simulation::Run(Tally& tally) {
       if (const RequestId id = Below(400); missing_.erase(id) > 0) coordinator_->Cancel(id);
       // Faults come in bursts, so that many strike a recovery.
       if (coordinator_->started() && Below(coordinator_->settled() ? 25 : 40) == 0)
-        Inject(static_cast<Fault>(Below(static_cast<int>(Fault::kCount))));
+        Inject(static_cast<Fault>(Below(static_cast<int>(Fault::kResize) + 1)));
+      if (coordinator_->started() && Below(150) == 0)
+        Inject(Below(2) == 0 ? Fault::kCorruption : Fault::kBadCheckpoint);
     }
     for (auto& [rank, worker] : workers_) Work(rank, worker);
     Coordinate();
@@ -118,6 +120,7 @@ std::string Simulation::Run(Tally& tally) {
   Require(stats.running_requests > 0 || stats.kv_cache_usage == 0, "no page is lost");
   tally = tally_;
   tally.failovers += stats.failovers;
+  tally.checksum_errors += stats.checksum_errors;
   tally.replays += stats.replayed_requests;
   tally.preemptions += stats.preemptions;
   tally.cached_tokens += stats.cached_tokens;
@@ -157,7 +160,7 @@ void Simulation::Inject(Fault fault) {
     case Fault::kCrash:
       worker->frozen_until = kNever;
       deaths_.emplace(rank, now_ + Below(3));
-      if (Below(2) == 0) Resize();
+      if (Below(4) > 0) Resize();
       break;
     case Fault::kFreeze:
       worker->frozen_until = std::max(worker->frozen_until, until);
@@ -179,6 +182,19 @@ void Simulation::Inject(Fault fault) {
       if (const int other = Below(Count(coordinator_->slots())); At(other) != nullptr) {
         worker->cut_off_from.insert(other);
         At(other)->faulty = true;
+      }
+      break;
+    case Fault::kCorruption:
+      // One at a time, since several in a row rightly cost a rank.
+      if (std::ranges::all_of(workers_, [](const auto& each) { return !each.second.meets_corruption; }) &&
+          std::exchange(steps_at_corruption_, coordinator_->stats().steps) + 1 < coordinator_->stats().steps)
+        worker->meets_corruption = true;
+      break;
+    case Fault::kBadCheckpoint:
+      for (auto& [other, each] : workers_) {
+        if (other != rank && Below(2) == 0) continue;
+        each.bad_files_until = now_ + Below(300);
+        each.faulty |= !each.has_weights;
       }
       break;
     case Fault::kExtraWorker:
@@ -258,6 +274,7 @@ void Simulation::BringRemoteWorkers() {
 
 void Simulation::Execute(Coordinator::Command command) {
   const int rank = command.rank;
+  if (std::holds_alternative<Coordinator::ReportFault>(command.action)) return;
   auto* message = std::get_if<Message>(&command.action);
   if (message == nullptr) return StartSlowly(rank, Kind::kLocal);
   Worker& worker = workers_.at(rank);

@@ -37,6 +37,7 @@ enum class Bug {
   kNoEpochCheckOnResults,  // A late result passes for that of the latest step.
   kNoEpochCheckOnReports,  // A late report of a broken step passes for one of the present epoch.
   kEarlyLoadedAck,         // A worker claims weights that it does not have yet.
+  kNoDigests,              // A worker does not report what it has loaded.
 };
 
 // A simulation that runs the real Coordinator among fake callers, workers, links and faults. A seed fixes all
@@ -59,6 +60,9 @@ class Simulation {
     std::int64_t dropped_slots = 0;
     std::int64_t resizes = 0;
     std::int64_t shrinks_in_recovery = 0;
+    std::int64_t failed_loads = 0;
+    std::int64_t refused_loads = 0;
+    std::int64_t checksum_errors = 0;
   };
 
   Simulation(int seed, Bug bug);
@@ -67,7 +71,19 @@ class Simulation {
   std::string Run(Tally& tally);
 
  private:
-  enum class Fault { kCrash, kFreeze, kDelay, kDeaf, kMute, kStuck, kCutLink, kExtraWorker, kResize, kCount };
+  enum class Fault {
+    kCrash,
+    kFreeze,
+    kDelay,
+    kDeaf,
+    kMute,
+    kStuck,
+    kCutLink,
+    kExtraWorker,
+    kResize,
+    kCorruption,
+    kBadCheckpoint
+  };
 
   // One direction of a control connection.
   struct Wire {
@@ -98,10 +114,15 @@ class Simulation {
     bool stuck = false;
     bool faulty = false;  // The worker may be evicted.
     std::set<int> cut_off_from;
+    bool meets_corruption = false;  // In its next step, a peer's message fails its checksum.
+    std::uint32_t reported = 0;     // The latest epoch in which it has reported that.
+    int bad_files_until = 0;        // Until then, a load fails or brings other weights.
 
     std::vector<KvEntry> cache;
     std::set<ExpertShard> shards;
     std::optional<std::pair<int, Load>> loading;  // With the time when it ends.
+    Loaded unjudged;
+    bool unjudged_is_bad = false;
     bool has_weights = false;
 
     std::deque<Message> queue;
@@ -131,6 +152,7 @@ class Simulation {
   void Check(const Output& output);
 
   void Work(int rank, Worker& worker);
+  void FinishLoad(Worker& worker, const Load& load);
   // Handles a message from the coordinator. Returns false if the worker has to wait for a peer.
   bool Handle(int rank, Worker& worker, const Message& message);
   bool Compute(int rank, Worker& worker, const StepPlan& plan);
@@ -145,6 +167,7 @@ class Simulation {
   int now_ = 0;
   std::uint32_t epoch_ = 0;
   std::uint64_t latest_step_ = 0;
+  std::int64_t steps_at_corruption_ = 0;
 
   std::map<int, Worker> workers_;                      // By rank.
   std::multimap<int, WorkerInfo::Kind> joins_;         // The remote workers on their way, by time of arrival.

@@ -4,6 +4,9 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <array>
+
 namespace moiety::test {
 namespace {
 
@@ -17,12 +20,13 @@ TEST_P(Simulated, EveryTokenComesOnceWhateverFails) {
     ASSERT_EQ(Simulation(seed, Bug::kNone).Run(tally), "") << "seed " << seed;
   }
   // Checks that the runs reached every path that they are meant to cover.
-  for (const std::int64_t count :
-       {tally.tokens, tally.failovers, tally.failovers_in_recovery, tally.replays, tally.preemptions,
-        tally.stale_results, tally.freed_shards, tally.cached_tokens, tally.restarts, tally.frozen_starts,
-        tally.spares_called, tally.dropped_slots, tally.resizes, tally.shrinks_in_recovery}) {
-    EXPECT_GT(count, kSeedsPerTest / 10);
-  }
+  const std::array counts = {tally.tokens,        tally.failovers,           tally.failovers_in_recovery,
+                             tally.replays,       tally.preemptions,         tally.stale_results,
+                             tally.freed_shards,  tally.cached_tokens,       tally.restarts,
+                             tally.frozen_starts, tally.spares_called,       tally.dropped_slots,
+                             tally.resizes,       tally.shrinks_in_recovery, tally.failed_loads,
+                             tally.refused_loads, tally.checksum_errors};
+  EXPECT_GT(std::ranges::min(counts), kSeedsPerTest / 10) << testing::PrintToString(counts);
 }
 
 INSTANTIATE_TEST_SUITE_P(From, Simulated, testing::Range(0, 1000, kSeedsPerTest),
@@ -36,7 +40,8 @@ TEST(Simulation, EveryTokenComesOnceForAFewSeeds) {
 }
 
 TEST(Simulation, FindsPlantedBugs) {
-  for (const Bug bug : {Bug::kNoEpochCheckOnResults, Bug::kNoEpochCheckOnReports, Bug::kEarlyLoadedAck}) {
+  for (const Bug bug :
+       {Bug::kNoEpochCheckOnResults, Bug::kNoEpochCheckOnReports, Bug::kEarlyLoadedAck, Bug::kNoDigests}) {
     Simulation::Tally tally;
     int seed = 0;
     while (seed < 100 && Simulation(seed, bug).Run(tally).empty()) ++seed;

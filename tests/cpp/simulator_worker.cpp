@@ -18,13 +18,24 @@ void Simulation::Work(int rank, Worker& worker) {
     worker.queue.push_back(std::move(*message));
   }
   if (worker.loading && worker.loading->first <= now_) {
-    for (const ExpertShard& shard : worker.loading->second.shards)
-      Require(worker.shards.insert(shard).second, "nothing is loaded twice");
+    FinishLoad(worker, worker.loading->second);
     worker.loading.reset();
-    worker.has_weights = true;
-    if (bug_ != Bug::kEarlyLoadedAck) worker.out.Put(now_, Loaded{});
   }
   while (!worker.queue.empty() && Handle(rank, worker, worker.queue.front())) worker.queue.pop_front();
+}
+
+void Simulation::FinishLoad(Worker& worker, const Load& load) {
+  if (bug_ == Bug::kEarlyLoadedAck) return worker.shards.insert(load.shards.begin(), load.shards.end());
+  worker.unjudged_is_bad = now_ < worker.bad_files_until;
+  if (worker.unjudged_is_bad && worker.has_weights && Below(2) == 0) {
+    ++tally_.failed_loads;
+    return worker.out.Put(now_, LoadFailed{"the file is missing"});
+  }
+  const WeightDigests digests = {{"tensor", worker.unjudged_is_bad ? 2U : 1U}};
+  worker.unjudged = {.role = worker.role.attends() && !worker.has_weights ? digests : WeightDigests()};
+  for (const ExpertShard& shard : load.shards) worker.unjudged.shards.emplace_back(shard, digests);
+  worker.unjudged_is_bad &= !worker.unjudged.role.empty() || !load.shards.empty();
+  worker.out.Put(now_, bug_ == Bug::kNoDigests ? Loaded() : worker.unjudged);
 }
 
 bool Simulation::Handle(int rank, Worker& worker, const Message& message) {
@@ -39,6 +50,13 @@ bool Simulation::Handle(int rank, Worker& worker, const Message& message) {
     Require(!worker.loading, "a rank has one load at a time");
     worker.loading = {now_ + Below(Below(8) == 0 ? 60 : 6), *load};
     if (bug_ == Bug::kEarlyLoadedAck) worker.out.Put(now_, Loaded{});
+  } else if (const auto* verdict = std::get_if<LoadVerdict>(&message)) {
+    Require(verdict->accepted != worker.unjudged_is_bad,
+            "a load is accepted exactly if its weights are right");
+    tally_.refused_loads += verdict->accepted ? 0 : 1;
+    for (const auto& [shard, digests] : std::exchange(worker.unjudged, {}).shards)
+      Require(!verdict->accepted || worker.shards.insert(shard).second, "nothing is loaded twice");
+    worker.has_weights |= verdict->accepted;
   } else if (const auto* form = std::get_if<Form>(&message)) {
     Require(worker.has_weights && form->epoch > worker.form.epoch,
             "an epoch is new, and its ranks have loaded");
@@ -65,6 +83,13 @@ bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
   for (int other = 0; other < Count(worker.form.roles); ++other) {
     const std::optional<Role>& theirs = worker.form.roles[other];
     if (other == rank || !theirs || theirs->stage > role.stage) continue;
+    if (std::exchange(worker.meets_corruption, false))
+      worker.out.Put(now_, Corrupted{worker.reported = plan.id.epoch, other});
+    if (worker.reported == plan.id.epoch) {
+      worker.beat.awaited_rank = -1;
+      ++worker.beat.waits;
+      return false;
+    }
     const Worker* peer = At(other);
     const bool cut = worker.cut_off_from.contains(other);
     if (peer != nullptr && peer->started_step >= plan.id.number && !cut) continue;

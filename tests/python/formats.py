@@ -229,6 +229,16 @@ def _gptq_settings(bits, group, **more):
     return {"quant_method": "gptq", "bits": bits, "group_size": group, **more}
 
 
+def _auto_round(writer, packing, **settings):
+    usual = {"quant_method": "auto-round", "packing_format": packing, "bits": 4, "group_size": 128}
+    return by_writer(writer, usual | settings)
+
+
+def _mxfp4(_, weight):
+    codes, exponents, floats = to_fp4(weight)
+    return {"weight_packed": codes, "weight_scale": exponents}, floats
+
+
 def _smooth_quant(writer, **settings):
     return by_writer(writer, {"quant_mode": "SmoothQuant", **settings}, "quantize_config.json")
 
@@ -272,6 +282,24 @@ FORMATS = {
             4, 128, dynamic={r"+:.*layers\.0\.mlp": {"bits": 8, "group_size": 32}, "-:.*o_proj": {}}
         ),
     ),
+    "auto_round_mixed": _auto_round(
+        by_module(
+            (r"layers\.0\.self_attn\.q_proj", gptq(8, 32)),
+            ("o_proj", None),
+            ("down", gptq(8, 128)),
+            ("", gptq(4, 128)),
+        ),
+        "auto_round:auto_gptq",
+        extra_config={
+            "model.layers.0.self_attn.q_proj": {"bits": 8, "group_size": 32},
+            "o_proj": {"bits": 16, "data_type": "float"},
+            ".*down_proj": {"bits": 8},
+            **{f"model.layers.9.mlp.experts.{expert}.up_proj": {"bits": 8} for expert in range(2000)},
+        },
+    ),
+    "auto_round_asymmetric": _auto_round(gptq(4, 128, zero_offset=0), "auto_round", sym=False),
+    "auto_round_awq": _auto_round(awq, "auto_round:auto_awq"),
+    "auto_round_mxfp4": _auto_round(_mxfp4, "auto_round:llm_compressor", data_type="mx_fp", group_size=32),
     "smoothquant_per_token": _smooth_quant(signed(8, None, "per_channel_scale", "smooth")),
     "smoothquant_static": _smooth_quant(
         signed(8, None, "per_channel_scale", "scale_to_int"), input_quant_method="per_tensor"

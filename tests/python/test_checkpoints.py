@@ -1,6 +1,7 @@
 """The forms in which checkpoints are published and saved."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -8,8 +9,8 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from checkpoints import assert_matches, edit_config, edit_tensors, random_tokens, write
-from moiety import LLM, SamplingParams
+from checkpoints import assert_matches, edit_config, edit_tensors, load_reference, random_tokens, write
+from moiety import LLM, InvalidArgumentError, SamplingParams
 
 
 def logits_of(folder, **options):
@@ -126,6 +127,81 @@ def test_every_end_token_of_the_generation_config_stops(copy_of):
     stopped = complete()
     assert (stopped.token_ids, stopped.finish_reason) == (tokens[:5], "stop")
     assert complete(ignore_eos=True).token_ids == tokens
+
+
+@pytest.mark.parametrize("differs", [False, True])
+def test_a_stored_head_wins_over_the_tie_if_it_differs(differs, written, copy_of, capfd):
+    def store_head(tensors):
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+        tensors["lm_head.weight"][-1, -1] += differs
+
+    folder = copy_of("granitemoe")
+    edit_tensors(folder, store_head)
+    with LLM(folder, dtype="float32", tensor_parallel_size=2) as llm:
+        assert_matches(llm, load_reference(folder))
+    assert ("the stored lm_head differs" in capfd.readouterr().err) == differs
+    if not differs:
+        tied = logits_of(written("granitemoe")[0], quantization="int8")
+        assert np.array_equal(logits_of(folder, quantization="int8"), tied)
+
+
+@pytest.mark.parametrize(
+    ("scaling", "longest"),
+    [
+        ({"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}, 128),
+        ({"type": "yarn", "factor": 4.0}, 160),
+        ({"rope_type": "linear", "factor": 2.0}, 80),
+    ],
+    ids=str,
+)
+def test_rope_scaling_alone_lengthens_the_context(scaling, longest, copy_of):
+    folder = copy_of("qwen3_moe")
+    edit_config(folder, ["rope_parameters"], max_position_embeddings=40, rope_theta=1e4, rope_scaling=scaling)
+    with LLM(folder, dtype="float32", max_model_len=longest) as llm:
+        assert_matches(llm, load_reference(folder), length=longest)
+    with pytest.raises(InvalidArgumentError, match=f"is {longest}$"):
+        LLM(folder, max_model_len=longest + 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "block", "parts"),
+    [
+        ("mixtral", "block_sparse_moe", ("gate_proj", "up_proj", "down_proj")),
+        ("granitemoe", "block_sparse_moe", ("gate_proj", "up_proj", "down_proj")),
+        ("granitemoe", "block_sparse_moe", ("input_linear", "output_linear")),
+        ("gpt_oss", "mlp", ("gate_proj", "up_proj", "down_proj")),
+    ],
+    ids=str,
+)
+def test_experts_as_quantisers_name_them(name, block, parts, written, copy_of):
+    """llm-compressor stores every family's experts one by one, and auto-round does so with Granite's."""
+    model = written(name)[1]
+
+    def split_experts(tensors):
+        for key in [key for key in tensors if re.search(r"\.experts\.|put_linear", key)]:
+            del tensors[key]
+        for key, stacked in model.state_dict().items():
+            if not (found := re.fullmatch(r"(model.layers.\d+)\..*experts.(gate_up|down)_proj(_bias)?", key)):
+                continue
+            is_interleaved = name == "gpt_oss"
+            for expert, whole in enumerate(stacked.mT if is_interleaved and not found[3] else stacked):
+                pieces = (whole[::2], whole[1::2]) if is_interleaved else whole.chunk(len(parts) - 1)
+                named = zip(parts, pieces, strict=False) if found[2] == "gate_up" else [(parts[-1], whole)]
+                for part, piece in named:
+                    kind = "bias" if found[3] else "weight"
+                    tensors[f"{found[1]}.{block}.experts.{expert}.{part}.{kind}"] = piece.contiguous().clone()
+
+    folder = copy_of(name)
+    edit_tensors(folder, split_experts)
+    # The settings are judged before the tensors are seen. The tensors then win, so the floats stay.
+    group = {"targets": ["Linear"], "weights": {"num_bits": 8, "strategy": "channel"}}
+    settings = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"a": group},
+    }
+    edit_config(folder, quantization_config=settings)
+    assert np.array_equal(logits_of(folder), logits_of(written(name)[0]))
 
 
 def test_a_rank_holds_only_its_share(tmp_path):

@@ -132,6 +132,25 @@ def test_fp8_with_ragged_blocks(name, block, left_alone, tmp_path):
     assert np.array_equal(logits_of(packed, **options), logits_of(plain, **options))
 
 
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"bits": 2}, "bits is 2"),
+        ({"extra_config": {"up_proj": {"bits": 3}}}, "extra_config.up_proj.bits is 3"),
+        ({"packing_format": None}, "packing_format is missing"),
+        ({"packing_format": "auto_round:llm_compressor", "data_type": "nv_fp"}, "data_type is 'nv_fp'"),
+        ({"rotation_config": {"block_size": 32}}, "no transforms"),
+    ],
+    ids=str,
+)
+def test_what_auto_round_can_write_and_moiety_cannot_read_is_named(settings, words, copy_of):
+    folder = copy_of("mixtral")
+    usual = {"quant_method": "auto-round", "packing_format": "auto_round", "bits": 4}
+    edit_config(folder, quantization_config=usual | settings)
+    with pytest.raises(moiety.CheckpointError, match=words):
+        LLM(folder)
+
+
 def test_fp8_in_fused_experts(tmp_path):
     def quantise(folder):
         floats = {}
@@ -305,7 +324,16 @@ def test_a_bad_scale_names_its_tensor(kind, part, bad_value, wide, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind", ["fp8_block", "ct_w4a16", "ct_mixed", "awq", "gptq_mixed", "smoothquant_int4_experts"]
+    "kind",
+    [
+        "fp8_block",
+        "ct_w4a16",
+        "ct_mixed",
+        "awq",
+        "gptq_mixed",
+        "auto_round_mixed",
+        "smoothquant_int4_experts",
+    ],
 )
 def test_dummy_weights_have_the_size_of_the_real_ones(kind, wide, tmp_path):
     folder, _ = quantise_copy(wide("qwen3_moe"), FORMATS[kind], tmp_path)

@@ -126,3 +126,33 @@ def test_a_forked_child_leaves_the_engine_alone(roomy):
                 os._exit(1)
         assert os.waitpid(child, 0)[1] == 0
         assert llm.generate(PROMPT)[0].outputs[0].token_ids
+
+
+DAEMONS = """
+import sys, threading, time
+import numpy as np
+import moiety
+llm = moiety.LLM(sys.argv[1])
+layer = moiety.MoE.from_checkpoint(sys.argv[1], 0, threads=1)
+def repeat(call):
+    while True:
+        call()
+for call in (
+    lambda: llm.generate({"prompt_token_ids": [1]}, moiety.SamplingParams(max_tokens=None, ignore_eos=True)),
+    lambda: layer(np.zeros((4, 84), np.float32)),
+    lambda: moiety.LLM(sys.argv[1]).close(),
+):
+    threading.Thread(target=repeat, args=(call,), daemon=True).start()
+time.sleep(0.3)
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.2)  # So that every thread asks for the GIL while Python exits.
+sys.modules["slow"] = Slow()
+"""
+
+
+def test_python_exits_cleanly_while_daemon_threads_are_in_the_library(roomy):
+    result = subprocess.run(
+        [sys.executable, "-c", DAEMONS, roomy], capture_output=True, text=True, timeout=60
+    )
+    assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr

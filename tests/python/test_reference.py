@@ -111,7 +111,7 @@ def test_rounded_modes_stay_close(name, quantization, bound, written):
     assert 1e-4 < np.median(errors[30:]) < bound
 
 
-def test_real_model_agrees_on_the_top_token():
+def test_the_real_model_agrees_with_transformers():
     try:
         llm = LLM(REAL_MODEL, data_parallel_size=2)
     except moiety.CheckpointError as error:
@@ -125,9 +125,11 @@ def test_real_model_agrees_on_the_top_token():
     with LLM(llm.folder, quantization="int8") as quantised:
         ours["int8"] = quantised.logits(tokens, prompt_len=250)
     expected = reference_logits(load_reference(llm.folder), tokens)
+    most_divergence = {"default": 0.002, "int8": 0.008}
     for mode, logits in ours.items():
         agreement = np.mean(logits.argmax(1) == expected.argmax(1))
         logprobs = [torch.from_numpy(x).log_softmax(1) for x in (logits, expected)]
         divergence = torch.nn.functional.kl_div(*logprobs, log_target=True, reduction="batchmean")
         print(f"{mode}: top token agrees at {agreement:.1%}, KL divergence {divergence:.5f}")
         assert agreement >= 0.95
+        assert divergence < most_divergence[mode]

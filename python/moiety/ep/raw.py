@@ -62,7 +62,9 @@ class RawBuffer:
 
 def _require_all(active: NDArray[np.int32]) -> None:
     if not active.all():
-        raise RankError(f"rank {active.argmin()} was silent for too long, or has left this rank out")
+        raise RankError(
+            f"rank {active.argmin()} was silent for too long, has left this rank out, or failed a checksum"
+        )
 
 
 def permute(

@@ -49,12 +49,12 @@ void Coordinator::Receive(int rank, Message message) {
     slot.backoff = {};
     slot.expert_rows += result->expert_rows;
     if (steps_.Awaits(rank, result->id)) OnResult(rank, std::move(*result));
-  } else if (std::holds_alternative<Loaded>(message) && slot.has_arrived()) {
-    experts_.FinishLoad(rank);
-    watchdog_.SetLoading(rank, false);
-    slot.state = std::max(slot.state, RankSlot::State::kReady);
-    slots_changed_ = true;
-    routes_are_stale_ |= InEpoch(rank);
+  } else if (const auto* loaded = std::get_if<Loaded>(&message)) {
+    if (slot.has_arrived()) OnLoaded(rank, *loaded);
+  } else if (const auto* failed = std::get_if<LoadFailed>(&message)) {
+    if (slot.has_arrived()) OnLoadFailed(rank, failed->error);
+  } else if (const auto* corrupted = std::get_if<Corrupted>(&message)) {
+    if (InEpoch(rank) && corrupted->epoch == epoch_) OnCorrupted(rank, corrupted->sender);
   } else if (const auto* formed = std::get_if<Formed>(&message)) {
     if (InEpoch(rank) && formed->epoch == epoch_ && phase_ == Phase::kForming) OnFormed(rank);
   } else if (const auto* broken = std::get_if<Broken>(&message)) {
@@ -64,6 +64,44 @@ void Coordinator::Receive(int rank, Message message) {
                                                     ? fmt::format("broke off its exchange with rank {}", rank)
                                                     : "cannot connect to the others: " + broken->error);
   }
+}
+
+void Coordinator::OnLoaded(int rank, const Loaded& loaded) {
+  RankSlot& slot = membership_[rank];
+  const std::string mismatch = ledger_.Check(rank, slot.role, loaded);
+  Send(rank, LoadVerdict{mismatch.empty()});
+  if (!mismatch.empty()) return OnLoadFailed(rank, mismatch);
+  experts_.FinishLoad(rank);
+  watchdog_.SetLoading(rank, false);
+  slot.load_fault.clear();
+  slot.state = std::max(slot.state, RankSlot::State::kReady);
+  slots_changed_ = true;
+  routes_are_stale_ |= InEpoch(rank);
+}
+
+// A rank that has loaded before stays, since the weights in its memory may be the last good copy.
+void Coordinator::OnLoadFailed(int rank, const std::string& error) {
+  if (slots()[rank].state == RankSlot::State::kLoading) return Lose(rank, "is refused: " + error);
+  const std::string reason = "could not load more experts, and keeps those that it has: " + error;
+  if (reason != slots()[rank].load_fault) commands_.push_back({rank, ReportFault{reason}});
+  supervisor_.PauseLoads(rank, reason);
+  experts_.FailLoad(rank);
+  watchdog_.SetLoading(rank, false);
+  slots_changed_ = routes_are_stale_ = true;
+}
+
+// The next epoch has the same ranks and new links, and computes the abandoned steps again.
+void Coordinator::OnCorrupted(int rank, int sender) {
+  if (sender < 0 || !InEpoch(sender)) return Lose(rank, "blames a rank that is not in its epoch");
+  ++checksum_errors_;
+  if (const auto verdict = watchdog_.NoteCorruption(sender, rank))
+    return Lose(verdict->rank, verdict->reason);
+  commands_.push_back(
+      {rank,
+       ReportFault{fmt::format(
+           "got a message from rank {} that failed its checksum, so the step is computed again", sender)}});
+  AbandonEpoch();
+  slots_changed_ = true;
 }
 
 void Coordinator::OnFormed(int rank) {
@@ -81,10 +119,14 @@ void Coordinator::OnResult(int rank, StepResult result) {
   watchdog_.AddPendingReplies(rank, -1);
   expert_load_.Add(config_.experts.stages[slots()[rank].role.stage], result.expert_load);
   const StepId id = result.id;
+  const std::int64_t committed = steps_.committed();
   if (!steps_.OnResult(rank, std::move(result)))
     return Lose(rank, "gave an answer that does not fit its step");
+  if (steps_.committed() != committed) watchdog_.NoteCommit();
   if (id != review_step_ || --awaited_reports_ > 0) return;
-  if (settled() && experts_.Observe(expert_load_.recent(), config_.moves_experts))
+  const bool all_can_load =
+      std::ranges::none_of(slots(), [](const RankSlot& slot) { return slot.load_again_in.has_value(); });
+  if (settled() && all_can_load && experts_.Observe(expert_load_.recent(), config_.moves_experts))
     routes_are_stale_ = slots_changed_ = true;
   expert_load_.Decay();
 }
@@ -163,6 +205,10 @@ void Coordinator::Supervise(const Supervisor::Action& action) {
       break;
     case Supervisor::Action::Kind::kDropSlot:
       Retire(std::array{action.rank});
+      break;
+    case Supervisor::Action::Kind::kResumeLoads:
+      experts_.ResumeLoads(action.rank);
+      slots_changed_ = true;
   }
 }
 
@@ -278,7 +324,8 @@ void Coordinator::StartLoads() {
     if (!slots()[rank].has_arrived()) continue;
     std::optional<std::vector<ExpertShard>> shards = experts_.StartLoad(rank);
     if (!shards) continue;
-    Send(rank, Load{std::move(*shards), /*urgent=*/!InEpoch(rank)});
+    Send(rank,
+         Load{std::move(*shards), /*urgent=*/!InEpoch(rank), /*reopens=*/!slots()[rank].load_fault.empty()});
     watchdog_.SetLoading(rank, true);
   }
 }
@@ -347,6 +394,7 @@ bool Coordinator::settled() const { return steady() && std::ranges::none_of(slot
 EngineStats Coordinator::stats() const {
   EngineStats stats = steps_.stats();
   stats.failovers = failovers_;
+  stats.checksum_errors = checksum_errors_;
   return stats;
 }
 

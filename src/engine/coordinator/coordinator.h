@@ -12,6 +12,7 @@
 #include "engine/coordinator/step_manager.h"
 #include "engine/coordinator/supervisor.h"
 #include "engine/coordinator/watchdog.h"
+#include "engine/coordinator/weight_ledger.h"
 
 namespace moiety {
 
@@ -40,11 +41,15 @@ class Coordinator {
  public:
   // The command to start a local worker process.
   struct StartWorker {};
+  // The command to report a fault that has cost no rank. `reason` completes "rank N ...".
+  struct ReportFault {
+    std::string reason;
+  };
 
   // An action that the driver is to take for a rank. A Dismissal or a Rejoin is a worker's last message.
   struct Command {
     int rank;
-    std::variant<Message, StartWorker> action;
+    std::variant<Message, StartWorker, ReportFault> action;
   };
 
   // The first workers are gathered beforehand, since the placement depends on them. Each must Arrive before
@@ -107,6 +112,9 @@ class Coordinator {
 
   void Send(int rank, Message message) { commands_.push_back({rank, std::move(message)}); }
   bool InEpoch(int rank) const { return phase_ != Phase::kDown && rank < Count(roles_) && roles_[rank]; }
+  void OnLoaded(int rank, const Loaded& loaded);
+  void OnLoadFailed(int rank, const std::string& error);
+  void OnCorrupted(int rank, int sender);
   void OnFormed(int rank);
   void OnResult(int rank, StepResult result);
   void Supervise(const Supervisor::Action& action);
@@ -138,6 +146,7 @@ class Coordinator {
   Membership membership_;
   Supervisor supervisor_;
   ExpertPlacementManager experts_;
+  WeightLedger ledger_;
   StepManager steps_;
   Watchdog watchdog_;
   std::vector<Command> commands_;
@@ -157,6 +166,7 @@ class Coordinator {
   std::string shortfall_;  // Why no epoch can form. Empty if loads in progress will fix that.
   Seconds outage_{0};      // The time with a shortfall since the last epoch served.
   std::int64_t failovers_ = 0;
+  std::int64_t checksum_errors_ = 0;
   int uncovered_experts_ = 0;
 
   LoadCounter expert_load_;

@@ -118,6 +118,7 @@ void ExpertPlacementManager::Retarget() {
       present.Copies(shard).push_back(rank);
       capacities[rank].room -= BytesOf(shard);
     }
+    if (!state.can_load) capacities[rank].room = 0;
     state.wanted.clear();
   }
 
@@ -154,6 +155,11 @@ void ExpertPlacementManager::Retarget() {
   for (const ExpertShard& shard : AllShards()) {
     const std::vector<int>& home = home_.Copies(shard);
     for (const int rank : home) claim(shard, rank);
+    // A copy that was to move stays where it is while its new home cannot load it.
+    const bool is_stuck = std::ranges::any_of(home, [&](int rank) { return !ranks_[rank].can_load; });
+    for (const int rank : present.Copies(shard)) {
+      if (is_stuck && target_.Copies(shard).size() < home.size()) claim(shard, rank);
+    }
     std::ranges::sort(target_.Copies(shard), {}, [&](int rank) { return std::ranges::find(home, rank); });
     for (const int rank : target_.Copies(shard)) {
       if (!present.Holds(rank, shard)) ranks_[rank].wanted.push_back(shard);
@@ -175,6 +181,17 @@ void ExpertPlacementManager::FinishLoad(int rank) {
     state.held_bytes += BytesOf(shard);
   }
   state.has_loaded = true;
+}
+
+void ExpertPlacementManager::FailLoad(int rank) {
+  ranks_[rank].loading.reset();
+  ranks_[rank].can_load = false;
+  target_is_stale_ = true;
+}
+
+void ExpertPlacementManager::ResumeLoads(int rank) {
+  ranks_[rank].can_load = true;
+  target_is_stale_ = true;
 }
 
 int ExpertPlacementManager::UncoveredExperts() const {
@@ -203,7 +220,10 @@ std::map<int, std::vector<ExpertShard>> ExpertPlacementManager::MakeRoom() {
       const std::vector<int>& copies = held_.Copies(shard);
       const auto stays = [&](int rank) { return ranks_[rank].capacity.eligible; };
       if (needed <= 0 || std::ranges::count_if(copies, stays) < 2) continue;
-      const int rank = *std::find_if(copies.rbegin(), copies.rend(), stays);
+      const auto spare = std::find_if(copies.rbegin(), copies.rend(),
+                                      [&](int rank) { return stays(rank) && ranks_[rank].can_load; });
+      if (spare == copies.rend()) continue;
+      const int rank = *spare;
       Free(rank, shard);
       freed[rank].push_back(shard);
       needed -= BytesOf(shard);
@@ -226,8 +246,9 @@ std::string ExpertPlacementManager::DescribeUnplaced() {
     bytes += BytesOf(shard);
   }
   if (experts.empty()) return "";
-  return fmt::format("no rank has room for {} experts ({}), among them expert {} of layer {}", experts.size(),
-                     FormatBytes(bytes), experts.begin()->second, experts.begin()->first);
+  return fmt::format("no rank {} {} experts ({}), among them expert {} of layer {}",
+                     std::ranges::all_of(ranks_, &Rank::can_load) ? "has room for" : "can load",
+                     experts.size(), FormatBytes(bytes), experts.begin()->second, experts.begin()->first);
 }
 
 std::vector<Routes> ExpertPlacementManager::Route(const Roles& roles) {

@@ -42,6 +42,9 @@ class ExpertPlacementManager {
   // always gets a first load, which may be empty.
   std::optional<std::vector<ExpertShard>> StartLoad(int rank);
   void FinishLoad(int rank);
+  // Ends a load that has brought nothing. The rank keeps what it holds, and gets no more until ResumeLoads.
+  void FailLoad(int rank);
+  void ResumeLoads(int rank);
   bool IsLoading(int rank) const { return ranks_[rank].loading.has_value(); }
   std::int64_t HeldBytes(int rank) const { return rank < Count(ranks_) ? ranks_[rank].held_bytes : 0; }
 
@@ -50,7 +53,7 @@ class ExpertPlacementManager {
   // Frees second copies, so that shards with no copy can be loaded, and returns them by rank. Call only while
   // no epoch serves.
   std::map<int, std::vector<ExpertShard>> MakeRoom();
-  // Describes the shards that no rank holds or has room for. Returns an empty string if there are none.
+  // Describes the shards that no rank holds or can load. Returns an empty string if there are none.
   std::string DescribeUnplaced();
 
   // Returns, by rank, the routes and the shards to free. The ranks that have a role must cover every shard.
@@ -66,6 +69,7 @@ class ExpertPlacementManager {
     RankCapacity capacity;  // Not eligible while the rank is missing or retired.
     int stage = 0;
     bool has_loaded = false;
+    bool can_load = true;
     std::int64_t held_bytes = 0;
     std::optional<std::vector<ExpertShard>> loading;
     std::vector<ExpertShard> wanted;  // Target shards that the rank neither holds nor is loading.

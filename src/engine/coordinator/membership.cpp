@@ -59,8 +59,9 @@ std::string Membership::Faults() const {
   std::string text;
   for (int rank = 0, named = 0; rank < Count(slots_); ++rank) {
     const RankSlot& slot = slots_[rank];
-    if (!slot.is_missing() || ++named > kMostNamed) continue;
-    text += fmt::format("; rank {} {}", rank, slot.last_fault.empty() ? "has not come" : slot.last_fault);
+    if ((!slot.is_missing() && slot.load_fault.empty()) || ++named > kMostNamed) continue;
+    const std::string& fault = slot.is_missing() ? slot.last_fault : slot.load_fault;
+    text += fmt::format("; rank {} {}", rank, fault.empty() ? "has not come" : fault);
   }
   return text;
 }

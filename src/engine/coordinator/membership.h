@@ -50,12 +50,15 @@ struct RankSlot {
   std::optional<WorkerInfo> worker;  // The last worker to arrive, kept after it has left.
   std::int64_t loaded_bytes = 0;     // Bytes loaded by the present worker.
   std::int64_t expert_rows = 0;      // Rows computed by all of the slot's workers.
+  std::string load_fault;            // Why the present worker's last load failed. Empty if it did not.
 
   // The Supervisor's state.
   Seconds backoff{0};                    // The delay of the next restart.
   std::optional<Seconds> restart_in;     // Set while a local worker is due to be started.
   std::optional<Seconds> first_beat_in;  // Set while a starting worker owes its first heartbeat.
   std::optional<Seconds> drop_in;        // The time until an extra slot is dropped. Runs while it is vacant.
+  Seconds load_backoff{0};               // The pause after the last failed load.
+  std::optional<Seconds> load_again_in;  // Set while the worker gets no load, since its last one failed.
   int silent_starts = 0;                 // Workers that sent no heartbeat in time, since the last arrived.
   bool start_has_failed = false;         // Some worker has left while starting, since the last arrived.
   bool has_called_spare = false;         // Whether a spare has been called for this vacancy.
@@ -84,7 +87,7 @@ class Membership {
   Roles Available() const;
   // Whether a worker has arrived in every slot of some replica, loaded or not.
   bool HasCompleteReplica() const;
-  // Returns "; rank N ..." for each of the first few missing ranks.
+  // Returns "; rank N ..." for each of the first few ranks that are missing or cannot load.
   std::string Faults() const;
 
  private:

@@ -55,6 +55,7 @@ class StepManager {
   bool OnResult(int rank, StepResult result);
 
   bool in_flight() const { return !in_flight_.empty(); }
+  std::int64_t committed() const { return stats_.steps; }
   std::vector<Output> TakeOutputs() { return std::exchange(outputs_, {}); }
   EngineStats stats() const;
 

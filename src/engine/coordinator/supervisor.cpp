@@ -11,6 +11,8 @@ namespace {
 
 constexpr Seconds kFirstBackoff{0.1};
 constexpr Seconds kLongestBackoff{30};
+constexpr Seconds kFirstLoadBackoff{1};
+constexpr Seconds kLongestLoadBackoff{60};
 constexpr Seconds kShortestStartTimeout{1};
 constexpr Seconds kLongestStartTimeout{60};
 
@@ -82,11 +84,21 @@ void Supervisor::Vacate(int rank, std::string reason) {
   slot.last_fault = std::move(reason);
   slot.loaded_bytes = 0;
   slot.first_beat_in.reset();
+  slot.load_fault.clear();
+  slot.load_again_in.reset();
   if (rank >= first_extra_rank_ && !slot.role.attends()) slot.drop_in = config_.vacancy_timeout;
   if (!slot.local || !config_.restart_workers) return;
   const Seconds delay = std::max(slot.backoff, kFirstBackoff);
   slot.restart_in = delay;
   slot.backoff = std::min(2 * delay, kLongestBackoff);
+}
+
+void Supervisor::PauseLoads(int rank, std::string reason) {
+  RankSlot& slot = membership_[rank];
+  slot.load_backoff =
+      slot.load_fault.empty() ? kFirstLoadBackoff : std::min(2 * slot.load_backoff, kLongestLoadBackoff);
+  slot.load_again_in = slot.load_backoff;
+  slot.load_fault = std::move(reason);
 }
 
 bool Supervisor::ReplacementIsStarting() const {
@@ -124,6 +136,7 @@ std::vector<Supervisor::Action> Supervisor::Tick(Seconds elapsed) {
     RankSlot& slot = membership_[rank];
     // A worker that has served for a while did not fail for the same reason as the one before.
     if (slot.state == RankSlot::State::kUp) slot.backoff = std::max(slot.backoff - elapsed, Seconds(0));
+    if (Expires(slot.load_again_in, elapsed)) actions.push_back({Action::Kind::kResumeLoads, rank});
     if (!slot.is_missing()) continue;
 
     if (Expires(slot.first_beat_in, elapsed)) {

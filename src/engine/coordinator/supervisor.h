@@ -22,8 +22,8 @@ struct SupervisorConfig {
   std::function<Role(std::span<const Role>)> extra_role;
 };
 
-// The policy that keeps rank slots filled: restarts with back-off, the deadline of a start, the slot for a
-// worker that joins, and the use of spares. All of its state is in the slots.
+// The policy that keeps rank slots filled: restarts and reloads with back-off, the deadline of a start, the
+// slot for a worker that joins, and the use of spares. All of its state is in the slots.
 //
 // An extra slot is an expert-only one that was opened for a worker that no slot needed. A spare is a remote
 // worker that holds only experts but could run attention.
@@ -36,6 +36,7 @@ class Supervisor {
       kEndSilentStart,
       kCallSpare,  // The worker of `rank` is to join again, for a vacant slot with attention.
       kDropSlot,
+      kResumeLoads,
     };
 
     Kind kind;
@@ -55,6 +56,8 @@ class Supervisor {
   void Reinstate(int rank);
   // Marks a slot vacant, and schedules its restart.
   void Vacate(int rank, std::string reason);
+  // Notes that a worker's load has failed, and schedules when it may load again.
+  void PauseLoads(int rank, std::string reason);
 
   // Whether some slot's first replacement is starting and sends heartbeats. Requests wait for it as for a
   // load.

@@ -11,6 +11,8 @@ namespace {
 constexpr Seconds kLeastStallTimeout{1};
 // A load may stall for at least this long, since a disk may be slow to answer.
 constexpr Seconds kLeastLoadTimeout{60};
+// Well below the attempts that a request gets, so that it outlasts a faulty link.
+constexpr int kMostCorruptions = 4;
 
 }  // namespace
 
@@ -44,6 +46,14 @@ void Watchdog::ClearPendingReplies() {
 void Watchdog::SetLoading(int rank, bool loading) {
   ranks_.at(rank).loading = loading;
   ranks_.at(rank).stalled_load = {};
+}
+
+// As with a broken link, the end that is involved more often is the likelier fault, and else the higher rank.
+std::optional<Watchdog::Verdict> Watchdog::NoteCorruption(int sender, int receiver) {
+  const auto [count, rank] =
+      std::max(std::pair(++corruptions_[sender], sender), std::pair(++corruptions_[receiver], receiver));
+  if (count < kMostCorruptions) return std::nullopt;
+  return Verdict{rank, fmt::format("has a link that corrupted a step {} times in a row", count)};
 }
 
 std::optional<Watchdog::Verdict> Watchdog::Tick(Seconds elapsed) {

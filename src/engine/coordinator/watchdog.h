@@ -24,7 +24,10 @@ class Watchdog {
   explicit Watchdog(Seconds heartbeat_timeout);
 
   void Watch(int rank) { ranks_[rank] = {}; }
-  void Forget(int rank) { ranks_.erase(rank); }
+  void Forget(int rank) {
+    ranks_.erase(rank);
+    corruptions_.clear();
+  }
 
   // Notes any message. A worker that is starting is watched from its first one on.
   void Hear(int rank) { ranks_[rank].silent = {}; }
@@ -37,6 +40,12 @@ class Watchdog {
   // Clears the replies that all ranks owe, when their epoch is abandoned.
   void ClearPendingReplies();
   void SetLoading(int rank, bool loading);
+
+  // Notes a message between two ranks that has failed its checksum. Returns a verdict if that keeps
+  // happening.
+  std::optional<Verdict> NoteCorruption(int sender, int receiver);
+  // Notes that a step has committed, which shows that all links work.
+  void NoteCommit() { corruptions_.clear(); }
 
   // Advances the timers. Returns at most one verdict, since evicting one rank may unblock the others.
   std::optional<Verdict> Tick(Seconds elapsed);
@@ -61,6 +70,7 @@ class Watchdog {
   Seconds heartbeat_timeout_;
   Seconds stall_timeout_;
   std::map<int, Rank> ranks_;
+  std::map<int, int> corruptions_;  // By rank: those that it sent or received since the last commit.
 };
 
 }  // namespace moiety

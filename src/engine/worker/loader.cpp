@@ -6,12 +6,12 @@ namespace moiety {
 
 Loader::Loader(const ModelSource& source, const ModelConfig& config, Device& device,
                std::atomic<std::int64_t>& loaded)
-    : source_(source), config_(config), checkpoint_(source.Open(config)), device_(device), loaded_(loaded) {}
+    : source_(source), config_(config), device_(device), loaded_(loaded) {}
 
 void Loader::Start(Job job) {
   thread_ = std::jthread([this, job = std::move(job)] {
     try {
-      Run(job);
+      result_ = Run(job);
     } catch (const std::exception&) {
       error_ = std::current_exception();
     }
@@ -20,25 +20,30 @@ void Loader::Start(Job job) {
   });
 }
 
-void Loader::Run(const Job& job) {
+Loader::Result Loader::Run(const Job& job) {
+  Checkpoint& checkpoint =
+      checkpoint_ && !job.reopens ? *checkpoint_ : checkpoint_.emplace(source_.Open(config_));
   ThreadPool pool(job.threads);
   const WeightLoader::Destination destination{&device_, &pool, &loaded_};
+  Result result;
   if (job.share) {
-    WeightLoader counter(checkpoint_, source_.weights);
+    WeightLoader counter(checkpoint, source_.weights);
     const ModelWeights counted(config_, *job.share, counter);
-    result_.memory = device_.Allocate(counter.bytes());
-    WeightLoader loader(checkpoint_, source_.weights, destination, result_.memory.bytes);
-    result_.weights = std::make_unique<ModelWeights>(config_, *job.share, loader);
+    result.memory = device_.Allocate(counter.bytes());
+    WeightLoader loader(checkpoint, source_.weights, destination, result.memory.bytes);
+    result.weights = std::make_unique<ModelWeights>(config_, *job.share, loader);
+    result.report.role = loader.digests();
   }
-  result_.shards =
-      LoadShards({checkpoint_, source_.weights, config_.moe, job.slices}, job.shards, destination);
+  result.shards = LoadShards({checkpoint, source_.weights, config_.moe, job.slices}, job.shards, destination);
+  for (auto& [shard, held] : result.shards) result.report.shards.emplace_back(shard, std::move(held.digests));
+  return result;
 }
 
 std::optional<Loader::Result> Loader::Take() {
   if (!done_.exchange(false)) return std::nullopt;
   thread_.join();
   wake_.Clear();
-  if (error_) std::rethrow_exception(error_);
+  if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   return std::exchange(result_, {});
 }
 

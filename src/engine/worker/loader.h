@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "base/wake_signal.h"
-#include "engine/layout.h"
+#include "engine/messages.h"
 #include "model/weights.h"
 #include "moe/experts.h"
 
@@ -24,12 +24,14 @@ class Loader {
     std::vector<ExpertShard> shards;
     int slices = 1;
     int threads = 1;
+    bool reopens = false;
   };
   // The weights that a job has loaded.
   struct Result {
     std::unique_ptr<ModelWeights> weights;
     DeviceMemory memory;  // Backs `weights`.
     LoadedShards shards;
+    Loaded report;  // The digests of all of the above.
   };
 
   Loader(const ModelSource& source, const ModelConfig& config, Device& device,
@@ -42,11 +44,11 @@ class Loader {
   std::optional<Result> Take();
 
  private:
-  void Run(const Job& job);
+  Result Run(const Job& job);
 
   const ModelSource& source_;
   const ModelConfig& config_;
-  Checkpoint checkpoint_;
+  std::optional<Checkpoint> checkpoint_;  // Kept between jobs: an open file survives its removal.
   Device& device_;
   std::atomic<std::int64_t>& loaded_;
 

@@ -40,6 +40,8 @@ class Service {
   Offer MakeOffer() const;
   Probed Prepare(const Probe& probe);
   [[noreturn]] void Work(const Setup& setup);
+  // Reports on the load, if it has ended.
+  void ReportLoad(Loader& loader);
   void Handle(Message message, Worker& worker, Loader& loader);
 
   // Moves a message from the socket to the queue. Returns whether there was one.
@@ -48,6 +50,7 @@ class Service {
   T Await();
   std::vector<std::string> AllGather(const std::vector<int>& members, const std::string& message);
   bool KeepsWaiting(int rank, std::chrono::milliseconds silence);
+  void ReportCorruption(int sender);
 
   void SendHeartbeats(std::chrono::milliseconds interval);
   // Ends the process with no clean-up: nothing needs saving, and a stuck thread must not hold up the exit.
@@ -66,6 +69,8 @@ class Service {
   ModelConfig config_;
   std::unique_ptr<ThreadPool> pool_;
   std::unique_ptr<Device> device_;
+  Loader::Result unjudged_;  // The last load, until its LoadVerdict comes.
+  bool has_loaded_ = false;
 
   // The progress that the heartbeat thread reports.
   std::atomic<const ThreadPool*> running_pool_{nullptr};
@@ -212,21 +217,32 @@ Probed Service::Prepare(const Probe& probe) {
 void Service::Work(const Setup& setup) {
   if (remote_) LogInfo(fmt::format("joined as rank {}, with {} threads", setup.rank, pool_->threads()));
   const Worker::Contact contact{std::bind_front(&Service::AllGather, this),
-                                std::bind_front(&Service::KeepsWaiting, this)};
+                                std::bind_front(&Service::KeepsWaiting, this),
+                                std::bind_front(&Service::ReportCorruption, this)};
   // The worker and the loader are never destroyed: a failure's report must not wait for a load to end.
   auto& worker = *new Worker(config_, source_, setup, *device_, *pool_, contact);
   auto& loader = *new Loader(source_, config_, *device_, loaded_bytes_);
   for (;;) {
     if (queue_.empty()) Fetch(1s, loader.wake_fd());
-    if (std::optional<Loader::Result> loaded = loader.Take()) {
-      worker.Add(std::move(*loaded));
-      control_.Send(Loaded{});
-    }
+    ReportLoad(loader);
     if (queue_.empty()) continue;
     Message message = std::move(queue_.front());
     queue_.pop_front();
     Handle(std::move(message), worker, loader);
   }
+}
+
+void Service::ReportLoad(Loader& loader) {
+  try {
+    std::optional<Loader::Result> loaded = loader.Take();
+    if (!loaded) return;
+    unjudged_ = std::move(*loaded);
+  } catch (const std::exception& error) {
+    if (!has_loaded_) throw;
+    return control_.Send(LoadFailed{Failure::From(error).message});
+  }
+  has_loaded_ = true;
+  control_.Send(std::move(unjudged_.report));
 }
 
 void Service::Handle(Message message, Worker& worker, Loader& loader) {
@@ -236,6 +252,9 @@ void Service::Handle(Message message, Worker& worker, Loader& loader) {
     worker.SetRoutes(std::move(*routes));
   } else if (auto* load = std::get_if<Load>(&message)) {
     loader.Start(worker.JobFor(std::move(*load)));
+  } else if (const auto* verdict = std::get_if<LoadVerdict>(&message)) {
+    Loader::Result loaded = std::exchange(unjudged_, {});
+    if (verdict->accepted) worker.Add(std::move(loaded));
   } else if (std::holds_alternative<Abandon>(message)) {
     worker.Disconnect();
   } else if (const auto* form = std::get_if<Form>(&message)) {
@@ -272,6 +291,13 @@ bool Service::KeepsWaiting(int rank, std::chrono::milliseconds silence) {
   while (Fetch(0ms)) {
   }
   return epoch_ > abandoned_;
+}
+
+// The rank must not leave the step before the epoch has ended. Its peers would report it lost, and their
+// reports could reach the coordinator first.
+void Service::ReportCorruption(int sender) {
+  control_.Send(Corrupted{epoch_, sender});
+  for (awaited_rank_ = -1; epoch_ > abandoned_; ++waits_) Fetch(50ms);
 }
 
 }  // namespace

@@ -23,7 +23,8 @@ Worker::Worker(const ModelConfig& config, const ModelSource& source, Setup setup
 Loader::Job Worker::JobFor(Load load) const {
   Loader::Job job{.shards = std::move(load.shards),
                   .slices = setup_.layout.expert_slices,
-                  .threads = load.urgent ? pool_.threads() : 1};
+                  .threads = load.urgent ? pool_.threads() : 1,
+                  .reopens = load.reopens};
   if (setup_.role.attends() && !model_) {
     job.share = {setup_.layout.stages[setup_.role.stage], {setup_.role.slice, setup_.layout.tensor_slices}};
   }
@@ -54,7 +55,8 @@ CommunicatorOptions Worker::CommunicatorOptionsFor(const Form& form,
           members,
           form.epoch,
           keeps_waiting,
-          &timeline_};
+          &timeline_,
+          contact_.on_corruption};
 }
 
 void Worker::Connect(const Form& form) {

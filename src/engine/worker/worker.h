@@ -21,6 +21,7 @@ class Worker {
     std::function<std::vector<std::string>(const std::vector<int>& members, const std::string& message)>
         all_gather;
     std::function<bool(int rank, std::chrono::milliseconds silence)> keeps_waiting;
+    std::function<void(int sender)> on_corruption;
   };
 
   Worker(const ModelConfig& config, const ModelSource& source, Setup setup, Device& device, ThreadPool& pool,

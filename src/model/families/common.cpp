@@ -15,7 +15,7 @@ ModelConfig ReadDecoder(const ConfigReader& config, const RouterConfig& router, 
   ModelConfig model;
   model.vocab_size = config.Int("vocab_size", {1, 1 << 24});
   model.hidden = model.moe.hidden = config.Int("hidden_size", kWidths);
-  model.max_positions = config.Int("max_position_embeddings", {1, 1 << 30});
+  model.max_positions = config.Int("max_position_embeddings", {1, kMaxPositions});
   model.norm_epsilon = static_cast<float>(config.Positive("rms_norm_eps", default_epsilon));
   model.tied_embeddings = config.Bool("tie_word_embeddings", false);
   model.moe.router = router;

@@ -30,7 +30,8 @@ ModelConfig ReadQwen3Moe(const ConfigReader& config);
 inline constexpr IntRange kWidths{1, 1 << 17};
 inline constexpr IntRange kHeadCounts{1, 1024};
 inline constexpr IntRange kHeadWidths{1, 4096};
-inline constexpr IntRange kWindows{0, 1 << 30};
+inline constexpr int kMaxPositions = 1 << 30;
+inline constexpr IntRange kWindows{0, kMaxPositions};
 
 using LayerTest = FunctionRef<bool(int layer)>;
 

@@ -12,7 +12,8 @@ ModelConfig ReadGptOss(const ConfigReader& config) {
   moe.activation = {.alpha = static_cast<float>(config.Positive("swiglu_alpha", 1.702)),
                     .limit = static_cast<float>(config.Positive("swiglu_limit", 7)),
                     .up_offset = 1};
-  moe.namings = {{.router = "mlp.router.weight", .experts = FfnNames::Fused("mlp.experts.")}};
+  moe.namings = {{.router = "mlp.router.weight", .experts = FfnNames::Fused("mlp.experts.")},
+                 {.router = "mlp.router.weight"}};  // llm-compressor stores each expert by itself.
   moe.needs_biases = moe.interleaved = moe.transposed = true;
 
   GqaConfig gqa = ReadGqa(config, model);

@@ -23,6 +23,11 @@ ModelConfig ReadGraniteMoe(const ConfigReader& config) {
       {"block_sparse_moe.router.layer.weight",
        {"block_sparse_moe.input_linear.weight", "", "block_sparse_moe.output_linear.weight"}},
       {"block_sparse_moe.router.weight", FfnNames::Fused("block_sparse_moe.experts.")},
+      // The names of llm-compressor and of auto-round, which store each expert by itself.
+      {"block_sparse_moe.router.layer.weight", FfnNames::Projections("block_sparse_moe.experts.{}.")},
+      {"block_sparse_moe.router.layer.weight",
+       {"block_sparse_moe.experts.{}.input_linear.weight", "",
+        "block_sparse_moe.experts.{}.output_linear.weight"}},
   };
   return model;
 }

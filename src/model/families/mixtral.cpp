@@ -16,6 +16,9 @@ ModelConfig ReadMixtral(const ConfigReader& config) {
   model.moe.width = config.Int("intermediate_size", kWidths);
   model.moe.namings.front() = {"block_sparse_moe.gate.weight",
                                FfnNames::Numbered("block_sparse_moe.experts.{}.")};
+  // llm-compressor's names.
+  model.moe.namings.push_back(
+      {"block_sparse_moe.gate.weight", FfnNames::Projections("block_sparse_moe.experts.{}.")});
   return model;
 }
 

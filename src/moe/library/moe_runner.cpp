@@ -50,7 +50,8 @@ void MoeRunner::Leave() {
   if (exchange_.comm().size() > 1) exchange_.Finish();
   const Status status = all_reduce_ ? all_reduce_->comm().status() : exchange_.comm().status();
   if (!status.ok())
-    Fail<RankError>("rank {} was lost: it fell silent, or {}", status.lost_rank,
+    Fail<RankError>("rank {} was lost: it fell silent, its message failed a checksum, or it {}",
+                    status.lost_rank,
                     all_reduce_ ? "brought another number of tokens" : "gave up on this one");
   halfway_ = false;
 }

@@ -8,6 +8,7 @@
 
 #include "ep/thread_ranks.h"
 #include "transport/network_devices.h"
+#include "transport/ucx_worker.h"
 
 namespace moiety::test {
 namespace {
@@ -193,6 +194,40 @@ TEST(UcxLink, TakesNoRowsFromASenderWithoutTheRightIncarnation) {
   EXPECT_EQ(*receiver.link.Inbox(1, 0), std::byte{0});
   EXPECT_TRUE(arrives(member, 7, 60s));
   EXPECT_EQ(*receiver.link.Inbox(1, 0), std::byte{7});
+}
+
+// A tap takes a real fragment, and relays it with one bit changed.
+TEST(UcxLink, NoticesAChangeInAnyByteOfAMessage) {
+  SharedMemoryLink sender_memory(1, 4096);
+  SharedMemoryLink receiver_memory(0, 4096);
+  std::vector<std::byte> fragment;
+  UcxWorker tap("lo", [&](UcxWorker::Bytes message) { fragment.assign(message.begin(), message.end()); });
+  UcxLink sender(1, /*epoch=*/1, sender_memory, "lo");
+  sender.Connect(0, receiver_memory.address(), tap.Address());
+  sender.Start();
+  std::memset(sender_memory.Outbox(0), 7, 8);
+  sender.Publish(0, 1, Active{1, 1}, [&](int, GatherList& list) { list.Add(sender_memory.Outbox(0), 8); });
+  for (const Deadline end = Clock::now() + 60s; fragment.empty() && Clock::now() < end;) tap.Progress();
+  ASSERT_FALSE(fragment.empty());
+
+  // A byte of each field, and at last none.
+  for (int changed = 0; changed < Count(fragment) + 4; changed += 4) {
+    UcxLink receiver(0, /*epoch=*/1, receiver_memory, "lo");
+    receiver.Connect(1, sender_memory.address(), sender.Address());
+    receiver.Start();
+    std::vector<std::byte> relayed = fragment;
+    const bool is_intact = changed >= Count(fragment);
+    if (!is_intact) relayed[changed] ^= std::byte{1};
+    tap.Connect(changed, receiver.Address());
+    tap.Send(changed, 0, relayed, {});
+    const auto has_come = [&] {
+      return receiver.IsCorrupted(1) || receiver.Check(1, 0, 1) == Arrival::kWhole;
+    };
+    for (const Deadline end = Clock::now() + 60s; !has_come() && Clock::now() < end;) tap.Progress();
+    EXPECT_EQ(receiver.IsCorrupted(1), !is_intact) << changed;
+    EXPECT_EQ(*receiver.Inbox(1, 0), is_intact ? std::byte{7} : std::byte{0}) << changed;
+    tap.CutOff(changed);
+  }
 }
 
 TEST(NetworkDevices, PrefersTheNearOnesOfTheRightNetwork) {

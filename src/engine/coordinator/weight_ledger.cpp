@@ -1,0 +1,32 @@
+#include "engine/coordinator/weight_ledger.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace moiety {
+
+template <class Part>
+std::string WeightLedger::CheckPart(std::map<Part, Entry>& entries, const Part& part, int rank,
+                                    const WeightDigests& digests) {
+  if (digests.empty()) return "";
+  const auto [entry, is_first] = entries.try_emplace(part, Entry{rank});
+  std::vector<std::uint64_t>& first = entry->second.checksums;
+  if (is_first) std::ranges::transform(digests, std::back_inserter(first), &WeightDigest::checksum);
+  const auto [own, theirs] = std::ranges::mismatch(digests, first, {}, &WeightDigest::checksum);
+  if (own == digests.end() && theirs == first.end()) return "";
+  return fmt::format(
+      "{} {} differs from what rank {} loaded first: the checkpoint has changed, or a copy is damaged",
+      own == digests.end() ? "the tensor after" : "tensor",
+      (own == digests.end() ? digests.back() : *own).tensor, entry->second.rank);
+}
+
+std::string WeightLedger::Check(int rank, const Role& role, const Loaded& loaded) {
+  std::string mismatch = CheckPart(roles_, {role.stage, role.slice}, rank, loaded.role);
+  for (const auto& [shard, digests] : loaded.shards) {
+    if (mismatch.empty()) mismatch = CheckPart(shards_, shard, rank, digests);
+  }
+  return mismatch;
+}
+
+}  // namespace moiety
