@@ -3,7 +3,7 @@
 import functools
 import os
 import reprlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, Self, Unpack
 
 import numpy as np
@@ -18,7 +18,9 @@ from moiety.engine.args import ENGINE, EngineArgs, engine_options, shows_engine_
 from moiety.engine.completion import Completion
 from moiety.outputs import CompletionOutput, PromptReport, RequestOutput
 from moiety.sampling_params import SamplingParams
-from moiety.text.grammar import GrammarMatcher, StructuredOutputsParams
+from moiety.text import budget, chat
+from moiety.text.grammar import GrammarMatcher, StructuredOutputsParams, caching_compiler
+from moiety.text.parsers import AnswerFinder, OutputParser, choose_output_parser
 from moiety.text.tokenizer import Tokenizer, has_tokenizer
 
 Prompt = str | Mapping[str, Any]
@@ -65,9 +67,12 @@ class LLM:
         self.tokenizer: Tokenizer | None = None
         if has_tokenizer(self.folder) and not skip_tokenizer_init:
             self.tokenizer = Tokenizer(self.folder, trust_remote_code)
+            options.extra_end_tokens = [] if self.tokenizer.end_token is None else [self.tokenizer.end_token]
         if options.load_format != "dummy":
-            self.folder = options.model = hub.find_weights(os.fspath(model))
+            self.folder = options.model = hub.find_weights(os.fspath(model), self.folder)
         self.engine = client.start(options)
+        if self.tokenizer and (template := self._output_parser().chat_template):
+            self.tokenizer.chat_template = template
 
     def __enter__(self) -> Self:
         return self
@@ -119,6 +124,7 @@ class LLM:
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Answer a conversation, or a list of them."""
@@ -126,18 +132,28 @@ class LLM:
             isinstance(item, list | tuple) for item in messages
         )
         conversations: Sequence[Any] = messages if several else [messages]
-        prompts = [self.chat_prompt(item, chat_template_kwargs) for item in conversations]
+        prompts = [self.chat_prompt(item, chat_template_kwargs, tools=tools) for item in conversations]
         return self.generate(prompts, sampling_params)
 
     def chat_prompt(
-        self, messages: Conversation, chat_template_kwargs: Mapping[str, Any] | None = None
+        self,
+        messages: Conversation,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> Prompt:
         """A conversation in the model's chat template, as a prompt for `generate` or `stream`."""
         tokenizer = self.need_tokenizer("a chat")
-        text = tokenizer.render_chat(messages, chat_template_kwargs or {})
+        options = {**({"tools": tools} if tools else {}), **(chat_template_kwargs or {})}
+        text = chat.render(tokenizer, self._output_parser(options.get("chat_template")), messages, options)
         # The template has placed the special tokens already.
         ids = tokenizer.encode(text, self.engine.max_model_len, add_special=False)
         return {"prompt": text, "prompt_token_ids": ids}
+
+    def _output_parser(self, template: str | None = None) -> OutputParser:
+        return choose_output_parser(
+            self.engine.model_type, template or self.need_tokenizer("a chat").chat_template
+        )
 
     def stream(
         self, prompt: Prompt, sampling_params: SamplingParams | None = None
@@ -164,32 +180,44 @@ class LLM:
         tokenizer = self.need_tokenizer("structured output")
         return tokenizer.vocabulary(self.engine.vocab_size, self.engine.end_tokens)
 
+    @functools.cached_property
+    def _compile(self) -> Callable[[str], GrammarMatcher]:
+        return caching_compiler(self.vocabulary)
+
     def prepare(
-        self, prompt: Prompt, params: SamplingParams, kept_tokens: Collection[int] = ()
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        kept_tokens: Collection[int] = (),
+        new_answer_finder: Callable[[], AnswerFinder | None] = lambda: None,
     ) -> list[tuple[_core.Request, Completion]]:
         """Each sample's request and the Completion that reads it, for a caller that polls the engine."""
-        return self._prepare(self._read(prompt), params, kept_tokens)
+        return self._prepare(self._read(prompt), params, kept_tokens, new_answer_finder)
 
     def _prepare(
-        self, prompt: _Input, params: SamplingParams, kept_tokens: Collection[int] = ()
+        self,
+        prompt: _Input,
+        params: SamplingParams,
+        kept_tokens: Collection[int] = (),
+        new_answer_finder: Callable[[], AnswerFinder | None] = lambda: None,
     ) -> list[tuple[_core.Request, Completion]]:
         if params.stop_strings():
             self.need_tokenizer("a stop string")
         if not isinstance(structure := params.structured_outputs, StructuredOutputsParams | None):
             raise InvalidArgumentError("structured_outputs must be a StructuredOutputsParams")
-        matcher = GrammarMatcher.start(self.vocabulary, structure) if structure else None
+        matcher = self._compile(structure.as_grammar()) if structure else None
         samples = []
         for index, sample in enumerate(params.per_sample()):
+            budget.check()
             request = prompt.request(sample)
             if matcher:
                 request.allow(matcher.allowed)
             own_matcher = matcher.copy() if matcher else None
-            samples.append(
-                (
-                    request,
-                    Completion(index, prompt.token_ids, params, self.tokenizer, own_matcher, kept_tokens),
-                )
+            finder = new_answer_finder() if params.stop else None
+            completion = Completion(
+                index, prompt.token_ids, params, self.tokenizer, own_matcher, kept_tokens, finder
             )
+            samples.append((request, completion))
         return samples
 
     def _run(

@@ -94,7 +94,7 @@ class SamplingParams:
         return strings
 
     def per_sample(self) -> list[_core.SamplingParams]:
-        """The engine's parameters for each of the `n` completions."""
+        """The engine's parameters for each of the `n` completions. Only the first scores the prompt."""
         if not isinstance(self.n, int) or not 1 <= self.n <= _MAX_SAMPLES:
             raise InvalidArgumentError(f"n is {self.n!r}, but it must be from 1 to {_MAX_SAMPLES}")
         names = [field.name for field in fields(SamplingParams) if field.name not in _PYTHON_ONLY]
@@ -103,4 +103,8 @@ class SamplingParams:
             "seed": self.seed % 2**64 if isinstance(self.seed, int) else self.seed,
             "stop_token_ids": [] if self.stop_token_ids is None else convert.token_ids(self.stop_token_ids),
         }
-        return [convert.fill(_core.SamplingParams(), **values, sample_index=index) for index in range(self.n)]
+        later = values | {"prompt_logprobs": None}
+        return [
+            convert.fill(_core.SamplingParams(), **(later if index else values), sample_index=index)
+            for index in range(self.n)
+        ]

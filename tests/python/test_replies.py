@@ -209,6 +209,72 @@ def test_unusual_replies(name, text, content, calls):
     assert read(output_parser_of(name), text) == ("", text if content is None else content, calls)
 
 
+@pytest.mark.parametrize("name", TAGGED)
+@pytest.mark.parametrize("left_open", range(4))
+def test_a_parameter_may_be_left_open(name, left_open):
+    text, *expected = SAMPLES[name]
+    end = CALL_FORMATS[name].tags.end.strip()
+    pieces = text.split(end)
+    if left_open == 1:  # The end of a call that another follows could as well be a value's text.
+        text = end.join(pieces[:2]) + text[text.rindex(end) + len(end) :]
+        expected[2] = expected[2][:1]
+    else:
+        text = end.join(pieces[: left_open + 1]) + end.join(pieces[left_open + 1 :])
+    # Qwen's end tag has a line of its own.
+    text = text.replace("\n\n<parameter", "\n<parameter").replace("\n\n</function", "\n</function")
+    assert list(read(output_parser_of(name), text)) == expected
+
+
+@pytest.mark.parametrize("name", TAGGED)
+def test_tags_that_start_no_missing_parameter_are_a_values_text(name):
+    form = CALL_FORMATS[name]
+    tags = " ".join(f"{form.tags.key}{key}{form.tags.before_text}" for key in ("city", "other"))
+    city = f"a\n{tags}{form.closes[-1]} b {form.tags.key}"
+    text = SAMPLES[name][0].replace("Zürich", city)
+    assert read(output_parser_of(name), text).calls[0] == ("get_weather", {"city": city, "days": 3})
+
+
+@pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai", "kimi_k2"}))
+def test_calls_end_an_unclosed_reasoning_only_if_they_end_the_reply(name):
+    output_parser = choose_output_parser("", "", name, "qwen3")
+    text, _, _, calls = SAMPLES[name]
+    written = text[text.index(CALL_FORMATS[name].first[:8]) :]
+    draft = f"Say {CALL_FORMATS[name].opens[0]}, as in\n{written}\nYes."
+    for thought in ("Hm.", draft):
+        assert read(output_parser, f"<think>{thought}\n{written}\n") == (thought, "", calls)
+        assert read(output_parser, f"{thought}\n{written}", prompt="<think>") == (thought, "", calls)
+    assert read(output_parser, f"<think>{draft}") == (draft, "", [])
+    assert read(output_parser, f"<think>{written}</think>No.") == (written, "No.", [])
+    assert read_pieces(output_parser, f"<think>{written}", is_cut=True).calls == []
+    assert join(output_parser.parser("<think>", SAMPLE_TOOLS).add(draft)).reasoning == draft
+
+
+def test_a_stop_at_a_calls_end_also_ends_an_unclosed_reasoning():
+    parser = output_parser_of("hermes").parser("<think>", SAMPLE_TOOLS)
+    events = parser.add('Hm.<tool_call>{"name": "save_note", "arguments": {}}') + parser.cut("</tool_call>")
+    assert join(events) == ("Hm.", "", [("save_note", "{}")])
+
+
+@pytest.mark.parametrize(
+    ("parser", "prompt", "before", "answer"),
+    [
+        ("qwen3", "", "\n<think>a\n\nb</think>\n\n", "c\n\n<think>d"),
+        ("qwen3", "", "", "\n\n<b>"),
+        ("qwen3", "<think>", "a\n\n<tool_call>", '{"name": "save_note"}</tool_call>'),
+        ("qwen3", "<think>", "a <tool_call> b\n", ""),
+        ("qwen3", "</think>", "\n\n", "c"),
+        ("granite", "", "", "Here is"),
+        ("openai_gptoss", "", "<|channel|>analysis<|message|>a<|end|><|channel|>final<|message|>", "c"),
+    ],
+)
+def test_the_answer_is_found_wherever_the_reply_is_cut(parser, prompt, before, answer):
+    output_parser = choose_output_parser("qwen2_moe", "", reasoning_parser=parser)
+    for pieces in ([before + answer], before + answer):
+        finder = output_parser.answer_finder(prompt, SAMPLE_TOOLS)
+        parts = [*(finder.split(piece, False) for piece in pieces), finder.split("", True)]
+        assert ["".join(part) for part in zip(*parts, strict=True)] == [before, answer]
+
+
 def test_broken_json_reaches_the_client_as_it_was_written():
     text = '<tool_call>{"name": "f", "arguments": {a: "b'
     assert read_pieces(output_parser_of("hermes"), text).calls == [("f", '{a: "b')]
@@ -229,6 +295,16 @@ def test_broken_json_reaches_the_client_as_it_was_written():
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": "number"}, "-Infinity", "-Infinity"),
         ({"type": "array"}, "[1,", "[1,"),
+        ({"type": "array"}, "['north', 'east']", ["north", "east"]),
+        (
+            {"type": "object"},
+            """{'a': [True, null, -1.5], 'b': "it's"}""",
+            {"a": [True, None, -1.5], "b": "it's"},
+        ),
+        ({"type": "string"}, "['north']", "['north']"),
+        ({"type": "array"}, "[north]", "[north]"),
+        ({"type": "array"}, "[1e999, 'a']", "[1e999, 'a']"),
+        ({"type": "array"}, "[print('a')]", "[print('a')]"),
         ({"type": "integer"}, "", ""),
         ({}, '{"b": [1]}', {"b": [1]}),
         ({"$ref": "#/properties/a"}, "1", 1),
@@ -364,12 +440,22 @@ def test_arguments_are_what_the_template_takes(template, kind):
     assert call["id"] == prepared[4]["tool_call_id"] == "functions.save_note:1"
 
 
-@pytest.mark.parametrize("arguments", ["{", "[1]", "[" * 100_000], ids=["broken", "list", "deep"])
-def test_arguments_that_are_no_object_are_refused(arguments):
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [
+        ("{", {}),
+        ('{"a": 1, "b": "Zü', {"a": 1, "b": "Zü"}),
+        ('{a: "b', None),
+        ("[1]", None),
+        ("[" * 100_000, None),
+    ],
+    ids=range(5),
+)
+def test_arguments_that_are_no_whole_object_go_back_into_the_history(arguments, shown):
     messages = conversation()
     messages[2]["tool_calls"][0]["function"]["arguments"] = arguments
-    with pytest.raises(InvalidArgumentError, match=r"messages\[2\].*get_weather"):
-        output_parser_of("glm45").prepare(messages)
+    call = choose_output_parser("", "tool_calls", "glm45").prepare(messages)[2]["tool_calls"][0]
+    assert call["function"]["arguments"] == ({"arguments": arguments} if shown is None else shown)
 
 
 @pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai"}))
@@ -387,6 +473,16 @@ def test_harmony_gets_each_call_just_before_its_result():
     assert [each.get("thinking") for each in prepared[2::2]] == ["Hm.", None]
     for call, result in (prepared[2:4], prepared[4:]):
         assert [each["id"] for each in call["tool_calls"]] == [result["tool_call_id"]]
+
+
+def test_harmony_keeps_calls_that_have_no_ids():
+    messages = conversation()
+    for call, result in zip(messages[2]["tool_calls"], messages[3:], strict=True):
+        call["id"] = result["tool_call_id"] = ""
+    prepared = output_parser_of("openai").prepare(messages)
+    assert [each["tool_calls"][0]["function"]["name"] for each in prepared[2::2]] == [
+        name for name, _ in CALLS
+    ]
 
 
 def test_the_template_for_deepseek_v32_writes_what_the_parser_reads():

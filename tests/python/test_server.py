@@ -131,6 +131,30 @@ def test_echo_scores_a_prompt_as_harnesses_need(client, llm):
         assert answer.usage.completion_tokens == max_tokens
 
 
+def test_a_prompt_is_scored_once_for_all_of_its_choices(client, server):
+    fields = {
+        "model": "tiny",
+        "prompt": ["s" * 400, "t" * 300],
+        "echo": True,
+        "logprobs": 3,
+        "max_tokens": 2,
+        "seed": 1,
+    }
+    before = server.json("/status")["stats"]["computed_tokens"]
+    whole = client.completions.create(**fields, n=12).choices
+    assert server.json("/status")["stats"]["computed_tokens"] - before < 3 * 700
+    for choice in whole:
+        length = len(fields["prompt"][choice.index // 12])
+        assert (
+            choice.logprobs.top_logprobs[:length]
+            == whole[choice.index // 12 * 12].logprobs.top_logprobs[:length]
+        )
+    streamed = [[] for _ in whole]
+    for event in client.completions.create(**fields, n=12, stream=True):
+        streamed[event.choices[0].index] += event.choices[0].logprobs.token_logprobs
+    assert streamed == [choice.logprobs.token_logprobs for choice in whole]
+
+
 def test_chat_logprobs_have_the_tokens_bytes(client, llm):
     expected = llm.chat(HELLO, SamplingParams(**DRAWS, logprobs=3))[0].outputs[0]
     answer = client.chat.completions.create(
@@ -219,6 +243,25 @@ def test_an_agent_gets_reasoning_and_several_calls(name, signs, special, tmp_pat
         history = [*HELLO, message.model_dump(), result]
         prompt = server.json("/detokenize", server.json("/tokenize", {"messages": history}))["prompt"]
         assert all(text in prompt for text in ("sunny", "save_note", reasoning))
+        history[1] = cut.message.model_dump()
+        assert chat.create(**fields | {"messages": history}).choices[0].finish_reason == "tool_calls"
+
+
+def test_stop_strings_spare_the_reasoning(tmp_path):
+    reply = "<think>\nFirst.\n\nSecond.\n</think>\n\nAn answer.\n\nAnd more."
+    texts.write_reciter(tmp_path, reply, "{# <think> #}{{ messages }}", ["<think>", "</think>"])
+    with Server(tmp_path, "--served-model-name", "m") as server:
+        chat, fields = client_of(server).chat.completions, {"model": "m", "messages": HELLO, "temperature": 0}
+        for stop, content in (
+            ("\n\n", "An answer."),
+            ("</think>", ""),
+            ("Second", "An answer.\n\nAnd more."),
+        ):
+            with chat.stream(**fields, stop=stop) as stream:
+                streamed = stream.get_final_completion()
+            for answer in (streamed, chat.create(**fields, stop=stop)):
+                message = answer.choices[0].message
+                assert (message.reasoning_content, message.content) == ("First.\n\nSecond.", content)
 
 
 def test_models_are_listed_and_others_not_found(client):

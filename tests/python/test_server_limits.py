@@ -209,6 +209,17 @@ def test_a_large_or_slow_body_is_refused_before_it_ends(server):
     assert status_of(server, b"Content-Length: 10\r\n\r\n{") == 408
 
 
+def test_headers_have_a_limit(server):
+    def headers(size):
+        return b"Content-Length: 2\r\nX-Long: " + b"x" * size + b"\r\n\r\n{}"
+
+    assert status_of(server, headers(65_000)) == 400
+    assert status_of(server, headers(65_536)) == 431
+    for start in (b"", b"Transfer-Encoding: chunked\r\n\r\n0\r\n"):
+        with pytest.raises(ConnectionError):
+            status_of(server, start + b"X-Many: x\r\n" * 4_000_000)
+
+
 def test_a_connection_that_stalls_is_closed(server):
     head = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
     with contextlib.ExitStack() as stack:

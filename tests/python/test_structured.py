@@ -7,6 +7,7 @@ import jsonschema
 import pytest
 
 from moiety import LLM, InvalidArgumentError, SamplingParams, StructuredOutputsParams
+from moiety.text.parsers import TOOL_CALL_PARSERS, Tool, choose_output_parser
 
 SCHEMA = {
     "type": "object",
@@ -42,6 +43,32 @@ def test_each_sample_fits_whatever_runs_beside_it(llm, text_model):
         assert other.generate(["Hi"] * 4, [*params, SamplingParams()])[:3] == alone
 
 
+def test_keywords_that_constrain_nothing_are_served(llm):
+    properties = {
+        "format": {"type": "string", "format": "file-path", "maxLength": 3},
+        "uniqueItems": {
+            "type": "array",
+            "uniqueItems": False,
+            "items": {"const": {"format": "x"}},
+            "maxItems": 2,
+        },
+        "day": {"type": "string", "format": "date"},
+    }
+    schema = SCHEMA | {
+        "properties": properties,
+        "required": list(properties),
+        "propertyNames": {"type": "string"},
+    }
+    for given in (schema, json.dumps(schema)):
+        for output in llm.generate("Hi", held_to(json=given))[0].outputs:
+            jsonschema.validate(value := json.loads(output.text), schema)
+            assert re.fullmatch(r"\d{4}-\d\d-\d\d", value["day"])
+    tools = [Tool("f", schema)]
+    for name in TOOL_CALL_PARSERS:
+        grammar = choose_output_parser("", "", name).grammar("", llm.vocabulary, tools=tools)
+        assert llm.generate("Hi", held_to(grammar=grammar))[0].outputs[0].text
+
+
 def test_a_reader_that_pauses_holds_up_nobody_else(llm):
     params = held_to(json=SCHEMA)
     params.n = 1
@@ -58,6 +85,8 @@ def test_a_reader_that_pauses_holds_up_nobody_else(llm):
         {"json": "{"},
         {"json": {"type": "colour"}},
         {"json": {"enum": {1}}},
+        {"json": {"type": "array", "uniqueItems": True}},
+        {"json": {"type": "object", "propertyNames": {"type": "string", "maxLength": 1}}},
         {"regex": "("},
         {"grammar": 5},
     ],

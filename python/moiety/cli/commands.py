@@ -197,8 +197,6 @@ def worker(
     ] = _core.DEFAULT_JOIN_TIMEOUT,
 ) -> None:
     """Be one rank of a coordinator on another host. MOIETY_CLUSTER_KEY must be the coordinator's."""
-    if model is not None:
-        hub.find_settings(model)
     values = {
         "--model": None if model is None else hub.find_weights(model),
         "--master-addr": master_addr,

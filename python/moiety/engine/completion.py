@@ -8,13 +8,15 @@ from moiety.outputs import CompletionOutput, Logprob, PromptReport
 from moiety.sampling_params import SamplingParams
 from moiety.text.detokenizer import Detokenizer, StopChecker
 from moiety.text.grammar import GrammarMatcher
+from moiety.text.parsers import AnswerFinder
 from moiety.text.tokenizer import Tokenizer
 
 
 class Completion:
     """The state of one running completion: its detokenizer, its stop strings and its grammar.
 
-    `kept_tokens` are special tokens that stay in the text despite `skip_special_tokens`.
+    `kept_tokens` are special tokens that stay in the text despite `skip_special_tokens`. With an
+    `answer_finder`, stop strings do not apply to the reasoning.
     """
 
     def __init__(
@@ -25,6 +27,7 @@ class Completion:
         tokenizer: Tokenizer | None,
         guide: GrammarMatcher | None = None,
         kept_tokens: Collection[int] = (),
+        answer_finder: AnswerFinder | None = None,
     ) -> None:
         self._index = index
         self._params = params
@@ -34,6 +37,7 @@ class Completion:
         self._kept = kept_tokens
         self._prompt = prompt
         self._stop_checker = StopChecker(params.stop_strings(), params.include_stop_str_in_output)
+        self._answer_finder = answer_finder
 
     @cached_property
     def _detokenizer(self) -> Detokenizer:
@@ -50,7 +54,7 @@ class Completion:
             else:
                 engine.allow(output.id, self._matcher.allowed)
         if chunk.finish_reason and not self._stop_checker.match:
-            chunk.text += self._stop_checker.add(self._detokenizer.pending_text())
+            chunk.text += self._until_stop(self._detokenizer.pending_text(), is_last=True)
             chunk.text += self._stop_checker.held
         if self._stop_checker.match:
             chunk.finish_reason, chunk.stop_reason = "stop", self._stop_checker.match
@@ -69,17 +73,25 @@ class Completion:
                 chunk.stop_reason = token
             is_text = token not in self._skipped or token in self._kept
             if is_text and (not is_stop_token or self._params.include_stop_str_in_output):
-                chunk.text += self._stop_checker.add(self._detokenizer.add(token))
+                chunk.text += self._until_stop(self._detokenizer.add(token))
             if self._stop_checker.match:
                 break
         if self._params.logprobs is not None:
             chunk.logprobs = [self._describe(entries) for entries in output.logprobs[: len(chunk.token_ids)]]
         return chunk
 
+    def _until_stop(self, text: str, is_last: bool = False) -> str:
+        """Pass new text through the stop checker."""
+        if not (finder := self._answer_finder):
+            return self._stop_checker.add(text)
+        reasoning, answer = finder.split(text, is_last)
+        passed = self._stop_checker.add(reasoning, only=finder.has_marker) if reasoning else ""
+        return passed + (self._stop_checker.add(answer) if answer and not self._stop_checker.match else "")
+
     def report(self, output: _core.Output) -> PromptReport | None:
         if (report := output.prompt) is None:
             return None
-        wanted = self._params.prompt_logprobs is not None
+        wanted = self._params.prompt_logprobs is not None and self._index == 0
         logprobs = [None, *map(self._describe, report.logprobs)] if wanted else None
         return PromptReport(report.cached_tokens, report.queue_seconds, logprobs)
 

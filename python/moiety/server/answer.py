@@ -1,6 +1,7 @@
 """Sending a job's output, whole or as server-sent events."""
 
 import asyncio
+import io
 import json
 import secrets
 import time
@@ -23,7 +24,6 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
-# Responses have their own threads: in the default executor they would wait behind templates and grammars.
 _WRITERS = ThreadPoolExecutor(8, "moiety-writer")
 LEAST_LOGPROB = -9999.0
 """The logprob that stands for minus infinity, which JSON lacks."""
@@ -67,11 +67,15 @@ class Answer(ABC):
 
     def whole(self, updates: list[Update]) -> bytes:
         # Choices are encoded one by one, since the encoder holds the GIL.
-        choices = ",".join(_encode(self._choice(update)) for update in updates)
-        return f'{_encode(self._head)[:-1]},"choices":[{choices}],"usage":{_encode(self._usage())}}}'.encode()
+        body = io.BytesIO()
+        body.write(f'{_encode(self._head)[:-1]},"choices":['.encode())
+        for number, update in enumerate(updates):
+            body.write(f"{',' if number else ''}{_encode(self._choice(update))}".encode())
+        body.write(f'],"usage":{_encode(self._usage())}}}'.encode())
+        return body.getvalue()
 
     def events(self, updates: list[Update]) -> bytes:
-        return "".join(map(self._event, updates)).encode()
+        return b"".join(self._event(update).encode() for update in updates)
 
     def _event(self, update: Update) -> str:
         fields = self._head | {"choices": [self._choice(update)]}
@@ -125,7 +129,7 @@ class JobResponse(Response):
         self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._watch(receive))
+        watcher = asyncio.create_task(self._dispatcher.abort_on_disconnect(self._job, receive))
         try:
             if self._answer.stream:
                 await self._stream(send)
@@ -134,11 +138,6 @@ class JobResponse(Response):
         finally:
             watcher.cancel()
             self._dispatcher.close(self._job)
-
-    async def _watch(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._dispatcher.abort(self._job)
 
     async def _whole(self) -> Response:
         try:

@@ -21,9 +21,10 @@ from moiety.server.answer import Answer, JobResponse
 from moiety.server.chat import ChatAnswer
 from moiety.server.completions import CompletionAnswer
 from moiety.server.errors import ApiError
-from moiety.server.jobs import Dispatcher
+from moiety.server.jobs import Dispatcher, Job
 from moiety.server.metrics import Metrics
 from moiety.server.model import ServedModel
+from moiety.server.preparation import Preparer, Result
 from moiety.server.protocol import Object
 from moiety.server.status import Status
 
@@ -86,13 +87,20 @@ def _open_routes(status: Status, metrics: Metrics) -> APIRouter:
 
 def _api_routes(model: ServedModel, dispatcher: Dispatcher, status: Status) -> APIRouter:
     routes = APIRouter()
+    preparer = Preparer(model.options.max_num_queued_reqs)
+
+    async def prepare(request: Request, job: Job, function: Callable[[Object], Result]) -> Result:
+        data = await body.receive(request, model.options)
+        watcher = asyncio.create_task(dispatcher.abort_on_disconnect(job, request.receive))
+        try:
+            return await preparer.run(job, data, function)
+        finally:
+            watcher.cancel()
 
     async def generate(request: Request, kind: Callable[[ServedModel, Object], Answer]) -> Response:
         job = dispatcher.open()
         try:
-            data = await body.receive(request, model.options)
-            # Templates, tokenizers and grammars can take long, and the streams must go on meanwhile.
-            answer = await asyncio.to_thread(lambda: kind(model, body.parse(data)))
+            answer = await prepare(request, job, lambda fields: kind(model, fields))
             dispatcher.submit(job, answer.take_samples(), answer.is_slow_to_read)
         except BaseException:
             dispatcher.close(job)
@@ -102,8 +110,7 @@ def _api_routes(model: ServedModel, dispatcher: Dispatcher, status: Status) -> A
     async def convert(request: Request, function: Callable[[ServedModel, Object], Object]) -> Response:
         job = dispatcher.open()
         try:
-            data = await body.receive(request, model.options)
-            return await asyncio.to_thread(lambda: JSONResponse(function(model, body.parse(data))))
+            return await prepare(request, job, lambda fields: JSONResponse(function(model, fields)))
         finally:
             dispatcher.close(job)
 

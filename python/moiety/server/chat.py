@@ -114,7 +114,12 @@ class ChatAnswer(Answer):
             )
             params.structured_outputs = StructuredOutputsParams(grammar=grammar)
         markers = model.llm.need_tokenizer("a chat").special_ids(output_parser.markers_to_read(tools))
-        self.samples = model.llm.prepare({"prompt_token_ids": ids}, params, kept_tokens=markers)
+        self.samples = model.llm.prepare(
+            {"prompt_token_ids": ids},
+            params,
+            markers,
+            lambda: output_parser.answer_finder(prompt, tools, begun),
+        )
         self.prompt_tokens = len(ids)
         self.is_slow_to_write = body.logprobs
         self.is_slow_to_read = body.logprobs or params.structured_outputs is not None

@@ -9,8 +9,14 @@ from moiety.server.body import check_schema
 from moiety.server.errors import ApiError
 from moiety.server.jobs import Update
 from moiety.server.model import ServedModel
+from moiety.server.options import MAX_ECHOED_LOGPROBS, MAX_SCORED_LOGPROBS
 from moiety.server.protocol import CompletionBody, Object
 from moiety.text.grammar import StructuredOutputsParams
+
+# A token of a choice: its id, its logprobs and its offset in the text.
+_Row = tuple[int, dict[int, Logprob] | None, int]
+# The field `logprobs`: several lists, each with an item for each token.
+_Columns = dict[str, list[Any]]
 
 
 def _prompts(prompt: Any) -> list[str | list[int]]:
@@ -64,45 +70,75 @@ class CompletionAnswer(Answer):
 
         self._prompts: list[tuple[str | None, list[int]]] = []
         for prompt in prompts:
-            text = prompt if isinstance(prompt, str) else None
             ids = model.encode(prompt, body.add_special_tokens)
-            self.samples += model.llm.prepare({"prompt_token_ids": ids}, params)
+            self._prompts.append((prompt if isinstance(prompt, str) else None, ids))
             self.prompt_tokens += len(ids)
-            self._prompts.append((text, ids))
+            if params.prompt_logprobs is not None:
+                self._check_echo_size(self.prompt_tokens * (params.prompt_logprobs + 1))
+        for _, ids in self._prompts:
+            self.samples += model.llm.prepare({"prompt_token_ids": ids}, params)
         self._offsets: dict[int, _Offsets] = {}
+        self._echoes: dict[int, tuple[str, _Columns]] = {}  # By prompt.
+        self._early: list[Update] = []
+
+    def _check_echo_size(self, scored: int) -> None:
+        if scored > MAX_SCORED_LOGPROBS or scored * self._body.n > MAX_ECHOED_LOGPROBS:
+            raise ApiError(
+                f"echo asks for too many logprobs: prompt tokens x (logprobs + 1) may be "
+                f"{MAX_SCORED_LOGPROBS}, and n times that may be {MAX_ECHOED_LOGPROBS}",
+                "echo",
+            )
+
+    def events(self, updates: list[Update]) -> bytes:
+        """Only a prompt's first choice scores it, so with `echo` the other choices wait for that one."""
+        if not self._body.echo:
+            return super().events(updates)
+        waiting, n = self._early + updates, self._body.n
+        scored = self._echoes.keys() | {update.choice // n for update in waiting if update.choice % n == 0}
+        self._early = [update for update in waiting if update.choice // n not in scored]
+        ready = [update for update in waiting if update.choice // n in scored]
+        return super().events(sorted(ready, key=lambda update: update.choice))
 
     def describe(self, update: Update) -> Object:
         if self._scores_only:
             update.chunk = CompletionOutput(finish_reason="length", logprobs=[])
         chunk = update.chunk
-        echo, rows = self._echo(update) if update.report and self._body.echo else ("", [])
+        echo, echoed = self._echo(update) if update.report and self._body.echo else ("", {})
         if self._body.logprobs is None:
             return {"text": echo + chunk.text, "logprobs": None}
         offsets = self._offsets.setdefault(update.choice, _Offsets(len(echo)))
-        for token, entry in zip(chunk.token_ids, chunk.logprobs or [], strict=True):
-            rows.append((token, entry, offsets.add(self.model.token_bytes(token))))
+        rows: list[_Row] = [
+            (token, entry, offsets.add(self.model.token_bytes(token)))
+            for token, entry in zip(chunk.token_ids, chunk.logprobs or [], strict=True)
+        ]
+        logprobs = {name: echoed.get(name, []) + column for name, column in self._columns(rows).items()}
+        return {"text": echo + chunk.text, "logprobs": logprobs}
+
+    def _columns(self, rows: list[_Row]) -> _Columns:
         name = self.model.token_text
         scores = [
             None if entry is None else {token: max(entry[token].logprob, LEAST_LOGPROB) for token in entry}
             for _, entry, _ in rows
         ]
-        logprobs = {
+        return {
             "tokens": [name(token) for token, _, _ in rows],
             "token_logprobs": [top[row[0]] if top else None for row, top in zip(rows, scores, strict=True)],
             "top_logprobs": [{name(token): top[token] for token in top} if top else None for top in scores],
             "text_offset": [offset for _, _, offset in rows],
         }
-        return {"text": echo + chunk.text, "logprobs": logprobs}
 
-    def _echo(self, update: Update) -> tuple[str, list[tuple[int, dict[int, Logprob] | None, int]]]:
-        """The prompt's text, and for each token its id, its logprobs and its offset."""
-        text, ids = self._prompts[update.choice // self._body.n]
-        if text is None:
-            text = self.model.llm.tokenizer.decode(ids) if self.model.llm.tokenizer else ""
-        if update.report is None or update.report.logprobs is None:
-            return text, []
-        offsets = _Offsets(0)
-        return text, [
-            (token, entry, offsets.add(self.model.token_bytes(token), text))
-            for token, entry in zip(ids, update.report.logprobs, strict=True)
-        ]
+    def _echo(self, update: Update) -> tuple[str, _Columns]:
+        """A prompt's text and logprobs, which its choices share. Its first choice must ask first."""
+        number = update.choice // self._body.n
+        if number not in self._echoes:
+            text, ids = self._prompts[number]
+            if text is None:
+                text = self.model.llm.tokenizer.decode(ids) if self.model.llm.tokenizer else ""
+            offsets, rows = _Offsets(0), []
+            if update.report and update.report.logprobs:
+                rows = [
+                    (token, entry, offsets.add(self.model.token_bytes(token), text))
+                    for token, entry in zip(ids, update.report.logprobs, strict=True)
+                ]
+            self._echoes[number] = text, self._columns(rows)
+        return self._echoes[number]

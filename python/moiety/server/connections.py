@@ -1,4 +1,4 @@
-"""The listening socket, and the timeout on idle connections."""
+"""The listening socket, and the limits on a connection: its idle time and its headers."""
 
 import asyncio
 import resource
@@ -8,7 +8,8 @@ from typing import Any
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from moiety._core import Error
-from moiety.server.options import ServerOptions
+from moiety.server.errors import ApiError
+from moiety.server.options import MAX_HEADER_BYTES, ServerOptions
 
 _WANTED_FILES = 1 << 16
 
@@ -57,17 +58,47 @@ def _refusal(options: ServerOptions, error: Exception) -> Error:
 def impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
     """An HTTP protocol that closes a connection which has had no request to answer for `seconds`.
 
-    uvicorn's own timer starts only after a response, and any byte stops it.
+    uvicorn's own timer starts only after a response, and any byte stops it. Its parser also takes in headers
+    without end, so this protocol refuses those past MAX_HEADER_BYTES.
     """
 
     class Protocol(HttpToolsProtocol):
-        """uvicorn's HTTP protocol, with the idle timeout."""
+        """uvicorn's HTTP protocol, with the idle timeout and the limit on headers."""
 
         _deadline: asyncio.TimerHandle
+        _header_bytes = 0  # Received since the parser last gave anything out. Trailers count as well.
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
             self._deadline = self.loop.call_later(seconds, self._close_if_idle)
+
+        def data_received(self, data: bytes) -> None:
+            while data and not self.transport.is_closing():
+                if not (room := MAX_HEADER_BYTES - self._header_bytes):
+                    self._refuse_headers()
+                    return
+                piece, data = data[:room], data[room:]
+                self._header_bytes += len(piece)
+                super().data_received(piece)
+
+        def on_headers_complete(self) -> None:
+            self._header_bytes = 0
+            super().on_headers_complete()
+
+        def on_body(self, body: bytes) -> None:
+            self._header_bytes = 0
+            super().on_body(body)
+
+        def _refuse_headers(self) -> None:
+            if self.cycle is None or self.cycle.response_complete:
+                error = ApiError(
+                    f"the URL and the headers are larger than {MAX_HEADER_BYTES} bytes", status=431
+                )
+                response = error.response()
+                headers = [b": ".join(pair) for pair in response.raw_headers]
+                lines = [b"HTTP/1.1 431 Request Header Fields Too Large", *headers, b"connection: close", b""]
+                self.transport.write(b"\r\n".join([*lines, response.body]))
+            self.transport.close()
 
         def on_response_complete(self) -> None:
             super().on_response_complete()

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from starlette.types import Receive
+
 from moiety import _core
 from moiety.engine import client
 from moiety.engine.completion import Completion
@@ -38,7 +40,13 @@ class Job:
         self.reader: asyncio.Task[None] | None = None
         self._updates: dict[int, Update] = {}
         self._error: ApiError | None = None
+        self._aborted: ApiError | None = None
         self._changed = asyncio.Event()
+
+    def raise_if_aborted(self) -> None:
+        """Ends a preparation that nobody waits for any more. May be called from any thread."""
+        if self._aborted:
+            raise self._aborted
 
     async def take(self, until_finished: bool) -> list[Update]:
         """Wait for updates. The list is empty at the end. A stream gets its output before any failure."""
@@ -60,6 +68,7 @@ class Job:
     def end(self, error: ApiError | None) -> None:
         if self.unfinished:
             self._error = error
+        self._aborted = self._aborted or error
         self.unfinished = set()
         self._changed.set()
 
@@ -87,6 +96,7 @@ class Dispatcher:
         self._metrics = metrics
         self._capacity = capacity
         self._load = 0
+        self._jobs: set[Job] = set()
         self._choices: dict[int, _Choice] = {}
         self._readers = ThreadPoolExecutor(8, "moiety-reader")
         self._refusal: str | None = None
@@ -110,11 +120,13 @@ class Dispatcher:
         server's memory.
         """
         self._reserve(1)
-        return Job()
+        self._jobs.add(job := Job())
+        return job
 
     def submit(self, job: Job, samples: Sequence[Sample], is_slow: bool) -> None:
         if self._refusal:
             raise ApiError(self._refusal, status=503)
+        job.raise_if_aborted()
         self._reserve(len(samples) - job.size)
         job.size, job.is_slow = len(samples), is_slow
         ids = self._engine.submit([request for request, _ in samples])
@@ -130,14 +142,20 @@ class Dispatcher:
             self._metrics.count_end("error" if error else "abort", None)
         job.end(error or ApiError("the client has gone", status=499))
 
+    async def abort_on_disconnect(self, job: Job, receive: Receive) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self.abort(job)
+
     def give_up(self, reason: str) -> None:
-        """Abort all jobs, also those that are still being received."""
+        """Abort all jobs, also those that are still being received or prepared."""
         self._refusal = reason
-        for job in {choice.job for choice in self._choices.values()}:
+        for job in self._jobs:
             self.abort(job, ApiError(reason, status=503))
 
     def close(self, job: Job) -> None:
         self.abort(job)
+        self._jobs.discard(job)
         self._load -= job.size
 
     def _reserve(self, count: int) -> None:

@@ -88,6 +88,7 @@ class Metrics(Collector):
             ("vllm:prefix_cache_hits", "Prompt tokens that the prefix cache had.", stats.cached_tokens),
             ("vllm:num_preemptions", "Times that a request lost its KV pages.", stats.preemptions),
             ("moiety:failovers", "Ranks that were lost while they served.", stats.failovers),
+            ("moiety:checksum_errors", "Corrupted messages between hosts.", stats.checksum_errors),
             ("moiety:replayed_requests", "Requests that lost their replica.", stats.replayed_requests),
         ]
         gauges = [

@@ -1,11 +1,8 @@
 """The served model: its names, its chat format and its default sampling."""
 
-import json
-import os
 import reprlib
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar
 
 from moiety._core import InvalidArgumentError
@@ -13,39 +10,13 @@ from moiety.llm import LLM
 from moiety.sampling_params import SamplingParams
 from moiety.server.errors import ApiError, log
 from moiety.server.options import ServerOptions
-from moiety.server.protocol import MODEL_PARAMS, Body, Conversation, Generation
-from moiety.text import parsers
-from moiety.text.tokenizer import decode_text
+from moiety.server.protocol import Body, Conversation, Generation
+from moiety.server.settings import ChatSettings, read_sampling_defaults
+from moiety.text.chat import render, with_thinking_switch
+
+__all__ = ["ChatSettings", "ServedModel"]
 
 Kind = TypeVar("Kind", bound=Body)
-
-
-class ChatSettings:
-    """The chat options, parsed before the model loads so that a mistake shows at once."""
-
-    def __init__(self, options: ServerOptions) -> None:
-        self.template = self._read_template(options.chat_template) if options.chat_template else None
-        try:
-            self.template_kwargs: dict[str, Any] = {
-                **json.loads(options.default_chat_template_kwargs or "{}")
-            }
-        except (TypeError, ValueError):
-            raise InvalidArgumentError("default_chat_template_kwargs must be a JSON object") from None
-        self.choose_dialect: Callable[[str, str], parsers.OutputParser] = lambda model_type, template: (
-            parsers.choose_output_parser(
-                model_type, template, options.tool_call_parser, options.reasoning_parser
-            )
-        )
-        self.choose_dialect("", "")
-
-    @staticmethod
-    def _read_template(template: str) -> str:
-        if "{" in template and not os.path.isfile(template):  # noqa: PTH113
-            return template
-        try:
-            return decode_text(Path(template).read_bytes())
-        except (OSError, UnicodeError) as error:
-            raise InvalidArgumentError(f"chat_template cannot be read: {error}") from None
 
 
 class ServedModel:
@@ -57,7 +28,7 @@ class ServedModel:
         self.options = options
         self.created = int(time.time())
         self._template_kwargs = chat.template_kwargs
-        self._defaults = self._read_defaults(llm.folder) if options.generation_config == "auto" else {}
+        self._defaults = read_sampling_defaults(llm) if options.generation_config == "auto" else {}
         self._token_bytes: Callable[[list[int]], bytes] | None = None
 
         tokenizer = llm.tokenizer
@@ -68,19 +39,12 @@ class ServedModel:
             return
         if template := chat.template or (None if own_template else self.dialect.chat_template):
             tokenizer.chat_template = template
+        if tokenizer.has_chat_template:
+            chat.try_template(tokenizer, self.dialect, llm.folder)
         try:
             self._token_bytes = llm.vocabulary.decode_bytes
         except InvalidArgumentError as error:
             log.warning("%s", error)
-
-    @staticmethod
-    def _read_defaults(folder: Path) -> dict[str, Any]:
-        path = folder / "generation_config.json"
-        config = json.loads(decode_text(path.read_bytes())) if path.is_file() else {}
-        defaults = {name: config[name] for name in MODEL_PARAMS if config.get(name) is not None}
-        if defaults:
-            log.info("default sampling, from generation_config.json: %r", defaults)
-        return defaults
 
     def read(self, kind: type[Kind], fields: dict[str, Any]) -> Kind:
         body = kind.read(fields)
@@ -123,22 +87,17 @@ class ServedModel:
         # transformers' own options would let a client run a template of its own.
         if reserved := sorted(body.chat_template_kwargs.keys() & tokenizer.render_options - {"documents"}):
             raise ApiError(f"chat_template_kwargs cannot set {reserved[0]}", "chat_template_kwargs")
-        options = self._template_kwargs | body.model_dump(
-            include={"documents", "reasoning_effort"}, exclude_none=True
-        )
+        options = body.model_dump(include={"documents", "reasoning_effort"}, exclude_none=True)
         if body.tools:
-            options["tools"] = [
-                {"type": "function", "function": tool.function.model_dump()} for tool in body.tools
-            ]
+            options["tools"] = [tool.model_dump() for tool in body.tools]
         opens_answer = body.add_generation_prompt
         options["add_generation_prompt"] = (
             not body.continue_final_message if opens_answer is None else opens_answer
         )
         options["continue_final_message"] = body.continue_final_message
-        messages = self.dialect.prepare(
-            [message.plain() for message in body.messages], options.get("tools", [])
-        )
-        return tokenizer.render_chat(messages, options | body.chat_template_kwargs)
+        # The request's effort overrides the server's default for the switch.
+        options = self._template_kwargs | with_thinking_switch(options | body.chat_template_kwargs)
+        return render(tokenizer, self.dialect, [message.plain() for message in body.messages], options)
 
     def encode(self, prompt: str | list[int], add_special: bool) -> list[int]:
         """A prompt's token ids. Checks the length before each sample gets a copy; the engine does after."""

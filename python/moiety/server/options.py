@@ -20,6 +20,14 @@ MAX_SAMPLES = 128
 MAX_CHAT_ITEMS = 1 << 15
 # Clients count tokens to learn how much to cut, so the limit of /tokenize is not the context's.
 MAX_COUNTED_TOKENS = 1 << 20
+MAX_COUNTED_BYTES = 4 << 20
+MAX_HEADER_BYTES = 64 << 10
+# The logprobs of echoed prompts: those that are computed, and those in a response, which has `n` copies.
+MAX_SCORED_LOGPROBS = 1 << 20
+MAX_ECHOED_LOGPROBS = 1 << 22
+# Seconds of CPU time.
+MAX_PREPARATION_SECONDS = 10
+MAX_GRAMMAR_SECONDS = 2
 
 _KEY_VARIABLES = ("MOIETY_API_KEY", "VLLM_API_KEY")
 

@@ -24,6 +24,7 @@ from moiety.server.options import (
     MAX_STOP_LENGTH,
     MAX_STOP_STRINGS,
 )
+from moiety.text import chat
 
 Item = TypeVar("Item")
 # A list that fails at its first wrong item: reporting all could take longer than any valid request.
@@ -224,12 +225,7 @@ class Part(_Fields):
 
     @model_validator(mode="after")
     def _is_text(self) -> Self:
-        if self.type not in ("text", "input_text", "output_text", "refusal"):
-            raise ValueError(
-                f"parts of type {reprlib.repr(self.type)} are not supported; the model reads text"
-            )
-        if self.text is None and self.refusal is None:
-            raise ValueError("the part has no text")
+        chat.part_text(vars(self))
         return self
 
 
@@ -270,14 +266,7 @@ class Message(_Fields):
         return self
 
     def plain(self) -> Object:
-        fields = self.model_dump(include={"role", "name", "tool_call_id"}, exclude_none=True)
-        parts = self.content
-        fields["content"] = None if parts is None else "\n".join(p.text or p.refusal or "" for p in parts)
-        if self.tool_calls:
-            fields["tool_calls"] = [call.model_dump() for call in self.tool_calls]
-        if reasoning := self.reasoning_content or self.reasoning:
-            fields["reasoning_content"] = reasoning
-        return fields
+        return chat.plain_message(self.model_dump())
 
 
 class Function(_Fields):

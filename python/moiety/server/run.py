@@ -14,8 +14,9 @@ from moiety.server import app, connections
 from moiety.server.errors import log
 from moiety.server.jobs import Dispatcher
 from moiety.server.metrics import Metrics
-from moiety.server.model import ChatSettings, ServedModel
+from moiety.server.model import ServedModel
 from moiety.server.options import ServerOptions
+from moiety.server.settings import ChatSettings
 from moiety.server.status import Status
 
 _ABORT_GRACE_SECONDS = 2  # Time to tell the clients whose requests a shutdown has ended.

@@ -3,8 +3,9 @@
 from moiety._core import InvalidArgumentError
 from moiety.server.errors import ApiError
 from moiety.server.model import ServedModel
-from moiety.server.options import MAX_COUNTED_TOKENS
+from moiety.server.options import MAX_COUNTED_BYTES, MAX_COUNTED_TOKENS
 from moiety.server.protocol import DetokenizeBody, Object, TokenizeBody
+from moiety.text.tokenizer import max_prompt_bytes
 
 
 def tokenize(model: ServedModel, fields: Object) -> Object:
@@ -24,6 +25,9 @@ def tokenize(model: ServedModel, fields: Object) -> Object:
 
 def _encode(model: ServedModel, text: str, add_special: bool) -> list[int]:
     tokenizer = model.llm.need_tokenizer("/tokenize")
+    most = max(MAX_COUNTED_BYTES, max_prompt_bytes(model.llm.engine.max_model_len))
+    if len(text.encode()) > most:
+        raise ApiError(f"the text has more than {most} bytes, the most that /tokenize takes", "prompt")
     try:
         tokens = tokenizer.encode(text, MAX_COUNTED_TOKENS, add_special) if text else []
         if len(tokens) <= MAX_COUNTED_TOKENS:

@@ -51,15 +51,17 @@ class StopChecker:
         self.held = ""
         self.match: str | None = None
 
-    def add(self, text: str) -> str:
+    def add(self, text: str, only: Callable[[str], bool] | None = None) -> str:
+        """Return the text that passes. `only` selects the stop strings that apply to it."""
         text, self.held = self.held + text, ""
+        stops = list(filter(only, self._stops))
         # The stop string that ends first wins, so that the result does not depend on how the text was cut.
-        ends = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        ends = [(at + len(stop), at, stop) for stop in stops if (at := text.find(stop)) >= 0]
         if ends:
             end, start, self.match = min(ends)
             return text[: end if self._include_stop else start]
         for start in range(len(text)):
-            if any(stop.startswith(text[start:]) for stop in self._stops):
+            if any(stop.startswith(text[start:]) for stop in stops):
                 text, self.held = text[:start], text[start:]
                 break
         return text

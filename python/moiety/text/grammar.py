@@ -1,8 +1,9 @@
 """Structured outputs: constraining a completion to a grammar, with llguidance."""
 
+import functools
 import json
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
@@ -10,11 +11,14 @@ from typing import Any, Self
 from llguidance import LLMatcher, LLTokenizer
 
 from moiety._core import InvalidArgumentError
+from moiety.text import budget
+from moiety.text.schema import simplified
 
 # Whitespace in JSON is a space or one indented line. A model that may not break its line goes astray, and one
 # with no bound can pad for ever.
 JSON_LAYOUT: Any = {"whitespace_pattern": r" |\n[ \t]{0,32}", "item_separator": ",", "key_separator": ":"}
 _MAX_GRAMMAR_LENGTH = 2 << 20
+_CACHED_GRAMMARS = 16
 _STACK_SIZE_LOCK = threading.Lock()
 
 
@@ -33,13 +37,18 @@ class StructuredOutputsParams:
             raise InvalidArgumentError("structured_outputs needs exactly one of json, regex and grammar")
         try:
             if self.json is not None:
-                schema = self.json if isinstance(self.json, str) else json.dumps(self.json)
-                return LLMatcher.grammar_from_json_schema(schema, overrides=JSON_LAYOUT)
+                schema = simplified(json.loads(self.json) if isinstance(self.json, str) else self.json)
+                return LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=JSON_LAYOUT)
             if self.regex is not None:
                 return LLMatcher.grammar_from_regex(self.regex)
             return LLMatcher.grammar_from_lark(self.grammar or "")
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidArgumentError(f"structured_outputs cannot be read: {error}") from None
+
+
+def check_length(characters: int) -> None:
+    if characters > _MAX_GRAMMAR_LENGTH:
+        raise InvalidArgumentError(f"the schema or grammar is longer than {_MAX_GRAMMAR_LENGTH} characters")
 
 
 def _compile(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
@@ -48,11 +57,12 @@ def _compile(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
     llguidance recurses along a chain of references, with up to some 400 bytes of stack for each character,
     and an overflow would end the process.
     """
-    if len(grammar) > _MAX_GRAMMAR_LENGTH:
-        raise InvalidArgumentError(f"the schema or grammar is longer than {_MAX_GRAMMAR_LENGTH} characters")
+    check_length(len(grammar))
+    stack_bytes = (16 << 20) + 1024 * len(grammar)
+    budget.try_grammar(grammar, stack_bytes)
     with ThreadPoolExecutor(1) as pool:
         with _STACK_SIZE_LOCK:
-            usual = threading.stack_size((16 << 20) + 1024 * len(grammar))
+            usual = threading.stack_size(stack_bytes)
             try:
                 matcher = pool.submit(LLMatcher, vocabulary, grammar, log_level=0)
             finally:
@@ -90,3 +100,10 @@ class GrammarMatcher:
             reason = " ".join(self._matcher.get_error().split("\n")[:2])[:300]
             raise InvalidArgumentError(f"the schema or grammar cannot be followed: {reason}")
         return mask
+
+
+def caching_compiler(vocabulary: LLTokenizer) -> Callable[[str], GrammarMatcher]:
+    """A function from a grammar to a matcher at its start. The matchers are shared, and must be copied."""
+    return functools.lru_cache(_CACHED_GRAMMARS)(
+        lambda grammar: GrammarMatcher(_compile(vocabulary, grammar))
+    )

@@ -3,6 +3,7 @@
 import codecs
 import functools
 import inspect
+import itertools
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,9 +14,24 @@ from typing import Any
 from llguidance import LLTokenizer
 
 from moiety._core import CheckpointError, InvalidArgumentError
+from moiety.text import budget
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_NEEDS_TRUST = "it is code that comes with the model; set trust_remote_code to let it run"
+
+# A long text's tokens are first counted in pieces of this many characters. A cut may add a few tokens.
+_PIECE_LENGTH = 1 << 13
+_TOKENS_PER_CUT = 8
+
+
+class TemplateRefusal(InvalidArgumentError):
+    """The chat template cannot show a conversation as it is."""
+
+
+def max_prompt_bytes(max_tokens: int) -> int:
+    """The longest text that is tokenized. Tokens can be so long that a limit on them bounds no work."""
+    return max(16 * max_tokens, 1 << 20)
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -53,25 +69,58 @@ def _without_byte_order_marks(folder: Path) -> Iterator[Path]:
         yield Path(view)
 
 
+def _quieten_transformers() -> None:
+    """Silence the warning, on import, that torch is missing: moiety does not need torch."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+
+
+def _check_split_is_known(folder: Path, settings: Mapping[str, Any], trust_remote_code: bool) -> None:
+    """Raise if only the model's own code knows how to split text. transformers would guess, and wrongly."""
+    if (folder / "tokenizer.json").exists():
+        return
+    classes = settings.get("auto_map") or {}
+    has_code = "AutoTokenizer" in classes if isinstance(classes, Mapping) else True
+    if has_code and not trust_remote_code:
+        raise ValueError(_NEEDS_TRUST)
+    if not has_code and (folder / "tiktoken.model").exists():
+        raise ValueError(
+            "tiktoken.model has no split pattern, and tokenizer_config.json names no code with one"
+        )
+
+
+def check_template_syntax(template: str, source: str) -> None:
+    """Raise unless a chat template compiles. `source` names it in the error."""
+    _quieten_transformers()
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        render_jinja_template([], chat_template=template)
+    except TemplateSyntaxError as error:
+        raise InvalidArgumentError(
+            f"{source} is broken at line {error.lineno}: {first_line(error)}"
+        ) from None
+
+
 class Tokenizer:
     """A Hugging Face tokenizer and its chat template, with moiety's errors."""
 
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
-        # Silences transformers' warning that torch is missing: moiety does not need torch.
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+        _quieten_transformers()
         from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
+        from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
         try:
             with _without_byte_order_marks(folder) as clean:
+                settings = get_tokenizer_config(clean)
+                _check_split_is_known(clean, settings, trust_remote_code)
                 # transformers would read the config of a model that it does not know, and trip over it.
                 known = PreTrainedConfig.get_config_dict(clean)[0].get("model_type") in CONFIG_MAPPING
                 self._tokenizer = AutoTokenizer.from_pretrained(
                     clean, config=None if known else PreTrainedConfig(), trust_remote_code=trust_remote_code
                 )
         except Exception as error:  # transformers and tokenizers raise exceptions of every kind.
-            reason = first_line(error)
-            if "trust_remote_code" in str(error):
-                reason = "it is code that comes with the model; set trust_remote_code to let it run"
+            reason = _NEEDS_TRUST if "trust_remote_code" in str(error) else first_line(error)
             raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {reason}") from error
         added = self._tokenizer.added_tokens_decoder
         self.special_tokens: frozenset[int] = frozenset(
@@ -80,30 +129,45 @@ class Tokenizer:
         self.piece = functools.cache(lambda token: self.decode([token]))
         """The text of one token."""
         self._special_ids = {self.piece(token): token for token in self.special_tokens}
+        self.end_token: int | None = self._tokenizer.eos_token_id
+        # transformers ignores `add_bos_token` beside a tokenizer.json, and DeepSeek's adds no BOS itself.
+        self._start_token: int | None = (
+            self._tokenizer.bos_token_id if settings.get("add_bos_token") else None
+        )
 
     def encode(self, text: str, max_tokens: int, add_special: bool = True) -> list[int]:
-        """Tokenize a prompt. Text far beyond `max_tokens` is refused from its start alone."""
+        """Tokenize a prompt. Text far beyond `max_tokens` is refused from its size or its start alone."""
         if not text:
             raise InvalidArgumentError("the prompt is empty")
         try:
-            text.encode()
+            size = len(text.encode())
         except UnicodeEncodeError as error:
             raise InvalidArgumentError(
                 f"the prompt is not valid Unicode at character {error.start}"
             ) from None
-        length = max(8 * max_tokens, 1 << 16)
-        while True:
-            ids: list[int] = self._tokenizer.encode(
-                text[:length], add_special_tokens=add_special, verbose=False
+        if size > (most := max_prompt_bytes(max_tokens)):
+            raise InvalidArgumentError(
+                f"the prompt is too long: it has {size} bytes, and the limit is {most} "
+                f"where max_model_len is {max_tokens} tokens"
             )
-            if length >= len(text):
-                return ids
-            if len(ids) > max_tokens + 64:  # The margin is for tokens that the cut split.
-                raise InvalidArgumentError(
-                    f"the prompt is too long: it has {len(text)} characters, "
-                    f"and max_model_len is {max_tokens} tokens"
-                )
-            length *= 2
+        if size > max(2 * max_tokens, 1 << 16) and self._has_more_tokens(text, max_tokens):
+            raise InvalidArgumentError(
+                f"the prompt is too long: it has {len(text)} characters, "
+                f"and max_model_len is {max_tokens} tokens"
+            )
+        ids = self._encode(text, add_special)
+        start = self._start_token if add_special else None
+        return ids if start is None or ids[:1] == [start] else [start, *ids]
+
+    def _encode(self, text: str, add_special: bool) -> list[int]:
+        budget.check()
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special, verbose=False))
+
+    def _has_more_tokens(self, text: str, max_tokens: int) -> bool:
+        """Whether a text surely has more tokens. Reads it in pieces, since a long word is slow to merge."""
+        count = functools.cache(lambda piece: len(self._encode(piece, add_special=False)) - _TOKENS_PER_CUT)
+        counts = (count(text[at : at + _PIECE_LENGTH]) for at in range(0, len(text), _PIECE_LENGTH))
+        return any(total > max_tokens for total in itertools.accumulate(counts))
 
     def decode(self, ids: list[int], skip_special: bool = False) -> str:
         # Cleaning up spaces would change text that has been streamed already.
@@ -149,10 +213,13 @@ class Tokenizer:
     @functools.cached_property
     def render_options(self) -> frozenset[str]:
         """The keywords of `render_chat` that steer transformers, and do not reach the template."""
-        return frozenset(inspect.signature(self._tokenizer.apply_chat_template).parameters)
+        from transformers import PreTrainedTokenizerBase
+
+        # Not a subclass's method: Kimi's names a variable of its template, and passes the rest on unnamed.
+        return frozenset(inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters)
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]) -> str:
-        if not self.has_chat_template:
+        if not self.has_chat_template and not options.get("chat_template"):
             raise InvalidArgumentError("this model has no chat template; give it a plain prompt instead")
         if not messages or not all(
             isinstance(message, Mapping) and "role" in message for message in messages
@@ -162,8 +229,8 @@ class Tokenizer:
             )
         try:
             options = {"add_generation_prompt": True, **options}
-            return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
+            with budget.checking_templates():
+                return str(self._tokenizer.apply_chat_template(list(messages), tokenize=False, **options))
         except Exception as error:  # A template can raise anything.
-            raise InvalidArgumentError(
-                f"the chat template refused the messages: {first_line(error)}"
-            ) from error
+            budget.check()  # Raises again if the error was the budget's.
+            raise TemplateRefusal(f"the chat template refused the messages: {first_line(error)}") from error

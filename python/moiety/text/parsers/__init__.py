@@ -3,6 +3,7 @@
 A model has one `OutputParser`, which knows its formats. That makes a `StreamingParser` for each reply.
 """
 
+from moiety.text.parsers.answer_finder import AnswerFinder
 from moiety.text.parsers.events import CallArguments, CallStart, Content, Event, Reasoning
 from moiety.text.parsers.output_parser import (
     REASONING_PARSERS,
@@ -16,6 +17,7 @@ from moiety.text.parsers.scanner import StreamingParser
 __all__ = [
     "REASONING_PARSERS",
     "TOOL_CALL_PARSERS",
+    "AnswerFinder",
     "CallArguments",
     "CallStart",
     "Content",

@@ -50,6 +50,10 @@ class TextBuffer:
     def is_in_doubt(self) -> bool:
         return bool(self._doubted)
 
+    @property
+    def is_after_marker(self) -> bool:
+        return self._after_marker
+
     def doubt(self, marker: str) -> None:
         """Hold a marker back. If words follow it before a call does, the marker was only text."""
         self._doubted.append(marker)

@@ -115,7 +115,7 @@ class _TaggedArguments:
 
     def _member(self, key: str, schema: Any, read_as: Parameter) -> str:
         lark, tags = self._lark, self._tags
-        parameter = Parameter.of([schema], self._tool.parameters)
+        parameter = Parameter.of([schema], self._signature.root)
         says_type = tags.before_text != tags.before_json
         values = []
         is_bare = bool(parameter.bare and (says_type or read_as.bare))
@@ -123,9 +123,8 @@ class _TaggedArguments:
             texts = [_bare_string(each) for each in parameter.bare]
             if "null" in parameter.types and not says_type:
                 texts.append('"null"')
-            values.append(
-                f"{lark.text(tags.before_text)} {lark.until(tags.end, tags.value_ends, either(texts))}"
-            )
+            bare = lark.until(tags.end, (*tags.value_ends, tags.key), either(texts))
+            values.append(f"{lark.text(tags.before_text)} {bare}")
         if not is_bare or (says_type and "null" in parameter.types):
             value = '"null"' if is_bare else lark.json(self._standalone(schema))
             values.append(f"{lark.text(tags.before_json)} {value} {lark.text(tags.end)}")
@@ -135,6 +134,6 @@ class _TaggedArguments:
         """A property's schema, together with all that its references may point at."""
         whole = json.dumps({"allOf": [schema]})
         if '"$ref": "#' in whole:
-            root = {key: value for key, value in self._tool.parameters.items() if key != "$id"}
+            root = {key: value for key, value in self._signature.root.items() if key != "$id"}
             whole = json.dumps({"allOf": [schema], "$defs": {"tool": root}})
         return dict(json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/tool')))

@@ -7,7 +7,7 @@ from moiety.text.parsers.events import EventBuffer
 from moiety.text.parsers.formats import HARMONY_ENDS, HARMONY_FINAL, HARMONY_REASONING, HARMONY_TOKENS
 from moiety.text.parsers.json_calls import JsonArguments
 from moiety.text.parsers.readers import ContentReader, ReasoningReader
-from moiety.text.parsers.scanner import ANY_WORD, Reader
+from moiety.text.parsers.scanner import ANY_WORD, Gap, Reader
 
 _MESSAGE = "<|message|>"
 _HEADER_STARTS = ("<|start|>", "<|channel|>", "to=")
@@ -32,7 +32,7 @@ class HarmonyMessages:
         if marker in _HEADER_STARTS:
             return _Header(self, marker)
         if marker in HARMONY_ENDS:
-            return Reader(self.output, (*HARMONY_TOKENS, "to=", ANY_WORD), self.after)
+            return Gap(self.output, (*HARMONY_TOKENS, "to=", ANY_WORD), self.after)
         return self.body("")
 
     def body(self, header: str) -> Reader:
@@ -46,6 +46,8 @@ class HarmonyMessages:
 
 class _Header(Reader):
     """The reader of a message's header."""
+
+    reads_answer = False
 
     def __init__(self, messages: HarmonyMessages, start: str) -> None:
         super().__init__(messages.output, (_MESSAGE, *HARMONY_ENDS), messages.after)

@@ -1,12 +1,14 @@
-"""Conversion of OpenAI's messages to those that a chat template expects."""
+"""Conversion of OpenAI's messages and tools to those that a chat template expects."""
 
 import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from moiety._core import InvalidArgumentError
-from moiety.text.parsers.formats import HARMONY_CALLS, CallFormat
+from pydantic_core import from_json
+
+from moiety.text import budget
+from moiety.text.parsers.formats import CALL_FORMATS, HARMONY_CALLS, CallFormat
 
 Message = dict[str, Any]
 
@@ -20,17 +22,17 @@ def _dumps(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def _object(call: Message, index: int) -> dict[str, Any]:
+def _object(call: Message) -> dict[str, Any]:
+    """An earlier call's arguments as an object, whatever the model wrote.
+
+    A call that was cut short keeps what it has. To refuse it would end the conversation for good.
+    """
+    text = call["function"]["arguments"].strip() or "{}"
     try:
-        arguments = json.loads(call["function"]["arguments"].strip() or "{}")
-    except (ValueError, RecursionError):
+        arguments = from_json(text, allow_partial="trailing-strings")
+    except ValueError:
         arguments = None
-    if not isinstance(arguments, dict):
-        raise InvalidArgumentError(
-            f"messages[{index}]: the arguments of the call to {call['function']['name']!r} "
-            "are not a JSON object"
-        )
-    return arguments
+    return arguments if isinstance(arguments, dict) else {"arguments": text}
 
 
 def _spell(form: CallFormat, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
@@ -68,23 +70,25 @@ def _for_harmony(messages: list[Message]) -> list[Message]:
     """
     instructions = [each["content"] for each in messages if each["role"] in ("system", "developer")]
     result: list[Message] = [{"role": "system", "content": "\n\n".join(instructions)}] if instructions else []
-    waiting: dict[str, Message] = {}
+    waiting: list[Message] = []
     thoughts: Message = {}
 
-    def show(call_ids: list[str]) -> None:
-        for call_id in call_ids:
-            result.append({"role": "assistant", "tool_calls": [waiting.pop(call_id)], **thoughts})
+    def show(calls: list[Message]) -> None:
+        for call in calls:
+            waiting.remove(call)
+            result.append({"role": "assistant", "tool_calls": [call], **thoughts})
             thoughts.clear()
 
     for message in messages:
         if message["role"] == "tool":
-            show([message["tool_call_id"]] if message.get("tool_call_id") in waiting else list(waiting)[:1])
+            budget.check()
+            show(([call for call in waiting if call["id"] == message.get("tool_call_id")] or waiting)[:1])
             result.append(message)
-        elif message["role"] in ("user", "assistant"):
+        elif message["role"] not in ("system", "developer"):
             show(list(waiting))
             reasoning = message.pop("reasoning_content", "")
             if "tool_calls" in message:
-                waiting = {call["id"]: call for call in message["tool_calls"]}
+                waiting = list(message["tool_calls"])
                 # The template refuses reasoning and content together, and shows either as analysis.
                 thoughts = {"thinking": "\n".join(filter(None, [reasoning, message["content"]]))}
             else:
@@ -103,6 +107,34 @@ def _introduce(messages: list[Message], form: CallFormat, tools: Sequence[Mappin
         messages.insert(0, {"role": "system", "content": text})
 
 
+def prepare_tool(tool: Mapping[str, Any], form: CallFormat | None) -> dict[str, Any]:
+    """A tool with all of its keys, since templates add them to strings, and with no others."""
+    given = tool.get("function", tool)
+    parameters = given.get("parameters") or {}
+    if form is HARMONY_CALLS and isinstance(properties := parameters.get("properties"), Mapping):
+        parameters = {
+            **parameters,
+            "properties": {key: _harmony_default(each) for key, each in properties.items()},
+        }
+    function = {
+        "name": given["name"],
+        "description": given.get("description") or "",
+        "parameters": parameters,
+    }
+    return {"type": "function", "function": function}
+
+
+def _harmony_default(schema: Any) -> Any:
+    """gpt-oss's template adds the default of an enum or a union to a string, whatever its type."""
+    if not isinstance(schema, Mapping) or isinstance(schema.get("default", ""), str):
+        return schema
+    return (
+        {**schema, "default": _dumps(schema["default"])}
+        if schema.get("enum") or schema.get("oneOf")
+        else schema
+    )
+
+
 def prepare(
     messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], template: str, form: CallFormat | None
 ) -> list[Message]:
@@ -110,20 +142,22 @@ def prepare(
     shows_calls = is_harmony or ("tool_calls" in template and _DROPS_CALLS not in template)
     keeps_strings = not (form and form.tags) and _TAKES_STRINGS.search(template)
     result = []
-    for index, original in enumerate(messages):
+    for original in messages:
         # Templates ask whether a key is there, and add content to strings.
         message = {key: value for key, value in original.items() if value is not None and value != []}
         message.setdefault("content", "")
         if message["role"] == "developer" and "developer" not in template:
             message["role"] = "system"
         calls = message.pop("tool_calls", [])
-        if calls and form and not shows_calls:
-            message["content"] += _spell(form, [(c["function"]["name"], _object(c, index)) for c in calls])
+        if calls and not shows_calls:
+            # A model with no format of its own writes a forced call as Hermes does.
+            spelled = [(call["function"]["name"], _object(call)) for call in calls]
+            message["content"] += _spell(form or CALL_FORMATS["hermes"], spelled)
         elif calls:
             message["tool_calls"] = [{**call, "function": {**call["function"]}} for call in calls]
             for call in message["tool_calls"]:
                 text = call["function"]["arguments"]
-                call["function"]["arguments"] = (text or "{}") if keeps_strings else _object(call, index)
+                call["function"]["arguments"] = (text or "{}") if keeps_strings else _object(call)
         result.append(message)
     if form and form.history_id:
         _renumber(result, form.history_id)

@@ -5,9 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from moiety.text.grammar import JSON_LAYOUT
+from moiety.text import budget
+from moiety.text.grammar import JSON_LAYOUT, check_length
 from moiety.text.parsers.json_text import quote
 from moiety.text.parsers.parameters import Schema
+from moiety.text.schema import simplified
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -24,6 +26,7 @@ class Lark:
 
     def __init__(self, vocabulary: "LLTokenizer", markers: Sequence[str]) -> None:
         self._names: dict[str, str] = {}
+        self._length = 0
         self._special = {
             marker: token
             for marker in markers
@@ -33,6 +36,10 @@ class Lark:
         self._splitter = re.compile(f"({'|'.join(map(re.escape, self._special)) or '(?!)'})")
 
     def _define(self, prefix: str, expression: str) -> str:
+        # Checked as the grammar grows, since each parameter with a reference repeats its tool's whole schema.
+        budget.check()
+        self._length += 0 if expression in self._names else len(expression)
+        check_length(self._length)
         return self._names.setdefault(expression, f"{prefix}{len(self._names)}")
 
     def rule(self, expression: str) -> str:
@@ -55,7 +62,7 @@ class Lark:
         return f"{terminal} {self.text(end[len(plain) :])}"
 
     def json(self, schema: Schema) -> str:
-        return self.rule("%json " + json.dumps({**schema, "x-guidance": JSON_LAYOUT}))
+        return self.rule("%json " + json.dumps({**simplified(schema), "x-guidance": JSON_LAYOUT}))
 
     def grammar(self, start: str) -> str:
         lines = [f"{name}: {expression}" for expression, name in self._names.items()]

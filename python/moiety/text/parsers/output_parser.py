@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from moiety._core import InvalidArgumentError
 from moiety.text.parsers import grammar, history
+from moiety.text.parsers.answer_finder import AnswerFinder
 from moiety.text.parsers.events import EventBuffer
 from moiety.text.parsers.formats import (
     CALL_FORMATS,
@@ -22,7 +23,7 @@ from moiety.text.parsers.harmony import HarmonyMessages
 from moiety.text.parsers.lark import Lark
 from moiety.text.parsers.parameters import Tool
 from moiety.text.parsers.readers import ReplyBody, first_reader
-from moiety.text.parsers.scanner import StreamingParser
+from moiety.text.parsers.scanner import Reader, StreamingParser
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -91,6 +92,10 @@ class OutputParser:
         """
         return history.prepare(messages, tools, self._template, self._calls)
 
+    def prepare_tools(self, tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Convert OpenAI's tools to what the template expects."""
+        return [history.prepare_tool(tool, self._calls) for tool in tools]
+
     def markers_to_read(self, tools: Sequence[Tool]) -> tuple[str, ...]:
         """The markers that must stay in the text although they may be special tokens.
 
@@ -103,15 +108,21 @@ class OutputParser:
 
         `begun` is the start of a message that the reply continues.
         """
+        return StreamingParser(self._first_reader(prompt, tools, begun))
+
+    def answer_finder(self, prompt: str, tools: Sequence[Tool], begun: str = "") -> AnswerFinder | None:
+        """A finder of the end of one reply's reasoning, or None if the model has no format for that."""
+        if not (reasoning := self._reasoning):
+            return None
+        markers = (*self.markers, *reasoning.opens, *reasoning.closes)
+        return AnswerFinder(self._first_reader(prompt, tools, begun), markers)
+
+    def _first_reader(self, prompt: str, tools: Sequence[Tool], begun: str) -> Reader:
         start = self._reasoning.rewind(prompt, begun) if self._reasoning else prompt
         if self._calls is HARMONY_CALLS:
-            return StreamingParser(
-                HarmonyMessages(EventBuffer(), {tool.name for tool in tools}).first_reader(start)
-            )
+            return HarmonyMessages(EventBuffer(), {tool.name for tool in tools}).first_reader(start)
         resumes = len(start) < len(prompt.rstrip())
-        return StreamingParser(
-            first_reader(ReplyBody(EventBuffer(), self._calls, tools), self._reasoning, start, resumes)
-        )
+        return first_reader(ReplyBody(EventBuffer(), self._calls, tools), self._reasoning, start, resumes)
 
     def grammar(
         self,

@@ -6,6 +6,8 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
+from moiety.text.schema import simplified
+
 Schema = Mapping[str, Any]
 
 ALL_TYPES = frozenset({"string", "number", "boolean", "null", "array", "object"})
@@ -105,12 +107,16 @@ class Signature:
     """
 
     def __init__(self, schema: Schema) -> None:
-        self._root = schema
+        self._schema = schema
         self._parameters: dict[str, Parameter] = {}
 
     @cached_property
+    def root(self) -> Schema:
+        return _mapping(simplified(self._schema))
+
+    @cached_property
     def _shapes(self) -> tuple[list[Schema], bool]:
-        return _alternatives(self._root, self._root)
+        return _alternatives(self.root, self.root)
 
     def shapes(self) -> list[Schema] | None:
         """The objects that the arguments may be, or None if it takes more than their properties to say."""
@@ -124,10 +130,15 @@ class Signature:
         )
         return shapes if shapes and is_exact and is_plain else None
 
+    def has(self, key: str) -> bool:
+        """Whether this is the name of a parameter. Where the schema names none, any plain name is."""
+        named = [_mapping(shape.get("properties")) for shape in self._shapes[0]]
+        return any(key in each for each in named) if any(named) else key.isidentifier()
+
     def parameter(self, key: str) -> Parameter:
         if key not in self._parameters:
             shapes = self._shapes[0]
             named = [known[key] for shape in shapes if key in (known := _mapping(shape.get("properties")))]
             others = [shape.get("additionalProperties", True) for shape in shapes]
-            self._parameters[key] = Parameter.of(named or others, self._root)
+            self._parameters[key] = Parameter.of(named or others, self.root)
         return self._parameters[key]

@@ -15,6 +15,8 @@ Next = Callable[[str], "Reader"]  # From a marker to the reader of what follows 
 class Reader:
     """One state of the parser, which lasts until one of its markers. The base class reads all as content."""
 
+    reads_answer = True  # False for the reasoning, and for what stands around it.
+
     def __init__(self, output: EventBuffer, markers: tuple[str, ...], following: Next) -> None:
         self.output = output
         self.markers = markers
@@ -25,6 +27,14 @@ class Reader:
 
     def quotes(self, marker: str) -> bool:
         """Whether a marker at this place seems to stand in a JSON string."""
+        return False
+
+    def is_text(self, marker: str, text: str, at: int, is_whole: bool) -> bool | None:
+        """Whether the marker at `text[at]` is only text. None if only more of the reply can tell."""
+        return self.quotes(marker) and string_ends_well(text, at, is_whole)
+
+    def is_ended_by(self, stop: str) -> bool:
+        """Whether text that is held back counts as whole if this stop string follows it."""
         return False
 
     def close(self) -> None:
@@ -38,6 +48,12 @@ class Reader:
     def after(self, marker: str) -> "Reader":
         self.close()
         return self.following(marker)
+
+
+class Gap(Reader):
+    """The reader of the whitespace before a reply's reasoning or answer."""
+
+    reads_answer = False
 
 
 class _Search:
@@ -87,7 +103,7 @@ class StreamingParser:
 
         An unfinished call must not become a valid one.
         """
-        self._scan(self._held, is_cut=True)
+        self._scan(self._held, is_whole=self._reader.is_ended_by(stop), is_cut=True)
         # A reply may well end in "<" or in a word that starts a phrase, but "<tool_c" was cut short.
         stub = self._held.strip()
         is_marker = self._output.content.is_in_doubt or (len(stub) > 2 and ("<" in stub or "[" in stub))
@@ -99,6 +115,13 @@ class StreamingParser:
         self._output.content.flush()
         return self._output.take()
 
+    def _on_text(self, text: str) -> None:
+        """Called with each piece of the reply, markers included, before the present reader gets it."""
+
+    def _add(self, text: str) -> None:
+        self._on_text(text)
+        self._reader.add(text)
+
     def _scan(self, text: str, is_whole: bool = False, is_cut: bool = False) -> None:
         at = 0
         while True:
@@ -106,18 +129,19 @@ class StreamingParser:
             undecided = len(text) if is_whole else search.undecided(text, at)
             found = search.pattern.search(text, at)
             if not found or found.start() >= undecided:
-                self._reader.add(text[at:undecided])
+                self._add(text[at:undecided])
                 self._held = text[undecided:]
                 return
-            self._reader.add(text[at : found.start()])
+            self._add(text[at : found.start()])
             marker, at = found[0], found.end()
-            is_quoted = self._reader.quotes(marker) and string_ends_well(text, found.start(), is_whole)
-            if is_quoted is None and not is_cut:
+            is_text = self._reader.is_text(marker, text, found.start(), is_whole)
+            if is_text is None and not is_cut:
                 self._held = text[found.start() :]
                 return
-            if is_quoted is not False:
-                self._reader.add(marker)
+            if is_text is not False:
+                self._add(marker)
                 continue
+            self._on_text(marker)
             self._reader = self._reader.after(marker)
             if marker != ANY_WORD and not self._output.content.is_in_doubt:
                 self._output.meet_marker()

@@ -1,5 +1,9 @@
 """Readers that turn arguments written one by one between tags into a JSON object."""
 
+import ast
+import json
+import re
+
 from moiety.text.parsers.events import EventBuffer
 from moiety.text.parsers.formats import Tags
 from moiety.text.parsers.json_text import MaybeJson, is_json, quote
@@ -16,6 +20,28 @@ _TYPE_BY_START = {
     **dict.fromkeys("tfTF", "boolean"),
     **dict.fromkeys("nN", "null"),
 }
+_MAX_KEY_LENGTH = 256
+
+
+class _JsonWords(ast.NodeTransformer):
+    """Lets JSON's words stand in a Python literal, since models mix the two."""
+
+    def visit_Name(self, node: ast.Name) -> ast.Constant:
+        return ast.Constant(json.loads(node.id))
+
+
+def _as_json(text: str) -> str | None:
+    """A value as JSON, if it is JSON or a literal of Python's."""
+    text = _PYTHON_WORDS.get(text.strip(), text.strip())
+    if is_json(text):
+        return text
+    if not text.startswith(("[", "{")):
+        return None
+    try:
+        value = ast.literal_eval(_JsonWords().visit(ast.parse(text, mode="eval")))
+        return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
+    except (SyntaxError, TypeError, ValueError, MemoryError, RecursionError):
+        return None
 
 
 class TaggedCall(Reader):
@@ -26,32 +52,39 @@ class TaggedCall(Reader):
     ) -> None:
         super().__init__(output, (tags.key, *bounds), following)
         self.tags = tags
-        self._bounds = bounds
+        self.bounds = bounds
         self._signature = signature
-        self._has_members = False
+        self._keys: set[str] = set()
 
     def after(self, marker: str) -> Reader:
         return _Key(self) if marker == self.tags.key else super().after(marker)
 
     def close(self) -> None:
-        self.output.arguments("}" if self._has_members else "{}")
+        self.output.arguments("}" if self._keys else "{}")
 
     def cut(self, stop: str) -> bool:
-        if stop.strip() in self._bounds:  # Clients stop at the closing marker to get a single call.
+        if stop.strip() in self.bounds:  # Clients stop at the closing marker to get a single call.
             return super().cut(stop)
-        if not self._has_members:
+        if not self._keys:
             self.output.arguments("{")
         return True
 
+    def expects(self, key: str) -> bool:
+        return key not in self._keys and self._signature.has(key)
+
     def start_value(self, key: str, is_string: bool | None) -> Reader:
-        self.output.arguments(f"{', ' if self._has_members else '{'}{quote(key)}: ")
-        self._has_members = True
+        self.output.arguments(f"{', ' if self._keys else '{'}{quote(key)}: ")
+        self._keys.add(key)
         if is_string is not None:
             return _Value(self, frozenset() if is_string else ALL_TYPES)
         parameter = self._signature.parameter(key)
         if "string" not in parameter.types:
             return _Value(self, ALL_TYPES)
         return _Value(self, parameter.types - {"string"} if parameter.bare else parameter.types)
+
+
+def _key_of(text: str, tags: Tags) -> str:
+    return text.strip().removesuffix(tags.key_end).strip()
 
 
 class _Key(Reader):
@@ -66,7 +99,7 @@ class _Key(Reader):
         self._text.append(text)
 
     def _key(self) -> str:
-        return "".join(self._text).strip().removesuffix(self._call.tags.key_end).strip()
+        return _key_of("".join(self._text), self._call.tags)
 
     def after(self, marker: str) -> Reader:
         if marker in self._call.tags.value_starts:
@@ -85,11 +118,13 @@ class _Value(Reader):
     """The reader of an argument's value.
 
     The value is JSON if it is of one of `json_types`, and otherwise a string, which streams once that is
-    certain.
+    certain. The model may leave out its end tag. It then ends at the tag of an argument that the call still
+    lacks, or at the call's closing markers if nothing follows those.
     """
 
     def __init__(self, call: TaggedCall, json_types: frozenset[str]) -> None:
-        super().__init__(call.output, call.tags.value_ends, call.after)
+        others = [gap + marker for marker in call.markers for gap in ("", "\n")]
+        super().__init__(call.output, (*call.tags.value_ends, *others), call.after)
         self._call = call
         self._json_types = json_types
         self._json = MaybeJson()
@@ -110,18 +145,36 @@ class _Value(Reader):
     def quotes(self, marker: str) -> bool:
         return not self._is_string and self._json.quotes(marker)
 
+    def is_text(self, marker: str, text: str, at: int, is_whole: bool) -> bool | None:
+        is_quoted = super().is_text(marker, text, at, is_whole)
+        if is_quoted is not False or marker in self._call.tags.value_ends:
+            return is_quoted
+        rest = text[at + len(marker) : at + len(marker) + _MAX_KEY_LENGTH]
+        can_grow = not is_whole and len(rest) < _MAX_KEY_LENGTH
+        if marker.endswith(self._call.tags.key):
+            return self._is_key_text(rest, can_grow)
+        rest = re.sub(rf"^(\s|{'|'.join(map(re.escape, self._call.bounds))})*", "", rest)
+        if can_grow and any(bound.startswith(rest) for bound in self._call.bounds):
+            return None
+        return bool(rest) or not is_whole or len(text) - at > _MAX_KEY_LENGTH
+
+    def _is_key_text(self, rest: str, can_grow: bool) -> bool | None:
+        """Whether the tag of a key, with `rest` after it, is only text."""
+        tags = self._call.tags
+        if not (start := re.search("|".join(map(re.escape, tags.value_starts)), rest)):
+            return None if can_grow else True
+        return not self._call.expects(_key_of(rest[: start.start()], tags))
+
     def _end(self) -> None:
         if self._is_string:
             self.output.arguments('"')
             return
         text = "".join(self._held)
-        value = _PYTHON_WORDS.get(text.strip(), text.strip())
-        self.output.arguments(value if is_json(value) else quote(text))
+        self.output.arguments(_as_json(text) or quote(text))
 
     def after(self, marker: str) -> Reader:
         self._end()
-        # The model may leave out the last end tag, and close the call at once.
-        return self._call.after(marker) if marker.endswith(self._call.markers) else self._call
+        return self._call.after(marker.lstrip()) if marker.endswith(self._call.markers) else self._call
 
     def close(self) -> None:
         self._end()

@@ -1,0 +1,69 @@
+"""Removing the keywords of a JSON schema that constrain nothing, some of which llguidance would refuse."""
+
+import functools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import LLMatcher
+
+# The keywords whose value is a schema or a list of them, and those whose value maps names to schemas.
+_SUBSCHEMAS = frozenset(
+    """
+    additionalItems additionalProperties allOf anyOf contains else if items not oneOf prefixItems
+    propertyNames then unevaluatedItems unevaluatedProperties
+    """.split()  # noqa: SIM905
+)
+_NAMED_SUBSCHEMAS = frozenset({"$defs", "definitions", "dependentSchemas", "patternProperties", "properties"})
+_ANNOTATIONS = frozenset({"$comment", "default", "description", "examples", "title"})
+
+
+def simplified(schema: Any) -> Any:
+    """A schema that allows the same values. An unknown `format` is an annotation, as the standard says."""
+    if isinstance(schema, list):
+        return list(map(simplified, schema))
+    if not isinstance(schema, Mapping):
+        return schema
+    result = {}
+    for key, value in schema.items():
+        if key in _SUBSCHEMAS:
+            value = simplified(value)
+        elif key in _NAMED_SUBSCHEMAS and isinstance(value, Mapping):
+            value = {name: simplified(each) for name, each in value.items()}
+        if not _is_idle(key, value, schema):
+            result[key] = value
+    return result
+
+
+def _is_idle(key: str, value: Any, schema: Mapping[str, Any]) -> bool:
+    match key:
+        case "uniqueItems" | "not":
+            return value is False
+        case "propertyNames":
+            return _rules(value) in ({}, {"type": "string"})
+        case "unevaluatedItems" | "unevaluatedProperties":
+            return bool(_rules(value) == {})
+        case "dependencies" | "dependentRequired" | "dependentSchemas":
+            return bool(value == {})
+        case "minContains" | "maxContains":
+            return "contains" not in schema
+        case "then" | "else":
+            return "if" not in schema
+        case "if":
+            return "then" not in schema and "else" not in schema
+        case "format":
+            return isinstance(value, str) and not _is_known_format(value[:64])
+    return False
+
+
+def _rules(schema: Any) -> Any:
+    """A schema without its annotations."""
+    if isinstance(schema, Mapping):
+        return {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
+    return {} if schema is True else schema
+
+
+@functools.lru_cache(256)
+def _is_known_format(name: str) -> bool:
+    schema = json.dumps({"type": "string", "format": name})
+    return not LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(schema))
