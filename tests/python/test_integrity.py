@@ -15,7 +15,7 @@ import pytest
 
 import hosts
 import moiety
-from checkpoints import edit_tensors, random_tokens
+from checkpoints import edit_tensors, random_tokens, write
 from moiety import LLM
 from ranks import free_address
 from soak import all_up, wait_until
@@ -62,8 +62,9 @@ def test_survivors_refuse_changed_experts_and_go_on_once_the_file_is_mended(quan
 @pytest.mark.parametrize(
     "tensor", ["k_proj.weight", "input_layernorm.weight", "lm_head.weight", "o_proj.bias"]
 )
-def test_a_replacement_that_reads_other_weights_is_refused_by_name(tensor, copy_of):
-    folder = copy_of("gpt_oss")
+def test_a_replacement_that_reads_other_weights_is_refused_by_name(tensor, tmp_path):
+    folder = tmp_path / "model"
+    write("gpt_oss", folder, changes={"hidden_size": 300})  # Wider than those samples.
     with LLM(folder, recovery_timeout=0) as llm:
         overwrite(folder, flip_a_weight_of(tensor))
         os.kill(llm.ranks()[0].pid, signal.SIGKILL)

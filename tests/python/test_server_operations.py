@@ -67,6 +67,13 @@ def browser():
 def test_a_crowd_gets_its_own_tokens_in_flat_memory(server, text_model):
     rng = np.random.default_rng(0)
     sizes = []
+    # How many of a crowd are in the server at once is a race. Once all have been, only a leak grows.
+    with ThreadPoolExecutor(1) as pool:
+        with frozen(server):
+            whole_crowd = pool.submit(load.run, server, load.crowd(np.random.default_rng(1), 256, 24))
+            gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+            wait_for(lambda: sum(map(server.metric, gauges)) == 256)
+        whole_crowd.result()
     with LLM(text_model, enable_prefix_caching=False) as llm:
         for _ in range(6):
             clients = load.crowd(rng, 256, 24)

@@ -1,7 +1,8 @@
 """Preparing requests (parsing, templates, tokenizers, grammars) so that none can hold up the others.
 
-Each preparation starts at once, on a thread of its own. One that proves long, or needs a grammar, then waits
-for one of a few slots. It ends when its job is aborted, or when it has used up its budget.
+A preparation runs in a slot, and there are a few each for short work, for long work and for grammars. It
+starts as short work, and gives that slot up as soon as it proves to be anything else. It ends when its job is
+aborted, or when it has used up its budget.
 """
 
 import asyncio
@@ -12,9 +13,9 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from moiety._core import Error, InvalidArgumentError
 from moiety.server import body
@@ -28,20 +29,34 @@ Result = TypeVar("Result")
 # A preparation is long if its body is larger than this, or once it has taken this much CPU time.
 _SHORT_BYTES = 256 << 10
 _SHORT_SECONDS = 0.1
-_SLOTS = 2
+_SHORT_SLOTS = 4
+_OTHER_SLOTS = 2
 _POLL_SECONDS = 0.02
 _TRIAL = Path(__file__).with_name("grammar_trial.py")
 
 
 class _Budget:
-    """The budget of one preparation, and the slot that it holds. Belongs to the preparation's thread."""
+    """The budget of one preparation, and the slot that it holds. Only the preparation's thread uses it."""
 
     def __init__(self, job: Job, long_slots: threading.Semaphore, grammar_slots: threading.Semaphore) -> None:
+        self.left_short_slot: Future[None] = Future()
         self._job = job
         self._long_slots = long_slots
         self._grammar_slots = grammar_slots
         self._held: threading.Semaphore | None = None
+        self._start = 0.0
+
+    def run(self, data: bytes, prepare: Callable[[Object], Result]) -> Result:
         self._start = time.thread_time()
+        token = budget.current.set(self)
+        try:
+            if len(data) > _SHORT_BYTES:
+                self._take_slot(self._long_slots)
+            self.check()
+            return prepare(body.parse(data))
+        finally:
+            budget.current.reset(token)
+            self._release_slot()
 
     def check(self) -> None:
         self._job.raise_if_aborted()
@@ -49,22 +64,24 @@ class _Budget:
         if seconds > MAX_PREPARATION_SECONDS:
             raise InvalidArgumentError(f"the request takes more than {MAX_PREPARATION_SECONDS} s to prepare")
         if seconds > _SHORT_SECONDS and not self._held:
-            self.take_slot(self._long_slots)
+            self._take_slot(self._long_slots)
 
-    def take_slot(self, slots: threading.Semaphore) -> None:
-        self.release_slot()
+    def _take_slot(self, slots: threading.Semaphore) -> None:
+        if not self.left_short_slot.done():
+            self.left_short_slot.set_result(None)
+        self._release_slot()
         while not slots.acquire(timeout=5 * _POLL_SECONDS):
             self._job.raise_if_aborted()
         self._held = slots
         self._job.raise_if_aborted()
 
-    def release_slot(self) -> None:
+    def _release_slot(self) -> None:
         if self._held:
             self._held.release()
         self._held = None
 
     def try_grammar(self, grammar: str, stack_bytes: int) -> None:
-        self.take_slot(self._grammar_slots)
+        self._take_slot(self._grammar_slots)
         command = [sys.executable, "-P", str(_TRIAL), str(MAX_GRAMMAR_SECONDS), str(stack_bytes)]
         with tempfile.TemporaryFile() as text:
             text.write(grammar.encode())
@@ -92,20 +109,15 @@ class Preparer:
 
     def __init__(self, most_jobs: int) -> None:
         self._threads = ThreadPoolExecutor(most_jobs, "moiety-preparer")
-        self._long_slots = threading.Semaphore(_SLOTS)
-        self._grammar_slots = threading.Semaphore(_SLOTS)
+        self._short_slots = asyncio.Semaphore(_SHORT_SLOTS)
+        self._long_slots = threading.Semaphore(_OTHER_SLOTS)
+        self._grammar_slots = threading.Semaphore(_OTHER_SLOTS)
 
     async def run(self, job: Job, data: bytes, prepare: Callable[[Object], Result]) -> Result:
         """Parse a body, and return what `prepare` makes of it."""
-        return await asyncio.wrap_future(self._threads.submit(self._run, job, data, prepare))
-
-    def _run(self, job: Job, data: bytes, prepare: Callable[[Object], Result]) -> Result:
         own = _Budget(job, self._long_slots, self._grammar_slots)
-        token = budget.current.set(own)
-        try:
-            if len(data) > _SHORT_BYTES:
-                own.take_slot(self._long_slots)
-            return prepare(body.parse(data))
-        finally:
-            budget.current.reset(token)
-            own.release_slot()
+        async with self._short_slots:
+            result = asyncio.wrap_future(self._threads.submit(own.run, data, prepare))
+            either: list[asyncio.Future[Any]] = [result, asyncio.wrap_future(own.left_short_slot)]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        return await result
