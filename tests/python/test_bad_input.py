@@ -205,7 +205,7 @@ def llm(text_model):
         (lambda llm: llm.generate([1, 2]), ["prompt_token_ids"]),
         (lambda llm: llm.generate("\ud800"), ["Unicode"]),
         (lambda llm: llm.generate(ids(*[5] * 32)), ["32 tokens", "max_model_len"]),
-        (lambda llm: llm.generate("x" * 50_000_000), ["50000000 characters", "max_model_len"]),
+        (lambda llm: llm.generate("x" * 50_000_000), ["50000000 bytes", "max_model_len"]),
         (lambda llm: llm.generate(["a", "b"], [SamplingParams()]), ["list of 2"]),
         (lambda llm: llm.logits([]), ["empty"]),
         (lambda llm: llm.logits([5] * 33), ["33 tokens"]),
