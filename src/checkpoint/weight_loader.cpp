@@ -137,6 +137,11 @@ Matrix WeightLoader::Pack(std::span<const Part> parts, InputRounding rounding, b
                     layout.cols * sizeof(float));
     }
   });
+  if (loading() && !matrix.data.empty()) {
+    digests_.back().is_whole = std::ranges::all_of(parts, [](const Part& part) {
+      return part.site.rows.count == part.stored.rows && part.site.cols.count == part.stored.cols;
+    });
+  }
   if (!parts[0].rounded_to && !inputs_in_order)
     matrix.input_order = Store(Digested(name, parts[0].plan.order));
   if (!parts[0].rounded_to && !parts[0].stored.smoothing.empty()) {
@@ -276,6 +281,7 @@ Tensor WeightLoader::LoadVector(const std::string& name, int size, std::optional
   tensor.ReadWidened(range.first, range.count, values.data());
   for (float& value : values) value *= factor;
   destination_.device->Upload(Digested(name, values).data(), row);
+  if (!values.empty()) digests_.back().is_whole = range.count == size;
   return row;
 }
 

@@ -89,6 +89,19 @@ def test_a_worker_with_a_damaged_copy_is_refused_by_name(written, copy_of, monke
         LLM(folder, master_port=port, data_parallel_size=2, local_ranks=1)
 
 
+@pytest.mark.parametrize("tensor", ["gate.weight", "input_layernorm.weight"])
+def test_tensor_slices_must_agree_on_what_is_not_split(tensor, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOIETY_CLUSTER_KEY", hosts.KEY)
+    write("mixtral", folder := tmp_path / "model", changes={"hidden_size": 320})
+    damaged, port = shutil.copytree(folder, tmp_path / "damaged"), int(free_address().split(":")[1])
+    edit_tensors(damaged, flip_a_weight_of(tensor))
+    with (
+        hosts.worker(damaged, "--master-port", port),
+        pytest.raises(moiety.RankError, match=f"{tensor} differs from what rank"),
+    ):
+        LLM(folder, master_port=port, tensor_parallel_size=2, local_ranks=1)
+
+
 @pytest.mark.parametrize("fault", ["changed", "truncated"])
 def test_a_load_for_the_balance_fails_alone(fault, copy_of, capfd):
     folder = copy_of("deepseek_v3")

@@ -31,6 +31,8 @@ class WeightLedger {
 
   std::map<std::pair<int, int>, Entry> roles_;  // By stage and tensor slice.
   std::map<ExpertShard, Entry> shards_;
+  // What tensor slices do not split, such as norms and routers. By stage and name.
+  std::map<std::pair<int, std::string>, Entry> whole_tensors_;
 };
 
 }  // namespace moiety
