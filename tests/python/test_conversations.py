@@ -71,6 +71,11 @@ def test_the_library_takes_what_the_server_takes(llm):
             [{"role": "system", "content": "Be kind."}, USER, DEVELOPER],
             "system: Be kind.\n\nBe brief.;user: Hi;",
         ),
+        (
+            "m.role in ('user', 'tool') or (m.role == 'system' and messages[-1].role == 'user')",
+            [DEVELOPER, USER, {"role": "function", "content": "Done."}],
+            "user: Be brief.\n\nHi;tool: Done.;",
+        ),
     ],
 )
 def test_instructions_go_where_the_template_shows_them(llm, condition, messages, expected):
@@ -101,6 +106,8 @@ def test_reasoning_effort_sets_the_thinking_switch(llm, switch):
     assert (
         prompt_of(llm, template, [USER], reasoning_effort="none", chat_template_kwargs={switch: 1}) == "1 Hi"
     )
+    either = {"reasoning_effort": "none", "chat_template_kwargs": {"thinking": False}}
+    assert prompt_of(llm, template, [USER], **either) == "False Hi"
     model = served(llm, template, default_chat_template_kwargs=json.dumps({switch: True}))
     assert model.render(ChatBody.read({"messages": [USER], "reasoning_effort": "none"})) == "False Hi"
 
@@ -143,6 +150,11 @@ def test_a_template_that_cannot_work_is_refused_at_the_start(llm, text, words, t
     (path := tmp_path / "chat.jinja").write_text(text)
     with pytest.raises(InvalidArgumentError, match=f"{path} {words}"):
         served(llm, str(path))
+
+
+def test_a_template_may_need_tools(llm):
+    template = "{{ tools | length }} " + showing("true")
+    assert prompt_of(llm, template, [USER], tools=TOOLS) == f"{len(TOOLS)} user: Hi;"
 
 
 def test_a_template_may_be_a_member_of_a_json_file_and_is_never_empty(llm, tmp_path):

@@ -234,6 +234,14 @@ def test_tags_that_start_no_missing_parameter_are_a_values_text(name):
     assert read(output_parser_of(name), text).calls[0] == ("get_weather", {"city": city, "days": 3})
 
 
+@pytest.mark.parametrize("name", [name for name in TAGGED if CALL_FORMATS[name].tags.end.endswith("\n")])
+def test_a_missing_parameters_tag_within_a_line_is_a_values_text(name):
+    tags = CALL_FORMATS[name].tags
+    city = f"OPEN = '{tags.key}days{tags.before_text}'"
+    text = SAMPLES[name][0].replace("Zürich", city)
+    assert read(output_parser_of(name), text).calls[0] == ("get_weather", {"city": city, "days": 3})
+
+
 @pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai", "kimi_k2"}))
 def test_calls_end_an_unclosed_reasoning_only_if_they_end_the_reply(name):
     output_parser = choose_output_parser("", "", name, "qwen3")

@@ -5,6 +5,7 @@ import contextlib
 import json
 import shutil
 import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -96,6 +97,16 @@ def test_a_template_has_a_budget(text_model, monkeypatch):
     )
     with pytest.raises(InvalidArgumentError, match=r"^the request takes more than 0.2 s"):
         asyncio.run(work)
+
+
+def test_a_small_request_passes_larger_ones_that_cannot_be_interrupted():
+    async def overtake():
+        preparer, passed = preparation.Preparer(16), threading.Event()
+        data = json.dumps({"prompt": " " * 250_000}).encode()
+        larger = [preparer.run(Job(), data, lambda _: passed.wait(5)) for _ in range(8)]
+        return await asyncio.gather(*larger, preparer.run(Job(), b"{}", lambda _: passed.set()))
+
+    assert asyncio.run(overtake()) == [True] * 8 + [None]
 
 
 def test_a_shutdown_ends_the_preparations(server):

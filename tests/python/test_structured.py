@@ -53,8 +53,10 @@ def test_keywords_that_constrain_nothing_are_served(llm):
             "maxItems": 2,
         },
         "day": {"type": "string", "format": "date"},
+        "file": {"anyOf": [{"not": {}}, {"$ref": "#/components/File"}]},
     }
     schema = SCHEMA | {
+        "components": {"File": {"type": "string", "format": "path", "maxLength": 2}},
         "properties": properties,
         "required": list(properties),
         "propertyNames": {"type": "string"},

@@ -1,11 +1,12 @@
 """Preparing requests (parsing, templates, tokenizers, grammars) so that none can hold up the others.
 
-A preparation runs in a slot, and there are a few each for short work, for long work and for grammars. It
-starts as short work, and gives that slot up as soon as it proves to be anything else. It ends when its job is
-aborted, or when it has used up its budget.
+A preparation runs in a slot, and there are a few each for short work of each size, for long work and for
+grammars. It starts as short work, and gives that slot up as soon as it proves to be anything else. It ends
+when its job is aborted, or when it has used up its budget.
 """
 
 import asyncio
+import bisect
 import contextlib
 import subprocess
 import sys
@@ -29,8 +30,9 @@ Result = TypeVar("Result")
 # A preparation is long if its body is larger than this, or once it has taken this much CPU time.
 _SHORT_BYTES = 256 << 10
 _SHORT_SECONDS = 0.1
-_SHORT_SLOTS = 4
-_OTHER_SLOTS = 2
+# A tokenizer cannot be interrupted, so short work waits only for bodies of about its own size.
+_SIZE_CLASSES = (4 << 10, 16 << 10, 64 << 10, _SHORT_BYTES)
+_SLOTS = 2
 _POLL_SECONDS = 0.02
 _TRIAL = Path(__file__).with_name("grammar_trial.py")
 
@@ -98,7 +100,7 @@ class _Budget:
             trial.wait()
         if trial.returncode < 0:
             raise InvalidArgumentError(
-                f"the schema or grammar takes more than {MAX_GRAMMAR_SECONDS} s to compile"
+                f"the schema or grammar takes more than {MAX_GRAMMAR_SECONDS} s to compile, or all memory"
             )
         if trial.returncode:
             raise Error("the grammar could not be tried; the server's log says why")
@@ -109,14 +111,14 @@ class Preparer:
 
     def __init__(self, most_jobs: int) -> None:
         self._threads = ThreadPoolExecutor(most_jobs, "moiety-preparer")
-        self._short_slots = asyncio.Semaphore(_SHORT_SLOTS)
-        self._long_slots = threading.Semaphore(_OTHER_SLOTS)
-        self._grammar_slots = threading.Semaphore(_OTHER_SLOTS)
+        self._short_slots = [asyncio.Semaphore(_SLOTS) for _ in range(len(_SIZE_CLASSES) + 1)]
+        self._long_slots = threading.Semaphore(_SLOTS)
+        self._grammar_slots = threading.Semaphore(_SLOTS)
 
     async def run(self, job: Job, data: bytes, prepare: Callable[[Object], Result]) -> Result:
         """Parse a body, and return what `prepare` makes of it."""
         own = _Budget(job, self._long_slots, self._grammar_slots)
-        async with self._short_slots:
+        async with self._short_slots[bisect.bisect_left(_SIZE_CLASSES, len(data))]:
             result = asyncio.wrap_future(self._threads.submit(own.run, data, prepare))
             either: list[asyncio.Future[Any]] = [result, asyncio.wrap_future(own.left_short_slot)]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)

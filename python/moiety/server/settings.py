@@ -23,6 +23,10 @@ from moiety.text.tokenizer import Tokenizer, check_template_syntax, decode_text
 
 _USER = {"role": "user", "content": "Hello"}
 _SYSTEM = {"role": "system", "content": "Be brief."}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "wait", "description": "Wait.", "parameters": {"type": "object", "properties": {}}},
+}
 
 
 class ChatSettings:
@@ -66,10 +70,10 @@ class ChatSettings:
         return template
 
     def try_template(self, tokenizer: Tokenizer, output_parser: parsers.OutputParser, folder: Path) -> None:
-        """Raise unless the template can show the simplest of conversations."""
-        for messages in ([_SYSTEM, _USER], [_USER]):
+        """Raise unless the template can show the simplest of conversations. Some need tools."""
+        for messages, options in (([_USER], {"tools": [_TOOL]}), ([_SYSTEM, _USER], {}), ([_USER], {})):
             try:
-                chat.render(tokenizer, output_parser, messages, self.template_kwargs)
+                chat.render(tokenizer, output_parser, messages, self.template_kwargs | options)
                 return
             except InvalidArgumentError as error:
                 reason = str(error)

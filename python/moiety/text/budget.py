@@ -3,12 +3,16 @@
 The server gives the preparation of each request a budget. Without one, these functions do nothing.
 """
 
+import itertools
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FrameType
 from typing import Protocol
+
+# A template's budget is checked at one in this many calls, since reading the CPU clock is a system call.
+_CALLS_PER_CHECK = 64
 
 
 class Budget(Protocol):
@@ -40,9 +44,10 @@ def checking_templates() -> Iterator[None]:
     A template calls its sandbox for each attribute, item and function. No lock is held there, so it is a safe
     place to raise.
     """
+    calls = itertools.count(1)
 
     def on_call(frame: FrameType, _event: str, _argument: object) -> None:
-        if frame.f_globals.get("__name__") == "jinja2.sandbox":
+        if frame.f_globals.get("__name__") == "jinja2.sandbox" and next(calls) % _CALLS_PER_CHECK == 0:
             check()
 
     before = sys.gettrace()

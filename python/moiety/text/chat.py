@@ -14,7 +14,8 @@ Message = dict[str, Any]
 
 # The variables with which templates turn reasoning on and off.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
-_INSTRUCTION_ROLES = ("system", "developer")
+# Roles that few templates know, and the ones that mean the same.
+_COMMON_ROLES = {"developer": "system", "function": "tool"}
 # The stand-in for a message's text in a probe. Digits survive trimming, escaping and changes of case.
 _TAG = "9040871{:06}"
 _TAGS = re.compile(r"9040871(\d{6})")
@@ -55,10 +56,10 @@ def _plain_call(call: Mapping[str, Any]) -> Message:
 
 def with_thinking_switch(options: Mapping[str, Any]) -> dict[str, Any]:
     """Options in which `reasoning_effort` also sets the thinking switch, unless they set that themselves."""
-    effort = options.get("reasoning_effort")
-    if effort is None or any(switch in options for switch in _THINKING_SWITCHES):
+    if (effort := options.get("reasoning_effort")) is None:
         return dict(options)
-    return {**options, **dict.fromkeys(_THINKING_SWITCHES, effort != "none")}
+    thinks = next((options[switch] for switch in _THINKING_SWITCHES if switch in options), effort != "none")
+    return {**dict.fromkeys(_THINKING_SWITCHES, thinks), **options}
 
 
 def render(
@@ -104,14 +105,22 @@ def _tool_schema(tool: Any) -> Any:
 
 
 def _arrangements(messages: list[Message]) -> Iterator[list[Message]]:
-    """The conversation as it is, and then with its instructions where more templates show them."""
+    """The conversation as it is, and then in forms that more and more templates show whole."""
     yield messages
-    if any(message["role"] == "developer" for message in messages):
-        yield [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
-    if any(message["role"] in _INSTRUCTION_ROLES for message in messages[1:]):
-        texts = [each["content"] for each in messages if each["role"] in _INSTRUCTION_ROLES]
-        others = [each for each in messages if each["role"] not in _INSTRUCTION_ROLES]
-        yield [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
+    if any(message["role"] in _COMMON_ROLES for message in messages):
+        messages = [{**each, "role": _COMMON_ROLES.get(each["role"], each["role"])} for each in messages]
+        yield messages
+    instructions = [each["content"] for each in messages if each["role"] == "system"]
+    others = [each for each in messages if each["role"] != "system"]
+    if any(message["role"] == "system" for message in messages[1:]):
+        yield [{"role": "system", "content": _joined(instructions)}, *others]
+    # Mistral's templates show the system message only while a user has the last word.
+    if instructions and others and (first := others[0])["role"] == "user":
+        yield [{**first, "content": _joined([*instructions, first["content"]])}, *others[1:]]
+
+
+def _joined(texts: list[str | None]) -> str:
+    return "\n\n".join(filter(None, texts))
 
 
 def _check_all_are_shown(tokenizer: Tokenizer, messages: list[Message], options: Mapping[str, Any]) -> None:

@@ -7,13 +7,9 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-# The keywords whose value is a schema or a list of them, and those whose value maps names to schemas.
-_SUBSCHEMAS = frozenset(
-    """
-    additionalItems additionalProperties allOf anyOf contains else if items not oneOf prefixItems
-    propertyNames then unevaluatedItems unevaluatedProperties
-    """.split()  # noqa: SIM905
-)
+# The keywords whose value is data, and those whose value maps names to schemas. Any other keyword may hold
+# schemas, since `$ref` can point anywhere.
+_DATA = frozenset({"const", "default", "dependencies", "dependentRequired", "enum", "examples"})
 _NAMED_SUBSCHEMAS = frozenset({"$defs", "definitions", "dependentSchemas", "patternProperties", "properties"})
 _ANNOTATIONS = frozenset({"$comment", "default", "description", "examples", "title"})
 
@@ -26,10 +22,14 @@ def simplified(schema: Any) -> Any:
         return schema
     result = {}
     for key, value in schema.items():
-        if key in _SUBSCHEMAS:
-            value = simplified(value)
-        elif key in _NAMED_SUBSCHEMAS and isinstance(value, Mapping):
+        if key in _NAMED_SUBSCHEMAS and isinstance(value, Mapping):
             value = {name: simplified(each) for name, each in value.items()}
+        elif key not in _DATA:
+            value = simplified(value)
+        if key == "anyOf" and isinstance(
+            value, list
+        ):  # zod writes "optional" with a branch that nothing fits.
+            value = [branch for branch in value if branch != {"not": {}}] or value
         if not _is_idle(key, value, schema):
             result[key] = value
     return result

@@ -136,7 +136,14 @@ class Tokenizer:
         )
 
     def encode(self, text: str, max_tokens: int, add_special: bool = True) -> list[int]:
-        """Tokenize a prompt. Text far beyond `max_tokens` is refused from its size or its start alone."""
+        """Tokenize a prompt that passes `screen`."""
+        self.screen(text, max_tokens)
+        ids = self._encode(text, add_special)
+        start = self._start_token if add_special else None
+        return ids if start is None or ids[:1] == [start] else [start, *ids]
+
+    def screen(self, text: str, max_tokens: int) -> None:
+        """Raise if a prompt is empty or not Unicode, or if its size or start is far beyond `max_tokens`."""
         if not text:
             raise InvalidArgumentError("the prompt is empty")
         try:
@@ -155,9 +162,6 @@ class Tokenizer:
                 f"the prompt is too long: it has {len(text)} characters, "
                 f"and max_model_len is {max_tokens} tokens"
             )
-        ids = self._encode(text, add_special)
-        start = self._start_token if add_special else None
-        return ids if start is None or ids[:1] == [start] else [start, *ids]
 
     def _encode(self, text: str, add_special: bool) -> list[int]:
         budget.check()

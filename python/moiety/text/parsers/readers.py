@@ -107,11 +107,14 @@ class _OpenReasoning(ReasoningReader):
             return False
         if not self._trial:
             self._trial, self._tried, self._events = self._body.trial(), 0, []
-        events = self._trial.add(text[at + self._tried :]) + (self._trial.finish() if is_whole else [])
+        unread = at + self._tried
+        events = self._trial.add(text[unread:]) + (self._trial.finish() if is_whole else [])
         self._tried = len(text) - at
         self._events += events
         goes_on = any(isinstance(event, Content) and event.text.strip() for event in events) or any(
-            text.find(end, at) >= 0 for end in self._ends if end not in self._body.call_starts
+            text.find(end, max(at, unread - len(end))) >= 0
+            for end in self._ends
+            if end not in self._body.call_starts
         )
         if not goes_on and not is_whole:
             return None

@@ -152,7 +152,9 @@ class _Value(Reader):
         rest = text[at + len(marker) : at + len(marker) + _MAX_KEY_LENGTH]
         can_grow = not is_whole and len(rest) < _MAX_KEY_LENGTH
         if marker.endswith(self._call.tags.key):
-            return self._is_key_text(rest, can_grow)
+            # Where each argument starts a line, a tag in the middle of a string's line is part of it.
+            is_within_line = self._call.tags.end.endswith("\n") and not marker.startswith("\n")
+            return bool(self._is_string and is_within_line) or self._is_key_text(rest, can_grow)
         rest = re.sub(rf"^(\s|{'|'.join(map(re.escape, self._call.bounds))})*", "", rest)
         if can_grow and any(bound.startswith(rest) for bound in self._call.bounds):
             return None
