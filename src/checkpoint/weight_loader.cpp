@@ -69,13 +69,16 @@ WeightLoader::Part WeightLoader::Describe(const WeightSlice& rows, std::optional
 }
 
 template <class T>
-const std::vector<T>& WeightLoader::Digested(const std::string& name, const std::vector<T>& values) {
-  if (loading() && !values.empty()) digests_.push_back({name, Checksum(std::as_bytes(std::span(values)))});
+const std::vector<T>& WeightLoader::Digested(const std::string& name, const std::vector<T>& values,
+                                             bool is_whole) {
+  if (loading() && !values.empty())
+    digests_.push_back({name, Checksum(std::as_bytes(std::span(values))), is_whole});
   return values;
 }
 
-Matrix WeightLoader::PackPanels(const std::string& name, const MatrixLayout& layout, InputRounding rounding,
-                                Encoding given, FunctionRef<void(Range, PanelRows&)> fill) {
+Matrix WeightLoader::PackPanels(const std::string& name, bool is_whole, const MatrixLayout& layout,
+                                InputRounding rounding, Encoding given,
+                                FunctionRef<void(Range, PanelRows&)> fill) {
   const bool to_fp8 =
       options_.fp8_activations && layout.encoding == Encoding::kFp8 && rounding != InputRounding::kNone;
   const Matrix matrix{layout, arena_.Take<std::byte>(layout.bytes()),
@@ -103,7 +106,7 @@ Matrix WeightLoader::PackPanels(const std::string& name, const MatrixLayout& lay
                                 matrix.data.Slice(panel * layout.panel_bytes(), layout.panel_bytes()));
     *destination_.loaded += layout.panel_bytes();
   });
-  Digested(name, checksums);
+  Digested(name, checksums, is_whole);
   return matrix;
 }
 
@@ -119,7 +122,10 @@ Matrix WeightLoader::Pack(std::span<const Part> parts, InputRounding rounding, b
   const auto is_bf16 = [](const Part& part) { return part.stored.encoding == Encoding::kBF16; };
   const bool widens = parts[0].rounded_to && !std::ranges::all_of(parts, is_bf16);
   const Encoding given = widens ? Encoding::kF32 : parts[0].stored.encoding;
-  Matrix matrix = PackPanels(name, layout, rounding, given, [&](Range wanted, PanelRows& panel) {
+  const bool is_whole = std::ranges::all_of(parts, [](const Part& part) {
+    return part.site.rows.count == part.stored.rows && part.site.cols.count == part.stored.cols;
+  });
+  Matrix matrix = PackPanels(name, is_whole, layout, rounding, given, [&](Range wanted, PanelRows& panel) {
     for (int p = 0, before = 0; p < Count(parts); before += Count(parts[p++].rows)) {
       const int first = std::max(wanted.first, before);
       const int count = std::min(wanted.end(), before + Count(parts[p].rows)) - first;
@@ -137,11 +143,6 @@ Matrix WeightLoader::Pack(std::span<const Part> parts, InputRounding rounding, b
                     layout.cols * sizeof(float));
     }
   });
-  if (loading() && !matrix.data.empty()) {
-    digests_.back().is_whole = std::ranges::all_of(parts, [](const Part& part) {
-      return part.site.rows.count == part.stored.rows && part.site.cols.count == part.stored.cols;
-    });
-  }
   if (!parts[0].rounded_to && !inputs_in_order)
     matrix.input_order = Store(Digested(name, parts[0].plan.order));
   if (!parts[0].rounded_to && !parts[0].stored.smoothing.empty()) {
@@ -260,7 +261,7 @@ Matrix WeightLoader::LoadTransposed(const WeightSlice& rows) {
       exact && !part.rounded_to
           ? MatrixLayout{Encoding::kF32, outputs, inputs}
           : QuantizedLayout(Encoding::kInt8, InputRounding::kFine).Sized(outputs, inputs);
-  return PackPanels(rows.name, layout, InputRounding::kFine, Encoding::kF32,
+  return PackPanels(rows.name, /*is_whole=*/false, layout, InputRounding::kFine, Encoding::kF32,
                     [&](Range wanted, PanelRows& panel) {
                       std::vector<float> column(inputs);
                       for (int row = 0; row < wanted.count; ++row) {
@@ -280,8 +281,7 @@ Tensor WeightLoader::LoadVector(const std::string& name, int size, std::optional
   std::vector<float> values(range.count);
   tensor.ReadWidened(range.first, range.count, values.data());
   for (float& value : values) value *= factor;
-  destination_.device->Upload(Digested(name, values).data(), row);
-  if (!values.empty()) digests_.back().is_whole = range.count == size;
+  destination_.device->Upload(Digested(name, values, /*is_whole=*/range.count == size).data(), row);
   return row;
 }
 

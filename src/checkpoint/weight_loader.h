@@ -109,12 +109,13 @@ class WeightLoader {
   Matrix Pack(std::span<const Part> parts, InputRounding rounding, bool inputs_in_order = false);
   // Allocates a matrix and packs it panel by panel. `fill` gives rows in the encoding `given`, which are
   // quantised if the layout has another.
-  Matrix PackPanels(const std::string& name, const MatrixLayout& layout, InputRounding rounding,
-                    Encoding given, FunctionRef<void(Range rows, PanelRows&)> fill);
+  Matrix PackPanels(const std::string& name, bool is_whole, const MatrixLayout& layout,
+                    InputRounding rounding, Encoding given, FunctionRef<void(Range rows, PanelRows&)> fill);
   DeviceSpan<float> LoadBias(std::span<const Part> parts);
   // Adds the digest of values that have been read, and returns them.
   template <class T>
-  const std::vector<T>& Digested(const std::string& name, const std::vector<T>& values);
+  const std::vector<T>& Digested(const std::string& name, const std::vector<T>& values,
+                                 bool is_whole = false);
 
   Checkpoint& checkpoint_;
   WeightOptions options_;

@@ -96,8 +96,8 @@ struct Setup {
 struct Load {
   std::vector<ExpertShard> shards;
   bool urgent = true;  // The rank serves nothing meanwhile, so it may use all of its threads.
-  bool reopens =
-      false;  // The last load failed, so files that the worker has open may have been mended since.
+  // Whether to open the files anew. They may have been mended since the last load failed.
+  bool reopens = false;
 };
 
 // A worker's reply to Load, once the weights are in memory. It does not use them before the LoadVerdict.

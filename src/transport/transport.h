@@ -63,8 +63,8 @@ class Transport {
   int awaited() const { return awaited_; }
 
  private:
-  // Waits until done(peer) for each active peer, and clears those that fall silent first, or
-  // whose link is corrupted.
+  // Waits until done(peer) for each active peer, and clears those that fall silent first, or whose link is
+  // corrupted.
   void AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> done);
 
   int rank_;

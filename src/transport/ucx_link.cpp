@@ -162,9 +162,10 @@ void UcxLink::Send(int peer, int tag, Header header, std::span<const Extent> ext
   header.extents = extents.size();
   std::uint64_t checksum = Checksum(std::as_bytes(extents), Checksum(std::as_bytes(std::span(&header, 1))));
   std::vector<UcxWorker::Bytes> pieces;
-  for (const Extent& extent : extents)
-    checksum =
-        Checksum(pieces.emplace_back(own_.Outbox(header.channel) + extent.offset, extent.bytes), checksum);
+  for (const Extent& extent : extents) {
+    pieces.emplace_back(own_.Outbox(header.channel) + extent.offset, extent.bytes);
+    checksum = Checksum(pieces.back(), checksum);
+  }
   header.checksum = checksum;
   std::vector<std::byte> prefix;
   Append<Header>(prefix, {&header, 1});

@@ -121,8 +121,8 @@ class Simulation {
     std::vector<KvEntry> cache;
     std::set<ExpertShard> shards;
     std::optional<std::pair<int, Load>> loading;  // With the time when it ends.
-    Loaded unjudged;
-    bool unjudged_is_bad = false;
+    Loaded pending_load;
+    bool pending_load_is_bad = false;
     bool has_weights = false;
 
     std::deque<Message> queue;

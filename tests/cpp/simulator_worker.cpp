@@ -26,16 +26,16 @@ void Simulation::Work(int rank, Worker& worker) {
 
 void Simulation::FinishLoad(Worker& worker, const Load& load) {
   if (bug_ == Bug::kEarlyLoadedAck) return worker.shards.insert(load.shards.begin(), load.shards.end());
-  worker.unjudged_is_bad = now_ < worker.bad_files_until;
-  if (worker.unjudged_is_bad && worker.has_weights && Below(2) == 0) {
+  worker.pending_load_is_bad = now_ < worker.bad_files_until;
+  if (worker.pending_load_is_bad && worker.has_weights && Below(2) == 0) {
     ++tally_.failed_loads;
     return worker.out.Put(now_, LoadFailed{"the file is missing"});
   }
-  const WeightDigests digests = {{"tensor", worker.unjudged_is_bad ? 2U : 1U}};
-  worker.unjudged = {.role = worker.role.attends() && !worker.has_weights ? digests : WeightDigests()};
-  for (const ExpertShard& shard : load.shards) worker.unjudged.shards.emplace_back(shard, digests);
-  worker.unjudged_is_bad &= !worker.unjudged.role.empty() || !load.shards.empty();
-  worker.out.Put(now_, bug_ == Bug::kNoDigests ? Loaded() : worker.unjudged);
+  const WeightDigests digests = {{"tensor", worker.pending_load_is_bad ? 2U : 1U}};
+  worker.pending_load = {.role = worker.role.attends() && !worker.has_weights ? digests : WeightDigests()};
+  for (const ExpertShard& shard : load.shards) worker.pending_load.shards.emplace_back(shard, digests);
+  worker.pending_load_is_bad &= !worker.pending_load.role.empty() || !load.shards.empty();
+  worker.out.Put(now_, bug_ == Bug::kNoDigests ? Loaded() : worker.pending_load);
 }
 
 bool Simulation::Handle(int rank, Worker& worker, const Message& message) {
@@ -51,10 +51,10 @@ bool Simulation::Handle(int rank, Worker& worker, const Message& message) {
     worker.loading = {now_ + Below(Below(8) == 0 ? 60 : 6), *load};
     if (bug_ == Bug::kEarlyLoadedAck) worker.out.Put(now_, Loaded{});
   } else if (const auto* verdict = std::get_if<LoadVerdict>(&message)) {
-    Require(verdict->accepted != worker.unjudged_is_bad,
+    Require(verdict->accepted != worker.pending_load_is_bad,
             "a load is accepted exactly if its weights are right");
     tally_.refused_loads += verdict->accepted ? 0 : 1;
-    for (const auto& [shard, digests] : std::exchange(worker.unjudged, {}).shards)
+    for (const auto& [shard, digests] : std::exchange(worker.pending_load, {}).shards)
       Require(!verdict->accepted || worker.shards.insert(shard).second, "nothing is loaded twice");
     worker.has_weights |= verdict->accepted;
   } else if (const auto* form = std::get_if<Form>(&message)) {

@@ -72,6 +72,12 @@ def test_a_replacement_that_reads_other_weights_is_refused_by_name(tensor, tmp_p
         assert not llm.health().serving
 
 
+def assert_start_is_refused(folder, damaged, words, **layout):
+    port = int(free_address().split(":")[1])
+    with hosts.worker(damaged, "--master-port", port), pytest.raises(moiety.RankError, match=words):
+        LLM(folder, master_port=port, local_ranks=1, **layout)
+
+
 def test_a_worker_with_a_damaged_copy_is_refused_by_name(written, copy_of, monkeypatch):
     monkeypatch.setenv("MOIETY_CLUSTER_KEY", hosts.KEY)
     folder, damaged, port = written("mixtral")[0], copy_of("mixtral"), int(free_address().split(":")[1])
@@ -82,24 +88,15 @@ def test_a_worker_with_a_damaged_copy_is_refused_by_name(written, copy_of, monke
             assert "w1.weight differs from what rank 0 loaded first" in late.communicate(timeout=30)[1]
         assert np.array_equal(llm.logits(TOKENS), expected)
     edit_tensors(damaged, flip_a_weight_of("q_proj.weight"))
-    with (
-        hosts.worker(damaged, "--master-port", port),
-        pytest.raises(moiety.RankError, match=r"q_proj\.weight"),
-    ):
-        LLM(folder, master_port=port, data_parallel_size=2, local_ranks=1)
+    assert_start_is_refused(folder, damaged, r"q_proj\.weight", data_parallel_size=2)
 
 
 @pytest.mark.parametrize("tensor", ["gate.weight", "input_layernorm.weight"])
 def test_tensor_slices_must_agree_on_what_is_not_split(tensor, tmp_path, monkeypatch):
     monkeypatch.setenv("MOIETY_CLUSTER_KEY", hosts.KEY)
     write("mixtral", folder := tmp_path / "model", changes={"hidden_size": 320})
-    damaged, port = shutil.copytree(folder, tmp_path / "damaged"), int(free_address().split(":")[1])
-    edit_tensors(damaged, flip_a_weight_of(tensor))
-    with (
-        hosts.worker(damaged, "--master-port", port),
-        pytest.raises(moiety.RankError, match=f"{tensor} differs from what rank"),
-    ):
-        LLM(folder, master_port=port, tensor_parallel_size=2, local_ranks=1)
+    edit_tensors(damaged := shutil.copytree(folder, tmp_path / "damaged"), flip_a_weight_of(tensor))
+    assert_start_is_refused(folder, damaged, f"{tensor} differs from what rank", tensor_parallel_size=2)
 
 
 @pytest.mark.parametrize("fault", ["changed", "truncated"])

@@ -69,7 +69,7 @@ class CompletionAnswer(Answer):
         self.is_slow_to_read = body.logprobs is not None or schema is not None
 
         for prompt in prompts[1:]:  # A refusal must not wait for the prompts before it to be tokenized.
-            model.screen(prompt)
+            model.check_prompt(prompt)
         self._prompts: list[tuple[str | None, list[int]]] = []
         for prompt in prompts:
             ids = model.encode(prompt, body.add_special_tokens)

@@ -97,11 +97,11 @@ class ServedModel:
         options["continue_final_message"] = body.continue_final_message
         # The request's effort overrides the server's default for the switch.
         options = self._template_kwargs | with_thinking_switch(options | body.chat_template_kwargs)
-        return render(tokenizer, self.dialect, [message.plain() for message in body.messages], options)
+        return render(tokenizer, self.dialect, [message.model_dump() for message in body.messages], options)
 
-    def screen(self, prompt: str | list[int]) -> None:
+    def check_prompt(self, prompt: str | list[int]) -> None:
         if isinstance(prompt, str):
-            self.llm.need_tokenizer("a text prompt").screen(prompt, self.llm.engine.max_model_len)
+            self.llm.need_tokenizer("a text prompt").check_prompt(prompt, self.llm.engine.max_model_len)
 
     def encode(self, prompt: str | list[int], add_special: bool) -> list[int]:
         """A prompt's token ids. Checks the length before each sample gets a copy; the engine does after."""

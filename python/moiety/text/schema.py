@@ -26,16 +26,15 @@ def simplified(schema: Any) -> Any:
             value = {name: simplified(each) for name, each in value.items()}
         elif key not in _DATA:
             value = simplified(value)
-        if key == "anyOf" and isinstance(
-            value, list
-        ):  # zod writes "optional" with a branch that nothing fits.
+        # zod writes "optional" with a branch that nothing fits.
+        if key == "anyOf" and isinstance(value, list):
             value = [branch for branch in value if branch != {"not": {}}] or value
-        if not _is_idle(key, value, schema):
+        if not _constrains_nothing(key, value, schema):
             result[key] = value
     return result
 
 
-def _is_idle(key: str, value: Any, schema: Mapping[str, Any]) -> bool:
+def _constrains_nothing(key: str, value: Any, schema: Mapping[str, Any]) -> bool:
     match key:
         case "uniqueItems" | "not":
             return value is False

@@ -136,13 +136,13 @@ class Tokenizer:
         )
 
     def encode(self, text: str, max_tokens: int, add_special: bool = True) -> list[int]:
-        """Tokenize a prompt that passes `screen`."""
-        self.screen(text, max_tokens)
+        """Tokenize a prompt that passes `check_prompt`."""
+        self.check_prompt(text, max_tokens)
         ids = self._encode(text, add_special)
         start = self._start_token if add_special else None
         return ids if start is None or ids[:1] == [start] else [start, *ids]
 
-    def screen(self, text: str, max_tokens: int) -> None:
+    def check_prompt(self, text: str, max_tokens: int) -> None:
         """Raise if a prompt is empty or not Unicode, or if its size or start is far beyond `max_tokens`."""
         if not text:
             raise InvalidArgumentError("the prompt is empty")

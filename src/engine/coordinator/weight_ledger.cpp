@@ -24,7 +24,7 @@ std::string WeightLedger::CheckPart(std::map<Part, Entry>& entries, const Part& 
 
 std::string WeightLedger::Check(int rank, const Role& role, const Loaded& loaded) {
   std::string mismatch = CheckPart(roles_, {role.stage, role.slice}, rank, loaded.role);
-  std::set<std::string> seen;  // A tied embedding is loaded again as the head, in another layout.
+  std::set<std::string> seen;  // A tensor may have several digests, and the first is that of its weights.
   for (const WeightDigest& digest : loaded.role) {
     if (mismatch.empty() && seen.insert(digest.tensor).second && digest.is_whole)
       mismatch = CheckPart(whole_tensors_, {role.stage, digest.tensor}, rank, {digest});

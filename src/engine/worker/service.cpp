@@ -69,7 +69,7 @@ class Service {
   ModelConfig config_;
   std::unique_ptr<ThreadPool> pool_;
   std::unique_ptr<Device> device_;
-  Loader::Result unjudged_;  // The last load, until its LoadVerdict comes.
+  Loader::Result pending_load_;  // The last load, until its LoadVerdict comes.
   bool has_loaded_ = false;
 
   // The progress that the heartbeat thread reports.
@@ -236,13 +236,13 @@ void Service::ReportLoad(Loader& loader) {
   try {
     std::optional<Loader::Result> loaded = loader.Take();
     if (!loaded) return;
-    unjudged_ = std::move(*loaded);
+    pending_load_ = std::move(*loaded);
   } catch (const std::exception& error) {
     if (!has_loaded_) throw;
     return control_.Send(LoadFailed{Failure::From(error).message});
   }
   has_loaded_ = true;
-  control_.Send(std::move(unjudged_.report));
+  control_.Send(std::move(pending_load_.report));
 }
 
 void Service::Handle(Message message, Worker& worker, Loader& loader) {
@@ -253,7 +253,7 @@ void Service::Handle(Message message, Worker& worker, Loader& loader) {
   } else if (auto* load = std::get_if<Load>(&message)) {
     loader.Start(worker.JobFor(std::move(*load)));
   } else if (const auto* verdict = std::get_if<LoadVerdict>(&message)) {
-    Loader::Result loaded = std::exchange(unjudged_, {});
+    Loader::Result loaded = std::exchange(pending_load_, {});
     if (verdict->accepted) worker.Add(std::move(loaded));
   } else if (std::holds_alternative<Abandon>(message)) {
     worker.Disconnect();

@@ -39,6 +39,7 @@ def _as_json(text: str) -> str | None:
         return None
     try:
         value = ast.literal_eval(_JsonWords().visit(ast.parse(text, mode="eval")))
+        # Encoding raises for a lone surrogate, which a literal can spell.
         return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
     except (SyntaxError, TypeError, ValueError, MemoryError, RecursionError):
         return None
