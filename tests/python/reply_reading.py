@@ -1,6 +1,7 @@
 """Runs a reply through a parser, and joins the events."""
 
 import json
+import re
 from typing import NamedTuple
 
 from moiety.text.parsers import CallArguments, CallStart, Content, Reasoning, Tool, choose_output_parser
@@ -16,9 +17,11 @@ class Reply(NamedTuple):
 
 
 def output_parser_of(name):
-    if name == "glm47":
-        return choose_output_parser("", "<think></arg_key><arg_value><arg_key>")
     return choose_output_parser("", "", name, REASONING_PARSER.get(name))
+
+
+def after_reasoning(text):
+    return re.split(r"</think>|<channel\|>", text)[-1]
 
 
 def join(events):

@@ -45,9 +45,13 @@ REASONING_PARSER = {
     "deepseek_v3": "deepseek_r1",
     "deepseek_v31": "deepseek_v3",
     "deepseek_v32": "deepseek_v3",
+    "deepseek_v4": "deepseek_v4",
+    "gemma4": "gemma4",
     "glm45": "glm45",
+    "glm47": "glm47",
     "hermes": "qwen3",
     "kimi_k2": "kimi_k2",
+    "minimax_m2": "minimax_m2",
     "openai": "openai_gptoss",
 }
 
@@ -83,12 +87,43 @@ SAMPLES = {
         _SAID,
         _CALLS,
     ),
+    "deepseek_v4": (
+        f"<think>{_WHY}</think>{_SAID}\n\n<｜DSML｜tool_calls>\n"
+        '<｜DSML｜invoke name="get_weather">\n'
+        '<｜DSML｜parameter name="city" string="true">Zürich</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="days" string="false">3</｜DSML｜parameter>\n'
+        '</｜DSML｜invoke>\n<｜DSML｜invoke name="save_note">\n'
+        f'<｜DSML｜parameter name="text" string="true">{_TEXT}</｜DSML｜parameter>\n'
+        '<｜DSML｜parameter name="tags" string="false">["x"]</｜DSML｜parameter>\n'
+        "</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+        _WHY,
+        _SAID,
+        _CALLS,
+    ),
+    "gemma4": (
+        f"<|channel>thought\n{_WHY}\n<channel|>{_SAID}"
+        '<|tool_call>call:get_weather{city:<|"|>Zürich<|"|>,days:3}<tool_call|>'
+        f'<|tool_call>call:save_note{{tags:[<|"|>x<|"|>],text:<|"|>{_TEXT}<|"|>}}<tool_call|>',
+        _WHY,
+        _SAID,
+        _CALLS,
+    ),
     "glm45": (
         f"\n<think>{_WHY}</think>\n{_SAID}\n<tool_call>get_weather\n"
         "<arg_key>city</arg_key>\n<arg_value>Zürich</arg_value>\n"
         "<arg_key>days</arg_key>\n<arg_value>3</arg_value>\n</tool_call>\n<tool_call>save_note\n"
         f"<arg_key>text</arg_key>\n<arg_value>{_TEXT}</arg_value>\n"
         '<arg_key>tags</arg_key>\n<arg_value>["x"]</arg_value>\n</tool_call>',
+        _WHY,
+        _SAID,
+        _CALLS,
+    ),
+    "glm47": (
+        f"<think>{_WHY}</think>{_SAID}<tool_call>get_weather"
+        "<arg_key>city</arg_key><arg_value>Zürich</arg_value>"
+        "<arg_key>days</arg_key><arg_value>3</arg_value></tool_call><tool_call>save_note"
+        f"<arg_key>text</arg_key><arg_value>{_TEXT}</arg_value>"
+        '<arg_key>tags</arg_key><arg_value>["x"]</arg_value></tool_call>',
         _WHY,
         _SAID,
         _CALLS,
@@ -106,6 +141,16 @@ SAMPLES = {
         f"<|tool_call_begin|>functions.get_weather:0<|tool_call_argument_begin|>{_WEATHER}<|tool_call_end|>"
         f"<|tool_call_begin|>functions.save_note:1<|tool_call_argument_begin|>{_NOTE}<|tool_call_end|>"
         "<|tool_calls_section_end|>",
+        _WHY,
+        _SAID,
+        _CALLS,
+    ),
+    "minimax_m2": (
+        f"<think>\n{_WHY}\n</think>\n\n{_SAID}\n<minimax:tool_call>\n"
+        '<invoke name="get_weather">\n<parameter name="city">Zürich</parameter>\n'
+        '<parameter name="days">3</parameter>\n</invoke>\n<invoke name="save_note">\n'
+        f'<parameter name="text">{_TEXT}</parameter>\n<parameter name="tags">["x"]</parameter>\n'
+        "</invoke>\n</minimax:tool_call>",
         _WHY,
         _SAID,
         _CALLS,

@@ -8,7 +8,8 @@ import json
 import pytest
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from moiety.text.parsers import TOOL_CALL_PARSERS, choose_output_parser
+from moiety.text.parsers import choose_output_parser
+from moiety.text.parsers.formats import CALL_FORMATS
 from reply_reading import output_parser_of, read
 from reply_samples import SAMPLES, TOOLS
 
@@ -69,7 +70,7 @@ def test_arguments_that_are_no_whole_object_go_back_into_the_history(arguments, 
     assert call["function"]["arguments"] == ({"arguments": arguments} if shown is None else shown)
 
 
-@pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai"}))
+@pytest.mark.parametrize("name", sorted(set(CALL_FORMATS) - {"openai"}))
 def test_tools_and_calls_become_content_for_a_template_that_ignores_them(name):
     output_parser = choose_output_parser("", "{{ messages }}", name)
     system, _, assistant, *_ = output_parser.prepare(conversation(), TOOLS)
@@ -108,3 +109,14 @@ def test_the_template_for_deepseek_v32_writes_what_the_parser_reads():
     assert (
         results == "\n\n<function_results>" + "\n<result>ok</result>" * 2 + "\n</function_results>\n\n<think>"
     )
+
+
+def test_gemmas_turn_stays_open_after_results_and_they_have_names():
+    messages = conversation()
+    messages[2]["content"] = "Let me look."
+    output_parser = choose_output_parser("gemma4", "tool_calls {% if call.arguments is string %}")
+    _, _, assistant, *results = output_parser.prepare(messages)
+    assert (assistant["content"], assistant["reasoning_content"]) == ("", "Hm.\nLet me look.")
+    assert assistant["tool_calls"][0]["function"]["arguments"] == CALLS[0][1]
+    assert [each["name"] for each in results] == [name for name, _ in CALLS]
+    assert output_parser.prepare([*messages, messages[1]])[2]["content"] == "Let me look."

@@ -13,11 +13,19 @@ from moiety import InvalidArgumentError
 from moiety.text.parsers import REASONING_PARSERS, TOOL_CALL_PARSERS, Content, Tool, choose_output_parser
 from moiety.text.parsers.formats import CALL_FORMATS
 from moiety.text.parsers.json_text import is_json
-from reply_reading import SAMPLE_TOOLS, join, output_parser_of, read, read_pieces, strict_json
+from reply_reading import (
+    SAMPLE_TOOLS,
+    after_reasoning,
+    join,
+    output_parser_of,
+    read,
+    read_pieces,
+    strict_json,
+)
 from reply_samples import SAMPLES
 
-TAGGED = ("deepseek_v32", "glm45", "qwen3_coder")
-every_format = pytest.mark.parametrize("name", TOOL_CALL_PARSERS)
+TAGGED = ("deepseek_v32", "deepseek_v4", "glm45", "glm47", "minimax_m2", "qwen3_coder")
+every_format = pytest.mark.parametrize("name", CALL_FORMATS)
 
 
 def examples(count):
@@ -37,7 +45,7 @@ def test_a_reply_cut_short_gives_a_start_of_the_whole(name):
     for length in range(len(text)):
         parser = output_parser.parser("", SAMPLE_TOOLS)
         reply = join(parser.add(text[:length]) + parser.cut())
-        assert reasoning.startswith(reply.reasoning.removesuffix("</").removesuffix("<|").rstrip("<\n"))
+        assert reasoning.startswith(re.sub(r"\s*(<.?)?$", "", reply.reasoning))
         assert not any(marker in reply.content for marker in output_parser.markers)
         assert [call[0] for call in reply.calls] == [call[0] for call in calls[: len(reply.calls)]]
         for (_, arguments), (_, whole) in zip(reply.calls, calls, strict=False):
@@ -54,6 +62,8 @@ def test_a_reply_cut_short_gives_a_start_of_the_whole(name):
         ("hermes", "</tool_call>", True),
         ("glm45", "</tool_call>", True),
         ("qwen3_coder", "</function>", True),
+        ("gemma4", "<tool_call|>", True),
+        ("gemma4", "days", False),
         ("glm45", "</arg_value>", False),
         ("glm45", "<arg_key>", False),
         ("hermes", '"arguments"', False),
@@ -68,7 +78,7 @@ def test_a_stop_string_completes_a_call_only_if_it_is_the_calls_end(name, stop, 
     )
 
 
-@pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai", *TAGGED}))
+@pytest.mark.parametrize("name", sorted(set(CALL_FORMATS) - {"gemma4", "openai", *TAGGED}))
 @pytest.mark.parametrize("city", ['5" wide', '5"', 'the "big" one', "C:\\"])
 def test_a_stray_quote_spoils_only_its_own_call(name, city):
     if city == "C:\\" and name in ("granite", "mistral"):
@@ -82,7 +92,7 @@ def test_a_stray_quote_spoils_only_its_own_call(name, city):
     assert (reply.content, (second, strict_json(arguments))) == (content, calls[1])
 
 
-@pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai"}))
+@pytest.mark.parametrize("name", sorted(set(CALL_FORMATS) - {"openai"}))
 def test_prose_about_markers_comes_back_whole(name):
     output_parser, form = output_parser_of(name), CALL_FORMATS[name]
     markers = {*form.opens, *form.closes, *form.tokens, *form.name_ends}
@@ -99,7 +109,7 @@ def test_prose_about_markers_comes_back_whole(name):
     prose = f"Write {form.opens[0]} like so."
     assert join(output_parser.parser("", SAMPLE_TOOLS).add(prose)).content == prose
     text, _, content, calls = SAMPLES[name]
-    assert read(output_parser, prose + text.split("</think>")[-1].lstrip()) == ("", prose + content, calls)
+    assert read(output_parser, prose + after_reasoning(text).lstrip()) == ("", prose + content, calls)
 
 
 @every_format
@@ -131,7 +141,8 @@ def test_garbage_is_read_the_same_wherever_it_is_cut(name, data):
             read_pieces(output_parser, each, tools, prompt, is_cut=True) for each in (pieces, [text])
         ]
         assert cut_short[0] == cut_short[1]
-        assert name not in TAGGED or all(isinstance(strict_json(call[1]), dict) for call in reply.calls)
+        if name in ("gemma4", *TAGGED):
+            assert all(isinstance(strict_json(call[1]), dict) for call in reply.calls)
 
 
 @examples(200)
@@ -146,17 +157,19 @@ def test_json_is_what_the_json_module_says_it_is(tokens):
             assert is_json(text.rstrip())
 
 
-@pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai"}))
+@pytest.mark.parametrize("name", sorted(set(CALL_FORMATS) - {"openai"}))
 def test_without_tools_the_markers_of_calls_are_content(name):
-    text = SAMPLES[name][0].split("</think>")[-1].strip()
+    text = after_reasoning(SAMPLES[name][0]).strip()
     assert read(output_parser_of(name), text, tools=[]) == ("", text, [])
 
 
 @every_format
 def test_a_marker_in_a_json_string_is_text(name):
     output_parser = output_parser_of(name)
-    markers = " ".join([*output_parser.markers, "</parameter>", "</｜DSML｜parameter>", "```"])
+    unquoted = [marker for marker in output_parser.markers if '"' not in marker]
+    markers = " ".join([*unquoted, "</parameter>", "</｜DSML｜parameter>", "```"])
     text = SAMPLES[name][0].replace('["x"]', f'["{markers}"]').replace('"Zürich"', f'"{markers}"')
+    text = text.replace('<|"|>x<|"|>', f'"{markers}"')
     assert markers in str(read(output_parser, text).calls)
     answer = f'{{"a": "\\"{markers}"}}'
     assert read(output_parser, answer) == ("", answer, [])
@@ -206,6 +219,30 @@ def test_unusual_replies(name, text, content, calls):
     assert read(output_parser_of(name), text) == ("", text if content is None else content, calls)
 
 
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        ("{}", {}),
+        (
+            "{a:«»,b:[],c:{},d:-1.5e3,e:true,f:null}",
+            {"a": "", "b": [], "c": {}, "d": -1500, "e": True, "f": None},
+        ),
+        ("{a:[[1,2],{b:«1»,c:[«x»,«y»]}],d:1}", {"a": [[1, 2], {"b": "1", "c": ["x", "y"]}], "d": 1}),
+        ('{a:« {b:[",\\n\n}<tool_call|>»}', {"a": ' {b:[",\\n\n}<tool_call|>'}),
+        ("{ a b : 1 ,\n«c:d»: «e», }", {"a b": 1, "c:d": "e"}),
+        ('{"a": "b, \\"}", c: ["d"]}', {"a": 'b, "}', "c": ["d"]}),
+        ("{a:None,b:12:30,c:NaN,d:}", {"a": None, "b": "12:30", "c": "NaN", "d": ""}),
+        ("{a«b»c:d»}", {"a": "b", "c": "d"}),
+        ("{a:[1,{b:2}", {"a": [1, {"b": 2}]}),
+        ("{a:[1}", {"a": [1]}),
+        ("{a:«b}", {"a": "b"}),
+    ],
+)
+def test_gemmas_arguments_become_json(written, arguments):
+    text = "<|tool_call>call:f" + re.sub("[«»]", '<|"|>', written) + "<tool_call|>"
+    assert read(output_parser_of("gemma4"), text) == ("", "", [("f", arguments)])
+
+
 @pytest.mark.parametrize("name", TAGGED)
 @pytest.mark.parametrize("left_open", range(4))
 def test_a_parameter_may_be_left_open(name, left_open):
@@ -239,7 +276,7 @@ def test_a_missing_parameters_tag_within_a_line_is_a_values_text(name):
     assert read(output_parser_of(name), text).calls[0] == ("get_weather", {"city": city, "days": 3})
 
 
-@pytest.mark.parametrize("name", sorted(set(TOOL_CALL_PARSERS) - {"openai", "kimi_k2"}))
+@pytest.mark.parametrize("name", sorted(set(CALL_FORMATS) - {"openai", "kimi_k2"}))
 def test_calls_end_an_unclosed_reasoning_only_if_they_end_the_reply(name):
     output_parser = choose_output_parser("", "", name, "qwen3")
     text, _, _, calls = SAMPLES[name]
@@ -339,6 +376,9 @@ def test_nesting_has_no_limit(name):
         ("deepseek_r1", "<think>\n", "a</think>b</think>", "a", "b</think>"),
         ("deepseek_r1", "<think>\n", "<think>\na", "a", ""),
         ("glm45", "<think></think>", "\nb", "", "b"),
+        ("gemma4", "<|turn>model\n", "<|channel>thought\n<channel|>b", "", "b"),
+        ("gemma4", "<tool_response|><|channel>thought\n", "a\n<channel|>b", "a", "b"),
+        ("gemma4", "<|channel>thought\n<channel|>", "thought", "", "thought"),
         ("kimi_k2", "", "<think>a<|tool_calls_section_begin|>", "a", ""),
         ("granite", "", "Here is my thought process:\na\nHere's my response: b", "a", "b"),
         ("granite", "", "Here is my", "", "Here is my"),
@@ -385,16 +425,33 @@ def test_the_markers_in_the_template_choose_the_output_parser(name):
     [
         ("deepseek_v3", "deepseek_v3"),
         ("deepseek_v32", "deepseek_v32"),
+        ("deepseek_v4", "deepseek_v4"),
+        ("gemma4", "gemma4"),
+        ("gemma4_text", "gemma4"),
         ("glm4_moe", "glm45"),
+        ("glm4_moe_lite", "glm47"),
+        ("glm5_next", "glm47"),
+        ("glm_moe_dsa", "glm47"),
         ("gpt_oss", "openai"),
         ("granitemoe", "granite"),
         ("kimi_k25", "kimi_k2"),
+        ("minimax_m2", "minimax_m2"),
+        ("qwen3_5_moe_text", "qwen3_coder"),
         ("qwen3_moe", "hermes"),
+        ("qwen3_next", "hermes"),
+        ("qwen4_exp", "qwen3_coder"),
+        ("qwen4_moe", "qwen3_coder"),
     ],
 )
 def test_the_model_type_chooses_where_the_template_does_not(model_type, name):
     text, *expected = SAMPLES[name]
     assert list(read(choose_output_parser(model_type, ""), text)) == expected
+
+
+@pytest.mark.parametrize("alias", ["qwen3_xml", "qwen4"])
+def test_a_format_has_vllms_other_names(alias):
+    text, *expected = SAMPLES["qwen3_coder"]
+    assert list(read(choose_output_parser("", "", alias), text)) == expected
 
 
 def test_bad_names_of_parsers_are_refused():

@@ -1,6 +1,7 @@
 """Whatever a grammar lets the model write, the parser reads back as valid."""
 
 import random
+import re
 from functools import cache
 
 import jsonschema
@@ -9,7 +10,8 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from moiety import InvalidArgumentError
-from moiety.text.parsers import TOOL_CALL_PARSERS, Tool, choose_output_parser
+from moiety.text.parsers import Tool, choose_output_parser
+from moiety.text.parsers.formats import CALL_FORMATS
 from reply_reading import SAMPLE_TOOLS, output_parser_of, read_pieces, strict_json
 from reply_samples import SAMPLES
 
@@ -91,13 +93,16 @@ def walk(matcher, vocabulary, phrases, rng):
 
 
 @both_tokenizers
-@pytest.mark.parametrize("name", [*TOOL_CALL_PARSERS, "glm47"])
+@pytest.mark.parametrize("name", CALL_FORMATS)
 def test_random_walks_are_read_back_as_valid(name, special, walks=4):
     output_parser, rng = output_parser_of(name), random.Random(name)
     ends = ["\n</parameter>\n", "</｜DSML｜parameter>\n", "</arg_value>\n", "<|end|><|start|>assistant"]  # noqa: RUF001
     phrases = [*output_parser.markers, *ends, *'""]}>', '":', "null", "12", "\n"]
-    opened = "<|channel|>analysis<|message|>" if name == "openai" else "<think>\n"
-    closed = "<|channel|>final<|message|>" if name == "openai" else "</think>"
+    phrases += ["</parameter>\n"] if name == "minimax_m2" else []
+    opened, closed = {
+        "gemma4": ("<|channel>thought\n", "<channel|>"),
+        "openai": ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>"),
+    }.get(name, ("<think>\n", "</think>"))
     schemas = {tool.name: tool.parameters for tool in TOOLS}
     for prompt, wanted in [
         ("", {"tools": TOOLS}),
@@ -119,21 +124,50 @@ def test_random_walks_are_read_back_as_valid(name, special, walks=4):
 
 
 @both_tokenizers
-@pytest.mark.parametrize("name", TOOL_CALL_PARSERS)
+@pytest.mark.parametrize("name", CALL_FORMATS)
 def test_the_grammar_admits_the_models_own_spelling(name, special):
     output_parser = output_parser_of(name)
     preamble = "<|start|>assistant<|channel|>commentary<|message|>Let me look.<|end|>"
     text = SAMPLES[name][0].replace(preamble, "").replace("\n\nLet me look.", "").replace("Let me look.", "")
-    assert admits(output_parser, text.lstrip(), special, tools=SAMPLE_TOOLS)
-    assert not admits(output_parser, text.lstrip().replace("city", "town"), special, tools=SAMPLE_TOOLS)
-    assert admits(output_parser, text.lstrip(), special, tools=SAMPLE_TOOLS, parallel=False) == (
-        name == "openai"
-    )
+    wanted = {"prompt": "<|think|>", "tools": SAMPLE_TOOLS}  # The cue with which Gemma reasons.
+    assert admits(output_parser, text.lstrip(), special, **wanted)
+    assert not admits(output_parser, text.lstrip().replace("city", "town"), special, **wanted)
+    assert admits(output_parser, text.lstrip(), special, **wanted, parallel=False) == (name == "openai")
 
 
 def test_glm_47_writes_no_newlines():
     text = "</think><tool_call>get_weather<arg_key>city</arg_key><arg_value>Bern</arg_value></tool_call>"
-    assert admits(output_parser_of("glm47"), text, prompt="<think>", tools=SAMPLE_TOOLS)
+    for name in (None, "glm45", "glm47"):
+        output_parser = choose_output_parser("", "<think><arg_key></arg_key><arg_value>", name)
+        assert admits(output_parser, text, prompt="<think>", tools=SAMPLE_TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("schema", "right", "wrong"),
+    [
+        ({}, ["«a»", "[1,{b:[«c»]}]", "null"], ["a", '"a"']),
+        ({"type": "string", "maxLength": 1}, ["«»", "«a»"], ["«ab»", "1"]),
+        ({"enum": ["a", None]}, ["«a»", "null"], ["«b»"]),
+        ({"type": ["string", "null"], "const": "a"}, ["«a»"], ["null"]),
+        ({"enum": [1, "a"]}, ["1", '"a"'], ["2", "«a»"]),
+        ({"type": "integer", "minimum": 2}, ["2"], ["1", "2.5"]),
+        ({"anyOf": [{"type": "integer"}, {"type": "null"}], "minimum": 2}, ["2", "null"], ["1"]),
+        ({"type": "array", "minItems": 1, "maxItems": 2}, ["[1]", "[1,«a»]"], ["[]", "[1,2,3]"]),
+        ({"type": "array", "maxItems": 1}, ["[]", "[1]"], ["[1,2]"]),
+        ({"type": "string", "pattern": "^a+$"}, ['"aa"'], ['"b"', "«a»"]),
+        (
+            {"type": "object", "properties": {"c": {}, "B": {}, "a:": {}}, "required": ["B"]},
+            ["{B:1}", '{"a:":1,B:1,c:1}'],
+            ["{}", "{c:1}", "{,B:1}", "{B:1,}"],
+        ),
+        ({"$ref": "#"}, ["{a:{a:{}}}"], ["{b:1}", "1"]),
+    ],
+)
+def test_gemma_writes_its_own_spelling_where_that_can_be_enforced(schema, right, wrong):
+    tools = [Tool("f", {"type": "object", "properties": {"a": schema}})]
+    for value in right + wrong:
+        text = "<|tool_call>call:f{a:" + re.sub("[«»]", '<|"|>', value) + "}<tool_call|>"
+        assert admits(output_parser_of("gemma4"), text, tools=tools) == (value in right), value
 
 
 def test_whitespace_is_bounded_whatever_the_schema_asks():

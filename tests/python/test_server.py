@@ -212,6 +212,7 @@ def test_a_forced_call_fits_its_tool(client, choice):
             "<|tool_calls_section_begin|> <think>",
             ["<|tool_calls_section_begin|>", "<|tool_call_end|>"],
         ),
+        ("gemma4", "<|tool_call> <|channel>", ["<|channel>", "<channel|>"]),
     ],
 )
 def test_an_agent_gets_reasoning_and_several_calls(name, signs, special, tmp_path):

@@ -31,7 +31,9 @@ class CallFormat:
     after_name: str
     between: str | None  # None where a call ends the reply.
     last: str
-    tags: Tags | None = None  # Without tags, the arguments are JSON.
+    # With neither `tags` nor `quote`, the arguments are JSON.
+    tags: Tags | None = None
+    quote: str = ""  # The marker on each side of a string, in an object with bare keys and no escapes.
     tokens: tuple[str, ...]  # The markers that a tokenizer may have as special tokens.
     # The markers that the parser looks for, which are more lenient than the form above. With no `name_ends`,
     # name and arguments are the members of a JSON object.
@@ -40,6 +42,9 @@ class CallFormat:
     closes: tuple[str, ...] = ()
     numbered: bool = False  # The name stands in an id: "functions.name:0".
     history_id: str = ""  # The form that the ids of earlier calls must have.
+    orders_results: bool = False  # Results must come in the order of their calls.
+    results_in_turn: bool = False  # Results stand within the model's turn, which goes on after them.
+    own_template: str = ""  # The file of moiety's chat template, for a family that publishes none.
 
 
 def _deepseek(call: str, after_name: str, call_end: str, gap: str, name_end: str) -> CallFormat:
@@ -54,6 +59,28 @@ def _deepseek(call: str, after_name: str, call_end: str, gap: str, name_end: str
         opens=(call,),
         name_ends=(name_end,),
         closes=(begin, end, one_end, *((fence + one_end, f"{fence}\n{one_end}") if fence else ())),
+    )
+
+
+def _dsml(block: str, own_template: str) -> CallFormat:
+    return CallFormat(
+        first=f'<｜DSML｜{block}>\n<｜DSML｜invoke name="',
+        after_name='">\n',
+        between='</｜DSML｜invoke>\n<｜DSML｜invoke name="',
+        last=f"</｜DSML｜invoke>\n</｜DSML｜{block}>",
+        tags=Tags(
+            key='<｜DSML｜parameter name="',
+            before_text='" string="true">',
+            before_json='" string="false">',
+            end="</｜DSML｜parameter>\n",
+            value_starts={'" string="true">': True, '" string="false">': False, '">': None},
+            value_ends=("</｜DSML｜parameter>",),
+        ),
+        tokens=("｜DSML｜",),
+        opens=('<｜DSML｜invoke name="',),
+        name_ends=('">',),
+        closes=(f"<｜DSML｜{block}>", "</｜DSML｜invoke>", f"</｜DSML｜{block}>"),
+        own_template=own_template,
     )
 
 
@@ -109,25 +136,22 @@ CALL_FORMATS = {
         "<｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n", "\n```", "\n", "```json"
     ),
     "deepseek_v31": _deepseek("<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "", "", "<｜tool▁sep｜>"),
-    "deepseek_v32": CallFormat(
-        first='<｜DSML｜function_calls>\n<｜DSML｜invoke name="',
-        after_name='">\n',
-        between='</｜DSML｜invoke>\n<｜DSML｜invoke name="',
-        last="</｜DSML｜invoke>\n</｜DSML｜function_calls>",
-        tags=Tags(
-            key='<｜DSML｜parameter name="',
-            before_text='" string="true">',
-            before_json='" string="false">',
-            end="</｜DSML｜parameter>\n",
-            value_starts={'" string="true">': True, '" string="false">': False, '">': None},
-            value_ends=("</｜DSML｜parameter>",),
-        ),
-        tokens=("｜DSML｜",),
-        opens=('<｜DSML｜invoke name="',),
-        name_ends=('">',),
-        closes=("<｜DSML｜function_calls>", "</｜DSML｜invoke>", "</｜DSML｜function_calls>"),
+    "deepseek_v32": _dsml("function_calls", "deepseek_v32.jinja"),
+    "deepseek_v4": replace(_dsml("tool_calls", "deepseek_v4.jinja"), orders_results=True),
+    "gemma4": CallFormat(
+        first="<|tool_call>call:",
+        after_name="",
+        between="<tool_call|><|tool_call>call:",
+        last="<tool_call|>",
+        quote='<|"|>',
+        tokens=("<|tool_call>", "<tool_call|>", '<|"|>'),
+        opens=("<|tool_call>call:", "<|tool_call>:"),
+        name_ends=("{",),
+        closes=("<tool_call|>",),
+        results_in_turn=True,
     ),
     "glm45": _glm("\n"),
+    "glm47": GLM_47_CALLS,
     "granite": _json_list("<|tool_call|>", "<tool_call>"),
     "hermes": CallFormat(
         first='<tool_call>\n{"name": "',
@@ -156,6 +180,24 @@ CALL_FORMATS = {
         numbered=True,
         history_id="functions.{name}:{index}",
     ),
+    "minimax_m2": CallFormat(
+        first='<minimax:tool_call>\n<invoke name="',
+        after_name='">\n',
+        between='</invoke>\n<invoke name="',
+        last="</invoke>\n</minimax:tool_call>",
+        tags=Tags(
+            key='<parameter name="',
+            before_text='">',
+            before_json='">',
+            end="</parameter>\n",
+            value_starts={'">': None},
+            value_ends=("</parameter>",),
+        ),
+        tokens=("<minimax:tool_call>", "</minimax:tool_call>"),
+        opens=('<invoke name="',),
+        name_ends=('">',),
+        closes=("<minimax:tool_call>", "</invoke>", "</minimax:tool_call>"),
+    ),
     "mistral": _json_list("[TOOL_CALLS]", history_id="{index:09}"),
     "openai": HARMONY_CALLS,
     "qwen3_coder": CallFormat(
@@ -178,6 +220,8 @@ CALL_FORMATS = {
         closes=("<tool_call>", "</function>", "</tool_call>"),
     ),
 }
+# vLLM's other names for these formats.
+CALL_ALIASES = {"qwen3_xml": "qwen3_coder", "qwen4": "qwen3_coder"}
 
 
 class Phase(Enum):
@@ -197,6 +241,7 @@ class ReasoningFormat:
     tokens: tuple[str, ...] = ()
     cue: str = ""  # The model reasons only if the prompt has this text.
     call_starts: tuple[str, ...] = ()  # Markers of calls that end the reasoning as well.
+    stays_in_text: bool = False  # `LLM.chat` keeps the model's markers, although they are special tokens.
 
     def phase(self, prompt: str) -> Phase:
         prompt = prompt.rstrip()
@@ -225,13 +270,24 @@ _THINK = ReasoningFormat(opens=("<think>",), closes=("</think>",), tokens=("<thi
 REASONING_FORMATS = {
     "deepseek_r1": _THINK,
     "deepseek_v3": _THINK,
+    "deepseek_v4": _THINK,
+    "gemma4": ReasoningFormat(
+        opens=("<|channel>thought", "<|channel>"),
+        closes=("<channel|>",),
+        tokens=("<|channel>", "<channel|>"),
+        cue="<|think|>",
+        stays_in_text=True,
+    ),
     "glm45": _THINK,
+    "glm47": _THINK,
     "granite": ReasoningFormat(
         opens=("Here is my thought process:", "Here's my thought process:"),
         closes=("Here is my response:", "Here's my response:"),
         cue="my thought process:",
     ),
     "kimi_k2": replace(_THINK, call_starts=("<|tool_calls_section_begin|>",)),
+    "minimax_m2": _THINK,
     "openai_gptoss": HARMONY_REASONING,
     "qwen3": _THINK,
+    "qwen4": _THINK,
 }

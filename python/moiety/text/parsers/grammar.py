@@ -1,6 +1,5 @@
 """Grammars for whole replies, in the model's own format."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,10 +14,11 @@ from moiety.text.parsers.formats import (
     Tags,
 )
 from moiety.text.parsers.json_text import quote
-from moiety.text.parsers.lark import Lark, either
-from moiety.text.parsers.parameters import Parameter, Schema, Signature, Tool, choices
+from moiety.text.parsers.lark import Lark, bare_string, either
+from moiety.text.parsers.parameters import Parameter, Schema, Signature, Tool
+from moiety.text.parsers.quoted_grammar import QuotedArguments
 
-_GAP = r"/[ \n]{1,2}/?"
+_GAP = r"/[ \n]{1,3}/?"
 _NO_ARGUMENTS = {"additionalProperties": False}
 
 
@@ -58,22 +58,14 @@ def tool_calls(lark: Lark, calls: CallFormat, tools: Sequence[Tool], parallel: b
         number = '":" /[0-9]{1,4}/' if calls.numbered else ""
         if calls.tags:
             arguments = _TaggedArguments(lark, calls.tags, tool).expression()
+        elif calls.quote:
+            arguments = QuotedArguments(lark, calls.quote, tool).expression()
         else:
             arguments = lark.json({**(tool.parameters or _NO_ARGUMENTS), "type": "object"})
         options.append(f"{quote(tool.name)} {number} {lark.text(calls.after_name)} {arguments}")
     call = lark.rule(either(options))
     more = f"({lark.text(calls.between)} {call})*" if parallel and calls.between else ""
     return f"{lark.text(calls.first)} {call} {more} {lark.text(calls.last)}"
-
-
-def _bare_string(schema: Schema) -> str:
-    least, most = schema.get("minLength", 0), schema.get("maxLength")
-    if not isinstance(least, int) or not isinstance(most, int | None):
-        raise InvalidArgumentError(f"minLength and maxLength must be integers, not {least!r} and {most!r}")
-    length = f"/(?s:.{{{least},{'' if most is None else most}}})/"
-    if values := choices(schema):
-        return f"({either(quote(value) for value in values if isinstance(value, str))} & {length})"
-    return length
 
 
 class _TaggedArguments:
@@ -120,20 +112,12 @@ class _TaggedArguments:
         values = []
         is_bare = bool(parameter.bare and (says_type or read_as.bare))
         if is_bare:
-            texts = [_bare_string(each) for each in parameter.bare]
+            texts = [bare_string(each) for each in parameter.bare]
             if "null" in parameter.types and not says_type:
                 texts.append('"null"')
             bare = lark.until(tags.end, (*tags.value_ends, tags.key), either(texts))
             values.append(f"{lark.text(tags.before_text)} {bare}")
         if not is_bare or (says_type and "null" in parameter.types):
-            value = '"null"' if is_bare else lark.json(self._standalone(schema))
+            value = '"null"' if is_bare else lark.json(self._signature.standalone(schema))
             values.append(f"{lark.text(tags.before_json)} {value} {lark.text(tags.end)}")
         return lark.rule(f"{lark.text(tags.key)} {key} {either(values)}")
-
-    def _standalone(self, schema: Any) -> Schema:
-        """A property's schema, together with all that its references may point at."""
-        whole = json.dumps({"allOf": [schema]})
-        if '"$ref": "#' in whole:
-            root = {key: value for key, value in self._signature.root.items() if key != "$id"}
-            whole = json.dumps({"allOf": [schema], "$defs": {"tool": root}})
-        return dict(json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/tool')))

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import groupby, takewhile
 from typing import Any
 
 from pydantic_core import from_json
@@ -35,6 +36,14 @@ def _object(call: Message) -> dict[str, Any]:
     return arguments if isinstance(arguments, dict) else {"arguments": text}
 
 
+def _quoted(value: Any, quote: str) -> str:
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_quoted(each, quote)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(_quoted(each, quote) for each in value) + "]"
+    return quote + value + quote if isinstance(value, str) else _dumps(value)
+
+
 def _spell(form: CallFormat, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> str:
     """Tool calls as the model would write them."""
     texts = []
@@ -47,7 +56,7 @@ def _spell(form: CallFormat, calls: Sequence[tuple[str, Mapping[str, Any]]]) -> 
                 )
                 text += tags.key + key + shown + tags.end
         else:
-            text += _dumps(arguments)
+            text += _quoted(arguments, form.quote) if form.quote else _dumps(arguments)
         texts.append(text)
     return form.first + (form.between or form.first).join(texts) + form.last
 
@@ -60,6 +69,41 @@ def _renumber(messages: list[Message], pattern: str) -> None:
             ids[call["id"]], call["id"], count = new, new, count + 1
         if message.get("tool_call_id") in ids:
             message["tool_call_id"] = ids[message["tool_call_id"]]
+
+
+def _with_ordered_results(messages: list[Message]) -> list[Message]:
+    """Sort each run of results by their calls. A run with an unknown id stays as it is."""
+    result: list[Message] = []
+    places: dict[str, int] = {}
+    for are_results, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if are_results and all(each.get("tool_call_id") in places for each in run):
+            run.sort(key=lambda each: places[each["tool_call_id"]])
+        for calls in (each["tool_calls"] for each in run if "tool_calls" in each):
+            places = {call["id"]: place for place, call in enumerate(calls)}
+        result += run
+    return result
+
+
+def _keep_turn_open(messages: list[Message]) -> None:
+    """Move the text beside the present turn's calls to their reasoning.
+
+    Gemma's template puts that text after the results, and then ends the turn without opening another.
+    """
+    for message in takewhile(lambda each: each["role"] != "user", reversed(messages)):
+        if "tool_calls" in message and message["content"]:
+            thoughts = [message.get("reasoning_content"), message["content"]]
+            message.update(reasoning_content="\n".join(filter(None, thoughts)), content="")
+
+
+def _name_results(messages: list[Message]) -> None:
+    """Give results the names of the calls in their order, for a template that finds no call by its id."""
+    names: Iterator[str] = iter(())
+    for message in messages:
+        if message["role"] == "tool":
+            message.setdefault("name", next(names, "unknown"))
+        else:
+            names = (call["function"]["name"] for call in message.get("tool_calls", ()))
 
 
 def _for_harmony(messages: list[Message]) -> list[Message]:
@@ -140,7 +184,7 @@ def prepare(
 ) -> list[Message]:
     is_harmony = form is HARMONY_CALLS
     shows_calls = is_harmony or ("tool_calls" in template and _DROPS_CALLS not in template)
-    keeps_strings = not (form and form.tags) and _TAKES_STRINGS.search(template)
+    keeps_strings = not (form and (form.tags or form.quote)) and _TAKES_STRINGS.search(template)
     result = []
     for original in messages:
         # Templates ask whether a key is there, and add content to strings.
@@ -161,6 +205,11 @@ def prepare(
         result.append(message)
     if form and form.history_id:
         _renumber(result, form.history_id)
+    if form and form.orders_results:
+        result = _with_ordered_results(result)
+    if form and form.results_in_turn:
+        _keep_turn_open(result)
+        _name_results(result)
     if is_harmony:
         return _for_harmony(result)
     if form and tools and not re.search(r"\btools\b", template):

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from moiety._core import InvalidArgumentError
 from moiety.text import budget
 from moiety.text.grammar import JSON_LAYOUT, check_length
 from moiety.text.parsers.json_text import quote
-from moiety.text.parsers.parameters import Schema
+from moiety.text.parsers.parameters import Schema, choices
 from moiety.text.schema import simplified
 
 if TYPE_CHECKING:
@@ -19,6 +20,17 @@ ANY_TEXT = "/(?s:.*)/"
 
 def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
+
+
+def bare_string(schema: Schema) -> str:
+    """The text of a string that has no escapes, by the schema's lengths and choices."""
+    least, most = schema.get("minLength", 0), schema.get("maxLength")
+    if not isinstance(least, int) or not isinstance(most, int | None):
+        raise InvalidArgumentError(f"minLength and maxLength must be integers, not {least!r} and {most!r}")
+    length = f"/(?s:.{{{least},{'' if most is None else most}}})/"
+    if values := choices(schema):
+        return f"({either(quote(value) for value in values if isinstance(value, str))} & {length})"
+    return length
 
 
 class Lark:

@@ -11,8 +11,8 @@ from moiety.text.parsers import grammar, history
 from moiety.text.parsers.answer_finder import AnswerFinder
 from moiety.text.parsers.events import EventBuffer
 from moiety.text.parsers.formats import (
+    CALL_ALIASES,
     CALL_FORMATS,
-    GLM_47_CALLS,
     HARMONY_CALLS,
     REASONING_FORMATS,
     CallFormat,
@@ -28,16 +28,19 @@ from moiety.text.parsers.scanner import Reader, StreamingParser
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
-TOOL_CALL_PARSERS = tuple(CALL_FORMATS)
+TOOL_CALL_PARSERS = (*CALL_FORMATS, *CALL_ALIASES)
 REASONING_PARSERS = tuple(REASONING_FORMATS)
 
 # A template has the first format whose texts are all in it. Order matters: several formats share <tool_call>.
 _CALL_SIGNS = {
     "openai": ("<|channel|>",),
+    "deepseek_v4": ("｜DSML｜", "tool_calls>"),
     "deepseek_v32": ("｜DSML｜",),
     "deepseek_v3": ("<｜tool▁sep｜>", "```json"),
     "deepseek_v31": ("<｜tool▁sep｜>",),
     "kimi_k2": ("<|tool_calls_section_begin|>",),
+    "minimax_m2": ("<minimax:tool_call>",),
+    "gemma4": ("<|tool_call>",),
     "glm45": ("<arg_key>",),
     "qwen3_coder": ("<function=", "<parameter="),
     "granite": ("<|tool_call|>",),
@@ -45,6 +48,7 @@ _CALL_SIGNS = {
     "mistral": ("[TOOL_CALLS]",),
 }
 _REASONING_SIGNS = {
+    "gemma4": ("<|channel>",),
     "granite": ("my thought process:",),
     "kimi_k2": ("think>", "<|tool_calls_section_begin|>"),
     "deepseek_r1": ("think>",),
@@ -52,13 +56,24 @@ _REASONING_SIGNS = {
 _BY_MODEL_TYPE: dict[str, tuple[str, str | None]] = {
     "deepseek_v3": ("deepseek_v3", "deepseek_v3"),
     "deepseek_v32": ("deepseek_v32", "deepseek_v3"),
+    "deepseek_v4": ("deepseek_v4", "deepseek_v4"),
+    "gemma4": ("gemma4", "gemma4"),
     "glm4_moe": ("glm45", "glm45"),
+    "glm4_moe_lite": ("glm47", "glm47"),
+    "glm5_next": ("glm47", "glm47"),
+    "glm_moe_dsa": ("glm47", "glm47"),
     "gpt_oss": ("openai", "openai_gptoss"),
     "granitemoe": ("granite", None),
     "kimi_k2": ("kimi_k2", "kimi_k2"),
     "kimi_k25": ("kimi_k2", "kimi_k2"),
+    "kimi_linear": ("kimi_k2", None),
+    "minimax_m2": ("minimax_m2", "minimax_m2"),
     "qwen2_moe": ("hermes", None),
+    "qwen3_5_moe": ("qwen3_coder", "qwen3"),
     "qwen3_moe": ("hermes", "qwen3"),
+    "qwen3_next": ("hermes", "qwen3"),
+    "qwen4_exp": ("qwen3_coder", "qwen4"),
+    "qwen4_moe": ("qwen3_coder", "qwen4"),
 }
 
 
@@ -77,10 +92,12 @@ class OutputParser:
         self.has_tools = calls is not None
         # The texts that may be special tokens, and that the parser must see.
         self.markers = tuple(dict.fromkeys(t for each in (reasoning, calls) if each for t in each.tokens))
+        # Those that stay in a reply that no parser reads.
+        self.shown_markers = self.markers if reasoning and reasoning.stays_in_text else ()
         # moiety's own chat template, for a family that publishes none.
         self.chat_template: str | None = None
-        if not template and calls is CALL_FORMATS["deepseek_v32"]:
-            self.chat_template = Path(__file__).with_name("deepseek_v32.jinja").read_text(encoding="utf-8")
+        if not template and calls and calls.own_template:
+            self.chat_template = Path(__file__).with_name(calls.own_template).read_text(encoding="utf-8")
         self._template = template or self.chat_template or ""
 
     def prepare(
@@ -165,7 +182,8 @@ def choose_output_parser(
     ]:
         if name is not None and name not in known:
             raise InvalidArgumentError(f"there is no {kind} parser {name!r}; there are {', '.join(known)}")
-    usual_calls, usual_reasoning = _BY_MODEL_TYPE.get(model_type, (None, None))
+    # The text model of a multimodal family has the family's type with a suffix.
+    usual_calls, usual_reasoning = _BY_MODEL_TYPE.get(model_type.removesuffix("_text"), (None, None))
     calls = tool_call_parser or _recognise(chat_template, _CALL_SIGNS) or usual_calls
     reasoning = reasoning_parser or _recognise(chat_template, _REASONING_SIGNS)
     reasons = bool(reasoning or not chat_template)
@@ -174,7 +192,8 @@ def choose_output_parser(
         if tool_call_parser not in (None, "openai") or reasoning_parser not in (None, "openai_gptoss"):
             raise InvalidArgumentError("the parsers openai and openai_gptoss work only with each other")
         calls, reasoning, reasons = "openai", "openai_gptoss", True
-    call_format = CALL_FORMATS.get(calls or "")
-    if calls == "glm45" and "</arg_key><arg_value>" in chat_template:
-        call_format = GLM_47_CALLS
+    # vLLM has one parser under both of GLM's names, so the template tells which spelling the model knows.
+    if calls in ("glm45", "glm47") and "<arg_key>" in chat_template:
+        calls = "glm47" if "</arg_key><arg_value>" in chat_template else "glm45"
+    call_format = CALL_FORMATS.get(CALL_ALIASES.get(calls, calls)) if calls else None
     return OutputParser(call_format, REASONING_FORMATS.get(reasoning or ""), chat_template, reasons)

@@ -1,5 +1,6 @@
 """The types of a tool's arguments, from its schema, for the formats that write strings without quotes."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -28,7 +29,8 @@ def _list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else []
 
 
-def _follow(reference: Any, root: Schema) -> Any:
+def follow(reference: Any, root: Schema) -> Any:
+    """What a `$ref` points at, or None."""
     if not isinstance(reference, str) or reference.split("/")[0] != "#":
         return None
     target: Any = root
@@ -58,7 +60,7 @@ def _alternatives(schema: Any, root: Schema) -> tuple[list[Schema], bool]:
 
 def _unions(schema: Schema, root: Schema) -> list[Any]:
     if "$ref" in schema:
-        return [_follow(schema["$ref"], root)]
+        return [follow(schema["$ref"], root)]
     return _list(schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf"))
 
 
@@ -129,6 +131,14 @@ class Signature:
             for shape in shapes
         )
         return shapes if shapes and is_exact and is_plain else None
+
+    def standalone(self, schema: Any) -> Schema:
+        """A part of the schema, together with all that its references may point at."""
+        whole = json.dumps({"allOf": [schema]})
+        if '"$ref": "#' in whole:
+            root = {key: value for key, value in self.root.items() if key != "$id"}
+            whole = json.dumps({"allOf": [schema], "$defs": {"tool": root}})
+        return dict(json.loads(whole.replace('"$ref": "#', '"$ref": "#/$defs/tool')))
 
     def has(self, key: str) -> bool:
         """Whether this is the name of a parameter. Where the schema names none, any plain name is."""

@@ -7,6 +7,7 @@ from moiety.text.parsers.formats import CallFormat, Phase, ReasoningFormat
 from moiety.text.parsers.json_calls import JsonArguments, JsonCalls
 from moiety.text.parsers.json_text import MaybeJson, is_json
 from moiety.text.parsers.parameters import Signature, Tool
+from moiety.text.parsers.quoted_calls import QuotedCall
 from moiety.text.parsers.scanner import ANY_WORD, Gap, Next, Reader, StreamingParser
 from moiety.text.parsers.tagged_calls import TaggedCall
 
@@ -177,6 +178,8 @@ class _Name(Reader):
         if calls.tags:
             signature = body.signatures.get(name) or Signature({})
             arguments = TaggedCall(body.output, bounds, body.after, calls.tags, signature)
+        elif calls.quote:
+            arguments = QuotedCall(body.output, bounds, body.after, calls.quote)
         else:
             arguments = JsonArguments(body.output, bounds, body.after)
         return arguments.after(marker) if marker in arguments.markers else arguments

@@ -1,17 +1,14 @@
 """Readers that turn arguments written one by one between tags into a JSON object."""
 
-import ast
-import json
 import re
 
 from moiety.text.parsers.events import EventBuffer
 from moiety.text.parsers.formats import Tags
-from moiety.text.parsers.json_text import MaybeJson, is_json, quote
+from moiety.text.parsers.json_text import MaybeJson, quote
+from moiety.text.parsers.literals import as_json
 from moiety.text.parsers.parameters import ALL_TYPES, Signature
 from moiety.text.parsers.scanner import Next, Reader
 
-# Qwen3-Coder's template shows the model its earlier values as Python prints them.
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 _TYPE_BY_START = {
     '"': "string",
     "[": "array",
@@ -21,28 +18,6 @@ _TYPE_BY_START = {
     **dict.fromkeys("nN", "null"),
 }
 _MAX_KEY_LENGTH = 256
-
-
-class _JsonWords(ast.NodeTransformer):
-    """Lets JSON's words stand in a Python literal, since models mix the two."""
-
-    def visit_Name(self, node: ast.Name) -> ast.Constant:
-        return ast.Constant(json.loads(node.id))
-
-
-def _as_json(text: str) -> str | None:
-    """A value as JSON, if it is JSON or a literal of Python's."""
-    text = _PYTHON_WORDS.get(text.strip(), text.strip())
-    if is_json(text):
-        return text
-    if not text.startswith(("[", "{")):
-        return None
-    try:
-        value = ast.literal_eval(_JsonWords().visit(ast.parse(text, mode="eval")))
-        # Encoding raises for a lone surrogate, which a literal can spell.
-        return json.dumps(value, ensure_ascii=False, allow_nan=False).encode().decode()
-    except (SyntaxError, TypeError, ValueError, MemoryError, RecursionError):
-        return None
 
 
 class TaggedCall(Reader):
@@ -173,7 +148,7 @@ class _Value(Reader):
             self.output.arguments('"')
             return
         text = "".join(self._held)
-        self.output.arguments(_as_json(text) or quote(text))
+        self.output.arguments(as_json(text) or quote(text))
 
     def after(self, marker: str) -> Reader:
         self._end()
