@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -92,6 +93,20 @@ def test_shards_of_any_name_are_downloaded_and_other_copies_are_not(has_index, p
     with LLM("owner/name") as llm:
         assert {path.name for path in llm.folder.rglob("*.safetensors")} == shards
     assert len(shards) > 1
+
+
+@pytest.mark.parametrize(
+    ("place", "template"), [("", "chat_template.json"), ("tokenizer-compat", "chat_template.jinja")]
+)
+def test_a_tokenizer_and_a_template_are_downloaded_wherever_they_are(place, template, published, text_model):
+    (folder := published / place).mkdir(exist_ok=True)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(text_model / name, folder)
+    text = "{{ messages[0].content }}!"
+    (folder / template).write_text(json.dumps({"chat_template": text}) if template.endswith("json") else text)
+    with LLM("owner/name") as llm:
+        assert llm.chat_prompt([{"role": "user", "content": "Hi"}])["prompt"] == "Hi!"
+        assert (llm.folder / "generation_config.json").exists()
 
 
 @pytest.mark.parametrize(

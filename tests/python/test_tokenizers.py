@@ -53,6 +53,24 @@ def test_a_split_pattern_is_never_guessed(name, copy_of):
         LLM(folder)
 
 
+@pytest.mark.parametrize("model_type", ["gemma4", "glm5_next", "qwen3_5_moe", "qwen4_exp"])
+def test_a_multimodal_folder_may_have_only_its_processors_template(model_type, folder):
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type, "text_config": {}}))
+    own, path = Tokenizer(folder, False).chat_template, folder / "chat_template.json"
+    path.write_text(json.dumps({"chat_template": "{{ messages }}"}))
+    assert Tokenizer(folder, False).chat_template == own
+    (folder / "chat_template.jinja").unlink()
+    assert Tokenizer(folder, False).chat_template == "{{ messages }}"
+
+
+@pytest.mark.parametrize("text", ["{", "[]", "{}", '{"chat_template": 1}'])
+def test_a_processors_broken_template_is_named(text, folder):
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(text)
+    with pytest.raises(CheckpointError, match=r"chat_template\.json"):
+        Tokenizer(folder, False)
+
+
 @pytest.mark.parametrize("unit", ["a", " ", "é1 "])
 @pytest.mark.parametrize("size", [1 << 19, 16 << 20])
 def test_a_long_prompt_is_refused_from_little_of_it(unit, size, text_model, monkeypatch):

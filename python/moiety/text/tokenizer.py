@@ -4,6 +4,7 @@ import codecs
 import functools
 import inspect
 import itertools
+import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,8 @@ from moiety._core import CheckpointError, InvalidArgumentError
 from moiety.text import budget
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
+# Qwen4's own tokenizer and chat encoding are code. This folder has them as plain files.
+_PLAIN_FOLDER = "tokenizer-compat"
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _NEEDS_TRUST = "it is code that comes with the model; set trust_remote_code to let it run"
 
@@ -34,8 +37,13 @@ def max_prompt_bytes(max_tokens: int) -> int:
     return max(16 * max_tokens, 1 << 20)
 
 
+def _tokenizer_folder(model: Path) -> Path:
+    is_apart = not (model / "tokenizer.json").exists() and (model / _PLAIN_FOLDER / "tokenizer.json").exists()
+    return model / _PLAIN_FOLDER if is_apart else model
+
+
 def has_tokenizer(folder: Path) -> bool:
-    return any(os.path.lexists(folder / name) for name in _VOCABULARY_FILES)
+    return any(os.path.lexists(_tokenizer_folder(folder) / name) for name in _VOCABULARY_FILES)
 
 
 def first_line(error: BaseException) -> str:
@@ -88,6 +96,22 @@ def _check_split_is_known(folder: Path, settings: Mapping[str, Any], trust_remot
         )
 
 
+def _other_template(model: Path) -> str | None:
+    """A chat template in a file that transformers' tokenizers do not read, such as a processor's."""
+    for path in filter(
+        Path.is_file, [model / "chat_template.json", model / _PLAIN_FOLDER / "chat_template.jinja"]
+    ):
+        try:
+            text = decode_text(path.read_bytes())
+            template = json.loads(text)["chat_template"] if path.suffix == ".json" else text
+        except (OSError, KeyError, TypeError, ValueError, RecursionError) as error:
+            raise CheckpointError(f"the chat template cannot be read from {path}: {error!r:.300}") from None
+        if not isinstance(template, str):
+            raise CheckpointError(f"{path} must have one template, as a string")
+        return template
+    return None
+
+
 def check_template_syntax(template: str, source: str) -> None:
     """Raise unless a chat template compiles. `source` names it in the error."""
     _quieten_transformers()
@@ -111,7 +135,7 @@ class Tokenizer:
         from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
         try:
-            with _without_byte_order_marks(folder) as clean:
+            with _without_byte_order_marks(_tokenizer_folder(folder)) as clean:
                 settings = get_tokenizer_config(clean)
                 _check_split_is_known(clean, settings, trust_remote_code)
                 # transformers would read the config of a model that it does not know, and trip over it.
@@ -122,6 +146,8 @@ class Tokenizer:
         except Exception as error:  # transformers and tokenizers raise exceptions of every kind.
             reason = _NEEDS_TRUST if "trust_remote_code" in str(error) else first_line(error)
             raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {reason}") from error
+        if not self.has_chat_template:
+            self._tokenizer.chat_template = _other_template(folder)
         added = self._tokenizer.added_tokens_decoder
         self.special_tokens: frozenset[int] = frozenset(
             [*self._tokenizer.all_special_ids, *(token for token in added if added[token].special)]
