@@ -18,7 +18,7 @@ from moiety.engine.args import ENGINE, EngineArgs, engine_options, shows_engine_
 from moiety.engine.completion import Completion
 from moiety.outputs import CompletionOutput, PromptReport, RequestOutput
 from moiety.sampling_params import SamplingParams
-from moiety.text import budget, chat
+from moiety.text import budget, chat, media
 from moiety.text.grammar import GrammarMatcher, StructuredOutputsParams, caching_compiler
 from moiety.text.parsers import AnswerFinder, OutputParser, choose_output_parser
 from moiety.text.tokenizer import Tokenizer, has_tokenizer
@@ -103,6 +103,11 @@ class LLM:
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
     ) -> list[RequestOutput]:
         """Complete the prompts as one batch. `sampling_params` is for all, or a list with one each."""
+        return self._generate(prompts, sampling_params)
+
+    def _generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params, kept_tokens: Collection[int] = ()
+    ) -> list[RequestOutput]:
         batch = (
             [prompts]
             if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable)
@@ -111,7 +116,7 @@ class LLM:
         params = self._params_for(len(batch), sampling_params)
         inputs = [self._read(prompt) for prompt in batch]
         results = [RequestOutput(prompt.text, prompt.token_ids, []) for prompt in inputs]
-        for number, chunk, report in self._run(inputs, params):
+        for number, chunk, report in self._run(inputs, params, kept_tokens):
             result = results[number]
             result.outputs += [CompletionOutput(i) for i in range(len(result.outputs), params[number].n)]
             result.outputs[chunk.index].extend(chunk)
@@ -133,7 +138,8 @@ class LLM:
         )
         conversations: Sequence[Any] = messages if several else [messages]
         prompts = [self.chat_prompt(item, chat_template_kwargs, tools=tools) for item in conversations]
-        return self.generate(prompts, sampling_params)
+        markers = self._output_parser((chat_template_kwargs or {}).get("chat_template")).shown_markers
+        return self._generate(prompts, sampling_params, self.need_tokenizer("a chat").special_ids(markers))
 
     def chat_prompt(
         self,
@@ -221,13 +227,13 @@ class LLM:
         return samples
 
     def _run(
-        self, prompts: list[_Input], params: list[SamplingParams]
+        self, prompts: list[_Input], params: list[SamplingParams], kept_tokens: Collection[int] = ()
     ) -> Iterator[tuple[int, CompletionOutput, PromptReport | None]]:
         """Yield (the prompt's number, new output, the prompt's report or None) until all have ended."""
         samples = [
             (number, request, completion)
             for number, (prompt, settings) in enumerate(zip(prompts, params, strict=True))
-            for request, completion in self._prepare(prompt, settings)
+            for request, completion in self._prepare(prompt, settings, kept_tokens)
         ]
         ids = self.engine.submit([request for _, request, _ in samples])
         with client.Requests(self.engine, ids) as outputs:
@@ -241,6 +247,7 @@ class LLM:
 
     def _read(self, prompt: Prompt) -> _Input:
         fields = prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+        media.refuse_media(fields)
         text = fields.get("prompt")
         if (rows := fields.get("prompt_embeds")) is not None:
             if fields.get("prompt_token_ids") is not None:

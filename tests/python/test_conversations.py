@@ -3,9 +3,11 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 
-from moiety import LLM, CheckpointError, InvalidArgumentError
+import texts
+from moiety import LLM, CheckpointError, InvalidArgumentError, SamplingParams
 from moiety.server.errors import ApiError
 from moiety.server.model import ChatSettings, ServedModel
 from moiety.server.options import ServerOptions
@@ -56,8 +58,45 @@ def test_the_library_takes_what_the_server_takes(llm):
     assert (prompt.count(r'"a\nb"'), '{"text": "cut sh"}' in prompt, "Hm." in prompt) == (2, True, True)
     call["function"]["arguments"] = {"text": "cut sh"}  # As transformers wants them.
     assert llm.chat_prompt(messages, tools=TOOLS)["prompt"] == prompt
-    with pytest.raises(InvalidArgumentError, match="'image_url' are not supported"):
-        llm.chat([{"role": "user", "content": [{"type": "image_url"}]}])
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        *(
+            ({"content": [{"type": kind}]}, kind)
+            for kind in ("image_url", "input_audio", "video_url", "file")
+        ),
+        ({"content": [{"image": "a.png"}]}, "image"),
+        ({"content": [{"type": "text", "text": "Hi", "video": "a.mp4"}]}, "video"),
+        ({"images": ["a.png"]}, "images"),
+    ],
+)
+def test_media_in_a_message_are_refused_by_name(llm, fields, name):
+    words = f"{name}'? (is|are) not supported; moiety runs only the text model"
+    with pytest.raises(InvalidArgumentError, match=words):
+        llm.chat([USER | fields])
+    with pytest.raises(ApiError, match=words) as caught:
+        ChatBody.read({"messages": [USER | fields]})
+    assert caught.value.status == 400
+
+
+def test_media_beside_a_prompt_are_refused_unless_there_are_none(llm):
+    with pytest.raises(InvalidArgumentError, match=r"multi_modal_data is not supported.*only the text model"):
+        llm.generate({"prompt": "Hi", "multi_modal_data": {"image": np.zeros((2, 2))}})
+    with pytest.raises(ApiError, match=r"image_data is not supported.*only the text model"):
+        ChatBody.read({"messages": [USER], "image_data": ["a.png"]})
+    assert llm.generate({"prompt": "Hi", "multi_modal_data": {}})
+    assert ChatBody.read({"messages": [USER | {"images": [], "audio": None}], "image_data": None})
+
+
+def test_the_library_keeps_the_markers_without_which_gemmas_reply_cannot_be_read(tmp_path):
+    reply = "<|channel>thought\nHm.<channel|><|tool_call>call:get_weather{days:3}<tool_call|>"
+    special = ["<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>"]
+    texts.write_reciter(tmp_path, reply, "{# <|channel> <|tool_call> #}{{ messages }}", special)
+    with LLM(tmp_path) as llm:
+        (result,) = llm.chat([USER], SamplingParams(temperature=0, max_tokens=200), tools=TOOLS)
+    assert result.outputs[0].text == reply
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from moiety.server.options import (
     MAX_STOP_LENGTH,
     MAX_STOP_STRINGS,
 )
-from moiety.text import chat
+from moiety.text import chat, media
 
 Item = TypeVar("Item")
 # A list that fails at its first wrong item: reporting all could take longer than any valid request.
@@ -47,7 +47,7 @@ MODEL_PARAMS = [name for name, field in PLAIN_PARAMS.items() if MODEL_MAY_SET in
 _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(
         """
-        allowed_token_ids audio bad_words cache_salt chat_template dry_multiplier dynatemp_range echo
+        allowed_token_ids bad_words cache_salt chat_template dry_multiplier dynatemp_range echo
         functions grammar guided_choice guided_grammar guided_json guided_regex json_schema
         logits_processors lora min_tokens mirostat mm_processor_kwargs n_probs prompt_embeds
         response_format return_tokens_as_token_ids samplers structural_tag structured_outputs suffix
@@ -101,6 +101,8 @@ class Body(_Fields):
 
     @classmethod
     def read(cls, fields: Object) -> Self:
+        if name := media.media_field(fields):
+            raise ApiError(f"{name} is not supported; {media.TEXT_ONLY}", name, code="unsupported_parameter")
         for name in fields.keys() - cls.model_fields.keys() - _HARMLESS:
             cls._check_other(name, fields[name])
         try:
@@ -223,10 +225,12 @@ class Part(_Fields):
     text: str | None = None
     refusal: str | None = None
 
-    @model_validator(mode="after")
-    def _is_text(self) -> Self:
-        chat.part_text(vars(self))
-        return self
+    @model_validator(mode="before")
+    @classmethod
+    def _is_text(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            chat.part_text(fields)
+        return fields
 
 
 class CalledFunction(_Fields):
@@ -258,6 +262,13 @@ class Message(_Fields):
     tool_call_id: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_media(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            media.refuse_media(fields)
+        return fields
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from moiety._core import InvalidArgumentError
+from moiety.text.media import TEXT_ONLY, refuse_media
 from moiety.text.parsers import OutputParser
 from moiety.text.tokenizer import TemplateRefusal, Tokenizer
 
@@ -25,9 +26,8 @@ def part_text(part: Any) -> str:
     """The text of one part of a message's content."""
     fields = part if isinstance(part, Mapping) else {"type": "text", "text": part}
     if (kind := fields.get("type", "text")) not in ("text", "input_text", "output_text", "refusal"):
-        raise InvalidArgumentError(
-            f"parts of type {reprlib.repr(kind)} are not supported; the model reads text"
-        )
+        raise InvalidArgumentError(f"parts of type {reprlib.repr(kind)} are not supported; {TEXT_ONLY}")
+    refuse_media(fields)
     texts = [text for key in ("text", "refusal") if isinstance(text := fields.get(key), str)]
     if not texts:
         raise InvalidArgumentError("the part has no text")
@@ -36,6 +36,7 @@ def part_text(part: Any) -> str:
 
 def plain_message(message: Mapping[str, Any]) -> Message:
     """A message in one spelling: its content as a string or None, and each call's arguments as JSON text."""
+    refuse_media(message)
     plain = {key: value for key, value in message.items() if key != "reasoning"}
     content = plain.get("content")
     parts = content if isinstance(content, list | tuple) else [content]
