@@ -1,11 +1,13 @@
 #!/usr/bin/env python3
-"""Time moiety and ik_llama.cpp's llama-bench in turn on quarter-lite, and print medians and ratios.
+"""Time moiety and ik_llama.cpp's llama-bench in turn, and print medians and ratios.
 
+The model is quarter-lite, or with --dummy-layers the first layers of any config.json, with dummy weights.
 The two alternate because shared machines drift. Run nothing else meanwhile.
 """
 
 import argparse
 import json
+import math
 import shlex
 import statistics
 import subprocess
@@ -102,9 +104,13 @@ def share_of_ceiling(
 
 
 def compare(args: argparse.Namespace, weights: str) -> list[dict[str, Any]]:
-    cases = [PREFILL, DECODE] if weights == "bf16" else [PREFILL, DECODE, STREAMS, LONG]
+    is_dummy = args.dummy_layers is not None
+    cases = [PREFILL, DECODE] if weights == "bf16" or is_dummy else [PREFILL, DECODE, STREAMS, LONG]
+    options: dict[str, Any] = {"load_format": "dummy", "num_layers": args.dummy_layers} if is_dummy else {}
     samples: dict[Case, list[tuple[float, float, float]]] = {case: [] for case in cases}
-    with LLM(args.model, threads=args.threads, quantization=None if weights == "bf16" else weights) as llm:
+    with LLM(
+        args.model, threads=args.threads, quantization=None if weights == "bf16" else weights, **options
+    ) as llm:
         for number in range(args.rounds):
             ours = {
                 case: benchmark.measure(llm.engine, case.workload, seed=number, warm_up=case != LONG)
@@ -115,9 +121,8 @@ def compare(args: argparse.Namespace, weights: str) -> list[dict[str, Any]]:
             theirs = time_peer(args, weights, cases)
             for case, speeds in ours.items():
                 own = speeds.prefill_tokens_per_s if case == PREFILL else speeds.decode_tokens_per_s
-                samples[case].append(
-                    (own, theirs[case.name], share_of_ceiling(llm, weights, case, speeds, ceilings))
-                )
+                share = math.nan if is_dummy else share_of_ceiling(llm, weights, case, speeds, ceilings)
+                samples[case].append((own, theirs[case.name], share))
                 print(f"{weights}, {case.name}: {own:.1f} and {theirs[case.name]:.1f}", file=sys.stderr)
     columns = ("moiety", "peer", "share")
     return [
@@ -160,6 +165,7 @@ def main() -> None:
     )
     parser.add_argument("--model", required=True, help="the checkpoint's folder")
     parser.add_argument("--gguf", required=True, help="the same weights, with {} for Q8_0, Q4_0 or BF16")
+    parser.add_argument("--dummy-layers", type=int, help="how many layers of the folder's config.json to run")
     parser.add_argument("--llama-bench", required=True, help="the program")
     parser.add_argument("--llama-args", default="-rtr 1 -thp 1")
     parser.add_argument("--roofline", default="build/release/bin/roofline", help="the program")
@@ -173,7 +179,8 @@ def main() -> None:
     print("| Tokens/s | Weights | moiety | Peer | Ratio | Of the ceiling |\n|---|---|---|---|---|---|")
     for row in rows:
         own, peer = row["moiety"], row["peer"]
-        figures = f"{own:.1f} | {peer:.1f} | {own / peer:.2f} | {row['share']:.0%}"
+        share = "" if math.isnan(row["share"]) else f"{row['share']:.0%}"
+        figures = f"{own:.1f} | {peer:.1f} | {own / peer:.2f} | {share}"
         print(f"| {row['case']} | {row['weights']} | {figures} |")
     if args.chart:
         draw(rows, args.chart)

@@ -139,7 +139,7 @@ struct EngineStats {
 
   int running_requests = 0;
   int waiting_requests = 0;
-  double kv_cache_usage = 0;  ///< The share of the replicas' pages that requests hold.
+  double kv_cache_usage = 0;  ///< The share of the replicas' caches that requests hold.
 
   /// Messages between hosts that failed their checksum. Their steps were computed again.
   std::int64_t checksum_errors = 0;

@@ -195,7 +195,7 @@ class MoE:
         activation_dtype: str = "auto",
         **settings: Any,
     ) -> Self:
-        """One layer of a model, in any family and format that the engine has, or DeepSeek-V4's."""
+        """One layer of a model, in any family and format that the engine has."""
         if unknown := settings.keys() - set(_SETTINGS):
             raise InvalidArgumentError(f"{min(unknown)} is not one of the settings {', '.join(_SETTINGS)}")
         try:

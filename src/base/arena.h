@@ -31,6 +31,16 @@ class Arena {
     return {Take<std::byte>(rows * RowBytes(dtype, cols)).address(), dtype, rows, cols};
   }
 
+  Tensor TakeFloats(int rows, int cols) { return TakeTensor(DType::kF32, rows, cols); }
+
+  // Returns the bytes that `take` takes from an arena.
+  template <class LayOut>
+  static std::int64_t Measure(const LayOut& take) {
+    Arena counter;
+    take(counter);
+    return counter.used();
+  }
+
   std::int64_t used() const { return used_; }
 
  private:

@@ -1,6 +1,7 @@
 #include "base/mapping.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstdlib>
@@ -38,6 +39,11 @@ Mapping Mapping::Sparse(std::int64_t bytes) {
 
 Mapping Mapping::Shared(int fd, std::int64_t bytes, Access access) {
   return {bytes, access == Access::kRead ? PROT_READ : PROT_READ | PROT_WRITE, MAP_SHARED, fd};
+}
+
+void Mapping::Prefetch(std::int64_t offset, std::int64_t bytes) const {
+  const std::int64_t within_page = offset % getpagesize();
+  madvise(data() + offset - within_page, within_page + bytes, MADV_WILLNEED);
 }
 
 void Mapping::Unmap::operator()(std::byte* pages) const { munmap(pages, bytes); }

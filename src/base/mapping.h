@@ -19,6 +19,9 @@ class Mapping {
   static Mapping Sparse(std::int64_t bytes);
   static Mapping Shared(int fd, std::int64_t bytes, Access access);
 
+  // Starts to read the file's pages that hold these bytes, and no others, without waiting for them.
+  void Prefetch(std::int64_t offset, std::int64_t bytes) const;
+
   std::byte* data() const { return pages_.get(); }
   std::int64_t size() const { return pages_.get_deleter().bytes; }
 

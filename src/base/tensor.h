@@ -91,4 +91,9 @@ class DeviceSpan {
 using DeviceBytes = DeviceSpan<std::byte>;
 using DeviceInts = DeviceSpan<std::int32_t>;
 
+// Returns a view of the rows that start at `offset`.
+inline Tensor TensorAt(DeviceBytes bytes, std::int64_t offset, DType dtype, int rows, int cols) {
+  return {bytes.address() + offset, dtype, rows, cols};
+}
+
 }  // namespace moiety

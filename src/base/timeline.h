@@ -15,6 +15,11 @@ namespace moiety {
 enum class Activity : std::uint8_t {
   kStep,
   kAttention,
+  kLinearAttention,
+  kIndexer,
+  kCompressor,
+  kResidualStreams,
+  kNgrams,
   kDenseFfn,
   kSharedExperts,
   kDispatch,

@@ -67,6 +67,16 @@ void StoredTensor::Reject(std::string_view problem) const {
   Fail<CheckpointError>("{}: tensor {} {}", file->path().string(), name, problem);
 }
 
+std::string Storage::UsualName(std::string name) const {
+  for (const auto& [stored, usual] : renamings) {
+    const bool anchored = stored.starts_with('^');
+    const std::string_view text = std::string_view(stored).substr(anchored ? 1 : 0);
+    const std::size_t at = name.find(text);
+    if (anchored ? at == 0 : at != std::string::npos) name.replace(at, text.size(), usual);
+  }
+  return name;
+}
+
 Checkpoint::Checkpoint(const fs::path& folder, Storage storage)
     : folder_(folder), storage_(std::move(storage)) {
   if (HasEntry(folder / "model.safetensors")) {
@@ -89,13 +99,6 @@ Checkpoint::Checkpoint(const std::vector<StoredTensor>& tensors) {
   for (const StoredTensor& tensor : tensors) required_.emplace(tensor.name, tensor);
 }
 
-std::string Checkpoint::UsualName(const std::string& stored) const {
-  for (const Storage::Renaming& renaming : storage_.renamings) {
-    if (stored.starts_with(renaming.stored)) return renaming.usual + stored.substr(renaming.stored.size());
-  }
-  return stored;
-}
-
 void Checkpoint::ReadIndex(const fs::path& index) {
   const nlohmann::json root = ReadJsonObject(index);
   const auto map = root.find("weight_map");
@@ -106,13 +109,14 @@ void Checkpoint::ReadIndex(const fs::path& index) {
       Fail<CheckpointError>("{}: the shard of {} must be a file in the folder, not {}", index.string(),
                             Quoted(tensor), Quoted(shard.is_string() ? name : shard.dump()));
     }
-    places_.emplace(UsualName(tensor), Place{tensor, name});
+    places_.emplace(storage_.UsualName(tensor), Place{tensor, name});
   }
 }
 
 void Checkpoint::AddShard(const std::string& file_name) {
   for (const auto& entry : Shard(file_name).entries()) {
-    const auto [known, added] = places_.emplace(UsualName(entry.first), Place{entry.first, file_name});
+    const auto [known, added] =
+        places_.emplace(storage_.UsualName(entry.first), Place{entry.first, file_name});
     if (!added) {
       Fail<CheckpointError>("{}: tensor {} is in both {} and {}, and no index says which to use",
                             folder_.string(), Quoted(entry.first), known->second.shard, file_name);
@@ -125,13 +129,23 @@ const SafetensorsFile& Checkpoint::Shard(const std::string& file_name) {
   return open != shards_.end() ? open->second : shards_.emplace(file_name, folder_ / file_name).first->second;
 }
 
-std::optional<DType> Checkpoint::TypeOf(const std::string& name) {
-  if (const auto known = required_.find(name); known != required_.end()) return known->second.dtype;
+const SafetensorsFile::Entry* Checkpoint::FindEntry(const std::string& name) {
   const auto place = places_.find(name);
-  if (place == places_.end()) return std::nullopt;
+  if (place == places_.end()) return nullptr;
   const auto& entries = Shard(place->second.shard).entries();
   const auto entry = entries.find(place->second.stored_name);
-  return entry == entries.end() ? std::nullopt : ParseDType(entry->second.dtype);
+  return entry == entries.end() ? nullptr : &entry->second;
+}
+
+std::optional<DType> Checkpoint::TypeOf(const std::string& name) {
+  if (const auto known = required_.find(name); known != required_.end()) return known->second.dtype;
+  const SafetensorsFile::Entry* entry = FindEntry(name);
+  return entry == nullptr ? std::nullopt : ParseDType(entry->dtype);
+}
+
+Shape Checkpoint::ShapeOf(const std::string& name) {
+  const SafetensorsFile::Entry* entry = FindEntry(name);
+  return entry == nullptr ? Shape() : entry->shape;
 }
 
 StoredTensor Checkpoint::Require(const std::string& name, const Shape& shape, const DTypes& types) {

@@ -33,15 +33,19 @@ struct StoredTensor {
 
 // The storage format of a checkpoint's tensors, according to config.json.
 struct Storage {
-  // A prefix substitution: a tensor whose name starts with `stored` is asked for with `usual` in its place.
+  // A substitution: a tensor whose name contains `stored` is asked for with `usual` in its place. With a
+  // leading "^", `stored` matches only at the start of a name.
   struct Renaming {
     std::string stored;
     std::string usual;
   };
 
+  // Returns the name by which a stored tensor is asked for.
+  std::string UsualName(std::string name) const;
+
   QuantScheme quantization;
-  std::vector<Renaming> renamings;
-  DType floats = DType::kBF16;  // The float type, BF16 or F32. A real tensor's own type overrides it.
+  std::vector<Renaming> renamings;  // Each is applied to the result of those before.
+  DType floats = DType::kBF16;      // The float type, BF16 or F32. A real tensor's own type overrides it.
 };
 
 using DTypes = std::vector<DType>;
@@ -63,6 +67,8 @@ class Checkpoint {
   bool Contains(const std::string& name) const { return places_.contains(name) || required_.contains(name); }
   // Returns a tensor's type, or nothing if the tensor is missing or moiety does not know its type.
   std::optional<DType> TypeOf(const std::string& name);
+  // Returns a tensor's shape, which is empty if the tensor is missing.
+  Shape ShapeOf(const std::string& name);
 
   // Returns the tensor, and throws unless it has this shape and one of these types. Axes of length 1 are
   // ignored. A dummy tensor gets the first of the types, or Storage::floats if they are kFloatTypes.
@@ -81,8 +87,8 @@ class Checkpoint {
 
   void ReadIndex(const std::filesystem::path& index);
   void AddShard(const std::string& file_name);
-  std::string UsualName(const std::string& stored) const;
   const SafetensorsFile& Shard(const std::string& file_name);
+  const SafetensorsFile::Entry* FindEntry(const std::string& name);
 
   std::filesystem::path folder_;
   Storage storage_;

@@ -9,6 +9,13 @@
 #include "base/error.h"
 
 namespace moiety {
+namespace {
+
+std::int64_t ModifiedNs(const struct stat& info) {
+  return info.st_mtim.tv_sec * 1'000'000'000 + info.st_mtim.tv_nsec;
+}
+
+}  // namespace
 
 File::File(std::filesystem::path path)
     // O_NONBLOCK, so that a named pipe is refused and not waited for.
@@ -22,6 +29,23 @@ File::File(std::filesystem::path path)
   }
   if (!S_ISREG(info.st_mode)) Fail<CheckpointError>("{} is not a regular file", path_.string());
   size_ = info.st_size;
+  modified_ns_ = ModifiedNs(info);
+}
+
+File File::Duplicate() const {
+  File copy;
+  copy.path_ = path_;
+  copy.fd_ = FileDescriptor(fcntl(fd_.get(), F_DUPFD_CLOEXEC, 0));
+  if (!copy.fd_.valid()) Fail<CheckpointError>("cannot open {}: {}", path_.string(), SystemMessage(errno));
+  copy.size_ = size_;
+  copy.modified_ns_ = modified_ns_;
+  return copy;
+}
+
+void File::CheckUnchanged() const {
+  struct stat info {};
+  if (fstat(fd_.get(), &info) != 0 || info.st_size != size_ || ModifiedNs(info) != modified_ns_)
+    Fail<CheckpointError>("{} has changed while it was in use", path_.string());
 }
 
 void File::Read(std::int64_t offset, std::int64_t bytes, void* target) const {

@@ -4,10 +4,11 @@
 #include <filesystem>
 
 #include "base/file_descriptor.h"
+#include "base/mapping.h"
 
 namespace moiety {
 
-// A file of a checkpoint. It is read and not mapped: a file that shrinks is then an error instead of a
+// A file of a checkpoint. Weights are read and not mapped: a file that shrinks is then an error instead of a
 // SIGBUS, and its pages do not count as the rank's memory. Every failure is a CheckpointError that names it.
 class File {
  public:
@@ -19,10 +20,19 @@ class File {
   // Reads exactly `bytes` bytes, or throws. Thread-safe.
   void Read(std::int64_t offset, std::int64_t bytes, void* target) const;
 
+  // Returns another handle of the open file, whatever its path leads to by now.
+  File Duplicate() const;
+  Mapping Map() const { return Mapping::Shared(fd_.get(), size_, Mapping::Access::kRead); }
+  // Throws if the file has been written to since it was opened.
+  void CheckUnchanged() const;
+
  private:
+  File() = default;
+
   std::filesystem::path path_;
   FileDescriptor fd_;
   std::int64_t size_ = 0;
+  std::int64_t modified_ns_ = 0;
 };
 
 // Returns whether a directory entry exists at `path`. A broken link counts, so that opening it can say so.

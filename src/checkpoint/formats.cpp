@@ -242,9 +242,10 @@ class FormatReader {
 // Returns whether quantisers leave this module in floats, whether or not their settings say so.
 bool StaysFloat(const std::string& module) {
   const std::string last = module.substr(module.rfind('.') + 1);
-  return std::ranges::count(std::array{"embed_tokens", "lm_head", "gate", "router", "layer",
-                                       "shared_expert_gate", "weights_proj"},
-                            last) > 0;
+  return std::ranges::count(
+             std::array{"embed_tokens", "lm_head", "gate", "router", "layer", "shared_expert_gate",
+                        "weights_proj", "hc_attn_fn", "hc_ffn_fn", "hc_head_fn"},
+             last) > 0;
 }
 
 }  // namespace

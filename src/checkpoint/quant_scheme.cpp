@@ -44,10 +44,11 @@ void ReadBlock(const ConfigReader& settings, std::string_view key, WeightFormat&
 }
 
 void ReadFp8(const ConfigReader& settings, const ConfigReader& config, QuantScheme& scheme) {
-  settings.Choice("fmt", {"e4m3"}, "e4m3");
-  if (config.Choice("expert_dtype", {"fp4", "fp8"}, "fp8") == "fp4") {
-    AddRule(scheme, {.encoding = Encoding::kFp4, .group_cols = kMxfp4Cols}, {kRoutedExperts});
-  }
+  settings.Choice("fmt", {"e4m3", "float8_e4m3fn"}, "e4m3");
+  const WeightFormat fp4{.encoding = Encoding::kFp4, .group_cols = kMxfp4Cols};
+  if (config.Choice("expert_dtype", {"fp4", "fp8"}, "fp8") == "fp4") AddRule(scheme, fp4, {kRoutedExperts});
+  // The first configs of such checkpoints lack the key, so there the format is tried last.
+  if (!config.Has("expert_dtype") && settings.Has("scale_fmt")) AddRule(scheme, fp4);
   WeightFormat format;
   if (settings.Has("weight_block_size")) {
     ReadBlock(settings, "weight_block_size", format);
@@ -109,9 +110,11 @@ void ReadGptq(const ConfigReader& settings, QuantScheme& scheme) {
   const auto kind =
       settings.Choice(settings.Spelling({"checkpoint_format", "format"}), {"gptq", "gptq_v2"}, "gptq");
   settings.Choice("pack_dtype", {"int32"}, "int32");
+  // A symmetric zero point is the middle code. Some checkpoints store it without the offset that their format
+  // implies, so it is not read.
   const WeightFormat usual{kind == "gptq" ? Packing::kGptq : Packing::kGptqV2,
                            ReadIntegerBits(settings, "bits"), 1, ReadGroupCols(settings, "group_size", 128),
-                           /*has_zeros=*/true};
+                           /*has_zeros=*/!settings.Bool("sym", false)};
   // `dynamic` maps module patterns to settings of their own, or, after "-:", to no quantisation.
   if (const std::optional<ConfigReader> dynamic = settings.Object("dynamic")) {
     for (const std::string& key : dynamic->Keys()) {
@@ -121,6 +124,7 @@ void ReadGptq(const ConfigReader& settings, QuantScheme& scheme) {
       WeightFormat format = usual;
       format.encoding = ReadIntegerBits(*own, "bits", BitsOf(usual.encoding));
       format.group_cols = ReadGroupCols(*own, "group_size", usual.group_cols);
+      format.has_zeros = !own->Bool("sym", !usual.has_zeros);
       AddRule(scheme, format, {"re:" + key.substr(key.starts_with("+:") ? 2 : 0)});
     }
   }
@@ -244,6 +248,10 @@ void ModuleSet::Add(const std::string& pattern) {
   RE2::Options options(RE2::Quiet);
   options.set_max_mem(64 << 10);
   expressions_.push_back(std::make_shared<RE2>(expression, options));
+}
+
+void ModuleSet::AddSpellings(FunctionRef<std::string(const std::string&)> respell) {
+  for (const std::string& name : std::set(names_)) names_.insert(respell(name));
 }
 
 bool ModuleSet::Contains(const std::string& module) const {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/function_ref.h"
 #include "checkpoint/config_reader.h"
 #include "ops/matrix.h"
 
@@ -47,6 +48,8 @@ struct WeightFormat {
 class ModuleSet {
  public:
   void Add(const std::string& pattern);
+  // Adds another spelling of each module that is listed by name.
+  void AddSpellings(FunctionRef<std::string(const std::string&)> respell);
   bool Contains(const std::string& module) const;
 
  private:

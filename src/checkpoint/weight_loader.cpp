@@ -116,7 +116,7 @@ Matrix WeightLoader::Pack(std::span<const Part> parts, InputRounding rounding, b
   std::string name;
   for (const Part& part : parts) {
     layout.rows += Count(part.rows);
-    name += (name.empty() ? "" : " or ") + part.site.name;
+    if (!name.ends_with(part.site.name)) name += (name.empty() ? "" : " or ") + part.site.name;
     if (loading()) readers.emplace_back(part.stored, part.plan, part.RowSpan());
   }
   const auto is_bf16 = [](const Part& part) { return part.stored.encoding == Encoding::kBF16; };
@@ -172,10 +172,11 @@ DeviceSpan<float> WeightLoader::LoadBias(std::span<const Part> parts) {
   return Store(bias);
 }
 
-std::vector<Matrix> WeightLoader::LoadStacked(const std::vector<WeightSlice>& sites) {
+std::vector<Matrix> WeightLoader::LoadStacked(const std::vector<WeightSlice>& sites, bool quantized) {
   std::vector<Part> parts;
   parts.reserve(sites.size());
-  for (const WeightSlice& site : sites) parts.push_back(Describe(site, options_.quantization));
+  for (const WeightSlice& site : sites)
+    parts.push_back(Describe(site, quantized ? options_.quantization : std::nullopt));
   const auto joins_the_first = [&](const Part& part) {
     return part.Layout(InputRounding::kFine) == parts[0].Layout(InputRounding::kFine) &&
            part.rounded_to == parts[0].rounded_to && part.plan == parts[0].plan &&
@@ -271,25 +272,65 @@ Matrix WeightLoader::LoadTransposed(const WeightSlice& rows) {
                     });
 }
 
-Tensor WeightLoader::LoadVector(const std::string& name, int size, std::optional<Range> part, float factor) {
-  const Range range = part.value_or(Range{0, size});
-  StoredTensor tensor = checkpoint_.Require(name, {size}, kFloatTypes);
-  tensor.dummy_constant = 1;
+MappedTable WeightLoader::MapTable(const std::string& module, std::int64_t rows, int cols) {
+  constexpr int kDigestedRows = 1024;
+  MappedTable table(checkpoint_, module, rows, cols);
+  parameters_ += table.rows() * cols;
+  mapped_parameters_ += table.rows() * cols;
+  if (!loading()) return table;
+  std::vector<std::int64_t> sample(kDigestedRows);
+  for (int i = 0; i < kDigestedRows; ++i) sample[i] = i * table.rows() / kDigestedRows;
+  std::vector<float> values(sample.size() * cols);
+  table.Read(sample, values.data());
+  Digested(module, values, /*is_whole=*/true);
+  return table;
+}
+
+std::vector<float> WeightLoader::ReadFloats(const std::string& name, const Shape& shape,
+                                            std::optional<Range> part, float dummy) {
+  StoredTensor tensor = checkpoint_.Require(name, shape, kFloatTypes);
+  tensor.dummy_constant = dummy;
+  const Range range = part.value_or(Range{0, static_cast<int>(tensor.elements())});
   parameters_ += range.count;
-  const Tensor row = arena_.TakeTensor(DType::kF32, 1, range.count);
-  if (!loading()) return row;
-  std::vector<float> values(range.count);
-  tensor.ReadWidened(range.first, range.count, values.data());
-  for (float& value : values) value *= factor;
-  destination_.device->Upload(Digested(name, values, /*is_whole=*/range.count == size).data(), row);
-  return row;
+  std::vector<float> values(range.count, dummy);
+  if (loading()) tensor.ReadWidened(range.first, range.count, values.data());
+  return Digested(name, values, /*is_whole=*/range.count == tensor.elements());
+}
+
+std::optional<std::vector<std::int64_t>> WeightLoader::ReadIntegers(const std::string& name, int size) {
+  if (checkpoint_.is_dummy()) return std::nullopt;
+  std::vector<std::int64_t> values(size);
+  checkpoint_.Require(name, {size}, {DType::kI64}).Read(0, size, values.data());
+  return Digested(name, values, /*is_whole=*/true);
+}
+
+Tensor WeightLoader::StoreRows(const std::vector<float>& values, int cols) {
+  const Tensor rows = arena_.TakeTensor(DType::kF32, cols == 0 ? 1 : Count(values) / cols, cols);
+  if (loading()) destination_.device->Upload(values.data(), rows);
+  return rows;
+}
+
+Tensor WeightLoader::LoadVector(const std::string& name, int size, std::optional<Range> part) {
+  const std::vector<float> values = ReadFloats(name, {size}, part);
+  return StoreRows(values, Count(values));
+}
+
+NormWeights WeightLoader::LoadNorm(const std::string& name, int size, float epsilon, float offset,
+                                   float factor) {
+  std::vector<float> gain = ReadFloats(name, {size}, {}, /*dummy=*/1 - offset);
+  for (float& value : gain) value = (value + offset) * factor;
+  return {StoreRows(gain, size), epsilon};
 }
 
 DeviceInts WeightLoader::LoadIndices(const std::string& name, const Shape& shape, int end) {
   const StoredTensor tensor = checkpoint_.Require(name, shape, {DType::kI64, DType::kI32});
   if (!loading()) return arena_.Take<std::int32_t>(tensor.elements());
   std::vector<float> values(tensor.elements());
-  tensor.ReadWidened(0, tensor.elements(), values.data());
+  if (checkpoint_.is_dummy()) {
+    for (int i = 0; i < Count(values); ++i) values[i] = static_cast<float>(i % end);
+  } else {
+    tensor.ReadWidened(0, tensor.elements(), values.data());
+  }
   for (const float value : Digested(name, values)) {
     if (value < 0 || value >= static_cast<float>(end))
       tensor.Reject(fmt::format("holds {}, outside 0 to {}", value, end - 1));

@@ -8,6 +8,7 @@
 
 #include "base/arena.h"
 #include "base/thread_pool.h"
+#include "checkpoint/mapped_table.h"
 #include "checkpoint/matrix_reader.h"
 #include "checkpoint/weight_digest.h"
 #include "ops/device.h"
@@ -52,6 +53,8 @@ class WeightLoader {
   bool HasMatrix(const std::string& name) const;
   std::int64_t bytes() const { return arena_.used(); }
   std::int64_t parameters() const { return parameters_; }
+  // The part of parameters() that is in mapped tables.
+  std::int64_t mapped_parameters() const { return mapped_parameters_; }
   // The digests of all that has been loaded from the checkpoint.
   const WeightDigests& digests() const { return digests_; }
   // Returns the unit for slicing a width: a cut at a multiple of it splits no group of weights or of
@@ -59,8 +62,8 @@ class WeightLoader {
   int granule() const;
 
   // Loads matrices that read the same inputs. If their formats allow it, they are stacked into one, so that
-  // one GEMM computes them all.
-  std::vector<Matrix> LoadStacked(const std::vector<WeightSlice>& sites);
+  // one GEMM computes them all. Without `quantized`, they stay as they are stored.
+  std::vector<Matrix> LoadStacked(const std::vector<WeightSlice>& sites, bool quantized = true);
   Matrix Load(const WeightSlice& rows) { return LoadStacked({rows}).front(); }
   // Loads a matrix without quantising it, and marks its inputs as never to be rounded.
   Matrix LoadExact(const WeightSlice& rows);
@@ -72,10 +75,22 @@ class WeightLoader {
   Ffn LoadFfn(const std::optional<WeightSlice>& gate, const WeightSlice& up, const WeightSlice& down,
               Split split);
 
-  // Loads a vector, or `part` of it, times `factor`, as one row of fp32.
-  Tensor LoadVector(const std::string& name, int size, std::optional<Range> part = {}, float factor = 1);
-  NormWeights LoadNorm(const std::string& name, int size, float epsilon) {
-    return {LoadVector(name, size), epsilon};
+  // Maps a table that is too large to load. Only a sample of its rows is digested.
+  MappedTable MapTable(const std::string& module, std::int64_t rows, int cols);
+
+  // Reads a small tensor, or a `part` of its elements, into host memory. A dummy tensor, and any that is only
+  // counted, has `dummy` in every element.
+  std::vector<float> ReadFloats(const std::string& name, const Shape& shape, std::optional<Range> part = {},
+                                float dummy = 1);
+  // Reads a vector of 64-bit integers, also when only counting. Returns nothing for a dummy tensor.
+  std::optional<std::vector<std::int64_t>> ReadIntegers(const std::string& name, int size);
+  // Loads a vector, or `part` of it, as one row of fp32.
+  Tensor LoadVector(const std::string& name, int size, std::optional<Range> part = {});
+  // Loads an RMSNorm whose gain is (weight + offset) * factor.
+  NormWeights LoadNorm(const std::string& name, int size, float epsilon, float offset = 0, float factor = 1);
+  // Returns an RMSNorm that has no weights.
+  NormWeights PlainNorm(int size, float epsilon, float gain = 1) {
+    return {StoreRows(std::vector(size, gain), size), epsilon};
   }
   // Loads a table of integers, and throws unless each is in [0, end).
   DeviceInts LoadIndices(const std::string& name, const Shape& shape, int end);
@@ -90,6 +105,8 @@ class WeightLoader {
     if (loading()) destination_.device->Upload(values.data(), table);
     return table;
   }
+  // Stores values as rows of `cols`.
+  Tensor StoreRows(const std::vector<float>& values, int cols);
 
  private:
   // A run of a packed matrix's rows that come from one stored matrix.
@@ -122,6 +139,7 @@ class WeightLoader {
   Destination destination_;
   Arena arena_;
   std::int64_t parameters_ = 0;
+  std::int64_t mapped_parameters_ = 0;
   WeightDigests digests_;
 };
 

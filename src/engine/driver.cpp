@@ -35,7 +35,8 @@ CoordinatorConfig CoordinatorConfigFor(const ParallelPlan& plan, const Layout& l
                                                                        : PrefixCaching::kEverything;
   SupervisorConfig supervisor = SupervisorConfig::For(options);
   supervisor.extra_role = std::bind_front(&ParallelPlan::NextExpertOnlyRole, &plan);
-  return {.steps = {layout, memory.max_model_len, plan.config.end_tokens, overlap, prefix_caching},
+  return {.steps = {layout, memory.max_model_len, plan.config.end_tokens, overlap, prefix_caching,
+                    plan.config.lookback()},
           .experts = {layout.stages, plan.shard_bytes, options.expert_copies, options.num_redundant_experts},
           .supervisor = std::move(supervisor),
           .roles = plan.roles,
@@ -107,7 +108,7 @@ void Driver::StartCoordinator() {
   const std::vector<WorkerHandle*> workers = cluster_.Assigned();
   const std::vector<Resources> resources = probe_.ResourcesOf(workers);
   const MemoryPlan memory = PlanMemory(plan_, resources);
-  layout_.limits.pages = memory.pages;
+  layout_.cache.blocks = memory.blocks;
   max_model_len_ = memory.max_model_len;
   coordinator_ = std::make_unique<Coordinator>(CoordinatorConfigFor(plan_, layout_, memory));
   const std::vector<std::vector<ExpertShard>> shards = memory.placement.ShardsByRank(Count(workers));
@@ -187,7 +188,7 @@ void Driver::AdvanceNewcomers() {
       probe_.Probe(std::array{&worker}, [&](int rank) { return slots[rank].role; });
     } else if (worker.stage == WorkerHandle::Stage::kProbed) {
       const Resources resources = probe_.ResourcesOf(std::array{&worker}).front();
-      const WorkerProbe::Room room = probe_.RoomOf(worker, resources, slots, layout_.limits.pages);
+      const WorkerProbe::Room room = probe_.RoomOf(worker, resources, slots, layout_.cache.blocks);
       if (!SetUp(worker, resources, room.expert_bytes)) cluster_.End(worker, room.shortfall);
     }
   }
@@ -236,7 +237,7 @@ void Driver::PublishStatus() {
                             .kernels = worker.kernels,
                             .speed = worker.capacity.speed,
                             .weight_bytes = bytes.weights + coordinator_->ExpertBytes(rank),
-                            .kv_cache_bytes = slot.worker ? layout_.limits.pages * bytes.page : 0,
+                            .kv_cache_bytes = slot.worker ? layout_.cache.blocks * bytes.block : 0,
                             .expert_rows = slot.expert_rows});
     status.loaded_bytes += slot.loaded_bytes;
   }

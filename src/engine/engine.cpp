@@ -117,6 +117,9 @@ std::vector<RequestId> Engine::Submit(std::vector<Request> requests) {
   std::vector<Sequence> sequences;
   for (Request& request : requests) {
     const bool embedded = !request.prompt_embeds.empty();
+    if (embedded && impl_->plan.config.reads_token_ids())
+      Fail<InvalidArgumentError>(
+          "prompt_embeds cannot be used with this model, whose layers read the token ids");
     if (embedded) ValidateEmbeddings(request, hidden_size());
     const std::int64_t length =
         embedded ? std::ssize(request.prompt_embeds) / hidden_size() : std::ssize(request.prompt);

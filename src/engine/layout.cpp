@@ -9,15 +9,10 @@ namespace moiety {
 
 ModelConfig ModelSource::ReadConfig() const {
   ModelConfig config = ReadModelConfig(folder);
-  if (config.only_moe_layers) {
-    Fail<CheckpointError>(
-        "{}: model_type is '{}', but moiety runs only its MoE layers, through MoE.from_checkpoint", folder,
-        config.type);
-  }
   if (layers > config.layers()) {
     Fail<InvalidArgumentError>("num_layers is {}, but the model has {}", layers.value_or(0), config.layers());
   }
-  config.experts_per_layer.resize(layers.value_or(config.layers()));
+  config.specs.resize(layers.value_or(config.layers()));
   config.moe.forced = routing;
   config.tied_embeddings &= !unties_head;
   return config;

@@ -8,6 +8,7 @@
 #include "base/split.h"
 #include "checkpoint/weight_loader.h"
 #include "ep/exchange.h"
+#include "model/cache_layout.h"
 #include "model/limits.h"
 #include "model/model_config.h"
 #include "moiety/engine.h"
@@ -63,6 +64,7 @@ struct Layout {
   int tensor_slices = 1;
   int expert_slices = 1;
   ModelLimits limits;
+  CacheLayout cache;
 
   // Returns the roles of one replica's ranks, by stage and slice.
   std::vector<Role> ReplicaRoles(int replica) const;

@@ -5,27 +5,46 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "engine/coordinator/cache_manager.h"
 #include "moe/balance.h"
 
 namespace moiety {
 namespace {
 
-// Keeps a cache's row numbers within an int for any head count.
-constexpr std::int64_t kMaxPages = (1 << 17) - 1;
+// Keeps a cache's slot numbers within an int, and its tables small.
+constexpr std::int64_t kMaxBlocks = 1 << 22;
+// The limit on a sequence's length, which keeps an indexer's scores within the devices' scratch memory.
+constexpr int kMaxLength = ((1 << 17) - 1) * kPageTokens;
 constexpr std::int64_t kEndless = std::int64_t{1} << 52;
 
-// Returns the fewest KV pages that will do: enough for max_model_len if that is set, else one.
-std::int64_t LeastPages(const ParallelPlan& plan) {
+// Returns the most blocks that a sequence of `length` holds at once, with `steps` of its chunks in flight and
+// room for `resume_points`.
+std::int64_t SequenceBlocks(const ParallelPlan& plan, int length, int steps = 1, int resume_points = 0) {
+  std::int64_t blocks = 0;
+  for (const CacheGroup& group : plan.layout.cache.groups) {
+    // A run of positions can begin anywhere in a page.
+    const std::int64_t window = CeilDiv(group.window, kPageTokens) + 1;
+    const std::int64_t chunk = CeilDiv(plan.layout.limits.max_tokens, kPageTokens);
+    std::int64_t items = CeilDiv(length, kPageTokens);
+    if (group.kind == CacheKind::kWindow)
+      items = std::min(items, (1 + resume_points) * window + steps * chunk);
+    if (group.kind == CacheKind::kState) items = 1 + steps + resume_points;
+    blocks += items * group.blocks;
+  }
+  return blocks;
+}
+
+// Returns the fewest blocks that will do: enough for max_model_len if that is set, else for one page.
+std::int64_t LeastBlocks(const ParallelPlan& plan) {
   const int length = plan.options.max_model_len.value_or(1);
   if (length > plan.config.max_positions) {
     Fail<InvalidArgumentError>(
         "max_model_len is {}, but the model's max_position_embeddings, with any rope_scaling, is {}", length,
         plan.config.max_positions);
   }
-  if (length > kMaxPages * kPageTokens) {
-    Fail<InvalidArgumentError>("max_model_len is {}, but the limit is {}", length, kMaxPages * kPageTokens);
-  }
-  return CeilDiv(length, kPageTokens);
+  if (length > kMaxLength)
+    Fail<InvalidArgumentError>("max_model_len is {}, but the limit is {}", length, kMaxLength);
+  return SequenceBlocks(plan, length);
 }
 
 std::vector<ExpertGroup> GroupsOf(const ParallelPlan& plan, int stage,
@@ -59,7 +78,7 @@ std::vector<ExpertGroup> GroupsOf(const ParallelPlan& plan, int stage,
 std::optional<Placement> Place(const ParallelPlan& plan, std::span<const Resources> ranks,
                                const std::vector<std::int64_t>& room) {
   const int copies = plan.options.expert_copies;
-  Placement placement(plan.config.experts_per_layer, plan.layout.expert_slices);
+  Placement placement(plan.config.experts_per_layer(), plan.layout.expert_slices);
   for (int stage = 0; stage < Count(plan.layout.stages); ++stage) {
     const Range layers = plan.layout.stages[stage];
     std::vector<RankCapacity> capacities;
@@ -150,31 +169,46 @@ Placement PlaceFreely(const ParallelPlan& plan, std::span<const Resources> ranks
   return Place(plan, ranks, std::vector(ranks.size(), kEndless)).value_or(Placement());
 }
 
-std::int64_t WantedPages(const ParallelPlan& plan, std::int64_t page_bytes, std::int64_t default_pages) {
+std::int64_t AmpleBlocks(const ParallelPlan& plan, int length) {
+  return SequenceBlocks(plan, length, Count(plan.layout.stages),
+                        plan.options.enable_prefix_caching ? ResumePoints::kMostSpecial : 0);
+}
+
+std::int64_t WantedBlocks(const ParallelPlan& plan, std::int64_t block_bytes, std::int64_t default_blocks) {
   const EngineOptions& options = plan.options;
-  const std::int64_t least = LeastPages(plan);
+  const std::int64_t least = LeastBlocks(plan);
   const std::int64_t budget =
-      options.kv_cache_memory_bytes.value_or(std::max(default_pages, least) * page_bytes);
-  if (budget < least * page_bytes) {
+      options.kv_cache_memory_bytes.value_or(std::max(default_blocks, least) * block_bytes);
+  if (budget < least * block_bytes) {
     Fail<InvalidArgumentError>(
         "kv_cache_memory_bytes is {}, but {} needs {}", budget,
         options.max_model_len ? fmt::format("max_model_len = {}", *options.max_model_len) : "one page",
-        least * page_bytes);
+        least * block_bytes);
   }
   const std::int64_t per_sequence =
-      CeilDiv(options.max_model_len.value_or(plan.config.max_positions), kPageTokens);
-  return std::min({budget / page_bytes, per_sequence * options.max_num_seqs, kMaxPages});
+      AmpleBlocks(plan, options.max_model_len.value_or(plan.config.max_positions));
+  return std::min({budget / block_bytes, per_sequence * options.max_num_seqs, std::max(least, kMaxBlocks)});
+}
+
+int LongestSequence(const ParallelPlan& plan, std::int64_t blocks) {
+  int low = 1;
+  int high = std::min(plan.options.max_model_len.value_or(plan.config.max_positions), kMaxLength);
+  while (low < high) {
+    const int middle = (low + high + 1) / 2;
+    SequenceBlocks(plan, middle) <= blocks ? low = middle : high = middle - 1;
+  }
+  return low;
 }
 
 MemoryPlan PlanMemory(const ParallelPlan& plan, std::span<const Resources> ranks) {
-  std::vector<std::int64_t> page_bytes;
-  for (const Role& role : plan.roles) page_bytes.push_back(plan.BytesOf(role).page);
-  const std::int64_t largest_page = std::ranges::max(page_bytes);
+  std::vector<std::int64_t> block_bytes;
+  for (const Role& role : plan.roles) block_bytes.push_back(plan.BytesOf(role).block);
+  const std::int64_t largest_block = std::ranges::max(block_bytes);
   const std::vector<std::int64_t> free_bytes = ExpertBytes(plan, PlaceFreely(plan, ranks));
   const std::vector<std::int64_t> budgets = Budgets(plan, ranks, free_bytes);
-  const auto room_beside = [&](std::int64_t pages) {
+  const auto room_beside = [&](std::int64_t blocks) {
     std::vector<std::int64_t> room = budgets;
-    for (int rank = 0; rank < Count(room); ++rank) room[rank] -= pages * page_bytes[rank];
+    for (int rank = 0; rank < Count(room); ++rank) room[rank] -= blocks * block_bytes[rank];
     return room;
   };
 
@@ -182,24 +216,24 @@ MemoryPlan PlanMemory(const ParallelPlan& plan, std::span<const Resources> ranks
   // rank is too small for its share of the experts, the share shrinks and not the cache.
   const std::int64_t spare =
       std::reduce(budgets.begin(), budgets.end()) - std::reduce(free_bytes.begin(), free_bytes.end());
-  std::int64_t half = spare / 2 / std::reduce(page_bytes.begin(), page_bytes.end());
+  std::int64_t half = spare / 2 / std::reduce(block_bytes.begin(), block_bytes.end());
   for (int rank = 0; rank < Count(ranks); ++rank) {
     const std::int64_t own = budgets[rank] - free_bytes[rank];
-    if (page_bytes[rank] > 0) half = std::min(half, std::max(own / 2, budgets[rank] / 16) / page_bytes[rank]);
+    if (block_bytes[rank] > 0)
+      half = std::min(half, std::max(own / 2, budgets[rank] / 16) / block_bytes[rank]);
   }
-  const std::int64_t pages = WantedPages(plan, largest_page, half);
+  const std::int64_t blocks = WantedBlocks(plan, largest_block, half);
 
-  MemoryPlan memory_plan{.pages = static_cast<int>(pages), .expert_room = room_beside(pages)};
+  MemoryPlan memory_plan{.blocks = static_cast<int>(blocks), .expert_room = room_beside(blocks)};
   std::optional<Placement> placement = Place(plan, ranks, memory_plan.expert_room);
   if (!placement && !Place(plan, ranks, budgets)) RefuseWeights(plan, ranks, free_bytes);
   if (!placement) {
     Fail<OutOfMemoryError>("a KV cache of {} per rank does not fit in memory: the weights leave {}; lower {}",
-                           FormatBytes(pages * largest_page), FormatBytes(spare / Count(ranks)),
+                           FormatBytes(blocks * largest_block), FormatBytes(spare / Count(ranks)),
                            plan.options.kv_cache_memory_bytes ? "kv_cache_memory_bytes" : "max_model_len");
   }
   memory_plan.placement = std::move(*placement);
-  memory_plan.max_model_len = std::min(plan.options.max_model_len.value_or(plan.config.max_positions),
-                                       memory_plan.pages * kPageTokens);
+  memory_plan.max_model_len = LongestSequence(plan, blocks);
   return memory_plan;
 }
 

@@ -21,7 +21,7 @@ struct Resources {
 // The initial expert placement and the KV cache size, chosen to fit the ranks' memory.
 struct MemoryPlan {
   Placement placement;
-  int pages = 0;
+  int blocks = 0;  // Of each replica's cache.
   int max_model_len = 0;
   // By rank, the bytes that its experts may take, now or after a failure.
   std::vector<std::int64_t> expert_room;
@@ -34,7 +34,14 @@ Placement PlaceFreely(const ParallelPlan& plan, std::span<const Resources> ranks
 // what is needed.
 MemoryPlan PlanMemory(const ParallelPlan& plan, std::span<const Resources> ranks);
 
-// Returns the number of KV pages that the options ask for. `page_bytes` is the largest page size of any rank.
-std::int64_t WantedPages(const ParallelPlan& plan, std::int64_t page_bytes, std::int64_t default_pages);
+// Returns the cache blocks with which a sequence of `length` runs at full speed and leaves its resume points.
+std::int64_t AmpleBlocks(const ParallelPlan& plan, int length);
+
+// Returns the number of cache blocks that the options ask for. `block_bytes` is the largest size of any
+// rank's.
+std::int64_t WantedBlocks(const ParallelPlan& plan, std::int64_t block_bytes, std::int64_t default_blocks);
+
+// Returns the longest sequence, up to max_model_len, that a cache of `blocks` can hold.
+int LongestSequence(const ParallelPlan& plan, std::int64_t blocks);
 
 }  // namespace moiety

@@ -30,15 +30,20 @@ MOIETY_FIELDS(Fingerprint, config, samples)
 MOIETY_FIELDS(WeightDigest, tensor, checksum, is_whole)
 MOIETY_FIELDS(ExpertShard, layer, expert, slice)
 MOIETY_FIELDS(LayerRoutes, ways, ranks)
-MOIETY_FIELDS(ModelLimits, max_tokens, max_sequences, pages)
+MOIETY_FIELDS(ModelLimits, max_tokens, max_sequences)
+MOIETY_FIELDS(CacheGroup, kind, window, blocks)
+MOIETY_FIELDS(CacheLayout, groups, blocks)
+MOIETY_FIELDS(PageTable, first_page, blocks)
+MOIETY_FIELDS(StateSlot, position, blocks)
+MOIETY_FIELDS(ChunkCache, tables, states)
 MOIETY_FIELDS(WeightOptions, precision, quantization, fp8_cache, fp8_activations)
 MOIETY_FIELDS(ModelSource, folder, dummy, layers, routing, weights, dispatch_type, unties_head)
 MOIETY_FIELDS(Role, stage, replica, slice)
-MOIETY_FIELDS(Layout, stages, tensor_slices, expert_slices, limits)
+MOIETY_FIELDS(Layout, stages, tensor_slices, expert_slices, limits, cache)
 MOIETY_FIELDS(SamplingParams, MOIETY_SAMPLING_PARAMS(MOIETY_NAME))
 MOIETY_FIELDS(Logprob, token, logprob, rank)
 MOIETY_FIELDS(StepId, epoch, number)
-MOIETY_FIELDS(Chunk, tokens, first_position, prompt_len, pages, outputs, embeddings)
+MOIETY_FIELDS(Chunk, tokens, first_position, prompt_len, cache, outputs, embeddings, earlier_tokens)
 MOIETY_FIELDS(SampleRequest, params, position, prompt_len, history, allowed, scored)
 MOIETY_FIELDS(ChunkResult, token, logprobs, logits, scores)
 MOIETY_FIELDS(Hello, version)
@@ -71,6 +76,7 @@ inline std::tuple<> Fields(const Rejoin&) { return {}; }
 }  // namespace moiety::wire
 
 MSGPACK_ADD_ENUM(moiety::Activity);
+MSGPACK_ADD_ENUM(moiety::CacheKind);
 MSGPACK_ADD_ENUM(moiety::ForcedRouting);
 MSGPACK_ADD_ENUM(moiety::Precision);
 MSGPACK_ADD_ENUM(moiety::DType);

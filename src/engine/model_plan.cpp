@@ -66,12 +66,13 @@ WireBytes WireBytesPerToken(const ParallelPlan& plan, const Placement& placement
   // Outside the layers, tensor groups all-reduce the embedding, share the last row, and exchange the logits.
   WireBytes wire{
       .all_reduce = peers * (2 * row + 1.0 * SizeOf(DType::kF32) * config.vocab_size / layout.tensor_slices),
-      .pipeline = row * (Count(layout.stages) - 1)};
+      .pipeline = row * config.residual.streams * (Count(layout.stages) - 1)};
   for (int stage = 0; stage < Count(layout.stages); ++stage) {
     for (int layer = layout.stages[stage].first; layer < layout.stages[stage].end(); ++layer) {
-      const bool routed = config.experts_per_layer[layer] > 0;
-      wire.all_reduce += (routed && config.moe.shared_width == 0 ? 2 : 4) * peers * row;
-      if (routed) AddExchange(plan, placement, stage, layer, wire);
+      const LayerSpec& spec = config.specs[layer];
+      const bool has_side_ffn = spec.dense_width > 0 || config.moe.shared_width > 0;
+      wire.all_reduce += ((has_side_ffn ? 4 : 2) + (spec.ngrams ? 1 : 0)) * peers * row;
+      if (spec.experts > 0) AddExchange(plan, placement, stage, layer, wire);
     }
   }
   return wire;
@@ -94,22 +95,26 @@ ModelPlan Engine::Plan(EngineOptions options, int hosts) {
   std::vector<int> own(ranks);
   std::vector<int> host_of(ranks);
   std::vector<Resources> resources(ranks);
-  std::int64_t largest_page = 0;
+  std::int64_t largest_block = 0;
   for (int rank = 0; rank < ranks; ++rank) {
     own[rank] = rank;
     resources[rank].host = host_of[rank] = rank * hosts / ranks;
-    largest_page = std::max(largest_page, plan.BytesOf(plan.roles[rank]).page);
+    largest_block = std::max(largest_block, plan.BytesOf(plan.roles[rank]).block);
   }
   const Placement placement = PlaceFreely(plan, resources);
   const int length = options.max_model_len.value_or(plan.config.max_positions);
   const std::int64_t sequences = options.max_model_len ? options.max_num_seqs : 1;
-  const std::int64_t pages = WantedPages(plan, largest_page, sequences * CeilDiv(length, kPageTokens));
+  const std::int64_t per_sequence = AmpleBlocks(plan, length);
+  const std::int64_t blocks = WantedBlocks(plan, largest_block, sequences * per_sequence);
+  const std::int64_t tokens = std::max<std::int64_t>(
+      LongestSequence(plan, blocks),
+      blocks < per_sequence ? 0 : blocks * RoundUp(length, kPageTokens) / per_sequence);
 
   const std::vector<bool> by_rank = Survivable(plan, placement, own);
   ModelPlan result{.parameters = plan.parameters,
                    .active_parameters = plan.active_parameters,
                    .expert_slices = plan.layout.expert_slices,
-                   .kv_cache_tokens = pages * kPageTokens,
+                   .kv_cache_tokens = tokens,
                    .wire_bytes_per_token = WireBytesPerToken(plan, placement),
                    .survives_loss_of_host = Survivable(plan, placement, host_of)};
   const std::vector<std::vector<ExpertShard>> shards = placement.ShardsByRank(ranks);
@@ -124,7 +129,7 @@ ModelPlan Engine::Plan(EngineOptions options, int hosts) {
                             .last_layer = layers.end() - 1,
                             .expert_slices = Count(shards[rank]),
                             .weight_bytes = bytes.weights + plan.BytesOf(shards[rank]),
-                            .kv_cache_bytes = pages * bytes.page,
+                            .kv_cache_bytes = blocks * bytes.block,
                             .working_bytes = bytes.working,
                             .loss_is_survivable = by_rank[rank]});
   }

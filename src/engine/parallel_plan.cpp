@@ -1,5 +1,7 @@
 #include "engine/parallel_plan.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -77,6 +79,7 @@ std::vector<Range> CutEvenly(const std::vector<double>& costs, int parts) {
 
 ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
     : options(chosen), source(SourceFor(chosen)), config(source.ReadConfig()) {
+  CheckDevice();
   ChooseGrid();
   const bool has_files = inspect == Inspect::kTensors && !source.dummy;
   Checkpoint checkpoint =
@@ -99,17 +102,25 @@ ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
   AssignRoles();
   Measure(checkpoint);
   if (has_files) {
-    for (const ExpertShard& shard : Placement(config.experts_per_layer, 1).Shards({0, config.layers()})) {
+    for (const ExpertShard& shard : Placement(config.experts_per_layer(), 1).Shards({0, config.layers()})) {
       LoadExpert(counter, config.moe, shard, 1);
     }
   }
   fingerprint = Fingerprint::Of(source.folder, checkpoint);
 }
 
+void ParallelPlan::CheckDevice() const {
+  const std::vector<std::string_view> lacking = config.BlocksWithoutGpuKernels();
+  if (options.device == "cuda" && !lacking.empty()) {
+    Fail<InvalidArgumentError>("device is 'cuda', but {} needs {}, for which only the CPU has kernels",
+                               config.type, fmt::join(lacking, ", "));
+  }
+}
+
 void ParallelPlan::ChooseGrid() {
   const bool has_flags = options.data_parallel_size || options.tensor_parallel_size ||
                          options.pipeline_parallel_size || options.expert_parallel_size;
-  const int most_slices = std::min(config.heads(), config.vocab_size);
+  const int most_slices = std::min(config.most_slices(), config.vocab_size);
   const int slices =
       options.tensor_parallel_size.value_or(has_flags ? 1 : std::min(Topology().nodes(), most_slices));
   const int stages = options.pipeline_parallel_size.value_or(1);
@@ -118,7 +129,8 @@ void ParallelPlan::ChooseGrid() {
   if (slices > most_slices) {
     Fail<InvalidArgumentError>(
         "tensor_parallel_size is {}, but the model has only {} {}", slices, most_slices,
-        most_slices == config.heads() ? "attention heads" : "tokens in its vocabulary");
+        most_slices == config.most_slices() ? "attention heads, or groups of them, in some layer"
+                                            : "tokens in its vocabulary");
   }
   if (stages > config.layers()) {
     Fail<InvalidArgumentError>("pipeline_parallel_size is {}, but the model has only {} layers", stages,
@@ -161,24 +173,41 @@ void ParallelPlan::CutLayers(Checkpoint& checkpoint) {
   const std::int64_t table = std::int64_t{config.vocab_size} * config.hidden;
   const std::int64_t expert = std::int64_t{3} * config.hidden * config.moe.width;
   const RouterConfig& router = config.moe.router;
-  parameters = active_parameters = (config.tied_embeddings ? 1 : 2) * table + config.hidden;
+  WeightLoader head_counter(checkpoint, source.weights);
+  ResidualLink::Load(config, 0, Sublayer::kHead, head_counter);
+  parameters = active_parameters = (config.tied_embeddings ? 1 : 2) * table + head_counter.parameters();
+  // The runs of layers that must stay in one stage: where each starts, and its cost.
+  std::vector<int> starts;
   std::vector<double> costs;
   for (int layer = 0; layer < config.layers(); ++layer) {
     WeightLoader counter(checkpoint, source.weights);
-    const DecoderLayer whole(config, layer, {}, counter);
-    const int experts = config.experts_per_layer[layer];
+    CacheSpecs caches;
+    const DecoderLayer whole({config, layer, {}, counter, caches});
+    const int experts = config.specs[layer].experts;
+    const std::int64_t always_read = counter.parameters() - counter.mapped_parameters();
     parameters += counter.parameters() + experts * expert;
-    active_parameters += counter.parameters() + std::min(experts, router.top_k) * expert;
-    costs.push_back(StepCost(counter.parameters()) +
-                    StepCost(experts * expert, 1.0 * router.top_k / router.experts));
+    active_parameters += always_read + std::min(experts, router.top_k) * expert;
+    if (config.CanBeginStage(layer)) {
+      starts.push_back(layer);
+      costs.push_back(0);
+    }
+    costs.back() += StepCost(always_read) + StepCost(experts * expert, 1.0 * router.top_k / router.experts);
   }
   costs.back() += StepCost(1.0 * config.vocab_size * (config.hidden + kSamplingInputs));
+  if (layout.stages.size() > costs.size()) {
+    Fail<InvalidArgumentError>(
+        "pipeline_parallel_size is {}, but layers that share an indexer stay together, which allows only {}",
+        layout.stages.size(), costs.size());
+  }
+  starts.push_back(config.layers());
   layout.stages = CutEvenly(costs, Count(layout.stages));
+  for (Range& stage : layout.stages) stage = {starts[stage.first], starts[stage.end()] - starts[stage.first]};
 }
 
 Role ParallelPlan::NextExpertOnlyRole(std::span<const Role> present) const {
   const auto crowding = [&](int stage) {
-    const auto first = config.experts_per_layer.begin() + layout.stages[stage].first;
+    const std::vector<int> experts = config.experts_per_layer();
+    const auto first = experts.begin() + layout.stages[stage].first;
     return std::reduce(first, first + layout.stages[stage].count, 0.0) /
            std::ranges::count_if(present,
                                  [&](const Role& role) { return role.stage == stage && HoldsExperts(role); });
@@ -209,24 +238,29 @@ void ParallelPlan::AssignRoles() {
 void ParallelPlan::Measure(Checkpoint& checkpoint) {
   const ModelLimits& limits = layout.limits;
   const std::int64_t float_row = SizeOf(DType::kF32) * config.hidden;
+  // The first slice has the most heads.
+  WeightLoader all_layers(checkpoint, source.weights);
+  layout.cache.groups =
+      GroupCaches(ModelWeights(config, {{0, config.layers()}, {0, layout.tensor_slices}}, all_layers).caches,
+                  source.cache_type());
   for (const Range& layers : layout.stages) {
     std::vector<RoleBytes>& stage = role_bytes_.emplace_back();
     for (int slice = 0; slice < layout.tensor_slices; ++slice) {
       WeightLoader counter(checkpoint, source.weights);
       const ModelWeights weights(config, {layers, {slice, layout.tensor_slices}}, counter);
       Arena arena;
-      const Workspace workspace(config, weights, limits, arena);
+      const Workspace workspace(config, weights, limits, layout.cache, arena);
       // The all-reduce's outboxes, and the logits both in their own outbox and on the host.
       const std::int64_t rows = 2 * limits.max_tokens * float_row;
       const std::int64_t logits =
           weights.last_stage ? 2 * SizeOf(DType::kF32) * limits.max_sequences * weights.vocabulary.count : 0;
-      stage.push_back(
-          {counter.bytes(), arena.used() + rows + logits, weights.PageBytes(source.cache_type())});
+      const CacheMap cache(weights.caches, source.cache_type(), layout.cache.groups);
+      stage.push_back({counter.bytes(), arena.used() + rows + logits, cache.block_bytes});
     }
   }
   for (int layer = 0; layer < config.layers(); ++layer) {
     std::vector<std::int64_t>& slices = shard_bytes.emplace_back(layout.expert_slices);
-    for (int slice = 0; slice < Count(slices) && config.experts_per_layer[layer] > 0; ++slice) {
+    for (int slice = 0; slice < Count(slices) && config.specs[layer].experts > 0; ++slice) {
       WeightLoader counter(checkpoint, source.weights);
       LoadExpert(counter, config.moe, {layer, 0, slice}, Count(slices));
       slices[slice] = counter.bytes();

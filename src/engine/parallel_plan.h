@@ -14,7 +14,7 @@ namespace moiety {
 struct RoleBytes {
   std::int64_t weights = 0;
   std::int64_t working = 0;
-  std::int64_t page = 0;  // The size of one KV page.
+  std::int64_t block = 0;  // The size of one block of the cache.
 };
 
 // The parallel layout and memory needs that follow from the options and the checkpoint, before any worker is
@@ -45,7 +45,7 @@ struct ParallelPlan {
   ModelConfig config;
   Fingerprint fingerprint;
 
-  Layout layout;  // `limits.pages` is not set: the MemoryPlan decides it.
+  Layout layout;  // `cache.blocks` is not set: the MemoryPlan decides it.
   int replicas = 1;
   int group_size = 1;       // The number of ranks among which an expert is sliced.
   std::vector<Role> roles;  // By rank. Adjacent ranks have the most traffic, so should share a host.
@@ -57,6 +57,7 @@ struct ParallelPlan {
   std::vector<std::vector<std::int64_t>> shard_bytes;  // By layer, then by slice.
 
  private:
+  void CheckDevice() const;
   void ChooseGrid();
   void CutLayers(Checkpoint& checkpoint);
   void AssignRoles();

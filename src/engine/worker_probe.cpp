@@ -115,7 +115,7 @@ std::vector<Resources> WorkerProbe::ResourcesOf(std::span<WorkerHandle* const> w
 }
 
 WorkerProbe::Room WorkerProbe::RoomOf(const WorkerHandle& worker, const Resources& resources,
-                                      std::span<const RankSlot> slots, int pages) const {
+                                      std::span<const RankSlot> slots, int blocks) const {
   // Workers that share this memory and are not up yet have seen the same free bytes.
   const auto sharers = std::ranges::count_if(cluster_.Assigned(), [&](const WorkerHandle* other) {
     const bool nearby = other->probed.gpu == worker.probed.gpu &&
@@ -124,7 +124,7 @@ WorkerProbe::Room WorkerProbe::RoomOf(const WorkerHandle& worker, const Resource
     return other == &worker || (nearby && !worker.offer.memory_limit && !is_up);
   });
   const RoleBytes bytes = plan_.BytesOf(slots[worker.rank.value_or(0)].role);
-  const std::int64_t cache = pages * bytes.page;
+  const std::int64_t cache = blocks * bytes.block;
   return {(resources.memory - cache) / sharers - bytes.weights - bytes.working,
           fmt::format("has {} of memory{}, but needs {} before any expert", FormatBytes(resources.memory),
                       sharers > 1 ? fmt::format(" with {} others", sharers - 1) : "",

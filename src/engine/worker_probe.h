@@ -31,7 +31,7 @@ class WorkerProbe {
     std::string shortfall;  // Completes "rank N ...", for when the worker is refused.
   };
   Room RoomOf(const WorkerHandle& worker, const Resources& resources, std::span<const RankSlot> slots,
-              int pages) const;
+              int blocks) const;
 
  private:
   static int Number(std::map<std::string, int>& numbers, const std::string& name);

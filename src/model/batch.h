@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "base/split.h"
+#include "model/cache_layout.h"
 #include "model/model_config.h"
 #include "moiety/request.h"
-#include "ops/attention.h"
 
 namespace moiety {
 
@@ -22,11 +22,12 @@ struct FloatBlock {
 struct Chunk {
   std::vector<TokenId> tokens;
   int first_position = 0;
-  int prompt_len = 0;               // Later positions are computed as generated ones.
-  std::vector<std::int32_t> pages;  // The sequence's page table, through the chunk's last position.
-  int outputs = 0;                  // How many of the last positions need logits.
+  int prompt_len = 0;  // Later positions are computed as generated ones.
+  ChunkCache cache;
+  int outputs = 0;  // How many of the last positions need logits.
   // Embeddings that replace the leading `tokens`, which are then kNoToken. Only the first stage gets them.
   FloatBlock embeddings;
+  std::vector<TokenId> earlier_tokens;  // The last ModelConfig::lookback() before the chunk, or all if fewer.
 };
 
 // A step's chunks as flat arrays in host memory, one row per token: first all prompt positions, then all
@@ -34,6 +35,13 @@ struct Chunk {
 struct Batch {
   // Fills the arrays with one micro-batch: the part `split` of all the chunks' tokens, taken in order.
   void Assemble(std::span<const Chunk> chunks, Split split, const ModelConfig& config);
+
+  // Consecutive rows of one chunk, all in one form.
+  struct Segment {
+    int chunk;
+    Range rows;
+    int first_position;
+  };
 
   // A row whose input is an embedding instead of a token.
   struct EmbeddingRow {
@@ -43,9 +51,9 @@ struct Batch {
 
   std::vector<TokenId> tokens;
   std::vector<std::int32_t> positions;
-  std::vector<std::int32_t> slots;
-  std::vector<AttentionSegment> segments;
-  std::vector<std::int32_t> pages;
+  // For each row, the ModelConfig::lookback() tokens before it, the nearest first. kNoToken before the start.
+  std::vector<TokenId> earlier_tokens;
+  std::vector<Segment> segments;
   // The rows that need logits. Ascending, so a chunk's are in order of position.
   std::vector<std::int32_t> output_rows;
   std::vector<int> output_chunks;  // The chunk of each output row.

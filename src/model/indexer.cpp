@@ -2,47 +2,92 @@
 
 namespace moiety {
 
-Indexer::Indexer(const IndexerConfig& config, int hidden, int query_latent_cols, const std::string& prefix,
-                 WeightLoader& loader)
-    : config_(config),
-      key_({{prefix + "wk", config.head_cols}}, hidden, loader),
-      key_norm_(loader.LoadNorm(prefix + "k_norm.weight", config.head_cols, 1e-6F)),
-      query_({{prefix + "wq_b", config.heads * config.head_cols}}, query_latent_cols, loader),
-      head_weights_(
-          loader.LoadExact(WeightSlice::All(prefix + "weights_proj.weight", config.heads, hidden))) {
-  key_norm_.bias = loader.LoadVector(prefix + "k_norm.bias", config.head_cols);
+using IndexKeys = IndexerConfig::Keys;
+
+Indexer::Indexer(const IndexerConfig& config, int query_inputs, const LayerSite& site)
+    : config_(config), rotated_cols_{0, site.rope().cols()} {
+  if (config.keys == IndexKeys::kShared) return;
+  WeightLoader& loader = site.loader;
+  const std::string prefix = site.Prefix("self_attn.indexer.");
+  const int hidden = site.model.hidden;
+  const int cols = config.head_cols;
+  const int query_cols = config.heads * cols;
+
+  if (config.keys == IndexKeys::kMean) {
+    const WeightSlice both = WeightSlice::All(prefix + "index_qk_proj.weight", query_cols + cols, hidden);
+    query_ = loader.Load(both.Rows({0, query_cols}));
+    query_norm_ = site.LoadNorm(prefix + "q_layernorm", cols);
+    compressor_.emplace(Compressor::Recipe{.ratio = config.ratio,
+                                           .values = both.Rows({query_cols, cols}),
+                                           .norm = site.LoadNorm(prefix + "k_layernorm", cols),
+                                           .rope = site.rope()},
+                        site);
+    return;
+  }
+
+  query_ = loader.Load(WeightSlice::All(prefix + "wq_b.weight", query_cols, query_inputs));
+  head_weights_ = loader.LoadExact(WeightSlice::All(prefix + "weights_proj.weight", config.heads, hidden));
+  if (config.keys == IndexKeys::kCompressed) {
+    compressor_.emplace(
+        Compressor::RecipeAt(prefix + "compressor.", cols, config.ratio, /*overlaps=*/true, site), site);
+    rotated_cols_.first = cols - rotated_cols_.count;
+    return;
+  }
+
+  const WeightSlice key = WeightSlice::All(prefix + "wk.weight", cols, hidden);
+  key_norm_ = loader.LoadNorm(prefix + "k_norm.weight", cols, 1e-6F);
+  key_norm_.bias = loader.LoadVector(prefix + "k_norm.bias", cols);
+  if (config.keys == IndexKeys::kGatedMean) {
+    compressor_.emplace(
+        Compressor::Recipe{.ratio = config.ratio,
+                           .values = key,
+                           .value_norm = key_norm_,
+                           .logits = WeightSlice::All(prefix + "index_kpool_compress_gate", cols, hidden),
+                           .logit_bias = prefix + "index_kpool_compress_ape"},
+        site);
+    return;
+  }
+  key_ = loader.Load(key);
+  cache_ = site.caches.Add(CacheSpec::Pages({.key_cols = cols}));
 }
 
 Indexer::Buffers Indexer::TakeBuffers(int tokens, Arena& arena) const {
-  const auto take = [&](int cols) { return arena.TakeTensor(DType::kF32, tokens, cols); };
-  return {take(config_.head_cols),
-          take(query_.outputs()),
-          take(config_.heads),
-          {arena.Take<std::int32_t>(std::int64_t{tokens} * config_.top_k), config_.top_k}};
+  return {arena.TakeFloats(tokens, key_.rows), arena.TakeFloats(tokens, query_.rows),
+          arena.TakeFloats(tokens, head_weights_.rows)};
 }
 
 std::int64_t Indexer::ScratchBytes(int tokens) const {
-  Arena counter;
-  TakeBuffers(tokens, counter);
-  return counter.used();
+  return Arena::Measure([&](Arena& arena) { TakeBuffers(tokens, arena); }) +
+         (compressor_ ? compressor_->ScratchBytes(tokens) : 0);
 }
 
-// The model's own code scales the scores by positive constants, left out here as they keep the order.
-Selection Indexer::Select(Device& device, const AttentionBatch& batch, const AttentionArgs& args,
-                          int first_row, Tensor x, Tensor query_latents, Arena scratch) const {
+// The models' own code scales the scores by positive constants, left out here as they keep the order.
+Selection Indexer::Select(Device& device, const MixerBatch& batch, Tensor x, Tensor query_inputs,
+                          Arena scratch, int first_segment, int first_row) const {
+  const Selection selection{batch.selection, config_.top_k, config_.group()};
+  if (config_.keys == IndexKeys::kShared) return selection;
+  const auto timed = batch.timeline.Time(Activity::kIndexer);
   const Buffers buffers = TakeBuffers(x.rows(), scratch);
-  key_.Forward(device, x, buffers.keys);
-  device.Normalize(buffers.keys, key_norm_, buffers.keys);
-  device.Rope(batch.angles, RopeStyle::kHalves, buffers.keys);
-  device.StoreInCache(buffers.keys, batch.slots, args.cache, args.cache.key_cols);
+  AttentionArgs keys = batch.cache.Pages(compressor_ ? compressor_->cache() : cache_);
+  if (compressor_) {
+    compressor_->Store(device, batch, x, scratch);
+  } else {
+    device.Linear(x, key_, buffers.keys);
+    device.Normalize(buffers.keys, key_norm_, buffers.keys);
+    device.Rope(batch.angles, config_.rope_style, buffers.keys);
+    device.StoreInCache(buffers.keys, batch.cache.Slots(cache_), keys.cache, 0);
+  }
 
   const auto sparse = [&](Tensor tensor) { return tensor.Rows(first_row, x.rows() - first_row); };
   const Tensor queries = buffers.queries.SplitHeads(config_.heads);
-  query_.Forward(device, sparse(query_latents), sparse(buffers.queries));
-  device.Rope(sparse(batch.angles), RopeStyle::kHalves, sparse(queries));
-  device.Linear(sparse(x), head_weights_, sparse(buffers.weights));
-  device.SelectPositions({queries, buffers.weights, args.cache.key_cols}, args, buffers.selection);
-  return buffers.selection;
+  device.Linear(sparse(query_inputs), query_, sparse(buffers.queries));
+  if (query_norm_) device.Normalize(sparse(queries), *query_norm_, sparse(queries));
+  device.Rope(sparse(batch.angles), config_.rope_style,
+              sparse(queries).Cols(rotated_cols_.first, rotated_cols_.count));
+  if (head_weights_.rows > 0) device.Linear(sparse(x), head_weights_, sparse(buffers.weights));
+  keys.segments = keys.segments.Slice(first_segment, keys.segments.size() - first_segment);
+  device.SelectPositions({queries, buffers.weights}, keys, selection);
+  return selection;
 }
 
 }  // namespace moiety

@@ -1,38 +1,43 @@
 #pragma once
 
-#include "model/attention.h"
-#include "model/projection.h"
+#include <optional>
+
+#include "model/compressor.h"
 
 namespace moiety {
 
-// The indexer of a sparse attention block, which chooses the positions that each query sees. Its own keys,
-// one per token, follow the block's in the KV cache rows. Every rank of a tensor group runs all of it.
+// The indexer of a sparse attention block, which chooses the entries that each query sees. It has a cache of
+// its own keys. Every rank of a tensor group runs all of it.
 class Indexer {
  public:
-  Indexer(const IndexerConfig& config, int hidden, int query_latent_cols, const std::string& prefix,
-          WeightLoader& loader);
+  // `query_inputs` is the width of the rows that the queries are made from.
+  Indexer(const IndexerConfig& config, int query_inputs, const LayerSite& site);
 
   std::int64_t ScratchBytes(int tokens) const;
 
-  // Stores every row's key, and selects for the segments of `args`, whose rows are those from `first_row` on.
-  // The result lies in `scratch`.
-  Selection Select(Device& device, const AttentionBatch& batch, const AttentionArgs& args, int first_row,
-                   Tensor x, Tensor query_latents, Arena scratch) const;
+  // Stores every row's key, and selects for the rows from `first_row` on, which are those of the segments
+  // from `first_segment` on.
+  Selection Select(Device& device, const MixerBatch& batch, Tensor x, Tensor query_inputs, Arena scratch,
+                   int first_segment = 0, int first_row = 0) const;
 
  private:
   struct Buffers {
     Tensor keys;
     Tensor queries;
     Tensor weights;
-    Selection selection;
   };
 
   Buffers TakeBuffers(int tokens, Arena& arena) const;
 
   IndexerConfig config_;
-  Projection key_;
+  // The keys are pooled by a compressor, or else made for each token.
+  std::optional<Compressor> compressor_;
+  Matrix key_;
   NormWeights key_norm_;
-  Projection query_;
+  CacheId cache_ = 0;
+  Matrix query_;
+  std::optional<NormWeights> query_norm_;
+  Range rotated_cols_;
   Matrix head_weights_;
 };
 

@@ -10,7 +10,7 @@ Layer Layer::FromCheckpoint(std::shared_ptr<Runtime> runtime, const std::filesys
                             const Quantization& quantization) {
   const ModelConfig config = ReadModelConfig(folder);
   RequireRange("layer", layer, 0, config.layers() - 1);
-  if (config.experts_per_layer[layer] == 0)
+  if (config.specs[layer].experts == 0)
     Fail<InvalidArgumentError>("layer {} is dense: it has no experts", layer);
   Checkpoint checkpoint(folder, config.storage);
   return Layer(Runtime::Load(std::move(runtime), checkpoint, config.moe, layer, quantization));

@@ -5,25 +5,24 @@
 // differently, so the form follows from the position alone, never from the shape of the batch.
 // With an indexer, a position that cannot see all earlier ones takes the absorbed form too.
 
-#include "model/attention.h"
 #include "model/indexer.h"
 #include "model/projection.h"
 
 namespace moiety {
 namespace {
 
-// The latents' norms use this epsilon, whatever rms_norm_eps says.
-constexpr float kLatentEpsilon = 1e-6F;
-
 // One tensor-parallel slice of an MLA block.
-class LatentAttention final : public Attention {
+class LatentAttention final : public Mixer {
  public:
-  LatentAttention(const MlaConfig& whole, const AttentionSite& site, Range heads, WeightLoader& loader)
+  LatentAttention(const MlaConfig& whole, const LayerSite& site, Range heads)
       : config_(whole),
         query_cols_(heads.count * (whole.nope_cols + whole.rope_cols)),
         cache_cols_(whole.latent_cols + whole.rope_cols),
-        cache_scale_(site.CacheScale("k", whole.heads, loader)) {
-    const std::string& prefix = site.prefix;
+        cache_(site.caches.Add(CacheSpec::Pages({.key_cols = cache_cols_,
+                                                 .value_cols = whole.latent_cols,
+                                                 .key_scale = site.CacheScale("k", whole.heads)}))) {
+    WeightLoader& loader = site.loader;
+    const std::string prefix = site.Prefix();
     const int hidden = site.model.hidden;
     config_.heads = heads.count;
     const int head_cols = whole.nope_cols + whole.rope_cols;
@@ -34,12 +33,13 @@ class LatentAttention final : public Attention {
     input_ =
         Projection({query, {prefix + "kv_a_proj_with_mqa", cache_cols_, whole.has_bias}}, hidden, loader);
     if (compresses_queries()) {
-      query_norm_ = loader.LoadNorm(prefix + "q_a_layernorm.weight", whole.query_latent_cols, kLatentEpsilon);
+      query_norm_ =
+          loader.LoadNorm(prefix + "q_a_layernorm.weight", whole.query_latent_cols, whole.latent_epsilon);
       const WeightSlice all =
           WeightSlice::All(prefix + "q_b_proj.weight", whole.heads * head_cols, whole.query_latent_cols);
       query_up_ = loader.Load(all.Rows(heads * head_cols));
     }
-    latent_norm_ = loader.LoadNorm(prefix + "kv_a_layernorm.weight", whole.latent_cols, kLatentEpsilon);
+    latent_norm_ = loader.LoadNorm(prefix + "kv_a_layernorm.weight", whole.latent_cols, whole.latent_epsilon);
     const int expanded_cols = whole.nope_cols + whole.value_cols;
     LoadExpansion(
         WeightSlice::All(prefix + "kv_b_proj.weight", whole.heads * expanded_cols, whole.latent_cols)
@@ -47,22 +47,15 @@ class LatentAttention final : public Attention {
         loader);
     output_ = Projection({{prefix + "o_proj", hidden, whole.has_bias}}, whole.heads * whole.value_cols,
                          heads * whole.value_cols, loader);
-    if (whole.indexer)
-      indexer_.emplace(*whole.indexer, hidden, whole.query_latent_cols, prefix + "indexer.", loader);
-  }
-
-  CacheShape cache_shape() const override {
-    return {1, cache_cols_ + (config_.indexer ? config_.indexer->head_cols : 0)};
+    if (whole.indexer) indexer_.emplace(*whole.indexer, whole.query_latent_cols, site);
   }
 
   std::int64_t ScratchBytes(int tokens) const override {
-    Arena counter;
-    TakeBuffers(tokens, counter);
-    return counter.used() + (indexer_ ? indexer_->ScratchBytes(tokens) : 0);
+    return Arena::Measure([&](Arena& arena) { TakeBuffers(tokens, arena); }) +
+           (indexer_ ? indexer_->ScratchBytes(tokens) : 0);
   }
 
-  void Forward(Device& device, const AttentionBatch& batch, Tensor cache_rows, Tensor x, Arena scratch,
-               Tensor out) const override {
+  void Forward(Device& device, const MixerBatch& batch, Tensor x, Arena scratch, Tensor out) const override {
     const Buffers buffers = TakeBuffers(x.rows(), scratch);
     input_.Forward(device, x, buffers.projected);
     const int query_part = input_.outputs() - cache_cols_;
@@ -73,17 +66,18 @@ class LatentAttention final : public Attention {
     const Tensor latent = entry.Cols(0, config_.latent_cols);
     device.Normalize(latent, latent_norm_, latent);
     device.Rope(batch.angles, batch.rope_style, entry.Cols(config_.latent_cols, config_.rope_cols));
-    const KvCache cache{cache_rows, 1, cache_cols_, /*value_offset=*/0, config_.latent_cols, cache_scale_};
-    device.StoreInCache(entry, batch.slots, cache, 0);
+    AttentionArgs args = batch.cache.Pages(cache_);
+    args.scale = config_.scale;
+    device.StoreInCache(entry, batch.cache.Slots(cache_), args.cache, 0);
 
     const Tensor attended = buffers.attended.SplitHeads(config_.heads);
-    AttentionArgs args{batch.segments.First(batch.prompt_segments), batch.pages, cache, config_.scale};
+    const DeviceSpan<AttentionSegment> segments = args.segments;
+    args.segments = segments.First(batch.prompt_segments);
     device.ExpandedAttention(queries, args, expansion_, attended);
-    args.segments =
-        batch.segments.Slice(batch.prompt_segments, batch.segments.size() - batch.prompt_segments);
+    args.segments = segments.Slice(batch.prompt_segments, segments.size() - batch.prompt_segments);
     if (indexer_) {
-      args.selection = indexer_->Select(device, batch, args, batch.prompt_rows, x,
-                                        buffers.projected.Cols(0, query_part), scratch);
+      args.selection = indexer_->Select(device, batch, x, buffers.projected.Cols(0, query_part), scratch,
+                                        batch.prompt_segments, batch.prompt_rows);
     }
     AttendAbsorbed(device, args, batch.prompt_rows, queries, buffers, attended);
     output_.Forward(device, buffers.attended, out);
@@ -125,7 +119,7 @@ class LatentAttention final : public Attention {
     absorbers_ = loader.Store(absorbers);
   }
 
-  Tensor FinishQueries(Device& device, const AttentionBatch& batch, Tensor projected, Tensor expanded) const {
+  Tensor FinishQueries(Device& device, const MixerBatch& batch, Tensor projected, Tensor expanded) const {
     if (compresses_queries()) {
       device.Normalize(projected, query_norm_, projected);
       device.Linear(projected, query_up_, expanded);
@@ -152,7 +146,7 @@ class LatentAttention final : public Attention {
   MlaConfig config_;  // `heads` is this rank's count. Every rank computes and caches the latents.
   int query_cols_;
   int cache_cols_;
-  float cache_scale_;
+  CacheId cache_;
   Projection input_;
   NormWeights query_norm_;
   Matrix query_up_;
@@ -165,9 +159,8 @@ class LatentAttention final : public Attention {
 
 }  // namespace
 
-std::unique_ptr<Attention> LoadAttention(const MlaConfig& config, const AttentionSite& site,
-                                         WeightLoader& loader) {
-  return std::make_unique<LatentAttention>(config, site, site.split.Of(config.heads), loader);
+std::unique_ptr<Mixer> LoadMixer(const MlaConfig& config, const LayerSite& site) {
+  return std::make_unique<LatentAttention>(config, site, site.split.Of(config.heads));
 }
 
 }  // namespace moiety

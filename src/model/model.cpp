@@ -6,17 +6,8 @@
 namespace moiety {
 namespace {
 
-template <class T>
-DeviceSpan<T> UploadInto(Device& device, const std::vector<T>& values, DeviceSpan<T> room) {
-  if (std::ssize(values) > room.size())
-    Fail("a step has {} entries where {} fit", values.size(), room.size());
-  const DeviceSpan<T> used = room.First(std::ssize(values));
-  device.Upload(values.data(), used);
-  return used;
-}
-
 // Resumes the micro-batches in turn until they end or a link fails. The first is never behind, so when a
-// chunk is cut in two, the keys of its earlier half are in the KV cache before the later half reads them.
+// chunk is cut in two, its earlier half's keys and state are in the cache before the later half reads them.
 void Interleave(std::span<Coroutine> runs, const Connections& links) {
   while (links.status().ok() && !runs.front().done()) {
     for (Coroutine& run : runs) run.Resume();
@@ -25,18 +16,17 @@ void Interleave(std::span<Coroutine> runs, const Connections& links) {
 
 }  // namespace
 
-Model::Model(const ModelConfig& config, ModelWeights weights, const ModelLimits& limits, DType cache_type,
-             Device& device, Timeline& timeline)
-    : config_(config), weights_(std::move(weights)), device_(device), timeline_(timeline) {
-  work_memory_ = device.LayOut([&](Arena& arena) { work_ = Workspace(config, weights_, limits, arena); });
-  device.Upload(config.rope.frequencies.data(), work_.frequencies);
-  cache_memory_ = device.LayOut([&](Arena& arena) {
-    caches_.clear();
-    for (const DecoderLayer& layer : weights_.layers) {
-      const CacheShape shape = layer.attention->cache_shape();
-      caches_.push_back(arena.TakeTensor(cache_type, limits.pages * kPageTokens * shape.heads, shape.cols));
-    }
-  });
+Model::Model(const ModelConfig& config, ModelWeights weights, const ModelLimits& limits,
+             const CacheLayout& cache, DType cache_type, Device& device, Timeline& timeline)
+    : config_(config),
+      weights_(std::move(weights)),
+      device_(device),
+      timeline_(timeline),
+      cache_(weights_.caches, cache_type, cache, device) {
+  work_memory_ =
+      device.LayOut([&](Arena& arena) { work_ = Workspace(config, weights_, limits, cache, arena); });
+  for (int i = 0; i < Count(config.ropes); ++i)
+    device.Upload(config.ropes[i].frequencies.data(), work_.frequencies[i]);
 }
 
 void Model::Forward(std::span<const Chunk> chunks, int micro_batches, Connections& links) {
@@ -48,6 +38,7 @@ void Model::Forward(std::span<const Chunk> chunks, int micro_batches, Connection
     pass.links = &links;
     pass.rows.micro_batch = i;
     pass.batch.Assemble(chunks, {i, micro_batches}, config_);
+    pass.memory->cache.Prepare(device_, cache_, chunks, pass.batch);
     runs[i] = Run(pass, /*alone=*/micro_batches == 1);
   }
   Interleave(runs, links);
@@ -60,25 +51,24 @@ Coroutine Model::Run(Pass& pass, bool alone) {
   timeline_.Enter(micro_batch, layers.first);
   Begin(pass);
   for (int index = layers.first; index < layers.end(); ++index) {
-    const DecoderLayer& layer = weights_.layers[index - layers.first];
+    DecoderLayer& layer = weights_.layers[index - layers.first];
     timeline_.Enter(micro_batch, index);
-    Attend(pass, index - layers.first);
+    if (layer.ngrams) AddNgrams(pass, *layer.ngrams);
+    Mix(pass, index, layer);
     // No later layer attends to the last FFN's result.
     if (weights_.last_stage && index + 1 == layers.end()) KeepOutputs(pass);
-    const Tensor x = Normalize(pass, layer.ffn_norm);
+    const Tensor x = Read(pass, *layer.ffn_link);
 
-    const auto* moe = std::get_if<MoeLayer>(&layer.ffn);
-    if (moe == nullptr) {
-      StartFfn(pass, std::get<Ffn>(layer.ffn), Activity::kDenseFfn);
-      FinishReduceScatter(pass);
+    if (!layer.moe) {
+      StartFfn(pass, layer);
+      Write(pass, *layer.ffn_link, pass.links->tensor->FinishReduceScatter(pass.rows, pass.memory->output));
       continue;
     }
-    const std::optional<Ffn>& shared = moe->shared();
-    const Routing routing = Dispatch(pass, index, *moe, x);
+    const Routing routing = Dispatch(pass, index, *layer.moe, x);
     // The shared experts overlap the transfer that nothing else hides. With one micro-batch that is the
     // dispatch. With two, the other's attention hides the dispatch, but not the combine, which has several
     // times the bytes.
-    if (shared && alone) StartFfn(pass, *shared, Activity::kSharedExperts);
+    if (alone) StartFfn(pass, layer);
     co_await Pause();
 
     timeline_.Enter(micro_batch, index);
@@ -86,126 +76,159 @@ Coroutine Model::Run(Pass& pass, bool alone) {
     co_await Pause();
 
     timeline_.Enter(micro_batch, index);
-    if (shared && !alone) StartFfn(pass, *shared, Activity::kSharedExperts);
-    Combine(pass, *moe, x, routing);
+    if (!alone) StartFfn(pass, layer);
+    Write(pass, *layer.ffn_link, Combine(pass, layer, x, routing));
   }
   End(pass);
 }
 
 void Model::Begin(Pass& pass) {
   const Batch& batch = pass.batch;
-  const Workspace::MicroBatch& memory = *pass.memory;
+  Workspace::MicroBatch& memory = *pass.memory;
   const Split split = weights_.share.split;
   const int rows = Count(batch.tokens);
+  const Range own = split.Of(rows);
   pass.rows = OwnedRows::Even(pass.rows.micro_batch, rows, split.parts);
-  pass.residual = memory.residual.FirstRows(split.Of(rows).count);
-  pass.delta.reset();
+  pass.residual = {.streams = memory.residual.FirstRows(own.count),
+                   .pending_scale = config_.residual.scale,
+                   .weights = memory.residual_weights};
+  pass.own_tokens.assign(batch.tokens.begin() + own.first, batch.tokens.begin() + own.end());
 
-  const Tensor angles = memory.angles.FirstRows(rows);
-  device_.RopeAngles(UploadInto(device_, batch.positions, memory.positions), work_.frequencies,
-                     config_.rope.amplitude, angles);
-  pass.attention = {.segments = UploadInto(device_, batch.segments, memory.segments),
-                    .prompt_segments = batch.prompt_segments,
-                    .prompt_rows = batch.prompt_rows,
-                    .pages = UploadInto(device_, batch.pages, memory.pages),
-                    .slots = UploadInto(device_, batch.slots, memory.slots),
-                    .angles = angles,
-                    .rope_style = config_.rope.style};
+  const DeviceInts positions = memory.positions.Upload(device_, batch.positions);
+  for (int i = 0; i < Count(config_.ropes); ++i)
+    device_.RopeAngles(positions, work_.frequencies[i], config_.ropes[i].amplitude,
+                       memory.angles[i].FirstRows(rows));
 
   if (weights_.first_stage) return Embed(pass);
-  pass.links->from_earlier_stage->Receive(pass.rows.micro_batch, pass.residual);
+  pass.links->from_earlier_stage->Receive(pass.rows.micro_batch, pass.residual.streams);
 }
 
 void Model::Embed(Pass& pass) {
   const Batch& batch = pass.batch;
-  const Workspace::MicroBatch& memory = *pass.memory;
+  Workspace::MicroBatch& memory = *pass.memory;
+  const auto stream = [&](int i) { return pass.residual.streams.Cols(i * config_.hidden, config_.hidden); };
   // The table is split by vocabulary: one rank has a token's row, and the others add zeros.
   AllReduce& tensor = *pass.links->tensor;
-  device_.Embed(weights_.embedding, weights_.vocabulary.first,
-                UploadInto(device_, batch.tokens, memory.tokens), config_.embedding_scale,
-                tensor.BeginReduceScatter(pass.rows));
+  device_.Embed(weights_.embedding, weights_.vocabulary.first, memory.tokens.Upload(device_, batch.tokens),
+                config_.embedding_scale, tensor.BeginReduceScatter(pass.rows));
   tensor.SendParts(pass.rows);
-  device_.Copy(tensor.FinishReduceScatter(pass.rows, memory.delta), pass.residual);
+  device_.Copy(tensor.FinishReduceScatter(pass.rows, memory.output), stream(0));
 
   // A row that came as an embedding is zeros so far.
   const Range own = pass.rows.by_rank[weights_.share.split.part];
   for (const auto& [row, embedding] : batch.embedding_rows) {
     if (row < own.first || row >= own.end()) continue;
-    const Tensor given = memory.delta.Rows(row - own.first, 1);
+    const Tensor given = memory.output.Rows(row - own.first, 1);
     device_.Upload(embedding, given);
-    device_.Add(given, config_.embedding_scale, pass.residual.Rows(row - own.first, 1));
+    device_.Add(given, config_.embedding_scale, stream(0).Rows(row - own.first, 1));
   }
+  for (int i = 1; i < config_.residual.streams; ++i) device_.Copy(stream(0), stream(i));
 }
 
-void Model::Attend(Pass& pass, int layer) {
-  const auto timed = timeline_.Time(Activity::kAttention);
+void Model::AddNgrams(Pass& pass, NgramEmbedding& ngrams) {
+  const auto timed = timeline_.Time(Activity::kNgrams);
+  ngrams.Forward(device_, pass.batch, pass.memory->cache, *pass.links->tensor, pass.rows,
+                 Arena(pass.memory->scratch), pass.residual);
+}
+
+void Model::Mix(Pass& pass, int index, const DecoderLayer& layer) {
   AllReduce& tensor = *pass.links->tensor;
-  Normalize(pass, weights_.layers[layer].attention_norm);
-  const Tensor x = tensor.FinishAllGather(pass.rows);
-  weights_.layers[layer].attention->Forward(device_, pass.attention, caches_[layer], x,
-                                            Arena(pass.memory->scratch),
-                                            tensor.BeginReduceScatter(pass.rows));
-  tensor.SendParts(pass.rows);
-  FinishReduceScatter(pass);
+  const Workspace::MicroBatch& memory = *pass.memory;
+  const int rope = config_.specs[index].rope;
+  const MixerBatch batch{.cache = memory.cache,
+                         .prompt_segments = pass.batch.prompt_segments,
+                         .prompt_rows = pass.batch.prompt_rows,
+                         .angles = memory.angles[rope].FirstRows(pass.rows.count()),
+                         .rope_style = config_.ropes[rope].style,
+                         .selection = memory.selection,
+                         .timeline = timeline_};
+  Read(pass, *layer.mixer_link);
+  {
+    const auto timed = timeline_.Time(layer.mixer->activity());
+    const Tensor x = tensor.FinishAllGather(pass.rows);
+    layer.mixer->Forward(device_, batch, x, Arena(memory.scratch), tensor.BeginReduceScatter(pass.rows));
+    tensor.SendParts(pass.rows);
+  }
+  Write(pass, *layer.mixer_link, tensor.FinishReduceScatter(pass.rows, memory.output));
 }
 
-void Model::StartFfn(Pass& pass, const Ffn& ffn, Activity activity) {
-  const auto timed = timeline_.Time(activity);
+void Model::StartFfn(Pass& pass, const DecoderLayer& layer) {
+  if (layer.side_ffn() == nullptr) return;
+  const auto timed = timeline_.Time(layer.dense ? Activity::kDenseFfn : Activity::kSharedExperts);
   AllReduce& tensor = *pass.links->tensor;
   const Tensor x = tensor.FinishAllGather(pass.rows);
-  device_.DenseFfn(x, ffn, tensor.BeginReduceScatter(pass.rows));
+  device_.DenseFfn(x, *layer.side_ffn(), tensor.BeginReduceScatter(pass.rows));
   tensor.SendParts(pass.rows);
 }
 
-Routing Model::Dispatch(Pass& pass, int layer, const MoeLayer& moe, Tensor x) {
+Routing Model::Dispatch(Pass& pass, int index, const MoeLayer& moe, Tensor x) {
   const auto timed = timeline_.Time(Activity::kDispatch);
+  Workspace::MicroBatch& memory = *pass.memory;
   Exchange& exchange = *pass.links->exchange;
   // Numbers the rows so as to repeat neither an earlier call nor, if its batch is as large, another rank.
   const std::uint64_t first_token =
       routed_rows_ * exchange.comm().size() + exchange.comm().index() * x.rows();
   routed_rows_ += x.rows();
-  const Routing routing = moe.Route(device_, x, /*token_ids=*/{}, first_token, Arena(pass.memory->scratch));
-  exchange.SendTokens(pass.rows.micro_batch, x, routing, pass.links->experts->routes(layer));
+  const Tensor input = config_.moe.own_norms_epsilon ? pass.residual.streams : x;
+  const DeviceInts token_ids =
+      moe.needs_token_ids() ? memory.tokens.Upload(device_, pass.own_tokens) : DeviceInts();
+  const Routing routing = moe.Route(device_, moe.RouterInput(device_, input, memory.output), token_ids,
+                                    first_token, Arena(memory.scratch));
+  exchange.SendTokens(pass.rows.micro_batch, moe.ExpertInput(device_, input, memory.output), routing,
+                      pass.links->experts->routes(index));
   const int experts = config_.moe.router.experts;
   device_.CountTokens(routing,
-                      work_.expert_load.Slice((layer - weights_.share.layers.first) * experts, experts));
+                      work_.expert_load.Slice((index - weights_.share.layers.first) * experts, experts));
   return routing;
 }
 
-void Model::Combine(Pass& pass, const MoeLayer& moe, Tensor x, const Routing& routing) {
+Tensor Model::Combine(Pass& pass, const DecoderLayer& layer, Tensor x, const Routing& routing) {
   const auto timed = timeline_.Time(Activity::kCombine);
-  const Tensor out = pass.memory->delta.FirstRows(pass.residual.rows());
-  const Tensor shared = moe.shared() ? pass.links->tensor->FinishReduceScatter(pass.rows, out) : Tensor();
-  moe.GateShared(device_, x, shared, Arena(pass.memory->scratch));
-  pass.links->exchange->ReceiveResults(pass.rows.micro_batch, routing.weights, shared, out);
-  pass.delta = out;
+  const Workspace::MicroBatch& memory = *pass.memory;
+  const Tensor out = memory.output.FirstRows(x.rows());
+  const Tensor side = layer.side_ffn() == nullptr ? Tensor()
+                                                  : pass.links->tensor->FinishReduceScatter(
+                                                        pass.rows, layer.dense ? memory.dense_output : out);
+  layer.moe.value().GateShared(device_, x, side, Arena(memory.scratch));
+  pass.links->exchange->ReceiveResults(pass.rows.micro_batch, routing.weights, layer.dense ? Tensor() : side,
+                                       out);
+  if (layer.dense) {
+    device_.Normalize(out, layer.moe_norm, out);
+    device_.Normalize(side, layer.dense_norm, side);
+    device_.Add(side, 1, out);
+  }
+  return out;
 }
 
 void Model::End(Pass& pass) {
   if (!weights_.last_stage) {
-    device_.Add(pass.delta.value_or(Tensor()), config_.residual_scale, pass.residual);
-    return pass.links->to_later_stage->Send(pass.rows.micro_batch, pass.residual);
+    pass.residual.Settle(device_);
+    return pass.links->to_later_stage->Send(pass.rows.micro_batch, pass.residual.streams);
   }
   // Both micro-batches' outputs go into one tensor, so that the LM head's weights are read once.
-  Normalize(pass, weights_.final_norm);
+  Read(pass, *weights_.head_link);
   const Tensor outputs = pass.links->tensor->FinishAllGather(pass.rows);
   device_.Copy(outputs, work_.outputs.Rows(Count(output_chunks_), outputs.rows()));
   output_chunks_.insert(output_chunks_.end(), pass.batch.output_chunks.begin(),
                         pass.batch.output_chunks.end());
 }
 
-Tensor Model::Normalize(Pass& pass, const NormWeights& norm) {
-  const Tensor normed = pass.links->tensor->BeginAllGather(pass.rows);
-  if (pass.delta) {
-    device_.AddAndNormalize(pass.residual, *pass.delta, config_.residual_scale, norm, normed);
-  } else {
-    device_.Normalize(pass.residual, norm, normed);
-  }
-  return normed;
+Tensor Model::Read(Pass& pass, const ResidualLink& link) {
+  const Tensor input = pass.links->tensor->BeginAllGather(pass.rows);
+  const std::optional<Timeline::Scope> timed = TimeStreams();
+  link.Read(device_, pass.residual, Arena(pass.memory->scratch), input);
+  return input;
 }
 
-void Model::FinishReduceScatter(Pass& pass) {
-  pass.delta = pass.links->tensor->FinishReduceScatter(pass.rows, pass.memory->delta);
+void Model::Write(Pass& pass, const ResidualLink& link, Tensor output) {
+  const std::optional<Timeline::Scope> timed = TimeStreams();
+  link.Write(device_, output, pass.residual);
+}
+
+// One stream takes too little time to be worth an event in every trace.
+std::optional<Timeline::Scope> Model::TimeStreams() {
+  if (config_.residual.streams == 1) return std::nullopt;
+  return std::optional<Timeline::Scope>(std::in_place, timeline_, Activity::kResidualStreams);
 }
 
 // Each kept row stays with its owner, so nothing moves between ranks.
@@ -215,25 +238,31 @@ void Model::KeepOutputs(Pass& pass) {
     return static_cast<int>(std::ranges::lower_bound(outputs, row) - outputs.begin());
   };
   const Range own = pass.rows.by_rank[weights_.share.split.part];
-  kept_rows_.clear();
+  std::vector<std::int32_t>& kept_rows = pass.memory->kept_rows.host;
+  kept_rows.clear();
+  pass.own_tokens.clear();
   for (int i = outputs_before(own.first); i < outputs_before(own.end()); ++i) {
-    kept_rows_.push_back(outputs[i] - own.first);
+    kept_rows.push_back(outputs[i] - own.first);
+    pass.own_tokens.push_back(pass.batch.tokens[outputs[i]]);
   }
   for (Range& rows : pass.rows.by_rank) {
     rows = {outputs_before(rows.first), outputs_before(rows.end()) - outputs_before(rows.first)};
   }
-  const DeviceInts kept = UploadInto(device_, kept_rows_, pass.memory->kept_rows);
+  const DeviceInts kept = pass.memory->kept_rows.Upload(device_);
   const auto keep = [&](Tensor all, Tensor room) {
     device_.GatherRows(all, kept, room.FirstRows(Count(kept)));
     return room.FirstRows(Count(kept));
   };
-  pass.residual = keep(pass.residual, pass.memory->kept_residual);
-  pass.delta = keep(pass.delta.value_or(Tensor()), pass.memory->kept_delta);
+  Residual& residual = pass.residual;
+  residual.streams = keep(residual.streams, pass.memory->kept_residual);
+  if (residual.pending) residual.pending = keep(*residual.pending, pass.memory->kept_output);
 }
 
 Tensor Model::Logits(int first_output, int count, AllReduce& tensor) {
   const Tensor logits = tensor.BeginGather(count);
   device_.Linear(work_.outputs.Rows(first_output, count), weights_.head, logits);
+  if (const std::optional<float> cap = config_.logit_cap)
+    device_.Apply({Pointwise::Function::kTanh, 1 / *cap, *cap}, logits);
   return logits;
 }
 

@@ -11,14 +11,14 @@
 
 namespace moiety {
 
-// One rank's share of a model, with its KV cache and its forward pass.
+// One rank's share of a model, with its cache and its forward pass.
 //
 // Within a tensor group, each row has one owner, which keeps its residual stream, normalises it and sends it
-// to the experts. Attention and the dense FFNs all-gather the rows, and reduce-scatter their partial sums.
+// to the experts. Mixers and dense FFNs all-gather the rows, and reduce-scatter their partial sums.
 class Model {
  public:
-  Model(const ModelConfig& config, ModelWeights weights, const ModelLimits& limits, DType cache_type,
-        Device& device, Timeline& timeline);
+  Model(const ModelConfig& config, ModelWeights weights, const ModelLimits& limits, const CacheLayout& cache,
+        DType cache_type, Device& device, Timeline& timeline);
 
   // Runs the stage's layers. All ranks of a stage call this together, with the same number of micro-batches;
   // a rank with no chunks still serves its experts. Stops early if the links' status turns bad.
@@ -35,31 +35,31 @@ class Model {
  private:
   // The state of one micro-batch's forward pass.
   struct Pass {
-    const Workspace::MicroBatch* memory = nullptr;
+    Workspace::MicroBatch* memory = nullptr;
     Connections* links = nullptr;
     Batch batch;
-    AttentionBatch attention;
     OwnedRows rows;
-    // The residual stream of this rank's own rows is residual + residual_scale * delta. `delta` is the latest
-    // block's output, and is unset before the first block.
-    Tensor residual;
-    std::optional<Tensor> delta;
+    // The residual of this rank's own rows, and their tokens.
+    Residual residual;
+    std::vector<TokenId> own_tokens;
   };
 
   Coroutine Run(Pass& pass, bool alone);
   void Begin(Pass& pass);
   void Embed(Pass& pass);
-  void Attend(Pass& pass, int layer);
-  // Runs this rank's slice of a dense FFN and sends its partial sums. FinishReduceScatter completes the
-  // reduce-scatter.
-  void StartFfn(Pass& pass, const Ffn& ffn, Activity activity);
-  Routing Dispatch(Pass& pass, int layer, const MoeLayer& moe, Tensor x);
-  void Combine(Pass& pass, const MoeLayer& moe, Tensor x, const Routing& routing);
+  void AddNgrams(Pass& pass, NgramEmbedding& ngrams);
+  void Mix(Pass& pass, int index, const DecoderLayer& layer);
+  // Runs this rank's slice of the layer's side FFN and sends its partial sums, for FinishReduceScatter.
+  void StartFfn(Pass& pass, const DecoderLayer& layer);
+  Routing Dispatch(Pass& pass, int index, const MoeLayer& moe, Tensor x);
+  // Returns the feed-forward block's output.
+  Tensor Combine(Pass& pass, const DecoderLayer& layer, Tensor x, const Routing& routing);
   void End(Pass& pass);
 
-  // Adds the last block's result to the residual stream, and returns this rank's own rows, normalised.
-  Tensor Normalize(Pass& pass, const NormWeights& norm);
-  void FinishReduceScatter(Pass& pass);
+  // Returns a sublayer's input for this rank's own rows, ready to be all-gathered.
+  Tensor Read(Pass& pass, const ResidualLink& link);
+  void Write(Pass& pass, const ResidualLink& link, Tensor output);
+  std::optional<Timeline::Scope> TimeStreams();
   // Drops the rows that need no logits.
   void KeepOutputs(Pass& pass);
 
@@ -68,12 +68,10 @@ class Model {
   Device& device_;
   Timeline& timeline_;
   Workspace work_;
-  std::vector<Tensor> caches_;
   DeviceMemory work_memory_;
-  DeviceMemory cache_memory_;
+  CachePool cache_;
 
   std::array<Pass, kMaxMicroBatches> passes_;
-  std::vector<std::int32_t> kept_rows_;
   std::vector<int> output_chunks_;
   std::uint64_t routed_rows_ = 0;
 };

@@ -1,82 +1,77 @@
 #include "model/model_config.h"
 
 #include <algorithm>
-#include <array>
-#include <limits>
-
-#include "base/error.h"
-#include "model/families/families.h"
 
 namespace moiety {
 namespace {
 
-// A supported `model_type`, and the function that reads its config.
-struct Family {
-  std::string_view model_type;
-  ModelConfig (*read)(const ConfigReader&);
-};
-
-constexpr std::array kFamilies = {
-    Family{"deepseek_v2", ReadDeepSeekV2},
-    Family{"deepseek_v3", ReadDeepSeekV3},
-    Family{"deepseek_v32", ReadDeepSeekV32},
-    Family{"deepseek_v4", ReadDeepSeekV4},
-    Family{"glm4_moe", ReadGlm4Moe},
-    Family{"gpt_oss", ReadGptOss},
-    Family{"granitemoe", ReadGraniteMoe},
-    Family{"kimi_k2", ReadDeepSeekV3},
-    Family{"kimi_k25", ReadKimiK25},
-    Family{"mixtral", ReadMixtral},
-    Family{"olmoe", ReadOlmoe},
-    Family{"qwen2_moe", ReadQwen2Moe},
-    Family{"qwen3_moe", ReadQwen3Moe},
-};
-
-const Family& FindFamily(const ConfigReader& config) {
-  const auto mentions_experts = [](const std::string& key) {
-    return key.find("expert") != std::string::npos;
-  };
-  if (config.Has("model_type") && config.Has("intermediate_size") &&
-      std::ranges::none_of(config.Keys(), mentions_experts)) {
-    config.Reject("model_type", "moiety runs only models with experts, and this one is dense");
-  }
-  std::vector<std::string_view> types;
-  types.reserve(kFamilies.size());
-  for (const Family& family : kFamilies) types.push_back(family.model_type);
-  return *std::ranges::find(kFamilies, config.Choice("model_type", types), &Family::model_type);
-}
-
-void AddEndTokens(const ConfigReader& config, ModelConfig& model) {
-  // An id outside the vocabulary is never sampled, so it does no harm.
-  for (const int token : config.Ints("eos_token_id", {-1, std::numeric_limits<int>::max()})) {
-    model.end_tokens.push_back(token);
-  }
-}
+// Returns the units that tensor parallelism shares out.
+int Slices(const GqaConfig& gqa) { return gqa.heads; }
+int Slices(const MlaConfig& mla) { return mla.heads; }
+int Slices(const DeltaConfig& delta) { return delta.key_heads; }
+int Slices(const CompressedConfig& compressed) { return compressed.output_groups; }
 
 }  // namespace
 
-ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
-  if (std::error_code ignored; !is_directory(folder, ignored))
-    Fail<CheckpointError>("{} is not a folder", folder.string());
-  const ConfigReader config(folder / "config.json");
-  const Family& family = FindFamily(config);
-  ModelConfig model = family.read(config);
-  model.type = family.model_type;
-  // Publishers' recipes for a longer context add the scaling, and leave max_position_embeddings as it was.
-  model.max_positions =
-      static_cast<int>(std::clamp<double>(model.rope.scaled_positions, model.max_positions, kMaxPositions));
-  std::vector<ConfigReader> configs = {config};
-  if (const std::optional<ConfigReader> text = config.Object("text_config")) configs.push_back(*text);
-  model.storage.quantization = QuantScheme::Read(folder, configs);
-  for (const ConfigReader& each : configs) {
-    const std::string_view dtype = each.Spelling({"dtype", "torch_dtype"});
-    if (each.Has(dtype) && each.String(dtype) == "float32") model.storage.floats = DType::kF32;
-    AddEndTokens(each, model);
+std::vector<int> ModelConfig::experts_per_layer() const {
+  std::vector<int> experts(specs.size());
+  std::ranges::transform(specs, experts.begin(), &LayerSpec::experts);
+  return experts;
+}
+
+bool ModelConfig::has_prompt_form() const {
+  return std::ranges::any_of(specs,
+                             [](const LayerSpec& spec) { return holds_alternative<MlaConfig>(spec.mixer); });
+}
+
+int ModelConfig::prompt_form_limit() const {
+  int limit = max_positions;
+  for (const LayerSpec& spec : specs) {
+    const auto* mla = std::get_if<MlaConfig>(&spec.mixer);
+    if (mla != nullptr && mla->indexer) limit = std::min(limit, mla->indexer->top_k * mla->indexer->group());
   }
-  if (const auto generation = folder / "generation_config.json"; HasEntry(generation)) {
-    AddEndTokens(ConfigReader(generation), model);
+  return limit;
+}
+
+int ModelConfig::lookback() const {
+  int tokens = 0;
+  for (const LayerSpec& spec : specs) tokens = std::max(tokens, spec.ngrams ? spec.ngrams->longest - 1 : 0);
+  return tokens;
+}
+
+int ModelConfig::most_slices() const {
+  int most = std::numeric_limits<int>::max();
+  for (const LayerSpec& spec : specs)
+    most = std::min(most, std::visit([](const auto& kind) { return Slices(kind); }, spec.mixer));
+  return most;
+}
+
+bool ModelConfig::CanBeginStage(int layer) const {
+  const auto next = std::find_if(specs.begin() + layer, specs.end(),
+                                 [](const LayerSpec& spec) { return spec.indexer() != nullptr; });
+  return next == specs.end() || next->indexer()->keys != IndexerConfig::Keys::kShared;
+}
+
+std::vector<std::string_view> ModelConfig::BlocksWithoutGpuKernels() const {
+  std::vector<std::string_view> blocks;
+  const auto add = [&](bool is_present, std::string_view name) {
+    if (is_present && std::ranges::count(blocks, name) == 0) blocks.push_back(name);
+  };
+  for (const LayerSpec& spec : specs) {
+    const auto* gqa = std::get_if<GqaConfig>(&spec.mixer);
+    const IndexerConfig* indexer = spec.indexer();
+    add(holds_alternative<DeltaConfig>(spec.mixer), "the delta rule");
+    add(holds_alternative<CompressedConfig>(spec.mixer), "compressed attention");
+    add(gqa != nullptr && gqa->has_output_gate, "gated attention");
+    add(indexer != nullptr && indexer->keys != IndexerConfig::Keys::kPerToken &&
+            indexer->keys != IndexerConfig::Keys::kShared,
+        "a pooled indexer");
+    add(spec.ngrams.has_value(), "n-gram embeddings");
   }
-  return model;
+  add(residual.streams > 1, "residual streams");
+  add(residual.kind == ResidualConfig::Kind::kSandwich, "layer scales");
+  add(logit_cap.has_value(), "logit soft-capping");
+  return blocks;
 }
 
 }  // namespace moiety

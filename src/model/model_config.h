@@ -3,90 +3,76 @@
 #include <filesystem>
 #include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "model/layer_spec.h"
 #include "model/rope.h"
 #include "moe/moe_config.h"
 #include "moiety/request.h"
 
 namespace moiety {
 
-// An RMSNorm of the queries and of the keys, before they are rotated.
-enum class QueryKeyNorm { kNone, kPerHead, kOverAllHeads };
+// How the sublayers read and write the residual.
+struct ResidualConfig {
+  enum class Kind {
+    kPreNorm,   // One stream, with a norm before each sublayer.
+    kSandwich,  // Also a norm after each sublayer, and a scale after each layer.
+    kHyper,     // Manifold-constrained hyper-connections (mHC).
+    kGated,     // Streams that a sublayer reads through a low-rank gate on each column.
+  };
 
-// The settings of grouped-query attention.
-struct GqaConfig {
-  int heads = 0;
-  int kv_heads = 0;
-  int head_cols = 0;
-  std::vector<int> windows;  // By layer. 0: no sliding window.
-  bool has_input_bias = false;
-  bool has_output_bias = false;
-  bool has_sinks = false;
-  QueryKeyNorm norm = QueryKeyNorm::kNone;
-  std::optional<float> limit;  // Queries, keys and values are clamped to this magnitude.
-  float scale = 1;
-};
-
-// The settings of sparse attention's indexer: a query attends only to its `top_k` best-ranked positions.
-struct IndexerConfig {
-  int heads = 0;
-  int head_cols = 0;
-  int top_k = 0;
-};
-
-// The settings of multi-head latent attention (MLA).
-struct MlaConfig {
-  int heads = 0;
-  int query_latent_cols = 0;  // 0: queries are not compressed.
-  int latent_cols = 0;
-  int nope_cols = 0;  // The part of a key that is expanded from the latent.
-  int rope_cols = 0;  // The rotary part of a key, which all heads share.
-  int value_cols = 0;
-  bool has_bias = false;
-  float scale = 1;
-  std::optional<IndexerConfig> indexer;
+  Kind kind = Kind::kPreNorm;
+  int streams = 1;
+  float scale = 1;  // For kPreNorm: multiplies what each sublayer adds.
+  // For kHyper.
+  float epsilon = 0;
+  int sinkhorn_iterations = 0;
+  bool head_takes_mean = false;  // The LM head reads the streams' mean, and has no weights for them.
+  int gate_rank = 0;             // For kGated.
 };
 
 // A model's architecture, described by properties. Only families/ knows models by name.
 struct ModelConfig {
   std::string type;
-  bool only_moe_layers = false;  // Only the model's MoE layers are supported and described here.
   int vocab_size = 0;
   int hidden = 0;
   int max_positions = 0;
   float norm_epsilon = 0;
+  float norm_offset = 0;  // Added to a norm's weights: 1 where they are stored as differences from 1.
   bool tied_embeddings = false;
   float embedding_scale = 1;
-  float residual_scale = 1;  // Multiplies what each block adds.
   float logit_divisor = 1;
+  std::optional<float> logit_cap;  // Logits become cap * tanh(logit / cap).
 
-  std::variant<GqaConfig, MlaConfig> attention;
-  RopeConfig rope;
-
+  std::vector<LayerSpec> specs;  // By layer.
+  std::vector<RopeConfig> ropes = {{}};
+  ResidualConfig residual;
   MoeConfig moe;
-  std::vector<int> experts_per_layer;  // 0 for a dense layer.
-  int dense_width = 0;
 
   Storage storage;
   std::vector<TokenId> end_tokens;
 
-  int layers() const { return Count(experts_per_layer); }
-  // Whether prompt positions are computed in a way that rounds differently from generated ones.
-  bool has_prompt_form() const { return std::holds_alternative<MlaConfig>(attention); }
-  // Prompt positions from this one on are computed as generated ones are.
-  int prompt_form_limit() const {
-    const auto* mla = std::get_if<MlaConfig>(&attention);
-    return mla != nullptr && mla->indexer ? mla->indexer->top_k : max_positions;
-  }
-  int heads() const {
-    return std::visit([](const auto& kind) { return kind.heads; }, attention);
-  }
+  int layers() const { return Count(specs); }
+  int residual_cols() const { return residual.streams * hidden; }
+  std::vector<int> experts_per_layer() const;
+  // Returns whether prompt positions are computed in a way that rounds differently from generated ones.
+  bool has_prompt_form() const;
+  // Returns the position from which on a prompt is computed as generated positions are.
+  int prompt_form_limit() const;
+  // Returns how many tokens before a position the layers read.
+  int lookback() const;
+  // Returns whether a layer reads the tokens' ids, for which embeddings cannot stand in.
+  bool reads_token_ids() const { return lookback() > 0 || !moe.hashed_layers.empty(); }
+  // Returns the most tensor-parallel slices that every mixer can be cut into.
+  int most_slices() const;
+  // Returns whether a pipeline stage can begin at this layer: no later one needs an earlier one's selection.
+  bool CanBeginStage(int layer) const;
+  // Returns the names of the model's blocks that the CUDA back end has no kernel for.
+  std::vector<std::string_view> BlocksWithoutGpuKernels() const;
 };
 
-// Reads config.json, and generation_config.json if there is one.
+// Reads config.json, and generation_config.json if there is one. Of a multimodal model, reads the text model.
 ModelConfig ReadModelConfig(const std::filesystem::path& folder);
 
 }  // namespace moiety

@@ -19,12 +19,14 @@ class Projection {
   };
 
   Projection() = default;
-  Projection(const std::vector<Part>& parts, int inputs, WeightLoader& loader)
-      : Projection(parts, inputs, {0, inputs}, loader) {}
+  // Without `quantized`, the weights stay as they are stored.
+  Projection(const std::vector<Part>& parts, int inputs, WeightLoader& loader, bool quantized = true)
+      : Projection(parts, inputs, {0, inputs}, loader, quantized) {}
 
   // Loads a row-parallel slice, which reads only `own_inputs` and gives a partial sum. The first slice has
   // the bias.
-  Projection(const std::vector<Part>& parts, int inputs, Range own_inputs, WeightLoader& loader) {
+  Projection(const std::vector<Part>& parts, int inputs, Range own_inputs, WeightLoader& loader,
+             bool quantized = true) {
     std::vector<WeightSlice> sites;
     for (const Part& part : parts) {
       const WeightSlice all = WeightSlice::All(part.module + ".weight", part.outputs, inputs);
@@ -32,7 +34,7 @@ class Projection {
           all.Rows(part.own_outputs).Cols(own_inputs).WithBias(part.has_bias && own_inputs.first == 0));
       outputs_ += part.own_outputs.count;
     }
-    matrices_ = loader.LoadStacked(sites);
+    matrices_ = loader.LoadStacked(sites, quantized);
   }
 
   int outputs() const { return outputs_; }

@@ -10,12 +10,6 @@
 namespace moiety {
 namespace {
 
-double ReadTheta(const ConfigReader& config, double fallback) {
-  const double theta = config.Number("rope_theta", fallback);
-  if (theta <= 1) config.Reject("rope_theta", "it must be above 1");
-  return theta;
-}
-
 // Returns positions per radian. This function and ApplyYarn's blend round in fp32 at the same steps as the
 // models' own code: a frequency's last bit is a visible angle after a few hundred positions.
 float Period(double theta, int index, int cols) {
@@ -37,7 +31,7 @@ void ApplyYarn(const ConfigReader& config, const ConfigReader& yarn, double thet
   const int trained_length = ReadTrainedLength(config, yarn);
   const double factor = yarn.Positive("factor", static_cast<double>(length) / trained_length);
 
-  const int cols = 2 * Count(rope.frequencies);
+  const int cols = rope.cols();
   // The index of the frequency that makes this many turns over the trained length.
   const auto index_of = [&](double turns) {
     return cols * std::log(trained_length / (2 * std::numbers::pi * turns)) / (2 * std::log(theta));
@@ -67,6 +61,12 @@ void ApplyYarn(const ConfigReader& config, const ConfigReader& yarn, double thet
 
 }  // namespace
 
+double ReadTheta(const ConfigReader& config, double fallback, std::string_view key) {
+  const double theta = config.Number(key, fallback);
+  if (theta <= 1) config.Reject(key, "it must be above 1");
+  return theta;
+}
+
 RopeConfig ReadRope(const ConfigReader& config, int head_cols, double default_theta,
                     std::optional<double> default_fraction) {
   const std::optional<ConfigReader> parameters = config.Object("rope_parameters");
@@ -87,7 +87,11 @@ RopeConfig ReadRope(const ConfigReader& config, int head_cols, double default_th
   const auto cols = static_cast<int>(head_cols * fraction);
   if (cols == 0 || cols % 2 != 0)
     config.Reject("partial_rotary_factor", "it must leave an even number of a head's columns");
+  return MakeRope(config, scaling, cols, theta);
+}
 
+RopeConfig MakeRope(const ConfigReader& config, const std::optional<ConfigReader>& scaling, int cols,
+                    double theta) {
   RopeConfig rope;
   for (int j = 0; j < cols / 2; ++j) rope.frequencies.push_back(1 / Period(theta, j, cols));
   if (!scaling) return rope;

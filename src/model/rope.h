@@ -10,6 +10,8 @@ namespace moiety {
 
 // A model's rotary position embedding, with any scaling applied to its frequencies.
 struct RopeConfig {
+  int cols() const { return 2 * Count(frequencies); }
+
   RopeStyle style = RopeStyle::kHalves;
   std::vector<float> frequencies;  // One for each two rotated columns.
   float amplitude = 1;             // Multiplies cos and sin.
@@ -21,5 +23,12 @@ struct RopeConfig {
 // `partial_rotary_factor` limit the rotation to the start of a head.
 RopeConfig ReadRope(const ConfigReader& config, int head_cols, double default_theta,
                     std::optional<double> default_fraction = {});
+
+// Returns the RoPE of `cols` columns, scaled as the object `scaling` of the config says, if there is one.
+RopeConfig MakeRope(const ConfigReader& config, const std::optional<ConfigReader>& scaling, int cols,
+                    double theta);
+
+// Reads the base of RoPE's frequencies.
+double ReadTheta(const ConfigReader& config, double fallback, std::string_view key = "rope_theta");
 
 }  // namespace moiety

@@ -25,20 +25,19 @@ bool HasOwnHead(const ModelConfig& config, Checkpoint& checkpoint) {
          !HaveEqualValues(StoredMatrix::Find(checkpoint, embedding), StoredMatrix::Find(checkpoint, head));
 }
 
-DecoderLayer::DecoderLayer(const ModelConfig& config, int layer, Split split, WeightLoader& loader) {
-  const std::string prefix = config.moe.Prefix(layer);
-  attention_norm = loader.LoadNorm(prefix + "input_layernorm.weight", config.hidden, config.norm_epsilon);
-  attention = std::visit(
-      [&](const auto& kind) {
-        return LoadAttention(kind, {config, layer, split}, loader);
-      },
-      config.attention);
-  ffn_norm = loader.LoadNorm(prefix + "post_attention_layernorm.weight", config.hidden, config.norm_epsilon);
-  if (config.experts_per_layer[layer] > 0) {
-    ffn.emplace<MoeLayer>(config.moe, layer, split, loader);
-  } else {
-    ffn = LoadDenseFfn(loader, config.moe, layer, FfnNames::Projections("mlp."), config.dense_width, split);
-  }
+DecoderLayer::DecoderLayer(const LayerSite& site) {
+  const auto& [config, layer, split, loader, caches] = site;
+  const LayerSpec& spec = config.specs[layer];
+  if (spec.ngrams) ngrams.emplace(*spec.ngrams, site);
+  mixer_link = ResidualLink::Load(config, layer, Sublayer::kMixer, loader);
+  mixer = std::visit([&](const auto& kind) { return LoadMixer(kind, site); }, spec.mixer);
+  ffn_link = ResidualLink::Load(config, layer, Sublayer::kFfn, loader);
+  if (spec.experts > 0) moe.emplace(config.moe, layer, split, loader);
+  if (spec.dense_width > 0)
+    dense = LoadDenseFfn(loader, config.moe, layer, FfnNames::Projections("mlp."), spec.dense_width, split);
+  if (!moe || !dense) return;
+  dense_norm = site.LoadNorm(site.Prefix("post_feedforward_layernorm_1"), config.hidden);
+  moe_norm = site.LoadNorm(site.Prefix("post_feedforward_layernorm_2"), config.hidden);
 }
 
 ModelWeights::ModelWeights(const ModelConfig& config, const ModelShare& own, WeightLoader& loader)
@@ -59,26 +58,18 @@ ModelWeights::ModelWeights(const ModelConfig& config, const ModelShare& own, Wei
     if (last_stage) head = loader.Load(head_rows);
   }
   for (int layer = own.layers.first; layer < own.layers.end(); ++layer) {
-    layers.emplace_back(config, layer, own.split, loader);
+    layers.emplace_back(LayerSite{config, layer, own.split, loader, caches});
   }
-  if (last_stage) {
-    // Folding the logit divisor into the norm's gain spares a pass over the logits.
-    final_norm = {loader.LoadVector("model.norm.weight", config.hidden, {}, 1 / config.logit_divisor),
-                  config.norm_epsilon};
-  }
+  if (last_stage) head_link = ResidualLink::Load(config, 0, Sublayer::kHead, loader);
 }
 
-std::int64_t ModelWeights::AttentionScratchBytes(int tokens) const {
-  std::int64_t bytes = 0;
-  for (const DecoderLayer& layer : layers) bytes = std::max(bytes, layer.attention->ScratchBytes(tokens));
-  return bytes;
-}
-
-std::int64_t ModelWeights::PageBytes(DType cache_type) const {
-  std::int64_t bytes = 0;
+std::int64_t ModelWeights::ScratchBytes(int tokens) const {
+  const int owned = CeilDiv(tokens, share.split.parts);
+  std::int64_t bytes = head_link ? head_link->ScratchBytes(owned) : 0;
   for (const DecoderLayer& layer : layers) {
-    const CacheShape shape = layer.attention->cache_shape();
-    bytes += SizeOf(cache_type) * kPageTokens * shape.heads * shape.cols;
+    bytes = std::max({bytes, layer.ngrams ? layer.ngrams->ScratchBytes(tokens) : 0,
+                      layer.mixer->ScratchBytes(tokens), layer.mixer_link->ScratchBytes(owned),
+                      layer.ffn_link->ScratchBytes(owned)});
   }
   return bytes;
 }

@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <memory>
-#include <variant>
+#include <optional>
 #include <vector>
 
-#include "model/attention.h"
+#include "model/mixer.h"
+#include "model/ngram_embedding.h"
+#include "model/residual.h"
 #include "moe/moe_layer.h"
 
 namespace moiety {
@@ -18,30 +20,38 @@ struct ModelShare {
 
 // One rank's slice of a decoder layer's weights, apart from routed experts.
 struct DecoderLayer {
-  DecoderLayer(const ModelConfig& config, int layer, Split split, WeightLoader& loader);
+  explicit DecoderLayer(const LayerSite& site);
 
-  NormWeights attention_norm;
-  std::unique_ptr<Attention> attention;
-  NormWeights ffn_norm;
-  std::variant<Ffn, MoeLayer> ffn;
+  // Returns the dense FFN that runs beside the routed experts, or alone. Null if there is none.
+  const Ffn* side_ffn() const { return dense ? &*dense : moe && moe->shared() ? &*moe->shared() : nullptr; }
+
+  std::optional<NgramEmbedding> ngrams;
+  std::unique_ptr<ResidualLink> mixer_link;
+  std::unique_ptr<Mixer> mixer;
+  std::unique_ptr<ResidualLink> ffn_link;
+  std::optional<MoeLayer> moe;
+  std::optional<Ffn> dense;
+  // In a layer that has both, the norms of their outputs.
+  NormWeights moe_norm;
+  NormWeights dense_norm;
 };
 
 // The weights that one rank holds of a model, apart from routed experts.
 struct ModelWeights {
   ModelWeights(const ModelConfig& config, const ModelShare& own, WeightLoader& loader);
 
-  std::int64_t AttentionScratchBytes(int tokens) const;
-  // Returns the bytes of one KV cache page, over all of this rank's layers.
-  std::int64_t PageBytes(DType cache_type) const;
+  // Returns the scratch memory of the hungriest part of any layer.
+  std::int64_t ScratchBytes(int tokens) const;
 
   ModelShare share;
   bool first_stage;
   bool last_stage;
   Range vocabulary;  // This rank's rows of the embedding and of the LM head.
 
+  CacheSpecs caches;
   Matrix embedding;
   std::vector<DecoderLayer> layers;
-  NormWeights final_norm;
+  std::unique_ptr<ResidualLink> head_link;
   Matrix head;
 };
 

@@ -12,26 +12,30 @@ namespace moiety {
 struct Workspace {
   // The buffers of one micro-batch.
   struct MicroBatch {
-    DeviceInts tokens;
-    DeviceInts positions;
-    DeviceInts slots;
-    DeviceInts pages;
-    DeviceInts kept_rows;
-    DeviceSpan<AttentionSegment> segments;
-    Tensor angles;
+    StagedArray<TokenId> tokens;
+    StagedArray<std::int32_t> positions;
+    StagedArray<std::int32_t> kept_rows;
+    BatchCache cache;
+    std::vector<Tensor> angles;  // By RoPE.
+    DeviceInts selection;
     DeviceBytes scratch;
-    // The residual stream of the rows that this rank owns, and of those among them that need logits.
+    // For the rows that this rank owns: the residual, a sublayer's output, and in a layer that has both
+    // experts and a dense FFN, the latter's.
     Tensor residual;
-    Tensor delta;
+    Tensor residual_weights;
+    Tensor output;
+    Tensor dense_output;
+    // For those among them that need logits.
     Tensor kept_residual;
-    Tensor kept_delta;
+    Tensor kept_output;
   };
 
   Workspace() = default;
-  Workspace(const ModelConfig& config, const ModelWeights& weights, const ModelLimits& limits, Arena& arena);
+  Workspace(const ModelConfig& config, const ModelWeights& weights, const ModelLimits& limits,
+            const CacheLayout& cache, Arena& arena);
 
-  Tensor frequencies;      // RoPE's frequencies.
-  DeviceInts expert_load;  // Routed tokens, by layer of the stage, then by expert.
+  std::vector<Tensor> frequencies;  // By RoPE.
+  DeviceInts expert_load;           // Routed tokens, by layer of the stage, then by expert.
   std::array<MicroBatch, kMaxMicroBatches> micro_batches;
   Tensor outputs;  // The normalised rows that go into the LM head.
 };

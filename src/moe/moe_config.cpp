@@ -5,6 +5,13 @@
 #include <algorithm>
 
 namespace moiety {
+namespace {
+
+std::string_view TopKKey(const ConfigReader& config) {
+  return config.Spelling({"num_experts_per_tok", "num_experts_per_token", "top_k_experts"});
+}
+
+}  // namespace
 
 std::string Numbered(std::string pattern, int number) {
   const std::size_t mark = pattern.find("{}");
@@ -17,24 +24,24 @@ RouterConfig ReadRouter(const ConfigReader& config) {
   RouterConfig router;
   router.experts =
       config.Int(config.Spelling({"n_routed_experts", "num_local_experts", "num_experts"}), {1, kMaxExperts});
-  router.top_k = config.Int("num_experts_per_tok", {1, std::min(router.experts, kMaxTopK)});
+  router.top_k = config.Int(TopKKey(config), {1, std::min(router.experts, kMaxTopK)});
   return router;
 }
 
 void ReadRouterGroups(const ConfigReader& config, RouterConfig& router) {
-  router.groups = config.Int("n_group", {1, router.experts}, 1);
+  const std::string_view key = config.Spelling({"n_group", "num_expert_group"});
+  router.groups = config.Int(key, {1, router.experts}, 1);
   if (router.experts % router.groups != 0) {
-    config.Reject("n_group", fmt::format("it must divide the {} experts", router.experts));
+    config.Reject(key, fmt::format("it must divide the {} experts", router.experts));
   }
   router.top_groups = config.Int("topk_group", {1, router.groups}, router.groups);
   const int size = router.experts / router.groups;
   if (router.has_bias && router.groups > 1 && size < 2) {
-    config.Reject("n_group", "a group is ranked by its two best experts, and these groups have one");
+    config.Reject(key, "a group is ranked by its two best experts, and these groups have one");
   }
   if (router.top_k > router.top_groups * size) {
-    config.Reject("num_experts_per_tok",
-                  fmt::format("topk_group = {} of n_group = {} leaves only {} experts", router.top_groups,
-                              router.groups, router.top_groups * size));
+    config.Reject(TopKKey(config), fmt::format("topk_group = {} of n_group = {} leaves only {} experts",
+                                               router.top_groups, router.groups, router.top_groups * size));
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -37,6 +38,9 @@ struct MoeNames {
   std::string correction_bias = "mlp.gate.e_score_correction_bias";
   std::string hash_table = "mlp.gate.tid2eid";
   std::string shared_gate = "mlp.shared_expert_gate.weight";
+  std::string router_gain = "router.scale";
+  std::string expert_scales = "router.per_expert_scale";
+  std::string experts_norm = "pre_feedforward_layernorm_2.weight";
 };
 
 // A model's MoE blocks: their router, their shapes, and how the checkpoint names and lays out their tensors.
@@ -51,6 +55,9 @@ struct MoeConfig {
   int shared_width = 0;       // The intermediate size of all shared experts together; 0 if none.
   bool gates_shared = false;  // The shared experts' output is multiplied by a sigmoid gate.
   Activation activation;
+  // If set, the block takes the residual stream as it is. The router and the experts each normalise it, with
+  // this epsilon, and the router has a scale for each expert.
+  std::optional<float> own_norms_epsilon;
 
   std::string layer_prefix = "model.layers.{}.";
   std::vector<MoeNames> namings = {{},

@@ -1,10 +1,20 @@
 #include "moe/moe_layer.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "moe/ffn_weights.h"
 
 namespace moiety {
+namespace {
+
+Tensor Normalized(Device& device, const std::optional<NormWeights>& norm, Tensor x, Tensor room) {
+  if (!norm) return x;
+  device.Normalize(x, *norm, room.FirstRows(x.rows()));
+  return room.FirstRows(x.rows());
+}
+
+}  // namespace
 
 // The layout of the router's scratch memory.
 struct MoeLayer::Buffers {
@@ -33,10 +43,24 @@ MoeLayer::MoeLayer(const MoeConfig& config, int layer, Split split, WeightLoader
   } else if (router_.has_bias) {
     tables_.bias = loader.LoadVector(prefix + names.correction_bias, router_.experts);
   }
+  if (const std::optional<float> epsilon = config.own_norms_epsilon) {
+    router_norm_ = loader.LoadNorm(prefix + names.router_gain, config.hidden, *epsilon, /*offset=*/0,
+                                   static_cast<float>(1 / std::sqrt(config.hidden)));
+    experts_norm_ = loader.LoadNorm(prefix + names.experts_norm, config.hidden, *epsilon);
+    tables_.scales = loader.LoadVector(prefix + names.expert_scales, router_.experts);
+  }
   if (config.shared_width == 0) return;
   shared_ = LoadDenseFfn(loader, config, layer, names.shared, config.shared_width, split);
   if (config.gates_shared)
     shared_gate_ = loader.LoadExact(WeightSlice::All(prefix + names.shared_gate, 1, config.hidden));
+}
+
+Tensor MoeLayer::RouterInput(Device& device, Tensor x, Tensor room) const {
+  return Normalized(device, router_norm_, x, room);
+}
+
+Tensor MoeLayer::ExpertInput(Device& device, Tensor x, Tensor room) const {
+  return Normalized(device, experts_norm_, x, room);
 }
 
 std::int64_t MoeLayer::ScratchBytes(const RouterConfig& router, int tokens) {
@@ -50,7 +74,8 @@ Routing MoeLayer::Route(Device& device, Tensor x, DeviceInts token_ids, std::uin
   Buffers buffers(router_, x.rows(), scratch);
   buffers.routing.first_token = first_token;
   device.Linear(x, router_weights_, buffers.logits);
-  device.Route(buffers.logits, router_, {tables_.bias, tables_.hash, token_ids}, buffers.routing);
+  device.Route(buffers.logits, router_, {tables_.bias, tables_.hash, token_ids, tables_.scales},
+               buffers.routing);
   if (forced_ != ForcedRouting::kNone) device.ForceRouting(forced_, router_.experts, buffers.routing);
   return buffers.routing;
 }

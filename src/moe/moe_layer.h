@@ -17,6 +17,10 @@ class MoeLayer {
   bool has_router() const { return router_weights_.rows > 0; }
   bool needs_token_ids() const { return !tables_.hash.empty(); }
 
+  // Return what the router and the routed experts take of the block's input: `x`, or its norm in `room`.
+  Tensor RouterInput(Device& device, Tensor x, Tensor room) const;
+  Tensor ExpertInput(Device& device, Tensor x, Tensor room) const;
+
   static std::int64_t ScratchBytes(const RouterConfig& router, int tokens);
   // Chooses each row's experts and their weights. The result lies in `scratch`.
   Routing Route(Device& device, Tensor x, DeviceInts token_ids, std::uint64_t first_token,
@@ -30,6 +34,8 @@ class MoeLayer {
 
   RouterConfig router_;
   ForcedRouting forced_;
+  std::optional<NormWeights> router_norm_;
+  std::optional<NormWeights> experts_norm_;
   Matrix router_weights_;
   RouterTables tables_;
   std::optional<Ffn> shared_;

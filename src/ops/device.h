@@ -10,7 +10,9 @@
 #include "base/tensor.h"
 #include "ops/attention.h"
 #include "ops/matrix.h"
+#include "ops/recurrent.h"
 #include "ops/routing.h"
+#include "ops/streams.h"
 
 namespace moiety {
 
@@ -30,6 +32,15 @@ struct NormWeights {
   Tensor gain;
   float epsilon = 0;
   Tensor bias;  // If not empty, the norm is a LayerNorm: the mean is subtracted first.
+};
+
+// A function of each value by itself: out_scale * f(in_scale * x).
+struct Pointwise {
+  enum class Function { kIdentity, kSigmoid, kSilu, kTanh };
+
+  Function function = Function::kIdentity;
+  float in_scale = 1;
+  float out_scale = 1;
 };
 
 // An allocation of device memory, freed when its last copy is destroyed.
@@ -93,6 +104,10 @@ class Device {
   virtual void Clamp(Tensor x, float limit) = 0;
   // x[r] *= sigmoid(logits[r])
   virtual void GateRows(Tensor logits, Tensor x) = 0;
+  // x = f(x)
+  virtual void Apply(const Pointwise& f, Tensor x) = 0;
+  // x *= f(gates), value by value.
+  virtual void Gate(const Pointwise& f, Tensor gates, Tensor x) = 0;
   // sum += scale * x. `x` may be BF16.
   virtual void Add(Tensor x, float scale, Tensor sum) = 0;
   // Applies the norm to each head of each row. `out` may be `x`.
@@ -128,10 +143,34 @@ class Device {
   // Writes only the segments' rows of `out`.
   virtual void ExpandedAttention(Tensor queries, const AttentionArgs& args, const LatentExpansion& expansion,
                                  Tensor out) = 0;
-  // Selects, for each row of the segments, the positions up to its own with the highest index scores, and
-  // lists them in ascending order. Ties go to the lower position.
+  // Selects, for each row of the segments, the entries with the highest index scores among those that it
+  // sees, and lists them in ascending order. Ties go to the lower entry.
   virtual void SelectPositions(const IndexQueries& queries, const AttentionArgs& args,
                                const Selection& out) = 0;
+
+  // Recurrent operations. Each writes only the segments' rows of `out`.
+
+  // out = silu(convolution(x)). `out` must not be `x`.
+  virtual void Convolve(Tensor x, const Convolution& convolution, const StateArgs& state, Tensor out) = 0;
+  // Turns logits into decays, in place.
+  virtual void Decays(const DecayWeights& weights, Tensor logits) = 0;
+  virtual void DeltaRule(const DeltaInputs& in, const StateArgs& state, Tensor out) = 0;
+  // Adds the rows to their groups, and writes the entry of each group that ends into the compressed cache.
+  // `logits` may be empty, if the pooling has no bias.
+  virtual void StorePooled(Tensor values, Tensor logits, const Pooling& pooling, const StateArgs& state,
+                           DeviceInts pages, const KvCache& cache) = 0;
+
+  // Residual streams.
+
+  // Turns mHC's logits into its weights, in place. The logits are of the streams as they are: the division by
+  // their root mean square happens here.
+  virtual void WeighStreams(Tensor streams, const HyperWeights& weights, Tensor logits) = 0;
+  // out = the sum of weights[i] * streams[i]. A stream has one weight, or one for each column.
+  virtual void MergeStreams(Tensor streams, Tensor weights, Tensor out) = 0;
+  // streams[j] = weights[j] * x + the sum of mix[i][j] * streams[i]. An empty `mix` is the identity.
+  virtual void WriteStreams(Tensor x, Tensor weights, Tensor mix, Tensor streams) = 0;
+  // out[i] = sign(s) * sqrt(max(|s|, 1e-6)), where s = keys[i] . streams[i] / sqrt(columns).
+  virtual void ScoreStreams(Tensor keys, Tensor streams, Tensor out) = 0;
 
   // Experts.
 

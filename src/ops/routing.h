@@ -34,6 +34,7 @@ struct RouterTables {
   // scores are.
   DeviceInts hash;
   DeviceInts token_ids;
+  Tensor scales;  // If not empty, a factor on the weight of each expert.
 };
 
 // A router's output: each token's experts, best first, and their weights. A (token, slot) pair is numbered

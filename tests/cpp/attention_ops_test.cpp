@@ -16,14 +16,14 @@ constexpr int kPages = kLength / kPageTokens;
 constexpr float kScale = 0.4F;
 
 // Returns the pages in reverse, so that a position is never its own slot.
-std::vector<int> PageTable() {
+std::vector<int> ReversedPages() {
   std::vector<int> pages(kPages);
   std::iota(pages.rbegin(), pages.rend(), 0);
   return pages;
 }
 
 std::vector<int> Slots() {
-  const std::vector<int> pages = PageTable();
+  const std::vector<int> pages = ReversedPages();
   std::vector<int> slots(kLength);
   for (int p = 0; p < kLength; ++p) slots[p] = pages[p / kPageTokens] * kPageTokens + p % kPageTokens;
   return slots;
@@ -87,8 +87,8 @@ TEST_P(DeviceTest, PagedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
   device().StoreInCache(Put(rows, 4 * kCols).SplitHeads(2), PutArray(Slots()), cache, 0);
 
   for (const int window : {0, 37}) {
-    AttentionArgs args{PutArray<AttentionSegment>({{0, kLength, 0, 0}}), PutArray(PageTable()), cache, kScale,
-                       window};
+    AttentionArgs args{PutArray<AttentionSegment>({{0, kLength, 0, 0}}), PutArray(ReversedPages()), cache,
+                       kScale, window};
     const Tensor whole = Zeros(kLength, kHeads * kCols).SplitHeads(kHeads);
     device().PagedAttention(q, args, whole);
     const Floats out = Get(whole);
@@ -131,10 +131,10 @@ TEST_P(DeviceTest, PagedAttentionTakesSinksAndAScaledFp8Cache) {
     rows[i] = NearestFp8(rows[i] / scale) * scale;
   }
   const Tensor out = Zeros(1, 2 * kCols).SplitHeads(2);
-  device().PagedAttention(
-      Put(queries, 2 * kCols).SplitHeads(2),
-      {PutArray<AttentionSegment>({{0, 1, 300, 0}}), PutArray(PageTable()), cache, kScale, 0, Put(sinks, 2)},
-      out);
+  device().PagedAttention(Put(queries, 2 * kCols).SplitHeads(2),
+                          {PutArray<AttentionSegment>({{0, 1, 300, 0}}), PutArray(ReversedPages()), cache,
+                           kScale, 0, Put(sinks, 2)},
+                          out);
   const auto part = [&](int offset) {
     return [&, offset](int at) { return Slice(rows, at * 2 * kCols + offset, kCols); };
   };
@@ -182,9 +182,11 @@ TEST_P(DeviceTest, SparseAttentionSeesThePositionsWithTheBestIndexScores) {
   device().StoreInCache(Put(rows, 2 * kCols), PutArray(Slots()), cache, 0);
   const Tensor q = Put(queries, kHeads * kCols).SplitHeads(kHeads);
   AttentionArgs args{PutArray<AttentionSegment>({{0, 3, kMost - 2, 0}, {3, 1, kLength - 1, 0}}),
-                     PutArray(PageTable()), cache, kScale};
+                     PutArray(ReversedPages()), cache, kScale};
   args.selection = {PutArray(std::vector<int>(4 * kMost)), kMost};
-  device().SelectPositions({q, Put(weights, kHeads), kCols}, args, args.selection);
+  AttentionArgs index_keys = args;
+  index_keys.cache.rows = cache.rows.Cols(kCols, kCols);
+  device().SelectPositions({q, Put(weights, kHeads)}, index_keys, args.selection);
   const Tensor out = Zeros(4, kHeads * kCols).SplitHeads(kHeads);
   device().PagedAttention(q, args, out);
 
@@ -227,7 +229,7 @@ TEST_P(DeviceTest, ExpandedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
         PutArray(std::vector{RandomMatrix(format, kValue, kLatent).packed, to_value.packed})};
     const auto attend = [&](const std::vector<AttentionSegment>& segments) {
       const Tensor out = Zeros(kLength, 2 * kValue).SplitHeads(2);
-      device().ExpandedAttention(q, {PutArray(segments), PutArray(PageTable()), cache, kScale}, expansion,
+      device().ExpandedAttention(q, {PutArray(segments), PutArray(ReversedPages()), cache, kScale}, expansion,
                                  out);
       return Get(out);
     };

@@ -56,7 +56,8 @@ class ScriptedCluster {
 
  private:
   static CoordinatorConfig Config(int replicas, const EngineOptions& options) {
-    const Layout layout{.stages = {{0, 1}}, .limits = {.max_tokens = 8, .max_sequences = 2, .pages = 2}};
+    const Layout layout{
+        .stages = {{0, 1}}, .limits = {.max_tokens = 8, .max_sequences = 2}, .cache = {.blocks = 2}};
     CoordinatorConfig config{.steps = {layout, 2 * kPageTokens},
                              .experts = {layout.stages, {{1}}},
                              .supervisor = SupervisorConfig::For(options),

@@ -78,6 +78,12 @@ class DeviceTest : public testing::TestWithParam<Backend> {
   std::vector<DeviceMemory> memory_;
 };
 
+// The fixture of the operations that only the CPU has kernels for.
+class CpuOnlyTest : public DeviceTest {
+ public:
+  using DeviceTest::PutArray;
+};
+
 // Returns the reference rotation: each 64 values times the Hadamard matrix of order 64, divided by 8.
 Floats Rotated(const Floats& values);
 // Rounds to the nearest E4M3 value, by search.

@@ -45,6 +45,24 @@ Simulation::Simulation(int seed, Bug bug)
     Arrive(rank, Start(rank, rank < config_.local_ranks ? Kind::kLocal : Kind::kRemote));
 }
 
+// Any mix of groups, in a pool that is little more than the longest sequence needs.
+CacheLayout Simulation::MakeCacheLayout() {
+  CacheLayout cache{.groups = {}};
+  const int kinds = Below(3) == 0 ? 1 : 1 + Below(7);
+  const auto add = [&](CacheGroup group, int items) {
+    cache.groups.push_back(group);
+    cache.blocks += group.blocks * items;
+  };
+  if ((kinds & 1) != 0) add({}, kMaxLength / kPageTokens);
+  for (int i = 0; (kinds & 2) != 0 && i <= Below(2); ++i) {
+    const int window = 2 + Below(30);
+    add({CacheKind::kWindow, window, 1 + Below(2)}, CeilDiv(window + kLimits.max_tokens, kPageTokens) + 1);
+  }
+  if ((kinds & 4) != 0) add({CacheKind::kState, 0, 1 + Below(3)}, 2);
+  cache.blocks += kinds == 1 || Below(4) == 0 ? 0 : Below(3 * cache.blocks);
+  return cache;
+}
+
 CoordinatorConfig Simulation::MakeConfig() {
   const int stages = 1 + Below(3);
   const int slices = 1 + Below(2);
@@ -53,7 +71,10 @@ CoordinatorConfig Simulation::MakeConfig() {
   replicas_ =
       std::max(stages * slices == 1 ? 2 : 1, (most_ranks - expert_only) / (stages * slices) - Below(8));
 
-  Layout layout{.tensor_slices = slices, .expert_slices = 1 + Below(slices), .limits = kLimits};
+  Layout layout{.tensor_slices = slices,
+                .expert_slices = 1 + Below(slices),
+                .limits = kLimits,
+                .cache = MakeCacheLayout()};
   std::vector<Role> roles;
   for (int stage = 0; stage < stages; ++stage) {
     layout.stages.push_back({stage, 1});
@@ -117,13 +138,15 @@ std::string Simulation::Run(Tally& tally) {
     BringRemoteWorkers();
   }
   const EngineStats stats = coordinator_->stats();
-  Require(stats.running_requests > 0 || stats.kv_cache_usage == 0, "no page is lost");
+  Require(stats.running_requests > 0 || stats.kv_cache_usage == 0, "no block is lost");
   tally = tally_;
   tally.failovers += stats.failovers;
   tally.checksum_errors += stats.checksum_errors;
   tally.replays += stats.replayed_requests;
   tally.preemptions += stats.preemptions;
   tally.cached_tokens += stats.cached_tokens;
+  tally.resumed_from_snapshots +=
+      config_.steps.layout.cache.has_state() ? stats.cached_tokens / kPageTokens : 0;
   tally.dropped_slots += std::ranges::count_if(
       coordinator_->slots(), [](const RankSlot& slot) { return slot.retired && !slot.role.attends(); });
   return violation_;
@@ -230,7 +253,9 @@ Simulation::Worker& Simulation::Start(int rank, Kind kind) {
   Require(!workers_.contains(rank), "a worker gets a vacant slot");
   Require(kind != Kind::kLocal || slot.local, "only local ranks are started");
   Require(kind != Kind::kExpertOnly || !slot.role.attends(), "an expert-only worker runs no attention");
-  return workers_[rank] = {.role = slot.role, .kind = kind, .cache = std::vector<KvEntry>(kMaxLength)};
+  return workers_[rank] = {.role = slot.role,
+                           .kind = kind,
+                           .cache = std::vector<KvEntry>(config_.steps.layout.cache.blocks * kPageTokens)};
 }
 
 void Simulation::StartSlowly(int rank, Kind kind) {

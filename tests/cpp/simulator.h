@@ -16,8 +16,8 @@ namespace moiety::test {
 
 // The unit of simulated time.
 inline constexpr Seconds kTick{0.05};
-inline constexpr ModelLimits kLimits{.max_tokens = 24, .max_sequences = 5, .pages = 4};
-inline constexpr int kMaxLength = kLimits.pages * kPageTokens;
+inline constexpr ModelLimits kLimits{.max_tokens = 24, .max_sequences = 5};
+inline constexpr int kMaxLength = 5 * kPageTokens;
 inline constexpr int kVocabulary = 61;
 
 // A "model" whose next token depends on every earlier one, so that any wrong page shows.
@@ -38,6 +38,8 @@ enum class Bug {
   kNoEpochCheckOnReports,  // A late report of a broken step passes for one of the present epoch.
   kEarlyLoadedAck,         // A worker claims weights that it does not have yet.
   kNoDigests,              // A worker does not report what it has loaded.
+  kStateInPlace,           // A worker also writes a chunk's new state over the one that it read.
+  kWindowTooWide,          // A worker's window is wider than the coordinator thinks.
 };
 
 // A simulation that runs the real Coordinator among fake callers, workers, links and faults. A seed fixes all
@@ -54,6 +56,8 @@ class Simulation {
     std::int64_t stale_results = 0;
     std::int64_t freed_shards = 0;
     std::int64_t cached_tokens = 0;
+    std::int64_t resumed_from_snapshots = 0;
+    std::int64_t passed_window_pages = 0;
     std::int64_t restarts = 0;
     std::int64_t frozen_starts = 0;
     std::int64_t spares_called = 0;
@@ -94,11 +98,14 @@ class Simulation {
     std::optional<Message> Take(int now);
   };
 
-  // The stand-in for one position's entry in the KV cache.
+  // The stand-in for one position's entry in a block of a page. A block of a state has one, with no token.
   struct KvEntry {
     TokenId token = 0;
     std::uint64_t context = 0;  // A hash of the tokens before it.
     bool prompt_form = false;
+    int part = 0;  // The group and the block of the page or the state that it was written as.
+
+    bool operator==(const KvEntry&) const = default;
   };
 
   // A simulated worker: its connections, injected faults, weights and KV cache.
@@ -135,6 +142,7 @@ class Simulation {
 
   int Below(int end) { return std::uniform_int_distribution(0, end - 1)(random_); }
   void Require(bool holds, const std::string& promise);
+  CacheLayout MakeCacheLayout();
   CoordinatorConfig MakeConfig();
   Worker* At(int rank);
 
@@ -156,6 +164,8 @@ class Simulation {
   // Handles a message from the coordinator. Returns false if the worker has to wait for a peer.
   bool Handle(int rank, Worker& worker, const Message& message);
   bool Compute(int rank, Worker& worker, const StepPlan& plan);
+  // Reads and writes the worker's cache as a chunk's layers would. Returns the context after the chunk.
+  std::uint64_t ComputeChunk(Worker& worker, const Chunk& chunk);
   void CheckRoutes(int rank, const Worker& worker);
 
   std::mt19937 random_;

@@ -20,12 +20,25 @@ TEST_P(Simulated, EveryTokenComesOnceWhateverFails) {
     ASSERT_EQ(Simulation(seed, Bug::kNone).Run(tally), "") << "seed " << seed;
   }
   // Checks that the runs reached every path that they are meant to cover.
-  const std::array counts = {tally.tokens,        tally.failovers,           tally.failovers_in_recovery,
-                             tally.replays,       tally.preemptions,         tally.stale_results,
-                             tally.freed_shards,  tally.cached_tokens,       tally.restarts,
-                             tally.frozen_starts, tally.spares_called,       tally.dropped_slots,
-                             tally.resizes,       tally.shrinks_in_recovery, tally.failed_loads,
-                             tally.refused_loads, tally.checksum_errors};
+  const std::array counts = {tally.tokens,
+                             tally.failovers,
+                             tally.failovers_in_recovery,
+                             tally.replays,
+                             tally.preemptions,
+                             tally.stale_results,
+                             tally.freed_shards,
+                             tally.cached_tokens,
+                             tally.restarts,
+                             tally.frozen_starts,
+                             tally.spares_called,
+                             tally.dropped_slots,
+                             tally.resizes,
+                             tally.shrinks_in_recovery,
+                             tally.failed_loads,
+                             tally.refused_loads,
+                             tally.checksum_errors,
+                             tally.resumed_from_snapshots,
+                             tally.passed_window_pages};
   EXPECT_GT(std::ranges::min(counts), kSeedsPerTest / 10) << testing::PrintToString(counts);
 }
 
@@ -40,8 +53,8 @@ TEST(Simulation, EveryTokenComesOnceForAFewSeeds) {
 }
 
 TEST(Simulation, FindsPlantedBugs) {
-  for (const Bug bug :
-       {Bug::kNoEpochCheckOnResults, Bug::kNoEpochCheckOnReports, Bug::kEarlyLoadedAck, Bug::kNoDigests}) {
+  for (const Bug bug : {Bug::kNoEpochCheckOnResults, Bug::kNoEpochCheckOnReports, Bug::kEarlyLoadedAck,
+                        Bug::kNoDigests, Bug::kStateInPlace, Bug::kWindowTooWide}) {
     Simulation::Tally tally;
     int seed = 0;
     while (seed < 100 && Simulation(seed, bug).Run(tally).empty()) ++seed;

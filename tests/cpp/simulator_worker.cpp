@@ -105,19 +105,7 @@ bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
   int tokens = 0;
   for (int i = 0; i < Count(plan.chunks); ++i) {
     const Chunk& chunk = plan.chunks[i];
-    const auto slot = [&](int position) -> KvEntry& {
-      return worker.cache.at(chunk.pages.at(position / kPageTokens) * kPageTokens + position % kPageTokens);
-    };
-    std::uint64_t context = 0;
-    for (int position = 0; position < chunk.first_position + Count(chunk.tokens); ++position) {
-      const bool own_form =
-          config_.steps.prefix_caching == PrefixCaching::kPrompts && position < chunk.prompt_len;
-      if (position >= chunk.first_position)
-        slot(position) = {chunk.tokens[position - chunk.first_position], context, own_form};
-      Require(slot(position).context == context && slot(position).prompt_form == own_form,
-              "a position is read as the request itself would have computed it");
-      context = Extend(context, slot(position).token);
-    }
+    const std::uint64_t context = ComputeChunk(worker, chunk);
     // Only the last stage samples, so a wrong cache in another stage is found by comparing contexts.
     Require(contexts_.try_emplace({plan.id.number, role.replica, i}, context).first->second == context,
             "a replica's ranks have the same cache");
@@ -138,6 +126,67 @@ bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
   if (Below(8) == 0) worker.echoes.Put(now_ + Below(40), result);
   worker.out.Put(now_ + Below(2), std::move(result));
   return true;
+}
+
+std::uint64_t Simulation::ComputeChunk(Worker& worker, const Chunk& chunk) {
+  const std::vector<CacheGroup>& groups = config_.steps.layout.cache.groups;
+  const std::vector<StateSlot>& states = chunk.cache.states;
+  const int first = chunk.first_position;
+  const auto in_prompt_form = [&](int position) {
+    return config_.steps.prefix_caching == PrefixCaching::kPrompts && position < chunk.prompt_len;
+  };
+  const auto paged = [&](int group, int block, int position) -> KvEntry& {
+    const PageTable& table = chunk.cache.tables.at(group);
+    const int index = (position / kPageTokens - table.first_page) * groups[group].blocks + block;
+    const bool is_there = index >= 0 && index < Count(table.blocks);
+    Require(is_there, "a table has every page that its chunk reads");
+    return worker.cache.at(is_there ? table.blocks[index] * kPageTokens + position % kPageTokens : 0);
+  };
+  const auto state = [&](const StateSlot& slot, int block) -> KvEntry& {
+    return worker.cache.at(slot.blocks.at(block) * kPageTokens);
+  };
+  const auto state_after = [&](int position, std::uint64_t context, int block) {
+    return KvEntry{kNoToken, context, in_prompt_form(position), -1 - block};
+  };
+
+  // Whatever each group has kept of the earlier positions must lead to the same context.
+  std::uint64_t context = 0;
+  if (first > 0 && !states.empty()) context = state(states.front(), 0).context;
+  if (first > 0 && states.empty())
+    context = Extend(paged(0, 0, first - 1).context, paged(0, 0, first - 1).token);
+  for (int block = 0; first > 0 && !states.empty() && block < groups.back().blocks; ++block)
+    Require(state(states.front(), block) == state_after(first - 1, context, block),
+            "a state is read as it was written");
+  for (int group = 0; group < Count(chunk.cache.tables); ++group) {
+    const int window = groups[group].window + (bug_ == Bug::kWindowTooWide ? 1 : 0);
+    tally_.passed_window_pages += chunk.cache.tables[group].first_page;
+    for (int block = 0; block < groups[group].blocks; ++block) {
+      std::uint64_t after = context;
+      for (int position = first - 1;
+           position >= 0 && (groups[group].window == 0 || position > first - window); --position) {
+        const KvEntry& entry = paged(group, block, position);
+        Require(Extend(entry.context, entry.token) == after &&
+                    entry.prompt_form == in_prompt_form(position) && entry.part == 8 * group + block,
+                "a position is read as the request itself would have computed it");
+        after = entry.context;
+      }
+    }
+  }
+
+  for (int position = first; position < first + Count(chunk.tokens); ++position) {
+    const TokenId token = chunk.tokens[position - first];
+    for (int group = 0; group < Count(chunk.cache.tables); ++group) {
+      for (int block = 0; block < groups[group].blocks; ++block)
+        paged(group, block, position) = {token, context, in_prompt_form(position), 8 * group + block};
+    }
+    context = Extend(context, token);
+    const auto slot = std::ranges::find(states, position + 1, &StateSlot::position);
+    for (int block = 0; slot != states.end() && block < groups.back().blocks; ++block) {
+      state(*slot, block) = state_after(position, context, block);
+      if (bug_ == Bug::kStateInPlace) state(states.front(), block) = state(*slot, block);
+    }
+  }
+  return context;
 }
 
 // Together, the ranks check that every row goes to a member that has the shard, and that they agree on which.

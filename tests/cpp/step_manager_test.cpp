@@ -10,12 +10,14 @@
 namespace moiety::test {
 namespace {
 
-constexpr ModelLimits kStepLimits{.max_tokens = 24, .max_sequences = 6, .pages = 12};
+constexpr ModelLimits kStepLimits{.max_tokens = 24, .max_sequences = 6};
+constexpr int kStepPages = 12;
 using Plans = std::vector<std::optional<StepPlan>>;
 
 StepManager Running(int replicas, int stages) {
   StepManager steps(
-      {{.stages = std::vector<Range>(stages), .limits = kStepLimits}, kStepLimits.pages * kPageTokens});
+      {{.stages = std::vector<Range>(stages), .limits = kStepLimits, .cache = {.blocks = kStepPages}},
+       kStepPages * kPageTokens});
   Roles roles;
   for (int i = 0; i < replicas * stages; ++i) roles.push_back(Role{i / replicas, i % replicas});
   steps.Begin(1, roles);
@@ -56,9 +58,10 @@ TEST(StepManager, SpreadRequestsOverReplicasAndDecodeBeforePrefilling) {
 }
 
 TEST(StepManager, DoNotHoldARequestForAReplicaThatDecodingKeepsFull) {
-  constexpr ModelLimits kOneAtATime{.max_tokens = 1, .max_sequences = 6, .pages = 12};
+  constexpr ModelLimits kOneAtATime{.max_tokens = 1, .max_sequences = 6};
   StepManager steps(
-      {{.stages = std::vector<Range>(1), .limits = kOneAtATime}, kOneAtATime.pages * kPageTokens});
+      {{.stages = std::vector<Range>(1), .limits = kOneAtATime, .cache = {.blocks = kStepPages}},
+       kStepPages * kPageTokens});
   steps.Begin(1, {Role{0, 0}, Role{0, 1}});
   Add(steps, 1, 2 * kPageTokens + 1);
   for (int step = 0; step <= 2 * kPageTokens; ++step) Answer(steps, steps.Plan(false));

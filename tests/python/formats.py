@@ -137,9 +137,10 @@ def by_module(*choices):
 
 
 def _linear_modules(tensors):
-    kept = ("embed_tokens", "lm_head", "gate")
-    modules = [key.removesuffix(".weight") for key, value in tensors.items() if value.ndim == 2]
-    return [module for module in modules if module.split(".")[-1] not in kept]
+    """Those of the text model that quantisers take."""
+    kept = r"(embed_tokens|head|gate|router\.proj|shard_\d+)\.weight|visual"
+    matrices = [key for key, value in tensors.items() if value.ndim == 2 and key.endswith(".weight")]
+    return [key.removesuffix(".weight") for key in matrices if not re.search(kept, key)]
 
 
 def by_writer(writer, settings, file=None, only=""):

@@ -35,6 +35,7 @@ class Setting:
     tp: int = 1
     pp: int = 1
     copies: int = 1
+    family: str = "deepseek_v3"
     apart: bool = False
     """Each rank has a host of its own, and links between them are cut too."""
 
@@ -47,6 +48,10 @@ SETTINGS = [
     Setting(pp=2),
     Setting(dp=2, tp=2, copies=2),
     Setting(dp=2, pp=2),
+    Setting(dp=2, copies=2, family="qwen4_exp"),
+    Setting(pp=2, family="glm5_next"),
+    Setting(dp=2, tp=2, family="deepseek_v4"),
+    Setting(dp=2, pp=2, family="gemma4"),
     Setting(dp=2, copies=2, apart=True),
     Setting(tp=2, apart=True),
     Setting(pp=2, apart=True),
@@ -160,17 +165,16 @@ def soak(folder, setting, faults, seed=0):
 def main():
     os.environ["MOIETY_LOG_LEVEL"] = "off"
     total = 0
-    with tempfile.TemporaryDirectory() as folder:
-        checkpoints.write("deepseek_v3", folder, changes={"num_attention_heads": 4, "num_key_value_heads": 4})
-        print("Megabytes and descriptors of the caller, then of the largest rank: early on -> at the end")
-        for seed, setting in enumerate(SETTINGS):
+    print("Megabytes and descriptors of the caller, then of the largest rank: early on -> at the end")
+    for seed, setting in enumerate(SETTINGS):
+        with tempfile.TemporaryDirectory() as folder:
+            checkpoints.write(setting.family, folder)
             done, early, late = soak(folder, setting, -(-int(sys.argv[1]) // len(SETTINGS)), seed)
-            print(f"{setting}: {done} faults, {early} -> {late}", flush=True)
-            assert all(
-                after <= before + slack
-                for before, after, slack in zip(early, late, (8, 2, 8, 2), strict=True)
-            )
-            total += done
+        print(f"{setting}: {done} faults, {early} -> {late}", flush=True)
+        assert all(
+            after <= before + slack for before, after, slack in zip(early, late, (8, 2, 8, 2), strict=True)
+        )
+        total += done
     print(f"{total} faults, and no token or logprob changed")
 
 

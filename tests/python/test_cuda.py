@@ -46,7 +46,25 @@ def test_cpu_moe_needs_cuda(written):
         LLM(written("mixtral")[0], cpu_moe=True)
 
 
-@pytest.mark.parametrize("name", MODELS)
+CPU_ONLY = {
+    "qwen3_next": "the delta rule, gated attention",
+    "qwen3_5_moe": "the delta rule",
+    "kimi_linear": "the delta rule",
+    "qwen4_exp": "n-gram embeddings",
+    "qwen4_moe": "a pooled indexer, residual streams",
+    "glm5_next": "a pooled indexer",
+    "deepseek_v4": "compressed attention",
+    "gemma4": "logit soft-capping",
+}
+
+
+@pytest.mark.parametrize("name", CPU_ONLY)
+def test_a_block_without_a_kernel_is_refused_by_name(name, written):
+    with pytest.raises(InvalidArgumentError, match=f"{CPU_ONLY[name]}.*only the CPU has kernels"):
+        LLM(written(name)[0], device="cuda")
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in CPU_ONLY])
 def test_float32_logits_match_transformers(name, written, gpu):
     folder, model = written(name)
     with LLM(folder, dtype="float32", **SMALL) as llm:

@@ -54,11 +54,11 @@ def streaming(llm, expected):
 
 
 @pytest.mark.parametrize("setting", soak.SETTINGS[:-2], ids=str)
-def test_a_short_soak(model, setting, monkeypatch):
+def test_a_short_soak(written, setting, monkeypatch):
     if setting.apart and not hosts.are_possible():
         pytest.skip("network namespaces need root and iproute2")
     monkeypatch.setenv("MOIETY_CLUSTER_KEY", hosts.KEY)
-    soak.soak(model[0], setting, faults=3)
+    soak.soak(written(setting.family)[0], setting, faults=3)
 
 
 @pytest.mark.parametrize("copies", [1, 2])

@@ -111,6 +111,72 @@ def test_a_format_matches_its_floats(name, kind, wide, tmp_path):
     )
 
 
+def _with_sides_of_eight(writer):
+    """Packed formats cannot hold a matrix of another shape, so quantisers leave it alone."""
+    return lambda module, weight: (
+        writer(module, weight)
+        if weight.shape[0] % 8 == weight.shape[1] % 32 == 0
+        else ({"weight": weight}, weight)
+    )
+
+
+_DELTA = {"hidden_size": 128, "linear_key_head_dim": 32, "linear_value_head_dim": 32, "head_dim": 32}
+_KDA = {"hidden_size": 128, "linear_head_dim": 32, "q_lora_rank": 64, "index_head_dim": 32}
+
+
+@pytest.mark.parametrize(
+    "quantise",
+    [
+        by_writer(
+            formats.fp8((32, 32), scale_type=torch.bfloat16),
+            {"quant_method": "fp8", "weight_block_size": [32, 32]},
+        ),
+        by_writer(
+            _with_sides_of_eight(formats.gptq(4, 32, shuffled=True)),
+            {"quant_method": "gptq", "bits": 4, "group_size": 32},
+        ),
+    ],
+    ids=["fp8", "gptq"],
+)
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("qwen3_next", _DELTA),
+        ("qwen4_exp", {**_DELTA, "hc_lowrank": 32, "indexer_head_dim": 32, "rope_parameters": None}),
+        ("glm5_next", _KDA),
+        ("deepseek_v4", {"hidden_size": 128, "head_dim": 48, "q_lora_rank": 64, "o_lora_rank": 32}),
+        ("gemma4", {"hidden_size": 128, "head_dim": 16}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_every_kind_of_block_can_be_quantised(name, shape, quantise, tmp_path):
+    write(name, tmp_path / "source", changes=shape)
+    packed, plain = quantise_copy(tmp_path / "source", quantise, tmp_path)
+    reference = load_reference(plain)
+    with LLM(packed, dtype="float32", tensor_parallel_size=2) as llm:
+        assert_matches(llm, reference)
+    assert (
+        median_error(logits_of(plain, quantization="int8"), reference_logits(reference, TOKENS))
+        < LOGITS_BOUND
+    )
+
+
+@pytest.mark.parametrize("stored_zero", [7, 8])
+def test_a_symmetric_gptq_zero_point_is_the_middle_code_however_it_is_stored(stored_zero, wide, tmp_path):
+    def symmetric(module, weight):
+        parts, _ = formats.gptq(4, 128)(module, weight)
+        codes = (parts["qweight"].T[..., None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+        parts["qzeros"] = torch.full_like(
+            parts["qzeros"], 0x11111111 * stored_zero - (stored_zero // 8 << 32)
+        )
+        return parts, (codes - 8) * parts["scales"].T.float().repeat_interleave(128, 1)
+
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
+    packed, plain = quantise_copy(wide("qwen3_moe"), by_writer(symmetric, settings), tmp_path)
+    with LLM(packed, dtype="float32") as llm:
+        assert_matches(llm, load_reference(plain), length=12)
+
+
 @pytest.mark.parametrize(
     ("name", "block", "left_alone"),
     [

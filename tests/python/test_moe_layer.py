@@ -11,7 +11,16 @@ from hypothesis import strategies as st
 
 import formats
 import moiety
-from checkpoints import MODELS, block_output, build, edit_config, edit_tensors, load_reference
+from checkpoints import (
+    MODELS,
+    assert_matches,
+    block_output,
+    build,
+    edit_config,
+    edit_tensors,
+    load_reference,
+    moe_output,
+)
 from moiety import MoE
 from plain_moe import EXPERTS, HIDDEN, TOP_K, WIDTH, error, noise, plain_layer, plain_route, tensors
 
@@ -112,7 +121,7 @@ def test_two_batches_can_be_in_flight():
 def test_a_checkpoints_layer_matches_transformers(name, written):
     folder, model = written(name)
     layer, x = model.get_decoder().layers[2], noise(1, 1, 30, 84)
-    expected = block_output(getattr(layer, "mlp", None) or layer.block_sparse_moe, x)
+    expected = moe_output(layer, x)
     assert error(MoE.from_checkpoint(folder, 2, dtype="float32")(x), expected) < 1e-5
 
 
@@ -133,18 +142,18 @@ def deepseek_v4():
     )
 
 
-@pytest.mark.parametrize("form", ["published", "fused", "fp4"])
+@pytest.mark.parametrize("form", ["published", "fused", "fp4", "fp4 unannounced"])
 def test_deepseek_v4_layers_match_past_the_clamp(form, deepseek_v4, tmp_path):
     folder, model = tmp_path / "source", deepseek_v4
     model.save_pretrained(folder, save_original_format=form != "fused")
-    if form == "fp4":
+    if form.startswith("fp4"):
         blocks = formats.fp8((128, 128), "scale", torch.float8_e8m0fnu)
         writer = formats.by_module((r"\.experts\.", formats.deepseek_fp4), ("", blocks))
         settings = {"quant_method": "fp8", "scale_fmt": "ue8m0", "weight_block_size": [128, 128]}
         folder, plain = formats.quantise_copy(
             folder, formats.by_writer(writer, settings, only="_?experts"), tmp_path
         )
-        edit_config(folder, expert_dtype="fp4")
+        edit_config(folder, **({"expert_dtype": "fp4"} if form == "fp4" else {}))
         model = load_reference(plain)
     if form != "fused":
 
@@ -168,8 +177,8 @@ def test_deepseek_v4_layers_match_past_the_clamp(form, deepseek_v4, tmp_path):
         assert error(MoE.from_checkpoint(folder, number)(x, token_ids), expected) < 0.05
     with pytest.raises(moiety.InvalidArgumentError, match="needs token_ids"):
         MoE.from_checkpoint(folder, 0)(x)
-    with pytest.raises(moiety.CheckpointError, match=r"'deepseek_v4'.*only its MoE layers"):
-        moiety.LLM(folder)
+    with moiety.LLM(folder, dtype="float32") as llm:
+        assert_matches(llm, model)
 
 
 X = noise(1, 2, HIDDEN)

@@ -67,7 +67,7 @@ def test_a_config_is_enough(tmp_path):
     assert {rank["kv_cache_bytes"] for rank in result["ranks"]} == {163840 * 61 * 576 * 2}
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "granitemoe"])
+@pytest.mark.parametrize("name", ["deepseek_v3", "granitemoe", "qwen3_next", "qwen4_moe", "kimi_linear"])
 def test_it_agrees_with_transformers_and_the_engine(written, name):
     folder, model = written(name)
     result = plan(folder, "--pp 2 --tp 2 --expert-only-ranks 1 --quantization int8 --max-model-len 100")

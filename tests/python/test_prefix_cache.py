@@ -31,16 +31,22 @@ def conversation(llm):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "after_answer"),
+    ("name", "options", "after_parting", "after_answer"),
     [
-        ("granitemoe", {"quantization": "int8"}, 336),
-        ("gpt_oss", {"pipeline_parallel_size": 2, "max_num_batched_tokens": 37}, 336),
+        ("granitemoe", {"quantization": "int8"}, 96, 336),
+        ("gpt_oss", {"pipeline_parallel_size": 2, "max_num_batched_tokens": 37}, 96, 336),
+        ("gemma4", {"overlap": "on"}, 96, 336),
         # With MLA, a generated position cannot stand in for one of a prompt.
-        ("deepseek_v3", {"data_parallel_size": 2}, 288),
-        ("deepseek_v32", {"kv_cache_dtype": "fp8"}, 288),
+        ("deepseek_v3", {"data_parallel_size": 2}, 96, 288),
+        ("deepseek_v32", {"kv_cache_dtype": "fp8"}, 96, 288),
+        # A state resumes only from a snapshot, as at the end of a prompt.
+        ("qwen3_5_moe", {"pipeline_parallel_size": 2, "max_num_batched_tokens": 37}, 0, 288),
+        ("qwen4_exp", {"tensor_parallel_size": 2, "overlap": "on"}, 0, 288),
+        ("glm5_next", {"max_num_batched_tokens": 16}, 0, 288),
+        ("deepseek_v4", {"quantization": "int8"}, 0, 288),
     ],
 )
-def test_the_bits_are_the_same_with_and_without(name, options, after_answer, written):
+def test_the_bits_are_the_same_with_and_without(name, options, after_parting, after_answer, written):
     with LLM(written(name)[0], **options, enable_prefix_caching=False) as llm:
         expected = conversation(llm)
         assert llm.stats().cached_tokens == 0
@@ -49,7 +55,7 @@ def test_the_bits_are_the_same_with_and_without(name, options, after_answer, wri
         results = conversation(llm)
         assert results == expected
         cached = [result.num_cached_tokens for result in results]
-        assert cached == [0, 288, 96, after_answer, 16]
+        assert cached == [0, 288, after_parting, after_answer, 16 if after_parting else 0]
         assert without - llm.stats().computed_tokens == sum(cached) == llm.stats().cached_tokens
 
 

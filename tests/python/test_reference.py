@@ -22,13 +22,18 @@ from moiety import LLM, SamplingParams
 REAL_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
-@pytest.mark.parametrize(("isa", "size"), [("", 1), ("", 2), ("portable", 1)])
+@pytest.mark.parametrize(
+    ("isa", "sizes"), [("", (1, 1, 1)), ("", (2, 2, 1)), ("", (1, 2, 2)), ("portable", (1, 1, 1))], ids=str
+)
 @pytest.mark.parametrize("name", MODELS)
-def test_float32_logits_match(name, isa, size, written, monkeypatch):
+def test_float32_logits_match(name, isa, sizes, written, monkeypatch):
     monkeypatch.setenv("MOIETY_ISA", isa)
     folder, model = written(name)
-    layout = {"data_parallel_size": size, "tensor_parallel_size": size}
-    # Long enough for two attention spans and for YaRN's slow frequencies to matter.
+    layout = {
+        f"{kind}_parallel_size": n for kind, n in zip(("data", "tensor", "pipeline"), sizes, strict=True)
+    }
+    # Long enough for two attention spans, for YaRN's slow frequencies to matter, and to pass every window,
+    # index budget and compression group.
     with LLM(folder, dtype="float32", **layout, max_num_batched_tokens=200) as llm:
         assert not isa or llm.ranks()[0].kernels == isa
         print(f"worst relative error: {assert_matches(llm, model, length=60 if isa else 300):.1e}")
@@ -44,6 +49,10 @@ def test_float32_logits_match(name, isa, size, written, monkeypatch):
         ("mixtral", {"num_key_value_heads": 1, "num_local_experts": 1, "num_experts_per_tok": 1}),
         ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 9, "attention_bias": True}),
         ("qwen2_moe", {"decoder_sparse_step": 2, "mlp_only_layers": [], "qkv_bias": False}),
+        ("gemma4", {"attention_k_eq_v": False, "final_logit_softcapping": None}),
+        ("glm5_next", {"index_kpool": 7, "hc_mult": 2, "hc_sinkhorn_iters": 1}),
+        ("qwen3_next", {"linear_num_value_heads": 3, "linear_conv_kernel_dim": 2, "mlp_only_layers": [1]}),
+        ("qwen4_exp", {"ngram_size": 2, "hc_count": 3, "eos_token_id": [random_tokens(40)[9], 1]}),
         ("deepseek_v32", {"mlp_layer_types": ["sparse", "dense", "sparse"]}),
     ],
 )

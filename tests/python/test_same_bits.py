@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from checkpoints import random_tokens
+from checkpoints import least_cache_bytes, random_tokens
 from moiety import LLM, SamplingParams
 
 PROMPTS = [{"prompt_token_ids": random_tokens(n, seed=n)} for n in (1, 290, 17, 64, 5, 33)]
@@ -25,6 +25,7 @@ LAYOUTS = [
     {"max_num_batched_tokens": 1},
     {"max_num_batched_tokens": 257, "max_num_seqs": 2},
     {"max_num_batched_tokens": 2048, "threads": 3},
+    {"pipeline_parallel_size": 3, "max_num_batched_tokens": 45, "overlap": "on"},
 ]
 MODES = [
     ("deepseek_v3", {}),
@@ -32,6 +33,9 @@ MODES = [
     ("deepseek_v2_lite", {"dtype": "float32"}),
     ("granitemoe", {"quantization": "int8"}),
     ("gpt_oss", {"quantization": "int4", "dispatch_dtype": "fp8"}),
+    ("qwen4_exp", {"quantization": "int8"}),
+    ("glm5_next", {"kv_cache_dtype": "fp8"}),
+    ("deepseek_v4", {}),
 ]
 
 
@@ -62,8 +66,8 @@ def test_any_layout_and_batch(baseline, layout):
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_after_preemption(baseline, ranks):
     options, results, _ = baseline
-    with LLM(**options, max_model_len=336, max_num_seqs=1) as one_sequence:
-        cache_bytes = one_sequence.ranks()[0].kv_cache_bytes
+    # Room for the longest request, and for another to begin.
+    cache_bytes = sum(least_cache_bytes(max_model_len=length, **options) for length in (336, 16))
     with LLM(
         **options, data_parallel_size=ranks, kv_cache_memory_bytes=cache_bytes, max_num_batched_tokens=50
     ) as llm:

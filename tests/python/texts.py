@@ -26,10 +26,10 @@ def _write_tokenizer(folder, vocabulary, template, special=()):
     tokenizer.save_pretrained(folder)
 
 
-def write_byte_model(folder):
+def write_byte_model(folder, name="mixtral", template=_TEMPLATE, changes=None):
     """One token per byte, so that most characters span several tokens."""
-    checkpoints.write("mixtral", folder, changes={"vocab_size": len(_BYTES)})
-    _write_tokenizer(folder, _BYTES, _TEMPLATE)
+    checkpoints.write(name, folder, changes={"vocab_size": len(_BYTES), **(changes or {})})
+    _write_tokenizer(folder, _BYTES, template)
 
 
 def write_reciter(folder, reply, template, special=()):

@@ -1,6 +1,7 @@
 #include "engine/coordinator/scheduler.h"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 namespace moiety {
@@ -16,7 +17,7 @@ constexpr int kSequenceCost = 128;
 }  // namespace
 
 int Scheduler::SetRunning(int replica, bool running) {
-  while (Count(replicas_) <= replica) replicas_.push_back({.pages = PagePool(limits_.pages)});
+  while (Count(replicas_) <= replica) replicas_.push_back({.cache = CacheManager(cache_layout_)});
   replicas_[replica].up = running;
   int evicted = 0;
   for (std::vector<Sequence*>& sequences = replicas_[replica].running; !running && !sequences.empty();
@@ -24,7 +25,7 @@ int Scheduler::SetRunning(int replica, bool running) {
     waiting_.push_front(sequences.back());
     Evict(*sequences.back());
   }
-  if (!running) replicas_[replica].pages = PagePool(limits_.pages);
+  if (!running) replicas_[replica].cache = CacheManager(cache_layout_);
   return evicted;
 }
 
@@ -55,7 +56,7 @@ std::vector<std::vector<ScheduledChunk>> Scheduler::Schedule() {
 // prefill. A prompt's next chunk need not wait for the one before: every stage runs its steps in order.
 void Scheduler::ContinueRunning(Replica& replica) {
   replica.tokens_left = limits_.max_tokens;
-  replica.short_of_pages = false;
+  replica.short_of_room = false;
   for (int i = 0; i < Count(replica.running) && !replica.step_is_full(); ++i) {
     Sequence& sequence = *replica.running[i];
     if (sequence.unplanned() == 0 || sequence.cancelled) continue;
@@ -65,10 +66,11 @@ void Scheduler::ContinueRunning(Replica& replica) {
 }
 
 bool Scheduler::MakeRoom(Replica& replica, Sequence& sequence) {
-  while (!replica.pages.CanCover(sequence.table.pages, Count(sequence.tokens))) {
-    replica.short_of_pages = true;
+  const int end = sequence.planned + ChunkLength(replica, sequence, sequence.unplanned());
+  while (!replica.cache.CanReserve(sequence.cache, Count(sequence.tokens), end)) {
+    replica.short_of_room = true;
     Sequence& youngest = *replica.running.back();
-    if (youngest.in_flight()) return false;  // Its pages can be taken once its step commits.
+    if (youngest.in_flight()) return false;  // Its room can be taken once its step commits.
     Evict(youngest);
     waiting_.push_front(&youngest);
     ++preemptions_;
@@ -86,68 +88,81 @@ void Scheduler::Admit() {
     const std::span reusable =
         Shareable(sequence, sequence.reports_positions() ? sequence.furthest : length - 1);
     Replica* best = nullptr;
-    std::vector<std::int32_t> best_prefix;
+    CacheManager::Hit best_hit;
     int least_cost = 0;
     for (Replica& replica : replicas_) {
-      if (!replica.up || replica.short_of_pages || Count(replica.running) >= limits_.max_sequences) continue;
-      std::vector<std::int32_t> prefix = replica.pages.Find(reusable);
+      if (!replica.up || replica.short_of_room || Count(replica.running) >= limits_.max_sequences) continue;
+      CacheManager::Hit hit = replica.cache.Match(reusable);
       // A replica whose step is full is worth waiting for only if it has some of the prefix, and if decoding
       // alone does not keep it full.
-      const bool worth_a_wait = !prefix.empty() && Count(replica.running) < limits_.max_tokens;
-      if ((replica.step_is_full() && !worth_a_wait) || !replica.pages.CanCover(prefix, length)) continue;
-      int cost = Count(replica.running) * kSequenceCost - Count(prefix) * kPageTokens;
+      const bool worth_a_wait = hit.positions() > 0 && Count(replica.running) < limits_.max_tokens;
+      const int end = hit.positions() + ChunkLength(replica, sequence, length - hit.positions());
+      if ((replica.step_is_full() && !worth_a_wait) || !replica.cache.CanAdmit(hit, length, end)) continue;
+      int cost = Count(replica.running) * kSequenceCost - hit.positions();
       for (const Sequence* other : replica.running) cost += replica.step_is_full() ? other->unplanned() : 0;
       if (best != nullptr && cost >= least_cost) continue;
       best = &replica;
-      best_prefix = std::move(prefix);
+      best_hit = std::move(hit);
       least_cost = cost;
     }
     if (best == nullptr || best->step_is_full()) return;
     sequence.replica = static_cast<int>(best - replicas_.data());
-    sequence.computed = sequence.planned = Count(best_prefix) * kPageTokens;
-    best->pages.Adopt(sequence.table, std::move(best_prefix));
+    sequence.computed = sequence.planned = best_hit.positions();
+    const int shareable = MostShareable(sequence);
+    best->cache.Admit(sequence.cache, best_hit, ResumePoints(sequence.prompt_len, best_hit.fork, shareable));
     best->running.push_back(&sequence);
     Assign(*best, sequence);
   }
 }
 
-// A prompt gets all of its pages at once: it could not finish without them.
+int Scheduler::ChunkLength(const Replica& replica, const Sequence& sequence, int unplanned) {
+  return std::min({unplanned, replica.tokens_left, sequence.params ? unplanned : kMaxLogitRows});
+}
+
 void Scheduler::Assign(Replica& replica, Sequence& sequence) {
-  replica.pages.Cover(sequence.table, Count(sequence.tokens));
-  if (sequence.unplanned() == 0) return;
+  const Range positions{sequence.planned, ChunkLength(replica, sequence, sequence.unplanned())};
+  ChunkCache cache = replica.cache.Reserve(sequence.cache, Count(sequence.tokens), positions);
+  if (positions.count == 0) return;
   if (!sequence.params) replica.tokens_left = std::min(replica.tokens_left, kMaxLogitRows);
-  const int tokens = std::min(sequence.unplanned(), replica.tokens_left);
-  replica.work.push_back({&sequence, {sequence.planned, tokens}});
-  sequence.planned += tokens;
-  replica.tokens_left -= tokens;
+  replica.work.push_back({&sequence, positions, std::move(cache)});
+  sequence.planned += positions.count;
+  replica.tokens_left -= positions.count;
   --replica.sequences_left;
 }
 
+int Scheduler::MostShareable(const Sequence& sequence) const {
+  if (prefix_caching_ == PrefixCaching::kNothing || !sequence.embeddings.empty()) return 0;
+  return prefix_caching_ == PrefixCaching::kPrompts ? sequence.prompt_len : std::numeric_limits<int>::max();
+}
+
 std::span<const TokenId> Scheduler::Shareable(const Sequence& sequence, int positions) const {
-  if (prefix_caching_ == PrefixCaching::kNothing || !sequence.embeddings.empty()) return {};
-  return std::span(sequence.tokens)
-      .first(prefix_caching_ == PrefixCaching::kPrompts ? std::min(positions, sequence.prompt_len)
-                                                        : positions);
+  return std::span(sequence.tokens).first(std::min(positions, MostShareable(sequence)));
 }
 
 void Scheduler::OnCommit(Sequence& sequence) {
-  replicas_[sequence.replica.value()].pages.Share(sequence.table, Shareable(sequence, sequence.computed));
+  replicas_[sequence.replica.value()].cache.Commit(sequence.cache, sequence.computed,
+                                                   Shareable(sequence, sequence.computed));
 }
 
-double Scheduler::page_usage() const {
+void Scheduler::OnAbandon(Sequence& sequence) {
+  sequence.planned = sequence.computed;
+  replicas_[sequence.replica.value()].cache.Abort(sequence.cache);
+}
+
+double Scheduler::cache_usage() const {
   double used = 0;
-  double pages = 0;
+  double blocks = 0;
   for (const Replica& replica : replicas_) {
-    used += replica.pages.used();
-    pages += replica.up ? limits_.pages : 0;
+    used += replica.cache.used_blocks();
+    blocks += replica.up ? cache_layout_.blocks : 0;
   }
-  return used / std::max(pages, 1.0);
+  return used / std::max(blocks, 1.0);
 }
 
 void Scheduler::Evict(Sequence& sequence) {
   Replica& replica = replicas_[sequence.replica.value()];
   std::erase(replica.running, &sequence);
-  replica.pages.Release(sequence.table);
+  replica.cache.Release(sequence.cache);
   sequence.replica.reset();
   sequence.computed = sequence.planned = 0;
 }

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/split.h"
-#include "engine/coordinator/page_pool.h"
+#include "engine/coordinator/cache_manager.h"
 #include "engine/coordinator/sequence.h"
 #include "model/limits.h"
 
@@ -16,24 +16,25 @@ namespace moiety {
 struct ScheduledChunk {
   Sequence* sequence = nullptr;
   Range positions;
+  ChunkCache cache;
 };
 
 // The kinds of position that the prefix cache takes. kPrompts is for models whose prefill and decode forms
 // round differently, so that a generated position cannot stand in for a prompt's.
 enum class PrefixCaching { kNothing, kPrompts, kEverything };
 
-// The continuous-batching scheduler. It decides which replica computes which positions next, and owns the KV
-// pages.
+// The continuous-batching scheduler. It decides which replica computes which positions next, and owns the
+// replicas' caches.
 //
-// Older sequences come first, for tokens and for pages. When pages run out, the youngest sequence is
-// preempted: it loses its pages and waits to be recomputed from its tokens. One sequence always fits, so the
-// oldest always ends. A new sequence goes where it is cheapest to start, which is mostly where its prefix is
-// cached.
+// Older sequences come first, for tokens and for room. When the cache is full, the youngest sequence is
+// preempted: it loses its place there and waits to be recomputed from its tokens. One sequence always fits,
+// so the oldest always ends. A new sequence goes where it is cheapest to start, which is mostly where its
+// prefix is cached.
 class Scheduler {
  public:
   // A replica's sequences are spread over `stages` steps, so that every pipeline stage has a step to run.
-  Scheduler(const ModelLimits& limits, int stages, PrefixCaching prefix_caching)
-      : limits_(limits), stages_(stages), prefix_caching_(prefix_caching) {}
+  Scheduler(const ModelLimits& limits, const CacheLayout& cache, int stages, PrefixCaching prefix_caching)
+      : limits_(limits), cache_layout_(cache), stages_(stages), prefix_caching_(prefix_caching) {}
 
   // Starts or stops a replica. One that stops loses its KV cache, and its sequences, none of which may be in
   // flight, wait for another. Returns the number of those sequences.
@@ -46,17 +47,19 @@ class Scheduler {
   // Returns one step's work, by replica, and advances the sequences' `planned`.
   std::vector<std::vector<ScheduledChunk>> Schedule();
 
-  // Enters a sequence's newly committed pages into the prefix cache. Call after `computed` has advanced.
+  // Commits a sequence's positions in the cache. Call after `computed` has advanced.
   void OnCommit(Sequence& sequence);
+  // Takes back a sequence's planned positions, whose steps are abandoned.
+  void OnAbandon(Sequence& sequence);
 
   std::int64_t preemptions() const { return preemptions_; }
   int waiting() const { return Count(waiting_); }
-  double page_usage() const;
+  double cache_usage() const;
 
  private:
-  // One replica's KV pages and running sequences.
+  // One replica's cache and running sequences.
   struct Replica {
-    PagePool pages;
+    CacheManager cache;
     bool up = false;
     std::vector<Sequence*> running;  // Oldest first.
 
@@ -64,7 +67,7 @@ class Scheduler {
     std::vector<ScheduledChunk> work;
     int tokens_left = 0;
     int sequences_left = 0;
-    bool short_of_pages = false;
+    bool short_of_room = false;
 
     bool step_is_full() const { return tokens_left == 0 || sequences_left == 0; }
   };
@@ -73,12 +76,17 @@ class Scheduler {
   // Preempts the youngest sequences until `sequence` has room. Returns false if it cannot run in this step.
   bool MakeRoom(Replica& replica, Sequence& sequence);
   void Admit();
+  // Returns how many of a sequence's leading positions the prefix cache may ever hold.
+  int MostShareable(const Sequence& sequence) const;
   // Returns the tokens, among a sequence's first `positions`, that the prefix cache may hold.
   std::span<const TokenId> Shareable(const Sequence& sequence, int positions) const;
+  // Returns how many positions a sequence can have in this step, if it has `unplanned` to compute.
+  static int ChunkLength(const Replica& replica, const Sequence& sequence, int unplanned);
   static void Assign(Replica& replica, Sequence& sequence);
   void Evict(Sequence& sequence);
 
   ModelLimits limits_;
+  CacheLayout cache_layout_;
   int stages_;
   PrefixCaching prefix_caching_;
   std::vector<Replica> replicas_;

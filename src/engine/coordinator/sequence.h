@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "base/arithmetic.h"
-#include "engine/coordinator/page_pool.h"
+#include "engine/coordinator/cache_manager.h"
 #include "moiety/request.h"
 
 namespace moiety {
@@ -19,10 +19,10 @@ struct Sequence {
   std::vector<float> embeddings;         // A row for each prompt position, if given as prompt_embeds.
   std::optional<TokenMask> allowed;      // The next token's mask. Empty until the caller sends it.
 
-  // The replica and its KV cache state, set while the sequence is running.
+  // The replica and what the sequence holds in its cache, set while the sequence is running.
   std::optional<int> replica;
-  PageTable table;
-  int computed = 0;  // Positions whose keys and values are committed.
+  SequenceCache cache;
+  int computed = 0;  // Positions that are committed to the cache.
   int planned = 0;   // Positions that are committed or in flight.
 
   bool cancelled = false;

@@ -17,7 +17,7 @@ constexpr int kMaxAttempts = 16;
 // its sequence would miss every other step.
 constexpr Seconds kMaskWait{0.012};
 
-void AddToPlan(const ScheduledChunk& work, StepPlan& plan) {
+void AddToPlan(ScheduledChunk& work, int lookback, StepPlan& plan) {
   const Sequence& sequence = *work.sequence;
   const int end = work.positions.end();
   Chunk& chunk = plan.chunks.emplace_back();
@@ -25,7 +25,9 @@ void AddToPlan(const ScheduledChunk& work, StepPlan& plan) {
   chunk.tokens.assign(sequence.tokens.begin() + work.positions.first, sequence.tokens.begin() + end);
   chunk.first_position = work.positions.first;
   chunk.prompt_len = sequence.prompt_len;
-  chunk.pages.assign(sequence.table.pages.begin(), sequence.table.pages.begin() + CeilDiv(end, kPageTokens));
+  chunk.cache = std::move(work.cache);
+  chunk.earlier_tokens.assign(sequence.tokens.begin() + std::max(0, work.positions.first - lookback),
+                              sequence.tokens.begin() + work.positions.first);
   if (!sequence.embeddings.empty()) {
     const auto row = [&](int position) {
       return sequence.embeddings.begin() +
@@ -51,7 +53,8 @@ void AddToPlan(const ScheduledChunk& work, StepPlan& plan) {
 
 StepManager::StepManager(StepManagerConfig config)
     : config_(std::move(config)),
-      scheduler_(config_.layout.limits, Count(config_.layout.stages), config_.prefix_caching),
+      scheduler_(config_.layout.limits, config_.layout.cache, Count(config_.layout.stages),
+                 config_.prefix_caching),
       overlap_(config_.overlap) {}
 
 void StepManager::Add(Sequence sequence) {
@@ -121,7 +124,7 @@ void StepManager::Abandon() {
   }
   for (const RequestId id : interrupted) {
     Sequence& sequence = sequences_.at(id);
-    sequence.planned = sequence.computed;
+    scheduler_.OnAbandon(sequence);
     if (sequence.cancelled) {
       Forget(sequence);
     } else if (++sequence.abandoned == kMaxAttempts) {
@@ -138,9 +141,9 @@ std::vector<std::optional<StepPlan>> StepManager::Plan(bool reports_load) {
   std::vector<StepPlan> by_replica(step.work.size());
   for (int replica = 0; replica < Count(step.work); ++replica) {
     int tokens = 0;
-    for (const ScheduledChunk& work : step.work[replica]) {
+    for (ScheduledChunk& work : step.work[replica]) {
       if (!work.sequence->report) OnFirstStep(work);
-      AddToPlan(work, by_replica[replica]);
+      AddToPlan(work, config_.lookback, by_replica[replica]);
       tokens += work.positions.count;
     }
     step.most_tokens = std::max(step.most_tokens, tokens);
@@ -269,7 +272,7 @@ EngineStats StepManager::stats() const {
   stats.preemptions = scheduler_.preemptions();
   stats.waiting_requests = scheduler_.waiting();
   stats.running_requests = Count(sequences_) - stats.waiting_requests;
-  stats.kv_cache_usage = scheduler_.page_usage();
+  stats.kv_cache_usage = scheduler_.cache_usage();
   return stats;
 }
 

@@ -22,6 +22,7 @@ struct StepManagerConfig {
   std::vector<TokenId> end_tokens;
   Overlap overlap = Overlap::kOff;
   PrefixCaching prefix_caching = PrefixCaching::kNothing;
+  int lookback = 0;  // As in ModelConfig.
 };
 
 // The owner of the requests, which turns them into steps and commits the results.

@@ -36,7 +36,7 @@ void Worker::Add(Loader::Result loaded) {
   if (!loaded.weights) return;
   weight_memory_ = std::move(loaded.memory);
   model_ = std::make_unique<Model>(config_, std::move(*loaded.weights), setup_.layout.limits,
-                                   source_.cache_type(), device_, timeline_);
+                                   setup_.layout.cache, source_.cache_type(), device_, timeline_);
 }
 
 CommunicatorOptions Worker::CommunicatorOptionsFor(const Form& form,
@@ -89,7 +89,7 @@ void Worker::Connect(const Form& form) {
         device_,
         CommunicatorOptionsFor(form,
                                [&](const Role& other) { return other == role_ || other == counterpart; }),
-        owned_rows, config_.hidden);
+        owned_rows, config_.residual_cols());
   };
   links_.from_earlier_stage = pipe_with(role_.stage - 1);
   links_.to_later_stage = pipe_with(role_.stage + 1);

@@ -1,12 +1,13 @@
 #pragma once
 
-#include <array>
+#include <string_view>
+#include <vector>
 
 #include "base/function_ref.h"
 #include "checkpoint/config_reader.h"
 #include "model/model_config.h"
 
-// The model families. Each turns its config.json into a ModelConfig, and model_config.cpp maps each
+// The model families. Each turns the config of its text model into a ModelConfig, and registry.cpp maps each
 // model_type to one.
 
 namespace moiety {
@@ -15,14 +16,23 @@ ModelConfig ReadDeepSeekV2(const ConfigReader& config);
 ModelConfig ReadDeepSeekV3(const ConfigReader& config);
 ModelConfig ReadDeepSeekV32(const ConfigReader& config);
 ModelConfig ReadDeepSeekV4(const ConfigReader& config);
+ModelConfig ReadGemma4(const ConfigReader& config);
 ModelConfig ReadGlm4Moe(const ConfigReader& config);
+ModelConfig ReadGlm4MoeLite(const ConfigReader& config);
+ModelConfig ReadGlm5Next(const ConfigReader& config);
+ModelConfig ReadGlmMoeDsa(const ConfigReader& config);
 ModelConfig ReadGptOss(const ConfigReader& config);
 ModelConfig ReadGraniteMoe(const ConfigReader& config);
 ModelConfig ReadKimiK25(const ConfigReader& config);
+ModelConfig ReadKimiLinear(const ConfigReader& config);
+ModelConfig ReadMiniMaxM2(const ConfigReader& config);
 ModelConfig ReadMixtral(const ConfigReader& config);
 ModelConfig ReadOlmoe(const ConfigReader& config);
 ModelConfig ReadQwen2Moe(const ConfigReader& config);
 ModelConfig ReadQwen3Moe(const ConfigReader& config);
+ModelConfig ReadQwen35Moe(const ConfigReader& config);
+ModelConfig ReadQwen3Next(const ConfigReader& config);
+ModelConfig ReadQwen4(const ConfigReader& config);
 
 // What the families share.
 
@@ -30,6 +40,9 @@ ModelConfig ReadQwen3Moe(const ConfigReader& config);
 inline constexpr IntRange kWidths{1, 1 << 17};
 inline constexpr IntRange kHeadCounts{1, 1024};
 inline constexpr IntRange kHeadWidths{1, 4096};
+inline constexpr IntRange kDeltaWidths{1, 512};  // Of a head of the delta rule, whose state is their product.
+inline constexpr IntRange kTaps{2, Convolution::kMaxTaps};
+inline constexpr IntRange kRatios{1, 4096};  // Positions for each entry of a compressed cache.
 inline constexpr int kMaxPositions = 1 << 30;
 inline constexpr IntRange kWindows{0, kMaxPositions};
 
@@ -42,14 +55,37 @@ Scoring ReadScoring(const ConfigReader& config, std::string_view fallback);
 void ReadSharedExperts(const ConfigReader& config, int default_count, MoeConfig& moe);
 // Makes the layers that fail `has_experts` dense. The config's `mlp_layer_types` overrules that test.
 void KeepExpertsWhere(const ConfigReader& config, LayerTest has_experts, ModelConfig& model);
+// Makes the first `first_k_dense_replace` layers dense, and any that `moe_layer_freq` skips.
+void KeepLeadingLayersDense(const ConfigReader& config, int default_count, ModelConfig& model);
+
+// Gives `mixer` to the layers that pass `test`.
+void SetMixers(
+    const MixerConfig& mixer, ModelConfig& model, LayerTest test = [](int) { return true; });
 
 GqaConfig ReadGqa(const ConfigReader& config, const ModelConfig& model);
-// Gives a sliding window to the layers that pass `slides`. The config's `layer_types` overrules that test.
-void ReadWindows(const ConfigReader& config, int window, LayerTest slides, GqaConfig& gqa);
+// Gives every layer `gqa`, with a sliding window where it passes `slides`. The config's `layer_types`
+// overrules that test.
+void SetWindowedMixers(const ConfigReader& config, GqaConfig gqa, int window, LayerTest slides,
+                       ModelConfig& model);
+// Reads MLA's sizes. Its scale lacks any gain from RoPE's scaling.
+MlaConfig ReadMla(const ConfigReader& config, int least_rope_cols = 1);
+// Reads MLA with DeepSeek's RoPE, which becomes the model's.
+MlaConfig ReadRotaryMla(const ConfigReader& config, ModelConfig& model);
+// Reads an indexer whose queries come from MLA's latent ones.
+IndexerConfig ReadIndexer(const ConfigReader& config, int query_latent_cols, int rope_cols);
+// Reads Kimi Delta Attention, and accepts the names that transformers gives its tensors.
+DeltaConfig ReadKda(const ConfigReader& config, ModelConfig& model);
+// Reads mHC, and accepts the names that transformers gives its tensors.
+void ReadHyperConnections(const ConfigReader& config, ModelConfig& model);
+// Reads a router with sigmoid scores and a correction bias, as DeepSeek-V3's.
+RouterConfig ReadSigmoidRouter(const ConfigReader& config, double default_scale);
 
-// Returns, by layer, whether the list at `key` names the second of `kinds`. Without the list, `fallback`
+// Returns, by layer, the index in `kinds` of what the list at `key` names. Without the list, `fallback`
 // decides.
-std::vector<bool> ReadLayerKinds(const ConfigReader& config, std::string_view key,
-                                 std::array<std::string_view, 2> kinds, int layers, LayerTest fallback);
+std::vector<int> ReadLayerKinds(const ConfigReader& config, std::string_view key,
+                                const std::vector<std::string_view>& kinds, int layers,
+                                FunctionRef<int(int layer)> fallback);
+// Returns, by layer, whether `layer_types` names linear attention and not another kind.
+std::vector<bool> ReadLinearLayers(const ConfigReader& config, int layers, LayerTest fallback);
 
 }  // namespace moiety

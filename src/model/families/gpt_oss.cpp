@@ -19,10 +19,10 @@ ModelConfig ReadGptOss(const ConfigReader& config) {
   GqaConfig gqa = ReadGqa(config, model);
   gqa.has_input_bias = gqa.has_output_bias = config.Bool("attention_bias", true);
   gqa.has_sinks = true;
-  ReadWindows(
-      config, config.Int("sliding_window", kWindows, 128), [](int layer) { return layer % 2 == 0; }, gqa);
-  model.attention = gqa;
-  model.rope = ReadRope(config, gqa.head_cols, 150000);
+  SetWindowedMixers(
+      config, gqa, config.Int("sliding_window", kWindows, 128), [](int layer) { return layer % 2 == 0; },
+      model);
+  model.ropes.front() = ReadRope(config, gqa.head_cols, 150000);
   return model;
 }
 

@@ -7,14 +7,14 @@ namespace moiety {
 ModelConfig ReadGraniteMoe(const ConfigReader& config) {
   ModelConfig model = ReadDecoder(config, ReadRouter(config), 1e-6);
   model.embedding_scale = static_cast<float>(config.Number("embedding_multiplier", 1));
-  model.residual_scale = static_cast<float>(config.Number("residual_multiplier", 1));
+  model.residual.scale = static_cast<float>(config.Number("residual_multiplier", 1));
   model.logit_divisor = static_cast<float>(config.Positive("logits_scaling", 1));
 
   GqaConfig gqa = ReadGqa(config, model);
   gqa.scale = static_cast<float>(config.Number("attention_multiplier", 1));
   gqa.has_input_bias = gqa.has_output_bias = config.Bool("attention_bias", false);
-  model.attention = gqa;
-  model.rope = ReadRope(config, gqa.head_cols, 1e4);
+  SetMixers(gqa, model);
+  model.ropes.front() = ReadRope(config, gqa.head_cols, 1e4);
 
   // Granite takes the softmax of the chosen logits, which equals renormalising the softmax of all.
   model.moe.router.renormalize = true;

@@ -8,9 +8,9 @@ ModelConfig ReadMixtral(const ConfigReader& config) {
   ModelConfig model = ReadDecoder(config, ReadRouter(config), 1e-5);
 
   GqaConfig gqa = ReadGqa(config, model);
-  gqa.windows.assign(model.layers(), config.Int("sliding_window", kWindows, 0));
-  model.attention = gqa;
-  model.rope = ReadRope(config, gqa.head_cols, 1e6);
+  gqa.window = config.Int("sliding_window", kWindows, 0);
+  SetMixers(gqa, model);
+  model.ropes.front() = ReadRope(config, gqa.head_cols, 1e6);
 
   model.moe.router.renormalize = true;
   model.moe.width = config.Int("intermediate_size", kWidths);

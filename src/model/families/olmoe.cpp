@@ -13,8 +13,8 @@ ModelConfig ReadOlmoe(const ConfigReader& config) {
   gqa.has_input_bias = gqa.has_output_bias = config.Bool("attention_bias", false);
   gqa.norm = QueryKeyNorm::kOverAllHeads;
   if (config.Has("clip_qkv")) gqa.limit = static_cast<float>(config.Positive("clip_qkv"));
-  model.attention = gqa;
-  model.rope = ReadRope(config, gqa.head_cols, 1e4);
+  SetMixers(gqa, model);
+  model.ropes.front() = ReadRope(config, gqa.head_cols, 1e4);
   return model;
 }
 

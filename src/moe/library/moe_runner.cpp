@@ -79,7 +79,8 @@ Routing MoeRunner::Route(InFlightBatch& in_flight, Tensor x, const Batch& batch,
   if (batch.ids.empty() && moe.has_router()) {
     const DeviceInts token_ids = in_flight.token_ids.First(moe.needs_token_ids() ? rows.count : 0);
     if (!token_ids.empty()) Take(&batch.token_ids[rows.first], token_ids);
-    return moe.Route(device_, x, token_ids, /*first_token=*/0, Arena(in_flight.scratch));
+    return moe.Route(device_, moe.RouterInput(device_, x, in_flight.sum), token_ids, /*first_token=*/0,
+                     Arena(in_flight.scratch));
   }
   const Range slots = rows * shape_.top_k;
   const Routing given{in_flight.given_routing.experts.First(slots.count),
@@ -123,8 +124,8 @@ int MoeRunner::Begin(std::shared_ptr<const LayerWeights> weights, const Batch& b
   const Tensor x = in_flight.x.FirstRows(rows.count);
   device_.Copy(ViewOf(batch.hidden, rows), x);
   in_flight.routing = Route(in_flight, x, batch, rows);
-  exchange_.SendTokens(index, x, in_flight.routing,
-                       in_flight.weights->experts.routes(in_flight.weights->layer));
+  exchange_.SendTokens(index, in_flight.weights->moe.ExpertInput(device_, x, in_flight.sum),
+                       in_flight.routing, in_flight.weights->experts.routes(in_flight.weights->layer));
   AddLocalTerms(in_flight, x, batch, rows);
   if (all_reduce_ && in_flight.sums_ranks) {
     Serve(index);

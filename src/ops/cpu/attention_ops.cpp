@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "ops/cpu/cache_reader.h"
 
@@ -45,20 +46,30 @@ class QueryTile {
   int first_span() const { return first_key() / kSpanKeys; }
   int end_span() const { return CeilDiv(end_key(), kSpanKeys); }
 
-  int PositionOf(int key) const {
+  int EntryOf(int key) const {
     const Selection& selection = args_->selection;
     if (selection.most == 0) return key;
-    return selection.positions.address()[std::int64_t{segment_->first_row + Token(0)} * selection.most + key];
+    const std::int32_t* chosen =
+        selection.positions.address() + std::int64_t{segment_->first_row + Token(0)} * selection.most;
+    if (selection.group == 1) return chosen[key];
+    const int complete = Entries(0) / selection.group;
+    const int index = key / selection.group;
+    return (index < std::min(complete, selection.most) ? chosen[index] : complete) * selection.group +
+           key % selection.group;
   }
 
-  // Allocates the softmax state as it is before any key: empty, or holding the attention sinks.
-  Lanes* TakeFirstState(Arena& scratch, int cols) const {
-    Lanes* state = TakeState(scratch, cols);
-    std::fill_n(state, kStateValues + cols, Lanes{});
+  // Allocates the softmax state as it is before any key: empty, holding the attention sinks, or holding the
+  // result that this call resumes from.
+  Lanes* TakeFirstState(Arena& scratch, Tensor out) const {
+    Lanes* state = TakeState(scratch, out.cols());
+    std::fill_n(state, kStateValues + out.cols(), Lanes{});
     std::ranges::fill(state[kStateMax].of, kNoScore);
-    for (int lane = 0; lane < lanes_ && !args_->sinks.empty(); ++lane) {
-      state[kStateMax].of[lane] = args_->sinks.address<float>()[Head(lane)];
+    for (int lane = 0; lane < lanes_ && (args_->resumes || !args_->sinks.empty()); ++lane) {
+      state[kStateMax].of[lane] = args_->resumes ? LogSum(lane) : args_->sinks.address<float>()[Head(lane)];
       state[kStateSum].of[lane] = 1;
+      const float* earlier = Row(out, lane);
+      for (int col = 0; col < out.cols() && args_->resumes; ++col)
+        state[kStateValues + col].of[lane] = earlier[col];
     }
     return state;
   }
@@ -97,21 +108,29 @@ class QueryTile {
       float* result = Row(out, lane);
       const float inverse = 1 / state[kStateSum].of[lane];
       for (int col = 0; col < out.cols(); ++col) result[col] = state[kStateValues + col].of[lane] * inverse;
+      if (!args_->log_sums.empty())
+        LogSum(lane) = state[kStateMax].of[lane] + std::log(state[kStateSum].of[lane]);
     }
   }
 
  private:
   int Token(int lane) const { return (first_query_ + lane) / group_; }
   int Head(int lane) const { return first_head_ + (first_query_ + lane) % group_; }
+  // Returns how many of the cache's entries are complete at the lane's position.
+  int Entries(int lane) const { return (segment_->first_position + Token(lane) + 1) / args_->cache.ratio; }
   int LastVisible(int lane) const {
-    const int position = segment_->first_position + Token(lane);
-    return args_->selection.most > 0 ? std::min(position, args_->selection.most - 1) : position;
+    const auto& [chosen, most, group] = args_->selection;
+    const int entries = Entries(lane);
+    return (most > 0 ? std::min(entries / group, most) * group + entries % group : entries) - 1;
   }
   int FirstVisible(int lane) const {
     return args_->window == 0 ? 0 : std::max(0, LastVisible(lane) + 1 - args_->window);
   }
   float* Row(Tensor tensor, int lane) const {
     return tensor.address<float>(segment_->first_row + Token(lane), Head(lane));
+  }
+  float& LogSum(int lane) const {
+    return args_->log_sums.address<float>(segment_->first_row + Token(lane))[Head(lane)];
   }
 
   const AttentionArgs* args_;
@@ -158,7 +177,7 @@ void AttendCachedSpan(const Context& context, const AttentionArgs& args, const Q
   const CacheReader reader(context, args, tile.segment(), tile.cache_head());
   const Range keys = KeysOf(tile, span);
   const std::byte* rows[kSpanKeys];
-  for (int i = 0; i < keys.count; ++i) rows[i] = reader.Row(tile.PositionOf(keys.first + i));
+  for (int i = 0; i < keys.count; ++i) rows[i] = reader.Row(tile.EntryOf(keys.first + i));
   const auto part = [&](Range cols) {
     return KeyRows{std::span(rows, keys.count), cols, cache.rows.dtype(), cache.ScaleAt(cols.first),
                    TakesPairs(context, cache, cache.key_cols)};
@@ -188,7 +207,7 @@ void AttendSpansInParallel(const Context& context, const AttentionArgs& args,
   });
   context.pool.ParallelFor(Count(tiles), [&](int t, int thread) {
     Arena scratch = context.ThreadScratch(thread);
-    Lanes* state = tiles[t].TakeFirstState(scratch, out.cols());
+    Lanes* state = tiles[t].TakeFirstState(scratch, out);
     for (int index = t == 0 ? 0 : ends[t - 1]; index < ends[t]; ++index) {
       context.attention.merge(state_of(index), out.cols(), state);
     }
@@ -309,7 +328,7 @@ void CpuDevice::PagedAttention(Tensor queries, const AttentionArgs& args, Tensor
   context_.pool.ParallelFor(Count(tiles), [&](int t, int thread) {
     Arena scratch = context_.ThreadScratch(thread);
     const Lanes* packed = tiles[t].Load(queries, TakesPairs(context_, args.cache, queries.cols()), scratch);
-    Lanes* state = tiles[t].TakeFirstState(scratch, out.cols());
+    Lanes* state = tiles[t].TakeFirstState(scratch, out);
     Lanes* later = TakeState(scratch, out.cols());
     for (int span = tiles[t].first_span(); span < tiles[t].end_span(); ++span) {
       AttendCachedSpan(context_, args, tiles[t], packed, span, later);
@@ -345,7 +364,7 @@ void CpuDevice::ExpandedAttention(Tensor queries, const AttentionArgs& args, con
     Lanes* states[kExpandedQueries / kTileQueries];
     for (int t = 0; t < tiles; ++t) {
       packed[t] = tile(t).Load(queries, expanded.in_pairs(), scratch);
-      states[t] = tile(t).TakeFirstState(scratch, out.cols());
+      states[t] = tile(t).TakeFirstState(scratch, out);
     }
     Lanes* later = TakeState(scratch, out.cols());
     const int end = piece.first_position + piece.rows;

@@ -14,6 +14,7 @@ Context::Context(ThreadPool& threads, Precision precision, Isa chosen)
       row(GetRowKernels(isa)),
       quantize(GetQuantizeKernels(isa)),
       attention(GetAttentionKernels(isa)),
+      recurrent(GetRecurrentKernels(isa)),
       precision_(precision),
       gemm_(GetGemmKernels(isa)),
       shared_scratch_(Mapping::Private(kSharedScratchBytes)),

@@ -49,6 +49,7 @@ class Context {
   const RowKernels row;
   const QuantizeKernels quantize;
   const AttentionKernels attention;
+  const RecurrentKernels recurrent;
 
  private:
   static constexpr std::int64_t kThreadScratchBytes = 32 << 20;
@@ -76,6 +77,8 @@ class CpuDevice final : public Device {
   void GatherRows(Tensor source, DeviceInts rows, Tensor target) override;
   void Clamp(Tensor x, float limit) override;
   void GateRows(Tensor logits, Tensor x) override;
+  void Apply(const Pointwise& f, Tensor x) override;
+  void Gate(const Pointwise& f, Tensor gates, Tensor x) override;
   void Add(Tensor x, float scale, Tensor sum) override;
   void Normalize(Tensor x, const NormWeights& norm, Tensor out) override;
   void AddAndNormalize(Tensor residual, Tensor delta, float delta_scale, const NormWeights& norm,
@@ -94,6 +97,17 @@ class CpuDevice final : public Device {
   void ExpandedAttention(Tensor queries, const AttentionArgs& args, const LatentExpansion& expansion,
                          Tensor out) override;
   void SelectPositions(const IndexQueries& queries, const AttentionArgs& args, const Selection& out) override;
+
+  void Convolve(Tensor x, const Convolution& convolution, const StateArgs& state, Tensor out) override;
+  void Decays(const DecayWeights& weights, Tensor logits) override;
+  void DeltaRule(const DeltaInputs& in, const StateArgs& state, Tensor out) override;
+  void StorePooled(Tensor values, Tensor logits, const Pooling& pooling, const StateArgs& state,
+                   DeviceInts pages, const KvCache& cache) override;
+
+  void WeighStreams(Tensor streams, const HyperWeights& weights, Tensor logits) override;
+  void MergeStreams(Tensor streams, Tensor weights, Tensor out) override;
+  void WriteStreams(Tensor x, Tensor weights, Tensor mix, Tensor streams) override;
+  void ScoreStreams(Tensor keys, Tensor streams, Tensor out) override;
 
   void Route(Tensor logits, const RouterConfig& config, const RouterTables& tables,
              const Routing& out) override;

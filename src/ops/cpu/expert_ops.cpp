@@ -145,7 +145,10 @@ void CpuDevice::Route(Tensor logits, const RouterConfig& config, const RouterTab
       const std::int64_t id = tables.token_ids.address()[token];
       std::copy_n(tables.hash.address() + id * config.top_k, config.top_k, experts);
     }
-    WeighExperts(scores, config, experts, out.weights.address<float>(token));
+    auto* weights = out.weights.address<float>(token);
+    WeighExperts(scores, config, experts, weights);
+    for (int slot = 0; slot < config.top_k && !tables.scales.empty(); ++slot)
+      weights[slot] *= tables.scales.address<float>()[experts[slot]];
   });
 }
 

@@ -36,11 +36,13 @@ void ScoreKeys(const Context& context, const IndexQueries& index, const Attentio
     for (int col = 0; col < cols; ++col)
       packed[head / kTileQueries * cols + col].of[head % kTileQueries] = query[col];
   }
-  const float* weights = index.weights.address<float>(row.row);
+  float* weights = scratch.Take<float>(heads).address();
+  for (int head = 0; head < heads; ++head)
+    weights[head] = index.weights.empty() ? 1 : index.weights.address<float>(row.row)[head];
   for (int first = keys.first; first < keys.end(); first += kScoredKeysPerBlock) {
     const int count = std::min(kScoredKeysPerBlock, keys.end() - first);
     const std::byte* rows[kScoredKeysPerBlock];
-    for (int i = 0; i < count; ++i) rows[i] = cache.Row(first + i) + index.key_col * SizeOf(dtype);
+    for (int i = 0; i < count; ++i) rows[i] = cache.Row(first + i);
     const KeyRows block{std::span(rows, count), {0, cols}, dtype};
     Lanes sums[kScoredKeysPerBlock] = {};
     for (int head = 0; head < heads; head += kTileQueries) {
@@ -103,7 +105,7 @@ void CpuDevice::SelectPositions(const IndexQueries& queries, const AttentionArgs
   for (const AttentionSegment& segment : Segments(args)) {
     for (int i = 0; i < segment.rows; ++i) {
       const int row = segment.first_row + i;
-      const int keys = segment.first_position + i + 1;
+      const int keys = (segment.first_position + i + 1) / args.cache.ratio;
       if (keys <= out.most) {
         std::iota(positions_of(row).begin(), positions_of(row).begin() + keys, 0);
         continue;

@@ -8,7 +8,7 @@
 #include "base/dtype.h"
 #include "ops/cpu/isa.h"
 #include "ops/cpu/staging.h"
-#include "ops/matrix.h"
+#include "ops/device.h"
 
 // The CPU kernels: inner loops, compiled once per instruction set from one source. Each call runs on one
 // thread; the *_ops.cpp files divide the work among threads.
@@ -40,6 +40,11 @@ struct RowKernels {
   void (*rms_norm)(const float* x, const float* gain, float epsilon, int count, float* out);
   // Applies an FFN's activation, and writes the result over `up`. `gate` is null for a plain FFN.
   void (*activate)(const Activation& activation, const float* gate, float* up, int count);
+  // out = f(x), or with `factors`, out = factors * f(x). `out` may be either input.
+  void (*pointwise)(const Pointwise& f, const float* x, const float* factors, int count, float* out);
+  float (*dot)(const float* first, const float* second, int count);
+  // sum += first * second
+  void (*multiply_add)(const float* first, const float* second, int count, float* sum);
 };
 
 // The kernels for rows that dispatch and combine move between ranks. `dtype` is F32, F16 or BF16.
@@ -133,6 +138,35 @@ struct AttentionKernels {
   void (*merge)(const Lanes* later, int cols, Lanes* state);
 };
 
+// One strip of one head's state in the delta rule, and the rows that advance it.
+struct DeltaStrip {
+  int rows = 0;
+  int key_cols = 0;
+  int cols = 0;  // At most DeltaInputs::kStripCols.
+  bool decays_by_col = false;
+  FloatRows queries;
+  FloatRows keys;
+  FloatRows values;
+  FloatRows decays;
+  FloatRows betas;
+  FloatRows out;
+  // States of [key_cols][kStripCols], aligned to 64 bytes. The rows are applied in `work`.
+  const float* source = nullptr;
+  float* work = nullptr;
+  float* target = nullptr;
+};
+
+// The kernels of the operations in ops/recurrent.h.
+struct RecurrentKernels {
+  // out = silu(the sum of inputs[i] * taps[i])
+  void (*convolve)(std::span<const float* const> inputs, FloatRows taps, int count, float* out);
+  void (*decays)(const DecayWeights& weights, int count, float* logits);
+  void (*delta_rule)(const DeltaStrip& strip);
+  // Adds a row to an online softmax of each column, which is laid out as in Pooling. It is empty where its
+  // sum of weights is 0. `logits` and `bias` may both be null.
+  void (*pool)(const float* values, const float* logits, const float* bias, int count, FloatRows softmax);
+};
+
 // The sampler keeps a maximum or a sum for each block of this many logits, so that it need search only a few
 // blocks.
 inline constexpr int kLogitBlock = 256;
@@ -158,6 +192,7 @@ WireKernels GetWireKernels(Isa isa);
 GemmKernels GetGemmKernels(Isa isa);
 QuantizeKernels GetQuantizeKernels(Isa isa);
 AttentionKernels GetAttentionKernels(Isa isa);
+RecurrentKernels GetRecurrentKernels(Isa isa);
 LogitKernels GetLogitKernels(Isa isa);
 
 }  // namespace moiety::cpu

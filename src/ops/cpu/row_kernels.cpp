@@ -121,23 +121,27 @@ void Accumulate(const void* source, DType dtype, float weight, int count, float*
   AccumulateFrom(static_cast<const std::uint16_t*>(source), weight, count, sum);
 }
 
-void RmsNorm(const float* x, const float* gain, float epsilon, int count, float* out) {
-  Floats squares = hn::Zero(kF32);
+void MultiplyAdd(const float* first, const float* second, int count, float* sum) {
   for (int i = 0; i < count; i += kLanes) {
-    const Floats values = LoadSome(x + i, count - i);
-    squares = hn::MulAdd(values, values, squares);
+    const int left = count - i;
+    StoreSome(hn::MulAdd(LoadSome(first + i, left), LoadSome(second + i, left), LoadSome(sum + i, left)),
+              sum + i, left);
   }
-  const float mean = hn::GetLane(hn::SumOfLanes(kF32, squares)) / static_cast<float>(count);
+}
+
+float Dot(const float* first, const float* second, int count) {
+  Floats sum = hn::Zero(kF32);
+  for (int i = 0; i < count; i += kLanes)
+    sum = hn::MulAdd(LoadSome(first + i, count - i), LoadSome(second + i, count - i), sum);
+  return hn::GetLane(hn::SumOfLanes(kF32, sum));
+}
+
+void RmsNorm(const float* x, const float* gain, float epsilon, int count, float* out) {
+  const float mean = Dot(x, x, count) / static_cast<float>(count);
   const Floats scale = hn::Set(kF32, 1 / std::sqrt(mean + epsilon));
   for (int i = 0; i < count; i += kLanes) {
     StoreSome(LoadSome(x + i, count - i) * scale * LoadSome(gain + i, count - i), out + i, count - i);
   }
-}
-
-HWY_INLINE Floats Sigmoid(Floats x) {
-  const Floats one = hn::Set(kF32, 1.0F);
-  const Floats small = ExpNonPositive(hn::Neg(hn::Abs(x)));
-  return hn::IfThenElse(hn::Lt(x, hn::Zero(kF32)), small, one) / (one + small);
 }
 
 // Returns the standard normal CDF, to 1e-7: Abramowitz and Stegun, 7.1.26.
@@ -178,7 +182,27 @@ void Activate(const Activation& activation, const float* gate, float* up, int co
   }
 }
 
-RowKernels Table() { return {Widen, Narrow, WidenFp8, NarrowFp8, Stage, Accumulate, RmsNorm, Activate}; }
+HWY_INLINE Floats Apply(Pointwise::Function function, Floats x) {
+  if (function == Pointwise::Function::kIdentity) return x;
+  if (function == Pointwise::Function::kSigmoid) return Sigmoid(x);
+  if (function == Pointwise::Function::kSilu) return x * Sigmoid(x);
+  const Floats one = hn::Set(kF32, 1.0F);
+  const Floats small = ExpNonPositive(hn::Abs(x) * hn::Set(kF32, -2.0F));
+  return hn::CopySignToAbs((one - small) / (one + small), x);
+}
+
+void ApplyPointwise(const Pointwise& f, const float* x, const float* factors, int count, float* out) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats value = Apply(f.function, LoadSome(x + i, count - i) * hn::Set(kF32, f.in_scale)) *
+                         hn::Set(kF32, f.out_scale);
+    StoreSome(factors == nullptr ? value : value * LoadSome(factors + i, count - i), out + i, count - i);
+  }
+}
+
+RowKernels Table() {
+  return {Widen,   Narrow,   WidenFp8,       NarrowFp8, Stage,      Accumulate,
+          RmsNorm, Activate, ApplyPointwise, Dot,       MultiplyAdd};
+}
 
 }  // namespace
 }  // namespace moiety::cpu::HWY_NAMESPACE

@@ -4,7 +4,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "ops/cpu/cpu_device.h"
+#include "ops/cpu/cache_reader.h"
+#include "ops/cpu/rotation.h"
 #include "ops/panel.h"
 
 namespace moiety::cpu {
@@ -67,6 +68,21 @@ void CpuDevice::GateRows(Tensor logits, Tensor x) {
   });
 }
 
+void CpuDevice::Apply(const Pointwise& f, Tensor x) {
+  context_.ForEachRow(x.rows(), x.cols(), [&](int r) {
+    context_.row.pointwise(f, x.address<float>(r), nullptr, x.cols(), x.address<float>(r));
+  });
+}
+
+void CpuDevice::Gate(const Pointwise& f, Tensor gates, Tensor x) {
+  context_.ForEachRow(x.rows(), x.heads() * x.cols(), [&](int r) {
+    for (int head = 0; head < x.heads(); ++head) {
+      auto* values = x.address<float>(r, head);
+      context_.row.pointwise(f, gates.address<float>(r, head), values, x.cols(), values);
+    }
+  });
+}
+
 void CpuDevice::Add(Tensor x, float scale, Tensor sum) {
   context_.ForEachRow(x.rows(), x.cols(), [&](int r) {
     context_.row.accumulate(x.address(r), x.dtype(), scale, x.cols(), sum.address<float>(r));
@@ -94,45 +110,24 @@ void CpuDevice::RopeAngles(DeviceInts positions, Tensor frequencies, float scale
   const int count = frequencies.cols();
   constexpr int kCostOfSinCos = 64;
   context_.ForEachRow(angles.rows(), kCostOfSinCos * count, [&](int r) {
-    auto* out = angles.address<float>(r);
-    for (int j = 0; j < count; ++j) {
-      // The product is rounded to fp32, as it was when the models were trained.
-      const float angle = static_cast<float>(positions.address()[r]) * frequencies.address<float>()[j];
-      out[j] = scale * std::cos(angle);
-      out[count + j] = scale * std::sin(angle);
-    }
+    ComputeAngles(positions.address()[r], frequencies.address<float>(), count, scale,
+                  angles.address<float>(r));
   });
 }
 
 void CpuDevice::Rope(Tensor angles, RopeStyle style, Tensor x) {
-  const int count = angles.cols() / 2;
-  const int step = style == RopeStyle::kPairs ? 2 : 1;
-  const int partner = style == RopeStyle::kPairs ? 1 : count;
   context_.ForEachRow(x.rows(), x.heads() * x.cols(), [&](int r) {
-    const auto* cos = angles.address<float>(r);
-    const float* sin = cos + count;
-    for (int head = 0; head < x.heads(); ++head) {
-      auto* values = x.address<float>(r, head);
-      for (int j = 0; j < count; ++j, values += step) {
-        const float real = values[0];
-        const float imaginary = values[partner];
-        values[0] = real * cos[j] - imaginary * sin[j];
-        values[partner] = imaginary * cos[j] + real * sin[j];
-      }
-    }
+    for (int head = 0; head < x.heads(); ++head)
+      RotateHead(angles.address<float>(r), angles.cols() / 2, style, x.address<float>(r, head));
   });
 }
 
 void CpuDevice::StoreInCache(Tensor x, DeviceInts slots, const KvCache& cache, int first_col) {
-  const Tensor target = cache.rows.Cols(first_col, x.cols());
   context_.ForEachRow(x.rows(), x.heads() * x.cols(), [&](int r) {
+    const int slot = slots.address()[r];
     for (int head = 0; head < x.heads(); ++head) {
-      std::byte* row = target.address(CacheRow(slots.address()[r], head, cache.heads));
-      if (target.dtype() == DType::kF8E4M3) {
-        context_.row.narrow_fp8(x.address<float>(r, head), x.cols(), cache.ScaleAt(first_col), row);
-      } else {
-        context_.row.narrow(x.address<float>(r, head), x.cols(), target.dtype(), row);
-      }
+      WriteCacheRow(context_.row, x.address<float>(r, head), cache, {first_col, x.cols()},
+                    CacheRow(cache, slot / kPageTokens, slot % kPageTokens, head));
     }
   });
 }

@@ -125,6 +125,12 @@ HWY_INLINE Floats ExpNonPositive(Floats x) {
   return hn::IfThenZeroElse(vanishes, series * hn::BitCast(kF32, hn::ShiftLeft<23>(exponent)));
 }
 
+HWY_INLINE Floats Sigmoid(Floats x) {
+  const Floats one = hn::Set(kF32, 1.0F);
+  const Floats small = ExpNonPositive(hn::Neg(hn::Abs(x)));
+  return hn::IfThenElse(hn::Lt(x, hn::Zero(kF32)), small, one) / (one + small);
+}
+
 }  // namespace moiety::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

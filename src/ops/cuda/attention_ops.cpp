@@ -17,7 +17,7 @@ constexpr int kWays = 16;
 
 KeySource CachedKeys(const AttentionArgs& args) {
   return {args.segments.address(), Count(args.segments), args.pages.address(), 0,
-          args.cache.rows,         args.cache.heads};
+          args.cache.rows,         args.cache.heads,     args.cache.page_bytes};
 }
 
 // Returns the scale that dequantises column `col` of the KV cache: 1 unless the cache is FP8.
@@ -106,6 +106,7 @@ class Expander {
 }  // namespace
 
 void CudaDevice::PagedAttention(Tensor queries, const AttentionArgs& args, Tensor out) {
+  if (args.cache.ratio > 1 || args.selection.group > 1 || !args.log_sums.empty()) Lack("compressed caches");
   if (args.segments.empty()) return;
   Arena scratch = context_.Scratch();
   AttendArgs work = AttendingTo(context_, queries, args);
@@ -149,6 +150,7 @@ void CudaDevice::ExpandedAttention(Tensor queries, const AttentionArgs& args,
 
 void CudaDevice::SelectPositions(const IndexQueries& queries, const AttentionArgs& args,
                                  const Selection& out) {
+  if (args.cache.ratio > 1 || queries.weights.cols() == 0) Lack("compressed caches");
   if (args.segments.empty()) return;
   // An upper bound on any sequence's length. As a power of two, it seldom changes a decode step's launches.
   const std::int64_t slots = std::bit_ceil<std::uint64_t>(args.pages.size()) * kPageTokens;
@@ -157,8 +159,7 @@ void CudaDevice::SelectPositions(const IndexQueries& queries, const AttentionArg
   Arena scratch = context_.Scratch();
   const Tensor room =
       scratch.TakeTensor(DType::kF32, context_.Fitting(scratch, RowBytes(DType::kF32, keys), rows), keys);
-  KeySource source = CachedKeys(args);
-  source.rows = args.cache.rows.Cols(queries.key_col, queries.queries.cols());
+  const KeySource source = CachedKeys(args);
   for (int first = 0; first < rows; first += room.rows()) {
     const Tensor scores = room.FirstRows(std::min(room.rows(), rows - first));
     context_.queue->Launch({scores.rows(), std::min(CeilDiv(keys, kSpanKeys), 8 * kWays)},

@@ -70,7 +70,25 @@ class CudaDevice final : public Accelerator {
 
   void SampleTokens(Tensor logits, std::span<const SamplerArgs> samplers, std::int32_t* tokens) override;
 
+  // The operations that have no kernel. The engine refuses a model that needs one before it loads.
+  void Apply(const Pointwise&, Tensor) override { Lack("pointwise functions"); }
+  void Gate(const Pointwise&, Tensor, Tensor) override { Lack("output gates"); }
+  void Convolve(Tensor, const Convolution&, const StateArgs&, Tensor) override { Lack("convolutions"); }
+  void Decays(const DecayWeights&, Tensor) override { Lack("the delta rule"); }
+  void DeltaRule(const DeltaInputs&, const StateArgs&, Tensor) override { Lack("the delta rule"); }
+  void StorePooled(Tensor, Tensor, const Pooling&, const StateArgs&, DeviceInts, const KvCache&) override {
+    Lack("compressed caches");
+  }
+  void WeighStreams(Tensor, const HyperWeights&, Tensor) override { Lack("residual streams"); }
+  void MergeStreams(Tensor, Tensor, Tensor) override { Lack("residual streams"); }
+  void WriteStreams(Tensor, Tensor, Tensor, Tensor) override { Lack("residual streams"); }
+  void ScoreStreams(Tensor, Tensor, Tensor) override { Lack("residual streams"); }
+
  private:
+  [[noreturn]] static void Lack(std::string_view what) {
+    Fail("the CUDA back end has no kernel for {}", what);
+  }
+
   void CopyIn(const void* host, std::int64_t bytes, void* target) override {
     context_.Upload(host, bytes, target);
   }

@@ -21,9 +21,9 @@ const std::uint64_t* PutFirstToken(Context& context, const Routing& routing) {
 
 void CudaDevice::Route(Tensor logits, const RouterConfig& config, const RouterTables& tables,
                        const Routing& out) {
-  context_.queue->Launch({logits.rows()},
-                         RouteArgs{logits, config, tables.bias.address<float>(), tables.hash,
-                                   tables.token_ids.address(), out.experts.address(), out.weights});
+  context_.queue->Launch({logits.rows()}, RouteArgs{logits, config, tables.bias.address<float>(), tables.hash,
+                                                    tables.token_ids.address(), out.experts.address(),
+                                                    out.weights, tables.scales.address<float>()});
 }
 
 void CudaDevice::ForceRouting(ForcedRouting kind, int experts, const Routing& routing) {

@@ -55,9 +55,9 @@ void CudaDevice::Rope(Tensor angles, RopeStyle style, Tensor x) {
 
 void CudaDevice::StoreInCache(Tensor x, DeviceInts slots, const KvCache& cache, int first_col) {
   const float scale = cache.rows.dtype() == DType::kF8E4M3 ? cache.ScaleAt(first_col) : 1;
-  context_.ForChunks(
-      View(x).chunks(),
-      StoreInCacheArgs{x, slots.address(), cache.rows.Cols(first_col, x.cols()), cache.heads, 1 / scale});
+  context_.ForChunks(View(x).chunks(),
+                     StoreInCacheArgs{x, slots.address(), cache.rows.Cols(first_col, x.cols()),
+                                      cache.page_bytes, 1 / scale});
 }
 
 void CudaDevice::SampleTokens(Tensor logits, std::span<const SamplerArgs> samplers, std::int32_t* tokens) {

@@ -23,6 +23,7 @@ struct KeySource {
   int first_position = 0;
   View rows;
   int heads;
+  std::int64_t page_bytes = 0;
 };
 
 // The state of the online softmax. For each row from `rows.first` on, each head and each way, it holds the
@@ -79,7 +80,7 @@ struct ScoreIndexArgs {
   static constexpr Kernel kKernel{"ScoreIndex", kAttentionThreads};
   View queries;
   View weights;
-  KeySource keys;  // `keys.rows` starts at the index key's column.
+  KeySource keys;
   int most;
   int first_row;
   View scores;

@@ -17,6 +17,7 @@ struct RouteArgs {
   const std::int32_t* token_ids;
   std::int32_t* experts;
   View weights;
+  const float* expert_scales;  // May be null.
 };
 
 // The arguments of ForceRouting, which runs one thread for each token.

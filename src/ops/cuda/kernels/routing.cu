@@ -101,8 +101,10 @@ MOIETY_KERNEL(Route) {
   for (int slot = 0; slot < config.top_k; ++slot) sum += score(slot);
   for (int slot = Lane(); slot < config.top_k; slot += kWarp) {
     args.experts[std::int64_t{Block()} * config.top_k + slot] = memory.chosen[slot];
-    As(args.weights.At(Block()))[slot] =
-        (config.renormalize ? score(slot) / (sum + 1e-20F) : score(slot)) * config.scale;
+    float weight = (config.renormalize ? score(slot) / (sum + 1e-20F) : score(slot)) * config.scale;
+    if (args.expert_scales != nullptr && memory.chosen[slot] >= 0)
+      weight *= args.expert_scales[memory.chosen[slot]];
+    As(args.weights.At(Block()))[slot] = weight;
   }
 }
 

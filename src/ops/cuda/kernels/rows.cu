@@ -106,7 +106,9 @@ MOIETY_KERNEL(Rope) {
 
 MOIETY_KERNEL(StoreInCache) {
   ForEachValue(args.x.rows, args.x.heads, args.x.cols, [&](int row, int head, int col) {
-    std::byte* target = args.cache.At(CacheRow(args.slots[row], head, args.cache_heads));
+    const int slot = args.slots[row];
+    std::byte* target =
+        args.cache.At(RowInPage(slot % kPageTokens, head)) + slot / kPageTokens * args.page_bytes;
     Store(As(args.x.At(row, head))[col] * args.inverse_scale, target, args.cache.dtype, col);
   });
 }

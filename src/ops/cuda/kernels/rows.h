@@ -78,7 +78,7 @@ struct StoreInCacheArgs {
   View x;
   const std::int32_t* slots;
   View cache;  // Starts at the first column to write.
-  int cache_heads;
+  std::int64_t page_bytes;
   float inverse_scale;
 };
 

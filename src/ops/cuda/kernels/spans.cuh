@@ -25,7 +25,7 @@ MOIETY_DEVICE const std::byte* KeyRow(const KeySource& keys, const AttentionSegm
                                       int position) {
   if (keys.pages == nullptr) return keys.rows.At(position - keys.first_position, head);
   const std::int64_t page = keys.pages[segment.first_page + position / kPageTokens];
-  return keys.rows.At(CacheRow(page * kPageTokens + position % kPageTokens, head, keys.heads));
+  return keys.rows.At(RowInPage(position % kPageTokens, head)) + page * keys.page_bytes;
 }
 
 // The shared memory for one span of keys and one tile of queries. A null query or key counts as zeros.

@@ -1,0 +1,56 @@
+#include "engine/coordinator/block_pool.h"
+
+#include <algorithm>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace moiety {
+
+void BlockPool::AppendBlocks(CacheItem item, std::vector<std::int32_t>& blocks) const {
+  for (std::int32_t block = item; block != kNoItem; block = blocks_[block].next) blocks.push_back(block);
+}
+
+// Freed blocks come before fresh ones, so a rank touches no more memory than its load and its cache need.
+CacheItem BlockPool::Allocate(int blocks, FunctionRef<void(CacheItem)> on_evict) {
+  if (blocks > available()) Fail("the cache has {} blocks left, and was asked for {}", available(), blocks);
+  while (Count(free_) + capacity_ - Count(blocks_) < blocks) {
+    std::list<CacheItem>& idle = IdleList(IdleList(Worth::kSpare).empty() ? Worth::kWanted : Worth::kSpare);
+    const CacheItem evicted = idle.front();
+    idle.pop_front();
+    on_evict(evicted);
+    Free(evicted);
+  }
+  CacheItem item = kNoItem;
+  for (int i = 0; i < blocks; ++i) {
+    if (free_.empty()) {
+      free_.push_back(Count(blocks_));
+      blocks_.emplace_back();
+    }
+    blocks_[free_.back()] = {.next = item, .length = i + 1, .users = 1};
+    item = free_.back();
+    free_.pop_back();
+  }
+  used_ += blocks;
+  return item;
+}
+
+void BlockPool::Ref(CacheItem item) {
+  Block& first = blocks_[item];
+  if (first.users++ > 0) return;
+  used_ += first.length;
+  IdleList(first.worth).erase(first.idle);
+}
+
+void BlockPool::Unref(CacheItem item, Worth worth) {
+  Block& first = blocks_[item];
+  first.worth = std::max(first.worth, worth);
+  if (--first.users > 0) return;
+  used_ -= first.length;
+  if (!first.is_cached) return Free(item);
+  first.idle = IdleList(first.worth).insert(IdleList(first.worth).end(), item);
+}
+
+void BlockPool::Free(CacheItem item) { AppendBlocks(item, free_); }
+
+}  // namespace moiety

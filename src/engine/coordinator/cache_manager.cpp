@@ -1,0 +1,164 @@
+#include "engine/coordinator/cache_manager.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+namespace moiety {
+
+ResumePoints::ResumePoints(int prompt_len, int fork, int end)
+    // A prompt's last position is always computed, since its logits are needed.
+    : special_{fork, (prompt_len - 1) / kPageTokens * kPageTokens,
+               (prompt_len - kRewrittenTokens) / kPageTokens * kPageTokens},
+      end_(end) {}
+
+int ResumePoints::After(int position) const {
+  int next = RoundUp(position + 1, kInterval);
+  for (const int point : special_) next = point > position ? std::min(next, point) : next;
+  return next <= end_ ? next : std::numeric_limits<int>::max();
+}
+
+CacheManager::Hit CacheManager::Match(std::span<const TokenId> tokens) const {
+  Hit hit{trie_.Find(tokens)};
+  const int known = hit.positions();
+  const bool forks = !hit.path.empty() && hit.path.back()->children > 0;
+  int deepest = 0;
+  std::vector<int> last_missing(layout_.groups.size(), -1);  // By group: the last page that the path lacks.
+  for (int page = 0; page < Count(hit.path); ++page) {
+    bool can_resume = true;
+    for (int g = 0; g < Count(layout_.groups); ++g) {
+      const CacheGroup& group = layout_.groups[g];
+      if (hit.path[page]->items[g] == kNoItem) last_missing[g] = page;
+      can_resume &= last_missing[g] < (group.is_paged() ? group.FirstPage((page + 1) * kPageTokens) : page);
+    }
+    if (can_resume) deepest = page + 1;
+  }
+  hit.path.resize(deepest);
+  if (forks && known > hit.positions()) hit.fork = known;
+  return hit;
+}
+
+bool CacheManager::CanAdmit(const Hit& hit, int length, int end) const {
+  // A sequence holds two states from the start, as in every later step, or it would soon be preempted.
+  const bool shares_state =
+      state_blocks() > 0 && !hit.path.empty() && !pool_.IsIdle(hit.path.back()->items.back());
+  std::int64_t blocks = (shares_state ? 1 : 2) * state_blocks();
+  for (int g = 0; g < layout_.paged_groups(); ++g) {
+    const CacheGroup& group = layout_.groups[g];
+    for (int page = group.FirstPage(hit.positions()); page < PagesFor(group, length, end); ++page)
+      blocks += page >= Count(hit.path) || pool_.IsIdle(hit.path[page]->items[g]) ? group.blocks : 0;
+  }
+  return blocks <= pool_.available();
+}
+
+void CacheManager::Admit(SequenceCache& cache, const Hit& hit, const ResumePoints& resume_points) {
+  cache = {.pages = std::vector(layout_.paged_groups(), std::vector(hit.path.size(), kNoItem)),
+           .committed = hit.positions(),
+           .resume_points = resume_points,
+           .shared_pages = Count(hit.path)};
+  for (int page = 0; page < Count(hit.path); ++page) {
+    cache.node = trie_.Descend(cache.node, hit.path[page]->tokens);
+    for (int g = 0; g < layout_.paged_groups(); ++g) {
+      if (page >= layout_.groups[g].FirstPage(hit.positions()))
+        pool_.Ref(cache.pages[g][page] = cache.node->items[g]);
+    }
+  }
+  if (!layout_.has_state()) return;
+  if (cache.node != nullptr) pool_.Ref(cache.node->items.back());
+  cache.states.push_back(
+      {hit.positions(), cache.node != nullptr ? cache.node->items.back() : Allocate(state_blocks())});
+}
+
+bool CacheManager::CanReserve(const SequenceCache& cache, int length, int end) const {
+  std::int64_t blocks = state_blocks();
+  for (int g = 0; g < layout_.paged_groups(); ++g) {
+    const CacheGroup& group = layout_.groups[g];
+    blocks += std::int64_t{group.blocks} * std::max(0, PagesFor(group, length, end) - Count(cache.pages[g]));
+  }
+  return blocks <= pool_.available();
+}
+
+ChunkCache CacheManager::Reserve(SequenceCache& cache, int length, Range positions) {
+  ChunkCache chunk;
+  for (int g = 0; g < layout_.paged_groups(); ++g) {
+    const CacheGroup& group = layout_.groups[g];
+    std::vector<CacheItem>& pages = cache.pages[g];
+    while (Count(pages) < PagesFor(group, length, positions.end())) pages.push_back(Allocate(group.blocks));
+    PageTable& table = chunk.tables.emplace_back(PageTable{group.FirstPage(positions.first)});
+    for (int page = table.first_page; page * kPageTokens < positions.end(); ++page)
+      pool_.AppendBlocks(pages[page], table.blocks);
+  }
+  if (layout_.has_state() && positions.count > 0) ReserveStates(cache, positions, chunk.states);
+  return chunk;
+}
+
+void CacheManager::ReserveStates(SequenceCache& cache, Range positions, std::vector<StateSlot>& slots) {
+  const auto add_slot = [&](const SequenceCache::State& state) {
+    pool_.AppendBlocks(state.item, slots.emplace_back(StateSlot{state.position}).blocks);
+  };
+  add_slot(cache.states.back());
+  // A snapshot is left out if it would take the room of the state that must be written.
+  for (int point = cache.resume_points.After(positions.first);
+       point < positions.end() && pool_.available() >= 2 * state_blocks();
+       point = cache.resume_points.After(point)) {
+    add_slot(cache.states.emplace_back(SequenceCache::State{point, Allocate(state_blocks())}));
+  }
+  add_slot(cache.states.emplace_back(SequenceCache::State{positions.end(), Allocate(state_blocks())}));
+}
+
+void CacheManager::Commit(SequenceCache& cache, int computed, std::span<const TokenId> shareable) {
+  while (cache.shared_pages < Count(shareable) / kPageTokens) {
+    const int page = cache.shared_pages++;
+    cache.node = trie_.Descend(cache.node, shareable.subspan(page * kPageTokens).first<kPageTokens>());
+    for (int g = 0; g < layout_.paged_groups(); ++g) Share(*cache.node, g, cache.pages[g][page]);
+    const auto state =
+        std::ranges::find(cache.states, (page + 1) * kPageTokens, &SequenceCache::State::position);
+    if (state != cache.states.end() && cache.resume_points.Has(state->position))
+      Share(*cache.node, layout_.paged_groups(), state->item);
+  }
+
+  for (; cache.states.size() > 1 && cache.states[1].position <= computed; cache.states.pop_front())
+    pool_.Unref(cache.states.front().item);
+  for (int g = 0; g < layout_.paged_groups(); ++g) {
+    const CacheGroup& group = layout_.groups[g];
+    for (int page = group.FirstPage(cache.committed); page < group.FirstPage(computed); ++page) {
+      // Away from the resume points, a window's old page serves only a prompt that happens to fork there.
+      const int point = std::min(cache.resume_points.After(page * kPageTokens), computed);
+      pool_.Unref(std::exchange(cache.pages[g][page], kNoItem),
+                  group.FirstPage(point) <= page ? BlockPool::Worth::kWanted : BlockPool::Worth::kSpare);
+    }
+  }
+  cache.committed = computed;
+}
+
+void CacheManager::Share(PrefixTrie::Node& node, int group, CacheItem& item) {
+  if (node.items[group] == kNoItem) {
+    pool_.MarkCached(item);
+    return trie_.Hold(node, group, item);
+  }
+  // A step in flight may still read the copy that is freed, but ranks run their steps in order, so that read
+  // comes before any later step's write.
+  pool_.Ref(node.items[group]);
+  pool_.Unref(std::exchange(item, node.items[group]));
+}
+
+void CacheManager::Abort(SequenceCache& cache) {
+  for (; cache.states.size() > 1; cache.states.pop_back()) pool_.Unref(cache.states.back().item);
+}
+
+// Pages go from the end, so that the cache keeps a prefix longer than what follows it.
+void CacheManager::Release(SequenceCache& cache) {
+  for (const SequenceCache::State& state : cache.states) pool_.Unref(state.item);
+  for (; !cache.pages.empty(); cache.pages.pop_back()) {
+    std::vector<CacheItem>& pages = cache.pages.back();
+    for (; !pages.empty() && pages.back() != kNoItem; pages.pop_back()) pool_.Unref(pages.back());
+  }
+  trie_.Unpin(cache.node);
+  cache = {};
+}
+
+CacheItem CacheManager::Allocate(int blocks) {
+  return pool_.Allocate(blocks, [&](CacheItem evicted) { trie_.Drop(evicted); });
+}
+
+}  // namespace moiety

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "base/split.h"
+#include "engine/coordinator/prefix_trie.h"
+#include "model/cache_layout.h"
+
+namespace moiety {
+
+// The positions at which a sequence leaves what a later one needs to resume there: a snapshot of the state,
+// and the pages of each window. All are page boundaries.
+class ResumePoints {
+ public:
+  // The positions between two regular points. A state is as large as the pages of a few thousand.
+  static constexpr int kInterval = 4096;
+  // How far before its end a prompt's last but one point lies. A chat's next turn parts from the prompt there
+  // if the template rewrites the start of the reply, as it does to drop reasoning.
+  static constexpr int kRewrittenTokens = 32;
+  // The most points that are not regular ones.
+  static constexpr int kMostSpecial = 3;
+
+  ResumePoints() = default;
+  // `fork` is where the prompt parts from an earlier one, or 0. No point lies beyond `end`.
+  ResumePoints(int prompt_len, int fork, int end);
+
+  // Returns the first point after `position`, or the largest int if there is none.
+  int After(int position) const;
+  bool Has(int position) const { return position > 0 && After(position - 1) == position; }
+
+ private:
+  std::array<int, kMostSpecial> special_{};
+  int end_ = 0;
+};
+
+// What a running sequence holds in its replica's cache.
+struct SequenceCache {
+  // A sequence's state before a position.
+  struct State {
+    int position;
+    CacheItem item;
+  };
+
+  // By paged group, then by page. kNoItem once a window has passed the page.
+  std::vector<std::vector<CacheItem>> pages;
+  std::deque<State> states;  // The committed one, then those that steps in flight write.
+  int committed = 0;
+  ResumePoints resume_points;
+  int shared_pages =
+      0;  // The leading pages that have been entered into the prefix cache, and the last's node.
+  PrefixTrie::Node* node = nullptr;
+};
+
+// The cache of one replica: the pages and states of its sequences, and its prefix cache, in one pool of
+// blocks.
+//
+// Nothing that is committed is ever written again. A chunk appends to its pages, and writes its state to a
+// new slot, so a step can be abandoned at no loss, and a snapshot is only a slot that is not freed.
+class CacheManager {
+ public:
+  // A prefix from which every group can resume.
+  struct Hit {
+    std::vector<const PrefixTrie::Node*> path;
+    int fork = 0;  // Where the tokens part from those of an earlier sequence, if that is beyond the hit.
+
+    int positions() const { return Count(path) * kPageTokens; }
+  };
+
+  explicit CacheManager(const CacheLayout& layout)
+      : layout_(layout), pool_(layout.blocks), trie_(Count(layout.groups)) {}
+
+  // Returns the longest hit among the prefixes of `tokens`. It is valid until the cache changes.
+  Hit Match(std::span<const TokenId> tokens) const;
+  // Returns whether a sequence of `length` tokens that starts from the hit can compute up to `end`.
+  bool CanAdmit(const Hit& hit, int length, int end) const;
+  void Admit(SequenceCache& cache, const Hit& hit, const ResumePoints& resume_points);
+
+  // Returns whether a running sequence of `length` tokens can go on up to `end`.
+  bool CanReserve(const SequenceCache& cache, int length, int end) const;
+  // Takes the room to compute `positions`, and returns where that room is. A sequence takes the full pages of
+  // its whole `length` at once, since it could not finish without them. `positions` may be empty.
+  ChunkCache Reserve(SequenceCache& cache, int length, Range positions);
+  // Commits the positions before `computed`, frees what only they needed, and enters `shareable`, which are
+  // the first of them, into the prefix cache.
+  void Commit(SequenceCache& cache, int computed, std::span<const TokenId> shareable);
+  // Frees the states that steps in flight were to write.
+  void Abort(SequenceCache& cache);
+  void Release(SequenceCache& cache);
+
+  int used_blocks() const { return pool_.used(); }
+
+ private:
+  // Returns the pages of a group that a sequence needs, counted from its start.
+  static int PagesFor(const CacheGroup& group, int length, int end) {
+    return CeilDiv(group.kind == CacheKind::kFull ? length : end, kPageTokens);
+  }
+  int state_blocks() const { return layout_.has_state() ? layout_.groups.back().blocks : 0; }
+
+  CacheItem Allocate(int blocks);
+  void ReserveStates(SequenceCache& cache, Range positions, std::vector<StateSlot>& slots);
+  // Enters an item at a node. If another sequence has cached the same bits there, takes those in its place.
+  void Share(PrefixTrie::Node& node, int group, CacheItem& item);
+
+  CacheLayout layout_;
+  BlockPool pool_;
+  PrefixTrie trie_;
+};
+
+}  // namespace moiety

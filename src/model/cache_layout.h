@@ -1,0 +1,64 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "ops/attention.h"
+
+// The layout of a replica's cache, on which the coordinator and the workers agree.
+//
+// The cache is one pool of equal blocks, so that one byte budget serves every kind of layer. Layers that keep
+// the same positions form a group, and a page or a state of a group takes a fixed number of blocks.
+
+namespace moiety {
+
+enum class CacheKind {
+  kFull,    // A page for every kPageTokens positions. Compressed entries lie in these pages too.
+  kWindow,  // The pages of the latest positions.
+  kState,   // One state for the whole sequence.
+};
+
+// A cache group.
+struct CacheGroup {
+  CacheKind kind = CacheKind::kFull;
+  int window = 0;  // For kWindow: the positions that a query sees, its own included.
+  int blocks = 1;  // The blocks of one page, or of one state.
+
+  bool is_paged() const { return kind != CacheKind::kState; }
+  // Returns the first page that the query at `position`, or any later one, reads.
+  int FirstPage(int position) const {
+    return kind == CacheKind::kWindow ? std::max(0, position + 1 - window) / kPageTokens : 0;
+  }
+};
+
+// The groups and the size of a replica's cache.
+struct CacheLayout {
+  std::vector<CacheGroup> groups = {{}};  // In order of kind, with at most one kFull and one kState.
+  int blocks = 0;
+
+  bool has_state() const { return !groups.back().is_paged(); }
+  int paged_groups() const { return Count(groups) - (has_state() ? 1 : 0); }
+};
+
+// The part of a sequence's page table, in one group, that a chunk reads and writes.
+struct PageTable {
+  int first_page = 0;
+  std::vector<std::int32_t> blocks;  // Page by page.
+};
+
+// The place of a sequence's state as it is before `position`.
+struct StateSlot {
+  int position = 0;
+  std::vector<std::int32_t> blocks;
+};
+
+// The parts of the cache that a chunk reads and writes.
+struct ChunkCache {
+  std::vector<PageTable> tables;  // By paged group.
+  // Empty without a kState group. The first is at the chunk's start, and is only read. The others are
+  // written: any snapshots in order, and the last at the chunk's end.
+  std::vector<StateSlot> states;
+};
+
+}  // namespace moiety

@@ -1,0 +1,203 @@
+// Linear attention by the gated delta rule: Gated DeltaNet and Kimi Delta Attention (KDA). In place of a KV
+// cache, a sequence has a state for each head. Prompt and generated positions take the same path.
+
+#include <array>
+#include <cmath>
+#include <numeric>
+
+#include "model/convolution.h"
+#include "model/projection.h"
+
+namespace moiety {
+namespace {
+
+// One tensor-parallel slice of the block: some key heads, with their value heads.
+class DeltaAttention final : public Mixer {
+ public:
+  DeltaAttention(const DeltaConfig& config, const LayerSite& site)
+      : config_(config),
+        key_heads_(site.split.Of(config.key_heads)),
+        value_heads_(key_heads_ * (config.value_heads / config.key_heads)),
+        state_(site.caches.Add(
+            CacheSpec::State(DeltaInputs::State(value_heads_.count, config.key_cols, config.value_cols)))) {
+    WeightLoader& loader = site.loader;
+    const std::string prefix = site.Prefix(is_low_rank() ? "self_attn." : "linear_attn.");
+    if (config.form == DeltaConfig::Form::kSplit) LoadSplit(prefix, site);
+    if (config.form == DeltaConfig::Form::kByHead) LoadByHead(prefix, site);
+    if (is_low_rank()) LoadLowRank(prefix, site);
+    LoadConvolution(prefix, site);
+    LoadDecays(prefix, loader);
+
+    // x / sqrt(|x|^2 + 1e-6) is an RMSNorm with other constants. Queries are also divided by sqrt(columns).
+    const auto cols = static_cast<float>(config.key_cols);
+    query_norm_ = loader.PlainNorm(config.key_cols, 1e-6F / cols, 1 / cols);
+    key_norm_ = loader.PlainNorm(config.key_cols, 1e-6F / cols, 1 / std::sqrt(cols));
+    // This norm's weights have no offset, even where all the others do.
+    output_norm_ = loader.LoadNorm(prefix + (is_low_rank() ? "o_norm.weight" : "norm.weight"),
+                                   config.value_cols, site.model.norm_epsilon);
+    output_ = Projection({{prefix + (is_low_rank() ? "o_proj" : "out_proj"), site.model.hidden}},
+                         all_values(), own_values(), loader);
+  }
+
+  Activity activity() const override { return Activity::kLinearAttention; }
+
+  std::int64_t ScratchBytes(int tokens) const override {
+    return Arena::Measure([&](Arena& arena) { TakeBuffers(tokens, arena); });
+  }
+
+  void Forward(Device& device, const MixerBatch& batch, Tensor x, Arena scratch, Tensor out) const override {
+    const auto [projected, controls, expanded_decays, convolved, recalled] = TakeBuffers(x.rows(), scratch);
+    const int heads = value_heads_.count;
+    const Tensor gates = projected.Cols(convolved.cols(), recalled.cols());
+    const Tensor betas = controls.Cols(0, heads);
+    const Tensor decays = is_low_rank() ? expanded_decays : controls.Cols(heads, heads);
+    input_.Forward(device, x, projected);
+    controls_.Forward(device, x, controls);
+    if (is_low_rank()) {
+      decay_up_.Forward(device, controls.Cols(heads, config_.key_cols), decays);
+      gate_up_.Forward(device, controls.Cols(heads + config_.key_cols, config_.key_cols), gates);
+    }
+    device.Apply({Pointwise::Function::kSigmoid}, betas);
+    device.Decays(decay_weights_, decays);
+
+    convolution_.Forward(device, batch.cache, projected.Cols(0, convolved.cols()), convolved);
+    const int key_width = own_keys().count;
+    const Tensor queries = convolved.Cols(0, key_width).SplitHeads(key_heads_.count);
+    const Tensor keys = convolved.Cols(key_width, key_width).SplitHeads(key_heads_.count);
+    const Tensor values = convolved.Cols(2 * key_width, recalled.cols()).SplitHeads(heads);
+    device.Normalize(queries, query_norm_, queries);
+    device.Normalize(keys, key_norm_, keys);
+
+    const Tensor by_head = recalled.SplitHeads(heads);
+    device.DeltaRule({queries, keys, values, decays.SplitHeads(heads), betas}, batch.cache.State(state_),
+                     by_head);
+    device.Normalize(by_head, output_norm_, by_head);
+    device.Gate({config_.output_gate}, gates, recalled);
+    output_.Forward(device, recalled, out);
+  }
+
+ private:
+  struct Buffers {
+    Tensor projected;  // Queries, keys, values and output gates.
+    Tensor controls;   // Betas, then decays. KDA has the low-rank forms of its decays and gates there.
+    Tensor expanded_decays;
+    Tensor convolved;
+    Tensor recalled;
+  };
+
+  bool is_low_rank() const { return config_.form == DeltaConfig::Form::kLowRank; }
+  int all_keys() const { return config_.key_heads * config_.key_cols; }
+  int all_values() const { return config_.value_heads * config_.value_cols; }
+  Range own_keys() const { return key_heads_ * config_.key_cols; }
+  Range own_values() const { return value_heads_ * config_.value_cols; }
+
+  Buffers TakeBuffers(int tokens, Arena& arena) const {
+    const auto take = [&](int cols) { return arena.TakeFloats(tokens, cols); };
+    return {take(convolution_.channels() + own_values().count), take(controls_.outputs()),
+            take(decay_up_.outputs()), take(convolution_.channels()), take(own_values().count)};
+  }
+
+  // Returns this rank's rows of a tensor that has all queries, then all keys, then all values.
+  std::array<Range, 3> OwnJoinedRows() const {
+    return {own_keys(), Range{all_keys() + own_keys().first, own_keys().count},
+            Range{2 * all_keys() + own_values().first, own_values().count}};
+  }
+
+  // The controls are small, and an error in a decay compounds, so no form quantises them.
+  void LoadSplit(const std::string& prefix, const LayerSite& site) {
+    std::vector<Projection::Part> parts;
+    for (const Range rows : OwnJoinedRows())
+      parts.push_back({prefix + "in_proj_qkv", 2 * all_keys() + all_values(), false, rows});
+    parts.push_back({prefix + "in_proj_z", all_values(), false, own_values()});
+    input_ = Projection(parts, site.model.hidden, site.loader);
+    controls_ = Projection({{prefix + "in_proj_b", config_.value_heads, false, value_heads_},
+                            {prefix + "in_proj_a", config_.value_heads, false, value_heads_}},
+                           site.model.hidden, site.loader, /*quantized=*/false);
+  }
+
+  void LoadByHead(const std::string& prefix, const LayerSite& site) {
+    // Sorts the rows of a matrix that has sections of these widths for each key head: by section, then head.
+    const auto sorted = [&](const std::string& module, std::initializer_list<int> widths) {
+      const int stride = std::reduce(widths.begin(), widths.end());
+      std::vector<Projection::Part> parts;
+      int offset = 0;
+      for (const int width : widths) {
+        for (int head = key_heads_.first; head < key_heads_.end(); ++head)
+          parts.push_back(
+              {prefix + module, config_.key_heads * stride, false, {head * stride + offset, width}});
+        offset += width;
+      }
+      return parts;
+    };
+    const int heads = config_.value_heads / config_.key_heads;
+    const int values = heads * config_.value_cols;
+    input_ = Projection(sorted("in_proj_qkvz", {config_.key_cols, config_.key_cols, values, values}),
+                        site.model.hidden, site.loader);
+    controls_ =
+        Projection(sorted("in_proj_ba", {heads, heads}), site.model.hidden, site.loader, /*quantized=*/false);
+  }
+
+  void LoadLowRank(const std::string& prefix, const LayerSite& site) {
+    const int rank = config_.key_cols;
+    input_ = Projection({{prefix + "q_proj", all_keys(), false, own_keys()},
+                         {prefix + "k_proj", all_keys(), false, own_keys()},
+                         {prefix + "v_proj", all_values(), false, own_values()}},
+                        site.model.hidden, site.loader);
+    controls_ = Projection({{prefix + "b_proj", config_.value_heads, false, value_heads_},
+                            {prefix + "f_a_proj", rank},
+                            {prefix + "g_a_proj", rank}},
+                           site.model.hidden, site.loader, /*quantized=*/false);
+    decay_up_ = Projection({{prefix + "f_b_proj", all_keys(), false, own_keys()}}, rank, site.loader,
+                           /*quantized=*/false);
+    gate_up_ = Projection({{prefix + "g_b_proj", all_values(), false, own_values()}}, rank, site.loader,
+                          /*quantized=*/false);
+  }
+
+  // KDA is published with three convolutions, which transformers joins.
+  void LoadConvolution(const std::string& prefix, const LayerSite& site) {
+    std::vector<ShortConvolution::Part> parts;
+    if (is_low_rank() && !site.loader.Has(prefix + "conv1d.weight")) {
+      parts = {{prefix + "q_conv1d", all_keys(), own_keys()},
+               {prefix + "k_conv1d", all_keys(), own_keys()},
+               {prefix + "v_conv1d", all_values(), own_values()}};
+    } else {
+      for (const Range rows : OwnJoinedRows())
+        parts.push_back({prefix + "conv1d", 2 * all_keys() + all_values(), rows});
+    }
+    convolution_ = ShortConvolution(parts, config_.taps, /*dilation=*/1, site);
+  }
+
+  void LoadDecays(const std::string& prefix, WeightLoader& loader) {
+    const int per_head = is_low_rank() ? config_.key_cols : 1;
+    std::vector<float> rates;
+    for (const float log :
+         loader.ReadFloats(prefix + "A_log", {config_.value_heads}, value_heads_, /*dummy=*/-2))
+      rates.insert(rates.end(), per_head, std::exp(log));
+    decay_weights_ = {
+        loader.LoadVector(prefix + "dt_bias", config_.value_heads * per_head, value_heads_ * per_head),
+        loader.StoreRows(rates, Count(rates)), config_.decay_lower_bound};
+  }
+
+  DeltaConfig config_;
+  Range key_heads_;
+  Range value_heads_;
+  CacheId state_;
+  Projection input_;
+  Projection controls_;
+  Projection decay_up_;
+  Projection gate_up_;
+  DecayWeights decay_weights_;
+  ShortConvolution convolution_;
+  NormWeights query_norm_;
+  NormWeights key_norm_;
+  NormWeights output_norm_;
+  Projection output_;
+};
+
+}  // namespace
+
+std::unique_ptr<Mixer> LoadMixer(const DeltaConfig& config, const LayerSite& site) {
+  return std::make_unique<DeltaAttention>(config, site);
+}
+
+}  // namespace moiety
