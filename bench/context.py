@@ -8,6 +8,7 @@ import tempfile
 import time
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -21,21 +22,24 @@ def main() -> None:
     parser.add_argument("config", type=Path, help="a config.json, to be run with dummy weights in int4")
     parser.add_argument("--change", type=json.loads, default={}, help="a JSON object of other values for it")
     parser.add_argument("--lengths", type=int, nargs="+", default=[1000, 4000, 10000])
+    parser.add_argument("--no-prefix-caching", action="store_true")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(json.loads(args.config.read_text()) | args.change))
-        with LLM(folder, load_format="dummy", quantization="int4", max_num_seqs=1) as llm:
+        options: dict[str, Any] = {"max_num_seqs": 1, "enable_prefix_caching": not args.no_prefix_caching}
+        with LLM(folder, load_format="dummy", quantization="int4", **options) as llm:
             rank = llm.ranks()[0]
-            print("| Context | Step, ms | Resident MB | Of which cache |\n|---|---|---|---|")
+            print("| Context | Step, ms | Resident MB | Cache in use, MB |\n|---|---|---|---|")
             for length in args.lengths:
                 params = SamplingParams(max_tokens=STEPS, ignore_eos=True, seed=0)
-                times = [
-                    time.perf_counter() for _ in llm.stream({"prompt_token_ids": list(range(length))}, params)
-                ]
+                times, usage = [], 0.0
+                for _ in llm.stream({"prompt_token_ids": list(range(length))}, params):
+                    times.append(time.perf_counter())
+                    usage = max(usage, llm.stats().kv_cache_usage)
                 step = statistics.median(later - earlier for earlier, later in pairwise(times))
                 resident = psutil.Process(rank.pid).memory_info().rss
-                cache = rank.kv_cache_bytes * (length + STEPS) / llm.engine.max_model_len
+                cache = rank.kv_cache_bytes * usage
                 print(
                     f"| {length:,} | {1000 * step:.2f} | {resident / 1e6:.0f} | {cache / 1e6:.0f} |",
                     flush=True,

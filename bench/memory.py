@@ -25,6 +25,7 @@ def main() -> None:
     for flag in ("--dp", "--tp", "--pp"):
         parser.add_argument(flag, type=int, default=1)
     parser.add_argument("--quantization")
+    parser.add_argument("--dummy-layers", type=int, help="how many layers of the folder's config.json to run")
     args = parser.parse_args()
     options: dict[str, Any] = {
         "data_parallel_size": args.dp,
@@ -34,6 +35,8 @@ def main() -> None:
         "max_model_len": PROMPT_TOKENS + OUTPUT_TOKENS,
         "max_num_seqs": REQUESTS_PER_REPLICA,
     }
+    if args.dummy_layers:
+        options |= {"load_format": "dummy", "num_layers": args.dummy_layers}
 
     with LLM(args.model, **options) as llm:
         plan = _core.Engine.plan(convert.fill(_core.EngineOptions(), model=llm.folder, **options), 1)

@@ -68,7 +68,7 @@ std::pair<int, int> Prefill(CacheManager& cache, const std::vector<TokenId>& tok
   const int length = Count(tokens);
   const CacheManager::Hit hit = cache.Match(std::span(tokens).first(length - 1));
   SequenceCache sequence;
-  cache.Admit(sequence, hit, ResumePoints(length, hit.fork, length));
+  cache.Admit(sequence, hit, length, length);
   int most = 0;
   for (int first = hit.positions(); first < length; first += 64) {
     const Range positions{first, std::min(64, length - first)};
@@ -97,18 +97,18 @@ TEST(CacheManager, AStateResumesOnlyWhereASnapshotWasKept) {
   Prefill(cache, Counting(5000));
   EXPECT_EQ(parting_at(4999, -2), 4992);
   EXPECT_EQ(parting_at(4990, -2), 4960);
-  EXPECT_EQ(parting_at(4500, -2), ResumePoints::kInterval);
+  EXPECT_EQ(parting_at(4500, -2), 4096);
   // The second prompt that parts at a place leaves a snapshot there for the third.
   EXPECT_EQ(parting_at(1000, -2), 0);
   EXPECT_EQ(parting_at(1000, -3), 992);
 }
 
-TEST(CacheManager, AWindowsOldPagesMakeRoomFirst) {
-  CacheManager cache({{{}, kWindowGroup}, 180});
-  Prefill(cache, Counting(800));
-  Prefill(cache, Counting(800, 1));
-  EXPECT_EQ(cache.Match(Counting(400)).positions(), 0);
-  EXPECT_EQ(cache.Match(Counting(799)).positions(), 784);
+TEST(CacheManager, AWindowsOldPagesAreKeptOnlyNearTheStartAndAtResumePoints) {
+  CacheManager cache({{{}, kWindowGroup}, 5000});
+  Prefill(cache, Counting(5000));
+  for (const auto& [length, cached] :
+       {std::pair(500, 496), {3000, 1024}, {4500, 4096}, {4975, 4960}, {5000, 4992}})
+    EXPECT_EQ(cache.Match(Counting(length)).positions(), cached);
 }
 
 }  // namespace

@@ -75,7 +75,7 @@ def test_only_full_layers_take_more_memory_for_a_longer_context(name, token_byte
         assert tight.engine.max_model_len == 6000
         assert complete(tight, prompt) == complete(roomy, prompt)
         assert tight.stats().preemptions == 0
-        assert complete(roomy, [*prompt[:5000], 1]).num_cached_tokens == (4992 if name == "gpt_oss" else 4096)
+        assert complete(roomy, [*prompt[:5000], 1]).num_cached_tokens == 4096
 
 
 def test_a_model_of_states_alone_has_a_fixed_size(written):

@@ -1,7 +1,5 @@
 #include "engine/coordinator/block_pool.h"
 
-#include <algorithm>
-
 #include "base/arithmetic.h"
 #include "base/error.h"
 
@@ -15,9 +13,8 @@ void BlockPool::AppendBlocks(CacheItem item, std::vector<std::int32_t>& blocks) 
 CacheItem BlockPool::Allocate(int blocks, FunctionRef<void(CacheItem)> on_evict) {
   if (blocks > available()) Fail("the cache has {} blocks left, and was asked for {}", available(), blocks);
   while (Count(free_) + capacity_ - Count(blocks_) < blocks) {
-    std::list<CacheItem>& idle = IdleList(IdleList(Worth::kSpare).empty() ? Worth::kWanted : Worth::kSpare);
-    const CacheItem evicted = idle.front();
-    idle.pop_front();
+    const CacheItem evicted = idle_.front();
+    idle_.pop_front();
     on_evict(evicted);
     Free(evicted);
   }
@@ -39,18 +36,19 @@ void BlockPool::Ref(CacheItem item) {
   Block& first = blocks_[item];
   if (first.users++ > 0) return;
   used_ += first.length;
-  IdleList(first.worth).erase(first.idle);
+  idle_.erase(first.idle);
 }
 
-void BlockPool::Unref(CacheItem item, Worth worth) {
+bool BlockPool::Unref(CacheItem item) {
   Block& first = blocks_[item];
-  first.worth = std::max(first.worth, worth);
-  if (--first.users > 0) return;
+  if (--first.users > 0) return false;
   used_ -= first.length;
-  if (!first.is_cached) return Free(item);
-  first.idle = IdleList(first.worth).insert(IdleList(first.worth).end(), item);
+  if (first.is_kept) {
+    first.idle = idle_.insert(idle_.end(), item);
+  } else {
+    Free(item);
+  }
+  return !first.is_kept;
 }
-
-void BlockPool::Free(CacheItem item) { AppendBlocks(item, free_); }
 
 }  // namespace moiety

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <list>
 #include <vector>
@@ -15,13 +14,10 @@ inline constexpr CacheItem kNoItem = -1;
 
 // The blocks of one replica's cache, handed out as reference-counted items.
 //
-// An item without users is freed, unless it is marked as cached. It is then idle until its room is needed.
+// An item without users is freed, unless it has been marked to be kept. It is then idle until its room is
+// needed, and the least recently used goes first.
 class BlockPool {
  public:
-  // The order in which idle items make room: all that are kSpare before any that is kWanted, and within each
-  // the least recently used first.
-  enum class Worth { kSpare, kWanted };
-
   explicit BlockPool(int capacity) : capacity_(capacity) {}
 
   int used() const { return used_; }
@@ -32,9 +28,10 @@ class BlockPool {
 
   // Returns a new item with one user. Calls `on_evict` for each idle item that it frees to make room.
   CacheItem Allocate(int blocks, FunctionRef<void(CacheItem)> on_evict);
-  void MarkCached(CacheItem item) { blocks_[item].is_cached = true; }
+  void Keep(CacheItem item) { blocks_[item].is_kept = true; }
   void Ref(CacheItem item);
-  void Unref(CacheItem item, Worth worth = Worth::kWanted);
+  // Returns whether the item has been freed.
+  [[nodiscard]] bool Unref(CacheItem item);
 
  private:
   // A block. Apart from `next`, only an item's first has fields that count.
@@ -42,19 +39,17 @@ class BlockPool {
     std::int32_t next = kNoItem;
     int length = 0;
     int users = 0;
-    bool is_cached = false;
-    Worth worth = Worth::kSpare;  // The highest that it has been given since it was allocated.
+    bool is_kept = false;
     std::list<CacheItem>::iterator idle;
   };
 
-  std::list<CacheItem>& IdleList(Worth worth) { return idle_.at(static_cast<int>(worth)); }
-  void Free(CacheItem item);
+  void Free(CacheItem item) { AppendBlocks(item, free_); }
 
   int capacity_;
   int used_ = 0;
   std::vector<Block> blocks_;  // Those that have ever been used.
   std::vector<std::int32_t> free_;
-  std::array<std::list<CacheItem>, 2> idle_;  // By Worth.
+  std::list<CacheItem> idle_;
 };
 
 }  // namespace moiety

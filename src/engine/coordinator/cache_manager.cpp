@@ -5,15 +5,30 @@
 #include <utility>
 
 namespace moiety {
+namespace {
 
-ResumePoints::ResumePoints(int prompt_len, int fork, int end)
+constexpr int kLeastInterval = 4096;
+// Prompts part most often near their start, so a window's pages are kept for all of the first positions.
+constexpr int kAlwaysResumable = 1024;
+
+}  // namespace
+
+ResumePoints::ResumePoints(int prompt_len, int fork, int end, int interval)
     // A prompt's last position is always computed, since its logits are needed.
     : special_{fork, (prompt_len - 1) / kPageTokens * kPageTokens,
                (prompt_len - kRewrittenTokens) / kPageTokens * kPageTokens},
-      end_(end) {}
+      end_(end),
+      interval_(interval) {}
+
+int ResumePoints::Interval(const CacheLayout& layout) {
+  std::int64_t blocks = 0;
+  for (const CacheGroup& group : layout.groups)
+    blocks += std::int64_t{group.blocks} * (group.is_paged() ? CeilDiv(group.window, kPageTokens) : 1);
+  return static_cast<int>(std::clamp<std::int64_t>(2 * blocks * kPageTokens, kLeastInterval, 1 << 30));
+}
 
 int ResumePoints::After(int position) const {
-  int next = RoundUp(position + 1, kInterval);
+  int next = RoundUp(position + 1, interval_);
   for (const int point : special_) next = point > position ? std::min(next, point) : next;
   return next <= end_ ? next : std::numeric_limits<int>::max();
 }
@@ -51,11 +66,12 @@ bool CacheManager::CanAdmit(const Hit& hit, int length, int end) const {
   return blocks <= pool_.available();
 }
 
-void CacheManager::Admit(SequenceCache& cache, const Hit& hit, const ResumePoints& resume_points) {
-  cache = {.pages = std::vector(layout_.paged_groups(), std::vector(hit.path.size(), kNoItem)),
-           .committed = hit.positions(),
-           .resume_points = resume_points,
-           .shared_pages = Count(hit.path)};
+void CacheManager::Admit(SequenceCache& cache, const Hit& hit, int prompt_len, int most_shareable) {
+  cache = {
+      .pages = std::vector(layout_.paged_groups(), std::vector(hit.path.size(), kNoItem)),
+      .committed = hit.positions(),
+      .resume_points = ResumePoints(prompt_len, hit.fork, most_shareable, ResumePoints::Interval(layout_)),
+      .shared_pages = Count(hit.path)};
   for (int page = 0; page < Count(hit.path); ++page) {
     cache.node = trie_.Descend(cache.node, hit.path[page]->tokens);
     for (int g = 0; g < layout_.paged_groups(); ++g) {
@@ -118,43 +134,53 @@ void CacheManager::Commit(SequenceCache& cache, int computed, std::span<const To
   }
 
   for (; cache.states.size() > 1 && cache.states[1].position <= computed; cache.states.pop_front())
-    pool_.Unref(cache.states.front().item);
-  for (int g = 0; g < layout_.paged_groups(); ++g) {
-    const CacheGroup& group = layout_.groups[g];
-    for (int page = group.FirstPage(cache.committed); page < group.FirstPage(computed); ++page) {
-      // Away from the resume points, a window's old page serves only a prompt that happens to fork there.
-      const int point = std::min(cache.resume_points.After(page * kPageTokens), computed);
-      pool_.Unref(std::exchange(cache.pages[g][page], kNoItem),
-                  group.FirstPage(point) <= page ? BlockPool::Worth::kWanted : BlockPool::Worth::kSpare);
-    }
-  }
+    Unref(cache.states.front().item);
+  for (int g = 0; g < layout_.paged_groups(); ++g) ReleasePassedPages(cache, g, computed);
   cache.committed = computed;
+}
+
+void CacheManager::ReleasePassedPages(SequenceCache& cache, int group, int computed) {
+  const CacheGroup& window = layout_.groups[group];
+  for (int page = window.FirstPage(cache.committed); page < window.FirstPage(computed); ++page) {
+    const CacheItem item = std::exchange(cache.pages[group][page], kNoItem);
+    const int point = std::min(cache.resume_points.After(page * kPageTokens), computed);
+    const bool is_wanted = page * kPageTokens < kAlwaysResumable || window.FirstPage(point) <= page;
+    if (is_wanted && page < cache.shared_pages) pool_.Keep(item);
+    Unref(item);
+  }
 }
 
 void CacheManager::Share(PrefixTrie::Node& node, int group, CacheItem& item) {
   if (node.items[group] == kNoItem) {
-    pool_.MarkCached(item);
+    if (layout_.groups[group].kind != CacheKind::kWindow) pool_.Keep(item);
     return trie_.Hold(node, group, item);
   }
   // A step in flight may still read the copy that is freed, but ranks run their steps in order, so that read
   // comes before any later step's write.
   pool_.Ref(node.items[group]);
-  pool_.Unref(std::exchange(item, node.items[group]));
+  Unref(std::exchange(item, node.items[group]));
 }
 
 void CacheManager::Abort(SequenceCache& cache) {
-  for (; cache.states.size() > 1; cache.states.pop_back()) pool_.Unref(cache.states.back().item);
+  for (; cache.states.size() > 1; cache.states.pop_back()) Unref(cache.states.back().item);
 }
 
 // Pages go from the end, so that the cache keeps a prefix longer than what follows it.
 void CacheManager::Release(SequenceCache& cache) {
-  for (const SequenceCache::State& state : cache.states) pool_.Unref(state.item);
+  for (const SequenceCache::State& state : cache.states) Unref(state.item);
   for (; !cache.pages.empty(); cache.pages.pop_back()) {
     std::vector<CacheItem>& pages = cache.pages.back();
-    for (; !pages.empty() && pages.back() != kNoItem; pages.pop_back()) pool_.Unref(pages.back());
+    for (; !pages.empty() && pages.back() != kNoItem; pages.pop_back()) {
+      if (Count(pages) <= cache.shared_pages) pool_.Keep(pages.back());
+      Unref(pages.back());
+    }
   }
   trie_.Unpin(cache.node);
   cache = {};
+}
+
+void CacheManager::Unref(CacheItem item) {
+  if (pool_.Unref(item)) trie_.Drop(item);
 }
 
 CacheItem CacheManager::Allocate(int blocks) {

@@ -15,8 +15,6 @@ namespace moiety {
 // and the pages of each window. All are page boundaries.
 class ResumePoints {
  public:
-  // The positions between two regular points. A state is as large as the pages of a few thousand.
-  static constexpr int kInterval = 4096;
   // How far before its end a prompt's last but one point lies. A chat's next turn parts from the prompt there
   // if the template rewrites the start of the reply, as it does to drop reasoning.
   static constexpr int kRewrittenTokens = 32;
@@ -25,7 +23,11 @@ class ResumePoints {
 
   ResumePoints() = default;
   // `fork` is where the prompt parts from an earlier one, or 0. No point lies beyond `end`.
-  ResumePoints(int prompt_len, int fork, int end);
+  ResumePoints(int prompt_len, int fork, int end, int interval);
+
+  // Returns the positions between two regular points: so many that the points take at most half as much room
+  // as the full pages between them.
+  static int Interval(const CacheLayout& layout);
 
   // Returns the first point after `position`, or the largest int if there is none.
   int After(int position) const;
@@ -34,6 +36,7 @@ class ResumePoints {
  private:
   std::array<int, kMostSpecial> special_{};
   int end_ = 0;
+  int interval_ = kPageTokens;
 };
 
 // What a running sequence holds in its replica's cache.
@@ -76,7 +79,8 @@ class CacheManager {
   Hit Match(std::span<const TokenId> tokens) const;
   // Returns whether a sequence of `length` tokens that starts from the hit can compute up to `end`.
   bool CanAdmit(const Hit& hit, int length, int end) const;
-  void Admit(SequenceCache& cache, const Hit& hit, const ResumePoints& resume_points);
+  // Starts a sequence from the hit. The prefix cache may take its first `most_shareable` positions.
+  void Admit(SequenceCache& cache, const Hit& hit, int prompt_len, int most_shareable);
 
   // Returns whether a running sequence of `length` tokens can go on up to `end`.
   bool CanReserve(const SequenceCache& cache, int length, int end) const;
@@ -100,6 +104,8 @@ class CacheManager {
   int state_blocks() const { return layout_.has_state() ? layout_.groups.back().blocks : 0; }
 
   CacheItem Allocate(int blocks);
+  void Unref(CacheItem item);
+  void ReleasePassedPages(SequenceCache& cache, int group, int computed);
   void ReserveStates(SequenceCache& cache, Range positions, std::vector<StateSlot>& slots);
   // Enters an item at a node. If another sequence has cached the same bits there, takes those in its place.
   void Share(PrefixTrie::Node& node, int group, CacheItem& item);

@@ -38,7 +38,9 @@ void PrefixTrie::Hold(Node& node, int group, CacheItem item) {
 }
 
 void PrefixTrie::Drop(CacheItem item) {
-  Node* node = holders_.extract(item).mapped();
+  const auto holder = holders_.extract(item);
+  if (holder.empty()) return;
+  Node* node = holder.mapped();
   std::ranges::replace(node->items, item, kNoItem);
   Prune(node);
 }

@@ -38,6 +38,7 @@ class PrefixTrie {
   void Unpin(Node* node);
 
   void Hold(Node& node, int group, CacheItem item);
+  // Takes an item from the node that holds it, if one does.
   void Drop(CacheItem item);
 
  private:

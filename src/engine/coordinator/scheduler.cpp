@@ -108,8 +108,7 @@ void Scheduler::Admit() {
     if (best == nullptr || best->step_is_full()) return;
     sequence.replica = static_cast<int>(best - replicas_.data());
     sequence.computed = sequence.planned = best_hit.positions();
-    const int shareable = MostShareable(sequence);
-    best->cache.Admit(sequence.cache, best_hit, ResumePoints(sequence.prompt_len, best_hit.fork, shareable));
+    best->cache.Admit(sequence.cache, best_hit, sequence.prompt_len, MostShareable(sequence));
     best->running.push_back(&sequence);
     Assign(*best, sequence);
   }
