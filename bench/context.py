@@ -22,13 +22,14 @@ def main() -> None:
     parser.add_argument("config", type=Path, help="a config.json, to be run with dummy weights in int4")
     parser.add_argument("--change", type=json.loads, default={}, help="a JSON object of other values for it")
     parser.add_argument("--lengths", type=int, nargs="+", default=[1000, 4000, 10000])
+    parser.add_argument("--layers", type=int, help="how many of its layers to run")
     parser.add_argument("--no-prefix-caching", action="store_true")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(json.loads(args.config.read_text()) | args.change))
         options: dict[str, Any] = {"max_num_seqs": 1, "enable_prefix_caching": not args.no_prefix_caching}
-        with LLM(folder, load_format="dummy", quantization="int4", **options) as llm:
+        with LLM(folder, load_format="dummy", quantization="int4", num_layers=args.layers, **options) as llm:
             rank = llm.ranks()[0]
             print("| Context | Step, ms | Resident MB | Cache in use, MB |\n|---|---|---|---|")
             for length in args.lengths:
