@@ -191,6 +191,8 @@ struct ModelPlan {
   std::vector<RankPlan> ranks;
   /// By host: whether the other hosts can go on without loading anything.
   std::vector<bool> survives_loss_of_host;
+  /// The part of `parameters` that stays in the checkpoint's files, and is in no rank's `weight_bytes`.
+  std::int64_t mapped_parameters = 0;
 };
 
 /// A prompt to continue, and how to sample the continuation.

@@ -162,6 +162,7 @@ void BindPlans(nb::module_& module) {
       .def_ro("parameters", &ModelPlan::parameters)
       .def_ro("active_parameters", &ModelPlan::active_parameters)
       .def_ro("expert_slices", &ModelPlan::expert_slices)
+      .def_ro("mapped_parameters", &ModelPlan::mapped_parameters)
       .def_ro("kv_cache_tokens", &ModelPlan::kv_cache_tokens)
       .def_ro("wire_bytes_per_token", &ModelPlan::wire_bytes_per_token)
       .def_ro("ranks", &ModelPlan::ranks)

@@ -47,7 +47,8 @@ void ReadFp8(const ConfigReader& settings, const ConfigReader& config, QuantSche
   settings.Choice("fmt", {"e4m3", "float8_e4m3fn"}, "e4m3");
   const WeightFormat fp4{.encoding = Encoding::kFp4, .group_cols = kMxfp4Cols};
   if (config.Choice("expert_dtype", {"fp4", "fp8"}, "fp8") == "fp4") AddRule(scheme, fp4, {kRoutedExperts});
-  // The first configs of such checkpoints lack the key, so there the format is tried last.
+  // The first configs of such checkpoints lack the key, so there the format is a rule with no targets. As
+  // the first such rule, it is the least likely.
   if (!config.Has("expert_dtype") && settings.Has("scale_fmt")) AddRule(scheme, fp4);
   WeightFormat format;
   if (settings.Has("weight_block_size")) {

@@ -22,12 +22,11 @@ constexpr std::int64_t kEndless = std::int64_t{1} << 52;
 std::int64_t SequenceBlocks(const ParallelPlan& plan, int length, int steps = 1, int resume_points = 0) {
   std::int64_t blocks = 0;
   for (const CacheGroup& group : plan.layout.cache.groups) {
-    // A run of positions can begin anywhere in a page.
-    const std::int64_t window = CeilDiv(group.window, kPageTokens) + 1;
-    const std::int64_t chunk = CeilDiv(plan.layout.limits.max_tokens, kPageTokens);
     std::int64_t items = CeilDiv(length, kPageTokens);
-    if (group.kind == CacheKind::kWindow)
-      items = std::min(items, (1 + resume_points) * window + steps * chunk);
+    if (group.kind == CacheKind::kWindow) {
+      items = std::min(items, group.WindowPages(steps * plan.layout.limits.max_tokens) +
+                                  std::int64_t{resume_points} * group.WindowPages(0));
+    }
     if (group.kind == CacheKind::kState) items = 1 + steps + resume_points;
     blocks += items * group.blocks;
   }
@@ -180,10 +179,11 @@ std::int64_t WantedBlocks(const ParallelPlan& plan, std::int64_t block_bytes, st
   const std::int64_t budget =
       options.kv_cache_memory_bytes.value_or(std::max(default_blocks, least) * block_bytes);
   if (budget < least * block_bytes) {
-    Fail<InvalidArgumentError>(
-        "kv_cache_memory_bytes is {}, but {} needs {}", budget,
-        options.max_model_len ? fmt::format("max_model_len = {}", *options.max_model_len) : "one page",
-        least * block_bytes);
+    Fail<InvalidArgumentError>("kv_cache_memory_bytes is {}, but {} needs {}", budget,
+                               options.max_model_len
+                                   ? fmt::format("max_model_len = {}", *options.max_model_len)
+                                   : "the shortest sequence",
+                               least * block_bytes);
   }
   const std::int64_t per_sequence =
       AmpleBlocks(plan, options.max_model_len.value_or(plan.config.max_positions));

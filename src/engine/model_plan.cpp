@@ -106,6 +106,7 @@ ModelPlan Engine::Plan(EngineOptions options, int hosts) {
   const std::int64_t sequences = options.max_model_len ? options.max_num_seqs : 1;
   const std::int64_t per_sequence = AmpleBlocks(plan, length);
   const std::int64_t blocks = WantedBlocks(plan, largest_block, sequences * per_sequence);
+  // As many sequences of that length as fit, or else the longest that does.
   const std::int64_t tokens = std::max<std::int64_t>(
       LongestSequence(plan, blocks),
       blocks < per_sequence ? 0 : blocks * RoundUp(length, kPageTokens) / per_sequence);
@@ -116,7 +117,8 @@ ModelPlan Engine::Plan(EngineOptions options, int hosts) {
                    .expert_slices = plan.layout.expert_slices,
                    .kv_cache_tokens = tokens,
                    .wire_bytes_per_token = WireBytesPerToken(plan, placement),
-                   .survives_loss_of_host = Survivable(plan, placement, host_of)};
+                   .survives_loss_of_host = Survivable(plan, placement, host_of),
+                   .mapped_parameters = plan.mapped_parameters};
   const std::vector<std::vector<ExpertShard>> shards = placement.ShardsByRank(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     const Role& role = plan.roles[rank];

@@ -186,6 +186,7 @@ void ParallelPlan::CutLayers(Checkpoint& checkpoint) {
     const int experts = config.specs[layer].experts;
     const std::int64_t always_read = counter.parameters() - counter.mapped_parameters();
     parameters += counter.parameters() + experts * expert;
+    mapped_parameters += counter.mapped_parameters();
     active_parameters += always_read + std::min(experts, router.top_k) * expert;
     if (config.CanBeginStage(layer)) {
       starts.push_back(layer);

@@ -54,6 +54,7 @@ struct ParallelPlan {
 
   std::int64_t parameters = 0;
   std::int64_t active_parameters = 0;
+  std::int64_t mapped_parameters = 0;
   std::vector<std::vector<std::int64_t>> shard_bytes;  // By layer, then by slice.
 
  private:

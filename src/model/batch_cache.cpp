@@ -1,6 +1,8 @@
 #include "model/batch_cache.h"
 
 #include <algorithm>
+#include <array>
+#include <utility>
 
 namespace moiety {
 
@@ -65,43 +67,46 @@ void BatchCache::PreparePages(Device& device, int index, std::span<const Chunk> 
   }
 }
 
-// Cuts the segments where a snapshot is due. A run that begins between two slots' positions, after another
-// form or micro-batch, goes on in the slot that the run before it wrote, which is not committed yet.
 void BatchCache::PrepareStates(Device& device, std::span<const Chunk> chunks, const Batch& batch) {
-  std::vector<StateSegment>& runs = state_segments_.host;
   std::vector<std::int32_t>& blocks = state_blocks_.host;
-  runs.clear();
+  state_segments_.host.clear();
   blocks.clear();
-  auto prompt = batch.segments.begin();
-  auto generated = prompt + batch.prompt_segments;
-  const auto prompts_end = generated;
+  // Each form's segments are in order of their chunks, and a chunk has at most one of each.
+  std::array by_form = {std::span(batch.segments).first(batch.prompt_segments),
+                        std::span(batch.segments).subspan(batch.prompt_segments)};
   for (int chunk = 0; chunk < Count(chunks) && !chunks[chunk].cache.states.empty(); ++chunk) {
     const std::vector<StateSlot>& slots = chunks[chunk].cache.states;
-    const int first_block = Count(blocks);
-    const int first_run = Count(runs);
+    bool continues = false;
+    for (std::span<const Batch::Segment>& segments : by_form) {
+      if (segments.empty() || segments.front().chunk != chunk) continue;
+      AddStateSegments(segments.front(), slots, std::exchange(continues, true));
+      segments = segments.subspan(1);
+    }
     for (const StateSlot& slot : slots) blocks.insert(blocks.end(), slot.blocks.begin(), slot.blocks.end());
-    const auto add = [&](const Batch::Segment& segment) {
-      for (int done = 0; done < segment.rows.count; done += runs.back().rows) {
-        const int position = segment.first_position + done;
-        const auto target = std::ranges::upper_bound(slots, position, {}, &StateSlot::position);
-        const auto source = target[-1].position == position ? target - 1 : target;
-        const auto start_of = [&](auto slot) {
-          return first_block + static_cast<int>(slot - slots.begin()) * Count(slot->blocks);
-        };
-        runs.push_back({.first_row = segment.rows.first + done,
-                        .rows = std::min(segment.rows.count - done, target->position - position),
-                        .first_position = position,
-                        .first_page = groups_.empty() ? 0 : groups_.front().first_pages[chunk],
-                        .source = start_of(source),
-                        .target = start_of(target),
-                        .continues = Count(runs) > first_run ? 1 : 0});
-      }
-    };
-    if (prompt != prompts_end && prompt->chunk == chunk) add(*prompt++);
-    if (generated != batch.segments.end() && generated->chunk == chunk) add(*generated++);
   }
   state_segments_.Upload(device);
   state_blocks_.Upload(device);
+}
+
+// A piece that begins between two slots' positions, after another form or micro-batch, goes on in the slot
+// that the piece before it wrote, which is not committed yet.
+void BatchCache::AddStateSegments(const Batch::Segment& segment, std::span<const StateSlot> slots,
+                                  bool continues) {
+  const auto start_of = [&](int slot) {
+    return Count(state_blocks_.host) + slot * Count(slots[slot].blocks);
+  };
+  for (int done = 0, target = 1; done < segment.rows.count; done += state_segments_.host.back().rows) {
+    const int position = segment.first_position + done;
+    while (slots[target].position <= position) ++target;
+    state_segments_.host.push_back(
+        {.first_row = segment.rows.first + done,
+         .rows = std::min(segment.rows.count - done, slots[target].position - position),
+         .first_position = position,
+         .first_page = groups_.empty() ? 0 : groups_.front().first_pages[segment.chunk],
+         .source = start_of(slots[target - 1].position == position ? target - 1 : target),
+         .target = start_of(target),
+         .continues = continues || done > 0 ? 1 : 0});
+  }
 }
 
 AttentionArgs BatchCache::Pages(CacheId id) const {

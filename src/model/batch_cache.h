@@ -56,6 +56,8 @@ class BatchCache {
 
   void PreparePages(Device& device, int index, std::span<const Chunk> chunks, const Batch& batch);
   void PrepareStates(Device& device, std::span<const Chunk> chunks, const Batch& batch);
+  // Cuts a segment where a snapshot is due. The slots' blocks must be the next to enter `state_blocks_`.
+  void AddStateSegments(const Batch::Segment& segment, std::span<const StateSlot> slots, bool continues);
 
   const CachePool* pool_ = nullptr;
   std::vector<Group> groups_;

@@ -30,6 +30,10 @@ struct CacheGroup {
   int FirstPage(int position) const {
     return kind == CacheKind::kWindow ? std::max(0, position + 1 - window) / kPageTokens : 0;
   }
+  // Returns the most pages of a kWindow group that a chunk of `tokens` reads, wherever it begins in a page.
+  int WindowPages(int tokens) const {
+    return CeilDiv(window, kPageTokens) + 1 + CeilDiv(tokens, kPageTokens);
+  }
 };
 
 // The groups and the size of a replica's cache.

@@ -120,7 +120,8 @@ void Model::Embed(Pass& pass) {
     if (row < own.first || row >= own.end()) continue;
     const Tensor given = memory.output.Rows(row - own.first, 1);
     device_.Upload(embedding, given);
-    device_.Add(given, config_.embedding_scale, stream(0).Rows(row - own.first, 1));
+    device_.Add(given, config_.scales_prompt_embeds ? config_.embedding_scale : 1,
+                stream(0).Rows(row - own.first, 1));
   }
   for (int i = 1; i < config_.residual.streams; ++i) device_.Copy(stream(0), stream(i));
 }

@@ -42,6 +42,7 @@ struct ModelConfig {
   float norm_offset = 0;  // Added to a norm's weights: 1 where they are stored as differences from 1.
   bool tied_embeddings = false;
   float embedding_scale = 1;
+  bool scales_prompt_embeds = true;  // False where that scale is a part of the embedding table's module.
   float logit_divisor = 1;
   std::optional<float> logit_cap;  // Logits become cap * tanh(logit / cap).
 

@@ -81,13 +81,14 @@ void NgramEmbedding::LookUp(Device& device, const Batch& batch, Tensor embedding
 
 void NgramEmbedding::Forward(Device& device, const Batch& batch, const BatchCache& cache, AllReduce& tensor,
                              const OwnedRows& rows, Arena scratch, Residual& residual) {
-  const auto [embeddings, values, first, second] = TakeBuffers(rows.count(), scratch);
+  const auto [embeddings, values, gated, convolved] = TakeBuffers(rows.count(), scratch);
   const Range owned = rows.by_rank[slice_];
   const auto own = [&](Tensor all) { return all.Rows(owned.first, owned.count); };
   LookUp(device, batch, embeddings);
 
-  const Tensor keys = own(first);
-  const Tensor queries = own(second);
+  // The keys and queries are done with before their buffers are needed.
+  const Tensor keys = own(gated);
+  const Tensor queries = own(convolved);
   device.Linear(own(embeddings), key_, keys);
   NormalizeStreams(device, keys, key_norm_, streams_, keys);
   NormalizeStreams(device, residual.streams, query_norm_, streams_, queries);
@@ -96,14 +97,14 @@ void NgramEmbedding::Forward(Device& device, const Batch& batch, const BatchCach
 
   device.Linear(embeddings, value_, values);
   for (int stream = 0; stream < streams_; ++stream) {
-    const Tensor gated = first.Cols(stream * values.cols(), values.cols());
-    device.Copy(values, gated);
-    device.GateRows(gates.Cols(stream, 1), gated);
+    const Tensor part = gated.Cols(stream * values.cols(), values.cols());
+    device.Copy(values, part);
+    device.GateRows(gates.Cols(stream, 1), part);
   }
-  device.Add(own(first), 1, residual.streams);
-  NormalizeStreams(device, first, convolution_norm_, streams_, first);
-  convolution_.Forward(device, cache, first, second);
-  device.Add(own(second), 1, residual.streams);
+  device.Add(own(gated), 1, residual.streams);
+  NormalizeStreams(device, gated, convolution_norm_, streams_, gated);
+  convolution_.Forward(device, cache, gated, convolved);
+  device.Add(own(convolved), 1, residual.streams);
 }
 
 }  // namespace moiety

@@ -27,8 +27,8 @@ class NgramEmbedding {
   struct Buffers {
     Tensor embeddings;
     Tensor values;
-    Tensor first;  // Two tensors as wide as the residual, each with several uses.
-    Tensor second;
+    Tensor gated;  // The values, once for each stream and times its gate.
+    Tensor convolved;
   };
 
   Buffers TakeBuffers(int tokens, Arena& arena) const;

@@ -55,8 +55,8 @@ CacheLayout Simulation::MakeCacheLayout() {
   };
   if ((kinds & 1) != 0) add({}, kMaxLength / kPageTokens);
   for (int i = 0; (kinds & 2) != 0 && i <= Below(2); ++i) {
-    const int window = 2 + Below(30);
-    add({CacheKind::kWindow, window, 1 + Below(2)}, CeilDiv(window + kLimits.max_tokens, kPageTokens) + 1);
+    const CacheGroup window{CacheKind::kWindow, 2 + Below(30), 1 + Below(2)};
+    add(window, window.WindowPages(kLimits.max_tokens));
   }
   if ((kinds & 4) != 0) add({CacheKind::kState, 0, 1 + Below(3)}, 2);
   cache.blocks += kinds == 1 || Below(4) == 0 ? 0 : Below(3 * cache.blocks);

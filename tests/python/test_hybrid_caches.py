@@ -78,6 +78,37 @@ def test_only_full_layers_take_more_memory_for_a_longer_context(name, token_byte
         assert complete(roomy, [*prompt[:5000], 1]).num_cached_tokens == 4096
 
 
+@pytest.mark.parametrize("slack", [1.2, 1.4, 1.6])
+def test_a_window_in_a_tight_cache_does_not_preempt_itself_over_and_over(slack, tmp_path):
+    write("mixtral_windowed", tmp_path, changes={"sliding_window": 200})
+    options = {
+        "model": tmp_path,
+        "max_model_len": 1024,
+        "max_num_batched_tokens": 64,
+        "enable_prefix_caching": False,
+    }
+    prompts = [{"prompt_token_ids": random_tokens(800, seed=seed)} for seed in range(3)]
+    with LLM(**options, kv_cache_memory_bytes=int(slack * least_cache_bytes(**options))) as llm:
+        llm.generate(prompts, SamplingParams(max_tokens=100, ignore_eos=True, seed=0))
+        assert llm.stats().computed_tokens < 1.5 * 3 * 900
+
+
+def test_a_running_requests_snapshots_outlast_those_of_finished_ones(written):
+    long = random_tokens(600)
+    others = [random_tokens(60, seed=seed) for seed in range(1, 40)]
+    params = [SamplingParams(max_tokens=n, ignore_eos=True, seed=0) for n in [300] + [2] * len(others)]
+    with LLM(written("qwen3_5_moe")[0], max_num_seqs=2) as llm:
+        llm.generate([{"prompt_token_ids": prompt} for prompt in (long, *others)], params)
+        assert complete(llm, [*long, 5]).num_cached_tokens == 592
+        assert complete(llm, others[0]).num_cached_tokens == 0
+
+
+def test_several_samples_compute_their_prompt_once(written):
+    with LLM(written("qwen3_5_moe")[0]) as llm:
+        llm.generate({"prompt_token_ids": random_tokens(900)}, SamplingParams(n=4, max_tokens=1, seed=0))
+        assert llm.stats().computed_tokens == 900 + 3 * (900 - 896)
+
+
 def test_a_model_of_states_alone_has_a_fixed_size(written):
     with LLM(written("qwen3_next")[0], num_layers=2, max_num_seqs=1) as llm:
         first = complete(llm, random_tokens(900))

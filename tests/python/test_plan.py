@@ -82,6 +82,13 @@ def test_it_agrees_with_transformers_and_the_engine(written, name):
             )
 
 
+def test_a_mapped_table_is_counted_apart(written):
+    folder, model = written("qwen4_exp")
+    table = sum(tensor.numel() for key, tensor in model.named_parameters() if "ngram_embedding" in key)
+    assert plan(folder)["mapped_parameters"] == table > 0
+    assert "Read from the files" in run(folder, "")
+
+
 def test_bytes_on_the_wire(written):
     folder, _ = written("mixtral_windowed")  # Three layers of 84 columns, and each token visits both experts.
     assert plan(folder)["wire_bytes_per_token"]["total"] == 0

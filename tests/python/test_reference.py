@@ -88,8 +88,9 @@ def test_greedy_tokens_match(name, written):
 @pytest.mark.parametrize(
     "layout", [{}, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, "overlap": "on"}]
 )
-def test_a_prompt_of_embeddings_matches(layout, written):
-    folder, model = written("granitemoe")
+@pytest.mark.parametrize("name", ["granitemoe", "gemma4", "glm5_next"])
+def test_a_prompt_of_embeddings_matches(name, layout, written, monkeypatch):
+    folder, model = written(name)
     rows = torch.randn(23, 84, generator=torch.Generator().manual_seed(0)) / 6
     params = SamplingParams(
         temperature=0, max_tokens=6, ignore_eos=True, repetition_penalty=1.001, logprobs=0
@@ -101,9 +102,11 @@ def test_a_prompt_of_embeddings_matches(layout, written):
                 llm.generate({"prompt_embeds": bad.numpy()})
     tokens = torch.tensor(output.token_ids)
     with torch.no_grad():
-        logits = model(inputs_embeds=torch.cat([rows, model.get_input_embeddings()(tokens)])[None]).logits[
-            0, 22:-1
-        ]
+        embeds = torch.cat([rows, model.get_input_embeddings()(tokens)])[None]
+        if name == "gemma4":  # Its wrapper looks these up, and they are beyond a small vocabulary.
+            for kind in ("image", "video", "audio"):
+                monkeypatch.setattr(model.config, f"{kind}_token_id", 0)
+        logits = model(inputs_embeds=embeds).logits[0, 22:-1]
     reported = [entry[token].logprob for token, entry in zip(output.token_ids, output.logprobs, strict=True)]
     np.testing.assert_allclose(reported, logits.log_softmax(1)[range(6), tokens], atol=1e-5)
 

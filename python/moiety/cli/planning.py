@@ -60,7 +60,9 @@ def as_dict(plan: _core.ModelPlan) -> dict[str, Any]:
 
     wire = {name: round(value) for name, value in fields(plan.wire_bytes_per_token, *_WIRE).items()}
     return {
-        **fields(plan, "parameters", "active_parameters", "expert_slices", "kv_cache_tokens"),
+        **fields(
+            plan, "parameters", "active_parameters", "mapped_parameters", "expert_slices", "kv_cache_tokens"
+        ),
         "wire_bytes_per_token": wire | {"total": sum(wire.values())},
         "survives_loss_of_host": plan.survives_loss_of_host,
         "ranks": [
@@ -106,6 +108,8 @@ def show(plan: _core.ModelPlan) -> None:
     print(f"{total:.2f} B parameters, of which a token uses {active:.2f} B")
     Console(highlight=False).print(table)
     print(f"Slices per expert: {plan.expert_slices}")
+    if plan.mapped_parameters:
+        print(f"Read from the files, in no rank's total: {plan.mapped_parameters / 1e9:.2f} B parameters")
     print(f"KV cache: {plan.kv_cache_tokens:,} tokens per replica")
     print(f"Between ranks, per token: {', '.join(parts) or 'nothing'}")
     print(f"Goes on without loading after the loss of: {', '.join(losses)}")

@@ -1,5 +1,7 @@
 #include "engine/coordinator/block_pool.h"
 
+#include <utility>
+
 #include "base/arithmetic.h"
 #include "base/error.h"
 
@@ -13,8 +15,9 @@ void BlockPool::AppendBlocks(CacheItem item, std::vector<std::int32_t>& blocks) 
 CacheItem BlockPool::Allocate(int blocks, FunctionRef<void(CacheItem)> on_evict) {
   if (blocks > available()) Fail("the cache has {} blocks left, and was asked for {}", available(), blocks);
   while (Count(free_) + capacity_ - Count(blocks_) < blocks) {
-    const CacheItem evicted = idle_.front();
-    idle_.pop_front();
+    std::list<CacheItem>& victims = idle_.empty() ? protected_ : idle_;
+    const CacheItem evicted = victims.front();
+    victims.pop_front();
     on_evict(evicted);
     Free(evicted);
   }
@@ -36,19 +39,26 @@ void BlockPool::Ref(CacheItem item) {
   Block& first = blocks_[item];
   if (first.users++ > 0) return;
   used_ += first.length;
-  idle_.erase(first.idle);
+  (std::exchange(first.is_protected, false) ? protected_ : idle_).erase(first.idle);
 }
 
-bool BlockPool::Unref(CacheItem item) {
+bool BlockPool::Unref(CacheItem item, bool protects) {
   Block& first = blocks_[item];
   if (--first.users > 0) return false;
   used_ -= first.length;
   if (first.is_kept) {
-    first.idle = idle_.insert(idle_.end(), item);
+    std::list<CacheItem>& list = protects ? protected_ : idle_;
+    first.is_protected = protects;
+    first.idle = list.insert(list.end(), item);
   } else {
     Free(item);
   }
   return !first.is_kept;
+}
+
+void BlockPool::Unprotect(CacheItem item) {
+  if (std::exchange(blocks_[item].is_protected, false))
+    idle_.splice(idle_.end(), protected_, blocks_[item].idle);
 }
 
 }  // namespace moiety

@@ -15,7 +15,7 @@ inline constexpr CacheItem kNoItem = -1;
 // The blocks of one replica's cache, handed out as reference-counted items.
 //
 // An item without users is freed, unless it has been marked to be kept. It is then idle until its room is
-// needed, and the least recently used goes first.
+// needed. The least recently used goes first, but protected ones only after all others.
 class BlockPool {
  public:
   explicit BlockPool(int capacity) : capacity_(capacity) {}
@@ -30,8 +30,10 @@ class BlockPool {
   CacheItem Allocate(int blocks, FunctionRef<void(CacheItem)> on_evict);
   void Keep(CacheItem item) { blocks_[item].is_kept = true; }
   void Ref(CacheItem item);
-  // Returns whether the item has been freed.
-  [[nodiscard]] bool Unref(CacheItem item);
+  // Returns whether the item has been freed. If it becomes idle, `protects` says whether it is protected.
+  [[nodiscard]] bool Unref(CacheItem item, bool protects);
+  // Makes a protected item the most recently used of the others.
+  void Unprotect(CacheItem item);
 
  private:
   // A block. Apart from `next`, only an item's first has fields that count.
@@ -40,6 +42,7 @@ class BlockPool {
     int length = 0;
     int users = 0;
     bool is_kept = false;
+    bool is_protected = false;
     std::list<CacheItem>::iterator idle;
   };
 
@@ -50,6 +53,7 @@ class BlockPool {
   std::vector<Block> blocks_;  // Those that have ever been used.
   std::vector<std::int32_t> free_;
   std::list<CacheItem> idle_;
+  std::list<CacheItem> protected_;
 };
 
 }  // namespace moiety

@@ -21,6 +21,7 @@ ResumePoints::ResumePoints(int prompt_len, int fork, int end, int interval)
       interval_(interval) {}
 
 int ResumePoints::Interval(const CacheLayout& layout) {
+  // A full page is one block, and adds nothing here.
   std::int64_t blocks = 0;
   for (const CacheGroup& group : layout.groups)
     blocks += std::int64_t{group.blocks} * (group.is_paged() ? CeilDiv(group.window, kPageTokens) : 1);
@@ -31,6 +32,15 @@ int ResumePoints::After(int position) const {
   int next = RoundUp(position + 1, interval_);
   for (const int point : special_) next = point > position ? std::min(next, point) : next;
   return next <= end_ ? next : std::numeric_limits<int>::max();
+}
+
+int SequenceCache::PendingSnapshot(int end) const {
+  int last = 0;
+  for (const State& state : states) {
+    if (state.position > committed && state.position <= end && resume_points.Has(state.position))
+      last = state.position;
+  }
+  return last;
 }
 
 CacheManager::Hit CacheManager::Match(std::span<const TokenId> tokens) const {
@@ -53,15 +63,21 @@ CacheManager::Hit CacheManager::Match(std::span<const TokenId> tokens) const {
   return hit;
 }
 
-bool CacheManager::CanAdmit(const Hit& hit, int length, int end) const {
+bool CacheManager::CanAdmit(const Hit& hit, int length, int chunk_tokens) const {
   // A sequence holds two states from the start, as in every later step, or it would soon be preempted.
   const bool shares_state =
       state_blocks() > 0 && !hit.path.empty() && !pool_.IsIdle(hit.path.back()->items.back());
   std::int64_t blocks = (shares_state ? 1 : 2) * state_blocks();
   for (int g = 0; g < layout_.paged_groups(); ++g) {
     const CacheGroup& group = layout_.groups[g];
-    for (int page = group.FirstPage(hit.positions()); page < PagesFor(group, length, end); ++page)
-      blocks += page >= Count(hit.path) || pool_.IsIdle(hit.path[page]->items[g]) ? group.blocks : 0;
+    int pages = CeilDiv(length, kPageTokens) - group.FirstPage(hit.positions());
+    if (group.kind == CacheKind::kWindow) {
+      // A window counts as it is at its widest, or a later chunk would preempt its own sequence.
+      pages = std::min(pages, group.WindowPages(chunk_tokens));
+    } else {
+      for (const PrefixTrie::Node* node : hit.path) pages -= pool_.IsIdle(node->items[g]) ? 0 : 1;
+    }
+    blocks += std::int64_t{pages} * group.blocks;
   }
   return blocks <= pool_.available();
 }
@@ -134,19 +150,20 @@ void CacheManager::Commit(SequenceCache& cache, int computed, std::span<const To
   }
 
   for (; cache.states.size() > 1 && cache.states[1].position <= computed; cache.states.pop_front())
-    Unref(cache.states.front().item);
+    Unref(cache.states.front().item, cache.resume_points.Has(cache.states.front().position));
   for (int g = 0; g < layout_.paged_groups(); ++g) ReleasePassedPages(cache, g, computed);
   cache.committed = computed;
 }
 
 void CacheManager::ReleasePassedPages(SequenceCache& cache, int group, int computed) {
-  const CacheGroup& window = layout_.groups[group];
-  for (int page = window.FirstPage(cache.committed); page < window.FirstPage(computed); ++page) {
+  const auto first_page = [&](int position) { return layout_.groups[group].FirstPage(position); };
+  for (int page = first_page(cache.committed); page < first_page(computed); ++page) {
     const CacheItem item = std::exchange(cache.pages[group][page], kNoItem);
-    const int point = std::min(cache.resume_points.After(page * kPageTokens), computed);
-    const bool is_wanted = page * kPageTokens < kAlwaysResumable || window.FirstPage(point) <= page;
-    if (is_wanted && page < cache.shared_pages) pool_.Keep(item);
-    Unref(item);
+    const bool serves_a_point =
+        first_page(std::min(cache.resume_points.After(page * kPageTokens), computed)) <= page;
+    if (page < cache.shared_pages && (serves_a_point || page * kPageTokens < kAlwaysResumable))
+      pool_.Keep(item);
+    Unref(item, serves_a_point);
   }
 }
 
@@ -168,6 +185,11 @@ void CacheManager::Abort(SequenceCache& cache) {
 // Pages go from the end, so that the cache keeps a prefix longer than what follows it.
 void CacheManager::Release(SequenceCache& cache) {
   for (const SequenceCache::State& state : cache.states) Unref(state.item);
+  for (const PrefixTrie::Node* node = cache.node; node != nullptr; node = node->parent) {
+    for (const CacheItem item : node->items) {
+      if (item != kNoItem) pool_.Unprotect(item);
+    }
+  }
   for (; !cache.pages.empty(); cache.pages.pop_back()) {
     std::vector<CacheItem>& pages = cache.pages.back();
     for (; !pages.empty() && pages.back() != kNoItem; pages.pop_back()) {
@@ -179,8 +201,8 @@ void CacheManager::Release(SequenceCache& cache) {
   cache = {};
 }
 
-void CacheManager::Unref(CacheItem item) {
-  if (pool_.Unref(item)) trie_.Drop(item);
+void CacheManager::Unref(CacheItem item, bool protects) {
+  if (pool_.Unref(item, protects)) trie_.Drop(item);
 }
 
 CacheItem CacheManager::Allocate(int blocks) {

@@ -47,13 +47,16 @@ struct SequenceCache {
     CacheItem item;
   };
 
+  // Returns the position of the last snapshot that is in flight and lies within `end`, or 0.
+  int PendingSnapshot(int end) const;
+
   // By paged group, then by page. kNoItem once a window has passed the page.
   std::vector<std::vector<CacheItem>> pages;
   std::deque<State> states;  // The committed one, then those that steps in flight write.
   int committed = 0;
   ResumePoints resume_points;
-  int shared_pages =
-      0;  // The leading pages that have been entered into the prefix cache, and the last's node.
+  // How many leading pages have been entered into the prefix cache, and the node of the last.
+  int shared_pages = 0;
   PrefixTrie::Node* node = nullptr;
 };
 
@@ -62,6 +65,10 @@ struct SequenceCache {
 //
 // Nothing that is committed is ever written again. A chunk appends to its pages, and writes its state to a
 // new slot, so a step can be abandoned at no loss, and a snapshot is only a slot that is not freed.
+//
+// What has been entered into the trie outlives its sequence, except a window's passed pages, of which only
+// those near the start or before a resume point do. What a sequence leaves at its resume points is the last
+// to be evicted while it runs, or its pages would be of no use to its next turn.
 class CacheManager {
  public:
   // A prefix from which every group can resume.
@@ -77,8 +84,9 @@ class CacheManager {
 
   // Returns the longest hit among the prefixes of `tokens`. It is valid until the cache changes.
   Hit Match(std::span<const TokenId> tokens) const;
-  // Returns whether a sequence of `length` tokens that starts from the hit can compute up to `end`.
-  bool CanAdmit(const Hit& hit, int length, int end) const;
+  // Returns whether a sequence that starts from the hit can compute its `length` tokens, in chunks of up to
+  // `chunk_tokens`.
+  bool CanAdmit(const Hit& hit, int length, int chunk_tokens) const;
   // Starts a sequence from the hit. The prefix cache may take its first `most_shareable` positions.
   void Admit(SequenceCache& cache, const Hit& hit, int prompt_len, int most_shareable);
 
@@ -104,7 +112,7 @@ class CacheManager {
   int state_blocks() const { return layout_.has_state() ? layout_.groups.back().blocks : 0; }
 
   CacheItem Allocate(int blocks);
-  void Unref(CacheItem item);
+  void Unref(CacheItem item, bool protects = false);
   void ReleasePassedPages(SequenceCache& cache, int group, int computed);
   void ReserveStates(SequenceCache& cache, Range positions, std::vector<StateSlot>& slots);
   // Enters an item at a node. If another sequence has cached the same bits there, takes those in its place.

@@ -14,6 +14,16 @@ constexpr int kMaxLogitRows = 512;
 // common system prompt would attract every request to one replica.
 constexpr int kSequenceCost = 128;
 
+// Returns whether a step in flight will leave a snapshot from which `tokens` can resume beyond `cached`.
+// Without one, the pages that are cached so far are of no use, so it is worth the wait.
+bool AwaitsSnapshot(std::span<Sequence* const> running, std::span<const TokenId> tokens, int cached) {
+  return std::ranges::any_of(running, [&](const Sequence* other) {
+    if (other->cache.PendingSnapshot(Count(tokens)) <= cached) return false;
+    const auto common = std::ranges::mismatch(tokens, other->tokens).in1 - tokens.begin();
+    return other->cache.PendingSnapshot(static_cast<int>(common)) > cached;
+  });
+}
+
 }  // namespace
 
 int Scheduler::SetRunning(int replica, bool running) {
@@ -66,7 +76,7 @@ void Scheduler::ContinueRunning(Replica& replica) {
 }
 
 bool Scheduler::MakeRoom(Replica& replica, Sequence& sequence) {
-  const int end = sequence.planned + ChunkLength(replica, sequence, sequence.unplanned());
+  const int end = sequence.planned + ChunkLength(replica, sequence);
   while (!replica.cache.CanReserve(sequence.cache, Count(sequence.tokens), end)) {
     replica.short_of_room = true;
     Sequence& youngest = *replica.running.back();
@@ -96,8 +106,9 @@ void Scheduler::Admit() {
       // A replica whose step is full is worth waiting for only if it has some of the prefix, and if decoding
       // alone does not keep it full.
       const bool worth_a_wait = hit.positions() > 0 && Count(replica.running) < limits_.max_tokens;
-      const int end = hit.positions() + ChunkLength(replica, sequence, length - hit.positions());
-      if ((replica.step_is_full() && !worth_a_wait) || !replica.cache.CanAdmit(hit, length, end)) continue;
+      if ((replica.step_is_full() && !worth_a_wait) ||
+          !replica.cache.CanAdmit(hit, length, limits_.max_tokens))
+        continue;
       int cost = Count(replica.running) * kSequenceCost - hit.positions();
       for (const Sequence* other : replica.running) cost += replica.step_is_full() ? other->unplanned() : 0;
       if (best != nullptr && cost >= least_cost) continue;
@@ -105,7 +116,9 @@ void Scheduler::Admit() {
       best_hit = std::move(hit);
       least_cost = cost;
     }
-    if (best == nullptr || best->step_is_full()) return;
+    if (best == nullptr || best->step_is_full() ||
+        AwaitsSnapshot(best->running, reusable, best_hit.positions()))
+      return;
     sequence.replica = static_cast<int>(best - replicas_.data());
     sequence.computed = sequence.planned = best_hit.positions();
     best->cache.Admit(sequence.cache, best_hit, sequence.prompt_len, MostShareable(sequence));
@@ -114,12 +127,13 @@ void Scheduler::Admit() {
   }
 }
 
-int Scheduler::ChunkLength(const Replica& replica, const Sequence& sequence, int unplanned) {
+int Scheduler::ChunkLength(const Replica& replica, const Sequence& sequence) {
+  const int unplanned = sequence.unplanned();
   return std::min({unplanned, replica.tokens_left, sequence.params ? unplanned : kMaxLogitRows});
 }
 
 void Scheduler::Assign(Replica& replica, Sequence& sequence) {
-  const Range positions{sequence.planned, ChunkLength(replica, sequence, sequence.unplanned())};
+  const Range positions{sequence.planned, ChunkLength(replica, sequence)};
   ChunkCache cache = replica.cache.Reserve(sequence.cache, Count(sequence.tokens), positions);
   if (positions.count == 0) return;
   if (!sequence.params) replica.tokens_left = std::min(replica.tokens_left, kMaxLogitRows);

@@ -80,8 +80,8 @@ class Scheduler {
   int MostShareable(const Sequence& sequence) const;
   // Returns the tokens, among a sequence's first `positions`, that the prefix cache may hold.
   std::span<const TokenId> Shareable(const Sequence& sequence, int positions) const;
-  // Returns how many positions a sequence can have in this step, if it has `unplanned` to compute.
-  static int ChunkLength(const Replica& replica, const Sequence& sequence, int unplanned);
+  // Returns how many positions a sequence can have in this step.
+  static int ChunkLength(const Replica& replica, const Sequence& sequence);
   static void Assign(Replica& replica, Sequence& sequence);
   void Evict(Sequence& sequence);
 

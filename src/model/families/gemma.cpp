@@ -65,6 +65,7 @@ ModelConfig ReadGemma4(const ConfigReader& config) {
   ModelConfig model = ReadDecoder(config, ReadRouter(config), 1e-6);
   model.tied_embeddings = config.Bool("tie_word_embeddings", true);
   model.embedding_scale = static_cast<float>(std::sqrt(model.hidden));
+  model.scales_prompt_embeds = false;
   if (config.Has("final_logit_softcapping")) model.logit_cap = config.Positive("final_logit_softcapping");
   model.residual.kind = ResidualConfig::Kind::kSandwich;
 
