@@ -9,7 +9,7 @@
 #include "moiety/request.h"
 
 // The plan that a rank gets for a step, and its result. A plan is self-contained: a worker keeps nothing
-// about a request but its KV pages, so any step can be planned again, for any rank.
+// about a request but its cache, so any step can be planned again, for any rank.
 
 namespace moiety {
 

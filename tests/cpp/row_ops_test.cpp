@@ -93,6 +93,14 @@ struct RouteCase {
   Floats weights;
 };
 
+TEST_P(DeviceTest, RouteScalesEachExpertsWeightAfterRenormalising) {
+  const Routing routing{PutArray(std::vector<int>(2)), Zeros(1, 2)};
+  device().Route(Put({0, std::log(3.0F), -1}, 3), {.experts = 3, .top_k = 2, .renormalize = true},
+                 {.scales = Put({8, 2, 100}, 3)}, routing);
+  EXPECT_EQ(GetArray(routing.experts), (std::vector{1, 0}));
+  EXPECT_TRUE(Near(Get(routing.weights), {1.5F, 2}));
+}
+
 TEST_P(DeviceTest, RouteFollowsTheRules) {
   const auto logs = [](Floats values) {
     for (float& value : values) value = std::log(value);

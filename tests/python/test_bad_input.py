@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import moiety
-from checkpoints import VOCAB, edit_config, edit_tensors, write
+from checkpoints import HYBRIDS, VOCAB, edit_config, edit_tensors, write
 from moiety import LLM, CheckpointError, InvalidArgumentError, SamplingParams
 
 EXPERT = "model.layers.2.mlp.experts.11.up_proj.weight"
@@ -131,12 +131,13 @@ def test_config_that_is_no_json_object(text, tmp_path):
     assert_load_refused(tmp_path, "config.json")
 
 
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=250, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(data=st.data())
 def test_any_config_value_runs_or_is_refused(data, written, tmp_path):
-    source, _ = written(data.draw(st.sampled_from(["deepseek_v3", "granitemoe"])))
+    source, _ = written(data.draw(st.sampled_from(["deepseek_v3", "granitemoe", *HYBRIDS])))
     config = json.loads((source / "config.json").read_text())
-    section = data.draw(st.sampled_from([config, config, config["rope_parameters"]]))
+    text = config.get("text_config", config)
+    section = data.draw(st.sampled_from([text, text, text.get("rope_parameters") or config]))
     values = st.sampled_from([None, -1, 0, 1, 2, 7, 2**31, 1e300, 0.5, True, "x", [], [1], {}, float("nan")])
     section[data.draw(st.sampled_from(sorted(section)))] = data.draw(values)
     (tmp_path / "config.json").write_text(json.dumps(config))

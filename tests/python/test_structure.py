@@ -26,5 +26,7 @@ def test_only_ops_and_transport_touch_device_memory():
 
 def test_only_the_families_know_models_by_name():
     for path, _, text in sources():
-        if "families" not in path.parts and path.name != "model_config.cpp":
-            assert not re.search(r'"(deepseek|kimi|granite|mixtral|glm|qwen|olmoe|gpt_oss)', text), path
+        if "families" not in path.parts:
+            assert not re.search(
+                r'"(deepseek|kimi|granite|mixtral|glm|qwen|olmoe|gpt_oss|gemma|minimax)', text
+            ), path

@@ -12,7 +12,7 @@
 
 namespace moiety {
 
-// One rank: its weights, its KV pages, its links to the others, and nothing else.
+// One rank: its weights, its cache, its links to the others, and nothing else.
 class Worker {
  public:
   // The callbacks by which a worker reaches its peers through the coordinator, and learns that it should stop
