@@ -1,6 +1,7 @@
 #include "model/model_config.h"
 
 #include <algorithm>
+#include <limits>
 
 namespace moiety {
 namespace {

@@ -2,7 +2,7 @@
 set(src ${PROJECT_SOURCE_DIR}/src)
 file(GLOB families CONFIGURE_DEPENDS ${src}/model/families/*.cpp)
 file(GLOB readers CONFIGURE_DEPENDS ${src}/checkpoint/*.cpp)
-list(FILTER readers EXCLUDE REGEX "fingerprint|weight_loader")
+list(FILTER readers EXCLUDE REGEX "fingerprint|mapped_table|weight_loader")
 add_executable(readers-fuzzer readers_fuzzer.cpp ${readers} ${families} ${src}/base/dtype.cpp ${src}/base/error.cpp
                ${src}/model/model_config.cpp ${src}/model/rope.cpp ${src}/moe/moe_config.cpp ${src}/ops/panel.cpp)
 target_include_directories(readers-fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/include ${src})

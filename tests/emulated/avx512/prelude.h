@@ -87,3 +87,4 @@ inline __m512i LoadMasked(std::uint32_t mask, const void* source) {
 #define _mm512_reduce_max_ps(vector) moiety::emulated::Reduce<float>(vector, moiety::emulated::kMax)
 #define _mm512_srai_epi32 moiety::emulated::ShiftRight
 #define _mm512_kor(a, b) static_cast<__mmask16>((a) | (b))
+#define _mm512_stream_ps _mm512_store_ps
