@@ -64,9 +64,7 @@ Tensor MoeLayer::ExpertInput(Device& device, Tensor x, Tensor room) const {
 }
 
 std::int64_t MoeLayer::ScratchBytes(const RouterConfig& router, int tokens) {
-  Arena counter;
-  Buffers(router, tokens, counter);
-  return counter.used();
+  return Arena::Measure([&](Arena& arena) { return Buffers(router, tokens, arena); });
 }
 
 Routing MoeLayer::Route(Device& device, Tensor x, DeviceInts token_ids, std::uint64_t first_token,

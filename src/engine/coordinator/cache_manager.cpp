@@ -7,7 +7,7 @@
 namespace moiety {
 namespace {
 
-constexpr int kLeastInterval = 4096;
+constexpr int kLeastInterval = 4096;  // Between two regular resume points, in positions.
 // Prompts part most often near their start, so a window's pages are kept for all of the first positions.
 constexpr int kAlwaysResumable = 1024;
 

@@ -56,15 +56,13 @@ std::vector<int> ReadLayerKinds(const ConfigReader& config, std::string_view key
   return indices;
 }
 
-std::vector<bool> ReadLinearLayers(const ConfigReader& config, int layers, LayerTest fallback) {
-  std::vector<bool> is_linear;
-  for (const int kind : ReadLayerKinds(
-           config, "layer_types",
-           {"linear_attention", "full_attention", "indexed_attention", "deepseek_sparse_attention"}, layers,
-           [&](int layer) { return fallback(layer) ? 0 : 1; })) {
-    is_linear.push_back(kind == 0);
-  }
-  return is_linear;
+void SetLinearMixers(const ConfigReader& config, const DeltaConfig& mixer, ModelConfig& model,
+                     LayerTest fallback) {
+  const std::vector<int> kinds =
+      ReadLayerKinds(config, "layer_types",
+                     {"linear_attention", "full_attention", "indexed_attention", "deepseek_sparse_attention"},
+                     model.layers(), [&](int layer) { return fallback(layer) ? 0 : 1; });
+  SetMixers(mixer, model, [&](int layer) { return kinds[layer] == 0; });
 }
 
 void KeepExpertsWhere(const ConfigReader& config, LayerTest has_experts, ModelConfig& model) {

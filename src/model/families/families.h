@@ -85,7 +85,9 @@ RouterConfig ReadSigmoidRouter(const ConfigReader& config, double default_scale)
 std::vector<int> ReadLayerKinds(const ConfigReader& config, std::string_view key,
                                 const std::vector<std::string_view>& kinds, int layers,
                                 FunctionRef<int(int layer)> fallback);
-// Returns, by layer, whether `layer_types` names linear attention and not another kind.
-std::vector<bool> ReadLinearLayers(const ConfigReader& config, int layers, LayerTest fallback);
+// Gives `mixer` to the layers that `layer_types` marks as linear attention. Without the list, `fallback`
+// picks them.
+void SetLinearMixers(const ConfigReader& config, const DeltaConfig& mixer, ModelConfig& model,
+                     LayerTest fallback);
 
 }  // namespace moiety

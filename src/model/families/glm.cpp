@@ -44,9 +44,10 @@ float ReadDecayLowerBound(const ConfigReader& config) {
   const bool is_nested = kda && kda->Has("gate_lower_bound");
   const ConfigReader settings = is_nested ? kda.value_or(config) : config;
   const std::string_view key = is_nested ? "gate_lower_bound" : "linear_lower_bound";
-  // Without a bound, a config that is otherwise the same asks for another formula.
-  if (settings.Number(key) >= 0) settings.Reject(key, "it must be negative");
-  return static_cast<float>(settings.Number(key));
+  // The bound has no default, since KDA computes its decay by another formula when there is none.
+  const double bound = settings.Number(key);
+  if (bound >= 0) settings.Reject(key, "it must be negative");
+  return static_cast<float>(bound);
 }
 
 }  // namespace
@@ -101,10 +102,9 @@ ModelConfig ReadGlm5Next(const ConfigReader& config) {
   const std::optional<ConfigReader> settings = config.Object("linear_attn_config");
   const std::vector<int> listed =
       settings ? settings->Ints("kda_layers", {0, kWidths.max}) : std::vector<int>();
-  const std::vector<bool> is_linear = ReadLinearLayers(config, model.layers(), [&](int layer) {
+  SetLinearMixers(config, kda, model, [&](int layer) {
     return listed.empty() ? layer % 4 != 3 : std::ranges::count(listed, layer) > 0;
   });
-  SetMixers(kda, model, [&](int layer) { return is_linear[layer]; });
   ShareIndexers(config, model);
   return model;
 }

@@ -26,10 +26,9 @@ ModelConfig ReadKimiLinear(const ConfigReader& config) {
   if (!config.Has("layer_types") && !(kda && kda->Has("kda_layers")))
     config.Reject("linear_attn_config", "it must list the kda_layers");
   const std::vector<int> listed = kda ? kda->Ints("kda_layers", kWidths) : std::vector<int>();  // From 1.
-  const std::vector<bool> is_linear = ReadLinearLayers(
-      config, model.layers(), [&](int layer) { return std::ranges::count(listed, layer + 1) > 0; });
   SetMixers(ReadMla(config), model);
-  SetMixers(ReadKda(config, model), model, [&](int layer) { return is_linear[layer]; });
+  SetLinearMixers(config, ReadKda(config, model), model,
+                  [&](int layer) { return std::ranges::count(listed, layer + 1) > 0; });
   return model;
 }
 

@@ -59,9 +59,7 @@ ModelConfig ReadHybrid(const ConfigReader& config, DeltaConfig::Form form, doubl
   if (config.Choice("output_gate_type", {"silu", "swish", "sigmoid"}, "silu") == "sigmoid")
     delta.output_gate = Pointwise::Function::kSigmoid;
   const int period = config.Int("full_attention_interval", kWidths, 4);
-  const std::vector<bool> is_linear =
-      ReadLinearLayers(config, model.layers(), [&](int layer) { return (layer + 1) % period != 0; });
-  SetMixers(delta, model, [&](int layer) { return is_linear[layer]; });
+  SetLinearMixers(config, delta, model, [&](int layer) { return (layer + 1) % period != 0; });
   return model;
 }
 

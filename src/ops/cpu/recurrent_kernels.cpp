@@ -44,8 +44,8 @@ void Decays(const DecayWeights& weights, int count, float* logits) {
   }
 }
 
-// The vectors of a strip that advance together. Each has two sums, so two already keep the FMA units busy.
 constexpr int kStripCols = DeltaInputs::kStripCols;
+// The vectors of a strip that advance together. Each has two sums, so two already keep the FMA units busy.
 constexpr int kDeltaVectors = kLanes == 16 ? 2 : 4;
 
 // Advances the strip's columns from `col` on. A lane is one value column, and sums over the key columns in
@@ -56,7 +56,7 @@ void AdvanceCols(const DeltaStrip& strip, int col) {
   const int key_cols = strip.key_cols;
   float* HWY_RESTRICT const work = strip.work;
   Floats recalled[kDeltaVectors];
-  // Decays a row of the state for `row`, and adds what that row's key recalls from it.
+  // Begins a token: decays row `i` of the state, and adds what the token's key recalls from it.
   const auto begin = [&](const float* decays, const float* key, int i, const Floats* state) HWY_ATTR {
     const Floats decay = hn::Set(kF32, decays[kDecaysByCol ? i : 0]);
     MOIETY_UNROLL for (int v = 0; v < kDeltaVectors; ++v) {
