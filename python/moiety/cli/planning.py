@@ -33,7 +33,7 @@ _RANK = (
 @contextmanager
 def folder_of(model: str) -> Iterator[Path]:
     """The model's folder, or one that stands in for it if `model` is a config file."""
-    if not os.path.isfile(model):  # noqa: PTH113
+    if not os.path.isfile(model) or hub.is_gguf(Path(model)):  # noqa: PTH113
         yield _checked(hub.find_settings(model), model)
     elif (path := Path(model).absolute()).name == "config.json":
         yield _checked(path.parent, str(path.parent))
@@ -49,7 +49,11 @@ def folder_of(model: str) -> Iterator[Path]:
 
 def _checked(folder: Path, name: str) -> Path:
     # Some NVFP4 checkpoints name their format only in a second file, and without it would be planned as BF16.
-    if "nvfp4" in Path(name).name.lower() and {path.name for path in folder.iterdir()} == {"config.json"}:
+    if (
+        folder.is_dir()
+        and "nvfp4" in Path(name).name.lower()
+        and {path.name for path in folder.iterdir()} == {"config.json"}
+    ):
         raise CheckpointError(f"{name} is NVFP4 by its name, and moiety does not support NVFP4")
     return folder
 

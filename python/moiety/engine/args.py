@@ -59,7 +59,8 @@ class EngineArgs(TypedDict, total=False):
     ]
     dtype: Annotated[str, Flag(ENGINE, "auto, or float32 to round nothing below fp32.")]
     quantization: Annotated[
-        str | None, Flag(ENGINE, "int8, int4 or fp8 quantises the weights while they load.")
+        str | None,
+        Flag(ENGINE, "int3, int4, int5, int8 or fp8 quantises while loading, to the routed experts' bits."),
     ]
     activation_dtype: Annotated[
         str, Flag(ENGINE, "fp8 rounds the inputs of FP8 weights to FP8, as their publishers do.")

@@ -15,6 +15,10 @@ _SETTINGS = ["*.json", "*.jinja", "*.model", "*.txt"]
 _INDEX = "model.safetensors.index.json"
 
 
+def is_gguf(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" and os.path.isfile(path)  # noqa: PTH113
+
+
 def find_settings(model: str, with_code: bool = False) -> Path:
     """The model's folder. For a hub model, everything but the weights is downloaded."""
     return _find(model, [*_SETTINGS, "*.py"] if with_code else _SETTINGS)
@@ -25,7 +29,10 @@ def find_weights(model: str, settings: Path | None = None) -> Path:
 
     `settings` is what `find_settings` returned, if that has been called.
     """
-    shards = _indexed_shards((settings or find_settings(model)) / _INDEX)
+    settings = settings or find_settings(model)
+    if is_gguf(settings):
+        return settings
+    shards = _indexed_shards(settings / _INDEX)
     folder = _find(
         model, ["model.safetensors", *map(glob.escape, shards)] if shards else ["model*.safetensors"]
     )
@@ -44,10 +51,10 @@ def _indexed_shards(index: Path) -> list[str]:
 def _find(model: str, patterns: list[str], ignored: list[str] | None = None) -> Path:
     # Path's own methods raise for an unknown user, a forbidden folder or an overlong name.
     folder = os.path.expanduser(model)  # noqa: PTH111
-    if os.path.isdir(folder):  # noqa: PTH112
+    if os.path.isdir(folder) or is_gguf(Path(folder)):  # noqa: PTH112
         return Path(folder)
     if not _HUB_ID.fullmatch(model) or os.path.lexists(folder):
-        raise CheckpointError(f"{model[:200]!r} is neither a folder nor a hub id of the form owner/name")
+        raise CheckpointError(f"{model[:200]!r} is neither a folder, a GGUF file nor a hub id (owner/name)")
     return _download(model, patterns, ignored)
 
 
