@@ -4,8 +4,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS bindings/module.cpp bindings/engine.cpp bindings/ep.cpp
-                    bindings/gpu_ep.cpp bindings/moe.cpp)
-target_link_libraries(_core PRIVATE moiety::engine moiety::moe moiety::ep)
+                    bindings/gguf.cpp bindings/gpu_ep.cpp bindings/moe.cpp)
+target_link_libraries(_core PRIVATE moiety::engine moiety::moe moiety::ep moiety_checkpoint)
 install(TARGETS _core moiety-worker DESTINATION moiety)
 
 # The module is imported on its own, since the package around it needs libraries that a build does not have.

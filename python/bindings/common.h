@@ -17,6 +17,7 @@
 namespace moiety {
 
 void BindEngine(nanobind::module_& module);
+void BindGguf(nanobind::module_& module);
 namespace ep {
 void Bind(nanobind::module_& module);
 void BindGpu(nanobind::module_& module);

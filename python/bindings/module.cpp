@@ -46,6 +46,7 @@ NB_MODULE(_core, module) {  // NOLINT: nanobind's macro
   nanobind::set_leak_warnings(false);
   moiety::BindErrors(module);
   moiety::BindEngine(module);
+  moiety::BindGguf(module);
   moiety::ep::Bind(module);
   moiety::moe::Bind(module);
 }
