@@ -4,6 +4,8 @@ import functools
 import os
 import reprlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self, Unpack
 
 import numpy as np
@@ -11,7 +13,7 @@ from llguidance import LLTokenizer
 from numpy.typing import NDArray
 
 from moiety import _arrays, _core
-from moiety._core import InvalidArgumentError
+from moiety._core import CheckpointError, InvalidArgumentError
 from moiety._flag import Flag
 from moiety.engine import client, convert, hub
 from moiety.engine.args import ENGINE, EngineArgs, engine_options, shows_engine_args
@@ -19,9 +21,10 @@ from moiety.engine.completion import Completion
 from moiety.outputs import CompletionOutput, PromptReport, RequestOutput
 from moiety.sampling_params import SamplingParams
 from moiety.text import budget, chat, media
+from moiety.text.gguf_tokenizer import END_MARKERS
 from moiety.text.grammar import GrammarMatcher, StructuredOutputsParams, caching_compiler
 from moiety.text.parsers import AnswerFinder, OutputParser, choose_output_parser
-from moiety.text.tokenizer import Tokenizer, has_tokenizer
+from moiety.text.tokenizer import Tokenizer, find_tokenizer
 
 Prompt = str | Mapping[str, Any]
 """A prompt: text, {"prompt": text}, {"prompt_token_ids": [...]} or {"prompt_embeds": array}."""
@@ -42,11 +45,31 @@ class _Input(NamedTuple):
         return _core.Request.of_embeddings(self.embeddings, params)
 
 
+def _load_tokenizer(
+    model: Path, chosen: str | os.PathLike[str] | None, trust_remote_code: bool
+) -> Tokenizer | None:
+    """The chosen tokenizer, or else the model's own if it has one."""
+    if chosen is None:
+        source = find_tokenizer(model)
+        return Tokenizer(source, trust_remote_code) if source else None
+    with hub.preview(os.fspath(chosen), with_code=trust_remote_code) as path:
+        if not (source := find_tokenizer(path)):
+            raise CheckpointError(f"tokenizer is {os.fspath(chosen)!r}, which has no tokenizer")
+        return Tokenizer(source, trust_remote_code)
+
+
+def _end_tokens(tokenizer: Tokenizer, model: Path) -> list[int]:
+    """The end tokens that the engine cannot read from the model's settings."""
+    markers = tokenizer.special_ids(END_MARKERS if model.is_file() else ())
+    return sorted(markers if tokenizer.end_token is None else markers | {tokenizer.end_token})
+
+
 class LLM:
     """A model running on worker processes. Methods may be called from several threads at once.
 
-    `model` is a folder or a hub id. A folder with no tokenizer works on token ids. `EngineArgs` declares the
-    engine's options, and docs/usage.md describes them.
+    `model` is a folder, a GGUF file, a hub id, or a hub id with a tag for its GGUF files: owner/name:Q4_K_M.
+    A model with no tokenizer works on token ids. `EngineArgs` declares the engine's options, and
+    docs/usage.md describes them.
     """
 
     @shows_engine_args
@@ -54,6 +77,12 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
+        tokenizer: Annotated[
+            str | os.PathLike[str] | None,
+            Flag(
+                ENGINE, "A folder, hub id or GGUF file whose tokenizer replaces the model's.", type=str | None
+            ),
+        ] = None,
         trust_remote_code: Annotated[
             bool, Flag(ENGINE, "Run the tokenizer code that comes with a model.")
         ] = False,
@@ -61,16 +90,25 @@ class LLM:
         **args: Unpack[EngineArgs],
     ) -> None:
         options = engine_options(args)
-        self.folder = options.model = hub.find_settings(os.fspath(model), with_code=trust_remote_code)
-        # Checked before the weights download, and before transformers reports a bad config.json its own way.
-        _core.Engine.check_config(options)
-        self.tokenizer: Tokenizer | None = None
-        if has_tokenizer(self.folder) and not skip_tokenizer_init:
-            self.tokenizer = Tokenizer(self.folder, trust_remote_code)
-            options.extra_end_tokens = [] if self.tokenizer.end_token is None else [self.tokenizer.end_token]
+        name = os.fspath(model)
+        with ExitStack() as previews:
+            options.model = path = previews.enter_context(hub.preview(name, with_code=trust_remote_code))
+            # Checked before the weights download, and before transformers reports a bad config its own way.
+            _core.Engine.check_config(options)
+            self.tokenizer: Tokenizer | None = None
+            if not skip_tokenizer_init:
+                self.tokenizer = _load_tokenizer(path, tokenizer, trust_remote_code)
+            if self.tokenizer:
+                options.extra_end_tokens = _end_tokens(self.tokenizer, path)
+            # With dummy weights the previewed files are the model, and a rank that restarts reads them again.
+            self._previews = previews.pop_all() if options.load_format == "dummy" else ExitStack()
         if options.load_format != "dummy":
-            self.folder = options.model = hub.find_weights(os.fspath(model), self.folder)
+            options.model = path = hub.find_weights(name, path)
         self.engine = client.start(options)
+        self.path = path
+        """The model's folder, or its GGUF file."""
+        self.folder = path.parent if path.is_file() else path
+        self.tokenizer_source = os.fspath(path if tokenizer is None else tokenizer)
         if self.tokenizer and (template := self._output_parser().chat_template):
             self.tokenizer.chat_template = template
 
@@ -83,6 +121,7 @@ class LLM:
     def close(self) -> None:
         """End the ranks. Later calls raise an Error."""
         self.engine.close()
+        self._previews.close()
 
     def ranks(self) -> list[_core.RankInfo]:
         return self.engine.ranks()
@@ -279,5 +318,5 @@ class LLM:
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:
-            raise InvalidArgumentError(f"{purpose} needs a tokenizer, and none was loaded from {self.folder}")
+            raise InvalidArgumentError(f"{purpose} needs a tokenizer, and none was loaded from {self.path}")
         return self.tokenizer

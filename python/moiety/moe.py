@@ -205,7 +205,6 @@ class MoE:
         rounding = fill(_core.Quantization(), quantization=quantization, activation_dtype=activation_dtype)
         moe = cls.__new__(cls)
         moe._runtime = _Settings(dtype, **settings).runtime()
-        hub.find_settings(os.fspath(folder))
         moe._layer = _core.Layer.from_checkpoint(
             moe._runtime, hub.find_weights(os.fspath(folder)), number, rounding
         )

@@ -16,7 +16,7 @@ from moiety.engine import convert
 from moiety.text.grammar import StructuredOutputsParams
 
 MODEL_MAY_SET = "model may set"
-"""Marks a parameter whose default the server takes from the model's generation_config.json."""
+"""Marks a parameter whose default the server takes from the model's generation_config.json or GGUF file."""
 
 _PANEL = "Sampling"
 _MAX_SAMPLES = 4096

@@ -3,17 +3,23 @@
 import hashlib
 import json
 import shutil
+import socket
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+import gguf
 import huggingface_hub.constants
+import numpy as np
 import pytest
 
 from checkpoints import write
-from moiety import LLM, CheckpointError
+from moiety import LLM, CheckpointError, _core
+from moiety.engine import hub
 
 COMMIT = "a" * 40
+SENT = Counter()  # The bytes that the hub has sent of each file.
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -47,19 +53,26 @@ class Hub(BaseHTTPRequestHandler):
         elif "/gated" in path:
             self.answer(401, b"{}", X_Error_Code="GatedRepo")
         else:
-            data = files[path.partition(f"/resolve/{COMMIT}/")[2]].read_bytes()
-            self.answer(200, data, X_Repo_Commit=COMMIT, ETag=f'"{hashlib.sha256(data).hexdigest()}"')
+            name = path.partition(f"/resolve/{COMMIT}/")[2]
+            data, wanted = files[name].read_bytes(), self.headers.get("Range")
+            headers = {"X_Repo_Commit": COMMIT, "ETag": f'"{hashlib.sha256(data).hexdigest()}"'}
+            if wanted:
+                first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+                data = data[first : last + 1]
+            SENT[name] += len(data) if self.command == "GET" else 0
+            self.answer(206 if wanted else 200, data, **headers)
 
     def do_HEAD(self):
         self.do_GET()
 
 
 @pytest.fixture
-def published(tmp_path, monkeypatch):
-    """The folder that the hub serves."""
+def repository(tmp_path, monkeypatch):
+    """The folder that the hub serves, empty."""
+    SENT.clear()
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder = tmp_path / "published"
-        write("mixtral", server.folder, max_shard_size="800KB")
+        server.folder.mkdir()
         url = f"http://127.0.0.1:{server.server_port}"
         settings = {
             "ENDPOINT": url,
@@ -71,9 +84,23 @@ def published(tmp_path, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
+        connect = socket.create_connection
+
+        def connect_to_the_server(address, *arguments, **options):
+            if address != server.server_address:
+                pytest.fail(f"the hub's client went to {address}")
+            return connect(address, *arguments, **options)
+
+        monkeypatch.setattr(socket, "create_connection", connect_to_the_server)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server.folder
         server.shutdown()
+
+
+@pytest.fixture
+def published(repository):
+    write("mixtral", repository, max_shard_size="800KB")
+    return repository
 
 
 @pytest.mark.parametrize("has_index", [True, False])
@@ -113,6 +140,125 @@ def test_a_tokenizer_and_a_template_are_downloaded_wherever_they_are(place, temp
     ("name", "words"),
     [("gated", "Request access at https://huggingface.co/owner/gated"), ("private", "does not exist, or")],
 )
-def test_a_closed_repository_says_how_to_get_in(name, words, published):
+@pytest.mark.parametrize("tag", ["", ":Q4_0"])
+def test_a_closed_repository_says_how_to_get_in(name, words, tag, repository):
+    touch(repository, "config.json", "model.safetensors", "m-Q4_0.gguf")
     with pytest.raises(CheckpointError, match=f"{words}.*hf auth login.*HF_TOKEN"):
-        LLM(f"owner/{name}")
+        LLM(f"owner/{name}{tag}")
+
+
+def touch(folder, *names):
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(name)
+
+
+SETS = {
+    "Q4_K_M": ["M-3B-Q4_K_M.gguf"],
+    "UD-Q4_K_M": ["M-3B-UD-Q4_K_M.gguf"],
+    "UD-Q4_K_XL": [f"UD-Q4_K_XL/M[1]-UD-Q4_K_XL-0000{part}-of-00002.gguf" for part in (1, 2)],
+    "Q4_K": ["m.q4_k.GGUF"],
+    "BF16": ["BF16/model-00001-of-00001.gguf"],
+    "IQ4_XS": ["M-IQ4_XS-imatrix.gguf"],
+    "M-Q8_0": ["M-Q8_0.gguf"],
+    "M-Q8_0-long": ["M-Q8_0-long.gguf"],
+}
+COMPANIONS = [
+    "mmproj-BF16.gguf",
+    "M-Q4_K_M.mmproj.gguf",
+    "mtp-M-Q4_K_M.gguf",
+    "MTP/M-F16.gguf",
+    "imatrix.gguf",
+]
+LISTED = "BF16, IQ4_XS, M-Q8_0, M-Q8_0-long, Q4_K_M, UD-Q4_K_M, UD-Q4_K_XL, q4_k$"
+
+
+@pytest.fixture
+def sets(repository):
+    touch(repository, *COMPANIONS, *(part for parts in SETS.values() for part in parts))
+    return repository
+
+
+@pytest.mark.parametrize(
+    ("tag", "chosen"),
+    [*zip(SETS, SETS, strict=True), ("q4_k_xl", "UD-Q4_K_XL"), ("M-3B-Q4_K_M.gguf", "Q4_K_M")],
+)
+def test_a_tag_downloads_its_set_and_nothing_else(tag, chosen, sets):
+    touch(sets, "config.json")
+    assert hub.find_weights(f"owner/name:{tag}").read_text() == SETS[chosen][0]
+    assert sorted(SENT) == SETS[chosen]
+    assert hub.find_weights(f"{sets}:{tag}") == sets / SETS[chosen][0]
+
+
+@pytest.mark.parametrize(
+    ("tag", "words"),
+    [
+        (":F16", f"has no 'F16'; choose from {LISTED}"),
+        (":Q8_0", "has several models that 'Q8_0' fits; choose from M-Q8_0, M-Q8_0-long$"),
+        ("", f"has GGUF files and no safetensors; name one as .*:TAG, with a tag from {LISTED}"),
+    ],
+)
+@pytest.mark.parametrize("others", [[], ["config.json"], ["config.json", "tokenizer.json"]])
+def test_a_tag_that_is_wrong_or_missing_gets_the_tags_that_there_are(tag, words, others, sets):
+    touch(sets, *others)
+    for place in ("owner/name", sets):
+        with pytest.raises(CheckpointError, match=words):
+            hub.find_weights(f"{place}{tag}")
+    assert SENT.keys() <= set(others)
+
+
+def test_a_folder_with_one_model_needs_no_tag(tmp_path):
+    touch(tmp_path, *SETS["UD-Q4_K_XL"], *COMPANIONS)
+    assert hub.find_weights(str(tmp_path)) == tmp_path / SETS["UD-Q4_K_XL"][0]
+
+
+def test_a_tag_needs_gguf_files_and_a_file_must_exist(repository):
+    touch(repository, "model.safetensors")
+    with pytest.raises(CheckpointError, match="has no GGUF model"):
+        LLM("owner/name:Q4_K_M")
+    with pytest.raises(CheckpointError, match=r"the file 'models/absent\.gguf' does not exist"):
+        LLM("models/absent.gguf")
+
+
+def test_a_set_in_the_cache_works_offline(sets, monkeypatch):
+    first = hub.find_weights("owner/name:UD-Q4_K_XL")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    with hub.preview("owner/name:q4_k_xl") as previewed:
+        assert previewed == hub.find_weights("owner/name:q4_k_xl") == first
+    with pytest.raises(CheckpointError, match=r"cannot be downloaded.*offline"):
+        hub.find_weights("owner/other:Q4_K_M")
+    with pytest.raises(CheckpointError, match=r"out of reach.*has no 'BF16'; choose from UD-Q4_K_XL$"):
+        hub.find_weights("owner/name:BF16")
+
+
+def test_a_preview_has_the_headers_of_all_parts_and_fetches_little_else(repository, monkeypatch):
+    monkeypatch.setattr(hub, "_RANGE_BYTES", 4096)
+    writer = gguf.GGUFWriter(repository / "m-F32.gguf", "llama", split_max_tensors=1)
+    writer.add_token_list([f"token {number}" for number in range(2000)])
+    for kind in set(gguf.GGUFValueType) - {gguf.GGUFValueType.STRING, gguf.GGUFValueType.ARRAY}:
+        writer.add_key_value(kind.name, 1, kind)
+        writer.add_key_value(f"{kind.name}s", [1, 0, 1], gguf.GGUFValueType.ARRAY, kind)
+    for name in "abc":
+        writer.add_tensor(name, np.ones((4, 256, 256), np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    with hub.preview("owner/name:f32") as first:
+        assert _core.read_gguf_metadata(first) == _core.read_gguf_metadata(repository / first.name)
+        for part in repository.iterdir():
+            whole, shown = part.read_bytes(), first.with_name(part.name).read_bytes()
+            start = len(whole) - 4 * 4 * 256 * 256
+            assert shown == whole[:start].ljust(len(whole), b"\0")
+            assert SENT[part.name] < start + 3 * 4096
+    assert len(SENT) == 3 and not first.exists()
+
+
+@pytest.mark.parametrize("start", [b"<html>", b"GGUF\3\0\0\0" + b"\xff" * 24, b"GGUF\3\0\0\0\1"])
+def test_a_damaged_header_is_reported_under_its_name_on_the_hub(start, repository):
+    (repository / "m-Q4_0.gguf").write_bytes(start)
+    with (
+        pytest.raises(CheckpointError, match=r"owner/name/m-Q4_0\.gguf"),
+        hub.preview("owner/name:Q4_0") as file,
+    ):
+        _core.read_gguf_metadata(file)

@@ -30,7 +30,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-Model = Annotated[str, Argument(help="A folder, or a hub id such as owner/name.")]
+Model = Annotated[
+    str, Argument(help="A folder, a GGUF file, or a hub id: owner/name, or owner/name:Q4_K_M for GGUF.")
+]
 Flags = dict[str, Any]
 
 # A model's text must not be able to steer the terminal.
@@ -166,8 +168,8 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     engine: Flags,
 ) -> None:
-    """Show a layout's memory, traffic and survivable failures, from a model's folder or its config.json."""
-    del engine["trust_remote_code"]  # A plan loads no tokenizer.
+    """Show a layout's memory, traffic and survivable failures, without reading a model's weights."""
+    del engine["tokenizer"], engine["trust_remote_code"]  # A plan loads no tokenizer.
     options = engine_options(engine)
     with planning.folder_of(model) as options.model:
         result = _core.Engine.plan(options, hosts)
@@ -180,7 +182,7 @@ def plan(
 @app.command()
 def worker(
     model: Annotated[
-        str | None, Argument(help="A folder or a hub id. Default: the coordinator's path.")
+        str | None, Argument(help="A folder, a GGUF file or a hub id. Default: the coordinator's path.")
     ] = None,
     *,
     master_addr: Annotated[str, Option(help="The coordinator's host.")] = "127.0.0.1",

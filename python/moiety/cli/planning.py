@@ -32,9 +32,10 @@ _RANK = (
 
 @contextmanager
 def folder_of(model: str) -> Iterator[Path]:
-    """The model's folder, or one that stands in for it if `model` is a config file."""
-    if not os.path.isfile(model) or hub.is_gguf(Path(model)):  # noqa: PTH113
-        yield _checked(hub.find_settings(model), model)
+    """The model's folder or GGUF file, or a folder that stands in for it if `model` is a config file."""
+    if not os.path.isfile(model) or hub.is_gguf(model):  # noqa: PTH113
+        with hub.preview(model) as path:
+            yield _checked(path, model)
     elif (path := Path(model).absolute()).name == "config.json":
         yield _checked(path.parent, str(path.parent))
     else:

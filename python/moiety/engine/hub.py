@@ -1,44 +1,106 @@
-"""Finding a model: a folder, or a repository on the Hugging Face hub."""
+"""Finding a model: a folder, a GGUF file, or either in a repository on the Hugging Face hub."""
 
 import contextlib
 import glob
 import json
 import os
 import re
+import tempfile
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from moiety._core import CheckpointError
+from moiety.engine.gguf_header import copy_header
+from moiety.engine.gguf_sets import choose_set, find_sets, needs_tag
 from moiety.text.tokenizer import decode_text, first_line
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SETTINGS = ["*.json", "*.jinja", "*.model", "*.txt"]
 _INDEX = "model.safetensors.index.json"
+_RANGE_BYTES = 2 << 20  # A header has some 10 MB in the first part, and little in the others.
+_PARALLEL_HEADERS = 8
 
 
-def is_gguf(path: Path) -> bool:
-    return path.suffix.lower() == ".gguf" and os.path.isfile(path)  # noqa: PTH113
+class _Listing(NamedTuple):
+    """The files of a repository."""
+
+    commit: str
+    files: list[str]
+    is_cached: bool
+    """Whether the hub is out of reach, so that the files are only those in the cache."""
+
+
+def is_gguf(path: str | Path) -> bool:
+    """Whether a path is a GGUF file, by its name or else by its start: Ollama names files by their hashes."""
+    if not os.path.isfile(path):  # noqa: PTH113
+        return False
+    with contextlib.suppress(OSError), Path(path).open("rb") as file:
+        if file.read(4) == b"GGUF":
+            return True
+    return Path(path).suffix.lower() == ".gguf"
+
+
+@contextlib.contextmanager
+def preview(model: str, with_code: bool = False) -> Iterator[Path]:
+    """The model's folder or GGUF file, with no weights downloaded.
+
+    A GGUF model that is only on the hub is shown by temporary sparse files, which have its headers.
+    """
+    place, tag = _split_tag(model)
+    if tag is None or _local(place):
+        yield find_settings(model, with_code)
+        return
+    commit, parts = _find_parts(place, tag)
+    if cached := _cached(place, commit, parts):
+        yield cached
+        return
+    with tempfile.TemporaryDirectory(prefix="moiety-") as folder:
+        _fetch_headers(place, commit, parts, Path(folder))
+        try:
+            yield Path(folder, parts[0])
+        except CheckpointError as error:
+            if folder not in str(error):
+                raise
+            raise CheckpointError(str(error).replace(folder, place)) from None
 
 
 def find_settings(model: str, with_code: bool = False) -> Path:
-    """The model's folder. For a hub model, everything but the weights is downloaded."""
-    return _find(model, [*_SETTINGS, "*.py"] if with_code else _SETTINGS)
+    """The model's folder, or its GGUF file. Of a folder on the hub, all but the weights is downloaded."""
+    place, tag = _split_tag(model)
+    if path := _local(place):
+        return path if path.is_file() else _within(path, tag, place)
+    if tag is not None:
+        parts = _find_parts(place, tag)[1]
+        return _download(place, list(map(glob.escape, parts))) / parts[0]
+    # A repository of GGUF files may have the original's config.json. With its tokenizer, it can lend that.
+    if "tokenizer.json" not in (files := _list_files(place).files):
+        _refuse_gguf_only(files, place)
+    return _download(place, [*_SETTINGS, "*.py"] if with_code else _SETTINGS)
 
 
 def find_weights(model: str, settings: Path | None = None) -> Path:
-    """The model's folder, with the weights that the engine will read, and no other copies of them.
+    """The model's folder or GGUF file, with the weights that the engine will read and no other copies.
 
-    `settings` is what `find_settings` returned, if that has been called.
+    `settings` is what `find_settings` or `preview` gave, if one has been called.
     """
-    settings = settings or find_settings(model)
-    if is_gguf(settings):
-        return settings
-    shards = _indexed_shards(settings / _INDEX)
-    folder = _find(
+    if _split_tag(model)[1] is not None:
+        return find_settings(model)
+    folder = settings or find_settings(model)
+    if folder.is_file():
+        return folder
+    if _local(model):
+        _refuse_gguf_only(_files_in(folder), model)
+        return folder
+    shards = _indexed_shards(folder / _INDEX)
+    folder = _download(
         model, ["model.safetensors", *map(glob.escape, shards)] if shards else ["model*.safetensors"]
     )
-    if shards or any(folder.glob("model*.safetensors")):
-        return folder
-    return _find(model, ["*.safetensors"], ignored=["*/*"])
+    if not shards and not any(folder.glob("model*.safetensors")):
+        _refuse_gguf_only(_list_files(model).files, model)
+        folder = _download(model, ["*.safetensors"], ignored=["*/*"])
+    return folder
 
 
 def _indexed_shards(index: Path) -> list[str]:
@@ -48,21 +110,114 @@ def _indexed_shards(index: Path) -> list[str]:
     return []
 
 
-def _find(model: str, patterns: list[str], ignored: list[str] | None = None) -> Path:
+def _local(name: str) -> Path | None:
     # Path's own methods raise for an unknown user, a forbidden folder or an overlong name.
-    folder = os.path.expanduser(model)  # noqa: PTH111
-    if os.path.isdir(folder) or is_gguf(Path(folder)):  # noqa: PTH112
-        return Path(folder)
-    if not _HUB_ID.fullmatch(model) or os.path.lexists(folder):
+    path = os.path.expanduser(name)  # noqa: PTH111
+    return Path(path) if os.path.isdir(path) or is_gguf(path) else None  # noqa: PTH112
+
+
+def _split_tag(model: str) -> tuple[str, str | None]:
+    """The path or hub id in `model`, and the tag after its colon. Raises if it has neither."""
+    if _local(model):
+        return model, None
+    place, _, tag = model.rpartition(":") if ":" in model else (model, "", "")
+    path = os.path.expanduser(place)  # noqa: PTH111
+    is_repository = _HUB_ID.fullmatch(place) and not os.path.lexists(path)
+    if place.lower().endswith(".gguf") and not tag and not os.path.lexists(path):
+        raise CheckpointError(
+            f"the file {model[:200]!r} does not exist; a model on the hub is owner/name:TAG"
+        )
+    if not is_repository and not (tag and os.path.isdir(path)):  # noqa: PTH112
         raise CheckpointError(f"{model[:200]!r} is neither a folder, a GGUF file nor a hub id (owner/name)")
-    return _download(model, patterns, ignored)
+    return place, tag if ":" in model else None
 
 
-def _download(repository: str, patterns: list[str], ignored: list[str] | None) -> Path:
+def _files_in(folder: Path) -> list[str]:
+    """The names in a folder and its subfolders, where large sets are kept."""
+    return [*glob.glob("*", root_dir=folder), *glob.glob("*/*", root_dir=folder)]  # noqa: PTH207
+
+
+def _within(folder: Path, tag: str | None, place: str) -> Path:
+    """The GGUF file that a tag names, or the only one where there is no checkpoint. Else the folder."""
+    if tag is not None:
+        return folder / choose_set(find_sets(_files_in(folder)), tag, place)[0]
+    if any(os.path.lexists(folder / name) for name in ("config.json", "tokenizer_config.json")):
+        return folder
+    files = _files_in(folder)
+    if len(sets := find_sets(files)) == 1:
+        return folder / sets.popitem()[1][0]
+    _refuse_gguf_only(files, place)
+    return folder
+
+
+def _refuse_gguf_only(files: list[str], place: str) -> None:
+    if not any(name.endswith(".safetensors") for name in files) and (sets := find_sets(files)):
+        raise needs_tag(sets, place)
+
+
+def _find_parts(repository: str, tag: str) -> tuple[str, list[str]]:
+    """A repository's commit, and the files of the set that a tag names."""
+    commit, files, is_cached = _list_files(repository)
+    place = f"the hub is out of reach, and the cache of {repository}" if is_cached else repository
+    return commit, choose_set(find_sets(files), tag, place)
+
+
+def _list_files(repository: str) -> _Listing:
+    from huggingface_hub import HfApi, constants, snapshot_download
+
+    with _hub_errors(repository):
+        try:
+            info = HfApi().model_info(repository, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            return _Listing(info.sha or "main", [file.rfilename for file in info.siblings or ()], False)
+        except Exception:
+            with contextlib.suppress(OSError):
+                folder = Path(snapshot_download(repository, allow_patterns=[], local_files_only=True))
+                return _Listing(
+                    folder.name, [str(path.relative_to(folder)) for path in folder.rglob("*")], True
+                )
+            raise
+
+
+def _cached(repository: str, commit: str, parts: list[str]) -> Path | None:
+    """The first part, if the cache has them all."""
+    from huggingface_hub import try_to_load_from_cache
+
+    paths = [try_to_load_from_cache(repository, part, revision=commit) for part in parts]
+    return Path(str(paths[0])) if all(isinstance(path, str) for path in paths) else None
+
+
+def _fetch_headers(repository: str, commit: str, parts: list[str], folder: Path) -> None:
+    """Write a sparse file for each part, which has the part's size and its header."""
+    from huggingface_hub import HfFileSystem
+
+    hub = HfFileSystem(skip_instance_cache=True)
+
+    def fetch(part: str) -> None:
+        if not (path := folder / part).resolve().is_relative_to(folder.resolve()):
+            raise ValueError(f"it lists a file outside itself, {part!r}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remote = hub.open(f"{repository}/{part}", revision=commit, block_size=_RANGE_BYTES)
+        with remote as source, path.open("wb") as copy:
+            copy_header(source, copy)
+            copy.truncate(source.size)
+
+    with _hub_errors(repository):
+        fetch(parts[0])  # Alone, so that the others find the listing of their folder cached.
+        with ThreadPoolExecutor(_PARALLEL_HEADERS) as pool:
+            list(pool.map(fetch, parts[1:]))
+
+
+def _download(repository: str, patterns: list[str], ignored: list[str] | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
-    try:
+    with _hub_errors(repository):
         return Path(snapshot_download(repository, allow_patterns=patterns, ignore_patterns=ignored))
+
+
+@contextlib.contextmanager
+def _hub_errors(repository: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # The hub client lets HTTP and file system errors through.
         raise CheckpointError(
             f"{repository!r} is not a folder, and cannot be downloaded: {_explain(repository, error)}"

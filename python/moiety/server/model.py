@@ -40,7 +40,7 @@ class ServedModel:
         if template := chat.template or (None if own_template else self.dialect.chat_template):
             tokenizer.chat_template = template
         if tokenizer.has_chat_template:
-            chat.try_template(tokenizer, self.dialect, llm.folder)
+            chat.try_template(tokenizer, self.dialect, llm.tokenizer_source)
         try:
             self._token_bytes = llm.vocabulary.decode_bytes
         except InvalidArgumentError as error:

@@ -68,7 +68,7 @@ class ServerOptions:
         None
     )
     generation_config: Annotated[
-        str, Flag(_CHAT, "auto takes the default sampling from generation_config.json; vllm does not.")
+        str, Flag(_CHAT, "auto takes the default sampling from the model's files; vllm does not.")
     ] = "auto"
     max_logprobs: Annotated[int, Flag(_LIMITS, "The most alternatives that a request may ask for.")] = 20
     max_body_bytes: Annotated[int, Flag(_LIMITS, "The largest request.")] = 16 << 20

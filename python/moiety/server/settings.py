@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from moiety._core import CheckpointError, InvalidArgumentError
+from moiety._core import CheckpointError, InvalidArgumentError, read_gguf_metadata
 from moiety.llm import LLM
 from moiety.sampling_params import SamplingParams
 from moiety.server.errors import log
@@ -21,6 +21,7 @@ from moiety.server.protocol import MODEL_PARAMS, PLAIN_PARAMS
 from moiety.text import chat, parsers
 from moiety.text.tokenizer import Tokenizer, check_template_syntax, decode_text
 
+_GGUF_NAMES = {"temperature": "temp", "repetition_penalty": "penalty_repeat"}
 _USER = {"role": "user", "content": "Hello"}
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _TOOL = {
@@ -69,7 +70,7 @@ class ChatSettings:
             raise InvalidArgumentError(f"{self._source} must have one template, as a string")
         return template
 
-    def try_template(self, tokenizer: Tokenizer, output_parser: parsers.OutputParser, folder: Path) -> None:
+    def try_template(self, tokenizer: Tokenizer, output_parser: parsers.OutputParser, origin: str) -> None:
         """Raise unless the template can show the simplest of conversations. Some need tools."""
         for messages, options in (([_USER], {"tools": [_TOOL]}), ([_SYSTEM, _USER], {}), ([_USER], {})):
             try:
@@ -77,16 +78,26 @@ class ChatSettings:
                 return
             except InvalidArgumentError as error:
                 reason = str(error)
-        source = self._source if self.template else f"the chat template in {folder}"
+        source = self._source if self.template else f"the chat template in {origin}"
         arguments = " with default_chat_template_kwargs" if self.template_kwargs else ""
         advice = "" if self.template else "; chat_template replaces it"
         raise InvalidArgumentError(f"{source} does not work{arguments}: {reason}{advice}")
 
 
+def _gguf_sampling(file: Path) -> dict[str, Any]:
+    """A GGUF file's sampling, by vLLM's names. A float32 gets the digits that it was written with."""
+    metadata = read_gguf_metadata(file)
+    values = {name: metadata.get(f"general.sampling.{_GGUF_NAMES.get(name, name)}") for name in MODEL_PARAMS}
+    return {name: float(f"{v:.7g}") if isinstance(v, float) else v for name, v in values.items()}
+
+
 def read_sampling_defaults(llm: LLM) -> dict[str, Any]:
-    """The sampling parameters that generation_config.json sets. 20.0 and "20" do for an integer."""
-    path = llm.folder / "generation_config.json"
-    config = json.loads(decode_text(path.read_bytes())) if path.is_file() else {}
+    """The sampling that generation_config.json or the GGUF file sets. 20.0 and "20" do for an integer."""
+    if (path := llm.path).is_file():
+        config = _gguf_sampling(path)
+    else:
+        path /= "generation_config.json"
+        config = json.loads(decode_text(path.read_bytes())) if path.is_file() else {}
     defaults = {}
     try:
         for name in (name for name in MODEL_PARAMS if config.get(name) is not None):
@@ -102,5 +113,5 @@ def read_sampling_defaults(llm: LLM) -> dict[str, Any]:
             f"{path}: {error}; --generation-config vllm ignores the file's sampling"
         ) from None
     if defaults:
-        log.info("default sampling, from generation_config.json: %r", defaults)
+        log.info("default sampling, from %s: %r", path.name, defaults)
     return defaults

@@ -14,8 +14,8 @@ from typing import Any
 
 from llguidance import LLTokenizer
 
-from moiety._core import CheckpointError, InvalidArgumentError
-from moiety.text import budget
+from moiety._core import CheckpointError, InvalidArgumentError, read_gguf_metadata
+from moiety.text import budget, gguf_tokenizer
 
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tiktoken.model", "vocab.json")
 # Qwen4's own tokenizer and chat encoding are code. This folder has them as plain files.
@@ -44,6 +44,15 @@ def _tokenizer_folder(model: Path) -> Path:
 
 def has_tokenizer(folder: Path) -> bool:
     return any(os.path.lexists(_tokenizer_folder(folder) / name) for name in _VOCABULARY_FILES)
+
+
+def find_tokenizer(model: Path) -> Path | None:
+    """The folder or GGUF file that has a model's tokenizer. A file with none may have one beside it."""
+    if not model.is_file():
+        return model if has_tokenizer(model) else None
+    if gguf_tokenizer.has_vocabulary(read_gguf_metadata(model)):
+        return model
+    return model.parent if model.with_name("tokenizer.json").is_file() else None
 
 
 def first_line(error: BaseException) -> str:
@@ -126,28 +135,51 @@ def check_template_syntax(template: str, source: str) -> None:
         ) from None
 
 
+def _load_folder(folder: Path, trust_remote_code: bool) -> tuple[Any, Mapping[str, Any]]:
+    """A folder's tokenizer, and the settings that it was made from."""
+    from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    try:
+        with _without_byte_order_marks(_tokenizer_folder(folder)) as clean:
+            settings = get_tokenizer_config(clean)
+            _check_split_is_known(clean, settings, trust_remote_code)
+            # transformers would read the config of a model that it does not know, and trip over it.
+            known = PreTrainedConfig.get_config_dict(clean)[0].get("model_type") in CONFIG_MAPPING
+            tokenizer = AutoTokenizer.from_pretrained(
+                clean, config=None if known else PreTrainedConfig(), trust_remote_code=trust_remote_code
+            )
+    except Exception as error:  # transformers and tokenizers raise exceptions of every kind.
+        reason = _NEEDS_TRUST if "trust_remote_code" in str(error) else first_line(error)
+        raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {reason}") from error
+    tokenizer.chat_template = tokenizer.chat_template or _other_template(folder)
+    return tokenizer, settings
+
+
+def _load_gguf(file: Path) -> tuple[Any, Mapping[str, Any]]:
+    """A GGUF file's tokenizer, and the settings that it was made from."""
+    from transformers import PreTrainedTokenizerFast
+
+    metadata = read_gguf_metadata(file)
+    try:
+        settings = gguf_tokenizer.read_tokenizer(metadata, file.with_name("tokenizer.json"))
+        # `Tokenizer.encode` adds the BOS token, and only to a text that lacks it.
+        return PreTrainedTokenizerFast(**settings | {"add_bos_token": False}), settings
+    except Exception as error:  # tokenizers raises plain Exceptions.
+        raise CheckpointError(
+            f"the tokenizer in {file} cannot be loaded: {first_line(error)}; "
+            "name the original model's folder or hub id with --tokenizer"
+        ) from error
+
+
 class Tokenizer:
-    """A Hugging Face tokenizer and its chat template, with moiety's errors."""
+    """A Hugging Face tokenizer and its chat template, from a folder or a GGUF file, with moiety's errors."""
 
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         _quieten_transformers()
-        from transformers import CONFIG_MAPPING, AutoTokenizer, PreTrainedConfig
-        from transformers.models.auto.tokenization_auto import get_tokenizer_config
-
-        try:
-            with _without_byte_order_marks(_tokenizer_folder(folder)) as clean:
-                settings = get_tokenizer_config(clean)
-                _check_split_is_known(clean, settings, trust_remote_code)
-                # transformers would read the config of a model that it does not know, and trip over it.
-                known = PreTrainedConfig.get_config_dict(clean)[0].get("model_type") in CONFIG_MAPPING
-                self._tokenizer = AutoTokenizer.from_pretrained(
-                    clean, config=None if known else PreTrainedConfig(), trust_remote_code=trust_remote_code
-                )
-        except Exception as error:  # transformers and tokenizers raise exceptions of every kind.
-            reason = _NEEDS_TRUST if "trust_remote_code" in str(error) else first_line(error)
-            raise CheckpointError(f"the tokenizer in {folder} cannot be loaded: {reason}") from error
-        if not self.has_chat_template:
-            self._tokenizer.chat_template = _other_template(folder)
+        self._tokenizer, settings = (
+            _load_gguf(folder) if folder.is_file() else _load_folder(folder, trust_remote_code)
+        )
         added = self._tokenizer.added_tokens_decoder
         self.special_tokens: frozenset[int] = frozenset(
             [*self._tokenizer.all_special_ids, *(token for token in added if added[token].special)]
