@@ -12,4 +12,4 @@ if(MPI_FOUND)
 endif()
 
 add_executable(kernels kernels.cpp)
-target_link_libraries(kernels PRIVATE moiety_ops)
+target_link_libraries(kernels PRIVATE moiety_checkpoint)

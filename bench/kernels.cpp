@@ -1,5 +1,5 @@
 // Times the expert kernels of each weight encoding on weights that are not in the cache.
-// Run: kernels [THREADS [HIDDEN WIDTH]]. MOIETY_ISA chooses the instruction set.
+// Run: kernels [THREADS [HIDDEN WIDTH [FORMAT...]]]. MOIETY_ISA chooses the instruction set.
 
 #include <fmt/format.h>
 
@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "base/futex.h"
+#include "checkpoint/block_types.h"
 #include "ops/cpu/cpu_device.h"
 #include "ops/panel.h"
 
@@ -25,11 +26,12 @@ Matrix RandomWeights(Device& device, const MatrixLayout& layout, std::vector<Dev
   rows.Reset(layout);
   for (int row = 0; row < kPanelRows; ++row) {
     // Codes that are small and finite in every encoding.
-    const int mask = BitsOf(layout.encoding) == 4 ? 0x0F : 0x07;
-    const int base = BitsOf(layout.encoding) == 4 ? 0 : 0x38;
+    const bool is_integer = IsInteger(layout.encoding);
+    const int mask = is_integer ? (1 << BitsOf(layout.encoding)) - 1 : 0x07;
     std::generate(rows.codes(row), rows.codes(row + 1),
-                  [&] { return static_cast<std::byte>((random() & mask) | base); });
-    std::fill_n(rows.scales(row), layout.groups(), 0x1p-10F);
+                  [&] { return static_cast<std::byte>((random() & mask) | (is_integer ? 0 : 0x38)); });
+    std::fill_n(rows[row].scales, layout.groups(), 0x1p-14F);
+    std::fill_n(rows[row].sub_scales, layout.groups() * layout.subgroups_per_group(), 0x11);
   }
   std::vector<std::byte> panel(layout.panel_bytes());
   rows.Pack(panel.data());
@@ -67,15 +69,27 @@ double Seconds(Device& device, DeviceSpan<Ffn> ffns, int hidden, int rows) {
   return times[times.size() / 2];
 }
 
-void Run(int threads, int hidden, int width) {
+// Returns the float formats, those that `quantization` gives the experts, and GGUF's.
+std::vector<std::pair<std::string_view, MatrixLayout>> Formats() {
+  std::vector<std::pair<std::string_view, MatrixLayout>> formats = {
+      {"BF16", {Encoding::kBF16}},
+      {"FP8", {Encoding::kFp8}},
+      {"int8", QuantizedLayout(Encoding::kInt8)},
+      {"int5", QuantizedLayout(Encoding::kInt5)},
+      {"int4", QuantizedLayout(Encoding::kInt4)},
+      {"int3", QuantizedLayout(Encoding::kNormal3)}};
+  for (const BlockType& type : BlockTypes()) formats.emplace_back(type.name, type.layout);
+  return formats;
+}
+
+void Run(int threads, int hidden, int width, const std::vector<std::string_view>& names) {
   ThreadPool pool(threads);
   cpu::CpuDevice device(pool, Precision::kAuto, cpu::ChooseIsa());
   const std::int64_t per_expert = std::int64_t{3} * hidden * width;
-  fmt::print("{}: GB/s of weights / GOP/s, by rows an expert\n{:6}", device.kernels(), "");
+  fmt::print("{}: GB/s of weights / GOP/s, by rows an expert\n{:8}", device.kernels(), "");
   for (const int rows : kRowCounts) fmt::print("{:12}", rows);
-  for (const MatrixLayout& format :
-       {MatrixLayout{Encoding::kBF16}, MatrixLayout{Encoding::kFp8}, QuantizedLayout(Encoding::kInt8),
-        QuantizedLayout(Encoding::kInt4), MatrixLayout{Encoding::kFp4, 0, 0, 32, DType::kBF16}}) {
+  for (const auto& [name, format] : Formats()) {
+    if (!names.empty() && std::ranges::count(names, name) == 0) continue;
     std::vector<DeviceMemory> memory;
     const auto make = [&](int rows, int cols) {
       return RandomWeights(device, format.Sized(rows, cols), memory);
@@ -85,7 +99,7 @@ void Run(int threads, int hidden, int width) {
     DeviceSpan<Ffn> table;
     memory.push_back(device.LayOut([&](Arena& arena) { table = arena.Take<Ffn>(Count(ffns)); }));
     device.Upload(ffns.data(), table);
-    fmt::print("\n{:6}", Name(format.encoding));
+    fmt::print("\n{:8}", name);
     for (const int rows : kRowCounts) {
       const double billions = Count(ffns) / Seconds(device, table, hidden, rows) / 1e9;
       fmt::print("{:7.1f} /{:3.0f}", billions * (2 * ffns[0].up.bytes() + ffns[0].down.bytes()),
@@ -103,7 +117,8 @@ int main(int argc, char** argv) {
     return index < argc ? std::clamp(std::atoi(argv[index]), 1, 1 << 14) : fallback;
   };
   try {
-    moiety::Run(argument(1, 2), argument(2, 2048), argument(3, 1408));
+    moiety::Run(argument(1, 2), argument(2, 2048), argument(3, 1408),
+                {argv + std::min(argc, 4), argv + argc});
   } catch (const std::exception& error) {
     std::fprintf(stderr, "error: %s\n", error.what());
     return 1;

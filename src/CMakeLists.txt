@@ -49,7 +49,7 @@ if(CMAKE_CXX_FLAGS_DEBUG MATCHES "-fsanitize=")
   # The sanitizer builds are not optimised, so that they compile sooner. The kernels would then run too slowly.
   target_compile_options(moiety_ops PRIVATE -O1)
   # The hundreds of unrolled GEMM tiles take minutes to compile with every check. Their bounds are what matters.
-  set_source_files_properties(ops/cpu/gemm_kernels.cpp PROPERTIES COMPILE_OPTIONS
+  set_source_files_properties(ops/cpu/float_gemm_kernels.cpp ops/cpu/integer_gemm_kernels.cpp PROPERTIES COMPILE_OPTIONS
                               "-fno-sanitize=undefined;-fno-sanitize-address-use-after-scope")
 endif()
 

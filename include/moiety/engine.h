@@ -49,7 +49,7 @@ struct EngineOptions {
   bool cpu_moe = false;
 
   std::string dtype = "auto";               ///< "auto" or "float32".
-  std::optional<std::string> quantization;  ///< "int8", "int4" or "fp8" quantises while loading.
+  std::optional<std::string> quantization;  ///< "int3", "int4", "int5", "int8" or "fp8", while loading.
   std::string activation_dtype = "auto";    ///< "fp8" rounds the inputs of FP8 weights to FP8.
   std::string dispatch_dtype = "auto";      ///< "fp8" or "int8" halves the rows that go to the experts.
   std::string kv_cache_dtype = "auto";      ///< "fp8" halves the cache.

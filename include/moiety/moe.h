@@ -94,7 +94,7 @@ std::shared_ptr<Runtime> MakeRuntime(const RuntimeOptions& options = {});
 
 /// The quantisation of a layer's expert weights and of their inputs.
 struct Quantization {
-  std::optional<std::string> weights;     ///< "int8", "int4" or "fp8" quantises the experts while they load.
+  std::optional<std::string> weights;  ///< "int3", "int4", "int5", "int8" or "fp8" quantises while loading.
   std::string activation_dtype = "auto";  ///< "fp8" rounds the inputs of FP8 weights to FP8.
 };
 

@@ -4,10 +4,8 @@
 
 #include <algorithm>
 #include <nlohmann/json.hpp>
-#include <numeric>
 
 #include "base/error.h"
-#include "checkpoint/dummy.h"
 #include "checkpoint/json.h"
 
 namespace moiety {
@@ -44,28 +42,6 @@ void CheckTypeAndShape(const StoredTensor& tensor, const Shape& shape, const DTy
 }
 
 }  // namespace
-
-std::int64_t StoredTensor::elements() const {
-  return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
-}
-
-void StoredTensor::Read(std::int64_t first, std::int64_t count, void* target) const {
-  if (file != nullptr) return file->Read(offset + first * SizeOf(dtype), count * SizeOf(dtype), target);
-  if (memory == nullptr) return FillDummyValues(*this, first, count, target);
-  std::copy_n(memory + first * SizeOf(dtype), count * SizeOf(dtype), static_cast<std::byte*>(target));
-}
-
-void StoredTensor::ReadWidened(std::int64_t first, std::int64_t count, float* target) const {
-  thread_local std::vector<std::byte> stored;
-  stored.resize(count * SizeOf(dtype));
-  Read(first, count, stored.data());
-  Widen(stored.data(), dtype, count, target);
-}
-
-void StoredTensor::Reject(std::string_view problem) const {
-  if (file == nullptr) Fail<InvalidArgumentError>("{} {}", name, problem);
-  Fail<CheckpointError>("{}: tensor {} {}", file->path().string(), name, problem);
-}
 
 std::string Storage::UsualName(std::string name) const {
   for (const auto& [stored, usual] : renamings) {

@@ -10,26 +10,9 @@
 #include "base/dtype.h"
 #include "checkpoint/quant_scheme.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/stored_tensor.h"
 
 namespace moiety {
-
-// A tensor of a checkpoint: in a file, in memory, or generated for dummy weights.
-struct StoredTensor {
-  std::string name;
-  DType dtype = DType::kF32;
-  Shape shape;
-  const File* file = nullptr;
-  std::int64_t offset = 0;
-  const std::byte* memory = nullptr;
-  std::optional<float> dummy_constant;  // If set, a dummy tensor holds this value instead of noise.
-
-  std::int64_t elements() const;
-  // Reads `count` elements from element `first` on: as stored, or widened to fp32.
-  void Read(std::int64_t first, std::int64_t count, void* target) const;
-  void ReadWidened(std::int64_t first, std::int64_t count, float* target) const;
-  // Throws "FILE: tensor NAME PROBLEM".
-  [[noreturn]] void Reject(std::string_view problem) const;
-};
 
 // The storage format of a checkpoint's tensors, according to config.json.
 struct Storage {

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "checkpoint/block_types.h"
 #include "checkpoint/stored_matrix.h"
 
 namespace moiety {
@@ -38,6 +39,13 @@ class FormatReader {
     matrix.encoding = dtype == DType::kF32   ? Encoding::kF32
                       : dtype == DType::kF16 ? Encoding::kF16
                                              : Encoding::kBF16;
+    if (const BlockType* type = matrix.codes.tensor.blocks;
+        type != nullptr && !site_.transposed && cols_ % type->cols == 0) {
+      matrix.blocks = type;
+      matrix.encoding = type->layout.encoding;
+      matrix.group_cols = type->cols;
+      matrix.subgroup_cols = type->layout.has_subgroups() ? type->layout.subgroup_cols : 0;
+    }
     return matrix;
   }
 
@@ -146,6 +154,16 @@ class FormatReader {
     matrix_.scales = Table(name, blocks_, groups_, types);
   }
 
+  // Reads NVFP4's scales. Its scales of the inputs serve FP4 activations, and are not needed.
+  void ReadTwoLevelsOfScales(const char* global_suffix) {
+    matrix_.scales = Table(site_.name + global_suffix, 1, 1, {DType::kF32, DType::kBF16, DType::kF16});
+    matrix_.subgroup_cols = format_.subgroup_cols;
+    matrix_.sub_scales =
+        Table(site_.name + "_scale", rows_, CeilDiv(cols_, format_.subgroup_cols), {DType::kF8E4M3});
+    if (const std::string name = site_.Beside("pre_quant_scale"); checkpoint_.Contains(name))
+      Fail<CheckpointError>("tensor {} belongs to NVFP4 with AWQ, which moiety does not support", name);
+  }
+
   void ReadGroupOfCol(const std::string& name) {
     if (!checkpoint_.Contains(name)) return;
     const Grid table = Table(name, 1, cols_, kWords);
@@ -170,6 +188,7 @@ class FormatReader {
 
   void ReadPlain() {
     ReadBytes(site_.name);
+    if (format_.subgroup_cols > 0) return ReadTwoLevelsOfScales("_scale_2");
     // In spite of its name, `_scale_inv` multiplies the weights, as the other spellings do.
     ReadScales(Spelling({site_.name + "_scale_inv", site_.name + "_scale", site_.Beside("scale")}));
     if (HasZeros()) matrix_.zeros = Table(site_.name + "_zero_point", blocks_, groups_, {DType::kI8});
@@ -180,6 +199,8 @@ class FormatReader {
   void ReadCompressed() {
     if (format_.encoding == Encoding::kFp4) {
       ReadBytes(site_.name + "_packed");
+      matrix_.scales_divide = format_.subgroup_cols > 0;
+      if (matrix_.scales_divide) return ReadTwoLevelsOfScales("_global_scale");
     } else {
       matrix_.codes = PackedAlongRows(site_.name + "_packed", rows_, cols_);
     }
@@ -258,15 +279,17 @@ StoredMatrix StoredMatrix::Find(Checkpoint& checkpoint, const WeightSlice& rows)
   const QuantScheme& scheme = checkpoint.quantization();
   const std::string module = ModuleOf(rows.name);
   FormatReader reader(checkpoint, rows);
-  if (const std::string second_scale = rows.name + "_scale_2"; checkpoint.Contains(second_scale)) {
-    Fail<CheckpointError>("tensor {} belongs to NVFP4, which moiety does not support", second_scale);
-  }
+  // Settings often fail to name NVFP4, but only it has these tensors.
+  if (checkpoint.Contains(rows.name + "_scale_2"))
+    return reader.Quantized(WeightFormat::Nvfp4(Packing::kPlain));
+  if (checkpoint.Contains(rows.name + "_global_scale"))
+    return reader.Quantized(WeightFormat::Nvfp4(Packing::kCompressed));
   const std::optional<DType> type = checkpoint.TypeOf(rows.name);
   const bool is_float = type ? std::ranges::count(kFloatTypes, *type) > 0
-                             : StaysFloat(module) && !checkpoint.Contains(rows.Beside("qweight")) &&
+                             : StaysFloat(module) && !scheme.only_targets &&
+                                   !checkpoint.Contains(rows.Beside("qweight")) &&
                                    !checkpoint.Contains(rows.name + "_packed");
-  if (is_float || scheme.empty() || (checkpoint.is_dummy() && scheme.ignored.Contains(module)))
-    return reader.Floats();
+  if (is_float || scheme.empty() || (checkpoint.is_dummy() && scheme.Skips(module))) return reader.Floats();
 
   // A checkpoint may mix formats, so each is tried. If none fits, the likeliest one's error is thrown.
   std::exception_ptr first_error;

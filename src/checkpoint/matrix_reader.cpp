@@ -4,11 +4,18 @@
 #include <cmath>
 #include <numeric>
 
+#include "checkpoint/block_types.h"
+
 namespace moiety {
 namespace {
 
 int GroupOf(const StoredMatrix& matrix, int col) {
   return matrix.group_of_col.empty() ? col / matrix.group_cols : matrix.group_of_col[col];
+}
+
+// Returns the number of the columns that share this one's scale.
+int ScaleOf(const StoredMatrix& matrix, int col) {
+  return matrix.subgroup_cols > 0 ? col / matrix.subgroup_cols : GroupOf(matrix, col);
 }
 
 Range Coarsened(Range range, int step) {
@@ -27,6 +34,18 @@ void CheckFinite(std::span<const float> scales, const Grid& source) {
   if (!std::ranges::all_of(scales, is_finite)) source.tensor.Reject("holds a scale that is not finite");
 }
 
+// The kernels would read E4M3's NaN as 480.
+void CheckNoNan(std::span<const std::uint8_t> codes, const Grid& source) {
+  std::uint8_t largest = 0;
+  for (const std::uint8_t code : codes) largest = std::max<std::uint8_t>(largest, code & 0x7F);
+  if (IsNanF8E4M3(largest)) source.tensor.Reject("holds a NaN");
+}
+
+template <class T>
+void Pick(const std::vector<int>& indices, const T* source, T* target) {
+  std::ranges::transform(indices, target, [=](int index) { return source[index]; });
+}
+
 void ShiftCodes(std::span<std::uint8_t> codes, int shift, Encoding encoding) {
   const int mask = (1 << BitsOf(encoding)) - 1;
   for (std::uint8_t& code : codes) code = static_cast<std::uint8_t>((code + shift) & mask);
@@ -36,13 +55,16 @@ void ShiftCodes(std::span<std::uint8_t> codes, int shift, Encoding encoding) {
 
 ColumnPlan ColumnPlan::For(const StoredMatrix& matrix, Range cols, bool sorted) {
   ColumnPlan plan{cols};
-  if (matrix.group_cols >= matrix.cols || cols.count == 0) return plan;
+  const bool is_subdivided = matrix.subgroup_cols > 0;
+  const bool is_one_group = matrix.group_cols >= matrix.cols && matrix.blocks == nullptr;
+  if (is_one_group && !is_subdivided) return plan;
   const bool shuffled = !matrix.group_of_col.empty();
   // With activation order, a range of the stored columns has only a part of each group.
   const int cut = shuffled && !sorted && cols.count < matrix.cols ? kMinGroupCols : cols.first;
-  const int common = std::gcd(std::gcd(matrix.group_cols, cut), kMaxGroupCols);
+  const int common = std::gcd(std::gcd(is_one_group ? 0 : matrix.group_cols, cut),
+                              is_subdivided ? kMaxSubdividedCols : kMaxGroupCols);
   plan.group_cols = std::max(common, kMinGroupCols);
-  if (!shuffled && common >= kMinGroupCols) return plan;
+  if ((!shuffled && common >= kMinGroupCols) || cols.count == 0) return plan;
 
   if (shuffled && sorted) plan.span = {0, matrix.cols};
   std::vector<int> sources(plan.span.count);
@@ -50,7 +72,7 @@ ColumnPlan ColumnPlan::For(const StoredMatrix& matrix, Range cols, bool sorted) 
   std::ranges::stable_sort(sources, {}, [&](int col) { return GroupOf(matrix, col); });
   int group = -1;
   for (const int col : std::span(sources).subspan(cols.first - plan.span.first, cols.count)) {
-    if (std::exchange(group, GroupOf(matrix, col)) != GroupOf(matrix, col)) {
+    if (std::exchange(group, ScaleOf(matrix, col)) != ScaleOf(matrix, col)) {
       plan.order.resize(RoundUp(Count(plan.order), plan.group_cols), -1);
     }
     plan.order.push_back(col - plan.span.first);
@@ -59,9 +81,18 @@ ColumnPlan ColumnPlan::For(const StoredMatrix& matrix, Range cols, bool sorted) 
 }
 
 MatrixLayout LayoutAsStored(const StoredMatrix& matrix, const ColumnPlan& plan) {
-  const DType scale_type =
-      ScaleType(matrix.scales) == DType::kF8E8M0 ? DType::kBF16 : ScaleType(matrix.scales);
-  return {matrix.encoding, 0, plan.cols(), plan.group_cols, scale_type, !matrix.zeros.empty()};
+  MatrixLayout layout{.encoding = matrix.encoding,
+                      .scale_type = ScaleType(matrix.scales),
+                      .has_zeros = !matrix.zeros.empty()};
+  if (layout.scale_type == DType::kF8E8M0) layout.scale_type = DType::kBF16;
+  if (matrix.scales_divide) layout.scale_type = DType::kF32;
+  if (!matrix.sub_scales.empty()) {
+    layout.sub_scales = SubScales::kE4M3;
+    layout.subgroup_cols = matrix.subgroup_cols;
+  }
+  if (matrix.blocks != nullptr) layout = matrix.blocks->layout;
+  layout.group_cols = plan.group_cols;
+  return layout.Sized(0, plan.cols());
 }
 
 MatrixReader::MatrixReader(const StoredMatrix& matrix, const ColumnPlan& plan, Range rows)
@@ -69,11 +100,19 @@ MatrixReader::MatrixReader(const StoredMatrix& matrix, const ColumnPlan& plan, R
       plan_(plan),
       layout_(LayoutAsStored(matrix, plan)),
       stored_groups_(GroupsOf(matrix, plan.span)),
+      stored_subgroups_(Coarsened(matrix.blocks != nullptr ? stored_groups_ * matrix.group_cols : plan.span,
+                                  layout_.subgroup_cols)),
       codes_(matrix.codes, rows, plan.span),
       scales_(matrix.scales, Coarsened(rows, matrix.block_rows), stored_groups_),
-      zeros_(matrix.zeros, Coarsened(rows, matrix.block_rows), stored_groups_) {
+      zeros_(matrix.zeros, Coarsened(rows, matrix.block_rows), stored_groups_),
+      sub_scales_(matrix.sub_scales, rows, stored_subgroups_) {
   for (int group = 0; group < layout_.groups(); ++group) {
     group_of_packed_.push_back(GroupOf(matrix, plan.Source(group * plan.group_cols)) - stored_groups_.first);
+  }
+  for (int col = 0; col < plan.cols() && layout_.has_subgroups(); col += layout_.subgroup_cols) {
+    // A subgroup of padding may take any factors, since its inputs are zeros.
+    subgroup_of_packed_.push_back(
+        plan.Source(col) < 0 ? 0 : ScaleOf(matrix, plan.Source(col)) - stored_subgroups_.first);
   }
   if (matrix.smoothing.empty()) return;
   std::vector<float> stored(matrix.cols);
@@ -84,8 +123,53 @@ MatrixReader::MatrixReader(const StoredMatrix& matrix, const ColumnPlan& plan, R
 }
 
 void MatrixReader::Read(std::span<const int> rows, PanelRows& panel, int panel_row) const {
+  if (matrix_.blocks != nullptr) return ReadBlocks(rows, panel, panel_row);
   ReadCodes(rows, panel, panel_row);
   if (HasScales(matrix_.encoding)) ReadGroups(rows, panel, panel_row);
+  if (layout_.has_subgroups()) ReadSubScales(rows, panel, panel_row);
+}
+
+void MatrixReader::ReadBlocks(std::span<const int> rows, PanelRows& panel, int panel_row) const {
+  const BlockType& type = *matrix_.blocks;
+  const int blocks = stored_groups_.count;
+  const int row_blocks = matrix_.cols / type.cols;
+  const int skipped_cols = plan_.span.first - stored_groups_.first * type.cols;
+  const bool takes_whole_blocks =
+      plan_.order.empty() && skipped_cols == 0 && plan_.span.count == blocks * type.cols;
+  thread_local std::vector<std::uint8_t> stored;
+  thread_local PanelRows cut;
+  if (!takes_whole_blocks) cut.Reset(type.layout.Sized(1, blocks * type.cols), 1);
+
+  for (int i = 0; i < Count(rows);) {
+    // Whole rows that follow each other take one read.
+    int count = 1;
+    while (blocks == row_blocks && rows[i] >= 0 && i + count < Count(rows) &&
+           rows[i + count] == rows[i] + count)
+      ++count;
+    if (rows[i] < 0) {
+      ++i;
+      continue;
+    }
+    stored.resize(count * blocks * type.bytes);
+    matrix_.codes.tensor.ReadBlocks(
+        matrix_.codes.first / type.cols + std::int64_t{rows[i]} * row_blocks + stored_groups_.first,
+        count * blocks, stored.data());
+    for (int done = 0; done < count; ++done, ++i) {
+      const CodedRow target = panel[panel_row + i];
+      const CodedRow whole = takes_whole_blocks ? target : cut[0];
+      type.Unpack(stored.data() + done * blocks * type.bytes, blocks, whole);
+      CheckFinite({whole.scales, whole.scales + blocks}, matrix_.codes);
+      CheckFinite({whole.mins, whole.mins + blocks}, matrix_.codes);
+      if (takes_whole_blocks) continue;
+      const std::uint8_t* codes = whole.codes + skipped_cols;
+      if (plan_.order.empty()) std::copy_n(codes, plan_.span.count, target.codes);
+      std::ranges::transform(plan_.order, target.codes, [&](int col) { return col < 0 ? 0 : codes[col]; });
+      Pick(group_of_packed_, whole.scales, target.scales);
+      Pick(group_of_packed_, whole.mins, target.mins);
+      Pick(subgroup_of_packed_, whole.sub_scales, target.sub_scales);
+      Pick(subgroup_of_packed_, whole.sub_mins, target.sub_mins);
+    }
+  }
 }
 
 void MatrixReader::ReadCodes(std::span<const int> rows, PanelRows& panel, int panel_row) const {
@@ -103,11 +187,7 @@ void MatrixReader::ReadCodes(std::span<const int> rows, PanelRows& panel, int pa
     });
     const std::span codes(reinterpret_cast<std::uint8_t*>(panel.codes(panel_row + i)), layout_.cols);
     if (matrix_.code_shift != 0) ShiftCodes(codes, matrix_.code_shift, matrix_.encoding);
-    if (matrix_.encoding != Encoding::kFp8) continue;
-    // The kernels would read a NaN code as 480.
-    std::uint8_t largest = 0;
-    for (const std::uint8_t code : codes) largest = std::max<std::uint8_t>(largest, code & 0x7F);
-    if (IsNanF8E4M3(largest)) matrix_.codes.tensor.Reject("holds a NaN");
+    if (matrix_.encoding == Encoding::kFp8) CheckNoNan(codes, matrix_.codes);
   }
 }
 
@@ -131,12 +211,23 @@ void MatrixReader::ReadGroups(std::span<const int> rows, PanelRows& panel, int p
     if (rows[i] < 0) continue;
     Widen(stored.data() + i * scale_bytes, ScaleType(matrix_.scales), groups, scales.data());
     CheckFinite(scales, matrix_.scales);
-    std::ranges::transform(group_of_packed_, panel.scales(panel_row + i),
-                           [](int group) { return scales[group]; });
-    if (!layout_.has_zeros) continue;
-    std::ranges::transform(group_of_packed_, panel.zeros(panel_row + i),
-                           [&](int group) { return zeros[i * groups + group]; });
+    if (matrix_.scales_divide) {
+      for (float& scale : scales) scale = 1 / scale;
+      CheckFinite(scales, matrix_.scales);
+    }
+    Pick(group_of_packed_, scales.data(), panel[panel_row + i].scales);
+    if (layout_.has_zeros) Pick(group_of_packed_, &zeros[i * groups], panel[panel_row + i].zeros);
   }
+}
+
+void MatrixReader::ReadSubScales(std::span<const int> rows, PanelRows& panel, int panel_row) const {
+  const int count = stored_subgroups_.count;
+  thread_local std::vector<std::uint8_t> stored;
+  stored.assign(rows.size() * count, 0);
+  sub_scales_.Read(rows, reinterpret_cast<std::byte*>(stored.data()), count);
+  CheckNoNan(stored, matrix_.sub_scales);
+  for (int i = 0; i < Count(rows); ++i)
+    Pick(subgroup_of_packed_, stored.data() + i * count, panel[panel_row + i].sub_scales);
 }
 
 void MatrixReader::ReadWidened(std::span<const int> rows, float* values) const {
@@ -147,13 +238,7 @@ void MatrixReader::ReadWidened(std::span<const int> rows, float* values) const {
   ordered.resize(plan_.order.size());
   for (int i = 0; i < Count(rows); ++i, values += plan_.span.count) {
     float* decoded = plan_.order.empty() ? values : ordered.data();
-    if (!HasScales(layout_.encoding)) Decode(layout_.encoding, panel.codes(i), layout_.cols, 1, 0, decoded);
-    for (int group = 0; group < layout_.groups(); ++group) {
-      const int first = group * layout_.group_cols;
-      Decode(layout_.encoding, panel.codes(i) + first, std::min(layout_.group_cols, layout_.cols - first),
-             panel.scales(i)[group], layout_.has_zeros ? panel.zeros(i)[group] : MiddleCode(layout_.encoding),
-             decoded + first);
-    }
+    panel[i].Dequantize(layout_, layout_.cols, decoded);
     for (int col = 0; col < Count(smoothing_); ++col) decoded[col] *= smoothing_[col];
     for (int col = 0; col < Count(plan_.order); ++col) {
       if (plan_.order[col] >= 0) values[plan_.order[col]] = decoded[col];

@@ -44,17 +44,23 @@ class MatrixReader {
   const std::vector<float>& smoothing() const { return smoothing_; }
 
  private:
+  void ReadBlocks(std::span<const int> rows, PanelRows& panel, int panel_row) const;
   void ReadCodes(std::span<const int> rows, PanelRows& panel, int panel_row) const;
   void ReadGroups(std::span<const int> rows, PanelRows& panel, int panel_row) const;
+  void ReadSubScales(std::span<const int> rows, PanelRows& panel, int panel_row) const;
 
   const StoredMatrix& matrix_;
   const ColumnPlan& plan_;
   MatrixLayout layout_;
   Range stored_groups_;
-  std::vector<int> group_of_packed_;  // Each packed group's index in `stored_groups_`.
+  Range stored_subgroups_;
+  // Each packed group's index in `stored_groups_`, and each packed subgroup's in `stored_subgroups_`.
+  std::vector<int> group_of_packed_;
+  std::vector<int> subgroup_of_packed_;
   GridReader codes_;
   GridReader scales_;
   GridReader zeros_;
+  GridReader sub_scales_;
   std::vector<float> smoothing_;
 };
 

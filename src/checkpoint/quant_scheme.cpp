@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kWhole = WeightFormat::kWhole;
 constexpr IntRange kBlockSizes{1, 1 << 20};
-constexpr int kMxfp4Cols = 32;
+constexpr int kMxCols = 32;
+constexpr WeightFormat kMxfp8{.encoding = Encoding::kFp8, .group_cols = kMxCols};
 constexpr std::size_t kMaxRules = 1024;
 constexpr std::size_t kMaxExpressions = 4096;
 constexpr const char* kRoutedExperts = R"(re:.*\.experts\.)";
@@ -22,6 +23,12 @@ void AddRule(QuantScheme& scheme, const WeightFormat& format, const std::vector<
     Fail<CheckpointError>("the quantisation has more than {} groups", kMaxRules);
   QuantScheme::Rule& rule = scheme.rules.emplace_back(QuantScheme::Rule{format});
   for (const std::string& target : targets) rule.targets.Add(target);
+}
+
+// Settings may list every expert, so modules of one format share a rule.
+void AddTarget(QuantScheme& scheme, const WeightFormat& format, const std::string& target) {
+  if (std::ranges::count(scheme.rules, format, &QuantScheme::Rule::format) == 0) AddRule(scheme, format);
+  std::ranges::find(scheme.rules, format, &QuantScheme::Rule::format)->targets.Add(target);
 }
 
 Encoding ReadIntegerBits(const ConfigReader& settings, std::string_view key,
@@ -45,7 +52,7 @@ void ReadBlock(const ConfigReader& settings, std::string_view key, WeightFormat&
 
 void ReadFp8(const ConfigReader& settings, const ConfigReader& config, QuantScheme& scheme) {
   settings.Choice("fmt", {"e4m3", "float8_e4m3fn"}, "e4m3");
-  const WeightFormat fp4{.encoding = Encoding::kFp4, .group_cols = kMxfp4Cols};
+  const WeightFormat fp4{.encoding = Encoding::kFp4, .group_cols = kMxCols};
   if (config.Choice("expert_dtype", {"fp4", "fp8"}, "fp8") == "fp4") AddRule(scheme, fp4, {kRoutedExperts});
   // The first configs of such checkpoints lack the key, so there the format is a rule with no targets. As
   // the first such rule, it is the least likely.
@@ -63,13 +70,15 @@ void ReadFp8(const ConfigReader& settings, const ConfigReader& config, QuantSche
 WeightFormat ReadCompressedWeights(const ConfigReader& weights, const ConfigReader& with_format) {
   const bool is_float = weights.Choice("type", {"int", "float"}, "int") == "float";
   const Encoding integer = ReadIntegerBits(weights, "num_bits", 8);
-  if (is_float && integer == Encoding::kInt4 && weights.Int("group_size", kBlockSizes, 16) != kMxfp4Cols) {
-    weights.Reject("group_size", "of the 4-bit floats moiety supports only MXFP4, with 32, and not NVFP4");
+  const std::string_view name = with_format.Choice(
+      "format", {"float-quantized", "int-quantized", "naive-quantized", "dense", "pack-quantized",
+                 "mxfp4-pack-quantized", "nvfp4-pack-quantized", "mxfp8-quantized"});
+  const bool packed = name.ends_with("pack-quantized");
+  if (is_float && integer == Encoding::kInt4) {
+    const int group_cols = weights.Int("group_size", kBlockSizes, 16);
+    if (group_cols == 16) return WeightFormat::Nvfp4(Packing::kCompressed);
+    if (group_cols != kMxCols) weights.Reject("group_size", "NVFP4 has 16, and MXFP4 32");
   }
-  const bool packed = with_format
-                          .Choice("format", {"float-quantized", "int-quantized", "naive-quantized", "dense",
-                                             "pack-quantized", "mxfp4-pack-quantized"})
-                          .ends_with("pack-quantized");
   WeightFormat format{.packing = packed ? Packing::kCompressed : Packing::kPlain,
                       .encoding = packed ? integer : Encoding::kInt8,
                       .has_zeros = !is_float && !weights.Bool("symmetric", true)};
@@ -145,7 +154,7 @@ WeightFormat ReadAutoRoundFormat(const ConfigReader& usual, const ConfigReader& 
     if (type == "int") return {Packing::kCompressed, encoding, 1, group_cols, !with("sym").Bool("sym", true)};
     if (encoding != Encoding::kInt4)
       with("bits").Reject("bits", "of the MX formats moiety supports only MXFP4");
-    return {Packing::kCompressed, Encoding::kFp4, 1, kMxfp4Cols};
+    return {Packing::kCompressed, Encoding::kFp4, 1, kMxCols};
   }
   with("data_type").Choice("data_type", {"int", "int_sym", "int_asym"}, "int");
   if (packing.ends_with("awq") && encoding != Encoding::kInt4)
@@ -160,8 +169,7 @@ void ReadAutoRound(const ConfigReader& settings, QuantScheme& scheme) {
   for (const char* key : {"rotation_config", "spinquant_config"}) {
     if (settings.Has(key)) settings.Reject(key, "moiety applies no transforms");
   }
-  // `extra_config` maps modules, or patterns of them, to settings of their own. It may list every expert, so
-  // modules of one format share a rule.
+  // `extra_config` maps modules, or patterns of them, to settings of their own.
   const std::optional<ConfigReader> extra = settings.Object("extra_config");
   for (const std::string& key : extra ? extra->Keys() : std::vector<std::string>()) {
     const std::optional<ConfigReader> own = extra ? extra->Object(key) : std::nullopt;
@@ -171,9 +179,7 @@ void ReadAutoRound(const ConfigReader& settings, QuantScheme& scheme) {
       scheme.ignored.Add(pattern);
       continue;
     }
-    const WeightFormat format = ReadAutoRoundFormat(settings, *own);
-    if (std::ranges::count(scheme.rules, format, &QuantScheme::Rule::format) == 0) AddRule(scheme, format);
-    std::ranges::find(scheme.rules, format, &QuantScheme::Rule::format)->targets.Add(pattern);
+    AddTarget(scheme, ReadAutoRoundFormat(settings, *own), pattern);
   }
   AddRule(scheme, ReadAutoRoundFormat(settings, settings));
 }
@@ -198,26 +204,50 @@ void ReadSmoothQuant(const ConfigReader& settings, QuantScheme& scheme) {
            encoding(usual), 1, settings.Bool("only_expert_per_group", false) ? kWhole : group_cols});
 }
 
+WeightFormat ReadModelOptFormat(const ConfigReader& settings) {
+  const std::string_view name = settings.Choice("quant_algo", {"NVFP4", "W4A16_NVFP4", "FP8", "MXFP8"});
+  if (name == "MXFP8") return kMxfp8;
+  if (name == "FP8") return {.block_rows = kWhole};
+  if (settings.Int("group_size", kBlockSizes, 16) != 16) settings.Reject("group_size", "NVFP4 has 16");
+  return WeightFormat::Nvfp4(Packing::kPlain);
+}
+
+// Returns whether the settings describe only some modules, and leave the others as they were published.
+bool ReadModelOpt(const ConfigReader& settings, QuantScheme& scheme) {
+  if (!settings.Has("quant_algo")) return true;  // Only the KV cache is quantised.
+  if (settings.String("quant_algo") != "MIXED_PRECISION") {
+    AddRule(scheme, ReadModelOptFormat(settings));
+    for (const std::string& glob : settings.Strings(settings.Spelling({"exclude_modules", "ignore"})))
+      scheme.ignored.Add(glob);
+    return false;
+  }
+  const std::optional<ConfigReader> layers = settings.Object("quantized_layers");
+  if (!layers) settings.Reject("quantized_layers", "mixed precision needs it");
+  for (const std::string& module : layers->Keys()) {
+    if (const std::optional<ConfigReader> own = layers->Object(module))
+      AddTarget(scheme, ReadModelOptFormat(*own), module);
+  }
+  return true;
+}
+
+bool IsOnlyModelOpt(const ConfigReader& settings) {
+  return settings.Has("quant_method") ? settings.String("quant_method").starts_with("modelopt")
+                                      : settings.Has("quant_algo");
+}
+
 std::string_view MethodOf(const ConfigReader& settings) {
-  if (settings.Has("quant_algo"))
-    settings.Reject("quant_algo", "moiety does not support ModelOpt's formats, NVFP4 among them");
   if (settings.Has("quant_mode")) return settings.Choice("quant_mode", {"smoothquant", "weightonly"});
   // The quantisers' own settings files are older than the key `quant_method`.
   const auto implied = settings.Has("w_bit")      ? "awq"
                        : settings.Has("desc_act") ? std::optional("gptq")
                                                   : std::nullopt;
-  return settings.Choice("quant_method",
-                         {"fp8", "fbgemm_fp8", "compressed-tensors", "awq", "gptq", "mxfp4", "auto-round"},
-                         implied);
+  return settings.Choice(
+      "quant_method",
+      {"fp8", "fbgemm_fp8", "compressed-tensors", "awq", "gptq", "mxfp4", "mxfp8", "auto-round"}, implied);
 }
 
 std::optional<ConfigReader> FindSettings(const std::filesystem::path& folder,
                                          const std::vector<ConfigReader>& configs) {
-  // NVIDIA's checkpoints keep their settings here, and config.json may omit or contradict them.
-  if (const auto path = folder / "hf_quant_config.json"; HasEntry(path)) {
-    const ConfigReader file(path);
-    return file.Object("quantization").value_or(file);
-  }
   for (const ConfigReader& config : configs) {
     if (auto settings = config.Object(config.Spelling({"quantization_config", "compression_config"})))
       return settings;
@@ -228,6 +258,16 @@ std::optional<ConfigReader> FindSettings(const std::filesystem::path& folder,
   return std::nullopt;
 }
 
+// ModelOpt's settings have a file of their own, and config.json may omit or contradict them.
+std::optional<ConfigReader> FindModelOptSettings(const std::filesystem::path& folder,
+                                                 const std::optional<ConfigReader>& settings) {
+  if (const auto path = folder / "hf_quant_config.json"; HasEntry(path)) {
+    const ConfigReader file(path);
+    return file.Object("quantization").value_or(file);
+  }
+  return settings && (settings->Has("quant_algo") || IsOnlyModelOpt(*settings)) ? settings : std::nullopt;
+}
+
 }  // namespace
 
 void ModuleSet::Add(const std::string& pattern) {
@@ -236,6 +276,7 @@ void ModuleSet::Add(const std::string& pattern) {
     expression = pattern.substr(3);
     RE2::GlobalReplace(&expression, R"(\\Z)", "$");  // Python's spelling of the end of the text.
   } else if (pattern.find('*') != std::string::npos) {
+    globs_.push_back(pattern);
     expression = RE2::QuoteMeta(pattern) + R"((\.|$))";
     RE2::GlobalReplace(&expression, R"(\\\*)", ".*");
   } else {
@@ -253,6 +294,9 @@ void ModuleSet::Add(const std::string& pattern) {
 
 void ModuleSet::AddSpellings(FunctionRef<std::string(const std::string&)> respell) {
   for (const std::string& name : std::set(names_)) names_.insert(respell(name));
+  for (const std::string& glob : std::vector(globs_)) {
+    if (respell(glob) != glob) Add(respell(glob));
+  }
 }
 
 bool ModuleSet::Contains(const std::string& module) const {
@@ -268,20 +312,37 @@ bool ModuleSet::Contains(const std::string& module) const {
 QuantScheme QuantScheme::Read(const std::filesystem::path& folder, const std::vector<ConfigReader>& configs) {
   QuantScheme scheme;
   const std::optional<ConfigReader> settings = FindSettings(folder, configs);
-  if (!settings) return scheme;
+  if (const std::optional<ConfigReader> model_opt = FindModelOptSettings(folder, settings)) {
+    if (!ReadModelOpt(*model_opt, scheme)) return scheme;
+    scheme.only_targets = !settings || IsOnlyModelOpt(*settings);
+  }
+  if (!settings || scheme.only_targets) return scheme;
   const std::string_view method = MethodOf(*settings);
-  if (method.ends_with("fp8")) ReadFp8(*settings, configs.back(), scheme);
+  if (method == "mxfp8") AddRule(scheme, kMxfp8);
+  if (method == "fp8" || method == "fbgemm_fp8") ReadFp8(*settings, configs.back(), scheme);
   if (method == "compressed-tensors") ReadCompressedTensors(*settings, scheme);
   if (method == "awq") ReadAwq(*settings, scheme);
   if (method == "gptq") ReadGptq(*settings, scheme);
   if (method == "auto-round") ReadAutoRound(*settings, scheme);
-  if (method == "mxfp4") AddRule(scheme, {Packing::kMxfp4Blocks, Encoding::kFp4, 1, kMxfp4Cols});
+  if (method == "mxfp4") AddRule(scheme, {Packing::kMxfp4Blocks, Encoding::kFp4, 1, kMxCols});
   if (method == "smoothquant") ReadSmoothQuant(*settings, scheme);
   if (method == "weightonly") AddRule(scheme, {Packing::kWeightOnly, ReadIntegerBits(*settings, "bits")});
+  // Beside `quant_algo`, the list says what ModelOpt left in the publisher's format.
+  if (settings->Has("quant_algo")) return scheme;
   for (const char* key : {"ignore", "ignored_layers", "modules_to_not_convert"}) {
     for (const std::string& pattern : settings->Strings(key)) scheme.ignored.Add(pattern);
   }
   return scheme;
+}
+
+void QuantScheme::AddSpellings(FunctionRef<std::string(const std::string&)> respell) {
+  ignored.AddSpellings(respell);
+  for (Rule& rule : rules) rule.targets.AddSpellings(respell);
+}
+
+bool QuantScheme::Skips(const std::string& module) const {
+  const auto targets_it = [&](const Rule& rule) { return rule.targets.Contains(module); };
+  return only_targets ? std::ranges::none_of(rules, targets_it) : ignored.Contains(module);
 }
 
 std::vector<WeightFormat> QuantScheme::FormatsOf(const std::string& module) const {

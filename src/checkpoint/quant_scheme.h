@@ -39,6 +39,10 @@ struct WeightFormat {
   int block_rows = 1;
   int group_cols = kWhole;
   bool has_zeros = false;
+  int subgroup_cols =
+      0;  // If set, each so many columns multiply their block's scale by an E4M3 of their own.
+
+  static WeightFormat Nvfp4(Packing packing) { return {packing, Encoding::kFp4, kWhole, kWhole, false, 16}; }
 
   bool operator==(const WeightFormat&) const = default;
 };
@@ -48,12 +52,13 @@ struct WeightFormat {
 class ModuleSet {
  public:
   void Add(const std::string& pattern);
-  // Adds another spelling of each module that is listed by name.
+  // Adds another spelling of each module that is listed by name or with `*`.
   void AddSpellings(FunctionRef<std::string(const std::string&)> respell);
   bool Contains(const std::string& module) const;
 
  private:
   std::set<std::string, std::less<>> names_;
+  std::vector<std::string> globs_;
   std::vector<std::shared_ptr<const re2::RE2>> expressions_;
 };
 
@@ -69,11 +74,16 @@ struct QuantScheme {
   static QuantScheme Read(const std::filesystem::path& folder, const std::vector<ConfigReader>& configs);
 
   bool empty() const { return rules.empty(); }
+  void AddSpellings(FunctionRef<std::string(const std::string&)> respell);
+  // Returns whether the settings leave a module unquantised.
+  bool Skips(const std::string& module) const;
   // Returns the formats that a module may have, the likeliest first.
   std::vector<WeightFormat> FormatsOf(const std::string& module) const;
 
-  std::vector<Rule> rules;  // For a module that no rule targets, the last rule is the likeliest.
-  ModuleSet ignored;        // The modules that the settings leave unquantised.
+  std::vector<Rule> rules;    // For a module that no rule targets, the last rule is the likeliest.
+  ModuleSet ignored;          // The modules that the settings leave unquantised.
+  bool only_targets = false;  // They leave every module unquantised that no rule targets.
+  bool has_blocks = false;    // Must be set if tensors may have GGUF block types, which need no rule.
 };
 
 }  // namespace moiety

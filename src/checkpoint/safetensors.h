@@ -7,10 +7,9 @@
 #include <vector>
 
 #include "checkpoint/file.h"
+#include "checkpoint/stored_tensor.h"
 
 namespace moiety {
-
-using Shape = std::vector<std::int64_t>;
 
 // One .safetensors file. The constructor checks that every tensor lies within it.
 class SafetensorsFile {

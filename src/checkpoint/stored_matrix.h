@@ -60,6 +60,12 @@ struct StoredMatrix {
   int cols = 0;
   int block_rows = 1;
   int group_cols = 0;
+  // The E4M3 factors of a scale, for each `subgroup_cols` columns of a row.
+  Grid sub_scales;
+  int subgroup_cols = 0;  // 0: there are no subgroups.
+  bool scales_divide = false;
+
+  const BlockType* blocks = nullptr;  // If set, the blocks of `codes.tensor` hold the scales too.
 
   Grid codes;
   Grid scales;

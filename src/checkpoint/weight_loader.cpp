@@ -7,26 +7,10 @@
 #include <numeric>
 
 #include "base/checksum.h"
-#include "base/require.h"
+#include "base/error.h"
+#include "checkpoint/block_types.h"
 
 namespace moiety {
-
-WeightOptions WeightOptions::Parse(const std::string& dtype, const std::optional<std::string>& quantization,
-                                   const std::string& activation_dtype) {
-  WeightOptions options;
-  options.precision =
-      ParseChoice<Precision>("dtype", dtype, {{"auto", Precision::kAuto}, {"float32", Precision::kFloat32}});
-  if (quantization) {
-    options.quantization = ParseChoice<Encoding>(
-        "quantization", *quantization,
-        {{"int8", Encoding::kInt8}, {"int4", Encoding::kInt4}, {"fp8", Encoding::kFp8}});
-  }
-  options.fp8_activations =
-      ParseChoice<bool>("activation_dtype", activation_dtype, {{"auto", false}, {"fp8", true}});
-  Require(!options.fp8_activations || options.precision == Precision::kAuto, "activation_dtype",
-          Quoted(activation_dtype), "auto where dtype is float32");
-  return options;
-}
 
 bool WeightLoader::HasMatrix(const std::string& name) const {
   const WeightSlice site{name};
@@ -36,6 +20,7 @@ bool WeightLoader::HasMatrix(const std::string& name) const {
 int WeightLoader::granule() const {
   int granule = options_.quantization ? QuantizedLayout(*options_.quantization).group_cols : kPanelRows;
   if (options_.fp8_activations) granule = kScaledCols;
+  if (checkpoint_.quantization().has_blocks) granule = kMaxGroupCols;
   for (const QuantScheme::Rule& rule : checkpoint_.quantization().rules) {
     granule = std::max(granule, std::gcd(rule.format.group_cols, kMaxGroupCols));
   }
@@ -57,11 +42,21 @@ Range WeightLoader::Part::RowSpan() const {
   return {first, std::max(0, end - first)};
 }
 
-WeightLoader::Part WeightLoader::Describe(const WeightSlice& rows, std::optional<Encoding> quantization) {
+WeightLoader::Part WeightLoader::Describe(const WeightSlice& rows, bool quantized, WeightRole role) {
   Part part{rows, StoredMatrix::Find(checkpoint_, rows)};
   part.plan = ColumnPlan::For(part.stored, rows.cols);
-  if (part.stored.encoding <= Encoding::kFp8 && part.stored.encoding != quantization)
-    part.rounded_to = quantization;
+  part.role = role;
+  if (quantized && !IsInteger(part.stored.encoding) && part.stored.encoding != options_.QuantizationOf(role))
+    part.rounded_to = options_.QuantizationOf(role);
+  if (const MatrixLayout layout = part.Layout(InputRounding::kFast);
+      options_.IsOnGpu(role) && !HasGpuKernels(layout)) {
+    const BlockType* blocks = part.stored.blocks;
+    Fail<InvalidArgumentError>("device is 'cuda', but {} is {}, for which only the CPU has kernels",
+                               part.stored.codes.tensor.name,
+                               blocks != nullptr        ? blocks->name
+                               : layout.has_subgroups() ? "NVFP4"
+                                                        : Name(layout.encoding));
+  }
   part.rows.resize(rows.rows.count);
   for (int i = 0; i < rows.rows.count; ++i) part.rows[i] = rows.Row(i);
   parameters_ += std::int64_t{rows.rows.count} * (rows.cols.count + (rows.has_bias ? 1 : 0));
@@ -175,8 +170,7 @@ DeviceSpan<float> WeightLoader::LoadBias(std::span<const Part> parts) {
 std::vector<Matrix> WeightLoader::LoadStacked(const std::vector<WeightSlice>& sites, bool quantized) {
   std::vector<Part> parts;
   parts.reserve(sites.size());
-  for (const WeightSlice& site : sites)
-    parts.push_back(Describe(site, quantized ? options_.quantization : std::nullopt));
+  for (const WeightSlice& site : sites) parts.push_back(Describe(site, quantized));
   const auto joins_the_first = [&](const Part& part) {
     return part.Layout(InputRounding::kFine) == parts[0].Layout(InputRounding::kFine) &&
            part.rounded_to == parts[0].rounded_to && part.plan == parts[0].plan &&
@@ -191,12 +185,12 @@ std::vector<Matrix> WeightLoader::LoadStacked(const std::vector<WeightSlice>& si
 }
 
 Matrix WeightLoader::LoadExact(const WeightSlice& rows) {
-  const Part part = Describe(rows, std::nullopt);
+  const Part part = Describe(rows, /*quantized=*/false);
   return Pack({&part, 1}, InputRounding::kNone);
 }
 
 Matrix WeightLoader::LoadTable(const WeightSlice& rows, bool quantized) {
-  const Part part = Describe(rows, quantized ? options_.quantization : std::nullopt);
+  const Part part = Describe(rows, quantized);
   if (!part.plan.order.empty() || !part.stored.smoothing.empty()) {
     part.stored.codes.tensor.Reject(
         "is an embedding, which cannot have activation order, smoothing or groups below 32");
@@ -205,9 +199,9 @@ Matrix WeightLoader::LoadTable(const WeightSlice& rows, bool quantized) {
 }
 
 Ffn WeightLoader::LoadFfn(const std::optional<WeightSlice>& gate, const WeightSlice& up,
-                          const WeightSlice& down, Split split) {
+                          const WeightSlice& down, Split split, WeightRole role) {
   const Range width = split.Of(up.rows.count, granule());
-  Part last = Describe(down.Cols(width).WithBias(down.has_bias && split.part == 0), options_.quantization);
+  Part last = Describe(down.Cols(width).WithBias(down.has_bias && split.part == 0), /*quantized=*/true, role);
   // Gate and up put their rows in the order of down's columns, so nothing is shuffled at run time.
   if (!last.rounded_to) last.plan = ColumnPlan::For(last.stored, width, /*sorted=*/true);
   const auto pack = [&](const Part& part, bool inputs_in_order) {
@@ -216,7 +210,7 @@ Ffn WeightLoader::LoadFfn(const std::optional<WeightSlice>& gate, const WeightSl
     return Pack({&part, 1}, part.rounded_to ? InputRounding::kFast : InputRounding::kFine, inputs_in_order);
   };
   const auto load_first = [&](const WeightSlice& site) {
-    Part part = Describe(site.Rows(width), options_.quantization);
+    Part part = Describe(site.Rows(width), /*quantized=*/true, role);
     if (!last.rounded_to) {
       part.rows.resize(last.plan.cols());
       for (int i = 0; i < Count(part.rows); ++i)
@@ -229,7 +223,7 @@ Ffn WeightLoader::LoadFfn(const std::optional<WeightSlice>& gate, const WeightSl
 
 Matrix WeightLoader::LoadTransposed(const WeightSlice& rows) {
   const std::int64_t counted = parameters_;
-  Part part = Describe(rows, options_.quantization);
+  Part part = Describe(rows);
   parameters_ = counted;
   StoredMatrix& stored = part.stored;
   const bool has_blocks =

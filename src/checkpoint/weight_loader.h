@@ -11,22 +11,10 @@
 #include "checkpoint/mapped_table.h"
 #include "checkpoint/matrix_reader.h"
 #include "checkpoint/weight_digest.h"
+#include "checkpoint/weight_options.h"
 #include "ops/device.h"
 
 namespace moiety {
-
-// The options that decide how a checkpoint's weights are converted as they load.
-struct WeightOptions {
-  // Parses the strings of the public options. Throws if one is unknown.
-  static WeightOptions Parse(const std::string& dtype, const std::optional<std::string>& quantization,
-                             const std::string& activation_dtype);
-
-  Precision precision = Precision::kAuto;
-  // The encoding that float and FP8 weights are quantised to. Integer and FP4 ones stay as they are.
-  std::optional<Encoding> quantization;
-  bool fp8_cache = false;
-  bool fp8_activations = false;  // Round the inputs of FP8 weights to FP8.
-};
 
 // A loader that turns a checkpoint's tensors into packed weights on a device.
 //
@@ -73,7 +61,7 @@ class WeightLoader {
   Matrix LoadTransposed(const WeightSlice& rows);
   // Loads a slice of an FFN's width. Only the first slice has the bias of `down`.
   Ffn LoadFfn(const std::optional<WeightSlice>& gate, const WeightSlice& up, const WeightSlice& down,
-              Split split);
+              Split split, WeightRole role);
 
   // Maps a table that is too large to load. Only a sample of its rows is digested.
   MappedTable MapTable(const std::string& module, std::int64_t rows, int cols);
@@ -114,6 +102,7 @@ class WeightLoader {
     WeightSlice site;
     StoredMatrix stored;
     ColumnPlan plan;
+    WeightRole role = WeightRole::kDense;
     std::optional<Encoding> rounded_to;
     std::vector<int> rows;  // The stored rows to take. -1 is a row of zeros.
 
@@ -122,7 +111,7 @@ class WeightLoader {
   };
 
   bool loading() const { return destination_.device != nullptr; }
-  Part Describe(const WeightSlice& rows, std::optional<Encoding> quantization);
+  Part Describe(const WeightSlice& rows, bool quantized = true, WeightRole role = WeightRole::kDense);
   Matrix Pack(std::span<const Part> parts, InputRounding rounding, bool inputs_in_order = false);
   // Allocates a matrix and packs it panel by panel. `fill` gives rows in the encoding `given`, which are
   // quantised if the layout has another.

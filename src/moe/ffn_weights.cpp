@@ -9,7 +9,7 @@ namespace {
 // Loads a slice of an FFN. site(name, rows, cols) returns the WeightSlice of one of its matrices.
 template <class Site>
 Ffn LoadSlice(WeightLoader& loader, const MoeConfig& config, const FfnNames& names, int width, Split split,
-              const Site& site) {
+              WeightRole role, const Site& site) {
   const auto find = [&](const std::string& name, int rows, int cols) {
     return WithAnyBias(site(name, rows, cols), config, loader);
   };
@@ -24,7 +24,7 @@ Ffn LoadSlice(WeightLoader& loader, const MoeConfig& config, const FfnNames& nam
     if (!names.gate.empty()) gate = find(names.gate, width, config.hidden);
     up = find(names.up, width, config.hidden);
   }
-  Ffn ffn = loader.LoadFfn(gate, up, find(names.down, config.hidden, width), split);
+  Ffn ffn = loader.LoadFfn(gate, up, find(names.down, config.hidden, width), split, role);
   ffn.activation = config.activation;
   return ffn;
 }
@@ -48,9 +48,10 @@ WeightSlice WithAnyBias(const WeightSlice& site, const MoeConfig& config, const 
 
 Ffn LoadDenseFfn(WeightLoader& loader, const MoeConfig& config, int layer, const FfnNames& names, int width,
                  Split split) {
-  return LoadSlice(loader, config, names, width, split, [&](const std::string& name, int rows, int cols) {
-    return WeightSlice::All(config.Prefix(layer) + name, rows, cols);
-  });
+  return LoadSlice(loader, config, names, width, split, WeightRole::kDense,
+                   [&](const std::string& name, int rows, int cols) {
+                     return WeightSlice::All(config.Prefix(layer) + name, rows, cols);
+                   });
 }
 
 Ffn LoadExpert(WeightLoader& loader, const MoeConfig& config, const ExpertShard& shard, int slices) {
@@ -62,7 +63,7 @@ Ffn LoadExpert(WeightLoader& loader, const MoeConfig& config, const ExpertShard&
     return stacked;
   };
   return LoadSlice(loader, config, ChooseNames(config, shard.layer, loader).experts, config.width,
-                   {shard.slice, slices}, site);
+                   {shard.slice, slices}, WeightRole::kRoutedExpert, site);
 }
 
 }  // namespace moiety

@@ -3,29 +3,15 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <span>
+#include <utility>
+
+#include "ops/code_place.h"
 
 namespace moiety {
 namespace {
 
-std::uint32_t WordAt(const std::byte* bytes) {
-  std::uint32_t word = 0;
-  std::memcpy(&word, bytes, sizeof(word));
-  return word;
-}
-
 using FourWords = std::uint32_t __attribute__((vector_size(16)));
-
-template <bool kNibbles>
-FourWords LoadFourWords(const std::byte* codes) {
-  FourWords words[kNibbles ? 2 : 1];
-  std::memcpy(words, codes, sizeof(words));
-  if constexpr (!kNibbles) {
-    return words[0];
-  } else {
-    return __builtin_shufflevector(words[0], words[1], 0, 2, 4, 6) |
-           __builtin_shufflevector(words[0], words[1], 1, 3, 5, 7) << 4;
-  }
-}
 
 // Interleaves the rows of a 4 x 4 square of words. Two calls transpose the square.
 void Shuffle(FourWords (&square)[4]) {
@@ -36,26 +22,53 @@ void Shuffle(FourWords (&square)[4]) {
   square[3] = __builtin_shufflevector(b, d, 2, 6, 3, 7);
 }
 
-// Transposes a panel's rows of codes into lines, four words of four rows at a time. `words` must be a
-// multiple of 4.
-template <bool kNibbles>
-void Interleave(const std::byte* codes, std::int64_t row_bytes, int words, std::byte* lines) {
-  constexpr int kStep = kNibbles ? 8 : 4;
+// Loads four words of each of four rows, transposed.
+void LoadSquare(const std::byte* rows, std::int64_t row_bytes, FourWords (&square)[4]) {
+  for (int i = 0; i < 4; ++i) std::memcpy(&square[i], rows + i * row_bytes, sizeof(FourWords));
+  Shuffle(square);
+  Shuffle(square);
+}
+
+// Packs `words` words of each row into lines, 32 bytes of four rows at a time. Each byte keeps kBits bits.
+template <int kBits>
+void Interleave(const std::byte* rows, std::int64_t row_bytes, int words, std::byte* lines) {
   // Works in blocks of words, since 16 rows a power of two apart would evict each other from an 8-way cache.
   constexpr int kBlock = 16;
   for (int block = 0; block < words; block += kBlock) {
-    const int end = std::min(block + kBlock, words);
     for (int row = 0; row < kPanelRows; row += 4) {
-      for (int w = block; w < end; w += 4) {
-        FourWords square[4];
-        for (int i = 0; i < 4; ++i)
-          square[i] = LoadFourWords<kNibbles>(codes + (row + i) * row_bytes + w * kStep);
-        Shuffle(square);
-        Shuffle(square);
-        for (std::int64_t i = 0; i < 4; ++i)
-          std::memcpy(lines + (w + i) * kLineBytes + 4 * row, &square[i], sizeof(FourWords));
+      for (std::int64_t word = block; word < std::min(block + kBlock, words); word += kStepParts) {
+        FourWords parts[2][4];
+        for (int half = 0; half < 2; ++half)
+          LoadSquare(rows + row * row_bytes + 4 * (word + 4 * half), row_bytes, parts[half]);
+        FourWords packed[kBits] = {};
+#pragma GCC unroll 8
+        for (int part = 0; part < kStepParts; ++part) {
+          const CodePlace place(kBits, part);
+          const FourWords codes = parts[part / 4][part % 4];
+          packed[place.line] |= (codes & place.LowMask()) << place.shift;
+          if (place.straddles()) packed[place.line + 1] |= (codes & place.HighMask()) >> place.low_bits;
+        }
+        for (int line = 0; line < kBits; ++line) {
+          std::memcpy(lines + (word / kStepParts * kBits + line) * kLineBytes + 4 * row, &packed[line],
+                      sizeof(FourWords));
+        }
       }
     }
+  }
+}
+
+// Reverses Interleave for one row.
+void Gather(const std::byte* lines, int bits, int words, std::uint8_t* row) {
+  for (int word = 0; word < words; ++word) {
+    const CodePlace place(bits, word);
+    const auto at = [&](std::int64_t line) {
+      std::uint32_t value = 0;
+      std::memcpy(&value, lines + line * kLineBytes, sizeof(value));
+      return value;
+    };
+    std::uint32_t codes = at(place.line) >> place.shift & place.LowMask();
+    if (place.straddles()) codes |= at(place.line + 1) << place.low_bits & place.HighMask();
+    std::memcpy(row + sizeof(codes) * word, &codes, sizeof(codes));
   }
 }
 
@@ -68,87 +81,125 @@ void StoreScale(float scale, DType type, std::byte* target) {
   std::memcpy(target, &bits, sizeof(bits));
 }
 
-}  // namespace
-
-std::string_view Name(Encoding encoding) {
-  constexpr std::array kNames = {"F32", "F16", "BF16", "FP8", "int8", "int4", "FP4"};
-  return kNames[static_cast<int>(encoding)];
+// Writes the values of codes, without their scale.
+void Decode(Encoding encoding, const std::uint8_t* codes, int count, int zero, float* values) {
+  if (HasTable(encoding)) {
+    const CodeTable& table = TableOf(encoding);
+    std::transform(codes, codes + count, values,
+                   [&](int code) { return table.unit * static_cast<float>(table.levels[code]); });
+  } else if (IsInteger(encoding)) {
+    std::transform(codes, codes + count, values, [=](int code) { return static_cast<float>(code - zero); });
+  } else {
+    constexpr std::array kTypes = {DType::kF32, DType::kF16, DType::kBF16, DType::kF8E4M3};
+    Widen(codes, kTypes.at(static_cast<int>(encoding)), count, values);
+  }
 }
 
-void PanelRows::Reset(const MatrixLayout& layout) {
+// Returns the factors of a subgroup's scale and of its minimum.
+std::pair<float, float> FactorsOf(const CodedRow& row, SubScales type, int subgroup) {
+  if (type == SubScales::kNone) return {1, 1};
+  const std::uint8_t byte = row.sub_scales[subgroup];
+  if (type == SubScales::kE4M3) return {FromF8E4M3(byte), 0};
+  if (type == SubScales::kNibbles) return {byte & 15, byte >> 4};
+  return {static_cast<std::int8_t>(byte), static_cast<std::int8_t>(row.sub_mins[subgroup])};
+}
+
+}  // namespace
+
+void CodedRow::Dequantize(const MatrixLayout& layout, int cols, float* values) const {
+  if (!HasScales(layout.encoding)) return Decode(layout.encoding, codes, cols, 0, values);
+  const int step = layout.scaled_cols();
+  for (int first = 0; first < cols; first += step) {
+    const int group = first / layout.group_cols;
+    const std::span run(values + first, std::min(step, cols - first));
+    Decode(layout.encoding, codes + first, Count(run),
+           layout.has_zeros ? zeros[group] : MiddleCode(layout.encoding), run.data());
+    const auto [scale_factor, min_factor] = FactorsOf(*this, layout.sub_scales, first / step);
+    const float scale = scales[group] * scale_factor;
+    const float min = layout.has_mins ? mins[group] * min_factor : 0;
+    // A minimum belongs to code 0, and the values above are centred.
+    const float middle = layout.has_mins ? static_cast<float>(MiddleCode(layout.encoding)) : 0;
+    for (float& value : run) value = (value + middle) * scale + min;
+  }
+}
+
+void PanelRows::Reset(const MatrixLayout& layout, int rows) {
   layout_ = layout;
   row_bytes_ = std::int64_t{layout.padded_cols()} * CeilDiv(BitsOf(layout.encoding), 8);
-  codes_.assign(kPanelRows * row_bytes_, std::byte{0});
-  scales_.assign(kPanelRows * layout.groups(), 0);
-  zeros_.assign(kPanelRows * layout.groups(), 0);
+  groups_ = layout.groups();
+  subgroups_ = groups_ * layout.subgroups_per_group();
+  codes_.assign(rows * row_bytes_, std::byte{0});
+  for (std::vector<float>* table : {&scales_, &mins_}) table->assign(rows * groups_, 0);
+  zeros_.assign(rows * groups_, 0);
+  for (std::vector<std::uint8_t>* table : {&sub_scales_, &sub_mins_}) table->assign(rows * subgroups_, 0);
+}
+
+CodedRow PanelRows::operator[](int row) {
+  return {reinterpret_cast<std::uint8_t*>(codes(row)),
+          scales_.data() + row * groups_,
+          mins_.data() + row * groups_,
+          zeros_.data() + row * groups_,
+          sub_scales_.data() + row * subgroups_,
+          sub_mins_.data() + row * subgroups_};
+}
+
+void PanelRows::PackHeader(int group, std::byte* header) const {
+  const int subgroups = layout_.subgroups_per_group();
+  const int subgroup_bytes = layout_.subgroup_bytes();
+  std::byte* const after_scales = header + layout_.scale_bytes();
+  std::byte* const factors = header + layout_.first_subgroup_byte();
+  for (int row = 0; row < kPanelRows; ++row) {
+    const int index = row * groups_ + group;
+    const std::int64_t offset = row * SizeOf(layout_.scale_type);
+    StoreScale(scales_[index], layout_.scale_type, header + offset);
+    if (layout_.has_mins) StoreScale(mins_[index], layout_.scale_type, after_scales + offset);
+    if (layout_.has_zeros) after_scales[row] = std::byte{zeros_[index]};
+    for (int i = 0; i < subgroups; ++i) {
+      factors[i * subgroup_bytes + row] = std::byte{sub_scales_[index * subgroups + i]};
+      if (subgroup_bytes > kPanelRows)
+        factors[i * subgroup_bytes + kPanelRows + row] = std::byte{sub_mins_[index * subgroups + i]};
+    }
+  }
 }
 
 void PanelRows::Pack(std::byte* panel) const {
-  const int words = layout_.padded_cols() / layout_.word_cols();
-  const int groups = layout_.groups();
-  if (groups == 0) return Interleave<false>(codes_.data(), row_bytes_, words, panel);
-  const int group_words = layout_.group_cols / layout_.word_cols();
-  const auto interleave = BitsOf(layout_.encoding) == 4 ? Interleave<true> : Interleave<false>;
-  for (int group = 0; group < groups; ++group) {
-    for (int row = 0; row < kPanelRows; ++row) {
-      StoreScale(scales_[row * groups + group], layout_.scale_type, panel + row * SizeOf(layout_.scale_type));
-      if (layout_.has_zeros) panel[layout_.scale_bytes() + row] = std::byte{zeros_[row * groups + group]};
-    }
-    panel += layout_.header_bytes();
-    const int count = std::min(group_words, words - group * group_words);
-    interleave(codes_.data() + group * layout_.group_cols, row_bytes_, count, panel);
-    panel += count * kLineBytes;
+  const auto words = static_cast<int>(row_bytes_ / 4);
+  if (groups_ == 0) return Interleave<8>(codes_.data(), row_bytes_, words, panel);
+  const auto interleave = WithCodeBits(layout_.encoding, []<int kBits> { return &Interleave<kBits>; });
+  const int group_words = layout_.group_cols / 4;
+  for (int group = 0; group < groups_; ++group, panel += layout_.group_bytes()) {
+    PackHeader(group, panel);
+    interleave(codes_.data() + group * layout_.group_cols, row_bytes_,
+               std::min(group_words, words - group * group_words), panel + layout_.header_bytes());
   }
-}
-
-void Decode(Encoding encoding, const std::byte* codes, int count, float scale, int zero, float* values) {
-  const auto* bytes = reinterpret_cast<const std::uint8_t*>(codes);
-  switch (encoding) {
-    case Encoding::kF32:
-      return Widen(codes, DType::kF32, count, values);
-    case Encoding::kF16:
-      return Widen(codes, DType::kF16, count, values);
-    case Encoding::kBF16:
-      return Widen(codes, DType::kBF16, count, values);
-    case Encoding::kFp8:
-      Widen(codes, DType::kF8E4M3, count, values);
-      break;
-    case Encoding::kInt8:
-    case Encoding::kInt4:
-      std::transform(bytes, bytes + count, values, [=](int code) { return static_cast<float>(code - zero); });
-      break;
-    case Encoding::kFp4:
-      std::transform(bytes, bytes + count, values, [](int code) {
-        constexpr std::array kMagnitudes = {0.0F, 0.5F, 1.0F, 1.5F, 2.0F, 3.0F, 4.0F, 6.0F};
-        return code < 8 ? kMagnitudes[code] : -kMagnitudes[code - 8];
-      });
-      break;
-  }
-  for (int i = 0; i < count; ++i) values[i] *= scale;
 }
 
 void UnpackRow(const MatrixLayout& layout, const std::byte* panel, int row, float* values) {
   const bool scaled = HasScales(layout.encoding);
-  const bool nibbles = BitsOf(layout.encoding) == 4;
-  const int step = scaled ? layout.group_cols : kMaxGroupCols;
-  for (int first = 0; first < layout.padded_cols(); first += step) {
-    float scale = 1;
-    int zero = 0;
+  const int step = scaled ? layout.group_cols : kMaxSubdividedCols / 4;
+  const int code_bytes = CeilDiv(BitsOf(layout.encoding), 8);
+  std::uint8_t codes[kMaxSubdividedCols];
+  std::uint8_t factors[2][kMaxSubdividedCols / 16] = {};
+  float scale = 1;
+  float min = 0;
+  std::uint8_t zero = 0;
+  const CodedRow group{codes, &scale, &min, &zero, factors[0], factors[1]};
+  for (int first = 0; first < layout.padded_cols(); first += step, panel += layout.code_bytes(step)) {
     if (scaled) {
-      Widen(panel + row * SizeOf(layout.scale_type), layout.scale_type, 1, &scale);
-      zero = layout.has_zeros ? static_cast<int>(panel[layout.scale_bytes() + row])
-                              : MiddleCode(layout.encoding);
+      const std::byte* own_scale = panel + row * SizeOf(layout.scale_type);
+      Widen(own_scale, layout.scale_type, 1, &scale);
+      if (layout.has_mins) Widen(own_scale + layout.scale_bytes(), layout.scale_type, 1, &min);
+      if (layout.has_zeros) zero = static_cast<std::uint8_t>(panel[layout.scale_bytes() + row]);
+      const std::byte* factor = panel + layout.first_subgroup_byte() + row;
+      for (int i = 0; i < layout.subgroups_per_group(); ++i) {
+        for (int table = 0; table < layout.subgroup_bytes() / kPanelRows; ++table, factor += kPanelRows)
+          factors[table][i] = static_cast<std::uint8_t>(*factor);
+      }
       panel += layout.header_bytes();
     }
     const int count = std::min(step, layout.padded_cols() - first);
-    std::uint32_t codes[kMaxGroupCols];
-    std::uint32_t* next = codes;
-    for (int col = 0; col < count; col += layout.word_cols(), panel += kLineBytes) {
-      const std::uint32_t word = WordAt(panel + row * sizeof(word));
-      *next++ = nibbles ? word & 0x0F0F0F0F : word;
-      if (nibbles) *next++ = word >> 4 & 0x0F0F0F0F;
-    }
-    Decode(layout.encoding, reinterpret_cast<const std::byte*>(codes), count, scale, zero, values + first);
+    Gather(panel + 4 * row, std::min(BitsOf(layout.encoding), 8), count * code_bytes / 4, codes);
+    group.Dequantize(layout, count, values + first);
   }
 }
 

@@ -21,13 +21,15 @@ float FloatOf(unsigned bits, int exponent_bits, int mantissa_bits) {
   return bits >> (exponent_bits + mantissa_bits) != 0 ? -magnitude : magnitude;
 }
 
-// Returns the unscaled value of a 4-bit or 8-bit code, or of a float's bits.
+// Returns the unscaled value of a code, or of a float's bits.
 float ValueOf(Encoding encoding, std::uint32_t bits, int zero) {
   if (encoding == Encoding::kF32) return std::bit_cast<float>(bits);
   if (encoding == Encoding::kBF16) return FloatOf(bits, 8, 7);
   if (encoding == Encoding::kF16) return FloatOf(bits, 5, 10);
   if (encoding == Encoding::kFp8) return FloatOf(bits, 4, 3);
-  return encoding == Encoding::kFp4 ? FloatOf(bits, 2, 1) : static_cast<float>(static_cast<int>(bits) - zero);
+  if (encoding == Encoding::kFp4) return FloatOf(bits, 2, 1);
+  if (HasTable(encoding)) return TableOf(encoding).unit * TableOf(encoding).levels.at(bits);
+  return static_cast<float>(static_cast<int>(bits) - zero);
 }
 
 // Quantises and dequantises `x`. Each run of `cols` values gets a scale that brings its largest to `limit`.
@@ -49,10 +51,11 @@ void RoundInputs(const Matrix& matrix, std::optional<cpu::Isa> isa, Floats& x) {
     for (float& value : x) value = FromBF16(ToBF16(value));
   }
   if (!isa || isa == cpu::Isa::kPortable || encoding <= Encoding::kFp8) return;
-  const bool avx2 = isa == cpu::Isa::kAvx2;
-  const bool wide = encoding == Encoding::kInt8 && (avx2 || matrix.rounding == InputRounding::kFine);
-  const int most_cols = !avx2 || wide ? 128 : encoding == Encoding::kInt4 && !matrix.has_zeros ? 64 : 32;
-  RoundInGroups(x, std::min(most_cols, matrix.group_cols), wide ? 32767 : 127,
+  // AVX2 sums half of a run's byte products in 16 bits.
+  const int largest = isa == cpu::Isa::kAvx2 ? LargestLevel(encoding) : 0;
+  const bool wide = largest > 32 || (encoding == Encoding::kInt8 && matrix.rounding == InputRounding::kFine);
+  const int most_cols = wide || largest == 0 ? 128 : largest <= 8 ? 64 : 32;
+  RoundInGroups(x, std::clamp(matrix.scaled_cols(), 32, most_cols), wide ? 32767 : 127,
                 [](float value) { return std::nearbyint(value); });
 }
 
@@ -133,19 +136,37 @@ TestMatrix DeviceTest::RandomMatrix(MatrixLayout format, int rows, int cols) {
   for (int row = 0; row < format.panels() * kPanelRows; ++row) {
     const int r = row % kPanelRows;
     if (r == 0) panel.Reset(format);
+    const CodedRow coded = panel[r];
+    // Few enough bits for every type of scale.
+    const int exponent =
+        -6 - (IsInteger(encoding) ? std::bit_width(2U * LargestLevel(encoding) - 1) : bits) * 5 / 4 -
+        (format.has_subgroups() ? 5 : 0);
+    const auto random_scale = [&] { return std::ldexp(RandomBelow(255) - 127.0F, exponent); };
     float scale = 1;
+    float min = 0;
     int zero = 0;
     for (int col = 0; col < (format.rotated ? padded : cols); ++col) {
+      const int group = col / format.group_cols;
       if (HasScales(encoding) && col % format.group_cols == 0) {
-        // Few enough bits for every type of scale.
-        panel.scales(r)[col / format.group_cols] = scale =
-            std::ldexp(RandomBelow(255) - 127.0F, -6 - bits * 5 / 4);
-        panel.zeros(r)[col / format.group_cols] = zero =
-            format.has_zeros ? RandomBelow(1 << bits) : 1 << (bits - 1);
+        coded.scales[group] = scale = random_scale();
+        if (format.has_mins) coded.mins[group] = min = 4 * random_scale();
+        coded.zeros[group] = zero = format.has_zeros  ? RandomBelow(1 << bits)
+                                    : format.has_mins ? 0
+                                                      : 1 << (bits - 1);
+      }
+      if (format.has_subgroups() && col % format.subgroup_cols == 0) {
+        const int byte = coded.sub_scales[col / format.subgroup_cols] = RandomBelow(0x7F) | RandomBelow(2)
+                                                                                                << 7;
+        const int min_factor = coded.sub_mins[col / format.subgroup_cols] = RandomBelow(64);
+        const bool shares_byte = format.sub_scales == SubScales::kNibbles;
+        scale = coded.scales[group] * (format.sub_scales == SubScales::kE4M3 ? FloatOf(byte, 4, 3)
+                                       : shares_byte                         ? byte % 16
+                                                                             : byte - byte / 128 * 256);
+        min = coded.mins[group] * (shares_byte ? byte / 16 : min_factor);
       }
       const std::uint32_t code = random_bits();
       std::memcpy(panel.codes(r) + col * CeilDiv(bits, 8), &code, CeilDiv(bits, 8));
-      values[row * padded + col] = scale * ValueOf(encoding, code, zero);
+      values[row * padded + col] = scale * ValueOf(encoding, code, zero) + min;
     }
     if (r == kPanelRows - 1) panel.Pack(packed.data() + row / kPanelRows * format.panel_bytes());
   }

@@ -1,9 +1,11 @@
 // Conformance tests of the GEMMs, the embedding lookup and the FFNs, in every weight format.
 
 #include <cmath>
+#include <functional>
 #include <numbers>
 #include <numeric>
 
+#include "checkpoint/block_types.h"
 #include "device_test.h"
 #include "ops/panel.h"
 
@@ -23,6 +25,19 @@ const MatrixLayout kFormats[] = {
     {.encoding = Encoding::kFp4, .group_cols = 32, .scale_type = DType::kBF16},
 };
 
+// Returns the formats that a back end has kernels for: those above, the others of quantisation at load,
+// NVFP4, and GGUF's.
+std::vector<MatrixLayout> FormatsOf(const Backend& backend) {
+  std::vector<MatrixLayout> formats(std::begin(kFormats), std::end(kFormats));
+  for (const Encoding encoding : {Encoding::kInt6, Encoding::kInt5, Encoding::kNormal3})
+    formats.push_back(QuantizedLayout(encoding));
+  formats.push_back(
+      {.encoding = Encoding::kFp4, .group_cols = 64, .sub_scales = SubScales::kE4M3, .subgroup_cols = 16});
+  for (const BlockType& type : BlockTypes()) formats.push_back(type.layout);
+  if (!backend.isa) std::erase_if(formats, std::not_fn(HasGpuKernels));
+  return formats;
+}
+
 // Rounds values to few bits, so that sums are exact in any order: a rotation then rounds as the plain loop's
 // does.
 Floats OnAGrid(Floats values) {
@@ -31,12 +46,14 @@ Floats OnAGrid(Floats values) {
 }
 
 TEST_P(DeviceTest, LinearMatchesAPlainLoopWithTheSameBitsForAnyRowCount) {
-  for (const MatrixLayout& format : kFormats) {
-    for (const auto& [outputs, inputs] : {std::pair{3, 1}, {64, 128}, {85, 205}}) {
+  for (const MatrixLayout& format : FormatsOf(GetParam())) {
+    for (const auto& [outputs, inputs] : {std::pair{3, 1}, {64, 128}, {85, 205}, {17, 550}}) {
+      if (inputs > 512 && !(GetParam().isa && IsInteger(format.encoding)))
+        continue;  // Two buffers of unpacked codes.
       SCOPED_TRACE(testing::Message() << Name(format.encoding) << " " << outputs << "x" << inputs);
       TestMatrix weights = RandomMatrix(format, outputs, inputs);
       weights.packed.rounding = inputs == 128 ? InputRounding::kFine : InputRounding::kFast;
-      const Floats x = OnAGrid(Random(101 * inputs));
+      const Floats x = OnAGrid(Random((inputs == 205 ? 101 : 26) * inputs));
       const Tensor rows = Put(x, inputs);
       const Tensor all = Zeros(rows.rows(), outputs);
       device().Linear(rows, weights.packed, all);
@@ -54,22 +71,25 @@ TEST_P(DeviceTest, LinearMatchesAPlainLoopWithTheSameBitsForAnyRowCount) {
 }
 
 TEST_P(DeviceTest, LinearSumsTheLargestCodesWithoutOverflow) {
-  for (const MatrixLayout& format : kFormats) {
+  for (const MatrixLayout& format : FormatsOf(GetParam())) {
     for (const float sign : {1.0F, -1.0F}) {
-      if (!HasScales(format.encoding) || format.encoding == Encoding::kFp8) continue;
+      if (!IsInteger(format.encoding)) continue;
       MatrixLayout layout = format.Sized(kPanelRows, 128);
       layout.rotated = false;
       PanelRows panel;
       panel.Reset(layout);
       Floats expected;
       for (int row = 0; row < kPanelRows; ++row) {
+        // Every code of up to 4 bits, and both ends of wider ones.
         const int top = (1 << BitsOf(layout.encoding)) - 1;
-        const int code = layout.encoding == Encoding::kFp4 ? 7 + row % 2 * 8 : row % 2 * top;
-        const int zero = layout.has_zeros ? top - code : MiddleCode(layout.encoding);
-        std::fill_n(panel.codes(row), 128, static_cast<std::byte>(code));
-        std::fill_n(panel.scales(row), layout.groups(), 1);
-        std::fill_n(panel.zeros(row), layout.groups(), zero);
-        expected.push_back(sign * 128 * (layout.encoding == Encoding::kFp4 ? 6 - row % 2 * 12 : code - zero));
+        const int code = top < kPanelRows ? row & top : row % 2 * top;
+        std::fill_n(panel[row].codes, 128, code);
+        std::fill_n(panel[row].scales, layout.groups(), 1);
+        std::fill_n(panel[row].zeros, layout.groups(), top - code);
+        std::fill_n(panel[row].sub_scales, layout.groups() * layout.subgroups_per_group(), 1);
+        Floats weights(128);
+        panel[row].Dequantize(layout, 128, weights.data());
+        expected.push_back(sign * 128 * weights[0]);
       }
       std::vector<std::byte> packed(layout.bytes());
       panel.Pack(packed.data());
@@ -125,7 +145,7 @@ TEST_P(DeviceTest, LinearPerHeadReadsAndWritesColumnsOfEachHead) {
 }
 
 TEST_P(DeviceTest, EmbedReadsRowsBack) {
-  for (const MatrixLayout& format : kFormats) {
+  for (const MatrixLayout& format : FormatsOf(GetParam())) {
     const TestMatrix table = RandomMatrix(format, 40, 77);
     const Floats values = format.rotated ? Rotated(table.values) : table.values;
     const int stride = table.packed.padded_cols();
@@ -177,7 +197,8 @@ TEST_P(DeviceTest, GroupedFfnMatchesAPlainLoopAndDenseFfn) {
   constexpr int kWidths[] = {150, 5, 19, 128, 0};
   constexpr int kEntries = 105;
   const std::vector<int> offsets = {0, 1, 1, 101, 104, kEntries};
-  for (int f = 0; f < Count(kFormats); ++f) {
+  const std::vector<MatrixLayout> formats = FormatsOf(GetParam());
+  for (int f = 0; f < Count(formats); f += f < Count(kFormats) ? 1 : 3) {
     SCOPED_TRACE(f);
     std::vector<TestMatrix> matrices;
     std::vector<Ffn> ffns;
@@ -185,8 +206,7 @@ TEST_P(DeviceTest, GroupedFfnMatchesAPlainLoopAndDenseFfn) {
       // The last experts mix formats, so that gate and up cannot share their inputs.
       const auto add = [&](int rows, int cols) {
         const int shift = e >= 3 ? Count(matrices) : 0;
-        return matrices.emplace_back(RandomMatrix(kFormats[(f + shift) % Count(kFormats)], rows, cols))
-            .packed;
+        return matrices.emplace_back(RandomMatrix(formats[(f + shift) % Count(formats)], rows, cols)).packed;
       };
       ffns.push_back({add(kWidths[e], kHidden), add(kWidths[e], kHidden), add(kHidden, kWidths[e])});
     }

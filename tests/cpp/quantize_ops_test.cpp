@@ -19,6 +19,9 @@ const MatrixLayout kRoundedFormats[] = {
     QuantizedLayout(Encoding::kInt8, InputRounding::kFine),
     QuantizedLayout(Encoding::kInt4),
     QuantizedLayout(Encoding::kInt4, InputRounding::kFine),
+    QuantizedLayout(Encoding::kInt6),
+    QuantizedLayout(Encoding::kInt5),
+    QuantizedLayout(Encoding::kNormal3),
 };
 
 // Returns a panel of weights, quantised and then dequantised. A GPU's weights are quantised by its host.
@@ -48,12 +51,15 @@ Floats PlainlyRounded(Floats values, const MatrixLayout& layout) {
     const int cols = std::min(layout.group_cols, layout.cols - first % layout.cols);
     const std::span group = std::span(values).subspan(first, cols);
     const float extreme = std::ranges::max(group, {}, [](float value) { return std::abs(value); });
-    const float scale = extreme / (encoding == Encoding::kFp8 ? 448 : encoding == Encoding::kInt8 ? 127 : -8);
+    const float scale = extreme / (encoding == Encoding::kFp8    ? 448
+                                   : encoding == Encoding::kInt8 ? 127
+                                                                 : -MiddleCode(encoding));
     for (float& value : group) {
       const float steps = value / scale;
-      value = scale * (encoding == Encoding::kFp8    ? NearestFp8(steps)
-                       : encoding == Encoding::kInt8 ? std::nearbyint(steps)
-                                                     : std::min(std::nearbyint(steps), 7.0F));
+      value = scale * (encoding == Encoding::kFp8 ? NearestFp8(steps)
+                       : encoding == Encoding::kInt8
+                           ? std::nearbyint(steps)
+                           : std::min(std::nearbyint(steps), MiddleCode(encoding) - 1.0F));
     }
     first += cols;
   }

@@ -94,7 +94,7 @@ ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
   std::vector<ConfigReader> configs = {config};
   if (text) configs.push_back(*text);
   storage.quantization = QuantScheme::Read(folder, configs);
-  storage.quantization.ignored.AddSpellings([&](const std::string& name) { return storage.UsualName(name); });
+  storage.quantization.AddSpellings([&](const std::string& name) { return storage.UsualName(name); });
   for (const ConfigReader& each : configs) {
     const std::string_view dtype = each.Spelling({"dtype", "torch_dtype"});
     if (each.Has(dtype) && each.String(dtype) == "float32") model.storage.floats = DType::kF32;

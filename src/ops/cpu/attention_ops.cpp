@@ -227,8 +227,10 @@ class ExpandedSpan {
         key_cols_(to_key.rows + args.cache.key_cols - args.cache.value_cols),
         in_pairs_(TakesPairs(context, args.cache, key_cols_)),
         latent_(scratch.Take<float>(args.cache.value_cols).address()),
-        staged_(
-            scratch.Take<std::byte>(kExpandedKeys * InputForm::MostRowBytes(to_key.padded_cols())).address()),
+        staged_(scratch
+                    .Take<std::byte>(kExpandedKeys * InputForm::MostRowBytes(std::max(
+                                                         to_key.padded_cols(), to_value.padded_cols())))
+                    .address()),
         products_(TakeRows(scratch, kExpandedKeys, key_cols_ + RoundUp(to_value.rows, kStripOutputs))),
         rows_(scratch.TakeTensor(in_pairs_ ? DType::kBF16 : DType::kF32, kSpanKeys,
                                  RoundUp(key_cols_ + to_value.rows, 64) + 32)) {
@@ -241,17 +243,22 @@ class ExpandedSpan {
     first_position_ = first_position;
     const CacheReader cache(context_, args_, segment, 0);
     const int latent_cols = args_.cache.value_cols;
-    const Product product = context_.ProductFor(to_key_);
+    const bool stages_once = context_.StagesAlike(to_key_, to_value_);
     for (int first = 0; first < count; first += kExpandedKeys) {
-      const StagedRows staged{staged_, std::min(kExpandedKeys, count - first), product.form};
-      staged.ForEachRow({0, staged.rows}, [&](int i, StagedRow target) {
-        cache.Read(first_position + first + i, {0, latent_cols}, latent_);
-        context_.Stage(latent_, DType::kF32, latent_cols, to_key_, staged.form, target, scratch);
-      });
-      context_.Multiply(product, staged, to_key_, {0, to_key_.rows}, products_);
-      context_.Multiply(product, staged, to_value_, {0, to_value_.rows},
-                        {products_.data + key_cols_, products_.stride});
-      for (int i = 0; i < staged.rows; ++i) {
+      const int rows = std::min(kExpandedKeys, count - first);
+      const auto expand = [&](const Matrix& weights, bool is_staged, int first_col) {
+        const Product product = context_.ProductFor(weights);
+        const StagedRows staged{staged_, rows, product.form};
+        staged.ForEachRow({0, is_staged ? 0 : rows}, [&](int i, StagedRow target) {
+          cache.Read(first_position + first + i, {0, latent_cols}, latent_);
+          context_.Stage(latent_, DType::kF32, latent_cols, weights, staged.form, target, scratch);
+        });
+        context_.Multiply(product, staged, weights, {0, weights.rows},
+                          {products_.data + first_col, products_.stride});
+      };
+      expand(to_key_, false, 0);
+      expand(to_value_, stages_once, key_cols_);
+      for (int i = 0; i < rows; ++i) {
         cache.Read(first_position + first + i, {latent_cols, key_cols_ - to_key_.rows},
                    products_[i] + to_key_.rows);
         context_.row.narrow(products_[i], key_cols_ + to_value_.rows, rows_.dtype(),

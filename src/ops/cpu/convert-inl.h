@@ -93,14 +93,17 @@ HWY_INLINE Ints LoadSomeBytes(const T* source, int count) {
   return hn::PromoteTo(kAs<std::int32_t>, hn::LoadU(kAs<T>, source));
 }
 
-// Dequantises E4M3 codes. Goes through an F16, which holds 1/256 of every finite code's value exactly.
+// Returns 1/256 of each sign-extended E4M3 code's value. Goes through an F16, which holds every finite one.
+HWY_INLINE Floats E4M3Over256(Ints codes) {
+  const Words bits = hn::ShiftLeft<7>(AsWords(codes)) & hn::Set(kWords, 0xBF80);
+  return hn::PromoteTo(kF32, hn::BitCast(kAs<hwy::float16_t>, hn::TruncateTo(kAs<std::uint16_t>, bits)));
+}
+
 inline void WidenFp8(const void* source, int count, float scale, float* values) {
   const auto* codes = static_cast<const std::int8_t*>(source);
   for (int i = 0; i < count; i += kLanes) {
-    const Words bits =
-        hn::ShiftLeft<7>(AsWords(LoadSomeBytes(codes + i, count - i))) & hn::Set(kWords, 0xBF80);
-    const auto halves = hn::BitCast(kAs<hwy::float16_t>, hn::TruncateTo(kAs<std::uint16_t>, bits));
-    StoreSome(hn::PromoteTo(kF32, halves) * hn::Set(kF32, 256 * scale), values + i, count - i);
+    StoreSome(E4M3Over256(LoadSomeBytes(codes + i, count - i)) * hn::Set(kF32, 256 * scale), values + i,
+              count - i);
   }
 }
 

@@ -16,12 +16,22 @@ Context::Context(ThreadPool& threads, Precision precision, Isa chosen)
       attention(GetAttentionKernels(isa)),
       recurrent(GetRecurrentKernels(isa)),
       precision_(precision),
-      gemm_(GetGemmKernels(isa)),
+      float_gemm_(GetFloatGemmKernels(isa)),
+      integer_gemm_(GetIntegerGemmKernels(isa)),
       shared_scratch_(Mapping::Private(kSharedScratchBytes)),
       thread_scratch_(Mapping::Private(threads.threads() * kThreadScratchBytes)) {}
 
 Product Context::ProductFor(const Matrix& weights) const {
-  return gemm_.choose(weights, precision_ == Precision::kAuto ? weights.rounding : InputRounding::kNone, isa);
+  const GemmKernels& gemm = IsInteger(weights.encoding) ? integer_gemm_ : float_gemm_;
+  return gemm.choose(weights, precision_ == Precision::kAuto ? weights.rounding : InputRounding::kNone, isa);
+}
+
+bool Context::StagesAlike(const Matrix& first, const Matrix& second) const {
+  const auto is_plain = [](const Matrix& weights) {
+    return weights.input_order.empty() && weights.input_scales.empty();
+  };
+  return is_plain(first) && is_plain(second) && first.rotated == second.rotated &&
+         first.rounding == second.rounding && ProductFor(first).form == ProductFor(second).form;
 }
 
 void Context::Stage(const void* source, DType dtype, int cols, const Matrix& weights, const InputForm& form,
@@ -58,7 +68,7 @@ void Context::StageInPlace(float* values, Range cols, const Matrix& weights, con
 int Context::StripFor(const Matrix& weights) const {
   if (RoundsToFp8(weights)) return kScaledCols;
   const InputForm form = ProductFor(weights).form;
-  return std::max(kStripOutputs, IsInteger(form.type) ? form.group_steps * kStepCols : 0);
+  return std::max(kStripOutputs, IsInteger(form.type) ? form.group_cols() : 0);
 }
 
 void Context::Multiply(const Product& product, const StagedRows& x, const Matrix& weights, Range outputs,

@@ -27,6 +27,8 @@ class Context {
 
   // Returns the GEMM kernel for `weights` at this device's precision.
   Product ProductFor(const Matrix& weights) const;
+  // Returns whether two matrices can read the same staged inputs.
+  bool StagesAlike(const Matrix& first, const Matrix& second) const;
   // Stages a row of inputs for a GEMM with `weights`: reorders, scales, rotates and quantises it as needed.
   void Stage(const void* source, DType dtype, int cols, const Matrix& weights, const InputForm& form,
              StagedRow target, Arena scratch) const;
@@ -59,7 +61,8 @@ class Context {
   }
 
   Precision precision_;
-  GemmKernels gemm_;
+  GemmKernels float_gemm_;
+  GemmKernels integer_gemm_;
   Mapping shared_scratch_;
   Mapping thread_scratch_;
 };

@@ -1,9 +1,9 @@
-// Decoders, which turn each encoding's packed words into the operands of a dot product. A decoder has:
+// What the GEMM kernels share, and the decoders, which turn the packed words of each float encoding into the
+// operands of a dot product. A decoder has:
 //
 //   kEncoding, kInput   the encoding of the weights, and the type of the inputs
 //   Part<p>             the operand that multiplies the p-th word of inputs for a line's columns
 //   kGain               what the sum is to be multiplied by, besides the scales
-//   kZero               the code of an integer operand that stands for 0
 #if defined(MOIETY_DECODE_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef MOIETY_DECODE_INL_H
 #undef MOIETY_DECODE_INL_H
@@ -19,6 +19,28 @@
 HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 
+// The prefetch distance, summed over a tile's panels. The hardware prefetcher stops at page boundaries and
+// starts slowly, which shows on panels of a few pages.
+inline constexpr int kPrefetchBytes = 8192;
+inline constexpr int kTileRows = kLanes == 1 ? 2 : kRegisters == 32 ? 12 : kShortTileRows;
+
+// Calls body<rows>() for a height of StagedRows::ForEachTile.
+template <int kTallest, int kRows = 1, class Body>
+HWY_INLINE void WithTileRows(int rows, const Body& body) {
+  if constexpr (kRows < kTallest) {
+    if (rows != kRows)
+      return WithTileRows<kTallest, (kRows < kShortTileRows ? kRows + 1 : kTallest)>(rows, body);
+  }
+  body.template operator()<kRows>();
+}
+
+// Calls body(T{}) with the type that LoadFloats takes for these scales.
+template <class Body>
+HWY_INLINE void WithScaleType(DType type, const Body& body) {
+  if (type == DType::kBF16) return body(std::uint16_t{});
+  type == DType::kF16 ? body(hwy::float16_t{}) : body(float{});
+}
+
 // The base of every decoder, with the defaults of its constants.
 template <Encoding kFrom, InputType kTo>
 struct Decoder {
@@ -26,8 +48,6 @@ struct Decoder {
   static constexpr InputType kInput = kTo;
   static constexpr int kParts = 8 * ValueBytes(kTo) / BitsOf(kFrom);
   static constexpr float kGain = 1;
-  static constexpr int kZero = 0;
-  static constexpr int kTileRows = kLanes == 1 ? 2 : kRegisters == 32 ? 12 : kShortTileRows;
 };
 
 // Moves bit kFrom of each lane to kTo.
@@ -50,21 +70,21 @@ HWY_INLINE Words WidenF16(Halves halves) {
 
 struct F32ToFloat : Decoder<Encoding::kF32, InputType::kF32> {
   template <int>
-  static HWY_INLINE Words Part(Words words, Words) {
+  static HWY_INLINE Words Part(Words words) {
     return words;
   }
 };
 
 struct F16ToFloat : Decoder<Encoding::kF16, InputType::kF32> {
   template <int kPart>
-  static HWY_INLINE Words Part(Words words, Words) {
+  static HWY_INLINE Words Part(Words words) {
     return WidenF16(LowHalves(MoveBit<16 * kPart, 0>(words)));
   }
 };
 
 struct BF16ToFloat : Decoder<Encoding::kBF16, InputType::kF32> {
   template <int kPart>
-  static HWY_INLINE Words Part(Words words, Words) {
+  static HWY_INLINE Words Part(Words words) {
     return kPart == 0 ? hn::ShiftLeft<16>(words) : Masked(words, 0xFFFF0000);
   }
 };
@@ -75,29 +95,10 @@ struct Fp8ToFloat : Decoder<Encoding::kFp8, InputType::kF32> {
   static constexpr float kGain = 0x1p8F;
 
   template <int kPart>
-  static HWY_INLINE Words Part(Words words, Words) {
+  static HWY_INLINE Words Part(Words words) {
     constexpr auto kHalves = kAs<std::int16_t>;
     const auto high_bytes = hn::BitCast(kHalves, LowHalves(MoveBit<8 * kPart, 8>(words)));
     return WidenF16(hn::ShiftRight<1>(high_bytes) & hn::Set(kHalves, static_cast<std::int16_t>(0xBF80)));
-  }
-};
-
-// The int8, int4 and FP4 decoder for fp32 inputs. Only the float32 mode and the portable path use it, so its
-// tiles are short, which saves compile time.
-template <Encoding kFrom>
-struct CodesToFloat : Decoder<kFrom, InputType::kF32> {
-  static constexpr float kGain = kFrom == Encoding::kFp4 ? 0x1p14F : 1;
-  static constexpr int kTileRows = 2;
-
-  template <int kPart>
-  static HWY_INLINE Words Part(Words words, Words zeros) {
-    constexpr int kBit = kPart % 4 * 8 + kPart / 4 * 4;
-    if constexpr (kFrom == Encoding::kFp4) {
-      return WidenF16(
-          LowHalves(Masked(MoveBit<kBit, 9>(words), 0x0E00) | Masked(MoveBit<kBit, 12>(words), 0x8000)));
-    }
-    const Words codes = Masked(MoveBit<kBit, 0>(words), (1 << BitsOf(kFrom)) - 1);
-    return AsWords(hn::ConvertTo(kF32, hn::BitCast(kAs<std::int32_t>, codes - zeros)));
   }
 };
 
@@ -114,66 +115,13 @@ HWY_INLINE Words Repeated(const std::array<std::uint8_t, 16>& bytes) {
   return AsWords(hn::LoadDup128(hn::Repartition<std::uint8_t, FloatTag>(), bytes.data()));
 }
 
-struct Int8ToInt16 : Decoder<Encoding::kInt8, InputType::kInt16> {
-  static constexpr int kZero = 128;
-
-  template <int kPart>
-  static HWY_INLINE Words Part(Words words, Words) {
-    constexpr std::uint8_t kFirst = 2 * kPart;
-    constexpr std::uint8_t kNone = 0x80;
-    alignas(16) static constexpr std::array<std::uint8_t, 16> kSpread = {
-        kFirst,     kNone, kFirst + 1, kNone, kFirst + 4,  kNone, kFirst + 5,  kNone,
-        kFirst + 8, kNone, kFirst + 9, kNone, kFirst + 12, kNone, kFirst + 13, kNone};
-    return LookUp16(words, Repeated(kSpread));
-  }
-};
-
-#if HWY_TARGET == HWY_AVX2
-// AVX2's byte products would overflow with 8-bit weights, and are no faster than 16-bit ones if they are kept
-// from overflowing.
-using Int8ToFastest = Int8ToInt16;
-inline constexpr InputType kNibbleInput = InputType::kInt8InHalves;
-#else
-struct Int8ToFastest : Decoder<Encoding::kInt8, InputType::kInt8> {
-  static constexpr int kZero = HWY_TARGET == HWY_NEON ? 0 : 128;
-
-  template <int>
-  static HWY_INLINE Words Part(Words words, Words) {
-    return kZero == 0 ? words ^ hn::Set(kWords, 0x80808080) : words;
-  }
-};
-inline constexpr InputType kNibbleInput = InputType::kInt8;
-#endif
-
-struct Int4ToInt8 : Decoder<Encoding::kInt4, kNibbleInput> {
-  static constexpr int kZero = 8;
-
-  template <int kPart>
-  static HWY_INLINE Words Part(Words words, Words) {
-    return Masked(MoveBit<4 * kPart, 0>(words), 0x0F0F0F0F);
-  }
-};
-
-// The FP4 decoder for int8 inputs. It looks up twice each E2M1 value, which is an integer.
-struct Fp4ToInt8 : Decoder<Encoding::kFp4, kNibbleInput> {
-  static constexpr float kGain = 0.5F;
-  static constexpr int kZero = 12;
-
-  template <int kPart>
-  static HWY_INLINE Words Part(Words words, Words zeros) {
-    alignas(16) static constexpr std::array<std::uint8_t, 16> kTwicePlus12 = {12, 13, 14, 15, 16, 18, 20, 24,
-                                                                              12, 11, 10, 9,  8,  6,  4,  0};
-    return LookUp16(Repeated(kTwicePlus12), Int4ToInt8::Part<kPart>(words, zeros));
-  }
-};
-
 #endif
 
 #if HWY_TARGET == HWY_AVX3
 
 struct BF16ToBF16 : Decoder<Encoding::kBF16, InputType::kBF16> {
   template <int>
-  static HWY_INLINE Words Part(Words words, Words) {
+  static HWY_INLINE Words Part(Words words) {
     return words;
   }
 };
@@ -191,7 +139,7 @@ struct Fp8ToBF16 : Decoder<Encoding::kFp8, InputType::kBF16> {
   }
 
   template <int kPart>
-  static HWY_INLINE Words Part(Words words, Words) {
+  static HWY_INLINE Words Part(Words words) {
     alignas(64) static constexpr std::array kLow = TableOfByte(0);
     alignas(64) static constexpr std::array kHigh = TableOfByte(1);
     alignas(16) static constexpr std::array<std::uint8_t, 16> kFirstPairsFirst = {0, 1, 4, 5, 8,  9,  12, 13,

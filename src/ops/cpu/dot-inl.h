@@ -15,7 +15,10 @@
 HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 
-// sum += the products of the values in each lane. Weights of 8 bits are unsigned, except on NEON.
+// Whether the dot product of bytes takes signed weights. Otherwise they are unsigned.
+inline constexpr bool kHasSignedDot = HWY_TARGET == HWY_NEON;
+
+// sum += the products of the values in each lane.
 template <InputType kType>
 HWY_INLINE Words AddDot(Words weights, Words x, Words sum);
 
@@ -117,18 +120,6 @@ HWY_INLINE Words AddDotWithWord(Words weights, const void* x, Words sum) {
   }
 #endif
   return AddDot<kType>(weights, BroadcastWord(x), sum);
-}
-
-// Returns the initial value of a sum whose lanes have their own zero points. `offset` was staged for a zero
-// point of 1.
-template <InputType kType>
-HWY_INLINE Words TimesZeros(Words offset, Words zeros) {
-#if HWY_TARGET == HWY_AVX2
-  if constexpr (kType == InputType::kInt8InHalves) {
-    return {_mm256_mullo_epi16(offset.raw, (zeros | hn::ShiftLeft<16>(zeros)).raw)};
-  }
-#endif
-  return offset * zeros;
 }
 
 // Converts a sum from AddDot to fp32.

@@ -189,7 +189,8 @@ struct LogitKernels {
 
 RowKernels GetRowKernels(Isa isa);
 WireKernels GetWireKernels(Isa isa);
-GemmKernels GetGemmKernels(Isa isa);
+GemmKernels GetFloatGemmKernels(Isa isa);
+GemmKernels GetIntegerGemmKernels(Isa isa);
 QuantizeKernels GetQuantizeKernels(Isa isa);
 AttentionKernels GetAttentionKernels(Isa isa);
 RecurrentKernels GetRecurrentKernels(Isa isa);

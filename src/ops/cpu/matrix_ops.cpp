@@ -204,13 +204,7 @@ class FfnRun {
 
   // Returns whether `gate` needs staged inputs of its own, and cannot share those of `up`.
   bool StagesGateApart(const Ffn& ffn) const {
-    const auto is_plain = [](const Matrix& weights) {
-      return weights.input_order.empty() && weights.input_scales.empty();
-    };
-    return ffn.gate.rows > 0 &&
-           !(is_plain(ffn.gate) && is_plain(ffn.up) && ffn.gate.rotated == ffn.up.rotated &&
-             ffn.gate.rounding == ffn.up.rounding &&
-             context_.ProductFor(ffn.gate).form == context_.ProductFor(ffn.up).form);
+    return ffn.gate.rows > 0 && !context_.StagesAlike(ffn.gate, ffn.up);
   }
 
   // Computes a strip of gate, up and the activation, and stages the result for `down`.

@@ -5,6 +5,7 @@
 #include <limits>
 #include <span>
 
+#include "ops/code_place.h"
 #include "ops/cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -97,16 +98,25 @@ struct Group {
   Floats largest;  // Each row's largest magnitude.
   std::byte* lines;
 
-  // Packs and stores the group's codes. A word is `base` plus each of its codes, which may be negative,
-  // shifted into place.
+  // Packs and stores the group's codes. Each is code_of(column) + `zero`.
   template <int kBits, class CodeOf>
-  HWY_INLINE void StoreCodes(std::uint32_t base, const CodeOf& code_of) const {
-    constexpr int kCodes = 32 / kBits;
-    for (int line = 0; line < cols / kCodes; ++line) {
-      Words word = hn::Set(kWords, base);
-      MOIETY_UNROLL for (int i = 0; i < kCodes; ++i) word +=
-          hn::ShiftLeftSame(AsWords(code_of(columns[line * kCodes + i])), i % 4 * 8 + i / 4 * 4);
-      hn::StoreU(word, kWords, reinterpret_cast<std::uint32_t*>(lines + line * kLineBytes));
+  HWY_INLINE void StoreCodes(std::uint32_t zero, const CodeOf& code_of) const {
+    for (int first = 0; first < cols; first += kStepCols) {
+      Words words[kBits];
+      MOIETY_UNROLL for (Words& word : words) word = hn::Zero(kWords);
+      MOIETY_UNROLL for (int part = 0; part < kStepParts; ++part) {
+        Words codes = hn::Set(kWords, zero * 0x01010101);
+        MOIETY_KEEP_LOOP for (int i = 0; i < 4; ++i) codes +=
+            hn::ShiftLeftSame(AsWords(code_of(columns[first + 4 * part + i])), 8 * i);
+        const CodePlace place(kBits, part);
+        words[place.line] |= hn::ShiftLeftSame(Masked(codes, place.LowMask()), place.shift);
+        if (place.straddles())
+          words[place.line + 1] |= hn::ShiftRightSame(Masked(codes, place.HighMask()), place.low_bits);
+      }
+      MOIETY_UNROLL for (int line = 0; line < kBits; ++line) {
+        hn::StoreU(words[line], kWords,
+                   reinterpret_cast<std::uint32_t*>(lines + (first / kStepCols * kBits + line) * kLineBytes));
+      }
     }
   }
 };
@@ -141,7 +151,7 @@ Floats ToInt8(const Group& group) {
     }
   }
   const Floats gain = InverseOf(scale);
-  group.StoreCodes<8>(0x80808080, [&](Floats column) HWY_ATTR { return RoundToInts(column * gain); });
+  group.StoreCodes<8>(128, [&](Floats column) HWY_ATTR { return RoundToInts(column * gain); });
   return scale;
 }
 
@@ -152,16 +162,50 @@ Floats ToFp8(const Group& group) {
   return scale;
 }
 
-// Quantises a group to int4, and returns its scales. The value of largest magnitude maps to the negative end
-// of -8..7, whatever its sign. A few targets for it are tried, and the one wins that leaves the least squared
-// error once the scale has been fitted to the codes.
-Floats ToInt4(const Group& group) {
-  constexpr std::array kPlaces = {-7.4F, -7.9F, -8.4F, -9.0F};
+// The levels of a narrow encoding: evenly spaced integers.
+template <int kCodeBits>
+struct EvenLevels {
+  static constexpr int kBits = kCodeBits;
+  static constexpr int kZero = 1 << (kBits - 1);
+  // The values to which a group's extreme is mapped, in turn.
+  static constexpr std::array kPlaces = {0.6F - kZero, 0.1F - kZero, -0.4F - kZero, -1.0F - kZero};
+
+  static HWY_INLINE Floats Nearest(Floats share, Floats gain) {
+    return hn::Clamp(StepsOf(share, gain), hn::Set(kF32, -kZero), hn::Set(kF32, kZero - 1));
+  }
+  static HWY_INLINE Ints CodeOf(Floats level) { return RoundToInts(level); }
+};
+
+// The levels of Encoding::kNormal3.
+struct NormalLevels {
+  static constexpr int kBits = 3;
+  static constexpr int kZero = 0;
+  static constexpr std::array kPlaces = {-15.4F, -17.3F, -19.2F, -21.1F};
+
+  static HWY_INLINE Floats Nearest(Floats share, Floats gain) {
+    const Floats twice = share * (gain + gain);
+    Floats nearest = hn::Set(kF32, kNormal3Levels[0]);
+    MOIETY_UNROLL for (int code = 1; code < 8; ++code) {
+      const auto is_past_middle =
+          hn::Gt(twice, hn::Set(kF32, kNormal3Levels[code - 1] + kNormal3Levels[code]));
+      nearest = hn::IfThenElse(is_past_middle, hn::Set(kF32, kNormal3Levels[code]), nearest);
+    }
+    return nearest;
+  }
+  // The levels are near enough to a line that rounding along it finds their codes.
+  static HWY_INLINE Ints CodeOf(Floats level) {
+    return RoundToInts(hn::MulAdd(level, hn::Set(kF32, 0.255F), hn::Set(kF32, 3.7F)));
+  }
+};
+
+// Quantises a group to 3 to 6 bits, and returns its scales. The value of largest magnitude maps to the
+// negative end of the levels, which reaches further, whatever its sign. A few targets for it are tried, and
+// the one wins that leaves the least squared error once the scale has been fitted to the codes.
+template <class Levels>
+Floats ToLevels(const Group& group) {
+  constexpr std::array kPlaces = Levels::kPlaces;
   constexpr int kTries = kPlaces.size();
   const std::span columns(group.columns, group.cols);
-  const auto steps_of = [](Floats share, Floats gain) HWY_ATTR {
-    return hn::Clamp(StepsOf(share, gain), hn::Set(kF32, -8), hn::Set(kF32, 7));
-  };
   Floats highest = hn::Zero(kF32);
   for (const Floats& column : columns) highest = hn::Max(highest, column);
   const Floats extreme = hn::IfThenElse(hn::Eq(highest, group.largest), highest, hn::Neg(group.largest));
@@ -173,7 +217,7 @@ Floats ToInt4(const Group& group) {
   for (const Floats& column : columns) {
     const Floats share = column * to_share;
     MOIETY_UNROLL for (int p = 0; p < kTries; ++p) {
-      const Floats steps = steps_of(share, hn::Set(kF32, kPlaces[p]));
+      const Floats steps = Levels::Nearest(share, hn::Set(kF32, kPlaces[p]));
       products[p] = hn::MulAdd(steps, share, products[p]);
       squares[p] = hn::MulAdd(steps, steps, squares[p]);
     }
@@ -190,12 +234,12 @@ Floats ToInt4(const Group& group) {
   // noise. So the stored scale is the one for which dequantised . original equals original . original.
   Floats product = hn::Zero(kF32);
   Floats square = hn::Zero(kF32);
-  group.StoreCodes<4>(0x88888888, [&](Floats column) HWY_ATTR {
+  group.StoreCodes<Levels::kBits>(Levels::kZero, [&](Floats column) HWY_ATTR {
     const Floats share = column * to_share;
-    const Floats steps = steps_of(share, gain);
+    const Floats steps = Levels::Nearest(share, gain);
     product = hn::MulAdd(steps, share, product);
     square = hn::MulAdd(share, share, square);
-    return RoundToInts(steps);
+    return Levels::CodeOf(steps);
   });
   return square / product * extreme;
 }
@@ -204,8 +248,8 @@ HWY_INLINE void LoadColumns(Encoding encoding, const std::byte* lines, int cols,
   for (int col = 0; col < cols; lines += kLineBytes) {
     const Words words = LoadWords(lines);
     if (encoding == Encoding::kBF16) {
-      columns[col++] = AsFloats(BF16ToFloat::Part<0>(words, hn::Zero(kWords)));
-      columns[col++] = AsFloats(BF16ToFloat::Part<1>(words, hn::Zero(kWords)));
+      columns[col++] = AsFloats(BF16ToFloat::Part<0>(words));
+      columns[col++] = AsFloats(BF16ToFloat::Part<1>(words));
     } else {
       columns[col++] = AsFloats(words);
     }
@@ -221,12 +265,27 @@ HWY_INLINE Floats LargestOf(const Floats* columns, int cols) {
   return hn::BitCast(kF32, largest);
 }
 
+auto RounderFor(Encoding encoding) -> Floats (*)(const Group&) {
+  switch (encoding) {
+    case Encoding::kFp8:
+      return ToFp8;
+    case Encoding::kInt8:
+      return ToInt8;
+    case Encoding::kInt6:
+      return ToLevels<EvenLevels<6>>;
+    case Encoding::kInt5:
+      return ToLevels<EvenLevels<5>>;
+    case Encoding::kNormal3:
+      return ToLevels<NormalLevels>;
+    default:
+      return ToLevels<EvenLevels<4>>;
+  }
+}
+
 void Quantize(Encoding from, const std::byte* floats, const MatrixLayout& layout, std::byte* panel) {
-  const auto round = layout.encoding == Encoding::kFp8    ? ToFp8
-                     : layout.encoding == Encoding::kInt8 ? ToInt8
-                                                          : ToInt4;
+  const auto round = RounderFor(layout.encoding);
   const int run = std::max(layout.group_cols, kRotatedCols);
-  const int group_bytes = layout.header_bytes() + layout.group_cols / layout.word_cols() * kLineBytes;
+  const std::int64_t group_bytes = layout.group_bytes();
   for (int first = 0; first < layout.padded_cols(); first += run) {
     const int cols = std::min(run, layout.padded_cols() - first);
     for (int row = 0; row < kPanelRows; row += kLanes) {

@@ -73,27 +73,36 @@ void Narrow(const float* source, int count, DType dtype, void* target) {
 
 template <class T>
 void StageIntegers(const float* values, int count, const InputForm& form, StagedRow target) {
-  const int group_cols = form.group_steps * kStepCols;
+  const int group_cols = form.group_cols();
   const bool in_halves = form.type == InputType::kInt8InHalves;
   const Ints place = hn::Iota(kAs<std::int32_t>, 0) & hn::Set(kAs<std::int32_t>, in_halves ? 2 : 0);
   const Ints shifts = hn::ShiftLeft<3>(place);
   for (int first = 0; first < count; first += group_cols) {
-    const int cols = std::min(group_cols, count - first);
+    const int end = std::min(first + group_cols, count);
+    auto& header = *reinterpret_cast<StepHeader*>(target.From(first).first_step + kStepCols * sizeof(T));
     const float scale =
-        std::max(LargestMagnitude(values + first, cols) / std::numeric_limits<T>::max(), kLeastScale);
+        std::max(LargestMagnitude(values + first, end - first) / std::numeric_limits<T>::max(), kLeastScale);
+    header.scale = scale;
     const Floats inverse = hn::Set(kF32, 1 / scale);
-    Words sum = hn::Zero(kWords);
-    for (int col = first; col < first + cols; col += kStepCols) {
-      T* step = reinterpret_cast<T*>(target.From(col).first_step);
-      for (int i = 0; i < kStepCols; i += kLanes) {
-        const Ints steps = RoundToInts(LoadFloats(values + col + i) * inverse);
-        hn::StoreU(hn::DemoteTo(kAs<T>, steps), kAs<T>, step + i);
-        sum += AsWords(steps);
+    StepHeader::Run* run = header.runs;
+    for (int col = first; col < end; ++run) {
+      Words sums = hn::Zero(kWords);
+      for (const int run_end = std::min(col + form.run_cols, end); col < run_end; col += kShortRunCols) {
+        T* half_step = reinterpret_cast<T*>(target.From(col).first_step) + col % kStepCols;
+        for (int i = 0; i < kShortRunCols; i += kLanes) {
+          const Ints steps = RoundToInts(LoadFloats(values + col + i) * inverse);
+          hn::StoreU(hn::DemoteTo(kAs<T>, steps), kAs<T>, half_step + i);
+          sums += AsWords(steps);
+        }
       }
+      auto sum = static_cast<std::int32_t>(hn::GetLane(hn::SumOfLanes(kWords, sums << AsWords(shifts))));
+      run->offset = static_cast<std::uint32_t>(sum) * -form.zero;
+      if (in_halves) {
+        run->offset += (run->offset & 0x8000) << 1;  // Repays a negative low half's borrow.
+        sum = static_cast<std::int16_t>(sum) + ((sum + 0x8000) >> 16);
+      }
+      run->sum = scale * static_cast<float>(sum);
     }
-    std::uint32_t offset = hn::GetLane(hn::SumOfLanes(kWords, sum << AsWords(shifts))) * -form.zero;
-    if (in_halves) offset += (offset & 0x8000) << 1;  // Repays a negative low half's borrow.
-    *reinterpret_cast<StepHeader*>(target.From(first).first_step + kStepCols * sizeof(T)) = {scale, offset};
   }
 }
 

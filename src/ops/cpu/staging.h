@@ -31,12 +31,21 @@ constexpr int ValueBytes(InputType type) {
   return type == InputType::kF32 ? 4 : type == InputType::kBF16 || type == InputType::kInt16 ? 2 : 1;
 }
 
-// The quantisation parameters that follow the values of each integer step. Only those of a group's first step
+// A run is the columns whose integer products are summed before scales are applied: half a step, or up to a
+// few steps.
+inline constexpr int kShortRunCols = kStepCols / 2;
+
+// The quantisation parameters that follow the values of each integer step. Only those of a run's first step
 // are read.
 struct StepHeader {
+  struct Run {
+    // -zero * the sum of the run's integers. A dot product with unsigned codes starts from it.
+    std::uint32_t offset;
+    float sum;  // Of the rounded inputs, for the weights' minimums.
+  };
+
   float scale;
-  // -zero * the sum of the group's values. A dot product with unsigned codes starts from it.
-  std::uint32_t offset;
+  Run runs[2];  // The second is for short runs.
 };
 
 constexpr int StepBytes(InputType type) {
@@ -47,10 +56,12 @@ constexpr int StepBytes(InputType type) {
 struct InputForm {
   InputType type = InputType::kF32;
   int steps = 0;
-  int group_steps = 1;  // The number of steps that share a scale.
-  int zero = 0;         // The weights' zero point, for StepHeader::offset; 1 if each group has its own.
-  int tile_rows = 1;    // The tallest tile.
+  int run_cols = kStepCols;
+  int zero = 0;       // The operand that stands for a weight of 0.
+  int tile_rows = 1;  // The tallest tile.
 
+  // Returns the columns that share a scale.
+  int group_cols() const { return std::max(run_cols, kStepCols); }
   std::int64_t row_bytes() const { return std::int64_t{steps} * StepBytes(type); }
   static std::int64_t MostRowBytes(int cols) { return CeilDiv(cols, kStepCols) * StepBytes(InputType::kF32); }
   bool operator==(const InputForm&) const = default;
@@ -70,14 +81,20 @@ struct StagedRows {
   int rows = 0;
   InputForm form;
 
+  int tiles() const {
+    int count = 0;
+    ForEachTile([&](Range) { ++count; });
+    return count;
+  }
+
   // Calls body(range of rows) for each tile. The rows left after the tall tiles are split evenly: 7 is 4 + 3,
-  // since a tile of 1 would waste the multipliers.
+  // and 13 is 5 + 4 + 4, since a tile of 1 or 2 would waste the multipliers.
   template <class Body>
   void ForEachTile(const Body& body) const {
     const int short_rows = std::min(form.tile_rows, kShortTileRows);
     for (int first = 0; first < rows;) {
       const int left = rows - first;
-      const bool tall = form.tile_rows > short_rows && left >= form.tile_rows;
+      const bool tall = form.tile_rows > short_rows && (left == form.tile_rows || left > form.tile_rows + 2);
       const int height = tall ? form.tile_rows : CeilDiv(left, CeilDiv(left, short_rows));
       body(Range{first, height});
       first += height;

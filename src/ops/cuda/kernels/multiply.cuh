@@ -146,6 +146,8 @@ MOIETY_DEVICE void SumPart(const Task& task, int first_output, int part, Sums (&
       return sum.template operator()<Encoding::kInt4>();
     case Encoding::kFp4:
       return sum.template operator()<Encoding::kFp4>();
+    default:
+      return;  // The loader refuses the other encodings.
   }
 }
 

@@ -15,9 +15,9 @@ MOIETY_DEVICE float WeightAt(const Matrix& matrix, int row, int col) {
   const int group = col / matrix.group_cols;
   const int headers = HasScales(encoding) ? group + 1 : 0;
   row %= kPanelRows;
-  const std::byte* word =
-      panel + headers * matrix.header_bytes() + col / matrix.word_cols() * kLineBytes + 4 * row;
-  const int place = col % matrix.word_cols();
+  const int word_cols = 32 / BitsOf(encoding);
+  const std::byte* word = panel + headers * matrix.header_bytes() + col / word_cols * kLineBytes + 4 * row;
+  const int place = col % word_cols;
   if (!HasScales(encoding)) {
     return Load(word,
                 encoding == Encoding::kF32   ? DType::kF32
@@ -25,8 +25,7 @@ MOIETY_DEVICE float WeightAt(const Matrix& matrix, int row, int col) {
                                              : DType::kBF16,
                 place);
   }
-  const std::byte* header =
-      panel + group * (matrix.header_bytes() + matrix.group_cols / matrix.word_cols() * kLineBytes);
+  const std::byte* header = panel + group * matrix.group_bytes();
   const float scale = Load(header, matrix.scale_type, row);
   int code = As<std::uint8_t>(word)[place % 4];
   if (encoding == Encoding::kFp8) return scale * WidenE4M3(code);

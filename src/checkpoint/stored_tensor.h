@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/dtype.h"
+#include "checkpoint/file.h"
+
+namespace moiety {
+
+struct BlockType;
+
+using Shape = std::vector<std::int64_t>;
+
+// A tensor of a checkpoint: in a file, in memory, or generated for dummy weights.
+struct StoredTensor {
+  std::string name;
+  DType dtype = DType::kF32;
+  Shape shape;
+  const File* file = nullptr;
+  std::int64_t offset = 0;
+  const std::byte* memory = nullptr;
+  std::optional<float> dummy_constant;  // If set, a dummy tensor holds this value instead of noise.
+  // If set, the tensor is stored as blocks of this type, and is read as the F32 values that they stand for.
+  const BlockType* blocks = nullptr;
+
+  std::int64_t elements() const;
+  // Reads `count` elements from element `first` on: as stored, or widened to fp32.
+  void Read(std::int64_t first, std::int64_t count, void* target) const;
+  void ReadWidened(std::int64_t first, std::int64_t count, float* target) const;
+  // Reads `count` blocks from block `first` on, as stored.
+  void ReadBlocks(std::int64_t first, std::int64_t count, std::uint8_t* target) const;
+  // Throws "FILE: tensor NAME PROBLEM".
+  [[noreturn]] void Reject(std::string_view problem) const;
+
+ private:
+  void ReadBytes(std::int64_t first, std::int64_t count, void* target) const;
+};
+
+}  // namespace moiety
