@@ -22,7 +22,7 @@ inline constexpr double kDefaultJoinTimeout = 60;
 
 /// The settings of an Engine: its model, parallel layout, precision, limits and fault tolerance.
 struct EngineOptions {
-  std::filesystem::path model;  ///< A folder with config.json and safetensors files.
+  std::filesystem::path model;  ///< A folder with config.json and safetensors files, or a GGUF file.
 
   /// The layout. An unset size is 1, except that with all four unset there is a tensor-parallel rank for each
   /// NUMA node, and that `expert_parallel_size` follows `data_parallel_size`.
@@ -73,14 +73,15 @@ struct EngineOptions {
   /// The options from here to `num_layers` are for benchmarks.
   std::optional<std::filesystem::path> trace;  ///< Gets a timeline of all ranks, for Perfetto.
   std::string routing = "model";               ///< "balanced" or "random" replaces the router's choice.
-  std::string load_format = "auto";  ///< "dummy" generates dummy weights, and needs only config.json.
-  std::optional<int> num_layers;     ///< Loads only this many layers, from the first.
+  /// "dummy" generates dummy weights, and needs only config.json or a GGUF file's headers.
+  std::string load_format = "auto";
+  std::optional<int> num_layers;  ///< Loads only this many layers, from the first.
 
   /// The `moiety-worker` program. Empty: look beside the running program, then where `find_package` found it,
   /// then on PATH.
   std::filesystem::path worker_path;
 
-  /// End tokens beyond those that config.json and generation_config.json name, such as the tokenizer's.
+  /// End tokens beyond those that the model's settings name, such as the tokenizer's.
   std::vector<TokenId> extra_end_tokens;
 };
 
@@ -216,13 +217,13 @@ class Engine {
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
-  /// Makes those of the constructor's checks that need only config.json: worth calling before a download of
-  /// the weights.
+  /// Makes those of the constructor's checks that need only config.json, or a GGUF file's headers: worth
+  /// calling before a download of the weights.
   static void CheckConfig(const EngineOptions& options);
 
   /// Returns what the layout needs on equal workers, with the ranks shared out in order over `hosts`. Needs
-  /// only config.json. The KV cache is `kv_cache_memory_bytes`, else `max_num_seqs` times `max_model_len`,
-  /// else one sequence as long as the model allows.
+  /// only config.json, or a GGUF file's headers. The KV cache is `kv_cache_memory_bytes`, else
+  /// `max_num_seqs` times `max_model_len`, else one sequence as long as the model allows.
   static ModelPlan Plan(EngineOptions options, int hosts = 1);
 
   /// Throws the InvalidArgumentError that Submit would throw for a request with these parameters.

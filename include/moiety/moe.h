@@ -152,7 +152,8 @@ class Layer {
  public:
   Layer(std::shared_ptr<Runtime> runtime, const Tensors& tensors, const RouterOptions& router,
         const Activation& activation = {}, const Quantization& quantization = {});
-  /// Loads a layer of a checkpoint, in any family and format that the engine supports.
+  /// Loads a layer of a checkpoint, in any family and format that the engine supports. `folder` may also be a
+  /// GGUF file.
   static Layer FromCheckpoint(std::shared_ptr<Runtime> runtime, const std::filesystem::path& folder,
                               int layer, const Quantization& quantization = {});
 

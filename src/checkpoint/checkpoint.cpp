@@ -3,22 +3,15 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
+#include <set>
 
 #include "base/error.h"
-#include "checkpoint/json.h"
+#include "base/random.h"
+#include "checkpoint/block_types.h"
+#include "checkpoint/dummy_blocks.h"
 
 namespace moiety {
 namespace {
-
-namespace fs = std::filesystem;
-
-std::optional<DType> ParseDType(const std::string& name) {
-  for (int type = 0; type <= static_cast<int>(DType::kI64); ++type) {
-    if (name == Name(static_cast<DType>(type))) return static_cast<DType>(type);
-  }
-  return std::nullopt;
-}
 
 bool SameButForOnes(Shape first, Shape second) {
   std::erase(first, 1);
@@ -26,19 +19,9 @@ bool SameButForOnes(Shape first, Shape second) {
   return first == second;
 }
 
-void CheckTypeAndShape(const StoredTensor& tensor, const Shape& shape, const DTypes& types) {
-  if (std::ranges::count(types, tensor.dtype) == 0) {
-    std::vector<std::string_view> names;
-    for (const DType type : types) names.push_back(Name(type));
-    tensor.Reject(fmt::format("has the type {}, but config.json implies {}", Name(tensor.dtype),
-                              fmt::join(names, " or ")));
-  }
-  if (!SameButForOnes(tensor.shape, shape)) {
-    tensor.Reject(fmt::format("has shape [{:.200}], but {} [{}]",
-                              fmt::to_string(fmt::join(tensor.shape, ", ")),
-                              tensor.file != nullptr ? "config.json implies" : "the other arguments imply",
-                              fmt::join(shape, ", ")));
-  }
+void Substitute(std::string& name, bool anchored, std::string_view text, std::string_view replacement) {
+  const std::size_t at = name.find(text);
+  if (anchored ? at == 0 : at != std::string::npos) name.replace(at, text.size(), replacement);
 }
 
 }  // namespace
@@ -46,108 +29,133 @@ void CheckTypeAndShape(const StoredTensor& tensor, const Shape& shape, const DTy
 std::string Storage::UsualName(std::string name) const {
   for (const auto& [stored, usual] : renamings) {
     const bool anchored = stored.starts_with('^');
-    const std::string_view text = std::string_view(stored).substr(anchored ? 1 : 0);
-    const std::size_t at = name.find(text);
-    if (anchored ? at == 0 : at != std::string::npos) name.replace(at, text.size(), usual);
+    Substitute(name, anchored, std::string_view(stored).substr(anchored ? 1 : 0), usual);
   }
   return name;
 }
 
-Checkpoint::Checkpoint(const fs::path& folder, Storage storage)
-    : folder_(folder), storage_(std::move(storage)) {
-  if (HasEntry(folder / "model.safetensors")) {
-    AddShard("model.safetensors");
-  } else if (const fs::path index = folder / "model.safetensors.index.json"; HasEntry(index)) {
-    ReadIndex(index);
-  } else {
-    std::error_code ignored;
-    for (const fs::path& path : fs::directory_iterator(folder, ignored)) {
-      // macOS leaves a "._" file beside each real one on foreign disks.
-      if (path.extension() == ".safetensors" && !path.filename().string().starts_with('.'))
-        AddShard(path.filename());
-    }
-    if (shards_.empty())
-      Fail<CheckpointError>("{} has no model.safetensors and no shards of one", folder.string());
+std::string Storage::StoredName(std::string name) const {
+  for (auto renaming = renamings.rbegin(); renaming != renamings.rend(); ++renaming) {
+    const bool anchored = renaming->stored.starts_with('^');
+    Substitute(name, anchored, renaming->usual, std::string_view(renaming->stored).substr(anchored ? 1 : 0));
   }
+  return name;
+}
+
+Checkpoint::Checkpoint(std::unique_ptr<ModelFiles> files, Storage storage, bool is_dummy)
+    : files_(std::move(files)), storage_(std::move(storage)), is_dummy_(is_dummy) {
+  if (is_dummy && !is_gguf()) {
+    files_.reset();
+    return;
+  }
+  names_ = files_->ListTensors([&](const std::string& name) { return storage_.UsualName(name); });
+  for (const auto& [name, rows] : storage_.fused) names_[name] = rows.stored;
+}
+
+Checkpoint::Checkpoint(const std::filesystem::path& path, Storage storage)
+    : Checkpoint(ModelFiles::Open(path), std::move(storage), /*is_dummy=*/false) {}
+
+Checkpoint Checkpoint::Dummy(const std::filesystem::path& path, Storage storage) {
+  return {ModelFiles::Open(path), std::move(storage), /*is_dummy=*/true};
 }
 
 Checkpoint::Checkpoint(const std::vector<StoredTensor>& tensors) {
   for (const StoredTensor& tensor : tensors) required_.emplace(tensor.name, tensor);
 }
 
-void Checkpoint::ReadIndex(const fs::path& index) {
-  const nlohmann::json root = ReadJsonObject(index);
-  const auto map = root.find("weight_map");
-  if (map == root.end() || !map->is_object()) Fail<CheckpointError>("{} has no weight_map", index.string());
-  for (const auto& [tensor, shard] : map->items()) {
-    const std::string name = shard.is_string() ? shard.get<std::string>() : "";
-    if (name.empty() || name.starts_with('/') || ("/" + name).find("/../") != std::string::npos) {
-      Fail<CheckpointError>("{}: the shard of {} must be a file in the folder, not {}", index.string(),
-                            Quoted(tensor), Quoted(shard.is_string() ? name : shard.dump()));
-    }
-    places_.emplace(storage_.UsualName(tensor), Place{tensor, name});
-  }
-}
-
-void Checkpoint::AddShard(const std::string& file_name) {
-  for (const auto& entry : Shard(file_name).entries()) {
-    const auto [known, added] =
-        places_.emplace(storage_.UsualName(entry.first), Place{entry.first, file_name});
-    if (!added) {
-      Fail<CheckpointError>("{}: tensor {} is in both {} and {}, and no index says which to use",
-                            folder_.string(), Quoted(entry.first), known->second.shard, file_name);
-    }
-  }
-}
-
-const SafetensorsFile& Checkpoint::Shard(const std::string& file_name) {
-  const auto open = shards_.find(file_name);
-  return open != shards_.end() ? open->second : shards_.emplace(file_name, folder_ / file_name).first->second;
-}
-
-const SafetensorsFile::Entry* Checkpoint::FindEntry(const std::string& name) {
-  const auto place = places_.find(name);
-  if (place == places_.end()) return nullptr;
-  const auto& entries = Shard(place->second.shard).entries();
-  const auto entry = entries.find(place->second.stored_name);
-  return entry == entries.end() ? nullptr : &entry->second;
+std::optional<ModelFiles::Description> Checkpoint::Describe(const std::string& name) {
+  const auto stored = names_.find(name);
+  return stored == names_.end() ? std::nullopt : files_->Describe(stored->second);
 }
 
 std::optional<DType> Checkpoint::TypeOf(const std::string& name) {
   if (const auto known = required_.find(name); known != required_.end()) return known->second.dtype;
-  const SafetensorsFile::Entry* entry = FindEntry(name);
-  return entry == nullptr ? std::nullopt : ParseDType(entry->dtype);
+  return Describe(name).value_or(ModelFiles::Description()).dtype;
 }
 
 Shape Checkpoint::ShapeOf(const std::string& name) {
-  const SafetensorsFile::Entry* entry = FindEntry(name);
-  return entry == nullptr ? Shape() : entry->shape;
+  Shape shape = Describe(name).value_or(ModelFiles::Description()).shape;
+  if (const auto fused = storage_.fused.find(name); fused != storage_.fused.end() && !shape.empty())
+    shape.front() = fused->second.rows.count;
+  return shape;
+}
+
+void Checkpoint::CheckTypeAndShape(const StoredTensor& tensor, const Shape& shape,
+                                   const DTypes& types) const {
+  const char* source = is_gguf() ? "the file's keys imply" : "config.json implies";
+  if (std::ranges::count(types, tensor.dtype) == 0) {
+    std::vector<std::string_view> names;
+    for (const DType type : types) names.push_back(Name(type));
+    const std::string_view name = tensor.blocks != nullptr ? tensor.blocks->name : Name(tensor.dtype);
+    if (is_gguf()) tensor.Reject(fmt::format("has the type {}, which moiety does not support for it", name));
+    tensor.Reject(fmt::format("has the type {}, but {} {}", name, source, fmt::join(names, " or ")));
+  }
+  // GGUF's writers differ on whether a matrix that is made of one for each head has two axes or three.
+  const Shape& found = tensor.shape;
+  const bool is_stack = is_gguf() && found.size() == 3 && shape == Shape{found[0] * found[1], found[2]};
+  if (!is_stack && !SameButForOnes(found, shape)) {
+    tensor.Reject(fmt::format("has shape [{:.200}], but {} [{}]",
+                              fmt::to_string(fmt::join(tensor.shape, ", ")),
+                              files_ ? source : "the other arguments imply", fmt::join(shape, ", ")));
+  }
 }
 
 StoredTensor Checkpoint::Require(const std::string& name, const Shape& shape, const DTypes& types) {
-  if (is_dummy_) return {name, types == kFloatTypes ? storage_.floats : types.front(), shape};
+  if (is_dummy_ && !files_) return {name, types == kFloatTypes ? storage_.floats : types.front(), shape};
   if (const auto known = required_.find(name); known != required_.end()) {
     CheckTypeAndShape(known->second, shape, types);
     return known->second;
   }
-  const auto place = places_.find(name);
-  if (place == places_.end()) Fail<CheckpointError>("{}: tensor {} is missing", folder_.string(), name);
-  const SafetensorsFile& shard = Shard(place->second.shard);
-  StoredTensor tensor{.name = place->second.stored_name, .file = &shard.file()};
-  const auto found = shard.entries().find(tensor.name);
-  if (found == shard.entries().end()) tensor.Reject("is missing, though the index puts it in this shard");
-  const SafetensorsFile::Entry& entry = found->second;
-
-  const std::optional<DType> dtype = ParseDType(entry.dtype);
-  if (!dtype) tensor.Reject(fmt::format("has the unsupported type {}", Quoted(entry.dtype)));
-  tensor.dtype = *dtype;
-  tensor.shape = entry.shape;
-  tensor.offset = entry.offset;
+  const auto stored = names_.find(name);
+  if (stored == names_.end()) {
+    Fail<CheckpointError>("{}: tensor {} is missing", files_ ? files_->path().string() : "",
+                          is_gguf() ? storage_.StoredName(name) : name);
+  }
+  StoredTensor tensor = files_->Locate(stored->second);
+  if (const auto fused = storage_.fused.find(name); fused != storage_.fused.end()) {
+    const auto& [whole, rows, all_rows] = fused->second;
+    if (tensor.shape.empty() || tensor.shape.front() != all_rows)
+      tensor.Reject(fmt::format("must have {} rows, as the file's keys imply", all_rows));
+    const std::int64_t skipped = tensor.elements() / all_rows * rows.first;
+    tensor.offset += tensor.blocks != nullptr ? skipped / tensor.blocks->cols * tensor.blocks->bytes
+                                              : skipped * SizeOf(tensor.dtype);
+    tensor.shape.front() = rows.count;
+    if (tensor.blocks != nullptr && tensor.shape.size() == 1)
+      tensor.Reject("joins several vectors, which cannot have a block type");
+  }
   CheckTypeAndShape(tensor, shape, types);
-  const std::int64_t bytes = SizeOf(*dtype) * tensor.elements();
-  if (entry.bytes != bytes)
-    tensor.Reject(fmt::format("has {} bytes, but its shape needs {}", entry.bytes, bytes));
+  is_dummy_ ? MakeDummy(tensor) : files_->CheckData(tensor);
   return required_.emplace(name, std::move(tensor)).first->second;
+}
+
+// Blocks keep their type, since it decides both the memory and the speed.
+void Checkpoint::MakeDummy(StoredTensor& tensor) {
+  if (tensor.blocks == nullptr) {
+    tensor.file = nullptr;
+    if (tensor.dtype == DType::kF16) tensor.dtype = DType::kBF16;
+    return;
+  }
+  const std::pair key(tensor.blocks, tensor.shape.back());
+  if (!dummy_blocks_.contains(key))
+    dummy_blocks_.emplace(key, File::Repeating(files_->path(), MakeDummyBlocks(*key.first, key.second)));
+  tensor.file = &dummy_blocks_.at(key);
+  tensor.offset = static_cast<std::uint16_t>(Digest(tensor.name)) * std::int64_t{tensor.blocks->bytes};
+}
+
+void Checkpoint::CheckAllRequired(FunctionRef<bool(const std::string&)> matters) const {
+  if (!storage_.spare_tensors) return;
+  std::set<std::string> unread;
+  for (const auto& [name, stored] : names_) {
+    const auto is_in_name = [&text = stored](const std::string& part) {
+      return text.find(part) != std::string::npos;
+    };
+    if (matters(name) && std::ranges::none_of(*storage_.spare_tensors, is_in_name)) unread.insert(stored);
+  }
+  for (const auto& [name, tensor] : required_) unread.erase(tensor.name);
+  if (!unread.empty()) {
+    Fail<CheckpointError>("{} has the tensor {}, which moiety does not support in this architecture",
+                          files_->path().string(), Quoted(*unread.begin()));
+  }
 }
 
 }  // namespace moiety

@@ -2,19 +2,21 @@
 
 #include <filesystem>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
-#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "base/dtype.h"
+#include "base/split.h"
+#include "checkpoint/model_files.h"
 #include "checkpoint/quant_scheme.h"
-#include "checkpoint/safetensors.h"
 #include "checkpoint/stored_tensor.h"
 
 namespace moiety {
 
-// The storage format of a checkpoint's tensors, according to config.json.
+// The storage format of a checkpoint's tensors, according to its settings.
 struct Storage {
   // A substitution: a tensor whose name contains `stored` is asked for with `usual` in its place. With a
   // leading "^", `stored` matches only at the start of a name.
@@ -22,63 +24,72 @@ struct Storage {
     std::string stored;
     std::string usual;
   };
+  // A tensor that is stored as some of the rows of another.
+  struct FusedRows {
+    std::string stored;
+    Range rows;
+    int all_rows = 0;
+  };
 
   // Returns the name by which a stored tensor is asked for.
   std::string UsualName(std::string name) const;
+  // Undoes UsualName, where the files have only one name for each tensor.
+  std::string StoredName(std::string name) const;
 
   QuantScheme quantization;
   std::vector<Renaming> renamings;  // Each is applied to the result of those before.
   DType floats = DType::kBF16;      // The float type, BF16 or F32. A real tensor's own type overrides it.
+  std::map<std::string, FusedRows> fused;  // By usual name.
+  // Set where a tensor's presence is itself a setting, as in GGUF, so that one that is never read could
+  // change the result. Only those whose stored names contain one of these texts may then go unread.
+  std::optional<std::vector<std::string>> spare_tensors;
 };
 
 using DTypes = std::vector<DType>;
 inline const DTypes kFloatTypes = {DType::kBF16, DType::kF32, DType::kF16};
 
-// The tensors of a model folder. A shard is opened when a tensor in it is first asked for, so tensors that
-// nobody asks for (other ranks' experts, multi-token prediction layers) cost nothing.
+// The tensors of a model's files, under their usual names, whatever the format.
 class Checkpoint {
  public:
-  Checkpoint(const std::filesystem::path& folder, Storage storage);
+  Checkpoint(const std::filesystem::path& path, Storage storage);
   // Wraps tensors in the caller's memory.
   explicit Checkpoint(const std::vector<StoredTensor>& tensors);
-  // Returns a checkpoint of dummy weights, which has any tensor that is required of it. It gives a model's
-  // size, and its speed, before any weights are on disk.
-  static Checkpoint Dummy(Storage storage) { return Checkpoint(std::move(storage)); }
+  // Returns a checkpoint of dummy weights. It gives a model's size, and its speed, before any weights are on
+  // disk. For a GGUF file it has the tensors and types that the headers list, and for a folder any tensor
+  // that is required of it.
+  static Checkpoint Dummy(const std::filesystem::path& path, Storage storage);
 
   bool is_dummy() const { return is_dummy_; }
   const QuantScheme& quantization() const { return storage_.quantization; }
-  bool Contains(const std::string& name) const { return places_.contains(name) || required_.contains(name); }
+  bool Contains(const std::string& name) const { return names_.contains(name) || required_.contains(name); }
   // Returns a tensor's type, or nothing if the tensor is missing or moiety does not know its type.
   std::optional<DType> TypeOf(const std::string& name);
   // Returns a tensor's shape, which is empty if the tensor is missing.
   Shape ShapeOf(const std::string& name);
 
   // Returns the tensor, and throws unless it has this shape and one of these types. Axes of length 1 are
-  // ignored. A dummy tensor gets the first of the types, or Storage::floats if they are kFloatTypes.
+  // ignored. A dummy tensor that no header lists gets the first of the types, or Storage::floats if they are
+  // kFloatTypes.
   StoredTensor Require(const std::string& name, const Shape& shape, const DTypes& types);
-  // The tensors that Require has returned, apart from dummy ones.
+  // The tensors of the files that Require has returned.
   const std::map<std::string, StoredTensor>& required() const { return required_; }
+  // Applies Storage::spare_tensors: throws if a tensor whose usual name `matters` has not been required.
+  void CheckAllRequired(FunctionRef<bool(const std::string&)> matters) const;
 
  private:
-  // The location of a tensor: its shard file, and its name there.
-  struct Place {
-    std::string stored_name;
-    std::string shard;
-  };
+  Checkpoint(std::unique_ptr<ModelFiles> files, Storage storage, bool is_dummy);
 
-  explicit Checkpoint(Storage storage) : storage_(std::move(storage)), is_dummy_(true) {}
+  bool is_gguf() const { return files_ && files_->format() == ModelFiles::Format::kGguf; }
+  std::optional<ModelFiles::Description> Describe(const std::string& name);
+  void CheckTypeAndShape(const StoredTensor& tensor, const Shape& shape, const DTypes& types) const;
+  void MakeDummy(StoredTensor& tensor);
 
-  void ReadIndex(const std::filesystem::path& index);
-  void AddShard(const std::string& file_name);
-  const SafetensorsFile& Shard(const std::string& file_name);
-  const SafetensorsFile::Entry* FindEntry(const std::string& name);
-
-  std::filesystem::path folder_;
+  std::unique_ptr<ModelFiles> files_;
   Storage storage_;
   bool is_dummy_ = false;
-  std::unordered_map<std::string, Place> places_;
-  std::map<std::string, SafetensorsFile> shards_;
+  ModelFiles::StoredNames names_;  // By usual name.
   std::map<std::string, StoredTensor> required_;
+  std::map<std::pair<const BlockType*, std::int64_t>, File> dummy_blocks_;  // By type and columns.
 };
 
 }  // namespace moiety

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cctype>
 #include <cmath>
+#include <map>
 #include <nlohmann/json.hpp>
 #include <utility>
 
@@ -27,17 +28,58 @@ std::string Show(const json& value) {
   if (value.is_string()) return Quoted(value.get_ref<const std::string&>());
   const bool non_finite = value.is_object() && value.contains("__float__");
   constexpr std::size_t kLongest = 80;
-  const std::string text = (non_finite ? value["__float__"] : value).dump(-1, ' ', /*ensure_ascii=*/true);
+  const std::string text = (non_finite ? value["__float__"] : value)
+                               .dump(-1, ' ', /*ensure_ascii=*/true, json::error_handler_t::replace);
   return text.size() > kLongest ? text.substr(0, kLongest) + "..." : text;
 }
 
 }  // namespace
 
-ConfigReader::ConfigReader(const std::filesystem::path& path)
-    : ConfigReader(std::make_shared<json>(ReadJsonObject(path)), path.string() + ": ") {}
+// Where a translated reader's settings came from.
+struct ConfigReader::Origins {
+  // Puts the origins in the place of the keys that `text` mentions.
+  std::string Reword(std::string_view text) const {
+    std::string reworded;
+    while (!text.empty()) {
+      const std::size_t length = text.find_first_not_of("abcdefghijklmnopqrstuvwxyz_");
+      const std::string word(text.substr(0, std::max<std::size_t>(length, 1)));
+      reworded += keys.contains(word) ? keys.at(word) : word;
+      text.remove_prefix(word.size());
+    }
+    return reworded;
+  }
 
-ConfigReader::ConfigReader(std::shared_ptr<const json> object, std::string prefix)
-    : object_(std::move(object)), prefix_(std::move(prefix)) {}
+  ConfigReader source;
+  std::map<std::string, std::string> keys;
+};
+
+ConfigReader::ConfigReader(const std::filesystem::path& path)
+    : ConfigReader(std::make_shared<json>(ReadJsonObject(path)), path) {}
+
+ConfigReader::ConfigReader(std::shared_ptr<const json> object, const std::filesystem::path& path)
+    : object_(std::move(object)), file_(path.string()) {}
+
+ConfigReader ConfigReader::Translate(const std::vector<Translated>& settings) const {
+  Origins origins{*this};
+  json root = json::object();
+  for (const auto& [key, value, origin] : settings) {
+    origins.keys[key] = origin;
+    if (holds_alternative<std::monostate>(value)) continue;
+    json* place = &root;
+    for (std::size_t start = 0, end = 0; end != std::string::npos; start = end + 1) {
+      end = key.find('.', start);
+      place = &(*place)[key.substr(start, end - start)];
+    }
+    std::visit(
+        [&]<class T>(const T& held) {
+          if constexpr (!std::is_same_v<T, std::monostate>) *place = held;
+        },
+        value);
+  }
+  ConfigReader reader(std::make_shared<json>(std::move(root)), file_);
+  reader.origins_ = std::make_shared<Origins>(std::move(origins));
+  return reader;
+}
 
 const json* ConfigReader::Find(std::string_view key) const {
   const auto found = object_->find(key);
@@ -45,8 +87,11 @@ const json* ConfigReader::Find(std::string_view key) const {
 }
 
 void ConfigReader::Reject(std::string_view key, std::string_view objection) const {
+  const std::string path = prefix_ + std::string(key);
+  if (origins_ && origins_->keys.contains(path))
+    origins_->source.Reject(origins_->keys.at(path), origins_->Reword(objection));
   const json* value = Find(key);
-  Fail<CheckpointError>("{}{} is {}, but {}", prefix_, key, value == nullptr ? "missing" : Show(*value),
+  Fail<CheckpointError>("{}: {} is {}, but {}", file_, path, value == nullptr ? "missing" : Show(*value),
                         objection);
 }
 
@@ -72,6 +117,24 @@ std::vector<int> ConfigReader::Ints(std::string_view key, IntRange range) const 
     Reject(key, fmt::format("it must hold integers from {} to {}", range.min, range.max));
   }
   return value->get<std::vector<int>>();
+}
+
+std::vector<std::int64_t> ConfigReader::LongInts(std::string_view key) const {
+  const json* value = Find(key);
+  if (value == nullptr || !value->is_array() || !std::ranges::all_of(*value, &json::is_number_integer))
+    Reject(key, "it must be a list of integers");
+  return value->get<std::vector<std::int64_t>>();
+}
+
+std::vector<double> ConfigReader::Numbers(std::string_view key) const {
+  std::vector<double> numbers;
+  const json* value = Find(key);
+  if (value == nullptr) return numbers;
+  for (const json& item : *value) {  // A single value is a range of itself.
+    if (!item.is_number() && !item.is_boolean()) Reject(key, "it must be a finite number, or a list of them");
+    numbers.push_back(item.is_number() ? item.get<double>() : item.get<bool>());
+  }
+  return numbers;
 }
 
 double ConfigReader::Number(std::string_view key, std::optional<double> fallback) const {
@@ -132,7 +195,10 @@ std::optional<ConfigReader> ConfigReader::Object(std::string_view key) const {
   const json* value = Find(key);
   if (value == nullptr || value->empty()) return std::nullopt;
   if (!value->is_object()) Reject(key, "it must be an object");
-  return ConfigReader({object_, value}, fmt::format("{}{}.", prefix_, key));
+  ConfigReader nested = *this;
+  nested.object_ = {object_, value};
+  nested.prefix_ += fmt::format("{}.", key);
+  return nested;
 }
 
 }  // namespace moiety

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <initializer_list>
 #include <memory>
@@ -7,6 +8,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <variant>
 #include <vector>
 
 namespace moiety {
@@ -21,7 +23,22 @@ struct IntRange {
 // is an error if there is none. Every error names the file, the key and the value.
 class ConfigReader {
  public:
+  // A setting that stands for a key of another reader.
+  struct Translated {
+    using Value =
+        std::variant<std::monostate, double, std::string, std::vector<double>, std::vector<std::string>>;
+
+    std::string key;  // "a.b" is the key b of the object a.
+    Value value;      // A number also serves as an integer, and as false or true.
+    std::string origin;
+  };
+
   explicit ConfigReader(const std::filesystem::path& path);
+  // Wraps settings that have been read from the file at `path`.
+  ConfigReader(std::shared_ptr<const nlohmann::json> object, const std::filesystem::path& path);
+
+  // Returns a reader of `settings`, whose errors name their origins in this one, and show the values there.
+  ConfigReader Translate(const std::vector<Translated>& settings) const;
 
   bool Has(std::string_view key) const { return Find(key) != nullptr; }
   std::vector<std::string> Keys() const;
@@ -31,6 +48,10 @@ class ConfigReader {
   int Int(std::string_view key, IntRange range, std::optional<int> fallback = {}) const;
   // Reads a list or a single integer. An absent key gives an empty list.
   std::vector<int> Ints(std::string_view key, IntRange range) const;
+  // Reads a list of 64-bit integers.
+  std::vector<std::int64_t> LongInts(std::string_view key) const;
+  // Reads a list or a single number, with false and true as 0 and 1. An absent key gives an empty list.
+  std::vector<double> Numbers(std::string_view key) const;
   double Number(std::string_view key, std::optional<double> fallback = {}) const;
   double Positive(std::string_view key, std::optional<double> fallback = {}) const;
   bool Bool(std::string_view key, bool fallback) const;
@@ -47,12 +68,15 @@ class ConfigReader {
   [[noreturn]] void Reject(std::string_view key, std::string_view objection) const;
 
  private:
-  ConfigReader(std::shared_ptr<const nlohmann::json> object, std::string prefix);
+  struct Origins;
 
   const nlohmann::json* Find(std::string_view key) const;
 
   std::shared_ptr<const nlohmann::json> object_;
-  std::string prefix_;  // For errors: the file, and the path to a nested object.
+  // For errors.
+  std::string file_;
+  std::string prefix_;  // The path to a nested object.
+  std::shared_ptr<const Origins> origins_;
 };
 
 }  // namespace moiety

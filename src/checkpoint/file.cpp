@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <utility>
 
@@ -32,6 +33,13 @@ File::File(std::filesystem::path path)
   modified_ns_ = ModifiedNs(info);
 }
 
+File File::Repeating(std::filesystem::path path, std::vector<std::uint8_t> pattern) {
+  File file;
+  file.path_ = std::move(path);
+  file.pattern_ = std::move(pattern);
+  return file;
+}
+
 File File::Duplicate() const {
   File copy;
   copy.path_ = path_;
@@ -49,7 +57,14 @@ void File::CheckUnchanged() const {
 }
 
 void File::Read(std::int64_t offset, std::int64_t bytes, void* target) const {
-  for (std::int64_t done = 0; done < bytes;) {
+  std::int64_t done = 0;
+  while (done < bytes && !pattern_.empty()) {
+    const std::int64_t start = (offset + done) % std::ssize(pattern_);
+    const std::int64_t count = std::min(bytes - done, std::ssize(pattern_) - start);
+    std::copy_n(&pattern_[start], count, static_cast<std::uint8_t*>(target) + done);
+    done += count;
+  }
+  while (done < bytes) {
     const ssize_t count = pread(fd_.get(), static_cast<char*>(target) + done, bytes - done, offset + done);
     const int error = errno;
     if (count == 0)

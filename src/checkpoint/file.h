@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <vector>
 
 #include "base/file_descriptor.h"
 #include "base/mapping.h"
@@ -13,6 +14,9 @@ namespace moiety {
 class File {
  public:
   explicit File(std::filesystem::path path);
+  // Returns a stand-in for the file at `path`, for dummy weights. Read finds `pattern` in it, again and
+  // again.
+  static File Repeating(std::filesystem::path path, std::vector<std::uint8_t> pattern);
 
   const std::filesystem::path& path() const { return path_; }
   std::int64_t size() const { return size_; }
@@ -33,6 +37,7 @@ class File {
   FileDescriptor fd_;
   std::int64_t size_ = 0;
   std::int64_t modified_ns_ = 0;
+  std::vector<std::uint8_t> pattern_;
 };
 
 // Returns whether a directory entry exists at `path`. A broken link counts, so that opening it can say so.

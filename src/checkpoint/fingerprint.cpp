@@ -3,24 +3,16 @@
 #include <algorithm>
 #include <cctype>
 #include <map>
-#include <nlohmann/json.hpp>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/random.h"
-#include "checkpoint/json.h"
 
 namespace moiety {
 namespace {
 
 constexpr int kSamplesPerKind = 16;
 constexpr std::int64_t kSampledValues = 256;
-
-std::uint64_t ConfigDigest(const std::filesystem::path& folder) {
-  nlohmann::json config = ReadJsonObject(folder / "config.json");
-  for (const char* incidental : {"_name_or_path", "transformers_version"}) config.erase(incidental);
-  return Digest(config.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
-}
 
 std::uint64_t TensorDigest(const StoredTensor& tensor) {
   const std::int64_t count = std::min(kSampledValues, tensor.elements());
@@ -31,7 +23,7 @@ std::uint64_t TensorDigest(const StoredTensor& tensor) {
 
 }  // namespace
 
-Fingerprint Fingerprint::Of(const std::filesystem::path& folder, const Checkpoint& checkpoint) {
+Fingerprint Fingerprint::Of(const std::filesystem::path& path, const Checkpoint& checkpoint) {
   // Tensors of a kind differ only in the numbers of their layer and expert.
   std::map<std::string, std::vector<const std::string*>> kinds;
   for (const auto& [name, tensor] : checkpoint.required()) {
@@ -39,7 +31,7 @@ Fingerprint Fingerprint::Of(const std::filesystem::path& folder, const Checkpoin
     std::erase_if(kind, [](unsigned char c) { return std::isdigit(c) != 0; });
     kinds[kind].push_back(&name);
   }
-  Fingerprint fingerprint{ConfigDigest(folder)};
+  Fingerprint fingerprint{ModelFiles::Open(path)->SettingsDigest()};
   for (const auto& [kind, tensors] : kinds) {
     for (int i = 0; i < Count(tensors); i += CeilDiv(Count(tensors), kSamplesPerKind)) {
       const StoredTensor& tensor = checkpoint.required().at(*tensors[i]);
@@ -49,10 +41,10 @@ Fingerprint Fingerprint::Of(const std::filesystem::path& folder, const Checkpoin
   return fingerprint;
 }
 
-void Fingerprint::CheckConfig(const std::filesystem::path& folder) const {
-  if (ConfigDigest(folder) != config) {
+void Fingerprint::CheckConfig(const std::filesystem::path& path) const {
+  if (const auto files = ModelFiles::Open(path); files->SettingsDigest() != config) {
     Fail<CheckpointError>("{} differs from the coordinator's: this is another checkpoint",
-                          (folder / "config.json").string());
+                          files->settings_path().string());
   }
 }
 

@@ -11,7 +11,7 @@
 namespace moiety {
 
 // A digest that tells whether two hosts have the same checkpoint without reading it all. It covers
-// config.json's values, and a few bytes from some tensors of each kind. The files' names, their sharding and
+// the settings' values, and a few bytes from some tensors of each kind. The files' names, their sharding and
 // their line ends do not matter.
 struct Fingerprint {
   struct Sample {
@@ -24,10 +24,10 @@ struct Fingerprint {
   std::vector<Sample> samples;
 
   // Samples the tensors that have been required of `checkpoint` so far.
-  static Fingerprint Of(const std::filesystem::path& folder, const Checkpoint& checkpoint);
+  static Fingerprint Of(const std::filesystem::path& path, const Checkpoint& checkpoint);
 
   // On a mismatch, these checks throw a CheckpointError that names the difference.
-  void CheckConfig(const std::filesystem::path& folder) const;
+  void CheckConfig(const std::filesystem::path& path) const;
   void CheckTensors(Checkpoint& checkpoint) const;
 };
 

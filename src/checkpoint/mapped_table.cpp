@@ -8,6 +8,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "checkpoint/block_types.h"
 
 namespace moiety {
 
@@ -15,8 +16,11 @@ MappedTable::MappedTable(Checkpoint& checkpoint, const std::string& module, std:
     : cols_(cols) {
   const auto add = [&](const std::string& name) {
     const Shape shape = checkpoint.ShapeOf(name);
-    AddPart(checkpoint.Require(name, {shape.empty() ? rows : shape.front(), cols},
-                               {DType::kBF16, DType::kF32, DType::kF16, DType::kF8E4M3}));
+    StoredTensor tensor = checkpoint.Require(name, {shape.empty() ? rows : shape.front(), cols},
+                                             {DType::kBF16, DType::kF32, DType::kF16, DType::kF8E4M3});
+    // A dummy table has nothing to map, and takes no memory in any type.
+    if (checkpoint.is_dummy()) tensor = {tensor.name, tensor.dtype, tensor.shape};
+    AddPart(std::move(tensor));
   };
   const auto shard = [&] { return fmt::format("{}.shard_{}.weight", module, parts_.size()); };
   add(checkpoint.Contains(module + ".weight") ? module + ".weight" : shard());
@@ -28,7 +32,8 @@ MappedTable::MappedTable(Checkpoint& checkpoint, const std::string& module, std:
     if (part.tensor.dtype != dtype) Fail<CheckpointError>("the shards of {} differ in type", module);
   }
   if (dtype != DType::kF8E4M3) return;
-  const StoredTensor scale = checkpoint.Require(module + ".weight_scale", {1}, kFloatTypes);
+  StoredTensor scale = checkpoint.Require(module + ".weight_scale", {1}, kFloatTypes);
+  scale.dummy_constant = 1;
   scale.ReadWidened(0, 1, &scale_);
   if (!std::isnormal(scale_)) scale.Reject("holds a scale that is not finite, or zero");
 }
@@ -56,7 +61,9 @@ void MappedTable::Read(std::span<const std::int64_t> rows, float* values) const 
   // All rows are asked for first, so that a disk works on them at once.
   for (const std::int64_t row : rows) {
     const Part& part = PartOf(row);
-    const std::int64_t bytes = cols_ * SizeOf(part.tensor.dtype);
+    const BlockType* blocks = part.tensor.blocks;
+    const std::int64_t bytes =
+        blocks != nullptr ? cols_ / blocks->cols * blocks->bytes : cols_ * SizeOf(part.tensor.dtype);
     if (part.file >= 0)
       files_[part.file].mapping.Prefetch(part.tensor.offset + (row - part.first_row) * bytes, bytes);
   }

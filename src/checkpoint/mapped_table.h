@@ -14,8 +14,8 @@ namespace moiety {
 class MappedTable {
  public:
   MappedTable() = default;
-  // Finds MODULE.weight, or its parts MODULE.shard_N.weight, in floats or in FP8 with one scale. Throws
-  // unless there are at least `rows` rows.
+  // Finds MODULE.weight, or its parts MODULE.shard_N.weight, in floats, in blocks, or in FP8 with one scale.
+  // Throws unless there are at least `rows` rows.
   MappedTable(Checkpoint& checkpoint, const std::string& module, std::int64_t rows, int cols);
 
   std::int64_t rows() const { return parts_.back().end_row; }

@@ -8,7 +8,7 @@
 namespace moiety {
 
 ModelConfig ModelSource::ReadConfig() const {
-  ModelConfig config = ReadModelConfig(folder);
+  ModelConfig config = ReadModelConfig(path);
   if (layers > config.layers()) {
     Fail<InvalidArgumentError>("num_layers is {}, but the model has {}", layers.value_or(0), config.layers());
   }
@@ -19,7 +19,7 @@ ModelConfig ModelSource::ReadConfig() const {
 }
 
 Checkpoint ModelSource::Open(const ModelConfig& config) const {
-  return dummy ? Checkpoint::Dummy(config.storage) : Checkpoint(folder, config.storage);
+  return dummy ? Checkpoint::Dummy(path, config.storage) : Checkpoint(path, config.storage);
 }
 
 ExchangeShape ModelSource::ExchangeFor(const ModelConfig& config, const Layout& layout, int owners) const {

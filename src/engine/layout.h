@@ -21,7 +21,7 @@ struct Layout;
 
 // The source of a model's weights, and the options with which they are loaded.
 struct ModelSource {
-  std::string folder;  // An absolute path.
+  std::string path;    // Absolute: a folder, or a GGUF file.
   bool dummy = false;  // Generate dummy weights instead of reading the checkpoint.
   std::optional<int> layers;
   ForcedRouting routing = ForcedRouting::kNone;

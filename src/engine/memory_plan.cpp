@@ -157,7 +157,7 @@ std::vector<std::int64_t> Budgets(const ParallelPlan& plan, std::span<const Reso
   Fail<OutOfMemoryError>(
       "{} does not fit in memory: on {} rank{} it needs at least {} for weights and {} to work in, and {} is "
       "available{}{}",
-      plan.source.folder, ranks.size(), ranks.size() == 1 ? "" : "s", FormatBytes(total.weights),
+      plan.source.path, ranks.size(), ranks.size() == 1 ? "" : "s", FormatBytes(total.weights),
       FormatBytes(total.working), FormatBytes(available), cramped,
       can_shrink ? "; int8 quantization would halve 16-bit weights" : "");
 }

@@ -78,6 +78,7 @@ WireBytes WireBytesPerToken(const ParallelPlan& plan, const Placement& placement
   return wire;
 }
 
+// A GGUF file counts as having none, since its dummy weights have the types of the real ones.
 bool HasWeights(const std::filesystem::path& folder) {
   std::error_code ignored;
   return std::ranges::any_of(std::filesystem::directory_iterator(folder, ignored),

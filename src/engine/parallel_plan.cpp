@@ -35,7 +35,7 @@ ModelSource SourceFor(const EngineOptions& options) {
                                         {{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}});
   weights.dense_on_gpu = options.device == "cuda";
   weights.experts_on_gpu = weights.dense_on_gpu && !options.cpu_moe;
-  return {.folder = absolute(options.model).string(),
+  return {.path = absolute(options.model).string(),
           .dummy = ParseChoice<bool>("load_format", options.load_format, {{"auto", false}, {"dummy", true}}),
           .layers = options.num_layers,
           .routing = routing,
@@ -84,13 +84,15 @@ ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
   CheckDevice();
   ChooseGrid();
   const bool has_files = inspect == Inspect::kTensors && !source.dummy;
+  Storage smallest = config.storage;
+  smallest.floats = DType::kBF16;
   Checkpoint checkpoint =
-      has_files || source.dummy ? source.Open(config) : Checkpoint::Dummy({config.storage.quantization});
+      has_files || source.dummy ? source.Open(config) : Checkpoint::Dummy(source.path, std::move(smallest));
   if (config.tied_embeddings && HasOwnHead(config, checkpoint)) {
     LogWarning(
         fmt::format("{}: config.json has tie_word_embeddings, but the stored lm_head differs from the "
                     "embedding, so the stored one is used",
-                    source.folder));
+                    source.path));
     source.unties_head = true;
     config = source.ReadConfig();
   }
@@ -103,12 +105,14 @@ ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
   CutLayers(checkpoint);
   AssignRoles();
   Measure(checkpoint);
-  if (has_files) {
+  if (has_files || config.storage.spare_tensors) {
     for (const ExpertShard& shard : Placement(config.experts_per_layer(), 1).Shards({0, config.layers()})) {
       LoadExpert(counter, config.moe, shard, 1);
     }
   }
-  fingerprint = Fingerprint::Of(source.folder, checkpoint);
+  checkpoint.CheckAllRequired(
+      [&](const std::string& name) { return config.moe.LayerOf(name) < config.layers(); });
+  fingerprint = Fingerprint::Of(source.path, checkpoint);
 }
 
 void ParallelPlan::CheckDevice() const {

@@ -22,7 +22,7 @@ struct RoleBytes {
 struct ParallelPlan {
   enum class Inspect {
     kTensors,     // Checks the name, type and shape of every tensor.
-    kLowerBound,  // Needs only config.json, and takes the weights to be as small as they can be.
+    kLowerBound,  // Needs only the settings, and takes weights of unknown type to be as small as can be.
   };
 
   // Throws if an option is out of range or the layout is impossible.

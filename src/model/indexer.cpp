@@ -15,10 +15,13 @@ Indexer::Indexer(const IndexerConfig& config, int query_inputs, const LayerSite&
 
   if (config.keys == IndexKeys::kMean) {
     const WeightSlice both = WeightSlice::All(prefix + "index_qk_proj.weight", query_cols + cols, hidden);
-    query_ = loader.Load(both.Rows({0, query_cols}));
+    const WeightSlice own_queries = WeightSlice::All(prefix + "q_proj.weight", query_cols, hidden);
+    const WeightSlice own_keys = WeightSlice::All(prefix + "k_proj.weight", cols, hidden);
+    const bool apart = loader.HasMatrix(own_queries.name) || loader.HasMatrix(own_keys.name);
+    query_ = loader.Load(apart ? own_queries : both.Rows({0, query_cols}));
     query_norm_ = site.LoadNorm(prefix + "q_layernorm", cols);
     compressor_.emplace(Compressor::Recipe{.ratio = config.ratio,
-                                           .values = both.Rows({query_cols, cols}),
+                                           .values = apart ? own_keys : both.Rows({query_cols, cols}),
                                            .norm = site.LoadNorm(prefix + "k_layernorm", cols),
                                            .rope = site.rope()},
                         site);

@@ -13,7 +13,12 @@ Layer Layer::FromCheckpoint(std::shared_ptr<Runtime> runtime, const std::filesys
   if (config.specs[layer].experts == 0)
     Fail<InvalidArgumentError>("layer {} is dense: it has no experts", layer);
   Checkpoint checkpoint(folder, config.storage);
-  return Layer(Runtime::Load(std::move(runtime), checkpoint, config.moe, layer, quantization));
+  Layer loaded(Runtime::Load(std::move(runtime), checkpoint, config.moe, layer, quantization));
+  // The rest of the model goes unread, so only what lies beside a loaded matrix matters.
+  checkpoint.CheckAllRequired([&](const std::string& name) {
+    return checkpoint.required().contains(name.substr(0, name.rfind('.')) + ".weight");
+  });
+  return loaded;
 }
 
 }  // namespace moiety::moe

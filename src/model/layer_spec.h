@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <variant>
+#include <vector>
 
 #include "moiety/request.h"
 #include "ops/device.h"
@@ -73,6 +75,7 @@ struct DeltaConfig {
   enum class Form {
     kSplit,    // Gated DeltaNet, with one matrix for queries, keys and values, and one for each gate.
     kByHead,   // Gated DeltaNet, with two matrices whose rows are grouped by key head.
+    kMixed,    // Gated DeltaNet, with the betas and decays as in kByHead, and the rest as in kSplit.
     kLowRank,  // Kimi Delta Attention (KDA): a decay for each key column, and gates of low rank.
   };
 
@@ -84,6 +87,9 @@ struct DeltaConfig {
   int taps = 0;  // Of the short convolution.
   Pointwise::Function output_gate = Pointwise::Function::kSilu;
   std::optional<float> decay_lower_bound;
+  bool negates_rates = false;  // A_log holds -exp(A_log).
+  // The stored value heads take the key heads in turn, and not each key head several times in a row.
+  bool cycles_key_heads = false;
 };
 
 // The settings of compressed attention: one softmax over a sliding window and over entries that each stand
@@ -104,12 +110,18 @@ using MixerConfig = std::variant<GqaConfig, MlaConfig, DeltaConfig, CompressedCo
 
 // The settings of an embedding of hashed n-grams, which is added to the residual streams before a layer.
 struct NgramConfig {
+  static constexpr std::int64_t kMostRows = std::int64_t{1} << 40;
+
   int longest = 0;  // The n-grams have from 2 to this many tokens.
   int heads_per_length = 0;
   int head_cols = 0;
   int rows_per_head = 0;  // Roughly. The checkpoint has the exact counts.
   int taps = 0;
   TokenId separator = 0;  // No n-gram reaches back past this token.
+  // The hash's constants, where they are settings. Otherwise these are empty, and tensors hold them.
+  std::vector<std::int64_t> multipliers;
+  std::vector<std::int64_t> head_rows;
+  std::vector<std::int64_t> head_offsets;
 
   int heads() const { return (longest - 1) * heads_per_length; }
 };

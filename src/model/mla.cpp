@@ -40,11 +40,7 @@ class LatentAttention final : public Mixer {
       query_up_ = loader.Load(all.Rows(heads * head_cols));
     }
     latent_norm_ = loader.LoadNorm(prefix + "kv_a_layernorm.weight", whole.latent_cols, whole.latent_epsilon);
-    const int expanded_cols = whole.nope_cols + whole.value_cols;
-    LoadExpansion(
-        WeightSlice::All(prefix + "kv_b_proj.weight", whole.heads * expanded_cols, whole.latent_cols)
-            .Rows(heads * expanded_cols),
-        loader);
+    LoadExpansion(prefix, whole.heads, heads, loader);
     output_ = Projection({{prefix + "o_proj", hidden, whole.has_bias}}, whole.heads * whole.value_cols,
                          heads * whole.value_cols, loader);
     if (whole.indexer) indexer_.emplace(*whole.indexer, whole.query_latent_cols, site);
@@ -102,18 +98,32 @@ class LatentAttention final : public Mixer {
             take(heads * config_.latent_cols).SplitHeads(heads)};
   }
 
-  // Loads kv_b_proj, which holds each head's key rows, then its value rows.
-  void LoadExpansion(const WeightSlice& rows, WeightLoader& loader) {
-    const int rows_per_head = config_.nope_cols + config_.value_cols;
+  // Loads kv_b_proj, which holds each head's key rows, then its value rows. Some files have the two apart,
+  // with each head's key matrix transposed.
+  void LoadExpansion(const std::string& prefix, int all_heads, Range heads, WeightLoader& loader) {
+    const int latent_cols = config_.latent_cols;
+    const int nope_cols = config_.nope_cols;
+    const int value_cols = config_.value_cols;
+    const auto rows_of = [&](const char* module, int head, int rows, int cols) {
+      return WeightSlice::All(prefix + module + ".weight", all_heads * rows, cols).Rows({head * rows, rows});
+    };
+    const auto has = [&](const char* module) { return loader.HasMatrix(prefix + module + ".weight"); };
+    const bool apart = !has("kv_b_proj") && (has("k_b_proj") || has("v_b_proj"));
     std::vector<Matrix> keys;
     std::vector<Matrix> values;
     std::vector<Matrix> absorbers;
-    for (int head = 0; head < config_.heads; ++head) {
-      const WeightSlice key = rows.Rows({head * rows_per_head, config_.nope_cols});
-      keys.push_back(loader.Load(key));
-      absorbers.push_back(loader.LoadTransposed(key));
-      values.push_back(
-          loader.Load(rows.Rows({head * rows_per_head + config_.nope_cols, config_.value_cols})));
+    for (int head = heads.first; head < heads.end(); ++head) {
+      if (apart) {
+        const WeightSlice absorber = rows_of("k_b_proj", head, latent_cols, nope_cols);
+        keys.push_back(loader.LoadTransposed(absorber));
+        absorbers.push_back(loader.Load(absorber));
+        values.push_back(loader.Load(rows_of("v_b_proj", head, value_cols, latent_cols)));
+      } else {
+        const WeightSlice both = rows_of("kv_b_proj", head, nope_cols + value_cols, latent_cols);
+        keys.push_back(loader.Load(both.Rows({0, nope_cols})));
+        absorbers.push_back(loader.LoadTransposed(both.Rows({0, nope_cols})));
+        values.push_back(loader.Load(both.Rows({nope_cols, value_cols})));
+      }
     }
     expansion_ = {loader.Store(keys), loader.Store(values)};
     absorbers_ = loader.Store(absorbers);

@@ -26,7 +26,7 @@ Model::Model(const ModelConfig& config, ModelWeights weights, const ModelLimits&
   work_memory_ =
       device.LayOut([&](Arena& arena) { work_ = Workspace(config, weights_, limits, cache, arena); });
   for (int i = 0; i < Count(config.ropes); ++i)
-    device.Upload(config.ropes[i].frequencies.data(), work_.frequencies[i]);
+    device.Upload(weights_.frequencies[i].data(), work_.frequencies[i]);
 }
 
 void Model::Forward(std::span<const Chunk> chunks, int micro_batches, Connections& links) {

@@ -73,7 +73,8 @@ struct ModelConfig {
   std::vector<std::string_view> BlocksWithoutGpuKernels() const;
 };
 
-// Reads config.json, and generation_config.json if there is one. Of a multimodal model, reads the text model.
-ModelConfig ReadModelConfig(const std::filesystem::path& folder);
+// Reads a folder's config.json and any generation_config.json, or a GGUF file's headers. Of a multimodal
+// model, reads the text model.
+ModelConfig ReadModelConfig(const std::filesystem::path& path);
 
 }  // namespace moiety

@@ -20,16 +20,18 @@ NgramEmbedding::NgramEmbedding(const NgramConfig& config, const LayerSite& site)
   std::vector<std::int64_t> usual_multipliers(config.longest);
   std::iota(usual_multipliers.begin(), usual_multipliers.end(), 1'000'003);
 
-  multipliers_ =
-      loader.ReadIntegers(hashing + "layer_multipliers", config.longest).value_or(usual_multipliers);
-  head_rows_ = loader.ReadIntegers(hashing + "ngram_heads_vocab_sizes", heads).value_or(usual_rows);
-  head_offsets_ = loader.ReadIntegers(hashing + "ngram_heads_offsets", heads).value_or(usual_offsets);
-  constexpr std::int64_t kMostRows = std::int64_t{1} << 40;
+  const auto constants = [&](const std::vector<std::int64_t>& set, const char* tensor,
+                             const std::vector<std::int64_t>& usual) {
+    return set.empty() ? loader.ReadIntegers(hashing + tensor, Count(usual)).value_or(usual) : set;
+  };
+  multipliers_ = constants(config.multipliers, "layer_multipliers", usual_multipliers);
+  head_rows_ = constants(config.head_rows, "ngram_heads_vocab_sizes", usual_rows);
+  head_offsets_ = constants(config.head_offsets, "ngram_heads_offsets", usual_offsets);
   std::int64_t rows = 0;
   for (int head = 0; head < heads; ++head) {
     const std::int64_t count = head_rows_[head];
     const std::int64_t offset = head_offsets_[head];
-    if (count < 1 || count > kMostRows || offset < 0 || offset > kMostRows)
+    if (count < 1 || count > NgramConfig::kMostRows || offset < 0 || offset > NgramConfig::kMostRows)
       Fail<CheckpointError>("{}ngram_heads_vocab_sizes and _offsets give a head {} rows from row {}", hashing,
                             count, offset);
     rows = std::max(rows, offset + count);

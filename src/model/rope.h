@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "checkpoint/config_reader.h"
@@ -17,6 +18,7 @@ struct RopeConfig {
   float amplitude = 1;             // Multiplies cos and sin.
   float softmax_gain = 1;          // What DeepSeek's YaRN multiplies the attention scores by.
   double scaled_positions = 0;     // The context that the scaling gives; 0 without scaling.
+  std::string divisors;            // If not empty, the tensor that has a divisor for each frequency.
 };
 
 // Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`. Only with a `default_fraction` may

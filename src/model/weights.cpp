@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "moe/ffn_weights.h"
 
 namespace moiety {
@@ -13,6 +14,18 @@ WeightSlice EmbeddingOf(const ModelConfig& config) {
 
 WeightSlice HeadOf(const ModelConfig& config) {
   return WeightSlice::All("lm_head.weight", config.vocab_size, config.hidden);
+}
+
+std::vector<float> LoadFrequencies(const RopeConfig& rope, WeightLoader& loader) {
+  std::vector<float> frequencies = rope.frequencies;
+  if (rope.divisors.empty()) return frequencies;
+  const std::vector<float> divisors = loader.ReadFloats(rope.divisors, {Count(frequencies)});
+  for (int i = 0; i < Count(frequencies); ++i) {
+    if (!(divisors[i] > 0))
+      Fail<CheckpointError>("tensor {} holds {}, which is not positive", rope.divisors, divisors[i]);
+    frequencies[i] /= divisors[i];
+  }
+  return frequencies;
 }
 
 }  // namespace
@@ -57,6 +70,7 @@ ModelWeights::ModelWeights(const ModelConfig& config, const ModelShare& own, Wei
     if (first_stage) embedding = loader.LoadTable(embedding_rows, /*quantized=*/false);
     if (last_stage) head = loader.Load(head_rows);
   }
+  for (const RopeConfig& rope : config.ropes) frequencies.push_back(LoadFrequencies(rope, loader));
   for (int layer = own.layers.first; layer < own.layers.end(); ++layer) {
     layers.emplace_back(LayerSite{config, layer, own.split, loader, caches});
   }

@@ -49,6 +49,7 @@ struct ModelWeights {
   Range vocabulary;  // This rank's rows of the embedding and of the LM head.
 
   CacheSpecs caches;
+  std::vector<std::vector<float>> frequencies;  // For each of ModelConfig::ropes.
   Matrix embedding;
   std::vector<DecoderLayer> layers;
   std::unique_ptr<ResidualLink> head_link;

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <charconv>
 
 namespace moiety {
 namespace {
@@ -19,6 +20,13 @@ std::string Numbered(std::string pattern, int number) {
 }
 
 std::string MoeConfig::Prefix(int layer) const { return Numbered(layer_prefix, layer); }
+
+int MoeConfig::LayerOf(std::string_view name) const {
+  const std::string_view start = std::string_view(layer_prefix).substr(0, layer_prefix.find("{}"));
+  int layer = -1;
+  if (name.starts_with(start)) std::from_chars(name.data() + start.size(), name.data() + name.size(), layer);
+  return layer;
+}
 
 RouterConfig ReadRouter(const ConfigReader& config) {
   RouterConfig router;

@@ -67,6 +67,8 @@ struct MoeConfig {
   bool transposed = false;    // Stacked float experts are stored as [experts, cols, rows].
 
   std::string Prefix(int layer) const;
+  // Returns the layer whose prefix a tensor's name has, or -1.
+  int LayerOf(std::string_view name) const;
 };
 
 // Puts the number in the place of "{}", if there is one.

@@ -164,13 +164,13 @@ void Service::Run() {
 
 void Service::CheckModel(const Welcome& welcome) {
   source_ = welcome.source;
-  if (options_.model) source_.folder = *options_.model;
-  if (std::error_code ignored; !options_.model && !std::filesystem::is_directory(source_.folder, ignored)) {
+  if (options_.model) source_.path = *options_.model;
+  if (std::error_code ignored; !options_.model && !std::filesystem::exists(source_.path, ignored)) {
     Fail<CheckpointError>(
-        "the coordinator's model is in {}, which {} lacks: tell the worker where its copy is", source_.folder,
+        "the coordinator's model is in {}, which {} lacks: tell the worker where its copy is", source_.path,
         HostName());
   }
-  welcome.fingerprint.CheckConfig(source_.folder);
+  welcome.fingerprint.CheckConfig(source_.path);
   config_ = source_.ReadConfig();
   Checkpoint checkpoint = source_.Open(config_);
   welcome.fingerprint.CheckTensors(checkpoint);

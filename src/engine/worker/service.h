@@ -11,7 +11,7 @@ struct ServiceOptions {
   std::string endpoint;
   std::string name;
   std::optional<std::string> master_addr;  // Set for a worker that the engine did not start.
-  std::optional<std::string> model;        // The model's folder. If unset, the coordinator's path.
+  std::optional<std::string> model;        // The model's folder or file. If unset, the coordinator's path.
   std::optional<int> threads;
   std::optional<std::int64_t> memory_limit;
   bool expert_only = false;

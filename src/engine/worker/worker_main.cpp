@@ -17,7 +17,7 @@ namespace moiety {
 namespace {
 
 constexpr const char* kUsage =
-    "usage: moiety-worker --master-addr HOST [--master-port PORT] [--model FOLDER] [--expert-only] "
+    "usage: moiety-worker --master-addr HOST [--master-port PORT] [--model PATH] [--expert-only] "
     "[--threads N] "
     "[--memory-bytes N] [--join-timeout SECONDS]";
 

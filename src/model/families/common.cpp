@@ -13,7 +13,7 @@ ModelConfig ReadDecoder(const ConfigReader& config, const RouterConfig& router, 
   config.Choice("hidden_act", {"silu", "swish"}, "silu");
   if (config.Bool("mlp_bias", false)) config.Reject("mlp_bias", "no supported model has that");
   ModelConfig model;
-  model.vocab_size = config.Int("vocab_size", {1, 1 << 24});
+  model.vocab_size = config.Int("vocab_size", kVocabularies);
   model.hidden = model.moe.hidden = config.Int("hidden_size", kWidths);
   model.max_positions =
       config.Int(config.Spelling({"max_position_embeddings", "model_max_length"}), {1, kMaxPositions});

@@ -34,10 +34,16 @@ ModelConfig ReadQwen35Moe(const ConfigReader& config);
 ModelConfig ReadQwen3Next(const ConfigReader& config);
 ModelConfig ReadQwen4(const ConfigReader& config);
 
+// Reads a config with the family that its model_type names.
+ModelConfig ReadFamily(const ConfigReader& config);
+// Translates a GGUF file's keys into a config for ReadFamily, and adds how the file stores that model.
+ModelConfig ReadGguf(ModelFiles& files);
+
 // What the families share.
 
 // Bounds on a config's sizes: far above any published model's, and low enough that their products fit.
 inline constexpr IntRange kWidths{1, 1 << 17};
+inline constexpr IntRange kVocabularies{1, 1 << 24};
 inline constexpr IntRange kHeadCounts{1, 1024};
 inline constexpr IntRange kHeadWidths{1, 4096};
 inline constexpr IntRange kDeltaWidths{1, 512};  // Of a head of the delta rule, whose state is their product.

@@ -4,7 +4,6 @@
 #include <array>
 #include <limits>
 
-#include "base/error.h"
 #include "model/families/families.h"
 
 namespace moiety {
@@ -70,29 +69,14 @@ void AddEndTokens(const ConfigReader& config, ModelConfig& model) {
   }
 }
 
-}  // namespace
-
-ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
-  if (std::error_code ignored; !is_directory(folder, ignored))
-    Fail<CheckpointError>("{} is not a folder", folder.string());
-  const ConfigReader config(folder / "config.json");
-  const Family& family = FindFamily(config);
-  const std::optional<ConfigReader> text = config.Object("text_config");
-  if (family.is_multimodal && !text) config.Reject("text_config", "it must describe the text model");
-  ModelConfig model = family.read(family.is_multimodal ? text.value_or(config) : config);
-  model.type = family.model_type;
-  model.tied_embeddings = config.Bool("tie_word_embeddings", model.tied_embeddings);
-  // Publishers' recipes for a longer context add the scaling, and leave max_position_embeddings as it was.
-  for (const RopeConfig& rope : model.ropes)
-    model.max_positions =
-        static_cast<int>(std::clamp<double>(rope.scaled_positions, model.max_positions, kMaxPositions));
-
+// Adds what a folder's settings say about how it stores the model, and its end tokens.
+void AddFolderSettings(const std::filesystem::path& folder, const ConfigReader& config, ModelConfig& model) {
   // A text model that has been saved by itself may keep a wrapper's prefix too.
   Storage& storage = model.storage;
   storage.renamings.insert(storage.renamings.end(),
                            {{"^language_model.", ""}, {"^model.language_model.", "model."}});
   std::vector<ConfigReader> configs = {config};
-  if (text) configs.push_back(*text);
+  if (const std::optional<ConfigReader> text = config.Object("text_config")) configs.push_back(*text);
   storage.quantization = QuantScheme::Read(folder, configs);
   storage.quantization.AddSpellings([&](const std::string& name) { return storage.UsualName(name); });
   for (const ConfigReader& each : configs) {
@@ -103,6 +87,30 @@ ModelConfig ReadModelConfig(const std::filesystem::path& folder) {
   if (const auto generation = folder / "generation_config.json"; HasEntry(generation)) {
     AddEndTokens(ConfigReader(generation), model);
   }
+}
+
+}  // namespace
+
+ModelConfig ReadFamily(const ConfigReader& config) {
+  const Family& family = FindFamily(config);
+  const std::optional<ConfigReader> text = config.Object("text_config");
+  if (family.is_multimodal && !text) config.Reject("text_config", "it must describe the text model");
+  ModelConfig model = family.read(family.is_multimodal ? text.value_or(config) : config);
+  model.type = family.model_type;
+  model.tied_embeddings = config.Bool("tie_word_embeddings", model.tied_embeddings);
+  // Publishers' recipes for a longer context add the scaling, and leave max_position_embeddings as it was.
+  for (const RopeConfig& rope : model.ropes)
+    model.max_positions =
+        static_cast<int>(std::clamp<double>(rope.scaled_positions, model.max_positions, kMaxPositions));
+  return model;
+}
+
+ModelConfig ReadModelConfig(const std::filesystem::path& path) {
+  const std::unique_ptr<ModelFiles> files = ModelFiles::Open(path);
+  if (files->format() == ModelFiles::Format::kGguf) return ReadGguf(*files);
+  const ConfigReader config = files->Settings();
+  ModelConfig model = ReadFamily(config);
+  AddFolderSettings(path, config, model);
   return model;
 }
 
