@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import pytest
@@ -295,6 +296,7 @@ MODELS = {
 }
 # One model for each mix of caches beyond plain pages: windows, states, and compressed entries with both.
 HYBRIDS = ["gemma4", "qwen3_5_moe", "qwen4_exp", "glm5_next", "deepseek_v4"]
+_REMEMBERED = WeakKeyDictionary()
 
 
 def build(settings):
@@ -358,9 +360,18 @@ def load_reference(folder):
     return kind.from_pretrained(folder, dtype=torch.float32, **_PLAIN).eval()
 
 
+def remember_logits(model):
+    """Returns the model, whose logits for a text are now computed only once. It must not change."""
+    _REMEMBERED[model] = {}
+    return model
+
+
 def reference_logits(model, tokens):
-    with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].numpy()
+    known, key = _REMEMBERED.get(model, {}), tuple(tokens)
+    if key not in known:
+        with torch.no_grad():
+            known[key] = model(torch.tensor([tokens])).logits[0].numpy()
+    return known[key].copy()
 
 
 def block_output(block, x, *token_ids):

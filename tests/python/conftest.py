@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 import checkpoints
@@ -11,13 +12,17 @@ import gpus
 import hosts
 import texts
 
+# The references are too small to gain from threads, which spin after each operation on the ranks' cores.
+torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def commands_without_torch():
+def commands_start_quickly():
     with pytest.MonkeyPatch.context() as patch:
+        # Container images often set this, and then each of some hundred processes compiles moiety anew.
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
         patch.setenv("PYTHONPATH", str(Path(__file__).with_name("without_torch")), prepend=os.pathsep)
         yield
 
@@ -29,7 +34,7 @@ def written(tmp_path_factory):
     @functools.cache
     def write(name):
         folder = tmp_path_factory.mktemp(name)
-        return folder, checkpoints.write(name, folder)
+        return folder, checkpoints.remember_logits(checkpoints.write(name, folder))
 
     return write
 

@@ -205,12 +205,12 @@ def test_additional_workers_take_a_share(model):
     port = int(free_address().split(":")[1])
     with (
         hosts.worker("--master-port", port),
-        LLM(model[0], master_port=port, local_ranks=0, join_timeout=6) as llm,
+        LLM(model[0], master_port=port, local_ranks=0, join_timeout=3) as llm,
         streaming(llm, model[1]),
     ):
         with hosts.worker("--master-port", port, "--expert-only"):
             wait_until(lambda: len(llm.ranks()) == 2 and llm.ranks()[1].expert_rows > 0)
-        with pytest.raises(moiety.RankError, match=r"not complete after 6 s.*rank 2 has not come"):
+        with pytest.raises(moiety.RankError, match=r"not complete after 3 s.*rank 2 has not come"):
             llm.resize(data_parallel_size=2)
         with hosts.worker("--master-port", port) as late:
             llm.resize(data_parallel_size=2)
@@ -223,7 +223,7 @@ def test_a_spare_worker_takes_over_from_a_lost_one(model):
     port = int(free_address().split(":")[1])
     with (
         hosts.worker("--master-port", port) as first,
-        LLM(model[0], master_port=port, local_ranks=0, recovery_timeout=5) as llm,
+        LLM(model[0], master_port=port, local_ranks=0, recovery_timeout=3) as llm,
         hosts.worker("--master-port", port) as spare,
     ):
         wait_until(lambda: len(llm.ranks()) == 2 and all_up(llm))

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import moiety
-from checkpoints import assert_matches, random_tokens, write
+from checkpoints import assert_matches, random_tokens, remember_logits, write
 from moiety import LLM, SamplingParams
 from test_same_bits import PARAMS, PROMPTS, bits
 
@@ -35,7 +35,10 @@ def layout(pp=1, dp=1, tp=1, ep=None, **others):
 def models(tmp_path_factory):
     folders = {name: tmp_path_factory.mktemp(name) for name in CHANGES}
     return {
-        name: (folder, write(name, folder, changes={"num_hidden_layers": 4, **CHANGES[name]}))
+        name: (
+            folder,
+            remember_logits(write(name, folder, changes={"num_hidden_layers": 4, **CHANGES[name]})),
+        )
         for name, folder in folders.items()
     }
 

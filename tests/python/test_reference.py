@@ -1,5 +1,6 @@
 """Every family against transformers."""
 
+import os
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -123,7 +124,14 @@ def test_rounded_modes_stay_close(name, quantization, bound, written):
     assert 1e-4 < np.median(errors[30:]) < bound
 
 
-def test_the_real_model_agrees_with_transformers():
+@pytest.fixture
+def all_cores():
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    yield
+    torch.set_num_threads(1)
+
+
+def test_the_real_model_agrees_with_transformers(all_cores):
     try:
         llm = LLM(REAL_MODEL, data_parallel_size=2)
     except moiety.CheckpointError as error:
