@@ -21,7 +21,6 @@ from moiety.engine.completion import Completion
 from moiety.outputs import CompletionOutput, PromptReport, RequestOutput
 from moiety.sampling_params import SamplingParams
 from moiety.text import budget, chat, media
-from moiety.text.gguf_tokenizer import END_MARKERS
 from moiety.text.grammar import GrammarMatcher, StructuredOutputsParams, caching_compiler
 from moiety.text.parsers import AnswerFinder, OutputParser, choose_output_parser
 from moiety.text.tokenizer import Tokenizer, find_tokenizer
@@ -58,12 +57,6 @@ def _load_tokenizer(
         return Tokenizer(source, trust_remote_code)
 
 
-def _end_tokens(tokenizer: Tokenizer, model: Path) -> list[int]:
-    """The end tokens that the engine cannot read from the model's settings."""
-    markers = tokenizer.special_ids(END_MARKERS if model.is_file() else ())
-    return sorted(markers if tokenizer.end_token is None else markers | {tokenizer.end_token})
-
-
 class LLM:
     """A model running on worker processes. Methods may be called from several threads at once.
 
@@ -98,8 +91,8 @@ class LLM:
             self.tokenizer: Tokenizer | None = None
             if not skip_tokenizer_init:
                 self.tokenizer = _load_tokenizer(path, tokenizer, trust_remote_code)
-            if self.tokenizer:
-                options.extra_end_tokens = _end_tokens(self.tokenizer, path)
+            if self.tokenizer and self.tokenizer.end_token is not None:
+                options.extra_end_tokens = [self.tokenizer.end_token]
             # With dummy weights the previewed files are the model, and a rank that restarts reads them again.
             self._previews = previews.pop_all() if options.load_format == "dummy" else ExitStack()
         if options.load_format != "dummy":

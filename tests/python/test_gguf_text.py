@@ -4,7 +4,6 @@ import functools
 import json
 import shutil
 
-import gguf
 import pytest
 import tiktoken
 import tokenizers
@@ -13,10 +12,13 @@ from tiktoken_ext import openai_public
 from tokenizers import models, pre_tokenizers, trainers
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from moiety import LLM, CheckpointError, InvalidArgumentError
+from gguf_files import Contents, convert, small_model
+from moiety import LLM, CheckpointError, InvalidArgumentError, SamplingParams
+from moiety.server.settings import read_sampling_defaults
 from moiety.text.detokenizer import Detokenizer
 from moiety.text.grammar import GrammarMatcher, StructuredOutputsParams
 from moiety.text.tokenizer import Tokenizer, find_tokenizer
+from server_process import Server
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 TEXTS = [
@@ -28,17 +30,14 @@ TEXTS = [
 ]
 
 
+def in_full(keys):
+    """A key with no dot is one of tokenizer.ggml, and None leaves it out."""
+    names = {key: key if "." in key else f"tokenizer.ggml.{key}" for key in keys}
+    return {names[key]: value for key, value in keys.items() if value is not None}
+
+
 def write_vocabulary(path, keys):
-    """A file with no tensors. A key with no dot is one of tokenizer.ggml, and None leaves it out."""
-    writer = gguf.GGUFWriter(path, "llama")
-    for key, value in keys.items():
-        if value is not None:
-            name = key if "." in key else f"tokenizer.ggml.{key}"
-            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.close()
-    return path
+    return Contents("llama", in_full(keys), {}).write(path)
 
 
 @pytest.fixture
@@ -226,7 +225,8 @@ def test_bos_and_eos_are_added_as_the_file_says(load):
     assert encode(own, "a") == encode(own, "<s>a") == [start, letter, end]
     assert encode(own, "a", add_special=False) == [letter]
     assert 1 not in encode(load(mixtral(add_bos_token=False)), "a")
-    assert load(keys | {"bos_token_id": letter}).special_tokens == {start, end}
+    for none in (letter, 2**32 - 1):
+        assert load(keys | {"bos_token_id": none}).special_tokens == {start, end}
 
 
 def test_the_template_for_tools_is_chosen_and_templates_run_in_the_sandbox(load):
@@ -291,3 +291,70 @@ def test_a_checkpoint_takes_another_tokenizer(written, text_model, tmp_path):
         assert llm.chat_prompt([{"role": "user", "content": "Hi"}])["prompt"] == "<s>user: Hi;assistant:"
     with pytest.raises(CheckpointError, match="which has no tokenizer"):
         LLM(text_model, tokenizer=written("mixtral")[0])
+
+
+HELLO = [{"role": "user", "content": "Hi"}]
+CHAT = byte_level(
+    added=[
+        ("<|endoftext|>", CONTROL),
+        ("<|im_end|>", CONTROL),
+        ("<|end|>", CONTROL),
+        ("<tool_call>", USER_DEFINED),
+    ]
+) | {
+    "tokenizer.chat_template": "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}",
+    "tokenizer.chat_template.tool_use": "{{ tools | tojson }}<tool_call>{{ messages | join }}",
+    "general.sampling.temp": 0.6,
+    "general.sampling.top_k": 3,
+    "general.sampling.top_p": 0.95,
+    "general.sampling.penalty_repeat": 1.1,
+}
+DEFAULTS = {"temperature": 0.6, "top_k": 3, "top_p": 0.95, "repetition_penalty": 1.1}
+
+
+@pytest.fixture(scope="module")
+def write_model(tmp_path_factory):
+    weights = convert(small_model("qwen3_moe", vocab_size=len(CHAT["tokens"]) + 3))
+
+    def write(keys):
+        contents = Contents(weights.architecture, weights.keys | in_full(keys), weights.tensors)
+        return contents.write(tmp_path_factory.mktemp("gguf") / "model.gguf")
+
+    return write
+
+
+def test_a_reply_ends_at_the_markers_that_only_generation_config_would_name(write_model):
+    with LLM(write_model(CHAT)) as llm:
+        ids = ids_of(CHAT)
+        for marker, reason in [("<|endoftext|>", "stop"), ("<|im_end|>", "stop"), ("<|end|>", "length")]:
+            (result,) = llm.chat(HELLO, SamplingParams(logit_bias={ids[marker]: 100}))
+            assert result.outputs[0].finish_reason == reason
+        assert result.prompt_token_ids == [*encode(llm.tokenizer, "Hi"), ids["<|im_end|>"]]
+        assert read_sampling_defaults(llm) == DEFAULTS
+
+
+def test_the_server_chats_and_calls_tools_from_the_file_alone(write_model):
+    file = write_model(CHAT)
+    tool = {"name": "wait", "parameters": {"type": "object", "properties": {}, "additionalProperties": False}}
+    with LLM(file) as llm, Server(file) as server:
+        (expected,) = llm.chat(HELLO, SamplingParams(seed=3, **DEFAULTS))
+
+        def reply(**fields):
+            answer = server.json("/v1/chat/completions", {"messages": HELLO, "seed": 3, **fields})
+            return answer["choices"][0]["message"]
+
+        assert reply(max_tokens=16)["content"] == expected.outputs[0].text
+        message = reply(tools=[{"function": tool}], tool_choice={"function": {"name": "wait"}})
+        assert [call["function"]["name"] for call in message["tool_calls"]] == ["wait"]
+
+
+def test_a_model_with_an_unknown_pattern_runs_with_another_tokenizer_or_none(write_model):
+    file = write_model(CHAT | {"pre": "unheard-of", "general.sampling.top_p": 7.0})
+    with pytest.raises(CheckpointError, match=r"'unheard-of'.*--tokenizer"):
+        LLM(file)
+    with LLM(file, tokenizer=write_model(CHAT)) as llm:
+        assert llm.chat_prompt(HELLO)["prompt_token_ids"][-1] == ids_of(CHAT)["<|im_end|>"]
+        with pytest.raises(CheckpointError, match=r"model\.gguf: top_p.*--generation-config"):
+            read_sampling_defaults(llm)
+    with LLM(file, skip_tokenizer_init=True) as llm:
+        assert llm.tokenizer is None

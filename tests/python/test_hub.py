@@ -14,9 +14,13 @@ import huggingface_hub.constants
 import numpy as np
 import pytest
 
+import hosts
 from checkpoints import write
-from moiety import LLM, CheckpointError, _core
+from gguf_files import convert, small_model
+from moiety import LLM, CheckpointError, InvalidArgumentError, _core
 from moiety.engine import hub
+from ranks import free_address
+from test_plan import plan
 
 COMMIT = "a" * 40
 SENT = Counter()  # The bytes that the hub has sent of each file.
@@ -262,3 +266,43 @@ def test_a_damaged_header_is_reported_under_its_name_on_the_hub(start, repositor
         hub.preview("owner/name:Q4_0") as file,
     ):
         _core.read_gguf_metadata(file)
+
+
+@pytest.fixture
+def split_model(repository, monkeypatch):
+    """The first part of the model that the hub has as Q4_0."""
+    monkeypatch.setattr(hub, "_RANGE_BYTES", 4096)
+    (repository / "Q4_0").mkdir()
+    contents = convert(small_model("mixtral"))
+    contents.keys |= {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": [*map(chr, range(211))]}
+    return contents.write(repository / "Q4_0" / "m-Q4_0.gguf", tensors_per_part=12)
+
+
+def test_plans_refusals_and_dummy_weights_take_only_the_headers(split_model):
+    assert plan("owner/name:q4_0", "--tp 2") == plan(split_model, "--tp 2")
+    with pytest.raises(InvalidArgumentError, match="max_model_len"):
+        LLM("owner/name:q4_0", max_model_len=10**6)
+    with LLM("owner/name:q4_0", load_format="dummy") as llm:
+        assert llm.generate("a")[0].prompt_token_ids == [ord("a")]
+    assert not llm.path.exists()
+    assert len(SENT) > 1 and all(size < 50_000 for size in SENT.values())
+    assert all(part.stat().st_size > 50_000 for part in split_model.parent.iterdir())
+
+
+def test_a_worker_with_a_cache_of_its_own_downloads_the_same_set(split_model, tmp_path):
+    port = int(free_address().split(":")[1])
+    variables = {
+        "HF_ENDPOINT": huggingface_hub.constants.ENDPOINT,
+        "HF_HUB_CACHE": str(tmp_path / "other cache"),
+        "HF_HUB_OFFLINE": "0",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+    }
+    with (
+        hosts.worker("owner/name:Q4_0", "--master-port", port, **variables),
+        LLM(split_model) as alone,
+        LLM("owner/name:q4_0", data_parallel_size=2, master_port=port, local_ranks=1) as llm,
+    ):
+        assert np.array_equal(llm.logits([1, 2, 3]), alone.logits([1, 2, 3]))
+        assert llm.path.is_relative_to(tmp_path / "cache") and llm.tokenizer
+    assert len([*(tmp_path / "other cache").rglob("*.gguf")]) == len(SENT) > 1

@@ -45,7 +45,7 @@ def test_a_config_file_can_stand_for_its_model(tmp_path):
     for name in ("v3.json", "V3-NVFP4.json"):
         (tmp_path / name).write_text(json.dumps(DEEPSEEK_V3))
     assert round(plan(tmp_path / "v3.json")["parameters"] / 1e9) == 671
-    with pytest.raises(CheckpointError, match="does not support NVFP4"):
+    with pytest.raises(CheckpointError, match="NVFP4 by its name"):
         run(tmp_path / "V3-NVFP4.json", "")
 
 

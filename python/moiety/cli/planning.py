@@ -50,12 +50,12 @@ def folder_of(model: str) -> Iterator[Path]:
 
 def _checked(folder: Path, name: str) -> Path:
     # Some NVFP4 checkpoints name their format only in a second file, and without it would be planned as BF16.
-    if (
-        folder.is_dir()
-        and "nvfp4" in Path(name).name.lower()
-        and {path.name for path in folder.iterdir()} == {"config.json"}
-    ):
-        raise CheckpointError(f"{name} is NVFP4 by its name, and moiety does not support NVFP4")
+    if folder.is_dir() and "nvfp4" in Path(name).name.lower():
+        config = folder / "config.json"
+        if [*folder.iterdir()] == [config] and config.is_file() and b"fp4" not in config.read_bytes().lower():
+            raise CheckpointError(
+                f"{name} is NVFP4 by its name but not by its config, so a plan needs hf_quant_config.json"
+            )
     return folder
 
 

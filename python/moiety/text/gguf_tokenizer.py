@@ -14,14 +14,6 @@ from moiety.text.gguf_splits import SPLITS
 Metadata = Mapping[str, Any]
 Value = TypeVar("Value")
 
-END_MARKERS = (
-    *("<|endoftext|>", "<|im_end|>", "[EOS]"),  # Qwen, Kimi.
-    *("<|user|>", "<|observation|>"),  # GLM.
-    *("<|return|>", "<|call|>"),  # gpt-oss.
-    *("<eos>", "<turn|>", "<|tool_response>"),  # Gemma.
-)
-"""The special tokens that end a reply. generation_config.json lists a model's, but a GGUF file does not."""
-
 _TEMPLATE = "tokenizer.chat_template"
 _SPACE = "\u2581"  # SentencePiece's.
 _LONGEST_PIECE = 512  # SentencePiece trains none longer. It bounds the search for merges.
@@ -96,7 +88,7 @@ def _array(
 
 def _named_token(metadata: Metadata, name: str, core: Tokenizer) -> str | None:
     number: int | None = _single(metadata, name, int, None)
-    if number is None:
+    if number is None or number in (-1, 2**32 - 1):  # Some writers' way to say that there is none.
         return None
     token: str | None = core.id_to_token(number) if 0 <= number < 2**32 else None
     if token is None:
