@@ -4,7 +4,8 @@ file(GLOB families CONFIGURE_DEPENDS ${src}/model/families/*.cpp)
 file(GLOB readers CONFIGURE_DEPENDS ${src}/checkpoint/*.cpp)
 list(FILTER readers EXCLUDE REGEX "fingerprint|mapped_table|weight_loader")
 add_executable(readers-fuzzer readers_fuzzer.cpp ${readers} ${families} ${src}/base/dtype.cpp ${src}/base/error.cpp
-               ${src}/model/model_config.cpp ${src}/model/rope.cpp ${src}/moe/moe_config.cpp ${src}/ops/panel.cpp)
+               ${src}/model/model_config.cpp ${src}/model/rope.cpp ${src}/moe/moe_config.cpp
+               ${src}/ops/encoding.cpp ${src}/ops/panel.cpp)
 target_include_directories(readers-fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/include ${src})
 target_link_libraries(readers-fuzzer PRIVATE fmt re2)
 

@@ -141,8 +141,8 @@ void TranslateNgrams(GgufTranslation& file) {
   file.Copy("eos_token_id", "ple.eos_token_id");
   const double heads =
       (file.Int("ple.ngram_size", kWidths) - 1.0) * file.Int("ple.heads_per_ngram", kHeadCounts);
-  constexpr std::string_view kCols = "embedding_length_per_layer_input";
-  file.Set("ple_embed_dim", heads * file.Int(kCols, kWidths), kCols);
+  constexpr std::string_view kWidthKey = "embedding_length_per_layer_input";
+  file.Set("ple_embed_dim", heads * file.Int(kWidthKey, kWidths), kWidthKey);
   file.Pass({"ple.image_token_id"});
 }
 
