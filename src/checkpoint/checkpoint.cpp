@@ -68,6 +68,10 @@ std::optional<ModelFiles::Description> Checkpoint::Describe(const std::string& n
   return stored == names_.end() ? std::nullopt : files_->Describe(stored->second);
 }
 
+std::string Checkpoint::ShownName(const std::string& name) const {
+  return is_gguf() ? storage_.StoredName(name) : name;
+}
+
 std::optional<DType> Checkpoint::TypeOf(const std::string& name) {
   if (const auto known = required_.find(name); known != required_.end()) return known->second.dtype;
   return Describe(name).value_or(ModelFiles::Description()).dtype;
@@ -108,8 +112,7 @@ StoredTensor Checkpoint::Require(const std::string& name, const Shape& shape, co
   }
   const auto stored = names_.find(name);
   if (stored == names_.end()) {
-    Fail<CheckpointError>("{}: tensor {} is missing", files_ ? files_->path().string() : "",
-                          is_gguf() ? storage_.StoredName(name) : name);
+    Fail<CheckpointError>("{}: tensor {} is missing", files_ ? files_->path().string() : "", ShownName(name));
   }
   StoredTensor tensor = files_->Locate(stored->second);
   if (const auto fused = storage_.fused.find(name); fused != storage_.fused.end()) {

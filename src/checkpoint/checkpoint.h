@@ -62,6 +62,8 @@ class Checkpoint {
   bool is_dummy() const { return is_dummy_; }
   const QuantScheme& quantization() const { return storage_.quantization; }
   bool Contains(const std::string& name) const { return names_.contains(name) || required_.contains(name); }
+  // Returns the name to give a tensor in a message. GGUF's names are too unlike the usual ones to guess.
+  std::string ShownName(const std::string& name) const;
   // Returns a tensor's type, or nothing if the tensor is missing or moiety does not know its type.
   std::optional<DType> TypeOf(const std::string& name);
   // Returns a tensor's shape, which is empty if the tensor is missing.

@@ -15,7 +15,7 @@ import torch
 import hosts
 from checkpoints import VOCAB, assert_matches, moe_output, position_errors, random_tokens, reference_logits
 from gguf_files import BLOCK_TYPES, convert, small_model
-from moiety import LLM, CheckpointError, SamplingParams
+from moiety import LLM, CheckpointError, RankError, SamplingParams
 from moiety.moe import MoE
 from ranks import free_address
 from soak import all_up, wait_until
@@ -166,6 +166,19 @@ def test_a_worker_needs_the_same_model_under_any_name(converted, tmp_path, monke
         assert llm.generate(PROMPTS, PARAMS) == expected
         assert "other.gguf: tensor" in complaint(*flags, other)
         assert "model.gguf differs from the coordinator's" in complaint(*flags, converted("kimi_k2")[0])
+
+
+def test_a_copy_that_differs_in_one_value_is_refused(converted, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOIETY_CLUSTER_KEY", hosts.KEY)
+    path, _, contents = converted("olmoe")
+    contents = copy.deepcopy(contents)
+    contents.tensors["blk.1.ffn_gate_inp.weight"][0][0, 0] += 1  # Outside the fingerprint's samples.
+    port = int(free_address().split(":")[1])
+    with (
+        hosts.worker("--master-port", port, contents.write(tmp_path / "copy.gguf")),
+        pytest.raises(RankError, match=r"tensor blk\.1\.ffn_gate_inp\.weight differs"),
+    ):
+        LLM(path, data_parallel_size=2, master_addr="127.0.0.1", master_port=port, local_ranks=1)
 
 
 def test_any_part_of_a_split_file_stands_for_all(converted, tmp_path):

@@ -1,8 +1,21 @@
 #include "engine/worker/loader.h"
 
+#include <sstream>
 #include <utility>
 
 namespace moiety {
+namespace {
+
+// Gives the digests the names by which a mismatch is reported. A digest of several tensors lists them all.
+void ShowNames(const Checkpoint& checkpoint, WeightDigests& digests) {
+  for (WeightDigest& digest : digests) {
+    std::istringstream words(std::exchange(digest.tensor, ""));
+    for (std::string word; words >> word;)
+      digest.tensor += (digest.tensor.empty() ? "" : " ") + checkpoint.ShownName(word);
+  }
+}
+
+}  // namespace
 
 Loader::Loader(const ModelSource& source, const ModelConfig& config, Device& device,
                std::atomic<std::int64_t>& loaded)
@@ -36,6 +49,8 @@ Loader::Result Loader::Run(const Job& job) {
   }
   result.shards = LoadShards({checkpoint, source_.weights, config_.moe, job.slices}, job.shards, destination);
   for (auto& [shard, held] : result.shards) result.report.shards.emplace_back(shard, std::move(held.digests));
+  ShowNames(checkpoint, result.report.role);
+  for (auto& [shard, digests] : result.report.shards) ShowNames(checkpoint, digests);
   return result;
 }
 
