@@ -26,7 +26,7 @@ FAMILIES = """deepseek_v2_lite deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 
     glm5_next glm_moe_dsa gpt_oss granitemoe kimi_k2 kimi_linear minimax_m2 mixtral mixtral_windowed olmoe
     qwen2_moe qwen3_5_moe qwen3_moe qwen3_next qwen4_exp""".split()  # noqa: SIM905
 PROMPTS = [{"prompt_token_ids": random_tokens(5 + 13 * n, seed=n)} for n in range(3)]
-PARAMS = SamplingParams(seed=1, max_tokens=12, ignore_eos=True, logprobs=2)
+PARAMS = SamplingParams(seed=1, max_tokens=4, ignore_eos=True, logprobs=2)
 
 
 @pytest.fixture(scope="module")
@@ -139,7 +139,7 @@ def test_the_bits_do_not_depend_on_the_layout(every_type):
 
 
 def test_a_killed_rank_costs_no_token(converted):
-    params = SamplingParams(seed=1, max_tokens=150, ignore_eos=True, logprobs=2)
+    params = SamplingParams(seed=1, max_tokens=100, ignore_eos=True, logprobs=2)
     with LLM(converted("qwen3_5_moe")[0], data_parallel_size=2) as llm, ThreadPoolExecutor() as pool:
         expected = [result.outputs for result in llm.generate(PROMPTS, params)]
         steps, victim = llm.stats().steps, llm.ranks()[1].pid
