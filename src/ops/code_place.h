@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 
 #include "ops/encoding.h"
@@ -15,7 +14,10 @@ inline constexpr int kStepParts = 8;
 // The place of a part's codes. They begin in one line, and may end in the next.
 struct CodePlace {
   constexpr CodePlace(int code_bits, int part)
-      : bits(code_bits), line(part * bits / 8), shift(part * bits % 8), low_bits(std::min(bits, 8 - shift)) {}
+      : bits(code_bits),
+        line(part * bits / 8),
+        shift(part * bits % 8),
+        low_bits(bits + shift > 8 ? 8 - shift : bits) {}
 
   constexpr bool straddles() const { return low_bits < bits; }
   // The bits of the unpacked codes that are in the first line, and those that are in the second.

@@ -47,9 +47,8 @@ Floats OnAGrid(Floats values) {
 
 TEST_P(DeviceTest, LinearMatchesAPlainLoopWithTheSameBitsForAnyRowCount) {
   for (const MatrixLayout& format : FormatsOf(GetParam())) {
-    for (const auto& [outputs, inputs] : {std::pair{3, 1}, {64, 128}, {85, 205}, {17, 550}}) {
-      if (inputs > 512 && !(GetParam().isa && IsInteger(format.encoding)))
-        continue;  // Two buffers of unpacked codes.
+    for (const auto& [outputs, inputs] : {std::pair{3, 1}, {64, 128}, {85, 205}, {17, 300}}) {
+      if (inputs > kMaxSubdividedCols && !format.has_subgroups()) continue;
       SCOPED_TRACE(testing::Message() << Name(format.encoding) << " " << outputs << "x" << inputs);
       TestMatrix weights = RandomMatrix(format, outputs, inputs);
       weights.packed.rounding = inputs == 128 ? InputRounding::kFine : InputRounding::kFast;

@@ -1,4 +1,4 @@
-// What the GEMM kernels share, and the decoders, which turn the packed words of each float encoding into the
+// Decoders, which turn the packed words of each float encoding into the
 // operands of a dot product. A decoder has:
 //
 //   kEncoding, kInput   the encoding of the weights, and the type of the inputs
@@ -18,28 +18,6 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
-
-// The prefetch distance, summed over a tile's panels. The hardware prefetcher stops at page boundaries and
-// starts slowly, which shows on panels of a few pages.
-inline constexpr int kPrefetchBytes = 8192;
-inline constexpr int kTileRows = kLanes == 1 ? 2 : kRegisters == 32 ? 12 : kShortTileRows;
-
-// Calls body<rows>() for a height of StagedRows::ForEachTile.
-template <int kTallest, int kRows = 1, class Body>
-HWY_INLINE void WithTileRows(int rows, const Body& body) {
-  if constexpr (kRows < kTallest) {
-    if (rows != kRows)
-      return WithTileRows<kTallest, (kRows < kShortTileRows ? kRows + 1 : kTallest)>(rows, body);
-  }
-  body.template operator()<kRows>();
-}
-
-// Calls body(T{}) with the type that LoadFloats takes for these scales.
-template <class Body>
-HWY_INLINE void WithScaleType(DType type, const Body& body) {
-  if (type == DType::kBF16) return body(std::uint16_t{});
-  type == DType::kF16 ? body(hwy::float16_t{}) : body(float{});
-}
 
 // The base of every decoder, with the defaults of its constants.
 template <Encoding kFrom, InputType kTo>

@@ -8,79 +8,23 @@
 #include <hwy/foreach_target.h>
 
 #include "ops/cpu/decode-inl.h"
+#include "ops/cpu/tile-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
-// A packed matrix, with the sizes that the inner loops need computed in advance.
-struct Panels {
-  Panels(const Matrix& weights, const InputForm& form)
-      : data(weights.data.address()),
-        bytes(weights.panel_bytes()),
-        count(weights.panels()),
-        steps(form.steps),
-        run_steps(HasScales(weights.encoding) ? weights.group_cols / kStepCols : form.steps),
-        header_bytes(weights.header_bytes()),
-        scale_type(weights.scale_type) {}
-
-  const std::byte* data;
-  std::int64_t bytes;
-  int count;
-  int steps;
-  int run_steps;  // The number of steps that are summed before a scale is applied.
-  int header_bytes;
-  DType scale_type;
-};
-
-// The operands of a register tile: a few staged rows, and some vectors of neighbouring outputs.
-struct Tile {
-  const std::byte* x;
-  int first_output;
-  FloatRows out;
-};
-
-// The addresses of the weights for each vector of a tile's outputs.
-template <int kVectors>
-class Columns {
- public:
-  static constexpr int kPanels = CeilDiv(kVectors * kLanes, kPanelRows);
-
-  HWY_INLINE Columns(const Panels& panels, int first_output)
-      : first_row_(kVectors * kLanes < kPanelRows ? first_output % kPanelRows : 0) {
-    // Past the matrix's end, the last panel is computed again.
-    for (int i = 0; i < kPanels; ++i) {
-      panels_[i] = panels.data + std::min(first_output / kPanelRows + i, panels.count - 1) * panels.bytes;
-    }
-  }
-
-  // Returns the vector's first element within the line, or the header's array, at `offset`.
-  template <class T>
-  HWY_INLINE const T* At(int vector, std::int64_t offset) const {
-    return reinterpret_cast<const T*>(panels_[vector * kLanes / kPanelRows] + offset) + first_row_ +
-           vector * kLanes % kPanelRows;
-  }
-
-  HWY_INLINE void Prefetch(std::int64_t offset) const {
-    MOIETY_UNROLL for (const std::byte* panel : panels_) __builtin_prefetch(panel + offset, 0, /*into L2*/ 2);
-  }
-
-  HWY_INLINE void LoadScales(std::int64_t header, DType type, Floats (&scales)[kVectors]) const {
-    WithScaleType(type, [&]<class T>(T) HWY_ATTR {
-      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = LoadFloats(At<T>(v, header));
-    });
-  }
-
- private:
-  const std::byte* panels_[kPanels];
-  int first_row_;
-};
-
 // The GEMM micro-kernel: a register tile of kRows rows by kVectors vectors of outputs, with the decoder
-// `Codes`. FP8 sums each run of steps on its own, then scales that sum and adds it to the total.
-template <class Codes, int kRows, int kVectors>
+// `Codes`. FP8 sums each group on its own, then scales that sum and adds it to the total.
+template <class Codes, int kRows>
 class TileProduct {
  public:
+  // Each step of a sum waits for the one before, so few rows need the sums of several panels to hide that
+  // latency.
+  static constexpr int kVectors = kRows == 1                ? std::min(8, kStripOutputs / kLanes)
+                                  : kRows <= kRegisters / 8 ? 4
+                                                            : 2;
+
   static HWY_NOINLINE void Run(const Panels& shared, const Tile& tile) {
     const Panels panels = shared;
     const Columns<kVectors> columns(panels, tile.first_output);
@@ -88,9 +32,6 @@ class TileProduct {
     Floats totals[kRows * kVectors];
     MOIETY_UNROLL for (Floats& total : totals) total = hn::Zero(kF32);
 
-    constexpr int kAhead = kPrefetchBytes / Columns<kVectors>::kPanels;
-    const std::int64_t turn = panels.bytes - kAhead;
-    const std::int64_t skip = (columns.kPanels - 1) * panels.bytes;
     std::int64_t offset = 0;
     std::int64_t header = 0;
     for (int step = 0; step < panels.steps;) {
@@ -100,12 +41,10 @@ class TileProduct {
       }
       Words sums[kRows][kVectors];
       Start(sums);
-      const int steps = std::min(panels.steps - step, panels.run_steps);
-      // Near the end of a panel, prefetching moves on to the corresponding panel of the next tile.
-      const auto ahead = [&] { return offset + kAhead + (offset < turn ? 0 : skip); };
-      if constexpr (kScaled) columns.Prefetch(ahead() - kLineBytes);  // Makes up for the bytes of the header.
+      const int steps = std::min(panels.steps - step, panels.group_steps);
+      if constexpr (kScaled) columns.Prefetch(offset + columns.Lead(offset) - kLineBytes);  // For the header.
       for (const int end = step + steps; step < end; ++step, x += kRows * kStepBytes) {
-        const std::int64_t distance = ahead() - offset;
+        const std::int64_t distance = columns.Lead(offset);
         MOIETY_KEEP_LOOP for (int line = 0; line < kStepLines; line += kUnrolledLines) {
           MOIETY_UNROLL for (int i = 0; i < kUnrolledLines; ++i, offset += kLineBytes) {
             columns.Prefetch(offset + distance);
@@ -177,33 +116,16 @@ class TileProduct {
   }
 };
 
-// Returns the width of a tile, in vectors. Each step of a sum waits for the one before, so few rows need the
-// sums of several panels to hide that latency.
-constexpr int TileVectors(int rows) {
-  return rows == 1 ? std::min(8, kStripOutputs / kLanes) : rows <= kRegisters / 8 ? 4 : 2;
-}
-
 template <class Codes>
-void Multiply(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out) {
-  const Panels panels(weights, x.form);
-  for (int done = 0; done < outputs.count; done += kStripOutputs) {
-    const int end = std::min(done + kStripOutputs, outputs.count);
-    x.ForEachTile([&](Range rows) HWY_ATTR {
-      WithTileRows<kTileRows>(rows.count, [&]<int kRows>() HWY_ATTR {
-        constexpr int kVectors = TileVectors(kRows);
-        for (int output = done; output < end; output += kVectors * kLanes) {
-          TileProduct<Codes, kRows, kVectors>::Run(
-              panels, {x.TileData(rows), outputs.first + output, {out[rows.first] + output, out.stride}});
-        }
-      });
-    });
-  }
-}
+struct TilesOf {
+  template <int kRows>
+  using Kernel = TileProduct<Codes, kRows>;
+};
 
 template <class Codes>
 Product ProductOf(const Matrix& weights) {
   return {{.type = Codes::kInput, .steps = weights.padded_cols() / kStepCols, .tile_rows = kTileRows},
-          Multiply<Codes>};
+          MultiplyTiles<TilesOf<Codes>::template Kernel, Panels>};
 }
 
 Product Choose(const Matrix& weights, [[maybe_unused]] InputRounding rounding, [[maybe_unused]] Isa isa) {

@@ -1,6 +1,5 @@
-// The GEMM kernels of integer weights. One or two rows unpack the codes in registers, as they stream from
-// memory. More rows share one unpacking, through a buffer in L1, so their tiles are the same for every
-// encoding. Both ways do the same arithmetic, and give the same bits.
+// The GEMM kernels of integer weights: one register-tiled loop, instantiated for each width of the codes,
+// type of the inputs, and tile shape.
 
 #include "base/error.h"
 #include "ops/cpu/kernels.h"
@@ -15,99 +14,29 @@ HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr int kStreamedRows = 2;
-constexpr int kPanelVectors = kPanelRows / kLanes;
-constexpr int kTileVectors = 2;  // Of a tile that reads unpacked weights.
-
-constexpr int StepWords(InputType input) { return kStepCols * ValueBytes(input) / 4; }
-
-// One step of a tile's weights, unpacked. For fp32 inputs the operands are the weights' values.
-template <InputType kInput>
-struct UnpackedStep {
-  // The steps that are unpacked at a time: whole groups, and about half of L1.
-  static constexpr int kAtOnce = ValueBytes(kInput) == 1 ? 16 : 8;
-
-  Words operands[StepWords(kInput)][kTileVectors];
-  RunScales<kTileVectors> runs[2];
-};
-
-// The weights that will be unpacked next. Each step of each tile prefetches its share of them, so that the
-// memory works for as long as the multipliers do.
-struct Upcoming {
-  const std::byte* next;
-  int bytes_per_step;
-};
-
-// A cursor over unpacked steps, which the tile uses as it does a CodeReader.
-template <InputType kType>
-struct UnpackedReader {
-  static constexpr InputType kInput = kType;
-  static constexpr int kVectors = kTileVectors;
-
-  template <bool>
-  HWY_INLINE void BeginRun() const {}
-  HWY_INLINE void PrefetchStep() {
-    for (int byte = 0; byte < upcoming.bytes_per_step; byte += kLineBytes)
-      __builtin_prefetch(upcoming.next + byte, 0, /*into L2*/ 2);
-    upcoming.next += upcoming.bytes_per_step;
-  }
-  HWY_INLINE void NextStep() { ++step; }
-  HWY_INLINE Words Operand(int word, int vector) const { return step->operands[word][vector]; }
-  HWY_INLINE const RunScales<kVectors>& Scales(int half) const { return step->runs[half]; }
-  HWY_INLINE bool has_mins() const { return with_mins; }
-
-  const UnpackedStep<kInput>* step;
-  Upcoming upcoming;
-  bool with_mins;
-};
-
-// The operands of a register tile, besides its weights.
-struct Tile {
-  const std::byte* x;
-  int steps;
-  int run_steps;
-  FloatRows out;
-  bool resumes = false;  // `out` has the totals of earlier steps.
-};
+#if HWY_TARGET != HWY_SCALAR
 
 // The GEMM micro-kernel: a register tile of kRows rows. It sums each run in integers, then scales that sum
 // and adds it to the total.
-template <class Reader, bool kShortRuns, int kRows>
+template <int kBits, bool kHasTable, InputType kInput, bool kShortRuns, int kRows>
 class TileProduct {
  public:
-  static HWY_INLINE void Run(Reader weights, const Tile& tile) {
+  // With few rows the GEMM is memory-bound, and memory is fastest read as one stream: a panel at a time.
+  static constexpr int kVectors = kRows <= 4 ? kPanelRows / kLanes : 2;
+
+  static HWY_NOINLINE void Run(const CodedPanels& panels, const Tile& tile) {
+    Reader weights(panels, tile.first_output);
     Floats totals[kRows * kVectors];
-    MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
-      totals[i] = tile.resumes ? LoadFloats(tile.out[i / kVectors] + i % kVectors * kLanes) : hn::Zero(kF32);
-    }
+    MOIETY_UNROLL for (Floats& total : totals) total = hn::Zero(kF32);
     const std::byte* x = tile.x;
-    const std::byte* const end = x + tile.steps * kTileStepBytes;
-    const std::int64_t run_bytes = IsInteger(kInput) ? tile.run_steps * kTileStepBytes : end - x;
+    const std::byte* const end = x + panels.steps * kTileStepBytes;
+    const std::int64_t group_bytes = panels.group_steps * kTileStepBytes;
     while (x < end) {
-      weights.template BeginRun</*kPrefetches=*/true>();
-      Words sums[kRows][kVectors];
-      if constexpr (kShortRuns) {
-        weights.PrefetchStep();
-        MOIETY_UNROLL for (int half = 0; half < 2; ++half) {
-          Start(x, half, totals, sums);
-          Add(weights, x, {half * kWordsPerStep / 2, kWordsPerStep / 2}, sums);
-          Finish(weights, x, half, sums, totals);
-        }
-        weights.NextStep();
-        x += kTileStepBytes;
-      } else {
-        const Reader first_weights = weights;
-        const std::byte* const first_x = x;
-        const std::byte* const run_end = x + std::min(run_bytes, end - x);
-        Start(x, 0, totals, sums);
-        do {
-          weights.PrefetchStep();
-          Add(weights, x, {0, kWordsPerStep}, sums);
-          weights.NextStep();
-          x += kTileStepBytes;
-        } while (x < run_end);
-        Finish(first_weights, first_x, 0, sums, totals);
-      }
+      const std::byte* const group_end = x + std::min(group_bytes, end - x);
+      const std::int64_t lead = weights.BeginGroup();
+      if (weights.has_mins()) AddMins(panels, weights, x, group_end, totals);
+      AddGroup(panels, weights, x, group_end, lead, totals);
+      x = group_end;
     }
     MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
       hn::StoreU(totals[i], kF32, tile.out[i / kVectors] + i % kVectors * kLanes);
@@ -115,187 +44,176 @@ class TileProduct {
   }
 
  private:
-  static constexpr InputType kInput = Reader::kInput;
-  static constexpr int kVectors = Reader::kVectors;
-  static constexpr int kWordsPerStep = StepWords(kInput);
+  using Reader = CodeReader<kBits, kHasTable, kVectors>;
+  using Sums = Words[kRows][kVectors];
+
   static constexpr int kStepBytes = StepBytes(kInput);
   static constexpr std::int64_t kTileStepBytes = kRows * kStepBytes;
-  // The words in one pass of the innermost loop. A CodeReader's shifts are constants only if that is all.
-  static constexpr int kUnrolledWords = std::is_same_v<Reader, UnpackedReader<kInput>> ? 4
-                                        : kShortRuns                                   ? kWordsPerStep / 2
-                                                                                       : kWordsPerStep;
+  static constexpr int kHalfParts = kStepParts / 2;
+  static constexpr int kPartWords = ValueBytes(kInput);
+  static constexpr int kPartBytes = 4 * kPartWords;
+  // The parts in one pass of the innermost loop. A small tile would spend much of its time on that loop's
+  // counting, and GCC runs out of registers if it unrolls a large one.
+  static constexpr int kPassParts =
+      std::max(Reader::kPeriodParts, kRows* kVectors <= 8 ? kStepParts / kPartWords : 1);
 
   static HWY_INLINE const StepHeader& HeaderOf(const std::byte* step, int row) {
     return reinterpret_cast<const StepHeader*>(step + (row + 1) * kStepBytes)[-1];
   }
 
-  static HWY_INLINE void Start(const std::byte* x, int half, const Floats* totals,
-                               Words (&sums)[kRows][kVectors]) {
-    MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
-      const int r = i / kVectors;
-      sums[r][i % kVectors] =
-          IsInteger(kInput) ? hn::Set(kWords, HeaderOf(x, r).runs[half].offset) : AsWords(totals[i]);
+  // Returns the operand that multiplies one word of a part's inputs.
+  static HWY_INLINE Words Operand(Words bytes, int word) {
+    if constexpr (kInput == InputType::kInt16) {
+      constexpr std::uint8_t kNone = 0x80;
+      alignas(16) static constexpr std::array<std::uint8_t, 16> kSpreads[] = {
+          {0, kNone, 1, kNone, 4, kNone, 5, kNone, 8, kNone, 9, kNone, 12, kNone, 13, kNone},
+          {2, kNone, 3, kNone, 6, kNone, 7, kNone, 10, kNone, 11, kNone, 14, kNone, 15, kNone}};
+      return LookUp16(bytes, Repeated(kSpreads[word]));
+    }
+    return kHasSignedDot && kBits == 8 ? bytes ^ hn::Set(kWords, 0x80808080) : bytes;
+  }
+
+  template <int kFirstPart, int kEndPart>
+  static HWY_INLINE void Add(const Reader& weights, const std::byte* x, Sums& sums) {
+    MOIETY_UNROLL for (int word = kFirstPart * kPartWords; word < kEndPart * kPartWords; ++word) {
+      Words operands[kVectors];
+      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) operands[v] =
+          Operand(weights.Bytes(word / kPartWords, v), word % kPartWords);
+      MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Words inputs = BroadcastWord(x + r * kStepBytes + 4 * word);
+        MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
+            AddDot<kInput>(operands[v], inputs, sums[r][v]);
+      }
     }
   }
 
-  static HWY_INLINE void Add(const Reader& weights, const std::byte* x, Range words,
-                             Words (&sums)[kRows][kVectors]) {
-    const int end = words.end();
-    MOIETY_KEEP_LOOP for (int first = words.first; first < end; first += kUnrolledWords) {
-      MOIETY_UNROLL for (int i = 0; i < kUnrolledWords; ++i) {
-        Words operands[kVectors];
-        MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) operands[v] = weights.Operand(first + i, v);
-        MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
-          const Words inputs = BroadcastWord(x + r * kStepBytes + std::int64_t{4} * (first + i));
-          MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) sums[r][v] =
-              AddDot<kInput>(operands[v], inputs, sums[r][v]);
+  static HWY_INLINE void AddMins(const CodedPanels& panels, const Reader& weights, const std::byte* x, const std::byte* end,
+                                 Floats* totals) {
+    Floats of_group[kVectors];
+    weights.GroupMins(of_group);
+    Floats sums[kRows * kVectors];
+    MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) sums[i] = totals[i];
+    std::int64_t factors = weights.first_factors();
+    do {
+      MOIETY_UNROLL for (int half = 0; half <= int{kShortRuns}; ++half) {
+        Floats mins[kVectors];
+        weights.Mins(factors + half * panels.half_factor_bytes, of_group, mins);
+        MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
+          sums[i] = hn::MulAdd(mins[i % kVectors], hn::Set(kF32, HeaderOf(x, i / kVectors).runs[half].sum), sums[i]);
         }
       }
-    }
+      factors += panels.step_factor_bytes;
+    } while ((x += panels.run_steps * kTileStepBytes) < end);
+    MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) totals[i] = sums[i];
   }
 
-  static HWY_INLINE void Finish(const Reader& weights, const std::byte* x, int half,
-                                const Words (&sums)[kRows][kVectors], Floats* totals) {
-    if constexpr (!IsInteger(kInput)) {
-      MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) totals[i] =
-          AsFloats(sums[i / kVectors][i % kVectors]);
-    } else {
-      // When sums and totals do not both fit the registers, forces the totals into memory, and not the sums.
-      if constexpr (kRows * kVectors > kRegisters / 4) asm volatile("" : "+r"(totals));
-      const auto& run = weights.Scales(half);
-      weights.has_mins() ? AddRun<true>(run, x, half, sums, totals)
-                         : AddRun<false>(run, x, half, sums, totals);
-    }
-  }
-
-  template <bool kHasMins>
-  static HWY_INLINE void AddRun(const RunScales<kVectors>& run, const std::byte* x, int half,
-                                const Words (&sums)[kRows][kVectors], Floats* totals) {
-    MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
-      const StepHeader& inputs = HeaderOf(x, r);
-      const Floats input_scale = hn::Set(kF32, inputs.scale);
-      const Floats input_sum = hn::Set(kF32, inputs.runs[half].sum);
-      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
-        Floats total = totals[r * kVectors + v];
-        if constexpr (kHasMins) total = hn::MulAdd(run.mins[v], input_sum, total);
-        totals[r * kVectors + v] =
-            hn::MulAdd(FinishDot<kInput>(sums[r][v]), run.scales[v] * input_scale, total);
+  static HWY_INLINE void AddGroup(const CodedPanels& panels, Reader& weights, const std::byte* x, const std::byte* end,
+                                  std::int64_t lead, Floats* totals) {
+    std::int64_t factors = weights.first_factors();
+    do {
+      if constexpr (!kShortRuns) {
+        const std::byte* const run_end = std::min(x + panels.run_steps * kTileStepBytes, end);
+        AddRun(weights, factors, x, 0, totals, [&](Sums& sums) MOIETY_INLINE_LAMBDA {
+          do {
+            MOIETY_KEEP_LOOP for (int part = 0; part < kStepParts; part += kPassParts) {
+              Add<0, kPassParts>(weights, x + part * kPartBytes, sums);
+              weights.Advance(kPassParts * kBits / 8, lead);
+            }
+          } while ((x += kTileStepBytes) < run_end);
+        });
+      } else if constexpr (Reader::kPeriodParts < kStepParts) {
+        MOIETY_KEEP_LOOP for (int half = 0; half < 2; ++half) {
+          AddRun(weights, factors + half * panels.half_factor_bytes, x, half, totals, [&](Sums& sums) MOIETY_INLINE_LAMBDA {
+            Add<0, kHalfParts>(weights, x + half * kHalfParts * kPartBytes, sums);
+          });
+          weights.Advance(kBits / 2, lead);
+        }
+      } else {
+        AddRun(weights, factors, x, 0, totals, [&](Sums& sums) MOIETY_INLINE_LAMBDA { Add<0, kHalfParts>(weights, x, sums); });
+        AddRun(weights, factors + panels.half_factor_bytes, x, 1, totals,
+               [&](Sums& sums) MOIETY_INLINE_LAMBDA { Add<kHalfParts, kStepParts>(weights, x, sums); });
+        weights.Advance(kBits, lead);
       }
+      if constexpr (kShortRuns) x += kTileStepBytes;
+      factors += panels.step_factor_bytes;
+    } while (x < end);
+  }
+
+  // Adds a run to the totals. Its scales are worked out first, while the registers are free.
+  template <class AddDots>
+  static HWY_INLINE void AddRun(const Reader& weights, std::int64_t factors, const std::byte* step, int half, Floats* totals,
+                                const AddDots& add_dots) {
+    Floats run_scales[kVectors];
+    weights.Scales(factors, run_scales);
+    // When sums and totals do not both fit the registers, forces the totals and the scales into memory.
+    Floats* scales = run_scales;
+    if constexpr (kRows * kVectors > kRegisters / 4) asm volatile("" : "+r"(totals), "+r"(scales));
+    Sums sums;
+    MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
+      MOIETY_UNROLL for (Words& sum : sums[r]) sum = hn::Set(kWords, HeaderOf(step, r).runs[half].offset);
+    }
+    add_dots(sums);
+    MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
+      const Floats scale = scales[i % kVectors] * hn::Set(kF32, HeaderOf(step, i / kVectors).scale);
+      totals[i] = hn::MulAdd(FinishDot<kInput>(sums[i / kVectors][i % kVectors]), scale, totals[i]);
     }
   }
 };
 
-template <class Reader, bool kShortRuns, int kRows>
-HWY_NOINLINE void MultiplyStreamed(const CodedPanels& shared, const StagedRows& x, Range outputs,
-                                   FloatRows out) {
-  const CodedPanels panels = shared;  // A copy, which the compiler knows that no store changes.
-  for (int done = 0; done < outputs.count; done += kPanelRows) {
-    TileProduct<Reader, kShortRuns, kRows>::Run(
-        {panels, outputs.first + done, 0},
-        {x.data, x.form.steps, panels.run_steps, {out.data + done, out.stride}});
+#endif
+
+// Adds the products of some columns of every row.
+template <int kVectors>
+HWY_NOINLINE void AddProducts(const StagedRows& x, int first_col,
+                              const Floats (&weights)[kShortRunCols][kVectors], FloatRows out) {
+  for (int r = 0; r < x.rows; ++r) {
+    const auto* inputs = reinterpret_cast<const float*>(x.TileData({r, 1})) + first_col;
+    Floats sums[kVectors];
+    MOIETY_UNROLL for (Floats& sum : sums) sum = hn::Zero(kF32);
+    MOIETY_UNROLL for (int i = 0; i < kShortRunCols * kVectors; ++i) sums[i % kVectors] = hn::MulAdd(
+        weights[i / kVectors][i % kVectors], hn::Set(kF32, inputs[i / kVectors]), sums[i % kVectors]);
+    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v)
+        hn::StoreU(LoadFloats(out[r] + v * kLanes) + sums[v], kF32, out[r] + v * kLanes);
   }
 }
 
-// Writes the weights themselves as a step's operands. They are exact, unless scale * code needs over 24 bits.
-template <class Reader>
-HWY_INLINE void Dequantize(const Reader& reader, int zero, int first_vector,
-                           UnpackedStep<InputType::kF32>& step) {
-  MOIETY_UNROLL for (int part = 0; part < kStepParts; ++part) {
-    MOIETY_UNROLL for (int v = 0; v < Reader::kVectors; ++v) step.operands[4 * part][first_vector + v] =
-        reader.Bytes(part, v);
-  }
-  MOIETY_KEEP_LOOP for (int part = 0; part < kStepParts; ++part) {
-    const RunScales<kTileVectors>& run = step.runs[2 * part / kStepParts];
-    MOIETY_KEEP_LOOP for (int v = first_vector; v < first_vector + Reader::kVectors; ++v) {
-      const Words bytes = step.operands[4 * part][v];
-      const Floats min = reader.has_mins() ? run.mins[v] : hn::Zero(kF32);
-      MOIETY_UNROLL for (int col = 0; col < 4; ++col) {
-        const Words level = Masked(hn::ShiftRightSame(bytes, 8 * col), 0xFF) - hn::Set(kWords, zero);
-        step.operands[4 * part + col][v] = AsWords(hn::MulAdd(ToFloats(level), run.scales[v], min));
+// The GEMM for fp32 inputs, which only the float32 mode and the portable path have. It dequantises half a
+// step of a panel, and passes all rows over that.
+template <int kBits, bool kHasTable>
+void MultiplyExactly(const StagedRows& x, const Matrix& matrix, Range outputs, FloatRows out) {
+  constexpr int kVectors = std::min(kPanelRows / kLanes, 4);
+  constexpr int kParts = kStepParts / 2;
+  const CodedPanels panels(matrix, x.form);
+  for (int done = 0; done < outputs.count; done += kVectors * kLanes) {
+    CodeReader<kBits, kHasTable, kVectors> weights(panels, outputs.first + done);
+    for (int r = 0; r < x.rows; ++r) std::fill_n(out[r] + done, kVectors * kLanes, 0.0F);
+    for (int half_step = 0; half_step < 2 * panels.steps; ++half_step) {
+      const int half = half_step % 2;
+      const int step_in_group = half_step / 2 % panels.group_steps;
+      if (half == 0 && step_in_group == 0) weights.BeginGroup();
+      const std::int64_t factors =
+          weights.first_factors() + step_in_group * panels.step_factor_bytes + half * panels.half_factor_bytes;
+      Floats scales[kVectors];
+      Floats mins[kVectors];
+      weights.Scales(factors, scales);
+      MOIETY_UNROLL for (Floats& min : mins) min = hn::Zero(kF32);
+      if (weights.has_mins()) {
+        weights.GroupMins(mins);
+        weights.Mins(factors, mins, mins);
       }
-    }
-  }
-}
-
-template <int kBits, bool kHasTable, InputType kInput>
-HWY_NOINLINE void Unpack(const CodedPanels& shared, int first_output, Range steps, int runs_per_step,
-                         UnpackedStep<kInput>* unpacked) {
-  using Reader = CodeReader<kBits, kHasTable, kInput, std::min(kTileVectors, kPanelVectors)>;
-  const CodedPanels panels = shared;
-  MOIETY_KEEP_LOOP for (int first = 0; first < kTileVectors; first += Reader::kVectors) {
-    Reader reader(panels, first_output + first * kLanes, steps.first);
-    for (UnpackedStep<kInput>& step : std::span(unpacked, steps.count)) {
-      reader.template BeginRun</*kPrefetches=*/false>();
-      for (int half = 0; half < runs_per_step; ++half) {
-        const auto run = reader.Scales(half);
-        MOIETY_UNROLL for (int v = 0; v < Reader::kVectors; ++v) {
-          step.runs[half].scales[first + v] = run.scales[v];
-          if (reader.has_mins()) step.runs[half].mins[first + v] = run.mins[v];
+      Floats values[kShortRunCols][kVectors];
+      MOIETY_KEEP_LOOP for (int i = 0; i < kParts * kVectors; ++i) {
+        const int v = i % kVectors;
+        const Words bytes = weights.Bytes(half * kParts + i / kVectors, v);
+        MOIETY_UNROLL for (int col = 0; col < 4; ++col) {
+          const Words level = Masked(hn::ShiftRightSame(bytes, 8 * col), 0xFF) - hn::Set(kWords, panels.zero);
+          values[i / kVectors * 4 + col][v] = hn::MulAdd(ToFloats(level), scales[v], mins[v]);
         }
       }
-      if constexpr (IsInteger(kInput)) {
-        MOIETY_UNROLL for (int word = 0; word < StepWords(kInput); ++word) {
-          MOIETY_UNROLL for (int v = 0; v < Reader::kVectors; ++v) step.operands[word][first + v] =
-              reader.Operand(word, v);
-        }
-      } else {
-        Dequantize(reader, panels.zero, first, step);
-      }
-      reader.NextStep();
+      if (half == 1) weights.Advance(kBits, /*lead=*/4096);
+      AddProducts(x, half_step * kShortRunCols, values, {out.data + done, out.stride});
     }
   }
-}
-
-template <InputType kInput, bool kShortRuns, int kRows>
-HWY_NOINLINE void MultiplyUnpackedTile(const UnpackedReader<kInput>& weights, const Tile& tile) {
-  TileProduct<UnpackedReader<kInput>, kShortRuns, kRows>::Run(weights, tile);
-}
-
-// fp32 inputs are for the float32 mode and the portable path, so their tiles are short, which saves compile
-// time.
-constexpr int TileRows(InputType input) { return IsInteger(input) ? kTileRows : std::min(kTileRows, 4); }
-
-template <InputType kInput, bool kShortRuns>
-HWY_NOINLINE void MultiplyUnpacked(const CodedPanels& panels, decltype(&Unpack<8, false, kInput>) unpack,
-                                   const StagedRows& x, Range outputs, FloatRows out) {
-  using Step = UnpackedStep<kInput>;
-  constexpr int kOutputs = kTileVectors * kLanes;
-  Step unpacked[Step::kAtOnce];
-  const std::int64_t tile_bytes = panels.panel_bytes * kOutputs / kPanelRows;
-  Upcoming upcoming{nullptr, static_cast<int>(CeilDiv(tile_bytes, std::max(1, x.form.steps * x.tiles())))};
-  for (int done = 0; done < outputs.count; done += kOutputs) {
-    const int first_output = outputs.first + done;
-    upcoming.next = panels.data + (first_output + std::max(kOutputs, kPanelRows)) / kOutputs * tile_bytes;
-    int first = 0;
-    do {
-      const int steps = std::min(Step::kAtOnce, x.form.steps - first);
-      unpack(panels, first_output, {first, steps}, kShortRuns || !IsInteger(kInput) ? 2 : 1, unpacked);
-      x.ForEachTile([&](Range rows) HWY_ATTR {
-        const Tile tile{x.TileData(rows) + first * rows.count * StepBytes(kInput),
-                        steps,
-                        panels.run_steps,
-                        {out[rows.first] + done, out.stride},
-                        /*resumes=*/first > 0};
-        WithTileRows<TileRows(kInput), IsInteger(kInput) ? kStreamedRows + 1 : 1>(
-            rows.count, [&]<int kRows>() HWY_ATTR {
-              MultiplyUnpackedTile<kInput, kShortRuns, kRows>({unpacked, upcoming, panels.has_mins}, tile);
-            });
-        upcoming.next += steps * upcoming.bytes_per_step;
-      });
-      first += Step::kAtOnce;
-    } while (first < x.form.steps);
-  }
-}
-
-template <int kBits, bool kHasTable, InputType kInput, bool kShortRuns>
-void Multiply(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out) {
-  const CodedPanels panels(weights, x.form);
-  if constexpr (IsInteger(kInput)) {
-    using Reader = CodeReader<kBits, kHasTable, kInput, kPanelVectors>;
-    if (x.rows == 1) return MultiplyStreamed<Reader, kShortRuns, 1>(panels, x, outputs, out);
-    if (x.rows == 2) return MultiplyStreamed<Reader, kShortRuns, 2>(panels, x, outputs, out);
-  }
-  MultiplyUnpacked<kInput, kShortRuns>(panels, Unpack<kBits, kHasTable, kInput>, x, outputs, out);
 }
 
 // A combination of codes, inputs and runs that has kernels.
@@ -307,34 +225,42 @@ struct Variant {
   decltype(Product::multiply) multiply;
 };
 
+template <int kBits, bool kHasTable>
+constexpr Variant kExact{kBits, kHasTable, InputType::kF32, false, MultiplyExactly<kBits, kHasTable>};
+
+#if HWY_TARGET != HWY_SCALAR
 template <int kBits, bool kHasTable, InputType kInput, bool kShortRuns = false>
-constexpr Variant kVariant{kBits, kHasTable, kInput, kShortRuns,
-                           Multiply<kBits, kHasTable, kInput, kShortRuns>};
+struct Tiled : Variant {
+  template <int kRows>
+  using Kernel = TileProduct<kBits, kHasTable, kInput, kShortRuns, kRows>;
+
+  constexpr Tiled() : Variant{kBits, kHasTable, kInput, kShortRuns, MultiplyTiles<Kernel, CodedPanels>} {}
+};
+
+constexpr bool kShort = true;
+#endif
 
 constexpr bool kTable = true;
 constexpr bool kPlain = false;
-[[maybe_unused]] constexpr bool kShort = true;
-constexpr InputType kFloats = InputType::kF32;
 constexpr InputType kInt16 = InputType::kInt16;
 constexpr InputType kInt8 = HWY_TARGET == HWY_AVX2 ? InputType::kInt8InHalves : InputType::kInt8;
 
 // clang-format off
 constexpr Variant kVariants[] = {
-    kVariant<2, kPlain, kFloats>, kVariant<3, kTable, kFloats>, kVariant<4, kPlain, kFloats>,
-    kVariant<4, kTable, kFloats>, kVariant<5, kPlain, kFloats>, kVariant<6, kPlain, kFloats>,
-    kVariant<8, kPlain, kFloats>,
+    kExact<2, kPlain>, kExact<3, kTable>, kExact<4, kPlain>, kExact<4, kTable>, kExact<5, kPlain>,
+    kExact<6, kPlain>, kExact<8, kPlain>,
 #if HWY_TARGET != HWY_SCALAR
-    kVariant<2, kPlain, kInt8, kShort>,
-    kVariant<3, kTable, kInt8>, kVariant<3, kTable, kInt8, kShort>,
-    kVariant<4, kPlain, kInt8>,
-    kVariant<4, kTable, kInt8>, kVariant<4, kTable, kInt8, kShort>,
-    kVariant<5, kPlain, kInt8>,
-    kVariant<6, kPlain, kInt8, kShort>,
-    kVariant<8, kPlain, kInt16>,
+    Tiled<2, kPlain, kInt8, kShort>(),
+    Tiled<3, kTable, kInt8>(), Tiled<3, kTable, kInt8, kShort>(),
+    Tiled<4, kPlain, kInt8>(),
+    Tiled<4, kTable, kInt8>(), Tiled<4, kTable, kInt8, kShort>(),
+    Tiled<5, kPlain, kInt8>(),
+    Tiled<6, kPlain, kInt8, kShort>(),
+    Tiled<8, kPlain, kInt16>(),
 #if HWY_TARGET == HWY_AVX2
-    kVariant<3, kTable, kInt16>, kVariant<3, kTable, kInt16, kShort>, kVariant<4, kTable, kInt16>,
+    Tiled<3, kTable, kInt16>(), Tiled<3, kTable, kInt16, kShort>(), Tiled<4, kTable, kInt16>(),
 #else
-    kVariant<6, kPlain, kInt8>, kVariant<8, kPlain, kInt8>,
+    Tiled<6, kPlain, kInt8>(), Tiled<8, kPlain, kInt8>(),
 #endif
 #endif
 };
@@ -342,10 +268,11 @@ constexpr Variant kVariants[] = {
 
 InputForm FormFor(const Matrix& weights, InputRounding rounding) {
   const int largest = LargestLevel(weights.encoding);
-  InputForm form{.type = kFloats, .steps = weights.padded_cols() / kStepCols, .zero = largest};
+  InputForm form{.type = InputType::kF32, .steps = weights.padded_cols() / kStepCols, .zero = largest};
   if (rounding != InputRounding::kNone && HWY_TARGET != HWY_SCALAR) {
     form.type = weights.encoding == Encoding::kInt8 && rounding == InputRounding::kFine ? kInt16 : kInt8;
     form.run_cols = weights.scaled_cols();
+    form.tile_rows = kTileRows;
   }
   if (form.type == InputType::kInt8InHalves) {
     // Each 16-bit half of a word sums half of a run's products, and must not overflow. Where that leaves too
@@ -354,10 +281,11 @@ InputForm FormFor(const Matrix& weights, InputRounding rounding) {
     if (most_cols < kShortRunCols) form.type = kInt16;
     if (most_cols >= kShortRunCols) form.run_cols = std::min(form.run_cols, most_cols);
   }
+  // A minimum belongs to code 0, and up to 4 bits the codes are small enough as they are.
+  if (weights.has_mins && BitsOf(weights.encoding) <= 4) form.zero = 0;
   if (kHasSignedDot && form.type == kInt8 &&
       (HasTable(weights.encoding) || weights.encoding == Encoding::kInt8))
     form.zero = 0;
-  form.tile_rows = TileRows(form.type);
   return form;
 }
 

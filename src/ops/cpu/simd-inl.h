@@ -31,6 +31,7 @@
 // Loops over a register tile must unroll fully, or the tile lives in memory.
 #define MOIETY_UNROLL _Pragma("GCC unroll 32")
 #define MOIETY_KEEP_LOOP _Pragma("GCC unroll 1")
+#define MOIETY_INLINE_LAMBDA HWY_ATTR __attribute__((always_inline))
 #endif
 
 HWY_BEFORE_NAMESPACE();

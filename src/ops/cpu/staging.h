@@ -81,20 +81,14 @@ struct StagedRows {
   int rows = 0;
   InputForm form;
 
-  int tiles() const {
-    int count = 0;
-    ForEachTile([&](Range) { ++count; });
-    return count;
-  }
-
   // Calls body(range of rows) for each tile. The rows left after the tall tiles are split evenly: 7 is 4 + 3,
-  // and 13 is 5 + 4 + 4, since a tile of 1 or 2 would waste the multipliers.
+  // since a tile of 1 would waste the multipliers.
   template <class Body>
   void ForEachTile(const Body& body) const {
     const int short_rows = std::min(form.tile_rows, kShortTileRows);
     for (int first = 0; first < rows;) {
       const int left = rows - first;
-      const bool tall = form.tile_rows > short_rows && (left == form.tile_rows || left > form.tile_rows + 2);
+      const bool tall = form.tile_rows > short_rows && left >= form.tile_rows;
       const int height = tall ? form.tile_rows : CeilDiv(left, CeilDiv(left, short_rows));
       body(Range{first, height});
       first += height;

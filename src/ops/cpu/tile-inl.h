@@ -1,0 +1,125 @@
+// What the GEMM kernels share: the addresses of a register tile's weights, and the loop over tiles.
+#if defined(MOIETY_TILE_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef MOIETY_TILE_INL_H
+#undef MOIETY_TILE_INL_H
+#else
+#define MOIETY_TILE_INL_H
+#endif
+
+#include "ops/cpu/kernels.h"
+#include "ops/cpu/simd-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace moiety::cpu::HWY_NAMESPACE {
+
+inline constexpr int kTileRows = kLanes == 1 ? 2 : kRegisters == 32 ? 12 : kShortTileRows;
+
+// A packed matrix, with the sizes that the inner loops need computed in advance.
+struct Panels {
+  Panels(const Matrix& weights, const InputForm& form)
+      : data(weights.data.address()),
+        bytes(weights.panel_bytes()),
+        count(weights.panels()),
+        steps(form.steps),
+        group_steps(HasScales(weights.encoding) ? weights.group_cols / kStepCols : form.steps),
+        header_bytes(weights.header_bytes()),
+        scale_type(weights.scale_type) {}
+
+  const std::byte* data;
+  std::int64_t bytes;
+  int count;
+  int steps;
+  int group_steps;
+  int header_bytes;
+  DType scale_type;
+};
+
+// The operands of a register tile: a few staged rows, and some vectors of neighbouring outputs.
+struct Tile {
+  const std::byte* x;
+  int first_output;
+  FloatRows out;
+};
+
+// The addresses of the weights for each vector of a tile's outputs.
+template <int kVectors>
+class Columns {
+ public:
+  HWY_INLINE Columns(const Panels& panels, int first_output)
+      : panel_bytes_(panels.bytes),
+        first_row_(kVectors * kLanes < kPanelRows ? first_output % kPanelRows : 0) {
+    // Past the matrix's end, the last panel is computed again.
+    for (int i = 0; i < kPanels; ++i) {
+      panels_[i] = panels.data + std::min(first_output / kPanelRows + i, panels.count - 1) * panels.bytes;
+    }
+  }
+
+  // Returns the vector's first element within the line, or the header's array, at `offset`.
+  template <class T>
+  HWY_INLINE const T* At(int vector, std::int64_t offset) const {
+    return reinterpret_cast<const T*>(panels_[vector * kLanes / kPanelRows] + offset) + first_row_ +
+           vector * kLanes % kPanelRows;
+  }
+
+  // Returns how far ahead of `offset` to prefetch. Near the end of a panel, that is in the corresponding
+  // panel of the next tile.
+  HWY_INLINE std::int64_t Lead(std::int64_t offset) const {
+    return kAhead + (offset < panel_bytes_ - kAhead ? 0 : (kPanels - 1) * panel_bytes_);
+  }
+
+  HWY_INLINE void Prefetch(std::int64_t offset) const {
+    MOIETY_UNROLL for (const std::byte* panel : panels_) __builtin_prefetch(panel + offset, 0, /*into L2*/ 2);
+  }
+
+  HWY_INLINE void LoadScales(std::int64_t offset, DType type, Floats (&scales)[kVectors]) const {
+    if (type == DType::kBF16) return Load<std::uint16_t>(offset, scales);
+    type == DType::kF16 ? Load<hwy::float16_t>(offset, scales) : Load<float>(offset, scales);
+  }
+
+ private:
+  static constexpr int kPanels = CeilDiv(kVectors * kLanes, kPanelRows);
+  // The prefetch distance is 8 KiB, summed over the panels. The hardware prefetcher stops at page boundaries
+  // and starts slowly, which shows on panels of a few pages.
+  static constexpr int kAhead = 8192 / kPanels;
+
+  template <class T>
+  HWY_INLINE void Load(std::int64_t offset, Floats (&scales)[kVectors]) const {
+    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = LoadFloats(At<T>(v, offset));
+  }
+
+  const std::byte* panels_[kPanels];
+  std::int64_t panel_bytes_;
+  int first_row_;
+};
+
+// Runs Kernel<rows> along a strip. The kernel has kVectors, its width, and Run(panels, tile).
+template <template <int> class Kernel, int kRows = 1, class AnyPanels>
+void MultiplyStrip(int rows, const AnyPanels& panels, Tile tile, int outputs) {
+  if (rows == kRows) {
+    for (const int end = tile.first_output + outputs; tile.first_output < end;) {
+      Kernel<kRows>::Run(panels, tile);
+      tile.first_output += Kernel<kRows>::kVectors * kLanes;
+      tile.out.data += Kernel<kRows>::kVectors * kLanes;
+    }
+  } else if constexpr (kRows < kTileRows) {
+    MultiplyStrip<Kernel, (kRows < kShortTileRows ? kRows + 1 : kTileRows)>(rows, panels, tile, outputs);
+  }
+}
+
+// A Product::multiply that is made of such kernels.
+template <template <int> class Kernel, class AnyPanels>
+void MultiplyTiles(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out) {
+  const AnyPanels panels(weights, x.form);
+  for (int done = 0; done < outputs.count; done += kStripOutputs) {
+    x.ForEachTile([&](Range rows) HWY_ATTR {
+      MultiplyStrip<Kernel>(rows.count, panels,
+                            {x.TileData(rows), outputs.first + done, {out[rows.first] + done, out.stride}},
+                            std::min(kStripOutputs, outputs.count - done));
+    });
+  }
+}
+
+}  // namespace moiety::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
