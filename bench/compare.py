@@ -19,7 +19,8 @@ import make_quarter_lite as shape
 from moiety import LLM
 from moiety.cli import benchmark
 
-PEER_FORMATS = {"int8": "Q8_0", "int4": "Q4_0", "bf16": "BF16"}
+# The peer's file for each way of loading the folder. Any other name is a GGUF type, whose file both run.
+PEER_FORMATS = {"int8": "Q8_0", "int4": "Q4_K_M", "bf16": "BF16"}
 
 
 class Case(NamedTuple):
@@ -49,7 +50,7 @@ def run_json(*command: object) -> Any:
 def time_peer(args: argparse.Namespace, weights: str, cases: list[Case]) -> dict[str, float]:
     def speeds(some: list[Case], repetitions: int) -> dict[str, float]:
         flags = [word for case in some for word in case.peer_flags.split()]
-        model = args.gguf.format(PEER_FORMATS[weights])
+        model = args.gguf.format(PEER_FORMATS.get(weights, weights))
         tests = run_json(
             args.llama_bench,
             "-m",
@@ -105,11 +106,12 @@ def share_of_ceiling(
 
 def compare(args: argparse.Namespace, weights: str) -> list[dict[str, Any]]:
     is_dummy = args.dummy_layers is not None
-    cases = [PREFILL, DECODE] if weights == "bf16" or is_dummy else [PREFILL, DECODE, STREAMS, LONG]
+    cases = [PREFILL, DECODE] if args.short or is_dummy else [PREFILL, DECODE, STREAMS, LONG]
     options: dict[str, Any] = {"load_format": "dummy", "num_layers": args.dummy_layers} if is_dummy else {}
     samples: dict[Case, list[tuple[float, float, float]]] = {case: [] for case in cases}
+    model = args.model if weights in PEER_FORMATS else args.gguf.format(weights)
     with LLM(
-        args.model, threads=args.threads, quantization=None if weights == "bf16" else weights, **options
+        model, threads=args.threads, quantization=weights if weights.startswith("int") else None, **options
     ) as llm:
         for number in range(args.rounds):
             ours = {
@@ -121,7 +123,11 @@ def compare(args: argparse.Namespace, weights: str) -> list[dict[str, Any]]:
             theirs = time_peer(args, weights, cases)
             for case, speeds in ours.items():
                 own = speeds.prefill_tokens_per_s if case == PREFILL else speeds.decode_tokens_per_s
-                share = math.nan if is_dummy else share_of_ceiling(llm, weights, case, speeds, ceilings)
+                share = (
+                    math.nan
+                    if args.short or is_dummy
+                    else share_of_ceiling(llm, weights, case, speeds, ceilings)
+                )
                 samples[case].append((own, theirs[case.name], share))
                 print(f"{weights}, {case.name}: {own:.1f} and {theirs[case.name]:.1f}", file=sys.stderr)
     columns = ("moiety", "peer", "share")
@@ -164,12 +170,15 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", required=True, help="the checkpoint's folder")
-    parser.add_argument("--gguf", required=True, help="the same weights, with {} for Q8_0, Q4_0 or BF16")
+    parser.add_argument("--gguf", required=True, help="the same weights, with {} for the type")
     parser.add_argument("--dummy-layers", type=int, help="how many layers of the folder's config.json to run")
     parser.add_argument("--llama-bench", required=True, help="the program")
     parser.add_argument("--llama-args", default="-rtr 1 -thp 1")
     parser.add_argument("--roofline", default="build/release/bin/roofline", help="the program")
-    parser.add_argument("--weights", nargs="+", choices=PEER_FORMATS, default=list(PEER_FORMATS))
+    parser.add_argument(
+        "--weights", nargs="+", default=list(PEER_FORMATS), help="these, or types such as IQ4_XS"
+    )
+    parser.add_argument("--short", action="store_true", help="only prefill, and decode of one stream")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", type=Path, help="a picture to write, which needs matplotlib")

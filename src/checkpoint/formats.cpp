@@ -279,12 +279,16 @@ StoredMatrix StoredMatrix::Find(Checkpoint& checkpoint, const WeightSlice& rows)
   const QuantScheme& scheme = checkpoint.quantization();
   const std::string module = ModuleOf(rows.name);
   FormatReader reader(checkpoint, rows);
-  // Settings often fail to name NVFP4, but only it has these tensors.
-  if (checkpoint.Contains(rows.name + "_scale_2"))
-    return reader.Quantized(WeightFormat::Nvfp4(Packing::kPlain));
-  if (checkpoint.Contains(rows.name + "_global_scale"))
-    return reader.Quantized(WeightFormat::Nvfp4(Packing::kCompressed));
   const std::optional<DType> type = checkpoint.TypeOf(rows.name);
+  // Settings often fail to name NVFP4, but only it has these tensors.
+  for (const auto& [suffix, packing] :
+       {std::pair{"_scale_2", Packing::kPlain}, {"_global_scale", Packing::kCompressed}}) {
+    if (!checkpoint.Contains(rows.name + suffix)) continue;
+    if (type && SizeOf(*type) > 1)
+      Fail<CheckpointError>("tensor {}{} belongs to NVFP4, but the weights beside it are {}", rows.name,
+                            suffix, Name(*type));
+    return reader.Quantized(WeightFormat::Nvfp4(packing));
+  }
   const bool is_float = type ? std::ranges::count(kFloatTypes, *type) > 0
                              : StaysFloat(module) && !scheme.only_targets &&
                                    !checkpoint.Contains(rows.Beside("qweight")) &&

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from compressed_tensors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, fake_quantize
-from compressed_tensors.quantization.utils import calculate_qparams
+from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
 from checkpoints import edit_config, edit_tensors
 
@@ -62,17 +62,31 @@ def fp8(block=None, scale_name="weight_scale_inv", scale_type=torch.float32):
     return write
 
 
+def _e2m1_codes(values):
+    return torch.bucketize(values.abs(), (E2M1[:7] + E2M1[1:8]) / 2) + 8 * (values < 0)
+
+
 def to_fp4(weight):
     """Returns the packed codes, the exponents and the floats."""
     scales = (_largest(weight, (1, 32)) / 6).log2().ceil().exp2()
     spread = _spread(scales, (1, 32), weight.shape)
-    codes = torch.bucketize((weight / spread).abs(), (E2M1[:7] + E2M1[1:8]) / 2) + 8 * (weight < 0)
+    codes = _e2m1_codes(weight / spread)
     return _pack(codes, 4, torch.uint8), _as_exponents(scales), E2M1[codes] * spread
 
 
 def deepseek_fp4(_, weight):
     codes, exponents, floats = to_fp4(weight)
     return {"weight": codes.view(torch.int8), "scale": exponents.view(torch.float8_e8m0fnu)}, floats
+
+
+def nvfp4(_, weight):
+    """As ModelOpt stores it."""
+    whole = weight.abs().max() / (6 * 448)
+    scales = (_largest(weight, (1, 16)) / 6 / whole).clamp(max=448).to(torch.float8_e4m3fn)
+    spread = _spread(scales.float() * whole, (1, 16), weight.shape)
+    codes = _e2m1_codes(weight / spread)
+    tensors = {"weight": _pack(codes, 4, torch.uint8), "weight_scale": scales, "weight_scale_2": whole}
+    return tensors | {"input_scale": torch.tensor(0.1)}, E2M1[codes] * spread
 
 
 def _asymmetric(weight, bits, groups):
@@ -173,13 +187,17 @@ def compressed_tensors(groups, ignore=(), verbatim=False):
         block = settings.block_structure or (weight.shape[0] // shape[0], weight.shape[1] // shape[1])
         high = torch.nn.functional.max_pool2d(weight[None], block, ceil_mode=True)[0]
         low = -torch.nn.functional.max_pool2d(-weight[None], block, ceil_mode=True)[0]
+        whole = None
+        if hasattr(linear, "weight_global_scale"):
+            whole = linear.weight_global_scale.data = generate_gparam(low.min(), high.max())
         scale, zero = (
-            value.reshape(linear.weight_scale.shape) for value in calculate_qparams(low, high, settings)
+            value.reshape(linear.weight_scale.shape)
+            for value in calculate_qparams(low, high, settings, whole)
         )
         linear.weight_scale.data = scale.bfloat16().float()
         if hasattr(linear, "weight_zero_point"):
             linear.weight_zero_point.data = zero
-        return fake_quantize(weight, linear.weight_scale.data, zero, settings)
+        return fake_quantize(weight, linear.weight_scale.data, zero, settings, global_scale=whole)
 
     def quantise(folder):
         floats = {}
@@ -204,7 +222,8 @@ def compressed_tensors(groups, ignore=(), verbatim=False):
             compressor.compress_model(model)
             compressor.update_config(folder)
             for key, value in model.state_dict().items():
-                tensors[key] = (value.bfloat16() if value.dtype == torch.float32 else value).contiguous()
+                narrows = value.dtype == torch.float32 and "global" not in key
+                tensors[key] = (value.bfloat16() if narrows else value).contiguous()
 
         edit_tensors(folder, edit)
         if verbatim:
@@ -259,6 +278,41 @@ FORMATS = {
     "ct_w4a16": compressed_tensors({"all": _int4(_ALL, group_size=32)}, ignore=["re:.*self_attn.*"]),
     "ct_w4a16_asymmetric": compressed_tensors({"W4A16_ASYM": _ALL}),
     "ct_mxfp4": compressed_tensors({"MXFP4A16": _ALL}),
+    "ct_nvfp4": compressed_tensors({"NVFP4A16": _ALL}),
+    "ct_mxfp8": compressed_tensors({"MXFP8A16": _ALL}),
+    "modelopt_nvfp4": by_writer(
+        by_module(("self_attn.o_proj", None), ("", nvfp4)),
+        {"quantization": {"quant_algo": "NVFP4", "group_size": 16, "exclude_modules": ["*.o_proj*"]}},
+        "hf_quant_config.json",
+    ),
+    "modelopt_mixed": by_writer(
+        by_module(
+            (_EXPERTS, nvfp4),
+            (r"0\.self_attn", fp8(scale_name="weight_scale")),
+            ("", fp8((1, 32), "weight_scale", torch.uint8)),
+        ),
+        {
+            "quant_method": "modelopt",
+            "quant_algo": "MIXED_PRECISION",
+            "quantized_layers": {
+                **{f"model.layers.{layer}.mlp.experts": {"quant_algo": "W4A16_NVFP4"} for layer in range(2)},
+                "model.layers.0.self_attn": {"quant_algo": "FP8"},
+                "model.layers.1.self_attn": {"quant_algo": "MXFP8"},
+            },
+        },
+    ),
+    "nvfp4_experts_in_fp8": by_writer(
+        by_module((_EXPERTS, nvfp4), ("", fp8((128, 128)))),
+        _BLOCKS
+        | {
+            "quant_algo": "MIXED_PRECISION",
+            "ignore": ["*.self_attn.*"],
+            "quantized_layers": {
+                f"model.layers.{layer}.mlp.experts": {"quant_algo": "NVFP4"} for layer in range(2)
+            },
+        },
+    ),
+    "mxfp8": by_writer(fp8((1, 32), scale_type=torch.uint8), {"quant_method": "mxfp8"}),
     "ct_mixed": compressed_tensors(
         {
             "W8A16": [r"re:.*layers\.0\."],

@@ -101,7 +101,7 @@ def test_bad_tensor(edit, words, copy_of):
         ({"quantization_config": {**FP8, "weight_block_size": [128]}}, ["weight_block_size"]),
         ({"quantization_config": {"quant_method": "awq", "version": "gemv"}}, ["version is 'gemv'"]),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, ["bits is 3"]),
-        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, ["'NVFP4'"]),
+        ({"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}}, ["'NVFP4_AWQ'"]),
         ({"mlp_layer_types": ["dense"]}, ["mlp_layer_types", "3 layers"]),
         ({"n_group": 5}, ["n_group is 5", "12 experts"]),
         ({"n_group": 12, "topk_group": 6}, ["n_group is 12", "two best"]),

@@ -76,7 +76,14 @@ def median_error(actual, expected):
     return np.median(position_errors(actual, expected))
 
 
-_ALSO_WITH_MLA = ["fp8_block", "ct_fp8_channel", "awq", "gptq_activation_order", "smoothquant_per_token"]
+_ALSO_WITH_MLA = [
+    "modelopt_nvfp4",
+    "fp8_block",
+    "ct_fp8_channel",
+    "awq",
+    "gptq_activation_order",
+    "smoothquant_per_token",
+]
 
 
 @pytest.mark.parametrize(
@@ -295,12 +302,30 @@ def test_int4_at_load_is_as_near_as_plain_rounding_with_twice_the_scales():
     assert layer.weight_bytes == 2 * 256 * 256 * 4.25 / 8
 
 
+@pytest.mark.parametrize(("bits", "dense_bits"), [(3, 5), (4, 6), (5, 8)])
+def test_dense_weights_get_more_bits_than_routed_experts(bits, dense_bits):
+    """One expert, routed or shared. The error halves with each bit, and a normal weight's is known."""
+    torch.manual_seed(0)
+    up, down = 16 * torch.eye(256), torch.randn(256, 256)
+    options = {"top_k": 1, "activation": "gelu", "quantization": f"int{bits}", "dtype": "float32"}
+    layer = moiety.MoE(up=up[None], down=down[None], shared_up=up, shared_down=down, **options)
+    first = torch.zeros(256, 1, dtype=torch.int64)
+    shared, both = (
+        layer(torch.eye(256), routing=(torch.full((256, 1), w), first)).T / 16 for w in (0.0, 1.0)
+    )
+    for actual, width in [(both - shared, bits), (shared, dense_bits)]:
+        assert 1.2 < (actual - down).norm() / down.norm() * 2**width < 1.55
+    assert layer.weight_bytes == 2 * 256 * 256 * (bits + dense_bits + 0.5) / 8
+
+
 @pytest.mark.parametrize(
     ("name", "options", "bound"),
     [
         ("deepseek_v3", {"quantization": "int8"}, 0.08),
         ("deepseek_v3", {"quantization": "fp8", "activation_dtype": "fp8"}, 0.5),
-        ("qwen3_moe", {"quantization": "int4"}, 0.7),
+        ("qwen3_moe", {"quantization": "int5"}, 0.2),
+        ("qwen3_moe", {"quantization": "int4"}, 0.4),
+        ("qwen3_moe", {"quantization": "int3"}, 0.7),
         ("qwen3_moe", {"dispatch_dtype": "int8"}, 0.04),
         ("qwen3_moe", {"dispatch_dtype": "fp8"}, 0.1),
         ("qwen3_moe", {"kv_cache_dtype": "fp8"}, 0.2),
@@ -365,6 +390,8 @@ def test_an_fp8_cache_takes_the_checkpoints_scales(name, norm, scale, wide, tmp_
         ("fp8_tensor", "weight_scale", torch.nan),
         ("ct_w4a16", "weight_scale", torch.inf),
         ("ct_mxfp4", "weight_scale", 255),
+        ("ct_nvfp4", "weight_global_scale", 0),
+        ("modelopt_nvfp4", "weight_scale", 127),
         ("awq", "scales", torch.nan),
         ("awq", "qzeros", None),
         ("gptq_activation_order", "g_idx", 4),
@@ -395,6 +422,9 @@ def test_a_bad_scale_names_its_tensor(kind, part, bad_value, wide, tmp_path):
         "fp8_block",
         "ct_w4a16",
         "ct_mixed",
+        "modelopt_nvfp4",
+        "modelopt_mixed",
+        "nvfp4_experts_in_fp8",
         "awq",
         "gptq_mixed",
         "auto_round_mixed",
