@@ -51,11 +51,14 @@ void RoundInputs(const Matrix& matrix, std::optional<cpu::Isa> isa, Floats& x) {
     for (float& value : x) value = FromBF16(ToBF16(value));
   }
   if (!isa || isa == cpu::Isa::kPortable || encoding <= Encoding::kFp8) return;
-  // AVX2 sums half of a run's byte products in 16 bits.
-  const int largest = isa == cpu::Isa::kAvx2 ? LargestLevel(encoding) : 0;
-  const bool wide = largest > 32 || (encoding == Encoding::kInt8 && matrix.rounding == InputRounding::kFine);
-  const int most_cols = wide || largest == 0 ? 128 : largest <= 8 ? 64 : 32;
-  RoundInGroups(x, std::clamp(matrix.scaled_cols(), 32, most_cols), wide ? 32767 : 127,
+  // AVX2 sums pairs of byte products in 16 bits, and for small levels half of a run's.
+  const int level = isa == cpu::Isa::kAvx2 ? LargestLevel(encoding) : 0;
+  const bool wide = encoding == Encoding::kInt8 && (level > 0 || matrix.rounding == InputRounding::kFine);
+  const int most_cols = level == 0 || level > 16 ? 128 : level <= 8 ? 64 : 32;
+  RoundInGroups(x, std::clamp(matrix.scaled_cols(), 32, most_cols),
+                wide         ? 32767
+                : level > 64 ? 64
+                             : 127,
                 [](float value) { return std::nearbyint(value); });
 }
 

@@ -28,25 +28,18 @@ struct CodedPanels : Panels {
         run_steps(form.group_cols() / kStepCols),
         scale_bytes(weights.scale_bytes()),
         first_subgroup_byte(weights.first_subgroup_byte()),
-        step_factor_bytes(weights.subgroup_bytes() * kStepCols / weights.subgroup_cols),
-        half_factor_bytes(weights.subgroup_cols < kStepCols ? weights.subgroup_bytes() : 0),
-        sub_scales(weights.sub_scales),
         has_mins(weights.has_mins),
         has_zeros(weights.has_zeros),
         zero(form.zero) {
     if (!HasTable(weights.encoding)) return;
     const CodeTable& table = TableOf(weights.encoding);
-    gain = table.unit * (sub_scales == SubScales::kE4M3 ? 256.0F : 1.0F);
+    gain = table.unit * (weights.sub_scales == SubScales::kE4M3 ? 256.0F : 1.0F);
     std::ranges::transform(table.levels, operands.begin(), [&](int level) { return level + zero; });
   }
 
   int run_steps;
   int scale_bytes;
   int first_subgroup_byte;
-  // The bytes from a subgroup's factors to those of the next step, and of the next half step.
-  int step_factor_bytes;
-  int half_factor_bytes;
-  SubScales sub_scales;
   bool has_mins;
   bool has_zeros;
   int zero;
@@ -55,13 +48,37 @@ struct CodedPanels : Panels {
   std::array<std::uint8_t, 16> operands{};
 };
 
+// The columns that have one scale.
+enum class Scaling : std::uint8_t { kGroups, kSteps, kHalfSteps };
+
+inline Scaling ScalingOf(const MatrixLayout& layout) {
+  if (!layout.has_subgroups()) return Scaling::kGroups;
+  return layout.subgroup_cols < kStepCols ? Scaling::kHalfSteps : Scaling::kSteps;
+}
+
 // A cursor that moves along the weights of kVectors vectors of outputs. A weight is
-// scale * (operand - zero) + min. Each width tests only for the kinds of scales that some format gives it.
-template <int kBits, bool kHasTable, int kVectors>
+// scale * (operand - zero) + min.
+template <int kBits, bool kHasTable, Scaling kScaling, int kVectors>
 class CodeReader {
  public:
   // The codes repeat their places after this many parts.
   static constexpr int kPeriodParts = kStepParts / std::gcd(kBits, kStepParts);
+
+  // Each width with subgroups comes in one format, whose tables are therefore known here.
+  static constexpr bool kMayHaveMins = !kHasTable && kBits != 6;
+  static constexpr SubScales kSubScales = kScaling == Scaling::kGroups ? SubScales::kNone
+                                          : kBits == 2                 ? SubScales::kNibbles
+                                          : kBits == 4 && kScaling == Scaling::kHalfSteps ? SubScales::kE4M3
+                                                                                          : SubScales::kInt8;
+  static constexpr int kSubgroupBytes =
+      MatrixLayout{.has_mins = kMayHaveMins, .sub_scales = kSubScales}.subgroup_bytes();
+
+  // Returns whether this is the reader for a layout.
+  static bool Reads(const MatrixLayout& layout) {
+    return BitsOf(layout.encoding) == kBits && HasTable(layout.encoding) == kHasTable &&
+           ScalingOf(layout) == kScaling && layout.sub_scales == kSubScales &&
+           (layout.has_subgroups() ? layout.has_mins == kMayHaveMins : kMayHaveMins || !layout.has_mins);
+  }
 
   HWY_INLINE CodeReader(const CodedPanels& panels, int first_output)
       : panels_(panels), columns_(panels, first_output) {}
@@ -98,42 +115,54 @@ class CodeReader {
     return kHasTable ? LookUp(codes) : codes;
   }
 
-  // Returns the offset of the factors for the group's first step, which Scales and Mins take.
+  // Returns the offset of the first subgroup's factors, which Scales and Mins take.
   HWY_INLINE std::int64_t first_factors() const { return header_ + panels_.first_subgroup_byte; }
 
   HWY_INLINE void Scales(std::int64_t factors, Floats (&scales)[kVectors]) const {
-    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = scales_[v];
-    if (kBits == 2) {
-      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] *= ToFloats(Masked(AsWords(LoadBytes<std::uint8_t>(v, factors)), 15));
-    } else if (kBits < 8 && panels_.sub_scales == SubScales::kInt8) {
-      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] *= ToFloats(LoadBytes<std::int8_t>(v, factors));
-    } else if (kBits == 4 && kHasTable && panels_.sub_scales == SubScales::kE4M3) {
-      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) scales[v] *= E4M3Over256(LoadBytes<std::int8_t>(v, factors));
+    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
+      if constexpr (kScaling == Scaling::kGroups) {
+        scales[v] = scales_[v];
+      } else if constexpr (kSubScales == SubScales::kNibbles) {
+        scales[v] = scales_[v] * ToFloats(Masked(AsWords(LoadBytes<std::uint8_t>(v, factors)), 15));
+      } else {
+        const Ints bytes = LoadBytes<std::int8_t>(v, factors);
+        scales[v] = scales_[v] * (kSubScales == SubScales::kE4M3 ? E4M3Over256(bytes) : ToFloats(bytes));
+      }
     }
   }
 
   // A zero point is a minimum too, once it is multiplied by its scale.
-  HWY_INLINE bool has_mins() const { return !kHasTable && kBits != 6 && (panels_.has_mins || panels_.has_zeros); }
+  HWY_INLINE bool has_mins() const {
+    if (kScaling != Scaling::kGroups || !kMayHaveMins) return kMayHaveMins;
+    return panels_.has_mins || panels_.has_zeros;
+  }
 
   HWY_INLINE void GroupMins(Floats (&mins)[kVectors]) const {
     const std::int64_t table = header_ + panels_.scale_bytes;
-    if (kBits < 8 && panels_.has_mins) return columns_.LoadScales(table, panels_.scale_type, mins);
+    if (kScaling != Scaling::kGroups || panels_.has_mins)
+      return columns_.LoadScales(table, panels_.scale_type, mins);
     const Floats middle = hn::Set(kF32, 1 << (kBits - 1));
-    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) mins[v] = (middle - ToFloats(LoadBytes<std::uint8_t>(v, table))) * scales_[v];
+    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) mins[v] =
+        (middle - ToFloats(LoadBytes<std::uint8_t>(v, table))) * scales_[v];
   }
 
-  HWY_INLINE void Mins(std::int64_t factors, const Floats (&of_group)[kVectors], Floats (&mins)[kVectors]) const {
-    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) mins[v] = of_group[v];
-    if (kBits == 2) {
-      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) mins[v] *= ToFloats(hn::ShiftRight<4>(LoadBytes<std::uint8_t>(v, factors)));
-    } else if (kBits < 8 && panels_.sub_scales == SubScales::kInt8) {
-      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) mins[v] *= ToFloats(LoadBytes<std::int8_t>(v, factors + kPanelRows));
+  HWY_INLINE void Mins(std::int64_t factors, const Floats (&of_group)[kVectors],
+                       Floats (&mins)[kVectors]) const {
+    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) {
+      if constexpr (kScaling == Scaling::kGroups) {
+        mins[v] = of_group[v];
+      } else if constexpr (kSubScales == SubScales::kNibbles) {
+        mins[v] = of_group[v] * ToFloats(hn::ShiftRight<4>(LoadBytes<std::uint8_t>(v, factors)));
+      } else {
+        mins[v] = of_group[v] * ToFloats(LoadBytes<std::int8_t>(v, factors + kPanelRows));
+      }
     }
     if constexpr (kBits == 5) {
       // These codes count from the middle one, so that their sums stay small.
       Floats scales[kVectors];
       Scales(factors, scales);
-      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) mins[v] = hn::MulAdd(scales[v], hn::Set(kF32, 16), mins[v]);
+      MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) mins[v] =
+          hn::MulAdd(scales[v], hn::Set(kF32, 16), mins[v]);
     }
   }
 

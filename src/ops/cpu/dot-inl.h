@@ -74,6 +74,17 @@ HWY_INLINE Words AddDot<InputType::kInt16>(Words weights, Words x, Words sum) {
   return sum;
 }
 
+// The sum of each two products saturates at 16 bits, so weights and inputs must be small enough together.
+template <>
+HWY_INLINE Words AddDot<InputType::kInt8>(Words weights, Words x, Words sum) {
+  alignas(32) static constexpr std::int16_t kOnes[16] = {1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1, 1};
+  __m256i product;
+  asm("vpmaddubsw %3, %2, %1; vpmaddwd %4, %1, %1; vpaddd %1, %0, %0"
+      : "+x"(sum.raw), "=&x"(product)
+      : "x"(weights.raw), "x"(x.raw), "xm"(*reinterpret_cast<const __m256i*>(kOnes)));
+  return sum;
+}
+
 // The 16-bit sums wrap around, which is harmless as long as their final values fit.
 template <>
 HWY_INLINE Words AddDot<InputType::kInt8InHalves>(Words weights, Words x, Words sum) {

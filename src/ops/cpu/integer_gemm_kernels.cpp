@@ -18,7 +18,7 @@ namespace {
 
 // The GEMM micro-kernel: a register tile of kRows rows. It sums each run in integers, then scales that sum
 // and adds it to the total.
-template <int kBits, bool kHasTable, InputType kInput, bool kShortRuns, int kRows>
+template <int kBits, bool kHasTable, Scaling kScaling, InputType kInput, int kRows>
 class TileProduct {
  public:
   // With few rows the GEMM is memory-bound, and memory is fastest read as one stream: a panel at a time.
@@ -44,11 +44,12 @@ class TileProduct {
   }
 
  private:
-  using Reader = CodeReader<kBits, kHasTable, kVectors>;
+  using Reader = CodeReader<kBits, kHasTable, kScaling, kVectors>;
   using Sums = Words[kRows][kVectors];
 
   static constexpr int kStepBytes = StepBytes(kInput);
   static constexpr std::int64_t kTileStepBytes = kRows * kStepBytes;
+  static constexpr int kRunsPerStep = kScaling == Scaling::kHalfSteps ? 2 : 1;
   static constexpr int kHalfParts = kStepParts / 2;
   static constexpr int kPartWords = ValueBytes(kInput);
   static constexpr int kPartBytes = 4 * kPartWords;
@@ -56,6 +57,11 @@ class TileProduct {
   // counting, and GCC runs out of registers if it unrolls a large one.
   static constexpr int kPassParts =
       std::max(Reader::kPeriodParts, kRows* kVectors <= 8 ? kStepParts / kPartWords : 1);
+
+  // Returns the bytes of the inputs of a run, or of a step if that is more.
+  static HWY_INLINE std::int64_t RunBytes(const CodedPanels& panels) {
+    return (kScaling == Scaling::kGroups ? panels.run_steps : 1) * kTileStepBytes;
+  }
 
   static HWY_INLINE const StepHeader& HeaderOf(const std::byte* step, int row) {
     return reinterpret_cast<const StepHeader*>(step + (row + 1) * kStepBytes)[-1];
@@ -87,62 +93,65 @@ class TileProduct {
     }
   }
 
-  static HWY_INLINE void AddMins(const CodedPanels& panels, const Reader& weights, const std::byte* x, const std::byte* end,
-                                 Floats* totals) {
+  static HWY_INLINE void AddMins(const CodedPanels& panels, const Reader& weights, const std::byte* x,
+                                 const std::byte* end, Floats* totals) {
     Floats of_group[kVectors];
     weights.GroupMins(of_group);
     Floats sums[kRows * kVectors];
     MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) sums[i] = totals[i];
     std::int64_t factors = weights.first_factors();
     do {
-      MOIETY_UNROLL for (int half = 0; half <= int{kShortRuns}; ++half) {
+      MOIETY_UNROLL for (int half = 0; half < kRunsPerStep; ++half, factors += Reader::kSubgroupBytes) {
         Floats mins[kVectors];
-        weights.Mins(factors + half * panels.half_factor_bytes, of_group, mins);
+        weights.Mins(factors, of_group, mins);
         MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
-          sums[i] = hn::MulAdd(mins[i % kVectors], hn::Set(kF32, HeaderOf(x, i / kVectors).runs[half].sum), sums[i]);
+          sums[i] = hn::MulAdd(mins[i % kVectors], hn::Set(kF32, HeaderOf(x, i / kVectors).runs[half].sum),
+                               sums[i]);
         }
       }
-      factors += panels.step_factor_bytes;
-    } while ((x += panels.run_steps * kTileStepBytes) < end);
+    } while ((x += RunBytes(panels)) < end);
     MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) totals[i] = sums[i];
   }
 
-  static HWY_INLINE void AddGroup(const CodedPanels& panels, Reader& weights, const std::byte* x, const std::byte* end,
-                                  std::int64_t lead, Floats* totals) {
+  static HWY_INLINE void AddGroup(const CodedPanels& panels, Reader& weights, const std::byte* x,
+                                  const std::byte* end, std::int64_t lead, Floats* totals) {
     std::int64_t factors = weights.first_factors();
     do {
-      if constexpr (!kShortRuns) {
-        const std::byte* const run_end = std::min(x + panels.run_steps * kTileStepBytes, end);
+      if constexpr (kRunsPerStep == 1) {
+        const std::byte* const run_end = std::min(x + RunBytes(panels), end);
         AddRun(weights, factors, x, 0, totals, [&](Sums& sums) MOIETY_INLINE_LAMBDA {
           do {
             MOIETY_KEEP_LOOP for (int part = 0; part < kStepParts; part += kPassParts) {
               Add<0, kPassParts>(weights, x + part * kPartBytes, sums);
               weights.Advance(kPassParts * kBits / 8, lead);
             }
-          } while ((x += kTileStepBytes) < run_end);
+            x += kTileStepBytes;
+          } while (kScaling == Scaling::kGroups && x < run_end);
         });
       } else if constexpr (Reader::kPeriodParts < kStepParts) {
         MOIETY_KEEP_LOOP for (int half = 0; half < 2; ++half) {
-          AddRun(weights, factors + half * panels.half_factor_bytes, x, half, totals, [&](Sums& sums) MOIETY_INLINE_LAMBDA {
-            Add<0, kHalfParts>(weights, x + half * kHalfParts * kPartBytes, sums);
-          });
+          AddRun(weights, factors + half * Reader::kSubgroupBytes, x, half, totals,
+                 [&](Sums& sums) MOIETY_INLINE_LAMBDA {
+                   Add<0, kHalfParts>(weights, x + half * kHalfParts * kPartBytes, sums);
+                 });
           weights.Advance(kBits / 2, lead);
         }
       } else {
-        AddRun(weights, factors, x, 0, totals, [&](Sums& sums) MOIETY_INLINE_LAMBDA { Add<0, kHalfParts>(weights, x, sums); });
-        AddRun(weights, factors + panels.half_factor_bytes, x, 1, totals,
+        AddRun(weights, factors, x, 0, totals,
+               [&](Sums& sums) MOIETY_INLINE_LAMBDA { Add<0, kHalfParts>(weights, x, sums); });
+        AddRun(weights, factors + Reader::kSubgroupBytes, x, 1, totals,
                [&](Sums& sums) MOIETY_INLINE_LAMBDA { Add<kHalfParts, kStepParts>(weights, x, sums); });
         weights.Advance(kBits, lead);
       }
-      if constexpr (kShortRuns) x += kTileStepBytes;
-      factors += panels.step_factor_bytes;
+      if constexpr (kRunsPerStep == 2) x += kTileStepBytes;
+      factors += kRunsPerStep * Reader::kSubgroupBytes;
     } while (x < end);
   }
 
   // Adds a run to the totals. Its scales are worked out first, while the registers are free.
   template <class AddDots>
-  static HWY_INLINE void AddRun(const Reader& weights, std::int64_t factors, const std::byte* step, int half, Floats* totals,
-                                const AddDots& add_dots) {
+  static HWY_INLINE void AddRun(const Reader& weights, std::int64_t factors, const std::byte* step, int half,
+                                Floats* totals, const AddDots& add_dots) {
     Floats run_scales[kVectors];
     weights.Scales(factors, run_scales);
     // When sums and totals do not both fit the registers, forces the totals and the scales into memory.
@@ -179,20 +188,20 @@ HWY_NOINLINE void AddProducts(const StagedRows& x, int first_col,
 
 // The GEMM for fp32 inputs, which only the float32 mode and the portable path have. It dequantises half a
 // step of a panel, and passes all rows over that.
-template <int kBits, bool kHasTable>
+template <int kBits, bool kHasTable, Scaling kScaling>
 void MultiplyExactly(const StagedRows& x, const Matrix& matrix, Range outputs, FloatRows out) {
   constexpr int kVectors = std::min(kPanelRows / kLanes, 4);
   constexpr int kParts = kStepParts / 2;
   const CodedPanels panels(matrix, x.form);
   for (int done = 0; done < outputs.count; done += kVectors * kLanes) {
-    CodeReader<kBits, kHasTable, kVectors> weights(panels, outputs.first + done);
+    CodeReader<kBits, kHasTable, kScaling, kVectors> weights(panels, outputs.first + done);
     for (int r = 0; r < x.rows; ++r) std::fill_n(out[r] + done, kVectors * kLanes, 0.0F);
     for (int half_step = 0; half_step < 2 * panels.steps; ++half_step) {
       const int half = half_step % 2;
-      const int step_in_group = half_step / 2 % panels.group_steps;
-      if (half == 0 && step_in_group == 0) weights.BeginGroup();
+      const int col_in_group = half_step * kShortRunCols % matrix.group_cols;
+      if (col_in_group == 0) weights.BeginGroup();
       const std::int64_t factors =
-          weights.first_factors() + step_in_group * panels.step_factor_bytes + half * panels.half_factor_bytes;
+          weights.first_factors() + col_in_group / matrix.subgroup_cols * weights.kSubgroupBytes;
       Floats scales[kVectors];
       Floats mins[kVectors];
       weights.Scales(factors, scales);
@@ -216,89 +225,102 @@ void MultiplyExactly(const StagedRows& x, const Matrix& matrix, Range outputs, F
   }
 }
 
-// A combination of codes, inputs and runs that has kernels.
+using Multiply = decltype(Product::multiply);
+
+// The kernels of one kind of codes and scales.
 struct Variant {
-  int bits;
-  bool has_table;
-  InputType input;
-  bool has_short_runs;
-  decltype(Product::multiply) multiply;
+  bool (*reads)(const MatrixLayout&);
+  Multiply exact;
+  // By the type of the inputs. Null where no encoding needs it.
+  Multiply int8_in_halves = nullptr;
+  Multiply int8 = nullptr;
+  Multiply int16 = nullptr;
 };
 
-template <int kBits, bool kHasTable>
-constexpr Variant kExact{kBits, kHasTable, InputType::kF32, false, MultiplyExactly<kBits, kHasTable>};
+// The inputs that a variant takes on AVX2, where that depends on the size of its levels. Other instruction
+// sets multiply any bytes.
+enum Avx2Inputs { kHalves = 1, kBytes = 2 };
 
+template <int kBits, bool kHasTable, Scaling kScaling>
+struct Kernels {
 #if HWY_TARGET != HWY_SCALAR
-template <int kBits, bool kHasTable, InputType kInput, bool kShortRuns = false>
-struct Tiled : Variant {
-  template <int kRows>
-  using Kernel = TileProduct<kBits, kHasTable, kInput, kShortRuns, kRows>;
+  template <InputType kInput>
+  struct For {
+    template <int kRows>
+    using Kernel = TileProduct<kBits, kHasTable, kScaling, kInput, kRows>;
 
-  constexpr Tiled() : Variant{kBits, kHasTable, kInput, kShortRuns, MultiplyTiles<Kernel, CodedPanels>} {}
-};
-
-constexpr bool kShort = true;
+    static constexpr Multiply kMultiply = MultiplyTiles<Kernel, CodedPanels>;
+  };
 #endif
+
+  template <int kOnAvx2>
+  static constexpr Variant With() {
+    Variant variant{CodeReader<kBits, kHasTable, kScaling, 1>::Reads,
+                    MultiplyExactly<kBits, kHasTable, kScaling>};
+#if HWY_TARGET != HWY_SCALAR
+    constexpr bool kIsAvx2 = HWY_TARGET == HWY_AVX2;
+    if constexpr (kIsAvx2 && (kOnAvx2 & kHalves) != 0)
+      variant.int8_in_halves = For<InputType::kInt8InHalves>::kMultiply;
+    if constexpr (!kIsAvx2 || (kOnAvx2 & kBytes) != 0) variant.int8 = For<InputType::kInt8>::kMultiply;
+    if constexpr (kBits == 8) variant.int16 = For<InputType::kInt16>::kMultiply;
+#endif
+    return variant;
+  }
+};
 
 constexpr bool kTable = true;
 constexpr bool kPlain = false;
-constexpr InputType kInt16 = InputType::kInt16;
-constexpr InputType kInt8 = HWY_TARGET == HWY_AVX2 ? InputType::kInt8InHalves : InputType::kInt8;
 
-// clang-format off
 constexpr Variant kVariants[] = {
-    kExact<2, kPlain>, kExact<3, kTable>, kExact<4, kPlain>, kExact<4, kTable>, kExact<5, kPlain>,
-    kExact<6, kPlain>, kExact<8, kPlain>,
-#if HWY_TARGET != HWY_SCALAR
-    Tiled<2, kPlain, kInt8, kShort>(),
-    Tiled<3, kTable, kInt8>(), Tiled<3, kTable, kInt8, kShort>(),
-    Tiled<4, kPlain, kInt8>(),
-    Tiled<4, kTable, kInt8>(), Tiled<4, kTable, kInt8, kShort>(),
-    Tiled<5, kPlain, kInt8>(),
-    Tiled<6, kPlain, kInt8, kShort>(),
-    Tiled<8, kPlain, kInt16>(),
-#if HWY_TARGET == HWY_AVX2
-    Tiled<3, kTable, kInt16>(), Tiled<3, kTable, kInt16, kShort>(), Tiled<4, kTable, kInt16>(),
-#else
-    Tiled<6, kPlain, kInt8>(), Tiled<8, kPlain, kInt8>(),
-#endif
-#endif
+    Kernels<8, kPlain, Scaling::kGroups>::With<0>(),                    // int8, Q8_0
+    Kernels<4, kPlain, Scaling::kGroups>::With<kHalves>(),              // int4, Q4_0, Q4_1
+    Kernels<4, kPlain, Scaling::kSteps>::With<kHalves>(),               // Q4_K
+    Kernels<4, kTable, Scaling::kGroups>::With<kHalves | kBytes>(),     // MXFP4; IQ4_NL
+    Kernels<4, kTable, Scaling::kSteps>::With<kHalves | kBytes>(),      // IQ3_S; IQ3_XXS, IQ4_XS
+    Kernels<4, kTable, Scaling::kHalfSteps>::With<kHalves>(),           // NVFP4
+    Kernels<5, kPlain, Scaling::kGroups>::With<kHalves>(),              // int5, Q5_0, Q5_1
+    Kernels<5, kPlain, Scaling::kSteps>::With<kHalves>(),               // Q5_K
+    Kernels<6, kPlain, Scaling::kGroups>::With<kBytes>(),               // int6
+    Kernels<6, kPlain, Scaling::kHalfSteps>::With<kHalves>(),           // Q6_K
+    Kernels<3, kTable, Scaling::kGroups>::With<kHalves>(),              // int3
+    Kernels<3, kTable, Scaling::kSteps>::With<kBytes>(),                // IQ1_S, IQ2_XXS
+    Kernels<3, kTable, Scaling::kHalfSteps>::With<kHalves | kBytes>(),  // IQ1_M, Q3_K; IQ2_S, IQ2_XS
+    Kernels<2, kPlain, Scaling::kHalfSteps>::With<kHalves>(),           // Q2_K
 };
-// clang-format on
-
-InputForm FormFor(const Matrix& weights, InputRounding rounding) {
-  const int largest = LargestLevel(weights.encoding);
-  InputForm form{.type = InputType::kF32, .steps = weights.padded_cols() / kStepCols, .zero = largest};
-  if (rounding != InputRounding::kNone && HWY_TARGET != HWY_SCALAR) {
-    form.type = weights.encoding == Encoding::kInt8 && rounding == InputRounding::kFine ? kInt16 : kInt8;
-    form.run_cols = weights.scaled_cols();
-    form.tile_rows = kTileRows;
-  }
-  if (form.type == InputType::kInt8InHalves) {
-    // Each 16-bit half of a word sums half of a run's products, and must not overflow. Where that leaves too
-    // short a run, products of 16 bits are as fast.
-    const auto most_cols = static_cast<int>(std::bit_floor(2U * 32767 / (127 * largest)));
-    if (most_cols < kShortRunCols) form.type = kInt16;
-    if (most_cols >= kShortRunCols) form.run_cols = std::min(form.run_cols, most_cols);
-  }
-  // A minimum belongs to code 0, and up to 4 bits the codes are small enough as they are.
-  if (weights.has_mins && BitsOf(weights.encoding) <= 4) form.zero = 0;
-  if (kHasSignedDot && form.type == kInt8 &&
-      (HasTable(weights.encoding) || weights.encoding == Encoding::kInt8))
-    form.zero = 0;
-  return form;
-}
 
 Product Choose(const Matrix& weights, InputRounding rounding, Isa) {
-  const InputForm form = FormFor(weights, rounding);
-  for (const Variant& variant : kVariants) {
-    if (variant.bits == BitsOf(weights.encoding) && variant.has_table == HasTable(weights.encoding) &&
-        variant.input == form.type && variant.has_short_runs == (form.run_cols == kShortRunCols)) {
-      return {form, variant.multiply};
-    }
+  const Variant* variant =
+      std::ranges::find_if(kVariants, [&](const Variant& each) { return each.reads(weights); });
+  if (variant == std::end(kVariants))
+    Fail("there is no kernel for {} weights with a scale for each {} columns", Name(weights.encoding),
+         weights.scaled_cols());
+  const int largest = LargestLevel(weights.encoding);
+  // A minimum belongs to code 0, and up to 4 bits the codes are small enough as they are.
+  InputForm form{.steps = weights.padded_cols() / kStepCols,
+                 .zero = weights.has_mins && largest <= 8 ? 0 : largest};
+  if (rounding == InputRounding::kNone || HWY_TARGET == HWY_SCALAR) return {form, variant->exact};
+
+  form.run_cols = weights.scaled_cols();
+  form.tile_rows = kTileRows;
+  if (variant->int16 != nullptr && (rounding == InputRounding::kFine || variant->int8 == nullptr)) {
+    form.type = InputType::kInt16;
+    form.largest = 32767;
+    return {form, variant->int16};
   }
-  Fail("there is no kernel for {} weights with a scale for each {} columns", Name(weights.encoding),
-       weights.scaled_cols());
+  form.largest = 127;
+  // Each 16-bit half of a word sums half of a run's products, and must not overflow.
+  const auto most_cols = static_cast<int>(std::bit_floor(2U * 32767 / (127 * largest)));
+  if (variant->int8_in_halves != nullptr && most_cols >= std::min(form.run_cols, kStepCols)) {
+    form.type = InputType::kInt8InHalves;
+    form.run_cols = std::min(form.run_cols, most_cols);
+    return {form, variant->int8_in_halves};
+  }
+  form.type = InputType::kInt8;
+  // IQ4's levels take 8 bits, which leaves 7 for the inputs. Their error is then a fiftieth of the weights'
+  // own.
+  if (HWY_TARGET == HWY_AVX2) form.largest = std::min(127, 32767 / (4 * largest));
+  if (kHasSignedDot && (HasTable(weights.encoding) || weights.encoding == Encoding::kInt8)) form.zero = 0;
+  return {form, variant->int8};
 }
 
 GemmKernels Table() { return {Choose}; }

@@ -80,8 +80,8 @@ void StageIntegers(const float* values, int count, const InputForm& form, Staged
   for (int first = 0; first < count; first += group_cols) {
     const int end = std::min(first + group_cols, count);
     auto& header = *reinterpret_cast<StepHeader*>(target.From(first).first_step + kStepCols * sizeof(T));
-    const float scale =
-        std::max(LargestMagnitude(values + first, end - first) / std::numeric_limits<T>::max(), kLeastScale);
+    const float scale = std::max(
+        LargestMagnitude(values + first, end - first) / static_cast<float>(form.largest), kLeastScale);
     header.scale = scale;
     const Floats inverse = hn::Set(kF32, 1 / scale);
     StepHeader::Run* run = header.runs;

@@ -57,6 +57,7 @@ struct InputForm {
   InputType type = InputType::kF32;
   int steps = 0;
   int run_cols = kStepCols;
+  int largest = 0;    // The integer that a group's largest magnitude becomes.
   int zero = 0;       // The operand that stands for a weight of 0.
   int tile_rows = 1;  // The tallest tile.
 
