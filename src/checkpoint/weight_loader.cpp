@@ -118,7 +118,8 @@ Matrix WeightLoader::Pack(std::span<const Part> parts, InputRounding rounding, b
   const bool widens = parts[0].rounded_to && !std::ranges::all_of(parts, is_bf16);
   const Encoding given = widens ? Encoding::kF32 : parts[0].stored.encoding;
   const bool is_whole = std::ranges::all_of(parts, [](const Part& part) {
-    return part.site.rows.count == part.stored.rows && part.site.cols.count == part.stored.cols;
+    return part.site.shape.size() == 2 && part.site.rows.count == part.stored.rows &&
+           part.site.cols.count == part.stored.cols;
   });
   Matrix matrix = PackPanels(name, is_whole, layout, rounding, given, [&](Range wanted, PanelRows& panel) {
     for (int p = 0, before = 0; p < Count(parts); before += Count(parts[p++].rows)) {

@@ -160,7 +160,7 @@ def test_model_that_cannot_fit_is_refused_from_its_config(copy_of):
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"quantization": "int3"}, ["quantization", "'int3'"]),
+        ({"quantization": "int2"}, ["quantization", "'int2'"]),
         ({"kv_cache_dtype": "int8"}, ["kv_cache_dtype", "'int8'"]),
         ({"dispatch_dtype": "fp4"}, ["dispatch_dtype", "'fp4'"]),
         ({"dtype": "half"}, ["dtype", "'half'"]),
