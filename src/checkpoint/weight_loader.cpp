@@ -206,9 +206,10 @@ Ffn WeightLoader::LoadFfn(const std::optional<WeightSlice>& gate, const WeightSl
   // Gate and up put their rows in the order of down's columns, so nothing is shuffled at run time.
   if (!last.rounded_to) last.plan = ColumnPlan::For(last.stored, width, /*sorted=*/true);
   const auto pack = [&](const Part& part, bool inputs_in_order) {
-    // Only weights quantised at load are rotated. Without a rotation, an outlier would take most of the 8
-    // bits from its group of activations.
-    return Pack({&part, 1}, part.rounded_to ? InputRounding::kFast : InputRounding::kFine, inputs_in_order);
+    // An outlier takes most of the 8 bits from its group of activations. That is borne where a rotation
+    // spreads it, and by GGUF's blocks, whose groups are small and which are made for 8-bit inputs.
+    const bool is_fast = part.rounded_to || part.stored.blocks != nullptr;
+    return Pack({&part, 1}, is_fast ? InputRounding::kFast : InputRounding::kFine, inputs_in_order);
   };
   const auto load_first = [&](const WeightSlice& site) {
     Part part = Describe(site.Rows(width), /*quantized=*/true, role);

@@ -186,41 +186,49 @@ HWY_NOINLINE void AddProducts(const StagedRows& x, int first_col,
   }
 }
 
+// Dequantises one half of the step at a reader's cursor.
+template <class Reader, int kVectors>
+HWY_INLINE void Dequantize(const Reader& weights, std::int64_t factors, int half, int zero,
+                           Floats (&values)[kShortRunCols][kVectors]) {
+  constexpr int kParts = kStepParts / 2;
+  Floats scales[kVectors];
+  Floats mins[kVectors];
+  weights.Scales(factors, scales);
+  MOIETY_UNROLL for (Floats& min : mins) min = hn::Zero(kF32);
+  if (weights.has_mins()) {
+    weights.GroupMins(mins);
+    weights.Mins(factors, mins, mins);
+  }
+  MOIETY_KEEP_LOOP for (int i = 0; i < kParts * kVectors; ++i) {
+    const int v = i % kVectors;
+    const Words bytes = weights.Bytes(half * kParts + i / kVectors, v);
+    MOIETY_UNROLL for (int col = 0; col < 4; ++col) {
+      const Words level = Masked(hn::ShiftRightSame(bytes, 8 * col), 0xFF) - hn::Set(kWords, zero);
+      values[i / kVectors * 4 + col][v] = hn::MulAdd(ToFloats(level), scales[v], mins[v]);
+    }
+  }
+}
+
 // The GEMM for fp32 inputs, which only the float32 mode and the portable path have. It dequantises half a
 // step of a panel, and passes all rows over that.
 template <int kBits, bool kHasTable, Scaling kScaling>
 void MultiplyExactly(const StagedRows& x, const Matrix& matrix, Range outputs, FloatRows out) {
   constexpr int kVectors = std::min(kPanelRows / kLanes, 4);
-  constexpr int kParts = kStepParts / 2;
   const CodedPanels panels(matrix, x.form);
+  const int cols = matrix.padded_cols();
   for (int done = 0; done < outputs.count; done += kVectors * kLanes) {
     CodeReader<kBits, kHasTable, kScaling, kVectors> weights(panels, outputs.first + done);
     for (int r = 0; r < x.rows; ++r) std::fill_n(out[r] + done, kVectors * kLanes, 0.0F);
-    for (int half_step = 0; half_step < 2 * panels.steps; ++half_step) {
-      const int half = half_step % 2;
-      const int col_in_group = half_step * kShortRunCols % matrix.group_cols;
-      if (col_in_group == 0) weights.BeginGroup();
-      const std::int64_t factors =
-          weights.first_factors() + col_in_group / matrix.subgroup_cols * weights.kSubgroupBytes;
-      Floats scales[kVectors];
-      Floats mins[kVectors];
-      weights.Scales(factors, scales);
-      MOIETY_UNROLL for (Floats& min : mins) min = hn::Zero(kF32);
-      if (weights.has_mins()) {
-        weights.GroupMins(mins);
-        weights.Mins(factors, mins, mins);
+    for (int first = 0; first < cols; first += matrix.group_cols) {
+      const std::int64_t lead = weights.BeginGroup();
+      for (int col = 0; col < std::min(matrix.group_cols, cols - first); col += kShortRunCols) {
+        const int half = col / kShortRunCols % 2;
+        Floats values[kShortRunCols][kVectors];
+        Dequantize(weights, weights.first_factors() + col / matrix.subgroup_cols * weights.kSubgroupBytes,
+                   half, panels.zero, values);
+        if (half == 1) weights.Advance(kBits, lead);
+        AddProducts(x, first + col, values, {out.data + done, out.stride});
       }
-      Floats values[kShortRunCols][kVectors];
-      MOIETY_KEEP_LOOP for (int i = 0; i < kParts * kVectors; ++i) {
-        const int v = i % kVectors;
-        const Words bytes = weights.Bytes(half * kParts + i / kVectors, v);
-        MOIETY_UNROLL for (int col = 0; col < 4; ++col) {
-          const Words level = Masked(hn::ShiftRightSame(bytes, 8 * col), 0xFF) - hn::Set(kWords, panels.zero);
-          values[i / kVectors * 4 + col][v] = hn::MulAdd(ToFloats(level), scales[v], mins[v]);
-        }
-      }
-      if (half == 1) weights.Advance(kBits, /*lead=*/4096);
-      AddProducts(x, half_step * kShortRunCols, values, {out.data + done, out.stride});
     }
   }
 }
