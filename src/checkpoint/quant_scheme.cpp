@@ -205,9 +205,9 @@ void ReadSmoothQuant(const ConfigReader& settings, QuantScheme& scheme) {
 }
 
 WeightFormat ReadModelOptFormat(const ConfigReader& settings) {
-  const std::string_view name = settings.Choice("quant_algo", {"NVFP4", "W4A16_NVFP4", "FP8", "MXFP8"});
-  if (name == "MXFP8") return kMxfp8;
-  if (name == "FP8") return {.block_rows = kWhole};
+  const std::string_view name = settings.Choice("quant_algo", {"nvfp4", "w4a16_nvfp4", "fp8", "mxfp8"});
+  if (name == "mxfp8") return kMxfp8;
+  if (name == "fp8") return {.block_rows = kWhole};
   if (settings.Int("group_size", kBlockSizes, 16) != 16) settings.Reject("group_size", "NVFP4 has 16");
   return WeightFormat::Nvfp4(Packing::kPlain);
 }

@@ -228,8 +228,8 @@ Matrix WeightLoader::LoadTransposed(const WeightSlice& rows) {
   Part part = Describe(rows);
   parameters_ = counted;
   StoredMatrix& stored = part.stored;
-  const bool has_blocks =
-      stored.block_rows >= kMinGroupCols && stored.group_of_col.empty() && stored.smoothing.empty();
+  const bool has_blocks = stored.block_rows >= kMinGroupCols && stored.subgroup_cols == 0 &&
+                          stored.group_of_col.empty() && stored.smoothing.empty();
   if (!part.rounded_to && (!HasScales(stored.encoding) || has_blocks)) {
     for (Grid* grid : {&stored.codes, &stored.scales, &stored.zeros}) std::swap(grid->rows, grid->cols);
     if (!HasScales(stored.encoding)) stored.block_rows = stored.rows;

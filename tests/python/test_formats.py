@@ -306,16 +306,16 @@ def test_int4_at_load_is_as_near_as_plain_rounding_with_twice_the_scales():
 def test_dense_weights_get_more_bits_than_routed_experts(bits, dense_bits):
     """One expert, routed or shared. The error halves with each bit, and a normal weight's is known."""
     torch.manual_seed(0)
-    up, down = 16 * torch.eye(256), torch.randn(256, 256)
+    # Rotated, each group of these rows is constant, so `up` is exact with any levels.
+    x = torch.eye(4096)[::64]
+    up, down = 16 * x, torch.randn(4096, 64)
     options = {"top_k": 1, "activation": "gelu", "quantization": f"int{bits}", "dtype": "float32"}
     layer = moiety.MoE(up=up[None], down=down[None], shared_up=up, shared_down=down, **options)
-    first = torch.zeros(256, 1, dtype=torch.int64)
-    shared, both = (
-        layer(torch.eye(256), routing=(torch.full((256, 1), w), first)).T / 16 for w in (0.0, 1.0)
-    )
+    first = torch.zeros(64, 1, dtype=torch.int64)
+    shared, both = (layer(x, routing=(torch.full((64, 1), w), first)).T / 16 for w in (0.0, 1.0))
     for actual, width in [(both - shared, bits), (shared, dense_bits)]:
         assert 1.2 < (actual - down).norm() / down.norm() * 2**width < 1.55
-    assert layer.weight_bytes == 2 * 256 * 256 * (bits + dense_bits + 0.5) / 8
+    assert layer.weight_bytes == 2 * 4096 * 64 * (bits + dense_bits + 0.5) / 8
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ def test_the_bits_do_not_depend_on_the_layout(every_type):
 
 
 def test_a_type_that_a_gpu_has_no_kernel_for_is_refused_by_name(every_type):
-    with pytest.raises(InvalidArgumentError, match=r"token_embd\.weight is Q4_K, for which only the CPU has"):
+    with pytest.raises(InvalidArgumentError, match=r"attn_k\.weight is Q4_1, for which only the CPU has"):
         LLM(every_type[0], device="cuda")
 
 
