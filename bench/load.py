@@ -21,7 +21,8 @@ def main() -> None:
                 args.model, threads=args.threads, quantization=quantization, skip_tokenizer_init=True
             ) as llm:
                 times.append(time.perf_counter() - start)
-        size = sum(path.stat().st_size for path in llm.folder.glob("*.safetensors"))
+        files = [llm.path] if llm.path.is_file() else llm.path.glob("*.safetensors")
+        size = sum(path.stat().st_size for path in files)
         speed = size / statistics.median(times[1:]) / args.threads / 1e9
         print(f"{quantization or 'as stored'}: {speed:.2f} GB/s a thread")
 

@@ -39,7 +39,7 @@ def main() -> None:
         options |= {"load_format": "dummy", "num_layers": args.dummy_layers}
 
     with LLM(args.model, **options) as llm:
-        plan = _core.Engine.plan(convert.fill(_core.EngineOptions(), model=llm.folder, **options), 1)
+        plan = _core.Engine.plan(convert.fill(_core.EngineOptions(), model=llm.path, **options), 1)
         shape = (args.dp * REQUESTS_PER_REPLICA, PROMPT_TOKENS)
         prompts = np.random.default_rng(0).integers(llm.engine.vocab_size, size=shape)
         params = SamplingParams(max_tokens=OUTPUT_TOKENS, ignore_eos=True, seed=0)

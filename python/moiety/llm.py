@@ -51,10 +51,13 @@ def _load_tokenizer(
     if chosen is None:
         source = find_tokenizer(model)
         return Tokenizer(source, trust_remote_code) if source else None
-    with hub.preview(os.fspath(chosen), with_code=trust_remote_code) as path:
+    with hub.preview_tokenizer(os.fspath(chosen), with_code=trust_remote_code) as path:
         if not (source := find_tokenizer(path)):
             raise CheckpointError(f"tokenizer is {os.fspath(chosen)!r}, which has no tokenizer")
-        return Tokenizer(source, trust_remote_code)
+        tokenizer = Tokenizer(source, trust_remote_code)
+    if model.is_file():
+        tokenizer.check_fits(model, os.fspath(chosen))
+    return tokenizer
 
 
 class LLM:

@@ -212,22 +212,24 @@ WeightFormat ReadModelOptFormat(const ConfigReader& settings) {
   return WeightFormat::Nvfp4(Packing::kPlain);
 }
 
-// Returns whether the settings describe only some modules, and leave the others as they were published.
-bool ReadModelOpt(const ConfigReader& settings, QuantScheme& scheme) {
-  if (!settings.Has("quant_algo")) return true;  // Only the KV cache is quantised.
-  if (settings.String("quant_algo") != "MIXED_PRECISION") {
+// Without `quant_algo`, only the KV cache is quantised.
+bool QuantizesAllModules(const ConfigReader& model_opt) {
+  return model_opt.Has("quant_algo") && model_opt.String("quant_algo") != "MIXED_PRECISION";
+}
+
+void ReadModelOpt(const ConfigReader& settings, QuantScheme& scheme) {
+  if (QuantizesAllModules(settings)) {
     AddRule(scheme, ReadModelOptFormat(settings));
     for (const std::string& glob : settings.Strings(settings.Spelling({"exclude_modules", "ignore"})))
       scheme.ignored.Add(glob);
-    return false;
+  } else if (settings.Has("quant_algo")) {
+    const std::optional<ConfigReader> layers = settings.Object("quantized_layers");
+    if (!layers) settings.Reject("quantized_layers", "mixed precision needs it");
+    for (const std::string& module : layers->Keys()) {
+      if (const std::optional<ConfigReader> own = layers->Object(module))
+        AddTarget(scheme, ReadModelOptFormat(*own), module);
+    }
   }
-  const std::optional<ConfigReader> layers = settings.Object("quantized_layers");
-  if (!layers) settings.Reject("quantized_layers", "mixed precision needs it");
-  for (const std::string& module : layers->Keys()) {
-    if (const std::optional<ConfigReader> own = layers->Object(module))
-      AddTarget(scheme, ReadModelOptFormat(*own), module);
-  }
-  return true;
 }
 
 bool IsOnlyModelOpt(const ConfigReader& settings) {
@@ -244,6 +246,24 @@ std::string_view MethodOf(const ConfigReader& settings) {
   return settings.Choice(
       "quant_method",
       {"fp8", "fbgemm_fp8", "compressed-tensors", "awq", "gptq", "mxfp4", "mxfp8", "auto-round"}, implied);
+}
+
+void ReadMethod(const ConfigReader& settings, const ConfigReader& config, QuantScheme& scheme) {
+  const std::string_view method = MethodOf(settings);
+  if (method == "mxfp8") AddRule(scheme, kMxfp8);
+  if (method == "fp8" || method == "fbgemm_fp8") ReadFp8(settings, config, scheme);
+  if (method == "compressed-tensors") ReadCompressedTensors(settings, scheme);
+  if (method == "awq") ReadAwq(settings, scheme);
+  if (method == "gptq") ReadGptq(settings, scheme);
+  if (method == "auto-round") ReadAutoRound(settings, scheme);
+  if (method == "mxfp4") AddRule(scheme, {Packing::kMxfp4Blocks, Encoding::kFp4, 1, kMxCols});
+  if (method == "smoothquant") ReadSmoothQuant(settings, scheme);
+  if (method == "weightonly") AddRule(scheme, {Packing::kWeightOnly, ReadIntegerBits(settings, "bits")});
+  // Beside `quant_algo`, the list says what ModelOpt left in the publisher's format.
+  if (settings.Has("quant_algo")) return;
+  for (const char* key : {"ignore", "ignored_layers", "modules_to_not_convert"}) {
+    for (const std::string& pattern : settings.Strings(key)) scheme.ignored.Add(pattern);
+  }
 }
 
 std::optional<ConfigReader> FindSettings(const std::filesystem::path& folder,
@@ -312,26 +332,15 @@ bool ModuleSet::Contains(const std::string& module) const {
 QuantScheme QuantScheme::Read(const std::filesystem::path& folder, const std::vector<ConfigReader>& configs) {
   QuantScheme scheme;
   const std::optional<ConfigReader> settings = FindSettings(folder, configs);
-  if (const std::optional<ConfigReader> model_opt = FindModelOptSettings(folder, settings)) {
-    if (!ReadModelOpt(*model_opt, scheme)) return scheme;
-    scheme.only_targets = !settings || IsOnlyModelOpt(*settings);
-  }
-  if (!settings || scheme.only_targets) return scheme;
-  const std::string_view method = MethodOf(*settings);
-  if (method == "mxfp8") AddRule(scheme, kMxfp8);
-  if (method == "fp8" || method == "fbgemm_fp8") ReadFp8(*settings, configs.back(), scheme);
-  if (method == "compressed-tensors") ReadCompressedTensors(*settings, scheme);
-  if (method == "awq") ReadAwq(*settings, scheme);
-  if (method == "gptq") ReadGptq(*settings, scheme);
-  if (method == "auto-round") ReadAutoRound(*settings, scheme);
-  if (method == "mxfp4") AddRule(scheme, {Packing::kMxfp4Blocks, Encoding::kFp4, 1, kMxCols});
-  if (method == "smoothquant") ReadSmoothQuant(*settings, scheme);
-  if (method == "weightonly") AddRule(scheme, {Packing::kWeightOnly, ReadIntegerBits(*settings, "bits")});
-  // Beside `quant_algo`, the list says what ModelOpt left in the publisher's format.
-  if (settings->Has("quant_algo")) return scheme;
-  for (const char* key : {"ignore", "ignored_layers", "modules_to_not_convert"}) {
-    for (const std::string& pattern : settings->Strings(key)) scheme.ignored.Add(pattern);
-  }
+  const std::optional<ConfigReader> model_opt = FindModelOptSettings(folder, settings);
+  const bool has_method = settings && !(model_opt && IsOnlyModelOpt(*settings));
+  // What ModelOpt leaves alone is in the publisher's format. ModelOpt's rules must be the likelier ones: the
+  // first of those with targets, or the last of those without.
+  const bool has_targets = model_opt && !QuantizesAllModules(*model_opt);
+  if (has_targets) ReadModelOpt(*model_opt, scheme);
+  if (has_method) ReadMethod(*settings, configs.back(), scheme);
+  if (model_opt && !has_targets) ReadModelOpt(*model_opt, scheme);
+  scheme.only_targets = has_targets && !has_method;
   return scheme;
 }
 

@@ -45,7 +45,7 @@ Range WeightLoader::Part::RowSpan() const {
 WeightLoader::Part WeightLoader::Describe(const WeightSlice& rows, bool quantized, WeightRole role) {
   Part part{rows, StoredMatrix::Find(checkpoint_, rows)};
   part.plan = ColumnPlan::For(part.stored, rows.cols);
-  part.role = role;
+  has_integer_experts_ |= role == WeightRole::kRoutedExpert && IsInteger(part.stored.encoding);
   if (quantized && !IsInteger(part.stored.encoding) && part.stored.encoding != options_.QuantizationOf(role))
     part.rounded_to = options_.QuantizationOf(role);
   if (const MatrixLayout layout = part.Layout(InputRounding::kFast);

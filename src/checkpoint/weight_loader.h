@@ -43,6 +43,8 @@ class WeightLoader {
   std::int64_t parameters() const { return parameters_; }
   // The part of parameters() that is in mapped tables.
   std::int64_t mapped_parameters() const { return mapped_parameters_; }
+  // Whether a routed expert so far was stored as integers or FP4, which are never quantised again.
+  bool has_integer_experts() const { return has_integer_experts_; }
   // The digests of all that has been loaded from the checkpoint.
   const WeightDigests& digests() const { return digests_; }
   // Returns the unit for slicing a width: a cut at a multiple of it splits no group of weights or of
@@ -102,7 +104,6 @@ class WeightLoader {
     WeightSlice site;
     StoredMatrix stored;
     ColumnPlan plan;
-    WeightRole role = WeightRole::kDense;
     std::optional<Encoding> rounded_to;
     std::vector<int> rows;  // The stored rows to take. -1 is a row of zeros.
 
@@ -129,6 +130,7 @@ class WeightLoader {
   Arena arena_;
   std::int64_t parameters_ = 0;
   std::int64_t mapped_parameters_ = 0;
+  bool has_integer_experts_ = false;
   WeightDigests digests_;
 };
 

@@ -110,6 +110,12 @@ ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
       LoadExpert(counter, config.moe, shard, 1);
     }
   }
+  if (has_files && options.quantization && counter.has_integer_experts()) {
+    LogWarning(
+        fmt::format("{}: the experts are quantised already, so quantization '{}' applies only to weights "
+                    "that are stored as floats",
+                    source.path, *options.quantization));
+  }
   checkpoint.CheckAllRequired(
       [&](const std::string& name) { return config.moe.LayerOf(name) < config.layers(); });
   fingerprint = Fingerprint::Of(source.path, checkpoint);

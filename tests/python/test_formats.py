@@ -1,6 +1,7 @@
 """Quantised checkpoints, and rounding at load, on the wire and in the cache."""
 
 import functools
+import json
 import shutil
 
 import numpy as np
@@ -300,6 +301,16 @@ def test_int4_at_load_is_as_near_as_plain_rounding_with_twice_the_scales():
     ours = layer(torch.eye(256), routing=(torch.ones(256, 1), torch.zeros(256, 1, dtype=torch.int64))).T
     assert 0.9 < (ours / 16 - weight).norm() / (plain - weight).norm() < 1.0
     assert layer.weight_bytes == 2 * 256 * 256 * 4.25 / 8
+
+
+def test_modules_that_modelopt_excludes_keep_the_publishers_format(wide, tmp_path):
+    folder = shutil.copytree(wide("qwen3_moe"), tmp_path / "packed")
+    FORMATS["nvfp4_experts_in_fp8"](folder)
+    expected = logits_of(folder)
+    edit_config(folder, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
+    settings = {"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["*.self_attn.*"]}}
+    (folder / "hf_quant_config.json").write_text(json.dumps(settings))
+    assert np.array_equal(logits_of(folder), expected)
 
 
 @pytest.mark.parametrize(("bits", "dense_bits"), [(3, 5), (4, 6), (5, 8)])

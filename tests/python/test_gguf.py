@@ -206,6 +206,11 @@ def test_a_plan_and_dummy_weights_need_only_the_header(every_type, tmp_path):
     assert 0.1 < logits.std() < 10
 
 
+def test_quantization_says_that_it_leaves_blocks_alone(every_type, capfd):
+    LLM(every_type[0], quantization="int3").close()
+    assert "the experts are quantised already" in capfd.readouterr().err
+
+
 def test_one_layer_loads(converted, tmp_path):
     path, model, contents = converted("deepseek_v3")
     x = torch.randn(1, 9, 96, generator=torch.Generator().manual_seed(0))

@@ -356,5 +356,8 @@ def test_a_model_with_an_unknown_pattern_runs_with_another_tokenizer_or_none(wri
         assert llm.chat_prompt(HELLO)["prompt_token_ids"][-1] == ids_of(CHAT)["<|im_end|>"]
         with pytest.raises(CheckpointError, match=r"model\.gguf: top_p.*--generation-config"):
             read_sampling_defaults(llm)
+    other = write_model(CHAT | {"tokens": [*CHAT["tokens"][1::-1], *CHAT["tokens"][2:]]})
+    with pytest.raises(CheckpointError, match=r"tokenizer '.*' is another model's: token 0 differs"):
+        LLM(file, tokenizer=other)
     with LLM(file, skip_tokenizer_init=True) as llm:
         assert llm.tokenizer is None

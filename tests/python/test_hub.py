@@ -207,13 +207,25 @@ def test_a_tag_that_is_wrong_or_missing_gets_the_tags_that_there_are(tag, words,
     touch(sets, *others)
     for place in ("owner/name", sets):
         with pytest.raises(CheckpointError, match=words):
-            hub.find_weights(f"{place}{tag}")
-    assert SENT.keys() <= set(others)
+            hub.find_settings(f"{place}{tag}")
+    assert not SENT
 
 
-def test_a_folder_with_one_model_needs_no_tag(tmp_path):
-    touch(tmp_path, *SETS["UD-Q4_K_XL"], *COMPANIONS)
-    assert hub.find_weights(str(tmp_path)) == tmp_path / SETS["UD-Q4_K_XL"][0]
+@pytest.mark.parametrize("others", [[], ["config.json"], ["tokenizer_config.json", "tokenizer.json"]])
+def test_a_folder_with_one_model_needs_no_tag(others, tmp_path):
+    touch(tmp_path, *SETS["UD-Q4_K_XL"], *COMPANIONS, *others)
+    assert hub.find_settings(str(tmp_path)) == tmp_path / SETS["UD-Q4_K_XL"][0]
+
+
+def test_a_tokenizer_beside_gguf_files_can_be_lent(sets):
+    touch(sets, "tokenizer.json")
+    for place in ("owner/name", str(sets)):
+        with hub.preview_tokenizer(place, with_code=False) as folder:
+            assert (folder / "tokenizer.json").exists()
+
+
+def test_a_repository_may_have_ollamas_prefix(sets):
+    assert hub.find_weights("hf.co/owner/name:Q4_K_M").name == SETS["Q4_K_M"][0]
 
 
 def test_a_tag_needs_gguf_files_and_a_file_must_exist(repository):

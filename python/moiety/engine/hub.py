@@ -14,7 +14,7 @@ from typing import NamedTuple
 from moiety._core import CheckpointError
 from moiety.engine.gguf_header import copy_header
 from moiety.engine.gguf_sets import choose_set, find_sets, needs_tag
-from moiety.text.tokenizer import decode_text, first_line
+from moiety.text.tokenizer import decode_text, first_line, has_tokenizer
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SETTINGS = ["*.json", "*.jinja", "*.model", "*.txt"]
@@ -74,10 +74,24 @@ def find_settings(model: str, with_code: bool = False) -> Path:
     if tag is not None:
         parts = _find_parts(place, tag)[1]
         return _download(place, list(map(glob.escape, parts))) / parts[0]
-    # A repository of GGUF files may have the original's config.json. With its tokenizer, it can lend that.
-    if "tokenizer.json" not in (files := _list_files(place).files):
-        _refuse_gguf_only(files, place)
-    return _download(place, [*_SETTINGS, "*.py"] if with_code else _SETTINGS)
+    # A repository of GGUF files may have the original's config.json, which does not describe them.
+    if sets := _only_sets(_list_files(place).files):
+        raise needs_tag(sets, place)
+    return _download_settings(place, with_code)
+
+
+@contextlib.contextmanager
+def preview_tokenizer(name: str, with_code: bool) -> Iterator[Path]:
+    """As `preview`, but a tokenizer's own files come before any GGUF files beside them."""
+    place, tag = _split_tag(name)
+    path = _local(place)
+    if tag is None and path and path.is_dir() and has_tokenizer(path):
+        yield path
+    elif tag is None and not path and "tokenizer.json" in _list_files(place).files:
+        yield _download_settings(place, with_code)
+    else:
+        with preview(name, with_code) as path:
+            yield path
 
 
 def find_weights(model: str, settings: Path | None = None) -> Path:
@@ -88,17 +102,13 @@ def find_weights(model: str, settings: Path | None = None) -> Path:
     if _split_tag(model)[1] is not None:
         return find_settings(model)
     folder = settings or find_settings(model)
-    if folder.is_file():
-        return folder
     if _local(model):
-        _refuse_gguf_only(_files_in(folder), model)
         return folder
     shards = _indexed_shards(folder / _INDEX)
     folder = _download(
         model, ["model.safetensors", *map(glob.escape, shards)] if shards else ["model*.safetensors"]
     )
     if not shards and not any(folder.glob("model*.safetensors")):
-        _refuse_gguf_only(_list_files(model).files, model)
         folder = _download(model, ["*.safetensors"], ignored=["*/*"])
     return folder
 
@@ -121,6 +131,8 @@ def _split_tag(model: str) -> tuple[str, str | None]:
     if _local(model):
         return model, None
     place, _, tag = model.rpartition(":") if ":" in model else (model, "", "")
+    if tag and not _local(place):
+        place = place.removeprefix("hf.co/")  # As Ollama names a repository.
     path = os.path.expanduser(place)  # noqa: PTH111
     is_repository = _HUB_ID.fullmatch(place) and not os.path.lexists(path)
     if place.lower().endswith(".gguf") and not tag and not os.path.lexists(path):
@@ -141,18 +153,15 @@ def _within(folder: Path, tag: str | None, place: str) -> Path:
     """The GGUF file that a tag names, or the only one where there is no checkpoint. Else the folder."""
     if tag is not None:
         return folder / choose_set(find_sets(_files_in(folder)), tag, place)[0]
-    if any(os.path.lexists(folder / name) for name in ("config.json", "tokenizer_config.json")):
-        return folder
-    files = _files_in(folder)
-    if len(sets := find_sets(files)) == 1:
-        return folder / sets.popitem()[1][0]
-    _refuse_gguf_only(files, place)
-    return folder
-
-
-def _refuse_gguf_only(files: list[str], place: str) -> None:
-    if not any(name.endswith(".safetensors") for name in files) and (sets := find_sets(files)):
+    sets = _only_sets(_files_in(folder))
+    if len(sets) > 1:
         raise needs_tag(sets, place)
+    return folder / sets.popitem()[1][0] if sets else folder
+
+
+def _only_sets(files: list[str]) -> dict[str, list[str]]:
+    """The sets of GGUF files, if they are the only weights."""
+    return {} if any(name.endswith(".safetensors") for name in files) else find_sets(files)
 
 
 def _find_parts(repository: str, tag: str) -> tuple[str, list[str]]:
@@ -205,6 +214,10 @@ def _fetch_headers(repository: str, commit: str, parts: list[str], folder: Path)
         fetch(parts[0])  # Alone, so that the others find the listing of their folder cached.
         with ThreadPoolExecutor(_PARALLEL_HEADERS) as pool:
             list(pool.map(fetch, parts[1:]))
+
+
+def _download_settings(repository: str, with_code: bool) -> Path:
+    return _download(repository, [*_SETTINGS, "*.py"] if with_code else _SETTINGS)
 
 
 def _download(repository: str, patterns: list[str], ignored: list[str] | None = None) -> Path:

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from enum import IntEnum
 from pathlib import Path
 from typing import Any, TypeVar
@@ -43,14 +43,14 @@ def read_tokenizer(metadata: Metadata, substitute: Path) -> dict[str, Any]:
 
     `substitute` is a tokenizer.json. If it exists, it stands in for a tokenizer that moiety does not know.
     """
-    tokens = _array(metadata, "tokens", str)
-    kinds = _array(metadata, "token_type", int, [_Kind.NORMAL.value] * len(tokens))
     try:
-        core = _build(metadata, tokens, kinds)
+        core = _build(metadata, *_tokens_and_kinds(metadata))
     except ValueError:
         if not substitute.is_file():
             raise
-        core = _read_substitute(substitute, tokens, kinds)
+        core = Tokenizer.from_file(str(substitute))
+        # A folder may hold the files of many models.
+        check_same_tokens(metadata, core.id_to_token, f"moiety cannot build it, and {substitute}")
 
     adds_start = _single(metadata, "add_bos_token", bool, metadata["tokenizer.ggml.model"] != "gpt2")
     start, end = (_named_token(metadata, name, core) for name in ("bos_token_id", "eos_token_id"))
@@ -65,6 +65,20 @@ def read_tokenizer(metadata: Metadata, substitute: Path) -> dict[str, Any]:
         "add_eos_token": _single(metadata, "add_eos_token", bool, False) and end is not None,
         "chat_template": _chat_templates(metadata),
     }
+
+
+def check_same_tokens(metadata: Metadata, token_of: Callable[[int], str | None], name: str) -> None:
+    """Raise ValueError unless another tokenizer has the ordinary tokens of a file, if that lists any."""
+    if not has_vocabulary(metadata):
+        return
+    for number, (token, kind) in enumerate(zip(*_tokens_and_kinds(metadata), strict=True)):
+        if kind == _Kind.NORMAL and token_of(number) != token:
+            raise ValueError(f"{name} is another model's: token {number} differs")
+
+
+def _tokens_and_kinds(metadata: Metadata) -> tuple[list[str], list[int]]:
+    tokens = _array(metadata, "tokens", str)
+    return tokens, _array(metadata, "token_type", int, [_Kind.NORMAL.value] * len(tokens))
 
 
 def _single(metadata: Metadata, name: str, kind: type, default: Value) -> Value:
@@ -217,13 +231,4 @@ def _sentencepiece(vocabulary: dict[str, int], merges: list[tuple[str, str]], ad
     core.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first" if adds_space else "never", split=False)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=1)] if adds_space else steps)
-    return core
-
-
-def _read_substitute(path: Path, tokens: list[str], kinds: list[int]) -> Tokenizer:
-    """A tokenizer.json, if it has the file's tokens: a folder may hold the files of many models."""
-    core: Tokenizer = Tokenizer.from_file(str(path))
-    for number, (token, kind) in enumerate(zip(tokens, kinds, strict=True)):
-        if kind == _Kind.NORMAL and core.id_to_token(number) != token:
-            raise ValueError(f"moiety cannot build it, and {path} is another model's: token {number} differs")
     return core

@@ -193,6 +193,14 @@ class Tokenizer:
             self._tokenizer.bos_token_id if settings.get("add_bos_token") else None
         )
 
+    def check_fits(self, file: Path, name: str) -> None:
+        """Raise unless this tokenizer has the ordinary tokens that a GGUF file lists. `name` is its own."""
+        vocabulary = {number: token for token, number in self._tokenizer.get_vocab().items()}
+        try:
+            gguf_tokenizer.check_same_tokens(read_gguf_metadata(file), vocabulary.get, f"tokenizer {name!r}")
+        except ValueError as error:
+            raise CheckpointError(f"{file}: {error}") from None
+
     def encode(self, text: str, max_tokens: int, add_special: bool = True) -> list[int]:
         """Tokenize a prompt that passes `check_prompt`."""
         self.check_prompt(text, max_tokens)
