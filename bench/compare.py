@@ -47,7 +47,7 @@ def run_json(*command: object) -> Any:
     return json.loads(result.stdout)
 
 
-def time_peer(args: argparse.Namespace, weights: str, cases: list[Case]) -> dict[str, float]:
+def time_peer(args: argparse.Namespace, weights: str, cases: list[Case], settings: str) -> dict[str, float]:
     def speeds(some: list[Case], repetitions: int) -> dict[str, float]:
         flags = [word for case in some for word in case.peer_flags.split()]
         model = args.gguf.format(PEER_FORMATS.get(weights, weights))
@@ -62,7 +62,7 @@ def time_peer(args: argparse.Namespace, weights: str, cases: list[Case]) -> dict
             "-o",
             "json",
             *flags,
-            *shlex.split(args.llama_args),
+            *shlex.split(settings),
         )
         by_size = {(test["n_prompt"], test["n_gen"]): test["samples_ts"] for test in tests}
         sizes = {PREFILL: (512, 0), DECODE: (0, 64), STREAMS: (16, 0), LONG: (4096, 32)}
@@ -108,7 +108,7 @@ def compare(args: argparse.Namespace, weights: str) -> list[dict[str, Any]]:
     is_dummy = args.dummy_layers is not None
     cases = [PREFILL, DECODE] if args.short or is_dummy else [PREFILL, DECODE, STREAMS, LONG]
     options: dict[str, Any] = {"load_format": "dummy", "num_layers": args.dummy_layers} if is_dummy else {}
-    samples: dict[Case, list[tuple[float, float, float]]] = {case: [] for case in cases}
+    samples: dict[Case, list[tuple[float, ...]]] = {case: [] for case in cases}
     model = args.model if weights in PEER_FORMATS else args.gguf.format(weights)
     with LLM(
         model, threads=args.threads, quantization=weights if weights.startswith("int") else None, **options
@@ -120,7 +120,7 @@ def compare(args: argparse.Namespace, weights: str) -> list[dict[str, Any]]:
             }
             ceilings = run_json(args.roofline, args.threads)
             print(ceilings, file=sys.stderr)
-            theirs = time_peer(args, weights, cases)
+            theirs = [time_peer(args, weights, cases, settings) for settings in args.llama_args]
             for case, speeds in ours.items():
                 own = speeds.prefill_tokens_per_s if case == PREFILL else speeds.decode_tokens_per_s
                 share = (
@@ -128,14 +128,14 @@ def compare(args: argparse.Namespace, weights: str) -> list[dict[str, Any]]:
                     if args.short or is_dummy
                     else share_of_ceiling(llm, weights, case, speeds, ceilings)
                 )
-                samples[case].append((own, theirs[case.name], share))
-                print(f"{weights}, {case.name}: {own:.1f} and {theirs[case.name]:.1f}", file=sys.stderr)
-    columns = ("moiety", "peer", "share")
-    return [
-        {"case": case.name, "weights": weights}
-        | dict(zip(columns, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-        for case, rounds in samples.items()
-    ]
+                peer = [each[case.name] for each in theirs]
+                samples[case].append((own, share, *peer))
+                print(f"{weights}, {case.name}: {own:.1f} and {peer}", file=sys.stderr)
+    rows = []
+    for case, rounds in samples.items():
+        own, share, *peer = map(statistics.median, zip(*rounds, strict=True))
+        rows.append({"case": case.name, "weights": weights, "moiety": own, "peer": max(peer), "share": share})
+    return rows
 
 
 def draw(rows: list[dict[str, Any]], path: Path) -> None:
@@ -173,7 +173,12 @@ def main() -> None:
     parser.add_argument("--gguf", required=True, help="the same weights, with {} for the type")
     parser.add_argument("--dummy-layers", type=int, help="how many layers of the folder's config.json to run")
     parser.add_argument("--llama-bench", required=True, help="the program")
-    parser.add_argument("--llama-args", default="-rtr 1 -thp 1")
+    parser.add_argument(
+        "--llama-args",
+        nargs="+",
+        default=["-rtr 1 -muge 1 -mqkv 1", "-rtr 0"],
+        help="settings to try: each case counts its fastest",
+    )
     parser.add_argument("--roofline", default="build/release/bin/roofline", help="the program")
     parser.add_argument(
         "--weights", nargs="+", default=list(PEER_FORMATS), help="these, or types such as IQ4_XS"

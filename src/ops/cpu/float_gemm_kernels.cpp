@@ -14,6 +14,8 @@ HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 namespace {
 
+constexpr int kTileRows = kLanes == 1 ? 2 : kRegisters == 32 ? 12 : kShortTileRows;
+
 // The GEMM micro-kernel: a register tile of kRows rows by kVectors vectors of outputs, with the decoder
 // `Codes`. FP8 sums each group on its own, then scales that sum and adds it to the total.
 template <class Codes, int kRows>
@@ -125,7 +127,7 @@ struct TilesOf {
 template <class Codes>
 Product ProductOf(const Matrix& weights) {
   return {{.type = Codes::kInput, .steps = weights.padded_cols() / kStepCols, .tile_rows = kTileRows},
-          MultiplyTiles<TilesOf<Codes>::template Kernel, Panels>};
+          MultiplyTiles<TilesOf<Codes>::template Kernel, kTileRows, Panels>};
 }
 
 Product Choose(const Matrix& weights, [[maybe_unused]] InputRounding rounding, [[maybe_unused]] Isa isa) {

@@ -156,7 +156,7 @@ class TileProduct {
     weights.Scales(factors, run_scales);
     // When sums and totals do not both fit the registers, forces the totals and the scales into memory.
     Floats* scales = run_scales;
-    if constexpr (kRows * kVectors > kRegisters / 4) asm volatile("" : "+r"(totals), "+r"(scales));
+    if constexpr (2 * kRows * kVectors + 8 > kRegisters) asm volatile("" : "+r"(totals), "+r"(scales));
     Sums sums;
     MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
       MOIETY_UNROLL for (Words& sum : sums[r]) sum = hn::Set(kWords, HeaderOf(step, r).runs[half].offset);
@@ -257,7 +257,7 @@ struct Kernels {
     template <int kRows>
     using Kernel = TileProduct<kBits, kHasTable, kScaling, kInput, kRows>;
 
-    static constexpr Multiply kMultiply = MultiplyTiles<Kernel, CodedPanels>;
+    static constexpr Multiply kMultiply = MultiplyTiles<Kernel, kShortTileRows, CodedPanels>;
   };
 #endif
 
@@ -309,7 +309,8 @@ Product Choose(const Matrix& weights, InputRounding rounding, Isa) {
   if (rounding == InputRounding::kNone || HWY_TARGET == HWY_SCALAR) return {form, variant->exact};
 
   form.run_cols = weights.scaled_cols();
-  form.tile_rows = kTileRows;
+  // Taller tiles would keep their totals in memory, which costs more than unpacking the codes more often.
+  form.tile_rows = kShortTileRows;
   if (variant->int16 != nullptr && (rounding == InputRounding::kFine || variant->int8 == nullptr)) {
     form.type = InputType::kInt16;
     form.largest = 32767;

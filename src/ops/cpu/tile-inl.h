@@ -12,8 +12,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
 
-inline constexpr int kTileRows = kLanes == 1 ? 2 : kRegisters == 32 ? 12 : kShortTileRows;
-
 // A packed matrix, with the sizes that the inner loops need computed in advance.
 struct Panels {
   Panels(const Matrix& weights, const InputForm& form)
@@ -93,7 +91,7 @@ class Columns {
 };
 
 // Runs Kernel<rows> along a strip. The kernel has kVectors, its width, and Run(panels, tile).
-template <template <int> class Kernel, int kRows = 1, class AnyPanels>
+template <template <int> class Kernel, int kTileRows, int kRows = 1, class AnyPanels>
 void MultiplyStrip(int rows, const AnyPanels& panels, Tile tile, int outputs) {
   if (rows == kRows) {
     for (const int end = tile.first_output + outputs; tile.first_output < end;) {
@@ -102,19 +100,20 @@ void MultiplyStrip(int rows, const AnyPanels& panels, Tile tile, int outputs) {
       tile.out.data += Kernel<kRows>::kVectors * kLanes;
     }
   } else if constexpr (kRows < kTileRows) {
-    MultiplyStrip<Kernel, (kRows < kShortTileRows ? kRows + 1 : kTileRows)>(rows, panels, tile, outputs);
+    MultiplyStrip<Kernel, kTileRows, (kRows < kShortTileRows ? kRows + 1 : kTileRows)>(rows, panels, tile,
+                                                                                       outputs);
   }
 }
 
-// A Product::multiply that is made of such kernels.
-template <template <int> class Kernel, class AnyPanels>
+// A Product::multiply that is made of such kernels, up to kTileRows high.
+template <template <int> class Kernel, int kTileRows, class AnyPanels>
 void MultiplyTiles(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out) {
   const AnyPanels panels(weights, x.form);
   for (int done = 0; done < outputs.count; done += kStripOutputs) {
     x.ForEachTile([&](Range rows) HWY_ATTR {
-      MultiplyStrip<Kernel>(rows.count, panels,
-                            {x.TileData(rows), outputs.first + done, {out[rows.first] + done, out.stride}},
-                            std::min(kStripOutputs, outputs.count - done));
+      MultiplyStrip<Kernel, kTileRows>(
+          rows.count, panels, {x.TileData(rows), outputs.first + done, {out[rows.first] + done, out.stride}},
+          std::min(kStripOutputs, outputs.count - done));
     });
   }
 }
