@@ -91,7 +91,7 @@ void Run(int threads, int hidden, int width, const std::vector<std::string_view>
   for (const auto& [name, format] : Formats()) {
     if (!names.empty() && std::ranges::count(names, name) == 0) continue;
     std::vector<DeviceMemory> memory;
-    const auto make = [&](int rows, int cols) {
+    const auto make = [&, &format = format](int rows, int cols) {
       return RandomWeights(device, format.Sized(rows, cols), memory);
     };
     std::vector<Ffn> ffns(CeilDiv(kWeights, per_expert));

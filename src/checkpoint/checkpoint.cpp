@@ -35,10 +35,10 @@ std::string Storage::UsualName(std::string name) const {
 }
 
 std::string Storage::StoredName(std::string name) const {
-  for (auto renaming = renamings.rbegin(); renaming != renamings.rend(); ++renaming) {
-    const bool anchored = renaming->stored.starts_with('^');
-    Substitute(name, anchored, renaming->usual, std::string_view(renaming->stored).substr(anchored ? 1 : 0));
-  }
+  std::for_each(renamings.rbegin(), renamings.rend(), [&](const auto& renaming) {
+    const bool anchored = renaming.stored.starts_with('^');
+    Substitute(name, anchored, renaming.usual, std::string_view(renaming.stored).substr(anchored ? 1 : 0));
+  });
   return name;
 }
 

@@ -140,10 +140,11 @@ class GgufHeaderParser {
     GgufFile::Entry entry;
     entry.shape.resize(ReadCount<std::uint32_t>("rank", gguf_limits::kRank, name));
     std::int64_t room = gguf_limits::kElements;
-    for (auto size = entry.shape.rbegin(); size != entry.shape.rend(); ++size) {
-      *size = ReadCount("length of an axis", room, name);
-      room /= std::max<std::int64_t>(*size, 1);
+    for (std::int64_t& size : entry.shape) {
+      size = ReadCount("length of an axis", room, name);
+      room /= std::max<std::int64_t>(size, 1);
     }
+    std::ranges::reverse(entry.shape);  // The file has the innermost axis first.
     entry.type = static_cast<int>(ReadCount<std::uint32_t>("type", std::numeric_limits<int>::max(), name));
     entry.offset = ReadCount("offset", std::int64_t{1} << 60, name);
     return entry;

@@ -19,7 +19,8 @@ else()
 endif()
 
 add_executable(conformance ${src}/base/dtype.cpp ${src}/base/error.cpp ${src}/base/mapping.cpp
-               ${src}/base/thread_pool.cpp ${ops} ${tests} ${gtest}/src/gtest-all.cc ${gtest}/src/gtest_main.cc)
+               ${src}/base/thread_pool.cpp ${src}/checkpoint/block_types.cpp ${ops} ${tests}
+               ${gtest}/src/gtest-all.cc ${gtest}/src/gtest_main.cc)
 set_source_files_properties(${kernels} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "${kernel_options}")
 target_include_directories(conformance PRIVATE ${PROJECT_SOURCE_DIR}/include ${src})
 target_include_directories(conformance SYSTEM PRIVATE ${gtest} ${gtest}/include)
