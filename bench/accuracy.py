@@ -77,15 +77,18 @@ def main() -> None:
             size = model.stat().st_size if isinstance(model, Path) else llm.ranks()[0].weight_bytes
         actual = torch.cat(logits).log_softmax(1)
         agreement = (actual.argmax(1) == expected.argmax(1)).float().mean()
-        divergence = torch.nn.functional.kl_div(actual, expected, log_target=True, reduction="batchmean")
-        print(f"| {name} | {size / 1e6:,.0f} | {agreement:.1%} | {divergence:.4f} |", flush=True)
-        return Result(name.strip("`").split()[-1], size / 1e6, float(divergence))
+        divergences = torch.nn.functional.kl_div(actual, expected, log_target=True, reduction="none").sum(1)
+        # As llama-perplexity does, the main figure leaves out the positions that have little context.
+        later = float(divergences.view(len(texts), -1)[:, TOKENS_PER_TEXT // 2 :].mean())
+        figures = f"{size / 1e6:,.0f} | {agreement:.1%} | {later:.4f} | {divergences.mean():.4f}"
+        print(f"| {name} | {figures} |", flush=True)
+        return Result(name.strip("`").split()[-1], size / 1e6, later)
 
     def flags_of(mode: dict[str, Any]) -> str:
         flags = " ".join(f"--{key.replace('_', '-')} {value}" for key, value in mode.items())
         return f"`{flags}`" if mode else "Default"
 
-    print("| Mode | MB | Same top token | KL divergence |\n|---|---|---|---|")
+    print("| Mode | MB | Same top token | KL, second halves | KL, all |\n|---|---|---|---|---|")
     ours = [measure(flags_of(mode), args.model, mode) for mode in MODES]
     files = [measure(path.stem.rpartition("-")[2], path, {"dtype": "float32"}) for path in args.gguf]
     if args.chart:

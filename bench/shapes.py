@@ -26,9 +26,12 @@ def _compressed(packing: str, kind: str) -> dict[str, Any]:
 FORMATS: dict[str, tuple[dict[str, Any] | None, str | None]] = {
     "bf16": (None, None),
     "int8": (None, "int8"),
+    "int5": (None, "int5"),
     "int4": (None, "int4"),
+    "int3": (None, "int3"),
     "fp8": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8"),
     "mxfp4": (_compressed("mxfp4-pack-quantized", "float"), "int4"),
+    "nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "int4"),
     "w4a16": (_compressed("pack-quantized", "int"), "int4"),
 }
 PREFILL, DECODE = benchmark.Workload(512, 1, 1), benchmark.Workload(1, 24, 1)
