@@ -73,7 +73,7 @@ def main() -> None:
 
     def measure(name: str, model: str | Path, options: dict[str, Any]) -> Result:
         with LLM(model, **options) as llm:
-            logits = [torch.from_numpy(llm.logits(text, prompt_len=len(text) // 2)) for text in texts]
+            logits = [torch.from_numpy(llm.logits(text)) for text in texts]
             size = model.stat().st_size if isinstance(model, Path) else llm.ranks()[0].weight_bytes
         actual = torch.cat(logits).log_softmax(1)
         agreement = (actual.argmax(1) == expected.argmax(1)).float().mean()
