@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
+
+#include "base/error.h"
 
 namespace moiety {
 namespace {
@@ -13,6 +16,19 @@ int Slices(const DeltaConfig& delta) { return delta.key_heads; }
 int Slices(const CompressedConfig& compressed) { return compressed.output_groups; }
 
 }  // namespace
+
+void ModelConfig::AddMtpHead() {
+  if (!mtp) Fail<InvalidArgumentError>("this {} model has no MTP head", type);
+  if (std::exchange(has_mtp_head, true)) return;
+  specs.push_back(mtp->block);
+  storage.renamings.insert(storage.renamings.end(), mtp->renamings.begin(), mtp->renamings.end());
+  const Storage of_head{.renamings = mtp->renamings};
+  storage.quantization.AddSpellings([&](const std::string& name) { return of_head.UsualName(name); });
+}
+
+ResidualConfig ModelConfig::ResidualOf(int layer) const {
+  return IsMtpBlock(layer) && !mtp_takes_streams() ? ResidualConfig() : residual;
+}
 
 std::vector<int> ModelConfig::experts_per_layer() const {
   std::vector<int> experts(specs.size());
@@ -48,6 +64,7 @@ int ModelConfig::most_slices() const {
 }
 
 bool ModelConfig::CanBeginStage(int layer) const {
+  if (IsMtpBlock(layer)) return false;
   const auto next = std::find_if(specs.begin() + layer, specs.end(),
                                  [](const LayerSpec& spec) { return spec.indexer() != nullptr; });
   return next == specs.end() || next->indexer()->keys != IndexerConfig::Keys::kShared;

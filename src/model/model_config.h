@@ -32,6 +32,21 @@ struct ResidualConfig {
   int gate_rank = 0;             // For kGated.
 };
 
+// A head for multi-token prediction (MTP): from a position's hidden state and the next token, it predicts the
+// token after that one.
+struct MtpConfig {
+  LayerSpec block;
+  // Whether the hidden state is the residual streams, and not the LM head's input. The block then has the
+  // model's streams, and otherwise a plain residual.
+  bool takes_streams = false;
+  // Whether the hidden state's norm has a gain for each stream, and not one for all.
+  bool has_stream_gains = false;
+  // Whether the embedding and the hidden state each have a projection, and not half the columns of one.
+  bool has_two_projections = false;
+  // The renamings, after the model's own, that put the head's tensors under its block's prefix.
+  std::vector<Storage::Renaming> renamings;
+};
+
 // A model's architecture, described by properties. Only families/ knows models by name.
 struct ModelConfig {
   std::string type;
@@ -50,12 +65,27 @@ struct ModelConfig {
   std::vector<RopeConfig> ropes = {{}};
   ResidualConfig residual;
   MoeConfig moe;
+  std::optional<MtpConfig> mtp;  // Set if the model type can have a head, even if the checkpoint has none.
+  bool has_mtp_head = false;     // The head is in use, and its block is the last of `specs`.
 
   Storage storage;
   std::vector<TokenId> end_tokens;
 
+  // Puts the MTP head to use: makes its block the last layer, and adds its names to `storage`. Throws if the
+  // model cannot have a head.
+  void AddMtpHead();
+
+  // The layers, including the block of an MTP head that is in use.
   int layers() const { return Count(specs); }
+  // The layers without the MTP head's block, and so that block's index.
+  int decoder_layers() const { return layers() - (has_mtp_head ? 1 : 0); }
+  bool IsMtpBlock(int layer) const { return has_mtp_head && layer == decoder_layers(); }
   int residual_cols() const { return residual.streams * hidden; }
+  bool mtp_takes_streams() const { return mtp && mtp->takes_streams; }
+  // The columns of the hidden state that the MTP head takes, and of its block's residual.
+  int mtp_cols() const { return mtp_takes_streams() ? residual_cols() : hidden; }
+  // Returns a layer's residual, which only for the MTP head's block can differ from `residual`.
+  ResidualConfig ResidualOf(int layer) const;
   std::vector<int> experts_per_layer() const;
   // Returns whether prompt positions are computed in a way that rounds differently from generated ones.
   bool has_prompt_form() const;
@@ -67,7 +97,8 @@ struct ModelConfig {
   bool reads_token_ids() const { return lookback() > 0 || !moe.hashed_layers.empty(); }
   // Returns the most tensor-parallel slices that every mixer can be cut into.
   int most_slices() const;
-  // Returns whether a pipeline stage can begin at this layer: no later one needs an earlier one's selection.
+  // Returns whether a pipeline stage can begin at this layer: it is not the MTP head's block, and no later
+  // layer needs an earlier one's selection.
   bool CanBeginStage(int layer) const;
   // Returns the names of the model's blocks that the CUDA back end has no kernel for.
   std::vector<std::string_view> BlocksWithoutGpuKernels() const;

@@ -12,7 +12,8 @@ struct LinkSite {
 
   // Returns the full name of whichever of the three is this sublayer's.
   std::string Name(const char* of_mixer, const char* of_ffn, const char* of_head) const {
-    if (sublayer == Sublayer::kHead) return std::string("model.") + of_head;
+    if (sublayer == Sublayer::kHead)
+      return (model.IsMtpBlock(layer) ? model.moe.Prefix(layer) + "shared_head." : "model.") + of_head;
     return model.moe.Prefix(layer) + (sublayer == Sublayer::kMixer ? of_mixer : of_ffn);
   }
 
@@ -202,9 +203,10 @@ std::unique_ptr<ResidualLink> ResidualLink::Load(const ModelConfig& model, int l
                                                  WeightLoader& loader) {
   using Kind = ResidualConfig::Kind;
   const LinkSite site{model, layer, sublayer, loader};
-  const Kind kind = model.residual.kind;
+  const ResidualConfig residual = model.ResidualOf(layer);
+  const Kind kind = residual.kind;
   const bool is_head = sublayer == Sublayer::kHead;
-  if (is_head && model.residual.head_takes_mean) return std::make_unique<MeanLink>(site);
+  if (is_head && residual.head_takes_mean) return std::make_unique<MeanLink>(site);
   if (kind == Kind::kHyper) return std::make_unique<HyperLink>(site);
   if (kind == Kind::kGated) return std::make_unique<GatedLink>(site);
   if (kind == Kind::kSandwich && !is_head) return std::make_unique<SandwichLink>(site);

@@ -36,7 +36,7 @@ class ResidualLink {
   static int WeightCols(const ResidualConfig& config) {
     return config.streams == 1 ? 0 : config.streams * (config.streams + 2);
   }
-  // `layer` does not matter for the head.
+  // With kHead, the layer of the MTP head's block gives that head's link, and any other layer the model's.
   static std::unique_ptr<ResidualLink> Load(const ModelConfig& model, int layer, Sublayer sublayer,
                                             WeightLoader& loader);
 

@@ -88,6 +88,18 @@ void SetMixers(const MixerConfig& mixer, ModelConfig& model, LayerTest test) {
   }
 }
 
+MtpConfig& SetMtpBlock(const MixerConfig& mixer, ModelConfig& model) {
+  return model.mtp.emplace(MtpConfig{.block = {.mixer = mixer, .experts = model.moe.router.experts}});
+}
+
+std::vector<Storage::Renaming> MtpRenamings(const ModelConfig& model, const std::string& stored,
+                                            NamePrefixes parts) {
+  const std::string block = model.moe.Prefix(model.decoder_layers());
+  std::vector<Storage::Renaming> renamings;
+  for (const auto& [part, usual] : parts) renamings.push_back({"^" + stored + part, block + usual});
+  return renamings;
+}
+
 void SetWindowedMixers(const ConfigReader& config, GqaConfig gqa, int window, LayerTest slides,
                        ModelConfig& model) {
   const std::vector<int> sliding =

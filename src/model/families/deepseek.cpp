@@ -38,7 +38,9 @@ ModelConfig ReadDeepSeekV3(const ConfigReader& config) {
   RouterConfig router = ReadDeepSeekRouter(config, "sigmoid", "noaux_tc");
   router.renormalize = config.Bool("norm_topk_prob", true);
   router.scale = static_cast<float>(config.Positive("routed_scaling_factor", 2.5));
-  return ReadDeepSeek(config, router);
+  ModelConfig model = ReadDeepSeek(config, router);
+  SetMtpBlock(model.specs.front().mixer, model);
+  return model;
 }
 
 ModelConfig ReadDeepSeekV32(const ConfigReader& config) {
@@ -46,6 +48,7 @@ ModelConfig ReadDeepSeekV32(const ConfigReader& config) {
   MlaConfig mla = std::get<MlaConfig>(model.specs.front().mixer);
   mla.indexer = ReadIndexer(config, mla.query_latent_cols, mla.rope_cols);
   SetMixers(mla, model);
+  SetMtpBlock(mla, model);
   return model;
 }
 

@@ -79,6 +79,17 @@ std::vector<RopeConfig> ReadV4Ropes(const ConfigReader& config, int head_cols) {
   return ropes;
 }
 
+void SetV4MtpHead(const CompressedConfig& attention, ModelConfig& model) {
+  MtpConfig& mtp = SetMtpBlock(attention, model);
+  mtp.takes_streams = mtp.has_two_projections = true;
+  mtp.renamings = MtpRenamings(model, "model.mtp.0.",
+                               {{"emb.tok_emb.", "embed_tokens."},
+                                {"head.", "shared_head.head."},
+                                {"norm.", "shared_head.norm."},
+                                {"hc_head_", "shared_head.hc_head_"},
+                                {"", ""}});
+}
+
 void ReadV4Attention(const ConfigReader& config, ModelConfig& model) {
   if (config.Int("num_key_value_heads", kHeadCounts, 1) != 1)
     config.Reject("num_key_value_heads", "it must be 1");
@@ -91,6 +102,8 @@ void ReadV4Attention(const ConfigReader& config, ModelConfig& model) {
   if (window.heads % window.output_groups != 0)
     config.Reject("o_groups", "it must divide num_attention_heads");
   model.ropes = ReadV4Ropes(config, window.head_cols);
+  // Later releases keep another kind of drafter, DSpark, under the MTP head's names.
+  if (config.Number("dspark_block_size", 0) == 0) SetV4MtpHead(window, model);
 
   const std::vector<int> ratios = config.Ints("compress_ratios", {0, kRatios.max});
   const std::vector<int> kinds =

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/function_ref.h"
@@ -67,6 +69,15 @@ void KeepLeadingLayersDense(const ConfigReader& config, int default_count, Model
 // Gives `mixer` to the layers that pass `test`.
 void SetMixers(
     const MixerConfig& mixer, ModelConfig& model, LayerTest test = [](int) { return true; });
+
+// Gives the model an MTP head, whose block has `mixer` and routed experts.
+MtpConfig& SetMtpBlock(const MixerConfig& mixer, ModelConfig& model);
+// Pairs of a stored and a usual beginning of tensors' names.
+using NamePrefixes = std::initializer_list<std::pair<const char*, const char*>>;
+// Returns the renamings of an MTP head whose tensors are under `stored`. The usual names are under its
+// block's prefix, and differ from the stored ones as `parts` say.
+std::vector<Storage::Renaming> MtpRenamings(const ModelConfig& model, const std::string& stored,
+                                            NamePrefixes parts);
 
 GqaConfig ReadGqa(const ConfigReader& config, const ModelConfig& model);
 // Gives every layer `gqa`, with a sliding window where it passes `slides`. The config's `layer_types`

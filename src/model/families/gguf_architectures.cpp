@@ -288,7 +288,9 @@ ModelConfig ReadGgufDeepSeek4(GgufTranslation& file) {
   file.Copy("sliding_window", "attention.sliding_window");
   file.Set("compress_ratios", file.ByLayer("attention.compress_ratios"), "attention.compress_ratios");
   TranslateIndexer(file);
-  return file.Read("deepseek_v4");
+  ModelConfig model = file.Read("deepseek_v4");
+  model.mtp.reset();  // Only a file of its own has a name for the head's hc_head.
+  return model;
 }
 
 ModelConfig ReadGgufGemma4(GgufTranslation& file) {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "model/families/families.h"
 #include "model/families/gguf_translation.h"
 
 namespace moiety {
@@ -123,6 +124,19 @@ constexpr LayerNames kGgufNgramNames = {
     {"ple_norm_conv.", "ple.norm_conv."}, {"ple_conv1d.", "ple.conv1d."},
 };
 
+// The MTP head's tensors apart from its block's, after "nextn.".
+constexpr NamePrefixes kGgufMtpNames = {
+    {"enorm.", "enorm."},
+    {"hnorm.", "hnorm."},
+    {"eh_proj.", "eh_proj."},
+    {"embed_tokens.", "embed_tokens."},
+    {"shared_head_head.", "shared_head.head."},
+    {"shared_head_norm.", "shared_head.norm."},
+    {"hc_head_norm.", "shared_head.hyper_connection_mixer.hc_norm."},
+    {"hc_head_down.", "shared_head.hyper_connection_mixer.input_mix_weight_down."},
+    {"hc_head_up.", "shared_head.hyper_connection_mixer.input_mix_weight_up."},
+};
+
 template <class Config>
 const Config* FirstMixer(const ModelConfig& model) {
   for (const LayerSpec& spec : model.specs) {
@@ -186,7 +200,7 @@ std::vector<Storage::Renaming> GgufRenamings(const GgufTranslation& file, const 
 }
 
 // Records which of a layer's matrices, and their biases, the file has joined.
-void AddFusedRows(const GgufTranslation& file, int layer, ModelConfig& model) {
+void AddFusedRows(const GgufTranslation& file, int layer, const MixerConfig& mixer, ModelConfig& model) {
   const auto add = [&](const char* whole, std::initializer_list<std::pair<const char*, int>> parts) {
     for (const char* kind : {"weight", "bias"}) {
       const auto name = [&](const char* module) { return fmt::format("blk.{}.{}.{}", layer, module, kind); };
@@ -200,12 +214,12 @@ void AddFusedRows(const GgufTranslation& file, int layer, ModelConfig& model) {
       }
     }
   };
-  if (const auto* gqa = std::get_if<GqaConfig>(&model.specs[layer].mixer)) {
+  if (const auto* gqa = std::get_if<GqaConfig>(&mixer)) {
     const int queries = gqa->heads * gqa->head_cols * (gqa->has_output_gate ? 2 : 1);
     const int keys = gqa->kv_heads * gqa->head_cols;
     add("attn_qkv", {{"attn_q", queries}, {"attn_k", keys}, {"attn_v", keys}});
   }
-  if (const auto* delta = std::get_if<DeltaConfig>(&model.specs[layer].mixer)) {
+  if (const auto* delta = std::get_if<DeltaConfig>(&mixer)) {
     const int keys = delta->key_heads * delta->key_cols;
     const int values = delta->value_heads * delta->value_cols;
     if (delta->form == DeltaConfig::Form::kLowRank)
@@ -238,8 +252,13 @@ void SetGgufStorage(const GgufTranslation& file, ModelConfig& model) {
   model.storage = {.renamings = GgufRenamings(file, model), .spare_tensors = SpareGgufTensors(model)};
   model.norm_offset = 0;  // The converter has added it.
   for (int layer = 0; layer < model.layers(); ++layer) {
-    AddFusedRows(file, layer, model);
+    AddFusedRows(file, layer, model.specs[layer].mixer, model);
     if (auto* delta = std::get_if<DeltaConfig>(&model.specs[layer].mixer)) delta->negates_rates = true;
+  }
+  if (std::optional<MtpConfig>& mtp = model.mtp) {
+    mtp->renamings = MtpRenamings(model, model.moe.Prefix(model.layers()) + "nextn.", kGgufMtpNames);
+    mtp->has_two_projections = false;  // The converter has joined them.
+    AddFusedRows(file, model.layers(), mtp->block.mixer, model);
   }
   model.moe.interleaved = model.moe.transposed = false;
   model.moe.namings = {

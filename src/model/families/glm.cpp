@@ -58,13 +58,16 @@ ModelConfig ReadGlm4Moe(const ConfigReader& config) {
   gqa.has_input_bias = config.Bool("attention_bias", false);
   if (config.Bool("use_qk_norm", false)) gqa.norm = QueryKeyNorm::kPerHead;
   SetMixers(gqa, model);
+  SetMtpBlock(gqa, model);
   model.ropes.front() = ReadRope(config, gqa.head_cols, 1e4, /*default_fraction=*/0.5);
   return model;
 }
 
 ModelConfig ReadGlm4MoeLite(const ConfigReader& config) {
   ModelConfig model = ReadGlm(config, 1.8, 1);
-  SetMixers(ReadRotaryMla(config, model), model);
+  const MlaConfig mla = ReadRotaryMla(config, model);
+  SetMixers(mla, model);
+  SetMtpBlock(mla, model);
   return model;
 }
 
@@ -74,6 +77,7 @@ ModelConfig ReadGlmMoeDsa(const ConfigReader& config) {
   IndexerConfig& indexer = mla.indexer.emplace(ReadIndexer(config, mla.query_latent_cols, mla.rope_cols));
   if (config.Bool("indexer_rope_interleave", true)) indexer.rope_style = RopeStyle::kPairs;
   SetMixers(mla, model);
+  SetMtpBlock(mla, model);
   ShareIndexers(config, model);
   return model;
 }
@@ -96,6 +100,7 @@ ModelConfig ReadGlm5Next(const ConfigReader& config) {
   if (indexer.top_k % indexer.ratio != 0) config.Reject("index_kpool", "it must divide index_topk");
   indexer.top_k /= indexer.ratio;
   SetMixers(mla, model);
+  SetMtpBlock(mla, model);
 
   DeltaConfig kda = ReadKda(config, model);
   kda.decay_lower_bound = ReadDecayLowerBound(config);

@@ -37,6 +37,21 @@ GqaConfig ReadNormedGqa(const ConfigReader& config, const ModelConfig& model) {
   return gqa;
 }
 
+std::vector<Storage::Renaming> QwenMtpRenamings(const ModelConfig& model) {
+  std::vector<Storage::Renaming> renamings =
+      MtpRenamings(model, "mtp.",
+                   {{"layers.0.", ""},
+                    {"pre_fc_norm_embedding.", "enorm."},
+                    {"pre_fc_norm_hidden.", "hnorm."},
+                    {"fc.", "eh_proj."},
+                    {"fc_embedding.", "e_proj."},
+                    {"fc_hidden.", "h_proj."},
+                    {"norm.", "shared_head.norm."},
+                    {"hyper_connection_mixer.", "shared_head.hyper_connection_mixer."}});
+  renamings.insert(renamings.begin(), {"^model.mtp.", "mtp."});
+  return renamings;
+}
+
 ModelConfig ReadHybrid(const ConfigReader& config, DeltaConfig::Form form, double default_rotated_fraction) {
   ModelConfig model = ReadQwen(config, true);
   ReadGatedSharedExpert(config, model.moe);
@@ -45,6 +60,7 @@ ModelConfig ReadHybrid(const ConfigReader& config, DeltaConfig::Form form, doubl
   GqaConfig gqa = ReadNormedGqa(config, model);
   gqa.has_output_gate = config.Bool("attn_output_gate", true);
   SetMixers(gqa, model);
+  SetMtpBlock(gqa, model).renamings = QwenMtpRenamings(model);
   // For text, the three positions of multimodal RoPE are equal, and it is the plain one.
   model.ropes.front() = ReadRope(config, gqa.head_cols, 1e4, default_rotated_fraction);
 
@@ -126,9 +142,13 @@ ModelConfig ReadQwen4(const ConfigReader& config) {
   model.residual = {.kind = ResidualConfig::Kind::kGated,
                     .streams = config.Int("hc_count", {2, std::min(kMaxStreams, model.hidden)}, 4),
                     .gate_rank = config.Int("hc_lowrank", kWidths, 320)};
+  const IndexerConfig indexer = ReadMeanIndexer(config, model.ropes.front().cols());
   for (LayerSpec& spec : model.specs) {
-    if (auto* gqa = std::get_if<GqaConfig>(&spec.mixer))
-      gqa->indexer = ReadMeanIndexer(config, model.ropes.front().cols());
+    if (auto* gqa = std::get_if<GqaConfig>(&spec.mixer)) gqa->indexer = indexer;
+  }
+  if (std::optional<MtpConfig>& mtp = model.mtp) {
+    std::get<GqaConfig>(mtp->block.mixer).indexer = indexer;
+    mtp->takes_streams = mtp->has_stream_gains = mtp->has_two_projections = true;
   }
   for (const int number : config.Ints("ple_layer_ids", {1, model.layers()}))
     model.specs[number - 1].ngrams = ReadNgrams(config, model);
