@@ -9,6 +9,9 @@ from moiety import _core
 from moiety._core import InvalidArgumentError
 from moiety.engine import client, convert
 
+NO_DRAFTS = {"num_speculative_tokens": 0}
+"""The `speculative_config` of benchmarks. With drafts, a step's time and yield would depend on the text."""
+
 _WARM_UP_OUTPUT_TOKENS = 4
 
 

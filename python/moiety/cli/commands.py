@@ -42,6 +42,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def _print_answer(llm: LLM, prompt: Prompt, params: SamplingParams) -> str:
     """Stream the answer, then report its speed."""
     text, tokens, first_tokens = "", 0, 0
+    before = llm.stats()
     start = first = time.perf_counter()
     for chunk in llm.stream(prompt, params):
         if not tokens:
@@ -54,6 +55,9 @@ def _print_answer(llm: LLM, prompt: Prompt, params: SamplingParams) -> str:
     report = f"{tokens} tokens, the first after {first - start:.2f} s"
     if tokens > first_tokens:
         report += f", then {(tokens - first_tokens) / (time.perf_counter() - first):.1f} tokens/s"
+    after = llm.stats()
+    if drafted := after.draft_tokens - before.draft_tokens:
+        report += f"; {after.accepted_tokens - before.accepted_tokens} of {drafted} draft tokens accepted"
     print(flush=True)
     print(f"[{report}]", file=sys.stderr)
     return text
@@ -144,9 +148,11 @@ def bench(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     engine: Flags,
 ) -> None:
-    """Measure prefill and decode speed, summed over the streams."""
+    """Measure prefill and decode speed, summed over the streams. Drafts are off unless asked for."""
     workload = benchmark.Workload(prompt_tokens, output_tokens, concurrency)
     engine["max_num_seqs"] = max(engine["max_num_seqs"], concurrency)
+    if engine["speculative_config"] is None:
+        engine["speculative_config"] = benchmark.NO_DRAFTS
     with LLM(model, skip_tokenizer_init=True, **engine) as llm:
         speeds = benchmark.measure(llm.engine, workload)
         ranks = llm.ranks()

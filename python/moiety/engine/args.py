@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypedDict, TypeVar
 
 from moiety import _core
 from moiety._flag import Flag
+from moiety.engine import speculation
 from moiety.engine.convert import fill
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -78,6 +79,15 @@ class EngineArgs(TypedDict, total=False):
     enable_prefix_caching: Annotated[
         bool, Flag(ENGINE, "Keep KV pages for later requests that start with the same tokens.")
     ]
+    speculative_config: Annotated[
+        Mapping[str, Any] | str | None,
+        Flag(
+            ENGINE,
+            "Drafts, as JSON: method (ngram, suffix or mtp) and num_speculative_tokens (the most; 0 is off). "
+            "They change no token. Default: the engine chooses, but `moiety bench` has none.",
+            type=str | None,
+        ),
+    ]
 
     master_addr: Annotated[
         str | None,
@@ -123,14 +133,19 @@ def engine_options(args: Mapping[str, Any]) -> _core.EngineOptions:
     for name in args:
         if name not in EngineArgs.__annotations__:
             raise TypeError(f"LLM.__init__() got an unexpected keyword argument {name!r}")
-    return fill(_core.EngineOptions(), **args)
+    fields = dict(args)
+    if (drafts := fields.pop("speculative_config", None)) is not None:
+        fields["speculative_config"] = speculation.read_config(drafts)
+    return fill(_core.EngineOptions(), **fields)
 
 
 def shows_engine_args(function: Function) -> Function:
     """Spells out `**args: Unpack[EngineArgs]` in a signature, with the defaults, for `help` and the flags."""
-    defaults, keyword_only = _core.EngineOptions(), inspect.Parameter.KEYWORD_ONLY
+    options, keyword_only = _core.EngineOptions(), inspect.Parameter.KEYWORD_ONLY
+    # None stands for the default of a nested struct.
+    defaults = {name: getattr(options, name) for name in dir(options)} | {"speculative_config": None}
     keywords = [
-        inspect.Parameter(name, keyword_only, default=getattr(defaults, name), annotation=annotation)
+        inspect.Parameter(name, keyword_only, default=defaults[name], annotation=annotation)
         for name, annotation in EngineArgs.__annotations__.items()
     ]
     signature = inspect.signature(function)

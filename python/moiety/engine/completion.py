@@ -47,12 +47,14 @@ class Completion:
     def advance(self, engine: _core.Engine, output: _core.Output) -> CompletionOutput:
         """Return the new output, and tell the engine to stop or which tokens the grammar allows next."""
         chunk = self._read(output)
-        if self._matcher and not chunk.finish_reason:
-            self._matcher.advance(chunk.token_ids[-1])
+        if self._matcher and not chunk.finish_reason and not self._stop_checker.match:
+            for token in chunk.token_ids:
+                self._matcher.advance(token)
             if self._matcher.complete:
                 chunk.finish_reason = "stop"
             else:
-                engine.allow(output.id, self._matcher.allowed)
+                draft, masks = self._matcher.draft(output.draft, engine.max_draft_tokens, engine.end_tokens)
+                engine.allow(output.id, self._matcher.allowed, draft, masks)
         if chunk.finish_reason and not self._stop_checker.match:
             chunk.text += self._until_stop(self._detokenizer.pending_text(), is_last=True)
             chunk.text += self._stop_checker.held

@@ -81,6 +81,9 @@ class _Choice:
     index: int
     completion: Completion
     last_token_time: float | None = None
+    decode_seconds: float = 0
+    decode_tokens: int = 0
+    """Tokens after the first output. With drafts, an output may have several."""
     has_ended: bool = False
 
 
@@ -220,7 +223,12 @@ class Dispatcher:
         gap = None if choice.last_token_time is None else now - choice.last_token_time
         self._metrics.count_tokens(len(chunk.token_ids), gap)
         choice.last_token_time = now
+        if gap is not None:
+            choice.decode_seconds += gap
+            choice.decode_tokens += len(chunk.token_ids)
         if chunk.finish_reason:
+            if choice.decode_tokens:
+                self._metrics.count_pace(choice.decode_seconds / choice.decode_tokens)
             self._metrics.count_end(chunk.finish_reason, now - job.arrival)
             job.unfinished.remove(request)
             del self._choices[request]

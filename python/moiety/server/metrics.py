@@ -49,6 +49,11 @@ class Metrics(Collector):
 
         self._first_token = histogram("time_to_first_token", "From a request's arrival to its first token.")
         self._between_tokens = histogram("inter_token_latency", "Between two outputs.", _TOKEN_SECONDS)
+        self._per_token = histogram(
+            "request_time_per_output_token",
+            "A completion's time from its first output to its last, over the tokens that came in it.",
+            _TOKEN_SECONDS,
+        )
         self._whole = histogram("e2e_request_latency", "From a request's arrival to its last token.")
         self._queued = histogram("request_queue_time", "Until a request's first step.")
         ends = Counter(
@@ -70,6 +75,9 @@ class Metrics(Collector):
         if seconds_since_last is not None:
             self._between_tokens.observe(seconds_since_last)
 
+    def count_pace(self, seconds_per_token: float) -> None:
+        self._per_token.observe(seconds_per_token)
+
     def count_end(self, reason: str, seconds: float | None) -> None:
         self._ends[reason].inc()
         if seconds is not None:
@@ -87,6 +95,9 @@ class Metrics(Collector):
             ("vllm:prefix_cache_queries", "Prompt tokens that were looked up.", stats.prompt_tokens),
             ("vllm:prefix_cache_hits", "Prompt tokens that the prefix cache had.", stats.cached_tokens),
             ("vllm:num_preemptions", "Times that a request lost its KV pages.", stats.preemptions),
+            ("vllm:spec_decode_num_drafts", "Drafts that were checked.", stats.drafts),
+            ("vllm:spec_decode_num_draft_tokens", "Draft tokens that were checked.", stats.draft_tokens),
+            ("vllm:spec_decode_num_accepted_tokens", "Draft tokens that were kept.", stats.accepted_tokens),
             ("moiety:failovers", "Ranks that were lost while they served.", stats.failovers),
             ("moiety:checksum_errors", "Corrupted messages between hosts.", stats.checksum_errors),
             ("moiety:replayed_requests", "Requests that lost their replica.", stats.replayed_requests),
@@ -103,6 +114,15 @@ class Metrics(Collector):
                 family = kind(name, text, labels=_MODEL)
                 family.add_metric([model], value)
                 yield family
+
+        accepted = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Draft tokens that were kept, by their position in the draft.",
+            labels=[*_MODEL, "position"],
+        )
+        for position, count in enumerate(stats.accepted_tokens_per_position):
+            accepted.add_metric([model, str(position)], count)
+        yield accepted
 
         states = GaugeMetricFamily(
             "moiety:rank_state", "1 for the state that a rank is in.", labels=[*_MODEL, "rank", "state"]

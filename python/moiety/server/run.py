@@ -9,6 +9,7 @@ from typing import Any
 
 import uvicorn
 
+from moiety import _log
 from moiety.llm import LLM
 from moiety.server import app, connections
 from moiety.server.errors import log
@@ -20,7 +21,6 @@ from moiety.server.settings import ChatSettings
 from moiety.server.status import Status
 
 _ABORT_GRACE_SECONDS = 2  # Time to tell the clients whose requests a shutdown has ended.
-_LOG_LEVELS = {"warning": logging.WARNING, "off": logging.CRITICAL}
 
 
 def serve(model: str, options: ServerOptions, engine_options: dict[str, Any]) -> None:
@@ -82,7 +82,7 @@ class _Server(uvicorn.Server):
 def _configure_logs() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("[moiety] %(message)s"))
-    level = _LOG_LEVELS.get(os.environ.get("MOIETY_LOG_LEVEL", ""), logging.INFO)
+    level = _log.level()
     for name in ("moiety", "uvicorn"):
         logging.getLogger(name).addHandler(handler)
         logging.getLogger(name).setLevel(level)

@@ -46,13 +46,14 @@ class Status:
     def report(self) -> dict[str, Any]:
         stats = self.engine.stats()
         totals = ("computed_tokens", "generated_tokens", "prompt_tokens", "cached_tokens", "failovers")
+        drafts = ("drafts", "draft_tokens", "accepted_tokens")
         gauges = ("running_requests", "waiting_requests", "kv_cache_usage")
         return {
             "model": self.model_name,
             "clock": time.monotonic(),
             "health": self.health(),
             "imbalance": self.imbalance(),
-            "stats": _fields(stats, *totals, *gauges),
+            "stats": _fields(stats, *totals, *drafts, *gauges),
             "ranks": [
                 _fields(
                     rank, "rank", "state", "host", "pid", "threads", "kernels", "weight_bytes", "expert_rows"

@@ -3,7 +3,7 @@
 import functools
 import json
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Self
@@ -70,6 +70,10 @@ def _compile(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
         return matcher.result()
 
 
+def _allows(mask: bytes, token: int) -> bool:
+    return bool(mask[token // 8] >> token % 8 & 1)
+
+
 class GrammarMatcher:
     """One completion's state in its grammar, which gives the token mask for each step."""
 
@@ -92,6 +96,33 @@ class GrammarMatcher:
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
         self.allowed = self._next_mask()
+
+    def draft(
+        self, guess: Sequence[int], limit: int, end_tokens: Collection[int]
+    ) -> tuple[list[int], list[bytes]]:
+        """Up to `limit` tokens that may come next, and the mask after each. This matcher does not advance.
+
+        Each token is the one that the grammar forces, or else that of `guess` while the draft has followed
+        it. The draft stops short of the grammar's end, since the engine samples after every draft token.
+        """
+        tokens: list[int] = []
+        masks: list[bytes] = []
+        matcher, mask = self._matcher, self.allowed
+        while len(tokens) < limit:
+            token = next(iter(matcher.compute_ff_tokens() or guess), None)
+            if token is None or token in end_tokens or not _allows(mask, token):
+                break
+            if not tokens:
+                matcher = matcher.deep_copy()
+            matcher.consume_token(token)
+            mask = matcher.compute_bitmask()
+            # An error stops a matcher too. `advance` reports it, if the model does choose this token.
+            if matcher.is_stopped():
+                break
+            tokens.append(token)
+            masks.append(mask)
+            guess = guess[1:] if guess and guess[0] == token else ()
+        return tokens, masks
 
     def _next_mask(self) -> bytes:
         mask = self._matcher.compute_bitmask()

@@ -1,0 +1,81 @@
+"""Reading `speculative_config`, whose keys are vLLM's."""
+
+import json
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from moiety import _core, _log
+from moiety._core import InvalidArgumentError
+from moiety.engine.convert import fill
+
+# The fields of the C++ struct, with their types. The engine checks the method's name and the range.
+_FIELDS = {
+    "method": (str, "a string"),
+    "num_speculative_tokens": (int, "an integer"),
+    "adaptive": (bool, "true or false"),
+}
+_CACHED_REQUESTS = "suffix_decoding_max_cached_requests"
+_TUNING_KEYS = (
+    "prompt_lookup_min",
+    "prompt_lookup_max",
+    "num_speculative_tokens_per_batch_size",
+    "disable_by_batch_size",
+)
+
+
+def read_config(value: Mapping[str, Any] | str) -> "_core.SpeculativeConfig":
+    """The C++ settings for a mapping, or for its JSON. A key whose value is None keeps its default."""
+    given = {key: item for key, item in _as_mapping(value).items() if item is not None}
+    fields = {key: given.pop(key) for key in _FIELDS if key in given}
+    for key, item in fields.items():
+        kind, description = _FIELDS[key]
+        if not isinstance(item, kind) or (kind is int and isinstance(item, bool)):
+            raise InvalidArgumentError(
+                f"speculative_config's {key} is {reprlib.repr(item)}, but it must be {description}"
+            )
+    config = fill(_core.SpeculativeConfig(), **fields)
+
+    if config.method.endswith("_mtp"):  # vLLM once had a name for each family's head.
+        config.method = "mtp"
+    if "model" in given:
+        config.method = _method_of_model(given.pop("model"), config.method)
+    if given.get(_CACHED_REQUESTS) == 0 and config.method in ("auto", "suffix", "ngram"):
+        del given[_CACHED_REQUESTS]
+        config.method = "ngram"
+
+    for key in given:
+        if key not in _TUNING_KEYS and not str(key).startswith("suffix_decoding_"):
+            raise InvalidArgumentError(
+                f"speculative_config has the unknown key {reprlib.repr(key)}; it takes {', '.join(_FIELDS)}"
+            )
+    if given:
+        _log.info(f"ignoring {', '.join(given)}: moiety chooses the lengths of drafts by measurement")
+    return config
+
+
+def _as_mapping(value: object) -> Mapping[str, Any]:
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except (ValueError, RecursionError) as error:
+            raise InvalidArgumentError(f"speculative_config is not valid JSON: {error}") from None
+    if not isinstance(value, Mapping):
+        raise InvalidArgumentError(
+            f"speculative_config is {reprlib.repr(value)}, but it must be a dict or a JSON object"
+        )
+    return value
+
+
+def _method_of_model(model: object, method: str) -> str:
+    """The method that the key `model` stands for, which is vLLM's older way to ask for n-grams."""
+    if model not in ("ngram", "[ngram]"):
+        raise InvalidArgumentError(
+            f"speculative_config's model is {reprlib.repr(model)}, but moiety runs no separate draft model; "
+            'leave it out, and choose the method "ngram", "suffix" or "mtp"'
+        )
+    if method not in ("auto", "ngram"):
+        raise InvalidArgumentError(
+            f"speculative_config's model is {model!r}, but its method is {reprlib.repr(method)}"
+        )
+    return "ngram"
