@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from moiety import LLM, SamplingParams
+from moiety.cli.benchmark import NO_DRAFTS
 
 CHUNK, DECODE_STEPS = 512, 32
 
@@ -42,7 +43,13 @@ def main() -> None:
 
     with tempfile.NamedTemporaryFile("r") as trace:
         options: dict[str, Any] = {"load_format": "dummy", "num_layers": args.layers, "max_num_seqs": 1}
-        with LLM(args.model, quantization=args.quantization, trace=trace.name, **options) as llm:
+        with LLM(
+            args.model,
+            quantization=args.quantization,
+            trace=trace.name,
+            speculative_config=NO_DRAFTS,
+            **options,
+        ) as llm:
             params = SamplingParams(max_tokens=1 + DECODE_STEPS, ignore_eos=True, seed=0)
             llm.generate({"prompt_token_ids": list(range(args.chunks * CHUNK))}, params)
         steps = own_times([event for event in json.loads(Path(trace.name).read_text()) if "dur" in event])

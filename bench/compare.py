@@ -111,7 +111,11 @@ def compare(args: argparse.Namespace, weights: str) -> list[dict[str, Any]]:
     samples: dict[Case, list[tuple[float, ...]]] = {case: [] for case in cases}
     model = args.model if weights in PEER_FORMATS else args.gguf.format(weights)
     with LLM(
-        model, threads=args.threads, quantization=weights if weights.startswith("int") else None, **options
+        model,
+        threads=args.threads,
+        quantization=weights if weights.startswith("int") else None,
+        speculative_config=benchmark.NO_DRAFTS,
+        **options,
     ) as llm:
         for number in range(args.rounds):
             ours = {

@@ -13,6 +13,7 @@ from typing import Any
 import psutil
 
 from moiety import LLM, SamplingParams
+from moiety.cli.benchmark import NO_DRAFTS
 
 STEPS = 60
 
@@ -28,7 +29,11 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(json.loads(args.config.read_text()) | args.change))
-        options: dict[str, Any] = {"max_num_seqs": 1, "enable_prefix_caching": not args.no_prefix_caching}
+        options: dict[str, Any] = {
+            "max_num_seqs": 1,
+            "enable_prefix_caching": not args.no_prefix_caching,
+            "speculative_config": NO_DRAFTS,
+        }
         with LLM(folder, load_format="dummy", quantization="int4", num_layers=args.layers, **options) as llm:
             rank = llm.ranks()[0]
             print("| Context | Step, ms | Resident MB | Cache in use, MB |\n|---|---|---|---|")

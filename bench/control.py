@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from moiety import LLM, SamplingParams
+from moiety.cli.benchmark import NO_DRAFTS
 
 STEPS = 500
 WIDTHS = [
@@ -44,7 +45,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(CONFIG))
         for ranks in (2, 8, 32):
-            with LLM(folder, load_format="dummy", data_parallel_size=ranks, threads=1) as llm:
+            with LLM(
+                folder, load_format="dummy", data_parallel_size=ranks, threads=1, speculative_config=NO_DRAFTS
+            ) as llm:
                 micros = 1e6 * statistics.median(step_time(llm, ranks) for _ in range(5))
             print(f"{ranks:5} {micros:10.0f} {micros / ranks:10.1f}")
 

@@ -7,6 +7,7 @@ import time
 import numpy as np
 
 from moiety import LLM, SamplingParams
+from moiety.cli.benchmark import NO_DRAFTS
 
 
 def main() -> None:
@@ -16,7 +17,13 @@ def main() -> None:
     arguments = parser.parse_args()
     random = np.random.default_rng(0)
 
-    with LLM(arguments.model, data_parallel_size=2, tensor_parallel_size=2, quantization="int8") as llm:
+    with LLM(
+        arguments.model,
+        data_parallel_size=2,
+        tensor_parallel_size=2,
+        quantization="int8",
+        speculative_config=NO_DRAFTS,
+    ) as llm:
         loads, end = [], time.monotonic() + 60 * arguments.minutes
         while time.monotonic() < end:
             prompts = [random.integers(llm.engine.vocab_size, size=size) for size in (8, 30, 200)]

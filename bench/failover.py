@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from moiety import LLM, SamplingParams
-from moiety.cli.benchmark import Workload, measure
+from moiety.cli.benchmark import NO_DRAFTS, Workload, measure
 
 OPTIONS: dict[str, Any] = {
     "data_parallel_size": 2,
@@ -21,6 +21,7 @@ OPTIONS: dict[str, Any] = {
     "quantization": "int8",
     "max_model_len": 4096,
     "max_num_seqs": 8,
+    "speculative_config": NO_DRAFTS,
 }
 RANDOM = np.random.default_rng(0)
 

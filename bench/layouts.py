@@ -7,7 +7,7 @@ from typing import Any
 
 import hosts
 from moiety import LLM
-from moiety.cli.benchmark import Workload, measure
+from moiety.cli.benchmark import NO_DRAFTS, Workload, measure
 
 # The layout, its streams, and the streams of the one rank.
 CASES: list[tuple[str, dict[str, Any], int, int]] = [
@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    common: dict[str, Any] = {"quantization": "int8", "max_model_len": 256}
+    common: dict[str, Any] = {"quantization": "int8", "max_model_len": 256, "speculative_config": NO_DRAFTS}
 
     print(f"{'layout':18} streams  tokens/s  one rank  ratio")
     with LLM(arguments.model, data_parallel_size=1, threads=2, **common) as one:

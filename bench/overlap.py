@@ -9,6 +9,7 @@ import numpy as np
 
 import hosts
 from moiety import LLM, SamplingParams
+from moiety.cli.benchmark import NO_DRAFTS
 
 MODES = ("off", "on", "auto")
 SHARE = 0.3
@@ -44,6 +45,7 @@ def main() -> None:
                     quantization="int8",
                     max_model_len=tokens + 1,
                     overlap=mode,
+                    speculative_config=NO_DRAFTS,
                 )
             )
             for i, mode in enumerate(MODES)

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from moiety.cli.benchmark import NO_DRAFTS
 from server_process import Server, wait_for
 
 PROMPT_TOKENS = 8
@@ -153,7 +154,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=24)
     parser.add_argument("--rounds", type=int, default=5)
     arguments, flags = parser.parse_known_args()
-    flags += ["--max-num-seqs", str(arguments.clients)]
+    # Of a flag that is given twice the later counts, so the caller can turn drafts on.
+    flags = ["--speculative-config", json.dumps(NO_DRAFTS), *flags, "--max-num-seqs", str(arguments.clients)]
     rng = np.random.default_rng(0)
     with Server(arguments.model, *flags) as server:
         compare(server, arguments, flags, rng)

@@ -57,6 +57,7 @@ def main() -> None:
                 "threads": args.threads,
                 "quantization": quantization,
                 "max_num_seqs": 1,
+                "speculative_config": benchmark.NO_DRAFTS,
             }
             engines[name] = stack.enter_context(
                 LLM(folder, load_format="dummy", max_model_len=1024, **options)
