@@ -20,6 +20,16 @@ namespace moiety {
 inline constexpr int kDefaultMasterPort = 29501;
 inline constexpr double kDefaultJoinTimeout = 60;
 
+/// The settings of speculative decoding. They change no token and no log-probability, only the speed.
+struct SpeculativeConfig {
+  /// Where drafts come from. "ngram": what followed the same tokens earlier in the request. "suffix": that,
+  /// or in a recent reply to any request. "mtp": the checkpoint's multi-token prediction head. "auto" is
+  /// "suffix", or without prefix caching "ngram".
+  std::string method = "auto";
+  std::optional<int> num_speculative_tokens;  ///< The longest draft. 0 turns drafts off.
+  bool adaptive = true;  ///< False checks every proposed token, whether or not that pays.
+};
+
 /// The settings of an Engine: its model, parallel layout, precision, limits and fault tolerance.
 struct EngineOptions {
   std::filesystem::path model;  ///< A folder with config.json and safetensors files, or a GGUF file.
@@ -83,6 +93,8 @@ struct EngineOptions {
 
   /// End tokens beyond those that the model's settings name, such as the tokenizer's.
   std::vector<TokenId> extra_end_tokens;
+
+  SpeculativeConfig speculative_config;
 };
 
 /// Every field of EngineOptions. The Python bindings are made from this list, and do not compile if it lacks
@@ -95,7 +107,7 @@ struct EngineOptions {
       X(max_num_batched_tokens), X(kv_cache_memory_bytes), X(enable_prefix_caching), X(heartbeat_timeout),   \
       X(recovery_timeout), X(restart_workers), X(expert_copies), X(num_redundant_experts), X(enable_eplb),   \
       X(eplb_interval), X(trace), X(routing), X(load_format), X(num_layers), X(worker_path),                 \
-      X(extra_end_tokens)
+      X(extra_end_tokens), X(speculative_config)
 
 /// Called at least ten times a second while weights load, on the thread that constructs the engine.
 /// An exception from it stops the load and leaves the constructor.
@@ -128,7 +140,7 @@ struct RankInfo {
 /// The engine's totals since it started, and its load now.
 struct EngineStats {
   std::int64_t steps = 0;
-  std::int64_t computed_tokens = 0;
+  std::int64_t computed_tokens = 0;  ///< Without the positions of rejected draft tokens.
   std::int64_t generated_tokens = 0;
   std::int64_t preemptions = 0;
   std::int64_t experts_touched = 0;    ///< Experts that got at least one token, summed over layers and steps.
@@ -144,6 +156,11 @@ struct EngineStats {
 
   /// Messages between hosts that failed their checksum. Their steps were computed again.
   std::int64_t checksum_errors = 0;
+
+  std::int64_t drafts = 0;  ///< Drafts that were checked.
+  std::int64_t draft_tokens = 0;
+  std::int64_t accepted_tokens = 0;
+  std::vector<std::int64_t> accepted_tokens_per_position;  ///< By place in the draft.
 };
 
 /// A record of the loss of a rank, or of a fault that it survived: a failed load or a corrupted message.
@@ -205,6 +222,8 @@ struct Request {
   std::vector<float> prompt_embeds;
   /// If set, the mask for the first token. Each later token then waits for `Engine::Allow`.
   std::optional<TokenMask> allowed;
+  /// For checking an MTP head: `Output::logits` gets the head's row for each token that it drafts.
+  bool draft_logits = false;
 };
 
 /// An inference engine that runs a model on worker processes: token ids in, token ids out. Every method is
@@ -248,6 +267,11 @@ class Engine {
   /// does not finish the request. Until then the request keeps its place; the others wait 20 ms at most.
   void Allow(RequestId id, TokenMask allowed);
 
+  /// As Allow, with a draft of the next tokens: `Output::draft`, or any other guess. `masks` has the next
+  /// token's mask, and then the one that holds after each token of the draft. The next output may have
+  /// several tokens, and is answered by one call.
+  void AllowDraft(RequestId id, std::vector<TokenMask> masks, std::vector<TokenId> draft);
+
   /// Drops a request and its unread output. An id that is no longer valid is ignored.
   void Cancel(RequestId id);
 
@@ -261,6 +285,7 @@ class Engine {
   int vocab_size() const;
   int hidden_size() const;
   int max_model_len() const;
+  int max_draft_tokens() const;  ///< 0 if drafts are off.
   const std::string& model_type() const;
   const std::vector<TokenId>& end_tokens() const;
   std::vector<RankInfo> ranks() const;

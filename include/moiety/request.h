@@ -83,11 +83,13 @@ struct Output {
   std::vector<TokenId> token_ids;
   /// If asked for, one list per token: the sampled token, then the other most likely ones by rank.
   std::vector<std::vector<Logprob>> logprobs;
-  /// For `Engine::SubmitLogits`: whole rows, one per position.
+  /// For `Engine::SubmitLogits`: whole rows, one per position. See also `Request::draft_logits`.
   std::vector<float> logits;
   FinishReason finish_reason = FinishReason::kNone;
   std::string error;
   std::optional<PromptReport> prompt;  ///< Comes with the first token.
+  /// For a request with token masks: the engine's guess at the next tokens, for `Engine::AllowDraft`.
+  std::vector<TokenId> draft;
 
   bool finished() const { return finish_reason != FinishReason::kNone; }
   bool empty() const { return !finished() && token_ids.empty() && logits.empty(); }

@@ -43,7 +43,8 @@ void BindRequests(nb::module_& module) {
           "rows"_a, "params"_a)
       .def(
           "allow", [](Request& request, const nb::bytes& allowed) { request.allowed = MaskOf(allowed); },
-          "allowed"_a);
+          "allowed"_a)
+      .def_rw("draft_logits", &Request::draft_logits);
 
   nb::class_<Logprob>(module, "Logprob")
       .def_ro("token", &Logprob::token)
@@ -60,6 +61,7 @@ void BindRequests(nb::module_& module) {
       .def_ro("id", &Output::id)
       .def_ro("token_ids", &Output::token_ids)
       .def_ro("logprobs", &Output::logprobs)
+      .def_ro("draft", &Output::draft)
       .def_prop_ro("error", [](const Output& output) { return TextOf(output.error); })
       .def_prop_ro("logits",
                    [](Output& output) {
@@ -80,6 +82,11 @@ void BindRequests(nb::module_& module) {
 void BindSettings(nb::module_& module) {
   module.attr("DEFAULT_MASTER_PORT") = kDefaultMasterPort;
   module.attr("DEFAULT_JOIN_TIMEOUT") = kDefaultJoinTimeout;
+  nb::class_<SpeculativeConfig>(module, "SpeculativeConfig")
+      .def(nb::init())
+      .def_rw("method", &SpeculativeConfig::method)
+      .def_rw("num_speculative_tokens", &SpeculativeConfig::num_speculative_tokens)
+      .def_rw("adaptive", &SpeculativeConfig::adaptive);
   MOIETY_BIND_FIELDS(module, EngineOptions, MOIETY_ENGINE_OPTIONS);
 }
 
@@ -119,6 +126,10 @@ void BindReports(nb::module_& module) {
       .def_ro("failovers", &EngineStats::failovers)
       .def_ro("replayed_requests", &EngineStats::replayed_requests)
       .def_ro("checksum_errors", &EngineStats::checksum_errors)
+      .def_ro("drafts", &EngineStats::drafts)
+      .def_ro("draft_tokens", &EngineStats::draft_tokens)
+      .def_ro("accepted_tokens", &EngineStats::accepted_tokens)
+      .def_ro("accepted_tokens_per_position", &EngineStats::accepted_tokens_per_position)
       .def_ro("prompt_tokens", &EngineStats::prompt_tokens)
       .def_ro("cached_tokens", &EngineStats::cached_tokens)
       .def_ro("running_requests", &EngineStats::running_requests)
@@ -202,8 +213,13 @@ void BindEngineClass(nb::module_& module) {
           "timeout_ms"_a, WithoutGil())
       .def(
           "allow",
-          [](Engine& engine, RequestId id, const nb::bytes& allowed) { engine.Allow(id, MaskOf(allowed)); },
-          "id"_a, "allowed"_a)
+          [](Engine& engine, RequestId id, const nb::bytes& allowed, std::vector<TokenId> draft,
+             const std::vector<nb::bytes>& later_masks) {
+            std::vector<TokenMask> masks = {MaskOf(allowed)};
+            for (const nb::bytes& bits : later_masks) masks.push_back(MaskOf(bits));
+            engine.AllowDraft(id, std::move(masks), std::move(draft));
+          },
+          "id"_a, "allowed"_a, "draft"_a = nb::tuple(), "masks"_a = nb::tuple())
       .def("cancel", &Engine::Cancel, "id"_a)
       .def(
           "resize",
@@ -217,6 +233,7 @@ void BindEngineClass(nb::module_& module) {
       .def_prop_ro("vocab_size", &Engine::vocab_size)
       .def_prop_ro("hidden_size", &Engine::hidden_size)
       .def_prop_ro("max_model_len", &Engine::max_model_len)
+      .def_prop_ro("max_draft_tokens", &Engine::max_draft_tokens)
       .def_prop_ro("model_type", &Engine::model_type)
       .def_prop_ro("end_tokens", &Engine::end_tokens)
       .def("health", &Engine::health)

@@ -36,7 +36,7 @@ CoordinatorConfig CoordinatorConfigFor(const ParallelPlan& plan, const Layout& l
   SupervisorConfig supervisor = SupervisorConfig::For(options);
   supervisor.extra_role = std::bind_front(&ParallelPlan::NextExpertOnlyRole, &plan);
   return {.steps = {layout, memory.max_model_len, plan.config.end_tokens, overlap, prefix_caching,
-                    plan.config.lookback()},
+                    plan.config.lookback(), plan.draft_method, options.speculative_config.adaptive},
           .experts = {layout.stages, plan.shard_bytes, options.expert_copies, options.num_redundant_experts},
           .supervisor = std::move(supervisor),
           .roles = plan.roles,
@@ -123,7 +123,7 @@ bool Driver::RunOnce() {
   Mailbox::Inbox inbox = mailbox_.TakeInbox();
   if (inbox.closing) return false;
   for (Sequence& sequence : inbox.added) coordinator_->Add(std::move(sequence));
-  for (auto& [id, allowed] : inbox.masks) coordinator_->Allow(id, std::move(allowed));
+  for (auto& [id, allowance] : inbox.allowances) coordinator_->Allow(id, std::move(allowance));
   for (const RequestId id : inbox.cancelled) coordinator_->Cancel(id);
   if (inbox.replicas) coordinator_->Resize(*inbox.replicas);
   if (const std::optional<Seconds> elapsed = Elapsed()) Tick(*elapsed);

@@ -128,13 +128,16 @@ std::vector<RequestId> Engine::Submit(std::vector<Request> requests) {
     request.prompt.resize(length, kNoToken);
     CheckParams(request.params);
     if (request.allowed) ValidateMask(*request.allowed, vocab_size());
+    if (request.draft_logits && !impl_->plan.config.has_mtp_head)
+      Fail<InvalidArgumentError>("draft_logits needs an engine whose speculative method is 'mtp'");
     if (!request.params.seed) request.params.seed = RandomBits();
     const int prompt_len = Count(request.prompt);
     sequences.push_back({.tokens = std::move(request.prompt),
                          .prompt_len = prompt_len,
                          .params = request.params,
                          .embeddings = std::move(request.prompt_embeds),
-                         .allowed = std::move(request.allowed)});
+                         .returns_mtp_logits = request.draft_logits});
+    if (request.allowed) sequences.back().masks = {{std::move(*request.allowed)}};
   }
   return impl_->mailbox().Submit(std::move(sequences));
 }
@@ -157,9 +160,13 @@ std::vector<Output> Engine::PollAll(std::chrono::milliseconds timeout) {
   return impl_->mailbox().PollAll(timeout);
 }
 
-void Engine::Allow(RequestId id, TokenMask allowed) {
-  ValidateMask(allowed, vocab_size());
-  impl_->mailbox().Allow(id, std::move(allowed));
+void Engine::Allow(RequestId id, TokenMask allowed) { AllowDraft(id, {std::move(allowed)}, {}); }
+
+void Engine::AllowDraft(RequestId id, std::vector<TokenMask> masks, std::vector<TokenId> draft) {
+  ValidateDraft(draft, masks, vocab_size());
+  draft.resize(std::min(Count(draft), max_draft_tokens()));
+  masks.resize(draft.size() + 1);
+  impl_->mailbox().Allow(id, {std::move(masks), std::move(draft)});
 }
 
 void Engine::Cancel(RequestId id) { impl_->mailbox().Cancel(id); }
@@ -186,6 +193,7 @@ void Engine::Resize(int data_parallel_size, const std::function<void()>& on_wait
 int Engine::vocab_size() const { return impl_->plan.config.vocab_size; }
 int Engine::hidden_size() const { return impl_->plan.config.hidden; }
 int Engine::max_model_len() const { return impl_->max_model_len; }
+int Engine::max_draft_tokens() const { return impl_->plan.layout.limits.max_draft; }
 const std::string& Engine::model_type() const { return impl_->plan.config.type; }
 const std::vector<TokenId>& Engine::end_tokens() const { return impl_->plan.config.end_tokens; }
 std::vector<RankInfo> Engine::ranks() const { return impl_->mailbox().ranks(); }

@@ -12,7 +12,12 @@ ModelConfig ModelSource::ReadConfig() const {
   if (layers > config.layers()) {
     Fail<InvalidArgumentError>("num_layers is {}, but the model has {}", layers.value_or(0), config.layers());
   }
+  // The head's tensors are named after the number of layers.
+  if (has_mtp_head && layers.value_or(config.layers()) < config.layers())
+    Fail<InvalidArgumentError>(
+        "the method 'mtp' needs all of the model's layers, so num_layers must not be set");
   config.specs.resize(layers.value_or(config.layers()));
+  if (has_mtp_head) config.AddMtpHead();
   config.moe.forced = routing;
   config.tied_embeddings &= !unties_head;
   return config;

@@ -27,7 +27,8 @@ struct ModelSource {
   ForcedRouting routing = ForcedRouting::kNone;
   WeightOptions weights;
   DType dispatch_type = DType::kBF16;
-  bool unties_head = false;  // The stored LM head is used although config.json ties it to the embedding.
+  bool unties_head = false;   // The stored LM head is used although config.json ties it to the embedding.
+  bool has_mtp_head = false;  // Whether the checkpoint's MTP head is loaded too.
 
   DType cache_type() const { return weights.fp8_cache ? DType::kF8E4M3 : result_type(); }
   DType result_type() const { return StorageType(weights.precision); }

@@ -24,9 +24,9 @@ std::vector<RequestId> Mailbox::Submit(std::vector<Sequence> sequences) {
   return ids;
 }
 
-void Mailbox::Allow(RequestId id, TokenMask allowed) {
+void Mailbox::Allow(RequestId id, Allowance allowance) {
   const std::lock_guard lock(mutex_);
-  inbox_.masks.emplace_back(id, std::move(allowed));
+  inbox_.allowances.emplace_back(id, std::move(allowance));
   wake_.Set();
 }
 

@@ -22,7 +22,7 @@ class Mailbox {
   // The callers' input since the coordinator's thread last took it.
   struct Inbox {
     std::vector<Sequence> added;
-    std::vector<std::pair<RequestId, TokenMask>> masks;
+    std::vector<std::pair<RequestId, Allowance>> allowances;
     std::vector<RequestId> cancelled;
     std::optional<int> replicas;  // Set if a resize is requested.
     bool closing = false;
@@ -41,7 +41,7 @@ class Mailbox {
   // For callers.
 
   std::vector<RequestId> Submit(std::vector<Sequence> sequences);
-  void Allow(RequestId id, TokenMask allowed);
+  void Allow(RequestId id, Allowance allowance);
   void Cancel(RequestId id);
   void RequestClose();
   std::vector<Output> Poll(std::span<const RequestId> ids, std::chrono::milliseconds timeout);

@@ -33,6 +33,15 @@ std::int64_t SequenceBlocks(const ParallelPlan& plan, int length, int steps = 1,
   return blocks;
 }
 
+// Returns the blocks that a sequence needs beyond those in order to have drafts. It takes them only if they
+// are free.
+std::int64_t DraftBlocks(const ParallelPlan& plan) {
+  const CacheLayout& cache = plan.layout.cache;
+  const int draft = plan.layout.limits.max_draft;
+  if (!cache.has_state() || draft == 0) return 0;
+  return (plan.config.has_mtp_head ? 2 : 1) * cache.groups.back().blocks + 2 * draft * cache.draft_blocks;
+}
+
 // Returns the fewest blocks that will do: enough for max_model_len if that is set, else for one page.
 std::int64_t LeastBlocks(const ParallelPlan& plan) {
   const int length = plan.options.max_model_len.value_or(1);
@@ -169,7 +178,8 @@ Placement PlaceFreely(const ParallelPlan& plan, std::span<const Resources> ranks
 }
 
 std::int64_t AmpleBlocks(const ParallelPlan& plan, int length) {
-  return SequenceBlocks(plan, length, Count(plan.layout.stages),
+  return DraftBlocks(plan) +
+         SequenceBlocks(plan, length, Count(plan.layout.stages),
                         plan.options.enable_prefix_caching ? ResumePoints::kMostSpecial : 0);
 }
 

@@ -24,6 +24,23 @@ constexpr std::int64_t kProcessBytes = 32 << 20;
 // allocator's rounding.
 constexpr std::int64_t kGpuSlackBytes = 256 << 20;
 
+// The longest drafts, unless the options say. Past 32 positions a step is bound by arithmetic. Heads are
+// trained to predict one token, and lose accuracy with each further one.
+constexpr int kUsualMatchDraft = 31;
+constexpr int kUsualMtpDraft = 3;
+
+DraftMethod DraftMethodOf(const EngineOptions& options) {
+  const SpeculativeConfig& config = options.speculative_config;
+  // Whoever turns off the prefix cache does not want one request to speed up another.
+  const DraftMethod usual = options.enable_prefix_caching ? DraftMethod::kSuffix : DraftMethod::kNgram;
+  const auto method = ParseChoice<DraftMethod>("the method of speculative_config", config.method,
+                                               {{"auto", usual},
+                                                {"ngram", DraftMethod::kNgram},
+                                                {"suffix", DraftMethod::kSuffix},
+                                                {"mtp", DraftMethod::kMtp}});
+  return config.num_speculative_tokens == 0 ? DraftMethod::kNgram : method;
+}
+
 ModelSource SourceFor(const EngineOptions& options) {
   ValidateOptions(options);
   const auto routing = ParseChoice<ForcedRouting>("routing", options.routing,
@@ -40,7 +57,8 @@ ModelSource SourceFor(const EngineOptions& options) {
           .layers = options.num_layers,
           .routing = routing,
           .weights = weights,
-          .dispatch_type = ParseDispatchType(options.dispatch_dtype, weights.precision)};
+          .dispatch_type = ParseDispatchType(options.dispatch_dtype, weights.precision),
+          .has_mtp_head = DraftMethodOf(options) == DraftMethod::kMtp};
 }
 
 // Stages are balanced for a decode step of kTypicalTokens. A CPU does about four multiply-adds in the time
@@ -80,7 +98,10 @@ std::vector<Range> CutEvenly(const std::vector<double>& costs, int parts) {
 }  // namespace
 
 ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
-    : options(chosen), source(SourceFor(chosen)), config(source.ReadConfig()) {
+    : options(chosen),
+      draft_method(DraftMethodOf(chosen)),
+      source(SourceFor(chosen)),
+      config(source.ReadConfig()) {
   CheckDevice();
   ChooseGrid();
   const bool has_files = inspect == Inspect::kTensors && !source.dummy;
@@ -144,9 +165,9 @@ void ParallelPlan::ChooseGrid() {
         most_slices == config.most_slices() ? "attention heads, or groups of them, in some layer"
                                             : "tokens in its vocabulary");
   }
-  if (stages > config.layers()) {
+  if (stages > config.decoder_layers()) {
     Fail<InvalidArgumentError>("pipeline_parallel_size is {}, but the model has only {} layers", stages,
-                               config.layers());
+                               config.decoder_layers());
   }
   if (replicas * slices % groups != 0) {
     Fail<InvalidArgumentError>(
@@ -162,7 +183,9 @@ void ParallelPlan::ChooseGrid() {
             "at least one for each stage, with cpu_moe");
   layout = {.stages = std::vector<Range>(stages),
             .tensor_slices = slices,
-            .limits = {options.max_num_batched_tokens, options.max_num_seqs}};
+            .limits = {options.max_num_batched_tokens, options.max_num_seqs,
+                       options.speculative_config.num_speculative_tokens.value_or(
+                           config.has_mtp_head ? kUsualMtpDraft : kUsualMatchDraft)}};
 }
 
 void ParallelPlan::CheckReplicas(int count) const {
@@ -194,6 +217,7 @@ void ParallelPlan::CutLayers(Checkpoint& checkpoint) {
   for (int layer = 0; layer < config.layers(); ++layer) {
     WeightLoader counter(checkpoint, source.weights);
     CacheSpecs caches;
+    if (config.IsMtpBlock(layer)) MtpHead({config, layer, {}, counter, caches}, {0, config.vocab_size});
     const DecoderLayer whole({config, layer, {}, counter, caches});
     const int experts = config.specs[layer].experts;
     const std::int64_t always_read = counter.parameters() - counter.mapped_parameters();
@@ -253,7 +277,7 @@ void ParallelPlan::Measure(Checkpoint& checkpoint) {
   const std::int64_t float_row = SizeOf(DType::kF32) * config.hidden;
   // The first slice has the most heads.
   WeightLoader all_layers(checkpoint, source.weights);
-  layout.cache.groups =
+  layout.cache =
       GroupCaches(ModelWeights(config, {{0, config.layers()}, {0, layout.tensor_slices}}, all_layers).caches,
                   source.cache_type());
   for (const Range& layers : layout.stages) {
@@ -266,8 +290,9 @@ void ParallelPlan::Measure(Checkpoint& checkpoint) {
       // The all-reduce's outboxes, and the logits both in their own outbox and on the host.
       const std::int64_t rows = 2 * limits.max_tokens * float_row;
       const std::int64_t logits =
-          weights.last_stage ? 2 * SizeOf(DType::kF32) * limits.max_sequences * weights.vocabulary.count : 0;
-      const CacheMap cache(weights.caches, source.cache_type(), layout.cache.groups);
+          weights.last_stage ? 2 * SizeOf(DType::kF32) * limits.max_logit_rows() * weights.vocabulary.count
+                             : 0;
+      const CacheMap cache(weights.caches, source.cache_type(), layout.cache);
       stage.push_back({counter.bytes(), arena.used() + rows + logits, cache.block_bytes});
     }
   }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "checkpoint/fingerprint.h"
+#include "engine/draft_method.h"
 #include "engine/layout.h"
 #include "moe/placement.h"
 #include "moiety/engine.h"
@@ -41,6 +42,7 @@ struct ParallelPlan {
   void CheckReplicas(int count) const;
 
   EngineOptions options;
+  DraftMethod draft_method;
   ModelSource source;
   ModelConfig config;
   Fingerprint fingerprint;

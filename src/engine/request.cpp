@@ -22,6 +22,7 @@ void Output::Append(Output later) {
   Extend(logprobs, std::move(later.logprobs));
   Extend(logits, std::move(later.logits));
   if (later.prompt) prompt = std::move(later.prompt);
+  draft = std::move(later.draft);
   finish_reason = later.finish_reason;
   error = std::move(later.error);
 }

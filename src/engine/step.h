@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "base/timeline.h"
@@ -21,14 +23,18 @@ struct StepId {
   bool operator==(const StepId&) const = default;
 };
 
-// A chunk's sampling request: which prompt tokens to score, and how to sample the next token.
+// A chunk's sampling request: which prompt tokens to score, and how to sample the next tokens. There is a
+// draw for the token after the sequence, and one more for each token of the draft.
 struct SampleRequest {
   SamplingParams params;  // The seed is always set.
-  int position = 0;       // The position of the new token.
+  int position = 0;       // The position of the first new token.
   int prompt_len = 0;
-  std::vector<TokenId> history;  // All earlier tokens, if a penalty needs them.
-  std::optional<TokenMask> allowed;
-  std::vector<TokenId> scored;  // The prompt token that each scoring output predicts.
+  std::vector<TokenId> history;    // All tokens before that, if a penalty needs them.
+  std::vector<TokenMask> allowed;  // By draw, or empty.
+  std::vector<TokenId> scored;     // The prompt token that each scoring output predicts.
+  std::vector<TokenId> draft;
+  int mtp_drafts = 0;  // The tokens that the MTP head is to propose afterwards.
+  bool returns_mtp_logits = false;
 };
 
 // One rank's work in one step.
@@ -39,6 +45,7 @@ struct StepPlan {
   std::vector<std::optional<SampleRequest>> sample_requests;
   int micro_batches = 1;
   bool reports_load = false;
+  int mtp_passes = 0;  // The ranks of the last stage make them together, whatever their own chunks need.
 };
 
 // Returns the tensor slice that reports a chunk's result. The last stage's slices share the sampling.
@@ -49,13 +56,30 @@ inline bool HasPenalties(const SamplingParams& params) {
   return params.repetition_penalty != 1 || params.presence_penalty != 0 || params.frequency_penalty != 0;
 }
 
-// The sampled token, logprobs or logits of one chunk.
-struct ChunkResult {
-  std::optional<TokenId> token;  // Unset if nothing was sampled, or the logits were not finite.
+// A sampled token.
+struct Draw {
+  std::optional<TokenId> token;  // Unset if the logits were not finite.
   std::vector<Logprob> logprobs;
+};
+
+// The draws, scores or logits of one chunk.
+struct ChunkResult {
+  std::vector<Draw> draws;
   FloatBlock logits;
   std::vector<std::vector<Logprob>> scores;  // By scored token. Empty where the logits were not finite.
+  std::vector<Logprob>
+      mtp_draft;  // The MTP head's tokens to follow the accepted draws, under its own distribution.
 };
+
+// Returns how many leading tokens of a draft are those that were drawn. The draws up to and including the
+// next are then exactly those that would have been made one at a time.
+inline int Accepted(std::span<const TokenId> draft, std::span<const Draw> draws) {
+  return static_cast<int>(
+      std::ranges::mismatch(draft, draws, {}, {},
+                            [](const Draw& draw) { return draw.token.value_or(kNoToken); })
+          .in1 -
+      draft.begin());
+}
 
 // One rank's reply to a StepPlan.
 struct StepResult {

@@ -13,6 +13,7 @@ namespace {
 
 // Keeps a StepResult small, since it has this many logprobs for every prompt position.
 constexpr int kMaxPromptLogprobs = 128;
+constexpr int kMaxDraftTokens = 63;
 
 void RequireToken(TokenId token, int vocab_size, std::string_view place) {
   if (token < 0 || token >= vocab_size) {
@@ -45,6 +46,8 @@ void ValidateOptions(const EngineOptions& options) {
   RequireRange("threads", options.threads.value_or(1), 1, 1024);
   RequireRange("max_num_seqs", options.max_num_seqs, 1, 4096);
   RequireRange("max_num_batched_tokens", options.max_num_batched_tokens, 1, 32768);
+  RequireRange("num_speculative_tokens", options.speculative_config.num_speculative_tokens.value_or(0), 0,
+               kMaxDraftTokens);
   const int max_model_len = options.max_model_len.value_or(1);
   Require(max_model_len > 0, "max_model_len", max_model_len, "positive");
   const std::int64_t kv_bytes = options.kv_cache_memory_bytes.value_or(1);
@@ -91,6 +94,14 @@ void ValidateMask(const TokenMask& allowed, int vocab_size) {
   const auto first = std::ranges::find_if(allowed, [](std::uint8_t bits) { return bits != 0; });
   if (first == allowed.end() || 8 * (first - allowed.begin()) + std::countr_zero(*first) >= vocab_size)
     Fail<InvalidArgumentError>("the token mask allows no token");
+}
+
+void ValidateDraft(std::span<const TokenId> draft, std::span<const TokenMask> masks, int vocab_size) {
+  if (masks.size() != draft.size() + 1)
+    Fail<InvalidArgumentError>("a draft of {} tokens needs {} masks in all, but has {}", draft.size(),
+                               draft.size() + 1, masks.size());
+  for (const TokenMask& mask : masks) ValidateMask(mask, vocab_size);
+  for (const TokenId token : draft) RequireToken(token, vocab_size, "the draft");
 }
 
 void ValidateEmbeddings(const Request& request, int hidden) {

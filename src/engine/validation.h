@@ -15,6 +15,7 @@ void ValidateParams(const SamplingParams& params, int vocab_size);
 void ValidateLength(std::int64_t tokens, int max_model_len, int room);
 void ValidateTokens(std::span<const TokenId> prompt, int vocab_size);
 void ValidateMask(const TokenMask& allowed, int vocab_size);
+void ValidateDraft(std::span<const TokenId> draft, std::span<const TokenMask> masks, int vocab_size);
 void ValidateEmbeddings(const Request& request, int hidden);
 
 }  // namespace moiety

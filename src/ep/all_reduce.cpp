@@ -117,4 +117,22 @@ void AllReduce::FinishGather(std::span<const int> collectors, float* host) {
   comm_.Release(kCollectChannel);
 }
 
+void AllReduce::TakeLargest(std::span<std::int32_t> values) {
+  if (comm_.size() == 1) return;
+  const auto inbox = [&](int member) {
+    return comm_.Inbox(kCollectChannel, member).Take<std::int32_t>(Count(values));
+  };
+  comm_.Acquire(kCollectChannel);
+  device_.Upload(values.data(), inbox(comm_.index()));
+  comm_.Publish(kCollectChannel,
+                [&](int, GatherList& gather_list) { gather_list.Add(inbox(comm_.index())); });
+  comm_.Receive(kCollectChannel);
+  std::vector<std::int32_t> theirs(values.size());
+  for (int member = 0; member < comm_.size(); ++member) {
+    device_.Download(inbox(member), theirs.data());
+    std::ranges::transform(values, theirs, values.begin(), std::ranges::max);
+  }
+  comm_.Release(kCollectChannel);
+}
+
 }  // namespace moiety

@@ -60,6 +60,9 @@ class AllReduce {
   // Gathers row i into the host memory of rank collectors[i], at host[i * wide_cols]. -1 is no rank.
   void FinishGather(std::span<const int> collectors, float* host);
 
+  // Replaces each of up to `max_rows * cols` values in host memory by the largest that any rank has there.
+  void TakeLargest(std::span<std::int32_t> values);
+
  private:
   Tensor InboxRows(int channel, int member, Range rows) const;
   DeviceInts InboxRowCount(int channel, int member) const;

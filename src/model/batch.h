@@ -28,6 +28,10 @@ struct Chunk {
   // Embeddings that replace the leading `tokens`, which are then kNoToken. Only the first stage gets them.
   FloatBlock embeddings;
   std::vector<TokenId> earlier_tokens;  // The last ModelConfig::lookback() before the chunk, or all if fewer.
+  int drafts = 0;                       // How many of the last tokens are a draft.
+  TokenId next_token = kNoToken;        // For an MTP head: the token after the chunk, unless it is sampled.
+
+  int end_position() const { return first_position + Count(tokens); }
 };
 
 // A step's chunks as flat arrays in host memory, one row per token: first all prompt positions, then all

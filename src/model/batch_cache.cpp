@@ -11,14 +11,19 @@ BatchCache::BatchCache(const CacheLayout& layout, const ModelLimits& limits, int
   const std::int64_t sequences = limits.max_sequences;
   for (const CacheGroup& group : layout.groups) {
     if (!group.is_paged()) {
-      // A chunk has a slot at each end, and may have one at each page boundary between them.
-      const std::int64_t slots = 3 * sequences + limits.max_tokens / kPageTokens;
+      // A chunk has a slot at each end, and may have one at each page boundary between them, and two for
+      // drafts.
+      const std::int64_t slots = 5 * sequences + limits.max_tokens / kPageTokens;
       state_segments_ = {arena, slots};
       state_blocks_ = {arena, slots * group.blocks};
+      draft_rows_ = {arena, limits.max_tokens};
+      for (int block = 0; block < layout.draft_blocks; ++block)
+        input_tables_.push_back({{arena, limits.max_tokens}, {arena, limits.max_tokens}});
       continue;
     }
     // Sequences share pages, so their tables together can be longer than the cache.
-    const int positions = group.window > 0 ? group.window + limits.max_tokens + kPageTokens : max_positions;
+    const int positions =
+        group.window > 0 ? group.window + limits.max_tokens + limits.max_draft + kPageTokens : max_positions;
     const int pages = std::min(layout.blocks / group.blocks, CeilDiv(positions, kPageTokens));
     Group& arrays = groups_.emplace_back(Group{.segments = {arena, 2 * sequences}});
     for (int block = 0; block < group.blocks; ++block)
@@ -71,6 +76,11 @@ void BatchCache::PrepareStates(Device& device, std::span<const Chunk> chunks, co
   std::vector<std::int32_t>& blocks = state_blocks_.host;
   state_segments_.host.clear();
   blocks.clear();
+  draft_rows_.host.clear();
+  for (auto& [replayed_blocks, draft_slots] : input_tables_) {
+    replayed_blocks.host.clear();
+    draft_slots.host.clear();
+  }
   // Each form's segments are in order of their chunks, and a chunk has at most one of each.
   std::array by_form = {std::span(batch.segments).first(batch.prompt_segments),
                         std::span(batch.segments).subspan(batch.prompt_segments)};
@@ -79,13 +89,47 @@ void BatchCache::PrepareStates(Device& device, std::span<const Chunk> chunks, co
     bool continues = false;
     for (std::span<const Batch::Segment>& segments : by_form) {
       if (segments.empty() || segments.front().chunk != chunk) continue;
-      AddStateSegments(segments.front(), slots, std::exchange(continues, true));
+      const Batch::Segment& segment = segments.front();
+      if (segment.first_position == chunks[chunk].first_position &&
+          slots.front().position < segment.first_position) {
+        AddReplay(chunks[chunk], chunk, Count(batch.tokens));
+        continues = true;
+      }
+      AddStateSegments(segment, slots, std::exchange(continues, true));
+      AddDraftRows(segment, chunks[chunk]);
       segments = segments.subspan(1);
     }
     for (const StateSlot& slot : slots) blocks.insert(blocks.end(), slot.blocks.begin(), slot.blocks.end());
   }
   state_segments_.Upload(device);
   state_blocks_.Upload(device);
+  draft_rows_.Upload(device);
+  for (auto& [replayed_blocks, draft_slots] : input_tables_) {
+    replayed_blocks.Upload(device);
+    draft_slots.Upload(device);
+  }
+}
+
+void BatchCache::AddReplay(const Chunk& chunk, int chunk_index, int batch_rows) {
+  const int first = chunk.cache.states.front().position;
+  const Range rows{batch_rows + Count(input_tables_.at(0).replayed_blocks.host),
+                   chunk.first_position - first};
+  AddStateSegments({chunk_index, rows, first}, chunk.cache.states, /*continues=*/false);
+  state_segments_.host.back().replays = 1;
+  for (int i = 0; i < rows.count * Count(input_tables_); ++i)
+    input_tables_[i % Count(input_tables_)].replayed_blocks.host.push_back(chunk.cache.replayed_inputs.at(i));
+}
+
+void BatchCache::AddDraftRows(const Batch::Segment& segment, const Chunk& chunk) {
+  const int before_draft = chunk.end_position() - chunk.drafts - segment.first_position;
+  for (int row = std::max(0, before_draft); row < segment.rows.count; ++row) {
+    draft_rows_.host.push_back(segment.rows.first + row);
+    for (int block = 0; block < Count(input_tables_); ++block) {
+      const std::int32_t page =
+          chunk.cache.draft_inputs.at((row - before_draft) * Count(input_tables_) + block);
+      input_tables_[block].draft_slots.host.push_back(page * kPageTokens);
+    }
+  }
 }
 
 // A piece that begins between two slots' positions, after another form or micro-batch, goes on in the slot
@@ -135,6 +179,26 @@ StateArgs BatchCache::State(CacheId id) const {
           .block_bytes = pool_->map.block_bytes,
           .shape = pool_->specs.all()[id].state,
           .first_piece = pool_->map.places[id].first_piece};
+}
+
+Tensor BatchCache::Replay(Device& device, CacheId id, Tensor x, Arena& scratch) const {
+  const CacheMap::Place& place = pool_->map.places[id];
+  const DeviceInts replayed = input_tables_[place.block].replayed_blocks.uploaded();
+  const DeviceInts slots = input_tables_[place.block].draft_slots.uploaded();
+  const Tensor room = scratch.TakeFloats(x.rows() + Count(replayed), x.cols());
+  const auto block_floats = static_cast<int>(pool_->map.block_bytes / SizeOf(DType::kF32));
+  const Tensor by_block =
+      TensorAt(pool_->memory.bytes, place.offset, DType::kF32, pool_->blocks, block_floats).Cols(0, x.cols());
+  if (!slots.empty()) {
+    const Tensor drafts = room.FirstRows(Count(slots));
+    device.GatherRows(x, draft_rows_.uploaded(), drafts);
+    device.StoreInCache(drafts, slots,
+                        {.rows = by_block, .key_cols = x.cols(), .page_bytes = by_block.row_bytes()}, 0);
+  }
+  if (replayed.empty()) return x;
+  device.Copy(x, room.FirstRows(x.rows()));
+  device.GatherRows(by_block, replayed, room.Rows(x.rows(), Count(replayed)));
+  return room;
 }
 
 }  // namespace moiety

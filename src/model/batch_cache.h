@@ -16,7 +16,7 @@ struct CachePool {
       : specs(declared),
         dtype(type),
         blocks(layout.blocks),
-        map(specs, dtype, layout.groups),
+        map(specs, dtype, layout),
         memory(device.Allocate(blocks * map.block_bytes)) {}
 
   const CacheSpecs& specs;
@@ -38,7 +38,12 @@ class BatchCache {
   AttentionArgs Pages(CacheId id) const;
   // Returns the slot of each row in those pages, which must not be compressed.
   DeviceInts Slots(CacheId id) const;
+  // Returns the arguments for advancing a spec's states. Their rows are those that Replay returns.
   StateArgs State(CacheId id) const;
+  // Keeps the drafts' rows of a recurrence's input `x`, in the kDraftInputs spec `id`. Returns `x`, followed
+  // by the kept rows of the accepted positions that the states have yet to pass. Takes room for that from
+  // `scratch`.
+  Tensor Replay(Device& device, CacheId id, Tensor x, Arena& scratch) const;
 
  private:
   // The chunks' page tables, end to end, for one of the blocks of a group's pages.
@@ -54,15 +59,26 @@ class BatchCache {
     std::vector<BlockTable> tables;
   };
 
+  // The places of draft positions' inputs, for one of the blocks of a page.
+  struct InputTable {
+    StagedArray<std::int32_t> replayed_blocks;
+    StagedArray<std::int32_t> draft_slots;
+  };
+
   void PreparePages(Device& device, int index, std::span<const Chunk> chunks, const Batch& batch);
   void PrepareStates(Device& device, std::span<const Chunk> chunks, const Batch& batch);
   // Cuts a segment where a snapshot is due. The slots' blocks must be the next to enter `state_blocks_`.
   void AddStateSegments(const Batch::Segment& segment, std::span<const StateSlot> slots, bool continues);
+  // Adds the segments that take a chunk's state up to its start, with rows after the batch's own.
+  void AddReplay(const Chunk& chunk, int chunk_index, int batch_rows);
+  void AddDraftRows(const Batch::Segment& segment, const Chunk& chunk);
 
   const CachePool* pool_ = nullptr;
   std::vector<Group> groups_;
   StagedArray<StateSegment> state_segments_;
   StagedArray<std::int32_t> state_blocks_;
+  StagedArray<std::int32_t> draft_rows_;
+  std::vector<InputTable> input_tables_;
 };
 
 }  // namespace moiety

@@ -17,6 +17,8 @@ enum class CacheKind {
   kFull,    // A page for every kPageTokens positions. Compressed entries lie in these pages too.
   kWindow,  // The pages of the latest positions.
   kState,   // One state for the whole sequence.
+  // The inputs of the recurrences at the positions of a draft. A page is one position.
+  kDraftInputs,
 };
 
 // A cache group.
@@ -40,6 +42,8 @@ struct CacheGroup {
 struct CacheLayout {
   std::vector<CacheGroup> groups = {{}};  // In order of kind, with at most one kFull and one kState.
   int blocks = 0;
+  // The blocks of a page of kDraftInputs. It is not among `groups`, since no prefix holds any.
+  int draft_blocks = 0;
 
   bool has_state() const { return !groups.back().is_paged(); }
   int paged_groups() const { return Count(groups) - (has_state() ? 1 : 0); }
@@ -60,9 +64,14 @@ struct StateSlot {
 // The parts of the cache that a chunk reads and writes.
 struct ChunkCache {
   std::vector<PageTable> tables;  // By paged group.
-  // Empty without a kState group. The first is at the chunk's start, and is only read. The others are
-  // written: any snapshots in order, and the last at the chunk's end.
+  // Empty without a kState group. The first is only read. The others are written, in order of position: any
+  // snapshots, the state before the draft if there is one, and that at the chunk's end. One beyond the end is
+  // for an MTP head to draft in.
   std::vector<StateSlot> states;
+  // Pages of kDraftInputs. If the last draft was accepted in part, the first state lies before the chunk, and
+  // `replayed_inputs` has the positions between the two.
+  std::vector<std::int32_t> replayed_inputs;
+  std::vector<std::int32_t> draft_inputs;
 };
 
 }  // namespace moiety

@@ -12,6 +12,7 @@ constexpr std::int64_t kStateAlignment = 64;
 // Returns the bytes that must lie together in one block: a layer's page, or a piece of a state.
 std::int64_t PieceBytes(const CacheSpec& spec, DType dtype) {
   if (spec.kind == CacheKind::kState) return spec.state.piece_bytes();
+  if (spec.kind == CacheKind::kDraftInputs) return SizeOf(DType::kF32) * spec.cols();
   return SizeOf(dtype) * spec.cols() * spec.pages.heads * CeilDiv(kPageTokens, spec.pages.ratio);
 }
 
@@ -75,7 +76,7 @@ std::int64_t LeastBlockBytes(std::span<const CacheSpec> specs, DType dtype,
 
 }  // namespace
 
-std::vector<CacheGroup> GroupCaches(const CacheSpecs& specs, DType dtype) {
+CacheLayout GroupCaches(const CacheSpecs& specs, DType dtype) {
   std::set<std::pair<CacheKind, int>> keys;
   for (const CacheSpec& spec : specs.all()) keys.emplace(spec.kind, spec.window);
   std::vector<CacheGroup> groups;
@@ -84,11 +85,16 @@ std::vector<CacheGroup> GroupCaches(const CacheSpecs& specs, DType dtype) {
   const std::int64_t block_bytes = LeastBlockBytes(specs.all(), dtype, std::span(groups).first(1));
   std::vector<CacheMap::Place> places(specs.all().size());
   for (CacheGroup& group : groups) group.blocks = PackGroup(specs.all(), dtype, group, block_bytes, places);
-  return groups;
+  if (groups.back().kind != CacheKind::kDraftInputs) return {groups};
+  return {.groups = {groups.begin(), groups.end() - 1}, .draft_blocks = groups.back().blocks};
 }
 
-CacheMap::CacheMap(const CacheSpecs& specs, DType dtype, std::span<const CacheGroup> groups)
-    : block_bytes(LeastBlockBytes(specs.all(), dtype, groups)), places(specs.all().size()) {
+CacheMap::CacheMap(const CacheSpecs& specs, DType dtype, const CacheLayout& layout)
+    : places(specs.all().size()) {
+  std::vector<CacheGroup> groups = layout.groups;
+  if (layout.draft_blocks > 0)
+    groups.push_back({.kind = CacheKind::kDraftInputs, .blocks = layout.draft_blocks});
+  block_bytes = LeastBlockBytes(specs.all(), dtype, groups);
   for (int group = 0; group < Count(groups); ++group) {
     PackGroup(specs.all(), dtype, groups[group], block_bytes, places);
     for (int i = 0; i < Count(places); ++i) {

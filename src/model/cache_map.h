@@ -11,13 +11,14 @@
 
 namespace moiety {
 
-// One thing that a layer keeps: pages of entries, or a state.
+// One thing that a layer keeps: pages of entries, a state, or the inputs that advance a state.
 struct CacheSpec {
   // `shape` lacks its memory. A `window` of 0 keeps every position.
   static CacheSpec Pages(const KvCache& shape, int window = 0) {
     return {window > 0 ? CacheKind::kWindow : CacheKind::kFull, window, shape};
   }
   static CacheSpec State(StateShape shape) { return {.kind = CacheKind::kState, .state = shape}; }
+  static CacheSpec DraftInputs(int cols) { return {CacheKind::kDraftInputs, 0, {.key_cols = cols}}; }
 
   int cols() const { return std::max(pages.key_cols, pages.value_offset + pages.value_cols); }
 
@@ -43,14 +44,14 @@ class CacheSpecs {
   std::vector<CacheSpec> specs_;
 };
 
-// Returns the groups for the specs of all of a model's layers. A block is sized to hold one page of the first
-// group, which is the one that grows with the context.
-std::vector<CacheGroup> GroupCaches(const CacheSpecs& specs, DType dtype);
+// Returns the layout, with no blocks yet, for the specs of all of a model's layers. A block is sized to hold
+// one page of the first group, which is the one that grows with the context.
+CacheLayout GroupCaches(const CacheSpecs& specs, DType dtype);
 
 // The places of one rank's specs in the blocks of their groups. Every rank has the same number of blocks, and
 // makes them as small as its own layers allow.
 struct CacheMap {
-  CacheMap(const CacheSpecs& specs, DType dtype, std::span<const CacheGroup> groups);
+  CacheMap(const CacheSpecs& specs, DType dtype, const CacheLayout& layout);
 
   struct Place {
     int group = 0;

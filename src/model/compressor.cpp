@@ -28,7 +28,8 @@ Compressor::Compressor(const Recipe& recipe, const LayerSite& site)
                .first_rotated_col = recipe.first_rotated_col},
       cache_(site.caches.Add(
           CacheSpec::Pages({.key_cols = pooling_.cols, .value_cols = pooling_.cols, .ratio = recipe.ratio}))),
-      state_(site.caches.Add(CacheSpec::State(pooling_.state()))) {
+      state_(site.caches.Add(CacheSpec::State(pooling_.state()))),
+      draft_inputs_(site.model.hidden, site) {
   if (!recipe.logits) return;
   WeightLoader& loader = site.loader;
   logits_ = loader.Load(*recipe.logits);
@@ -41,10 +42,12 @@ Compressor::Buffers Compressor::TakeBuffers(int tokens, Arena& arena) const {
 }
 
 std::int64_t Compressor::ScratchBytes(int tokens) const {
-  return Arena::Measure([&](Arena& arena) { TakeBuffers(tokens, arena); });
+  return draft_inputs_.ScratchBytes(tokens) +
+         Arena::Measure([&](Arena& arena) { TakeBuffers(tokens, arena); });
 }
 
 void Compressor::Store(Device& device, const MixerBatch& batch, Tensor x, Arena scratch) const {
+  x = draft_inputs_.WithReplayed(device, batch.cache, x, scratch);
   const auto [values, logits] = TakeBuffers(x.rows(), scratch);
   device.Linear(x, values_, values);
   if (value_norm_) device.Normalize(values, *value_norm_, values);

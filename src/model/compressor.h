@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "model/mixer.h"
+#include "model/draft_inputs.h"
 
 namespace moiety {
 
@@ -49,6 +49,7 @@ class Compressor {
   Pooling pooling_;
   CacheId cache_;
   CacheId state_;
+  DraftInputs draft_inputs_;
 };
 
 }  // namespace moiety

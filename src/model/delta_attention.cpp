@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "model/convolution.h"
+#include "model/draft_inputs.h"
 #include "model/projection.h"
 
 namespace moiety {
@@ -19,7 +20,8 @@ class DeltaAttention final : public Mixer {
         key_heads_(site.split.Of(config.key_heads)),
         value_heads_(key_heads_ * (config.value_heads / config.key_heads)),
         state_(site.caches.Add(
-            CacheSpec::State(DeltaInputs::State(value_heads_.count, config.key_cols, config.value_cols)))) {
+            CacheSpec::State(DeltaInputs::State(value_heads_.count, config.key_cols, config.value_cols)))),
+        draft_inputs_(site.model.hidden, site) {
     WeightLoader& loader = site.loader;
     const std::string prefix = site.Prefix(is_low_rank() ? "self_attn." : "linear_attn.");
     is_low_rank() ? LoadLowRank(prefix, site) : LoadGated(prefix, site);
@@ -41,10 +43,13 @@ class DeltaAttention final : public Mixer {
   Activity activity() const override { return Activity::kLinearAttention; }
 
   std::int64_t ScratchBytes(int tokens) const override {
-    return Arena::Measure([&](Arena& arena) { TakeBuffers(tokens, arena); });
+    return draft_inputs_.ScratchBytes(tokens) +
+           Arena::Measure([&](Arena& arena) { TakeBuffers(tokens, arena); });
   }
 
   void Forward(Device& device, const MixerBatch& batch, Tensor x, Arena scratch, Tensor out) const override {
+    // The block's input is kept, since the projected one is several times as wide.
+    x = draft_inputs_.WithReplayed(device, batch.cache, x, scratch);
     const auto [projected, controls, expanded_decays, convolved, recalled, partial] =
         TakeBuffers(x.rows(), scratch);
     const int heads = value_heads_.count;
@@ -73,11 +78,13 @@ class DeltaAttention final : public Mixer {
                      by_head);
     device.Normalize(by_head, output_norm_, by_head);
     device.Gate({config_.output_gate}, gates, recalled);
-    const Tensor inputs = InStoredOrder(device, recalled, /*room=*/convolved.Cols(0, recalled.cols()));
+    const Tensor inputs =
+        InStoredOrder(device, recalled, /*room=*/convolved.Cols(0, recalled.cols())).FirstRows(out.rows());
+    const Tensor run_output = partial.FirstRows(out.rows());
     const int width = inputs.cols() / Count(outputs_);
     for (int run = 0; run < Count(outputs_); ++run) {
-      outputs_[run].Forward(device, inputs.Cols(run * width, width), run == 0 ? out : partial);
-      if (run > 0) device.Add(partial, 1, out);
+      outputs_[run].Forward(device, inputs.Cols(run * width, width), run == 0 ? out : run_output);
+      if (run > 0) device.Add(run_output, 1, out);
     }
   }
 
@@ -236,6 +243,7 @@ class DeltaAttention final : public Mixer {
   Range key_heads_;
   Range value_heads_;
   CacheId state_;
+  DraftInputs draft_inputs_;
   Projection input_;
   Projection controls_;
   Projection decay_up_;

@@ -30,33 +30,57 @@ Model::Model(const ModelConfig& config, ModelWeights weights, const ModelLimits&
 }
 
 void Model::Forward(std::span<const Chunk> chunks, int micro_batches, Connections& links) {
+  is_drafting_ = false;
   output_chunks_.clear();
+  hidden_chunks_.clear();
+  const Range layers = DecoderLayers(config_, weights_.share.layers);
   std::array<Coroutine, kMaxMicroBatches> runs;
-  for (int i = 0; i < micro_batches; ++i) {
-    Pass& pass = passes_.at(i);
-    pass.memory = &work_.micro_batches[i];
-    pass.links = &links;
-    pass.rows.micro_batch = i;
-    pass.batch.Assemble(chunks, {i, micro_batches}, config_);
-    pass.memory->cache.Prepare(device_, cache_, chunks, pass.batch);
-    runs[i] = Run(pass, /*alone=*/micro_batches == 1);
-  }
+  for (int i = 0; i < micro_batches; ++i)
+    runs.at(i) = Run(Prepare(chunks, {i, micro_batches}, layers, links), /*alone=*/micro_batches == 1);
   Interleave(runs, links);
+}
+
+void Model::Draft(std::span<const Chunk> chunks, Connections& links) {
+  is_drafting_ = true;
+  output_chunks_.clear();
+  Pass& pass = Prepare(chunks, {}, {config_.decoder_layers(), 1}, links);
+  std::vector<std::vector<std::int32_t>> hidden_rows(chunks.size());
+  for (int row = 0; row < Count(hidden_chunks_); ++row) hidden_rows.at(hidden_chunks_[row]).push_back(row);
+  hidden_chunks_.clear();
+  work_.mtp_rows.host.clear();
+  for (const auto& [chunk, rows, first_position] : pass.batch.segments) {
+    for (int i = 0; i < rows.count; ++i)
+      work_.mtp_rows.host.push_back(hidden_rows[chunk].at(first_position + i - chunks[chunk].first_position));
+  }
+  std::array runs = {Run(pass, /*alone=*/true)};
+  Interleave(runs, links);
+}
+
+Model::Pass& Model::Prepare(std::span<const Chunk> chunks, Split micro_batch, Range layers,
+                            Connections& links) {
+  Pass& pass = passes_.at(micro_batch.part);
+  pass.memory = &work_.micro_batches[micro_batch.part];
+  pass.links = &links;
+  pass.layers = layers;
+  pass.rows.micro_batch = micro_batch.part;
+  pass.batch.Assemble(chunks, micro_batch, config_);
+  pass.memory->cache.Prepare(device_, cache_, chunks, pass.batch);
+  return pass;
 }
 
 // The forward pass of one micro-batch. Pauses at dispatch and at combine, so that another can run.
 Coroutine Model::Run(Pass& pass, bool alone) {
   const int micro_batch = pass.rows.micro_batch;
-  const Range layers = weights_.share.layers;
+  const Range layers = pass.layers;
   timeline_.Enter(micro_batch, layers.first);
   Begin(pass);
   for (int index = layers.first; index < layers.end(); ++index) {
-    DecoderLayer& layer = weights_.layers[index - layers.first];
+    DecoderLayer& layer = weights_.layers[index - weights_.share.layers.first];
     timeline_.Enter(micro_batch, index);
     if (layer.ngrams) AddNgrams(pass, *layer.ngrams);
     Mix(pass, index, layer);
     // No later layer attends to the last FFN's result.
-    if (weights_.last_stage && index + 1 == layers.end()) KeepOutputs(pass);
+    if (weights_.last_stage && index + 1 == layers.end() && !keeps_all_rows()) KeepOutputs(pass);
     const Tensor x = Read(pass, *layer.ffn_link);
 
     if (!layer.moe) {
@@ -99,20 +123,25 @@ void Model::Begin(Pass& pass) {
     device_.RopeAngles(positions, work_.frequencies[i], config_.ropes[i].amplitude,
                        memory.angles[i].FirstRows(rows));
 
+  if (is_drafting_) return JoinHidden(pass, weights_.mtp.value());
   if (weights_.first_stage) return Embed(pass);
   pass.links->from_earlier_stage->Receive(pass.rows.micro_batch, pass.residual.streams);
+}
+
+// The table is split by vocabulary: one rank has a token's row, and the others add zeros.
+Tensor Model::LookUp(Pass& pass, const Matrix& table) {
+  AllReduce& tensor = *pass.links->tensor;
+  device_.Embed(table, weights_.vocabulary.first, pass.memory->tokens.Upload(device_, pass.batch.tokens),
+                config_.embedding_scale, tensor.BeginReduceScatter(pass.rows));
+  tensor.SendParts(pass.rows);
+  return tensor.FinishReduceScatter(pass.rows, pass.memory->output);
 }
 
 void Model::Embed(Pass& pass) {
   const Batch& batch = pass.batch;
   Workspace::MicroBatch& memory = *pass.memory;
   const auto stream = [&](int i) { return pass.residual.streams.Cols(i * config_.hidden, config_.hidden); };
-  // The table is split by vocabulary: one rank has a token's row, and the others add zeros.
-  AllReduce& tensor = *pass.links->tensor;
-  device_.Embed(weights_.embedding, weights_.vocabulary.first, memory.tokens.Upload(device_, batch.tokens),
-                config_.embedding_scale, tensor.BeginReduceScatter(pass.rows));
-  tensor.SendParts(pass.rows);
-  device_.Copy(tensor.FinishReduceScatter(pass.rows, memory.output), stream(0));
+  device_.Copy(LookUp(pass, weights_.embedding), stream(0));
 
   // A row that came as an embedding is zeros so far.
   const Range own = pass.rows.by_rank[weights_.share.split.part];
@@ -124,6 +153,15 @@ void Model::Embed(Pass& pass) {
                 stream(0).Rows(row - own.first, 1));
   }
   for (int i = 1; i < config_.residual.streams; ++i) device_.Copy(stream(0), stream(i));
+}
+
+void Model::JoinHidden(Pass& pass, const MtpHead& head) {
+  const Range own = pass.rows.by_rank[weights_.share.split.part];
+  const Tensor hidden = pass.memory->kept_residual.FirstRows(own.count).Cols(0, config_.mtp_cols());
+  device_.GatherRows(work_.mtp_hidden, work_.mtp_rows.Upload(device_).Slice(own.first, own.count), hidden);
+  pass.residual.streams = pass.residual.streams.Cols(0, hidden.cols());
+  head.Join(device_, LookUp(pass, head.embedding().value_or(weights_.embedding)), hidden,
+            Arena(pass.memory->scratch), pass.residual.streams);
 }
 
 void Model::AddNgrams(Pass& pass, NgramEmbedding& ngrams) {
@@ -206,12 +244,32 @@ void Model::End(Pass& pass) {
     pass.residual.Settle(device_);
     return pass.links->to_later_stage->Send(pass.rows.micro_batch, pass.residual.streams);
   }
+  const Batch& batch = pass.batch;
+  const Tensor hidden =
+      weights_.mtp ? work_.mtp_hidden.Rows(Count(hidden_chunks_), pass.rows.count()) : Tensor();
+  if (weights_.mtp && config_.mtp_takes_streams()) GatherStreams(pass, hidden);
+  Read(pass, is_drafting_ ? weights_.mtp.value().link() : *weights_.head_link);
+  const Tensor rows = pass.links->tensor->FinishAllGather(pass.rows);
+  if (weights_.mtp && !config_.mtp_takes_streams()) device_.Copy(rows, hidden);
+
   // Both micro-batches' outputs go into one tensor, so that the LM head's weights are read once.
-  Read(pass, *weights_.head_link);
-  const Tensor outputs = pass.links->tensor->FinishAllGather(pass.rows);
-  device_.Copy(outputs, work_.outputs.Rows(Count(output_chunks_), outputs.rows()));
-  output_chunks_.insert(output_chunks_.end(), pass.batch.output_chunks.begin(),
-                        pass.batch.output_chunks.end());
+  const Tensor outputs = work_.outputs.Rows(Count(output_chunks_), Count(batch.output_rows));
+  output_chunks_.insert(output_chunks_.end(), batch.output_chunks.begin(), batch.output_chunks.end());
+  if (!keeps_all_rows()) {
+    hidden_chunks_ = output_chunks_;
+    return device_.Copy(rows, outputs);
+  }
+  device_.GatherRows(rows, pass.memory->kept_rows.Upload(device_, batch.output_rows), outputs);
+  for (const Batch::Segment& segment : batch.segments)
+    hidden_chunks_.insert(hidden_chunks_.end(), segment.rows.count, segment.chunk);
+}
+
+void Model::GatherStreams(Pass& pass, Tensor all) {
+  AllReduce& tensor = *pass.links->tensor;
+  for (int first = 0; first < all.cols(); first += config_.hidden) {
+    device_.Copy(pass.residual.streams.Cols(first, config_.hidden), tensor.BeginAllGather(pass.rows));
+    device_.Copy(tensor.FinishAllGather(pass.rows), all.Cols(first, config_.hidden));
+  }
 }
 
 Tensor Model::Read(Pass& pass, const ResidualLink& link) {
@@ -251,8 +309,9 @@ void Model::KeepOutputs(Pass& pass) {
   }
   const DeviceInts kept = pass.memory->kept_rows.Upload(device_);
   const auto keep = [&](Tensor all, Tensor room) {
-    device_.GatherRows(all, kept, room.FirstRows(Count(kept)));
-    return room.FirstRows(Count(kept));
+    const Tensor some = room.FirstRows(Count(kept)).Cols(0, all.cols());
+    device_.GatherRows(all, kept, some);
+    return some;
   };
   Residual& residual = pass.residual;
   residual.streams = keep(residual.streams, pass.memory->kept_residual);
@@ -261,7 +320,9 @@ void Model::KeepOutputs(Pass& pass) {
 
 Tensor Model::Logits(int first_output, int count, AllReduce& tensor) {
   const Tensor logits = tensor.BeginGather(count);
-  device_.Linear(work_.outputs.Rows(first_output, count), weights_.head, logits);
+  device_.Linear(work_.outputs.Rows(first_output, count),
+                 is_drafting_ ? weights_.mtp.value().lm_head().value_or(weights_.head) : weights_.head,
+                 logits);
   if (const std::optional<float> cap = config_.logit_cap)
     device_.Apply({Pointwise::Function::kTanh, 1 / *cap, *cap}, logits);
   return logits;
@@ -272,6 +333,10 @@ std::vector<std::int32_t> Model::TakeExpertLoad() {
   device_.Download(work_.expert_load, load.data());
   device_.Upload(std::vector<std::int32_t>(load.size()).data(), work_.expert_load);
   return load;
+}
+
+Range DecoderLayers(const ModelConfig& config, Range stage) {
+  return {stage.first, std::min(stage.end(), config.decoder_layers()) - stage.first};
 }
 
 // Pauses where Model::Run does, so that all ranks make the same exchange calls in the same order.

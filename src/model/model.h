@@ -24,9 +24,14 @@ class Model {
   // a rank with no chunks still serves its experts. Stops early if the links' status turns bad.
   void Forward(std::span<const Chunk> chunks, int micro_batches, Connections& links);
 
-  // The chunk of each position of the last Forward that needs logits. Empty except on the last stage.
+  // Runs the MTP head, as Forward runs the layers. A chunk's tokens are those that follow its positions, and
+  // each is paired with a hidden state that the pass before left for that chunk, from the first on. Forward
+  // leaves one for every position, and Draft one for every output.
+  void Draft(std::span<const Chunk> chunks, Connections& links);
+
+  // The chunk of each position of the last pass that needs logits. Empty except on the last stage.
   const std::vector<int>& output_chunks() const { return output_chunks_; }
-  // Computes this rank's logit columns for up to `max_sequences` outputs, for the tensor group to gather.
+  // Computes this rank's logit columns for up to `max_logit_rows` outputs, for the tensor group to gather.
   Tensor Logits(int first_output, int count, AllReduce& tensor);
 
   // Returns how many tokens this rank has routed since the last call, by layer of the stage, then by expert.
@@ -37,6 +42,7 @@ class Model {
   struct Pass {
     Workspace::MicroBatch* memory = nullptr;
     Connections* links = nullptr;
+    Range layers;
     Batch batch;
     OwnedRows rows;
     // The residual of this rank's own rows, and their tokens.
@@ -44,9 +50,14 @@ class Model {
     std::vector<TokenId> own_tokens;
   };
 
+  Pass& Prepare(std::span<const Chunk> chunks, Split micro_batch, Range layers, Connections& links);
   Coroutine Run(Pass& pass, bool alone);
   void Begin(Pass& pass);
+  // Returns the embeddings of this rank's own rows.
+  Tensor LookUp(Pass& pass, const Matrix& table);
   void Embed(Pass& pass);
+  // Begins the MTP head's residual, from its tokens and the hidden states.
+  void JoinHidden(Pass& pass, const MtpHead& head);
   void AddNgrams(Pass& pass, NgramEmbedding& ngrams);
   void Mix(Pass& pass, int index, const DecoderLayer& layer);
   // Runs this rank's slice of the layer's side FFN and sends its partial sums, for FinishReduceScatter.
@@ -55,6 +66,10 @@ class Model {
   // Returns the feed-forward block's output.
   Tensor Combine(Pass& pass, const DecoderLayer& layer, Tensor x, const Routing& routing);
   void End(Pass& pass);
+  // Copies every rank's rows of the residual streams to `all`.
+  void GatherStreams(Pass& pass, Tensor all);
+  // Whether an MTP head is to get the hidden state of every row of this pass, and not only of its outputs.
+  bool keeps_all_rows() const { return weights_.mtp && !is_drafting_; }
 
   // Returns a sublayer's input for this rank's own rows, ready to be all-gathered.
   Tensor Read(Pass& pass, const ResidualLink& link);
@@ -73,10 +88,15 @@ class Model {
 
   std::array<Pass, kMaxMicroBatches> passes_;
   std::vector<int> output_chunks_;
+  bool is_drafting_ = false;        // Whether the last pass was the MTP head's.
+  std::vector<int> hidden_chunks_;  // The chunk of each row of Workspace::mtp_hidden.
   std::uint64_t routed_rows_ = 0;
 };
 
-// Runs an expert-only rank's step, in place of Model::Forward.
+// Returns those of a stage's layers that Model::Forward runs: all but an MTP head's.
+Range DecoderLayers(const ModelConfig& config, Range stage);
+
+// Runs an expert-only rank's part of a pass, in place of Model::Forward or Model::Draft.
 void ServeExperts(Range layers, int micro_batches, Connections& links);
 
 }  // namespace moiety

@@ -47,6 +47,7 @@ NgramEmbedding::NgramEmbedding(const NgramConfig& config, const LayerSite& site)
   convolution_norm_ = site.LoadNorm(prefix + "norm_conv", cols);
   convolution_ =
       ShortConvolution({{prefix + "conv1d", cols}}, config.taps, /*dilation=*/config.longest, site);
+  draft_inputs_ = DraftInputs(cols, site);
 }
 
 NgramEmbedding::Buffers NgramEmbedding::TakeBuffers(int tokens, Arena& arena) const {
@@ -55,7 +56,10 @@ NgramEmbedding::Buffers NgramEmbedding::TakeBuffers(int tokens, Arena& arena) co
 }
 
 std::int64_t NgramEmbedding::ScratchBytes(int tokens) const {
-  return Arena::Measure([&](Arena& arena) { TakeBuffers(tokens, arena); });
+  return draft_inputs_.ScratchBytes(tokens) + Arena::Measure([&](Arena& arena) {
+           TakeBuffers(tokens, arena);
+           arena.TakeFloats(tokens, convolution_.channels());
+         });
 }
 
 void NgramEmbedding::LookUp(Device& device, const Batch& batch, Tensor embeddings) {
@@ -83,14 +87,14 @@ void NgramEmbedding::LookUp(Device& device, const Batch& batch, Tensor embedding
 
 void NgramEmbedding::Forward(Device& device, const Batch& batch, const BatchCache& cache, AllReduce& tensor,
                              const OwnedRows& rows, Arena scratch, Residual& residual) {
-  const auto [embeddings, values, gated, convolved] = TakeBuffers(rows.count(), scratch);
+  const auto [embeddings, values, gated, all_queries] = TakeBuffers(rows.count(), scratch);
   const Range owned = rows.by_rank[slice_];
   const auto own = [&](Tensor all) { return all.Rows(owned.first, owned.count); };
   LookUp(device, batch, embeddings);
 
-  // The keys and queries are done with before their buffers are needed.
+  // The keys are done with before their buffer is needed.
   const Tensor keys = own(gated);
-  const Tensor queries = own(convolved);
+  const Tensor queries = own(all_queries);
   device.Linear(own(embeddings), key_, keys);
   NormalizeStreams(device, keys, key_norm_, streams_, keys);
   NormalizeStreams(device, residual.streams, query_norm_, streams_, queries);
@@ -105,7 +109,9 @@ void NgramEmbedding::Forward(Device& device, const Batch& batch, const BatchCach
   }
   device.Add(own(gated), 1, residual.streams);
   NormalizeStreams(device, gated, convolution_norm_, streams_, gated);
-  convolution_.Forward(device, cache, gated, convolved);
+  const Tensor inputs = draft_inputs_.WithReplayed(device, cache, gated, scratch);
+  const Tensor convolved = scratch.TakeFloats(inputs.rows(), inputs.cols());
+  convolution_.Forward(device, cache, inputs, convolved);
   device.Add(own(convolved), 1, residual.streams);
 }
 

@@ -5,6 +5,7 @@
 
 #include "ep/all_reduce.h"
 #include "model/convolution.h"
+#include "model/draft_inputs.h"
 #include "model/residual.h"
 
 namespace moiety {
@@ -28,7 +29,7 @@ class NgramEmbedding {
     Tensor embeddings;
     Tensor values;
     Tensor gated;  // The values, once for each stream and times its gate.
-    Tensor convolved;
+    Tensor queries;
   };
 
   Buffers TakeBuffers(int tokens, Arena& arena) const;
@@ -47,6 +48,7 @@ class NgramEmbedding {
   NormWeights query_norm_;
   NormWeights convolution_norm_;
   ShortConvolution convolution_;
+  DraftInputs draft_inputs_;
 
   // The table's rows for a step, and their values.
   std::vector<std::int64_t> wanted_;

@@ -60,6 +60,8 @@ ModelWeights::ModelWeights(const ModelConfig& config, const ModelShare& own, Wei
       vocabulary(own.split.Of(config.vocab_size)) {
   const WeightSlice embedding_rows = EmbeddingOf(config).Rows(vocabulary);
   const WeightSlice head_rows = HeadOf(config).Rows(vocabulary);
+  if (last_stage && config.has_mtp_head)
+    mtp.emplace(LayerSite{config, config.decoder_layers(), own.split, loader, caches}, vocabulary);
   if (config.tied_embeddings) {
     // A checkpoint may keep either one of two tied tensors.
     const bool only_head = !loader.HasMatrix(embedding_rows.name) && loader.HasMatrix(head_rows.name);
@@ -67,7 +69,8 @@ ModelWeights::ModelWeights(const ModelConfig& config, const ModelShare& own, Wei
       embedding = head = loader.LoadTable(only_head ? head_rows : embedding_rows, /*quantized=*/true);
   } else {
     // A step reads one row per token, so quantising the table would gain no speed.
-    if (first_stage) embedding = loader.LoadTable(embedding_rows, /*quantized=*/false);
+    if (first_stage || (mtp && !mtp->embedding()))
+      embedding = loader.LoadTable(embedding_rows, /*quantized=*/false);
     if (last_stage) head = loader.Load(head_rows);
   }
   for (const RopeConfig& rope : config.ropes) frequencies.push_back(LoadFrequencies(rope, loader));
@@ -79,7 +82,8 @@ ModelWeights::ModelWeights(const ModelConfig& config, const ModelShare& own, Wei
 
 std::int64_t ModelWeights::ScratchBytes(int tokens) const {
   const int owned = CeilDiv(tokens, share.split.parts);
-  std::int64_t bytes = head_link ? head_link->ScratchBytes(owned) : 0;
+  std::int64_t bytes =
+      std::max(head_link ? head_link->ScratchBytes(owned) : 0, mtp ? mtp->ScratchBytes(owned) : 0);
   for (const DecoderLayer& layer : layers) {
     bytes = std::max({bytes, layer.ngrams ? layer.ngrams->ScratchBytes(tokens) : 0,
                       layer.mixer->ScratchBytes(tokens), layer.mixer_link->ScratchBytes(owned),

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "model/mixer.h"
+#include "model/mtp_head.h"
 #include "model/ngram_embedding.h"
 #include "model/residual.h"
 #include "moe/moe_layer.h"
@@ -54,6 +55,7 @@ struct ModelWeights {
   std::vector<DecoderLayer> layers;
   std::unique_ptr<ResidualLink> head_link;
   Matrix head;
+  std::optional<MtpHead> mtp;  // Its block is the last of `layers`.
 };
 
 // Returns whether the checkpoint stores both an embedding and an LM head, and they differ. A fine-tune or a

@@ -21,14 +21,16 @@ Workspace::Workspace(const ModelConfig& config, const ModelWeights& weights, con
     const int tokens = CeilDiv(limits.max_tokens, i + 1);
     const int owned = CeilDiv(tokens, weights.share.split.parts);
     const int kept = weights.last_stage ? owned : 0;
+    // Replayed rows count against the step's tokens, but may all be in either micro-batch.
+    const int scratch_tokens = cache.has_state() ? limits.max_tokens : tokens;
     micro_batches[i] = {
         .tokens = {arena, tokens},
         .positions = {arena, tokens},
-        .kept_rows = {arena, kept},
+        .kept_rows = {arena, weights.mtp ? tokens : kept},
         .cache = BatchCache(cache, limits, config.max_positions, arena),
         .selection = arena.Take<std::int32_t>(tokens * most_selected),
-        .scratch = arena.Take<std::byte>(
-            std::max(weights.ScratchBytes(tokens), MoeLayer::ScratchBytes(config.moe.router, tokens))),
+        .scratch = arena.Take<std::byte>(std::max(weights.ScratchBytes(scratch_tokens),
+                                                  MoeLayer::ScratchBytes(config.moe.router, tokens))),
         .residual = arena.TakeFloats(owned, config.residual_cols()),
         .residual_weights = arena.TakeFloats(owned, ResidualLink::WeightCols(config.residual)),
         .output = arena.TakeFloats(owned, config.hidden),
@@ -39,6 +41,9 @@ Workspace::Workspace(const ModelConfig& config, const ModelWeights& weights, con
       micro_batches[i].angles.push_back(arena.TakeFloats(tokens, rope.cols()));
   }
   outputs = arena.TakeFloats(weights.last_stage ? limits.max_tokens : 0, config.hidden);
+  if (!weights.mtp) return;
+  mtp_hidden = arena.TakeFloats(limits.max_tokens, config.mtp_cols());
+  mtp_rows = {arena, limits.max_tokens};
 }
 
 }  // namespace moiety

@@ -38,6 +38,9 @@ struct Workspace {
   DeviceInts expert_load;           // Routed tokens, by layer of the stage, then by expert.
   std::array<MicroBatch, kMaxMicroBatches> micro_batches;
   Tensor outputs;  // The normalised rows that go into the LM head.
+  // With an MTP head: the hidden states that its next pass takes, and which of them this rank's rows take.
+  Tensor mtp_hidden;
+  StagedArray<std::int32_t> mtp_rows;
 };
 
 }  // namespace moiety

@@ -18,16 +18,19 @@ TEST(CacheMap, NoTwoSpecsOfAGroupOverlapInAnyStage) {
     CacheSpecs all;
     CacheSpecs stage;
     for (int i = up_to(12); i > 0; --i) {
-      const int kind = up_to(4);
+      const int kind = up_to(i == 1 ? 4 : 5);
       const CacheSpec spec =
-          kind == 4 ? CacheSpec::State({up_to(9), 16 * up_to(20)})
-                    : CacheSpec::Pages({.heads = up_to(3), .key_cols = up_to(40), .ratio = up_to(20)},
-                                       7 * (kind - 1));
+          kind == 5   ? CacheSpec::DraftInputs(up_to(300))
+          : kind == 4 ? CacheSpec::State({up_to(9), 16 * up_to(20)})
+                      : CacheSpec::Pages({.heads = up_to(3), .key_cols = up_to(40), .ratio = up_to(20)},
+                                         7 * (kind - 1));
       all.Add(spec);
       if (i == 1 || up_to(2) == 1) stage.Add(spec);
     }
-    const std::vector<CacheGroup> groups = GroupCaches(all, DType::kBF16);
-    const CacheMap map(stage, DType::kBF16, groups);
+    const CacheLayout layout = GroupCaches(all, DType::kBF16);
+    const CacheMap map(stage, DType::kBF16, layout);
+    std::vector<CacheGroup> groups = layout.groups;
+    groups.push_back({CacheKind::kDraftInputs, 0, layout.draft_blocks});
     std::vector<std::vector<bool>> taken;
     taken.reserve(groups.size());
     for (const CacheGroup& group : groups) taken.emplace_back(group.blocks * map.block_bytes);
@@ -43,7 +46,8 @@ TEST(CacheMap, NoTwoSpecsOfAGroupOverlapInAnyStage) {
       };
       ASSERT_EQ(std::pair(groups[place.group].kind, groups[place.group].window),
                 std::pair(spec.kind, spec.window));
-      if (spec.kind != CacheKind::kState)
+      if (spec.kind == CacheKind::kDraftInputs) take(place.block, place.offset, 4 * spec.cols());
+      if (spec.kind < CacheKind::kState)
         take(place.block, place.offset,
              2 * spec.cols() * spec.pages.heads * CeilDiv(kPageTokens, spec.pages.ratio));
       for (int piece = place.first_piece; piece < place.first_piece + spec.state.pieces; ++piece) {

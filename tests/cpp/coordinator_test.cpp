@@ -103,7 +103,7 @@ class ScriptedCluster {
         coordinator.Receive(rank, Corrupted{plan->id.epoch, corruptions.back().second});
         return corruptions.pop_back();
       }
-      coordinator.Receive(rank, StepResult{plan->id, std::vector(plan->chunks.size(), ChunkResult{7})});
+      coordinator.Receive(rank, StepResult{plan->id, std::vector(plan->chunks.size(), ChunkResult{{{7}}})});
     }
   }
 

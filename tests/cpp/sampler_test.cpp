@@ -46,7 +46,8 @@ TEST(Sampler, AMaskRulesOutTokensBeforeTheFilters) {
       std::vector<float> logits(1000, 50);
       logits[3] = -2;
       logits[9] = logits[15] = -3;
-      tokens.insert(sampler.Sample(logits, {params, 0, 0, {3, 9, 15}, TokenMask{0x08, 0x82}}).token.value());
+      tokens.insert(
+          sampler.Sample(logits, {params, 0, 0, {3, 9, 15}, {TokenMask{0x08, 0x82}}}).token.value());
     }
     return tokens;
   };
@@ -96,7 +97,7 @@ TEST(Sampler, OnlyTheRepetitionPenaltyCountsThePrompt) {
 
 TEST(Sampler, TiesGoToTheLowerTokenAndNanToNone) {
   std::vector<float> logits = {0, 3, 3};
-  const ChunkResult result = Sampler().Sample(logits, {{.temperature = 0, .logprobs = 2}});
+  const Draw result = Sampler().Sample(logits, {{.temperature = 0, .logprobs = 2}});
   EXPECT_EQ(result.token, 1);
   ASSERT_EQ(result.logprobs.size(), 2U);
   EXPECT_EQ(result.logprobs[1], (Logprob{2, result.logprobs[0].logprob, 2}));

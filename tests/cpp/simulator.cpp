@@ -59,6 +59,7 @@ CacheLayout Simulation::MakeCacheLayout() {
     add(window, window.WindowPages(kLimits.max_tokens));
   }
   if ((kinds & 4) != 0) add({CacheKind::kState, 0, 1 + Below(3)}, 2);
+  cache.draft_blocks = cache.has_state() ? 1 + Below(2) : 0;
   cache.blocks += kinds == 1 || Below(4) == 0 ? 0 : Below(3 * cache.blocks);
   return cache;
 }
@@ -91,7 +92,14 @@ CoordinatorConfig Simulation::MakeConfig() {
       capacities.push_back({role.stage == stage, Count(capacities) % 3, 1, /*room=*/100});
     LayerBalancer(placement, stage, capacities, shard_bytes).AddCopies(copies, 0);
   }
-  return {.steps = {layout, kMaxLength, {kEnd}, Overlap::kAuto, static_cast<PrefixCaching>(Below(3))},
+  return {.steps = {layout,
+                    kMaxLength,
+                    {kEnd},
+                    Overlap::kAuto,
+                    static_cast<PrefixCaching>(Below(3)),
+                    /*lookback=*/0,
+                    static_cast<DraftMethod>(Below(3)),
+                    /*adapts_drafts=*/Below(2) == 0},
           .experts = {layout.stages, std::vector(stages, shard_bytes), copies, /*redundant=*/Below(3)},
           .supervisor = {.restart_workers = Below(8) > 0,
                          .start_timeout = kStartTimeout * kTick,
@@ -143,6 +151,8 @@ std::string Simulation::Run(Tally& tally) {
   tally.failovers += stats.failovers;
   tally.checksum_errors += stats.checksum_errors;
   tally.replays += stats.replayed_requests;
+  tally.accepted_tokens += stats.accepted_tokens;
+  tally.rejected_tokens += stats.draft_tokens - stats.accepted_tokens;
   tally.preemptions += stats.preemptions;
   tally.cached_tokens += stats.cached_tokens;
   tally.resumed_from_snapshots +=
@@ -164,7 +174,7 @@ void Simulation::AddRequest() {
   const std::vector<TokenId>& answer = missing_[++last_request_] = Continuation(prompt, max_tokens);
   Sequence sequence{last_request_, prompt, Count(prompt), SamplingParams{.max_tokens = max_tokens}};
   if (Below(4) == 0) {
-    sequence.allowed = Only(answer.front());
+    sequence.masks = {{Only(answer.front())}};
     masks_[last_request_] = kNever;
   }
   coordinator_->Add(std::move(sequence));
@@ -230,7 +240,7 @@ void Simulation::Inject(Fault fault) {
 
 void Simulation::Resize() {
   if (std::exchange(resizing_, true)) return;
-  const bool shrinks = replicas_ > 1 && Below(2) == 0;
+  const bool shrinks = replicas_ > 1 && Below(deaths_.empty() ? 2 : 4) > 0;
   replicas_ = shrinks ? 1 + Below(replicas_ - 1) : replicas_ + 1;
   const bool recovers = !deaths_.empty() || std::ranges::any_of(coordinator_->slots(), &RankSlot::is_missing);
   tally_.shrinks_in_recovery += shrinks && recovers ? 1 : 0;
@@ -344,7 +354,7 @@ void Simulation::Coordinate() {
   }
   for (auto& [id, due] : masks_) {
     if (due > now_ || !missing_.contains(id)) continue;
-    coordinator_->Allow(id, Only(missing_[id].front()));
+    Allow(id);
     due = kNever;
   }
   coordinator_->Tick(kTick);
@@ -358,15 +368,28 @@ void Simulation::Coordinate() {
   for (const Output& output : coordinator_->TakeOutputs()) Check(output);
 }
 
+void Simulation::Allow(RequestId id) {
+  const std::vector<TokenId>& missing = missing_[id];
+  Allowance allowance{{Only(missing.front())}};
+  for (int i = 0, length = Below(kLimits.max_draft + 1); i < length; ++i) {
+    const bool is_known = i + 1 < Count(missing);
+    allowance.draft.push_back(i < Count(missing) && Below(5) > 0 ? missing[i] : Below(kVocabulary));
+    // A draft may run past the request's end, and is then cut by the coordinator alone.
+    allowance.masks.push_back(is_known ? Only(missing[i + 1]) : TokenMask());
+  }
+  coordinator_->Allow(id, std::move(allowance));
+}
+
 void Simulation::Check(const Output& output) {
   std::vector<TokenId>& missing = missing_[output.id];
-  const bool right = !missing.empty() && output.token_ids == std::vector{missing.front()};
-  Require(right && output.finished() == (missing.size() == 1),
+  const auto [rest, wrong] = std::ranges::mismatch(missing, output.token_ids);
+  Require(!output.token_ids.empty() && wrong == output.token_ids.end() &&
+              output.finished() == (rest == missing.end()),
           "each token is delivered exactly once " + output.error);
-  if (right) missing.erase(missing.begin());
+  missing.erase(missing.begin(), rest);
   if (output.finished()) missing_.erase(output.id);
   if (masks_.contains(output.id)) masks_[output.id] = now_ + Below(4);
-  ++tally_.tokens;
+  tally_.tokens += Count(output.token_ids);
 }
 
 }  // namespace moiety::test

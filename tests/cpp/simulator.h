@@ -16,7 +16,7 @@ namespace moiety::test {
 
 // The unit of simulated time.
 inline constexpr Seconds kTick{0.05};
-inline constexpr ModelLimits kLimits{.max_tokens = 24, .max_sequences = 5};
+inline constexpr ModelLimits kLimits{.max_tokens = 24, .max_sequences = 5, .max_draft = 6};
 inline constexpr int kMaxLength = 5 * kPageTokens;
 inline constexpr int kVocabulary = 61;
 
@@ -40,6 +40,7 @@ enum class Bug {
   kNoDigests,              // A worker does not report what it has loaded.
   kStateInPlace,           // A worker also writes a chunk's new state over the one that it read.
   kWindowTooWide,          // A worker's window is wider than the coordinator thinks.
+  kDraftInputsInPlace,     // A worker also writes a draft's inputs over those that it replayed.
 };
 
 // A simulation that runs the real Coordinator among fake callers, workers, links and faults. A seed fixes all
@@ -67,6 +68,10 @@ class Simulation {
     std::int64_t failed_loads = 0;
     std::int64_t refused_loads = 0;
     std::int64_t checksum_errors = 0;
+    std::int64_t accepted_tokens = 0;
+    std::int64_t rejected_tokens = 0;
+    std::int64_t replayed_inputs = 0;
+    std::int64_t mtp_drafts = 0;
   };
 
   Simulation(int seed, Bug bug);
@@ -157,6 +162,8 @@ class Simulation {
   void BringRemoteWorkers();
   void Execute(Coordinator::Command command);
   void Coordinate();
+  // Sends a request's next mask, with a draft that may go wrong at any token.
+  void Allow(RequestId id);
   void Check(const Output& output);
 
   void Work(int rank, Worker& worker);
@@ -164,8 +171,12 @@ class Simulation {
   // Handles a message from the coordinator. Returns false if the worker has to wait for a peer.
   bool Handle(int rank, Worker& worker, const Message& message);
   bool Compute(int rank, Worker& worker, const StepPlan& plan);
-  // Reads and writes the worker's cache as a chunk's layers would. Returns the context after the chunk.
-  std::uint64_t ComputeChunk(Worker& worker, const Chunk& chunk);
+  // Reads and writes the worker's cache as a chunk's layers would. Returns the context after each position.
+  std::vector<std::uint64_t> ComputeChunk(Worker& worker, const Chunk& chunk);
+  // Overwrites all that an MTP head may overwrite when it drafts this many tokens after the chunk.
+  void LookAhead(Worker& worker, const Chunk& chunk, int mtp_drafts);
+  ChunkResult Sample(const SampleRequest& request, std::span<const std::uint64_t> contexts);
+  KvEntry& Paged(Worker& worker, const Chunk& chunk, int group, int block, int position);
   void CheckRoutes(int rank, const Worker& worker);
 
   std::mt19937 random_;

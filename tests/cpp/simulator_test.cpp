@@ -38,7 +38,11 @@ TEST_P(Simulated, EveryTokenComesOnceWhateverFails) {
                              tally.refused_loads,
                              tally.checksum_errors,
                              tally.resumed_from_snapshots,
-                             tally.passed_window_pages};
+                             tally.passed_window_pages,
+                             tally.accepted_tokens,
+                             tally.rejected_tokens,
+                             tally.replayed_inputs,
+                             tally.mtp_drafts};
   EXPECT_GT(std::ranges::min(counts), kSeedsPerTest / 10) << testing::PrintToString(counts);
 }
 
@@ -54,7 +58,7 @@ TEST(Simulation, EveryTokenComesOnceForAFewSeeds) {
 
 TEST(Simulation, FindsPlantedBugs) {
   for (const Bug bug : {Bug::kNoEpochCheckOnResults, Bug::kNoEpochCheckOnReports, Bug::kEarlyLoadedAck,
-                        Bug::kNoDigests, Bug::kStateInPlace, Bug::kWindowTooWide}) {
+                        Bug::kNoDigests, Bug::kStateInPlace, Bug::kWindowTooWide, Bug::kDraftInputsInPlace}) {
     Simulation::Tally tally;
     int seed = 0;
     while (seed < 100 && Simulation(seed, bug).Run(tally).empty()) ++seed;

@@ -105,17 +105,21 @@ bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
   int tokens = 0;
   for (int i = 0; i < Count(plan.chunks); ++i) {
     const Chunk& chunk = plan.chunks[i];
-    const std::uint64_t context = ComputeChunk(worker, chunk);
+    const std::vector<std::uint64_t> contexts = ComputeChunk(worker, chunk);
     // Only the last stage samples, so a wrong cache in another stage is found by comparing contexts.
-    Require(contexts_.try_emplace({plan.id.number, role.replica, i}, context).first->second == context,
+    Require(contexts_.try_emplace({plan.id.number, role.replica, i}, contexts.back()).first->second ==
+                contexts.back(),
             "a replica's ranks have the same cache");
-    const bool answers =
-        !plan.sample_requests.empty() && AnsweringSlice(i, config_.steps.layout.tensor_slices) == role.slice;
-    if (const std::optional<SampleRequest> request = answers ? plan.sample_requests[i] : std::nullopt) {
-      result.chunks[i].token = NextToken(context);
-      Require(!request->allowed || request->allowed == Only(NextToken(context)), "a sample has its own mask");
+    if (const std::optional<SampleRequest> request =
+            plan.sample_requests.empty() ? std::nullopt : plan.sample_requests[i]) {
+      Require(request->mtp_drafts <= plan.mtp_passes, "the ranks make all of the head's passes");
+      LookAhead(worker, chunk, request->mtp_drafts);
+      result.chunks[i] = Sample(*request, std::span(contexts).last(chunk.outputs));
+      if (AnsweringSlice(i, config_.steps.layout.tensor_slices) != role.slice)
+        result.chunks[i] = {std::vector<Draw>(chunk.outputs)};
     }
-    tokens += Count(chunk.tokens);
+    tokens += chunk.end_position() -
+              (chunk.cache.states.empty() ? chunk.first_position : chunk.cache.states.front().position);
   }
   Require(tokens <= kLimits.max_tokens && Count(plan.chunks) <= kLimits.max_sequences,
           "a step is within the limits");
@@ -128,7 +132,41 @@ bool Simulation::Compute(int rank, Worker& worker, const StepPlan& plan) {
   return true;
 }
 
-std::uint64_t Simulation::ComputeChunk(Worker& worker, const Chunk& chunk) {
+ChunkResult Simulation::Sample(const SampleRequest& request, std::span<const std::uint64_t> contexts) {
+  ChunkResult result;
+  for (const std::uint64_t context : contexts) result.draws.push_back({NextToken(context)});
+  const int accepted = Accepted(request.draft, result.draws);
+  // No mask is known for a draw after the request's end.
+  for (int i = 0; i <= accepted && !request.allowed.empty() && !request.allowed.at(i).empty(); ++i)
+    Require(request.allowed[i] == Only(NextToken(contexts[i])), "a sample has its own mask");
+  std::uint64_t context = contexts[accepted];
+  for (int i = 0; i < request.mtp_drafts; ++i, ++tally_.mtp_drafts) {
+    context = Extend(context, NextToken(context));
+    result.mtp_draft.push_back({Below(4) == 0 ? Below(kVocabulary) : NextToken(context), -0.1F});
+  }
+  return result;
+}
+
+Simulation::KvEntry& Simulation::Paged(Worker& worker, const Chunk& chunk, int group, int block,
+                                       int position) {
+  const PageTable& table = chunk.cache.tables.at(group);
+  const int index =
+      (position / kPageTokens - table.first_page) * config_.steps.layout.cache.groups[group].blocks + block;
+  const bool is_there = index >= 0 && index < Count(table.blocks);
+  Require(is_there, "a table has every page that its chunk reads");
+  return worker.cache.at(is_there ? table.blocks[index] * kPageTokens + position % kPageTokens : 0);
+}
+
+void Simulation::LookAhead(Worker& worker, const Chunk& chunk, int mtp_drafts) {
+  for (int position = chunk.end_position(); position < chunk.end_position() + mtp_drafts - 1; ++position) {
+    for (int group = 0; group < Count(chunk.cache.tables); ++group)
+      Paged(worker, chunk, group, 0, position) = {};
+    if (!chunk.cache.states.empty())
+      worker.cache.at(chunk.cache.states.back().blocks.front() * kPageTokens) = {};
+  }
+}
+
+std::vector<std::uint64_t> Simulation::ComputeChunk(Worker& worker, const Chunk& chunk) {
   const std::vector<CacheGroup>& groups = config_.steps.layout.cache.groups;
   const std::vector<StateSlot>& states = chunk.cache.states;
   const int first = chunk.first_position;
@@ -136,17 +174,17 @@ std::uint64_t Simulation::ComputeChunk(Worker& worker, const Chunk& chunk) {
     return config_.steps.prefix_caching == PrefixCaching::kPrompts && position < chunk.prompt_len;
   };
   const auto paged = [&](int group, int block, int position) -> KvEntry& {
-    const PageTable& table = chunk.cache.tables.at(group);
-    const int index = (position / kPageTokens - table.first_page) * groups[group].blocks + block;
-    const bool is_there = index >= 0 && index < Count(table.blocks);
-    Require(is_there, "a table has every page that its chunk reads");
-    return worker.cache.at(is_there ? table.blocks[index] * kPageTokens + position % kPageTokens : 0);
+    return Paged(worker, chunk, group, block, position);
   };
   const auto state = [&](const StateSlot& slot, int block) -> KvEntry& {
     return worker.cache.at(slot.blocks.at(block) * kPageTokens);
   };
   const auto state_after = [&](int position, std::uint64_t context, int block) {
     return KvEntry{kNoToken, context, in_prompt_form(position), -1 - block};
+  };
+  const int input_blocks = config_.steps.layout.cache.draft_blocks;
+  const auto input = [&](const std::vector<std::int32_t>& pages, int page, int block) -> KvEntry& {
+    return worker.cache.at(pages.at(page * input_blocks + block) * kPageTokens);
   };
 
   // Whatever each group has kept of the earlier positions must lead to the same context.
@@ -155,8 +193,17 @@ std::uint64_t Simulation::ComputeChunk(Worker& worker, const Chunk& chunk) {
   if (first > 0 && states.empty())
     context = Extend(paged(0, 0, first - 1).context, paged(0, 0, first - 1).token);
   for (int block = 0; first > 0 && !states.empty() && block < groups.back().blocks; ++block)
-    Require(state(states.front(), block) == state_after(first - 1, context, block),
+    Require(state(states.front(), block) == state_after(states.front().position - 1, context, block),
             "a state is read as it was written");
+  const int replayed = states.empty() ? 0 : first - states.front().position;
+  for (int i = 0; i < replayed; ++i, ++tally_.replayed_inputs) {
+    const TokenId token = input(chunk.cache.replayed_inputs, i, 0).token;
+    for (int block = 0; block < input_blocks; ++block) {
+      Require(input(chunk.cache.replayed_inputs, i, block) == KvEntry{token, context, false, -8 - block},
+              "a draft's inputs are read as they were written");
+    }
+    context = Extend(context, token);
+  }
   for (int group = 0; group < Count(chunk.cache.tables); ++group) {
     const int window = groups[group].window + (bug_ == Bug::kWindowTooWide ? 1 : 0);
     tally_.passed_window_pages += chunk.cache.tables[group].first_page;
@@ -173,20 +220,27 @@ std::uint64_t Simulation::ComputeChunk(Worker& worker, const Chunk& chunk) {
     }
   }
 
-  for (int position = first; position < first + Count(chunk.tokens); ++position) {
+  std::vector<std::uint64_t> contexts;
+  for (int position = first; position < chunk.end_position(); ++position) {
     const TokenId token = chunk.tokens[position - first];
     for (int group = 0; group < Count(chunk.cache.tables); ++group) {
       for (int block = 0; block < groups[group].blocks; ++block)
         paged(group, block, position) = {token, context, in_prompt_form(position), 8 * group + block};
     }
-    context = Extend(context, token);
+    const int in_draft = position - (chunk.end_position() - chunk.drafts);
+    for (int block = 0; in_draft >= 0 && block < input_blocks; ++block) {
+      input(chunk.cache.draft_inputs, in_draft, block) = {token, context, false, -8 - block};
+      if (bug_ == Bug::kDraftInputsInPlace && replayed > 0)
+        input(chunk.cache.replayed_inputs, 0, block) = input(chunk.cache.draft_inputs, in_draft, block);
+    }
+    context = contexts.emplace_back(Extend(context, token));
     const auto slot = std::ranges::find(states, position + 1, &StateSlot::position);
     for (int block = 0; slot != states.end() && block < groups.back().blocks; ++block) {
       state(*slot, block) = state_after(position, context, block);
       if (bug_ == Bug::kStateInPlace) state(states.front(), block) = state(*slot, block);
     }
   }
-  return context;
+  return contexts;
 }
 
 // Together, the ranks check that every row goes to a member that has the shard, and that they agree on which.

@@ -33,7 +33,7 @@ void Answer(StepManager& steps, const Plans& plans) {
     const StepPlan plan = plans[rank].value_or(StepPlan());
     StepResult result{plan.id};
     for (const auto& request : plan.sample_requests)
-      result.chunks.push_back({.token = request ? std::optional(7) : std::nullopt});
+      result.chunks.push_back({.draws = std::vector(request ? request->draft.size() + 1 : 0, Draw{7})});
     EXPECT_TRUE(steps.OnResult(rank, result));
   }
 }
@@ -90,11 +90,11 @@ TEST(StepManager, KeepEveryStageBusy) {
 TEST(StepManager, WaitForAMaskOnlyBriefly) {
   StepManager steps = Running(1, 1);
   steps.Add(
-      {.id = 1, .tokens = {5}, .prompt_len = 1, .params = SamplingParams{}, .allowed = TokenMask{0x80}});
+      {.id = 1, .tokens = {5}, .prompt_len = 1, .params = SamplingParams{}, .masks = {{TokenMask{0x80}}}});
   Add(steps, 2, 1);
   Answer(steps, steps.Plan(false));
   EXPECT_TRUE(steps.Plan(false).empty());
-  steps.Allow(1, {0x81});
+  steps.Allow(1, {{TokenMask{0x81}}});
   const Plans both = steps.Plan(false);
   EXPECT_EQ(Lengths(both.at(0)), (std::vector{1, 1}));
   Answer(steps, both);

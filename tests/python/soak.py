@@ -1,4 +1,5 @@
-"""Faults at random moments under eight sampled streams, whose tokens and logprobs must not change.
+"""Faults at random moments under eight sampled streams, whose tokens and logprobs must be those of an engine
+with neither faults nor drafts.
 
 PYTHONPATH=bench python tests/python/soak.py FAULTS
 """
@@ -17,7 +18,9 @@ from dataclasses import dataclass
 import psutil
 
 import checkpoints
+import drafting
 import hosts
+import mtp
 from moiety import LLM, CompletionOutput, SamplingParams
 
 STREAMS = [
@@ -36,8 +39,12 @@ class Setting:
     pp: int = 1
     copies: int = 1
     family: str = "deepseek_v3"
+    drafts: str = "suffix"
     apart: bool = False
     """Each rank has a host of its own, and links between them are cut too."""
+
+    def write(self, folder):
+        (mtp.write if self.drafts == "mtp" else checkpoints.write)(self.family, folder)
 
 
 SETTINGS = [
@@ -46,11 +53,11 @@ SETTINGS = [
     Setting(dp=3),
     Setting(tp=2),
     Setting(pp=2),
-    Setting(dp=2, tp=2, copies=2),
+    Setting(dp=2, tp=2, copies=2, drafts="mtp"),
     Setting(dp=2, pp=2),
-    Setting(dp=2, copies=2, family="qwen4_exp"),
-    Setting(pp=2, family="glm5_next"),
-    Setting(dp=2, tp=2, family="deepseek_v4"),
+    Setting(dp=2, copies=2, family="qwen4_exp", drafts="ngram"),
+    Setting(pp=2, family="glm5_next", drafts="mtp"),
+    Setting(dp=2, tp=2, family="deepseek_v4", drafts="ngram"),
     Setting(dp=2, pp=2, family="gemma4"),
     Setting(dp=2, copies=2, apart=True),
     Setting(tp=2, apart=True),
@@ -126,13 +133,17 @@ def soak(folder, setting, faults, seed=0):
         "threads": 1,
         "max_num_batched_tokens": 40,
     }
-    with LLM(**options) as calm:
+    with LLM(**options, speculative_config=drafting.OFF) as calm:
         expected = [collect(calm, *stream) for stream in STREAMS]
     options |= {
         "data_parallel_size": setting.dp,
         "pipeline_parallel_size": setting.pp,
         "expert_copies": setting.copies,
         "heartbeat_timeout": 0.5,
+        # "suffix" drafts a stream from its last run, and is mostly right. The others are mostly wrong.
+        "speculative_config": {"method": "suffix"}
+        if setting.drafts == "suffix"
+        else drafting.fixed(3, method=setting.drafts),
     }
     with ExitStack() as stack:
         network = stack.enter_context(hosts.Hosts(3)) if setting.apart else None
@@ -159,6 +170,7 @@ def soak(folder, setting, faults, seed=0):
         for stream in streams:
             stream.result()
         assert llm.stats().failovers >= rounds
+        assert llm.stats().draft_tokens > 0
         return done, early, footprint(llm)
 
 
@@ -168,7 +180,7 @@ def main():
     print("Megabytes and descriptors of the caller, then of the largest rank: early on -> at the end")
     for seed, setting in enumerate(SETTINGS):
         with tempfile.TemporaryDirectory() as folder:
-            checkpoints.write(setting.family, folder)
+            setting.write(folder)
             done, early, late = soak(folder, setting, -(-int(sys.argv[1]) // len(SETTINGS)), seed)
         print(f"{setting}: {done} faults, {early} -> {late}", flush=True)
         assert all(

@@ -54,11 +54,12 @@ def streaming(llm, expected):
 
 
 @pytest.mark.parametrize("setting", soak.SETTINGS[:-2], ids=str)
-def test_a_short_soak(written, setting, monkeypatch):
+def test_a_short_soak(tmp_path, setting, monkeypatch):
     if setting.apart and not hosts.are_possible():
         pytest.skip("network namespaces need root and iproute2")
     monkeypatch.setenv("MOIETY_CLUSTER_KEY", hosts.KEY)
-    soak.soak(written(setting.family)[0], setting, faults=3)
+    setting.write(tmp_path)
+    soak.soak(tmp_path, setting, faults=3)
 
 
 @pytest.mark.parametrize("copies", [1, 2])

@@ -119,6 +119,7 @@ def without(defaults, *names):
 
 def test_engine_options_agree():
     defaults = without(struct_defaults(_core.EngineOptions), "model", "worker_path", "extra_end_tokens")
+    defaults["speculative_config"] = None  # In Python, None stands for a nested struct's defaults.
     assert EngineArgs.__annotations__.keys() == defaults.keys()
     assert without(keyword_defaults(LLM), "tokenizer", "trust_remote_code", "skip_tokenizer_init") == defaults
     for command in ("generate", "chat", "serve", "bench", "plan"):

@@ -43,6 +43,10 @@ int SequenceCache::PendingSnapshot(int end) const {
   return last;
 }
 
+int SequenceCache::LongestDraft(int position) const {
+  return states.empty() ? std::numeric_limits<int>::max() : resume_points.After(position) - position;
+}
+
 CacheManager::Hit CacheManager::Match(std::span<const TokenId> tokens) const {
   Hit hit{trie_.Find(tokens)};
   const int known = hit.positions();
@@ -101,41 +105,79 @@ void CacheManager::Admit(SequenceCache& cache, const Hit& hit, int prompt_len, i
       {hit.positions(), cache.node != nullptr ? cache.node->items.back() : Allocate(state_blocks())});
 }
 
-bool CacheManager::CanReserve(const SequenceCache& cache, int length, int end) const {
-  std::int64_t blocks = state_blocks();
+std::int64_t CacheManager::MissingBlocks(const SequenceCache& cache, int length, int end) const {
+  std::int64_t blocks = 0;
   for (int g = 0; g < layout_.paged_groups(); ++g) {
     const CacheGroup& group = layout_.groups[g];
     blocks += std::int64_t{group.blocks} * std::max(0, PagesFor(group, length, end) - Count(cache.pages[g]));
   }
-  return blocks <= pool_.available();
+  return blocks;
+}
+
+bool CacheManager::CanReserve(const SequenceCache& cache, int length, int end) const {
+  return MissingBlocks(cache, length, end) + state_blocks() <= pool_.available();
 }
 
 ChunkCache CacheManager::Reserve(SequenceCache& cache, int length, Range positions) {
   ChunkCache chunk;
-  for (int g = 0; g < layout_.paged_groups(); ++g) {
-    const CacheGroup& group = layout_.groups[g];
-    std::vector<CacheItem>& pages = cache.pages[g];
-    while (Count(pages) < PagesFor(group, length, positions.end())) pages.push_back(Allocate(group.blocks));
-    PageTable& table = chunk.tables.emplace_back(PageTable{group.FirstPage(positions.first)});
-    for (int page = table.first_page; page * kPageTokens < positions.end(); ++page)
-      pool_.AppendBlocks(pages[page], table.blocks);
-  }
-  if (layout_.has_state() && positions.count > 0) ReserveStates(cache, positions, chunk.states);
+  for (int g = 0; g < layout_.paged_groups(); ++g)
+    chunk.tables.push_back({layout_.groups[g].FirstPage(positions.first)});
+  ReservePages(cache, length, positions.end(), chunk.tables);
+  if (layout_.has_state() && positions.count > 0) ReserveStates(cache, positions, chunk);
   return chunk;
 }
 
-void CacheManager::ReserveStates(SequenceCache& cache, Range positions, std::vector<StateSlot>& slots) {
-  const auto add_slot = [&](const SequenceCache::State& state) {
-    pool_.AppendBlocks(state.item, slots.emplace_back(StateSlot{state.position}).blocks);
-  };
-  add_slot(cache.states.back());
+void CacheManager::ReservePages(SequenceCache& cache, int length, int end, std::vector<PageTable>& tables) {
+  for (int g = 0; g < layout_.paged_groups(); ++g) {
+    const CacheGroup& group = layout_.groups[g];
+    std::vector<CacheItem>& pages = cache.pages[g];
+    while (Count(pages) < PagesFor(group, length, end)) pages.push_back(Allocate(group.blocks));
+    PageTable& table = tables[g];
+    for (int page = table.first_page + Count(table.blocks) / group.blocks; page * kPageTokens < end; ++page)
+      pool_.AppendBlocks(pages[page], table.blocks);
+  }
+}
+
+void CacheManager::ReserveState(SequenceCache& cache, int position, std::vector<StateSlot>& slots) {
+  cache.states.push_back({position, Allocate(state_blocks())});
+  pool_.AppendBlocks(cache.states.back().item, slots.emplace_back(StateSlot{position}).blocks);
+}
+
+void CacheManager::ReserveStates(SequenceCache& cache, Range positions, ChunkCache& chunk) {
+  const SequenceCache::State source = cache.states.back();
+  pool_.AppendBlocks(source.item, chunk.states.emplace_back(StateSlot{source.position}).blocks);
+  if (source.position < positions.first) pool_.AppendBlocks(source.draft_inputs, chunk.replayed_inputs);
   // A snapshot is left out if it would take the room of the state that must be written.
   for (int point = cache.resume_points.After(positions.first);
        point < positions.end() && pool_.available() >= 2 * state_blocks();
        point = cache.resume_points.After(point)) {
-    add_slot(cache.states.emplace_back(SequenceCache::State{point, Allocate(state_blocks())}));
+    ReserveState(cache, point, chunk.states);
   }
-  add_slot(cache.states.emplace_back(SequenceCache::State{positions.end(), Allocate(state_blocks())}));
+  ReserveState(cache, positions.end(), chunk.states);
+}
+
+bool CacheManager::ReserveDraft(SequenceCache& cache, int end, int drafts, int lookahead, ChunkCache& chunk) {
+  const int furthest = end + drafts + lookahead;
+  const int states = (drafts > 0 ? 1 : 0) + (lookahead > 0 ? 1 : 0);
+  const int input_blocks = drafts * layout_.draft_blocks;
+  if (MissingBlocks(cache, furthest, furthest) + states * state_blocks() + input_blocks > pool_.available())
+    return false;
+  ReservePages(cache, furthest, furthest, chunk.tables);
+  if (!layout_.has_state()) return true;
+  if (drafts > 0) {
+    pool_.AppendBlocks(cache.states.back().draft_inputs = Allocate(input_blocks), chunk.draft_inputs);
+    ReserveState(cache, end + drafts, chunk.states);
+  }
+  if (lookahead > 0) ReserveState(cache, furthest, chunk.states);
+  return true;
+}
+
+void CacheManager::RejectDraft(SequenceCache& cache, int computed) {
+  for (; !cache.states.empty() && cache.states.back().position > computed; cache.states.pop_back())
+    Unref(cache.states.back());
+  for (std::vector<CacheItem>& pages : cache.pages) {
+    for (; Count(pages) > CeilDiv(computed, kPageTokens); pages.pop_back()) Unref(pages.back());
+  }
 }
 
 void CacheManager::Commit(SequenceCache& cache, int computed, std::span<const TokenId> shareable) {
@@ -150,7 +192,7 @@ void CacheManager::Commit(SequenceCache& cache, int computed, std::span<const To
   }
 
   for (; cache.states.size() > 1 && cache.states[1].position <= computed; cache.states.pop_front())
-    Unref(cache.states.front().item, cache.resume_points.Has(cache.states.front().position));
+    Unref(cache.states.front(), cache.resume_points.Has(cache.states.front().position));
   for (int g = 0; g < layout_.paged_groups(); ++g) ReleasePassedPages(cache, g, computed);
   cache.committed = computed;
 }
@@ -179,12 +221,12 @@ void CacheManager::Share(PrefixTrie::Node& node, int group, CacheItem& item) {
 }
 
 void CacheManager::Abort(SequenceCache& cache) {
-  for (; cache.states.size() > 1; cache.states.pop_back()) Unref(cache.states.back().item);
+  for (; cache.states.size() > 1; cache.states.pop_back()) Unref(cache.states.back());
 }
 
 // Pages go from the end, so that the cache keeps a prefix longer than what follows it.
 void CacheManager::Release(SequenceCache& cache) {
-  for (const SequenceCache::State& state : cache.states) Unref(state.item);
+  for (const SequenceCache::State& state : cache.states) Unref(state);
   for (const PrefixTrie::Node* node = cache.node; node != nullptr; node = node->parent) {
     for (const CacheItem item : node->items) {
       if (item != kNoItem) pool_.Unprotect(item);
@@ -203,6 +245,11 @@ void CacheManager::Release(SequenceCache& cache) {
 
 void CacheManager::Unref(CacheItem item, bool protects) {
   if (pool_.Unref(item, protects)) trie_.Drop(item);
+}
+
+void CacheManager::Unref(const SequenceCache::State& state, bool protects) {
+  Unref(state.item, protects);
+  if (state.draft_inputs != kNoItem) Unref(state.draft_inputs);
 }
 
 CacheItem CacheManager::Allocate(int blocks) {

@@ -45,10 +45,15 @@ struct SequenceCache {
   struct State {
     int position;
     CacheItem item;
+    CacheItem draft_inputs = kNoItem;  // Those of a draft that begins here.
   };
 
   // Returns the position of the last snapshot that is in flight and lies within `end`, or 0.
   int PendingSnapshot(int end) const;
+  // Returns the accepted positions of a draft that a chunk at `position` must first advance the state by.
+  int Replayed(int position) const { return states.empty() ? 0 : position - states.back().position; }
+  // Returns the longest draft at `position`. It passes no snapshot, which its rejection would make wrong.
+  int LongestDraft(int position) const;
 
   // By paged group, then by page. kNoItem once a window has passed the page.
   std::vector<std::vector<CacheItem>> pages;
@@ -95,6 +100,12 @@ class CacheManager {
   // Takes the room to compute `positions`, and returns where that room is. A sequence takes the full pages of
   // its whole `length` at once, since it could not finish without them. `positions` may be empty.
   ChunkCache Reserve(SequenceCache& cache, int length, Range positions);
+  // Adds to the room of a chunk that has just been reserved up to `end`: for a draft of `drafts` tokens, and
+  // for `lookahead` positions after it that only an MTP head computes. Returns false, and takes nothing, if
+  // that does not fit.
+  bool ReserveDraft(SequenceCache& cache, int end, int drafts, int lookahead, ChunkCache& chunk);
+  // Frees the room that ReserveDraft took for positions after `computed`. Call it before Commit.
+  void RejectDraft(SequenceCache& cache, int computed);
   // Commits the positions before `computed`, frees what only they needed, and enters `shareable`, which are
   // the first of them, into the prefix cache.
   void Commit(SequenceCache& cache, int computed, std::span<const TokenId> shareable);
@@ -111,10 +122,17 @@ class CacheManager {
   }
   int state_blocks() const { return layout_.has_state() ? layout_.groups.back().blocks : 0; }
 
+  // Returns the blocks of the pages that a sequence lacks.
+  std::int64_t MissingBlocks(const SequenceCache& cache, int length, int end) const;
+
   CacheItem Allocate(int blocks);
   void Unref(CacheItem item, bool protects = false);
+  void Unref(const SequenceCache::State& state, bool protects = false);
+  // Takes the pages that a sequence lacks, and extends a chunk's tables up to `end`.
+  void ReservePages(SequenceCache& cache, int length, int end, std::vector<PageTable>& tables);
+  void ReserveState(SequenceCache& cache, int position, std::vector<StateSlot>& slots);
   void ReleasePassedPages(SequenceCache& cache, int group, int computed);
-  void ReserveStates(SequenceCache& cache, Range positions, std::vector<StateSlot>& slots);
+  void ReserveStates(SequenceCache& cache, Range positions, ChunkCache& chunk);
   // Enters an item at a node. If another sequence has cached the same bits there, takes those in its place.
   void Share(PrefixTrie::Node& node, int group, CacheItem& item);
 

@@ -61,7 +61,7 @@ class Coordinator {
   // Events from callers.
 
   void Add(Sequence sequence) { steps_.Add(std::move(sequence)); }
-  void Allow(RequestId id, TokenMask allowed) { steps_.Allow(id, std::move(allowed)); }
+  void Allow(RequestId id, Allowance allowance) { steps_.Allow(id, std::move(allowance)); }
   void Cancel(RequestId id) { steps_.Cancel(id); }
   // Adds replicas, or retires the last ones. The next resize must wait for this one's result.
   void Resize(int replicas);

@@ -129,18 +129,40 @@ void Scheduler::Admit() {
 
 int Scheduler::ChunkLength(const Replica& replica, const Sequence& sequence) {
   const int unplanned = sequence.unplanned();
-  return std::min({unplanned, replica.tokens_left, sequence.params ? unplanned : kMaxLogitRows});
+  const int room = std::max(0, replica.tokens_left - sequence.cache.Replayed(sequence.planned));
+  return std::min({unplanned, room, sequence.params ? unplanned : kMaxLogitRows});
 }
 
 void Scheduler::Assign(Replica& replica, Sequence& sequence) {
   const Range positions{sequence.planned, ChunkLength(replica, sequence)};
+  const int replayed = sequence.cache.Replayed(sequence.planned);
   ChunkCache cache = replica.cache.Reserve(sequence.cache, Count(sequence.tokens), positions);
   if (positions.count == 0) return;
   if (!sequence.params) replica.tokens_left = std::min(replica.tokens_left, kMaxLogitRows);
   replica.work.push_back({&sequence, positions, std::move(cache)});
   sequence.planned += positions.count;
-  replica.tokens_left -= positions.count;
+  replica.tokens_left -= replayed + positions.count;
   --replica.sequences_left;
+}
+
+std::vector<int> Scheduler::SpareTokens() const {
+  std::vector<int> spare(replicas_.size());
+  std::ranges::transform(replicas_, spare.begin(), &Replica::tokens_left);
+  return spare;
+}
+
+bool Scheduler::AddDraft(ScheduledChunk& chunk, std::span<const TokenId> draft, int mtp_drafts) {
+  Sequence& sequence = *chunk.sequence;
+  Replica& replica = replicas_[sequence.replica.value()];
+  // The head's first token comes from the chunk's own positions.
+  const int lookahead = std::max(0, mtp_drafts - 1);
+  if (!replica.cache.ReserveDraft(sequence.cache, chunk.positions.end(), Count(draft), lookahead,
+                                  chunk.cache))
+    return false;
+  chunk.draft.assign(draft.begin(), draft.end());
+  chunk.mtp_drafts = mtp_drafts;
+  replica.tokens_left -= Count(draft);
+  return true;
 }
 
 int Scheduler::MostShareable(const Sequence& sequence) const {
@@ -152,9 +174,14 @@ std::span<const TokenId> Scheduler::Shareable(const Sequence& sequence, int posi
   return std::span(sequence.tokens).first(std::min(positions, MostShareable(sequence)));
 }
 
-void Scheduler::OnCommit(Sequence& sequence) {
-  replicas_[sequence.replica.value()].cache.Commit(sequence.cache, sequence.computed,
-                                                   Shareable(sequence, sequence.computed));
+void Scheduler::OnCommit(const ScheduledChunk& chunk) {
+  Sequence& sequence = *chunk.sequence;
+  CacheManager& cache = replicas_[sequence.replica.value()].cache;
+  if (!chunk.draft.empty() || chunk.mtp_drafts > 1) {
+    sequence.planned = sequence.computed;
+    cache.RejectDraft(sequence.cache, sequence.computed);
+  }
+  cache.Commit(sequence.cache, sequence.computed, Shareable(sequence, sequence.computed));
 }
 
 void Scheduler::OnAbandon(Sequence& sequence) {

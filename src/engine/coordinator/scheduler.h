@@ -17,6 +17,11 @@ struct ScheduledChunk {
   Sequence* sequence = nullptr;
   Range positions;
   ChunkCache cache;
+  std::vector<TokenId> draft;  // Tokens that follow `positions`, and are kept as far as they are drawn.
+  int mtp_drafts = 0;          // As in SampleRequest.
+
+  // Whether the chunk ends with the sequence, and samples. Valid until the chunk commits.
+  bool samples() const { return sequence->params && positions.end() == Count(sequence->tokens); }
 };
 
 // The kinds of position that the prefix cache takes. kPrompts is for models whose prefill and decode forms
@@ -47,8 +52,14 @@ class Scheduler {
   // Returns one step's work, by replica, and advances the sequences' `planned`.
   std::vector<std::vector<ScheduledChunk>> Schedule();
 
-  // Commits a sequence's positions in the cache. Call after `computed` has advanced.
-  void OnCommit(Sequence& sequence);
+  // Returns, by replica, how many more tokens the step that was scheduled last can take.
+  std::vector<int> SpareTokens() const;
+  // Gives a chunk of that step a draft, and has the MTP head propose `mtp_drafts` tokens. Drafts take only
+  // what is left over, so this returns false and does nothing if the cache is short of room.
+  bool AddDraft(ScheduledChunk& chunk, std::span<const TokenId> draft, int mtp_drafts);
+
+  // Commits a chunk's positions in the cache. Call after its sequence's `computed` has advanced.
+  void OnCommit(const ScheduledChunk& chunk);
   // Takes back a sequence's planned positions, whose steps are abandoned.
   void OnAbandon(Sequence& sequence);
 

@@ -10,6 +10,12 @@
 
 namespace moiety {
 
+// A caller's answer to an output of a request with masks, as in Engine::AllowDraft.
+struct Allowance {
+  std::vector<TokenMask> masks;
+  std::vector<TokenId> draft;
+};
+
 // The coordinator's state of one request. Its tokens are enough to rebuild everything else.
 struct Sequence {
   RequestId id = 0;
@@ -17,13 +23,15 @@ struct Sequence {
   int prompt_len = 0;
   std::optional<SamplingParams> params;  // Unset: the request wants logits and generates nothing.
   std::vector<float> embeddings;         // A row for each prompt position, if given as prompt_embeds.
-  std::optional<TokenMask> allowed;      // The next token's mask. Empty until the caller sends it.
+  // The next token's mask, and one for each token of the caller's draft. Empty until the caller sends them.
+  std::optional<std::vector<TokenMask>> masks;
+  bool returns_mtp_logits = false;
 
   // The replica and what the sequence holds in its cache, set while the sequence is running.
   std::optional<int> replica;
   SequenceCache cache;
   int computed = 0;  // Positions that are committed to the cache.
-  int planned = 0;   // Positions that are committed or in flight.
+  int planned = 0;   // Positions that are committed or in flight, without those of a draft.
 
   bool cancelled = false;
   int furthest = 0;   // The most positions that were ever committed. A replay does not deliver them again.
@@ -32,7 +40,7 @@ struct Sequence {
   std::optional<PromptReport> report;  // Set from the sequence's first step on.
 
   bool in_flight() const { return planned > computed; }
-  bool awaits_mask() const { return allowed && allowed->empty(); }
+  bool awaits_mask() const { return masks && masks->empty(); }
   // Whether the caller gets an output for each position, and not only for the last.
   bool reports_positions() const { return !params || (params->prompt_logprobs && furthest < prompt_len); }
   // Returns how many positions can be planned now. The last one samples, so it needs the mask.

@@ -17,6 +17,9 @@ constexpr int kMaxAttempts = 16;
 // its sequence would miss every other step.
 constexpr Seconds kMaskWait{0.012};
 
+// A caller is asked for the masks of a proposed token only if it has this chance of being accepted.
+constexpr double kChanceWorthAMask = 0.2;
+
 void AddToPlan(ScheduledChunk& work, int lookback, StepPlan& plan) {
   const Sequence& sequence = *work.sequence;
   const int end = work.positions.end();
@@ -35,6 +38,7 @@ void AddToPlan(ScheduledChunk& work, int lookback, StepPlan& plan) {
     };
     chunk.embeddings.values.assign(row(work.positions.first), row(end));
   }
+  if (end < Count(sequence.tokens)) chunk.next_token = sequence.tokens[end];
   if (sequence.reports_positions()) {
     chunk.outputs = std::clamp(end - sequence.furthest, 0, work.positions.count);
   } else {
@@ -44,9 +48,16 @@ void AddToPlan(ScheduledChunk& work, int lookback, StepPlan& plan) {
   request = SampleRequest{*sequence.params, end, sequence.prompt_len};
   request->scored.assign(sequence.tokens.begin() + end - chunk.outputs + 1,
                          sequence.tokens.begin() + std::min(end + 1, Count(sequence.tokens)));
-  if (end < Count(sequence.tokens)) return;
+  if (!work.samples()) return;
   if (HasPenalties(*sequence.params)) request->history = sequence.tokens;
-  request->allowed = sequence.allowed;
+  if (sequence.masks)
+    request->allowed.assign(sequence.masks->begin(), sequence.masks->begin() + Count(work.draft) + 1);
+  request->draft = work.draft;
+  request->mtp_drafts = work.mtp_drafts;
+  request->returns_mtp_logits = sequence.returns_mtp_logits;
+  chunk.tokens.insert(chunk.tokens.end(), work.draft.begin(), work.draft.end());
+  chunk.drafts = Count(work.draft);
+  chunk.outputs += chunk.drafts;
 }
 
 }  // namespace
@@ -55,7 +66,10 @@ StepManager::StepManager(StepManagerConfig config)
     : config_(std::move(config)),
       scheduler_(config_.layout.limits, config_.layout.cache, Count(config_.layout.stages),
                  config_.prefix_caching),
-      overlap_(config_.overlap) {}
+      overlap_(config_.overlap),
+      drafter_(config_.draft_method, config_.layout.limits.max_draft, config_.max_model_len) {
+  stats_.accepted_tokens_per_position.resize(config_.layout.limits.max_draft);
+}
 
 void StepManager::Add(Sequence sequence) {
   const RequestId id = sequence.id;
@@ -63,10 +77,12 @@ void StepManager::Add(Sequence sequence) {
   scheduler_.Add(sequences_.emplace(id, std::move(sequence)).first->second);
 }
 
-void StepManager::Allow(RequestId id, TokenMask allowed) {
-  const auto found = sequences_.find(id);
-  if (found != sequences_.end() && found->second.awaits_mask()) found->second.allowed = std::move(allowed);
+void StepManager::Allow(RequestId id, Allowance allowance) {
   masks_due_.erase(id);
+  const auto found = sequences_.find(id);
+  if (found == sequences_.end() || !found->second.awaits_mask()) return;
+  found->second.masks = std::move(allowance.masks);
+  drafter_.Adopt(found->second, allowance.draft);
 }
 
 void StepManager::Tick(Seconds elapsed) {
@@ -84,6 +100,7 @@ void StepManager::Cancel(RequestId id) {
 
 void StepManager::Forget(Sequence& sequence) {
   scheduler_.Remove(sequence);
+  drafter_.Forget(sequence);
   masks_due_.erase(sequence.id);
   sequences_.erase(RequestId{sequence.id});
 }
@@ -138,13 +155,16 @@ std::vector<std::optional<StepPlan>> StepManager::Plan(bool reports_load) {
   if (sequences_.empty() || !masks_due_.empty() || in_flight_.size() >= config_.layout.stages.size())
     return {};
   Step step{.id = {epoch_, planned_ + 1}, .work = scheduler_.Schedule()};
+  if (config_.layout.limits.max_draft > 0) AddDrafts(step);
   std::vector<StepPlan> by_replica(step.work.size());
+  int mtp_passes = config_.draft_method == DraftMethod::kMtp ? 1 : 0;
   for (int replica = 0; replica < Count(step.work); ++replica) {
     int tokens = 0;
     for (ScheduledChunk& work : step.work[replica]) {
       if (!work.sequence->report) OnFirstStep(work);
       AddToPlan(work, config_.lookback, by_replica[replica]);
-      tokens += work.positions.count;
+      tokens += work.positions.count + Count(work.draft);
+      mtp_passes = std::max(mtp_passes, work.mtp_drafts);
     }
     step.most_tokens = std::max(step.most_tokens, tokens);
   }
@@ -157,6 +177,7 @@ std::vector<std::optional<StepPlan>> StepManager::Plan(bool reports_load) {
     const std::optional<Role>& role = roles_[rank];
     if (!role) continue;
     StepPlan& plan = plans[rank].emplace(StepPlan{step.id, {}, {}, step.micro_batches, reports_load});
+    if (role->stage + 1 == Count(config_.layout.stages)) plan.mtp_passes = mtp_passes;
     if (role->attends()) plan.chunks = by_replica[role->replica].chunks;
     for (Chunk& chunk : plan.chunks) {
       if (role->stage > 0) chunk.embeddings = {};
@@ -167,6 +188,50 @@ std::vector<std::optional<StepPlan>> StepManager::Plan(bool reports_load) {
   step.results.resize(roles_.size());
   in_flight_.push_back(std::move(step));
   return plans;
+}
+
+void StepManager::AddDrafts(Step& step) {
+  std::vector<ScheduledChunk*> chunks;
+  std::vector<DraftPolicy::Offer> offers;
+  int positions = 0;
+  for (int replica = 0; replica < Count(step.work); ++replica) {
+    for (ScheduledChunk& work : step.work[replica]) {
+      positions += work.positions.count;
+      if (!work.samples()) continue;
+      const Sequence& sequence = *work.sequence;
+      const int masked = sequence.masks ? Count(*sequence.masks) - 1 : config_.layout.limits.max_draft;
+      chunks.push_back(&work);
+      offers.push_back(
+          {replica,
+           DraftChances(sequence, std::min(masked, sequence.cache.LongestDraft(work.positions.end())))});
+    }
+  }
+  if (chunks.empty()) return;
+  const std::vector<int> lengths =
+      config_.adapts_drafts ? draft_policy_.ChooseLengths(offers, positions, scheduler_.SpareTokens())
+                            : DraftPolicy::FullLengths(offers, scheduler_.SpareTokens());
+  for (int i = 0; i < Count(chunks); ++i) {
+    const Sequence& sequence = *chunks[i]->sequence;
+    int mtp_drafts = 0;
+    if (config_.draft_method == DraftMethod::kMtp) {
+      // Each token of the head's costs a pass, so it proposes only one more than is worth checking now.
+      const int most = config_.layout.limits.max_draft;
+      mtp_drafts =
+          std::min({most, config_.adapts_drafts ? lengths[i] + 1 : most, TokensLeft(sequence) - lengths[i]});
+    }
+    if (!scheduler_.AddDraft(*chunks[i], drafter_.Proposed(sequence).first(lengths[i]), mtp_drafts))
+      scheduler_.AddDraft(*chunks[i], {}, std::min(mtp_drafts, 1));
+  }
+}
+
+// The draw after a draft gives a token too, so a draft need not have the sequence's last.
+std::vector<double> StepManager::DraftChances(const Sequence& sequence, int most) const {
+  const std::span proposed = drafter_.Proposed(sequence);
+  int count = std::min({most, Count(proposed), config_.layout.limits.max_draft, TokensLeft(sequence) - 1});
+  for (int i = 0; i < count && config_.adapts_drafts; ++i) {
+    if (IsStopToken(sequence.params.value(), proposed[i])) count = i;
+  }
+  return drafter_.Chances(sequence, count);
 }
 
 void StepManager::OnFirstStep(const ScheduledChunk& work) {
@@ -185,6 +250,10 @@ bool StepManager::OnResult(int rank, StepResult result) {
   const auto step = std::ranges::find(in_flight_, result.id, &Step::id);
   const Role role = roles_[rank].value_or(Role());
   if (result.chunks.size() != (Answers(role) ? step->work[role.replica].size() : 0)) return false;
+  for (int i = 0; i < Count(result.chunks); ++i) {
+    const ScheduledChunk& work = step->work[role.replica][i];
+    if (Count(result.chunks[i].draws) != (work.samples() ? Count(work.draft) + 1 : 0)) return false;
+  }
   step->results[rank] = std::move(result);
   --step->awaited;
   for (; !in_flight_.empty() && in_flight_.front().awaited == 0; in_flight_.pop_front())
@@ -196,59 +265,66 @@ void StepManager::Commit(Step& step) {
   ++stats_.steps;
   stats_.overlapped_steps += step.micro_batches - 1;
   std::int64_t shards = 0;
-  std::int64_t step_us = 0;
-  std::int64_t computing_us = 0;
-  for (const std::optional<StepResult>& result : step.results) {
-    if (!result) continue;
-    shards += result->shards_touched;
-    step_us = std::max(step_us, result->step_us);
-    computing_us = std::max(computing_us, result->step_us - result->waiting_us);
-  }
+  for (const std::optional<StepResult>& result : step.results) shards += result ? result->shards_touched : 0;
   stats_.experts_touched += shards / config_.layout.expert_slices;
-  overlap_.Record(step.most_tokens, step.micro_batches, step_us, step_us - computing_us);
+  RecordTime(step);
 
   for (int replica = 0; replica < Count(step.work); ++replica) {
     for (int i = 0; i < Count(step.work[replica]); ++i) {
       const ScheduledChunk& work = step.work[replica][i];
       Sequence& sequence = *work.sequence;
-      sequence.computed = work.positions.end();
-      scheduler_.OnCommit(sequence);
-      if (sequence.cancelled) {
-        if (!sequence.in_flight()) Forget(sequence);
-        continue;
-      }
       const int rank = answering_ranks_[replica][AnsweringSlice(i, config_.layout.tensor_slices)];
-      Output output = Advance(work, std::move(step.results[rank].value().chunks[i]));
-      if (output.finished()) Forget(sequence);
+      sequence.computed = work.positions.end();
+      Output output =
+          sequence.cancelled ? Output() : Advance(work, std::move(step.results[rank].value().chunks[i]));
+      scheduler_.OnCommit(work);
+      if (output.finished() || (sequence.cancelled && !sequence.in_flight())) Forget(sequence);
       if (!output.empty()) outputs_.push_back(std::move(output));
     }
   }
 }
 
+void StepManager::RecordTime(const Step& step) {
+  std::int64_t step_us = 0;
+  std::int64_t computing_us = 0;
+  for (const std::optional<StepResult>& result : step.results) {
+    if (!result) continue;
+    step_us = std::max(step_us, result->step_us);
+    computing_us = std::max(computing_us, result->step_us - result->waiting_us);
+  }
+  overlap_.Record(step.most_tokens, step.micro_batches, step_us, step_us - computing_us);
+
+  int positions = 0;
+  int draft_tokens = 0;
+  for (const std::vector<ScheduledChunk>& replica : step.work) {
+    for (const ScheduledChunk& work : replica) {
+      positions += work.positions.count;
+      draft_tokens += Count(work.draft);
+    }
+  }
+  draft_policy_.Record(positions, draft_tokens, step_us);
+}
+
 Output StepManager::Advance(const ScheduledChunk& work, ChunkResult result) {
   Sequence& sequence = *work.sequence;
-  stats_.computed_tokens += work.positions.count;
-  if (sequence.computed > sequence.furthest) sequence.abandoned = 0;
-  sequence.furthest = std::max(sequence.furthest, sequence.computed);
-  Output output{.id = sequence.id};
+  Output output{.id = sequence.id, .logits = std::move(result.logits.values)};
   PromptReport& report = sequence.report.value();
   std::ranges::move(result.scores, std::back_inserter(report.logprobs));
+  if (work.samples() && std::ranges::none_of(report.logprobs, &std::vector<Logprob>::empty)) {
+    const bool is_first = Count(sequence.tokens) == sequence.prompt_len;
+    TakeDraws(work, result.draws, output);
+    if (is_first && !output.token_ids.empty()) output.prompt = std::exchange(report, {});
+  }
+  stats_.computed_tokens += sequence.computed - work.positions.first;
+  if (sequence.computed > sequence.furthest) sequence.abandoned = 0;
+  sequence.furthest = std::max(sequence.furthest, sequence.computed);
 
-  if (!sequence.params) {
-    output.logits = std::move(result.logits.values);
-    if (sequence.uncomputed() == 0) output.finish_reason = FinishReason::kLength;
-  } else if (result.token && std::ranges::none_of(report.logprobs, &std::vector<Logprob>::empty)) {
-    ++stats_.generated_tokens;
-    if (Count(sequence.tokens) == sequence.prompt_len) output.prompt = std::exchange(report, {});
-    if (sequence.allowed) {
-      sequence.allowed->clear();
-      masks_due_[sequence.id] = now_ + kMaskWait;
-    }
-    sequence.tokens.push_back(*result.token);
-    output.token_ids = {*result.token};
-    if (sequence.params->logprobs) output.logprobs = {std::move(result.logprobs)};
-    output.finish_reason = ReasonToFinish(sequence, *sequence.params);
-  } else if (sequence.uncomputed() == 0) {
+  if (output.finished()) return output;
+  if (sequence.uncomputed() > 0) {
+    if (!output.token_ids.empty()) GoOn(sequence, result.mtp_draft, output);
+  } else if (!sequence.params) {
+    output.finish_reason = FinishReason::kLength;
+  } else {
     output.finish_reason = FinishReason::kError;
     output.error = fmt::format("the logits after {} tokens are not finite; the checkpoint may be damaged",
                                sequence.computed);
@@ -256,15 +332,47 @@ Output StepManager::Advance(const ScheduledChunk& work, ChunkResult result) {
   return output;
 }
 
-FinishReason StepManager::ReasonToFinish(const Sequence& sequence, const SamplingParams& params) const {
-  const auto among = [&](const std::vector<TokenId>& tokens) {
-    return std::ranges::count(tokens, sequence.tokens.back()) > 0;
-  };
-  if (among(params.stop_token_ids) || (!params.ignore_eos && among(config_.end_tokens)))
-    return FinishReason::kStop;
-  const int length = Count(sequence.tokens);
-  const bool full = length >= config_.max_model_len || length - sequence.prompt_len == params.max_tokens;
-  return full ? FinishReason::kLength : FinishReason::kNone;
+void StepManager::TakeDraws(const ScheduledChunk& work, std::span<Draw> draws, Output& output) {
+  Sequence& sequence = *work.sequence;
+  const SamplingParams& params = sequence.params.value();
+  for (Draw& draw : draws.first(Accepted(work.draft, draws) + 1)) {
+    if (!draw.token || output.finished()) break;
+    sequence.tokens.push_back(*draw.token);
+    output.token_ids.push_back(*draw.token);
+    if (params.logprobs) output.logprobs.push_back(std::move(draw.logprobs));
+    if (TokensLeft(sequence) == 0) output.finish_reason = FinishReason::kLength;
+    if (IsStopToken(params, *draw.token)) output.finish_reason = FinishReason::kStop;
+  }
+  const int accepted = std::min(Accepted(work.draft, draws), Count(output.token_ids));
+  sequence.computed += accepted;
+  stats_.generated_tokens += Count(output.token_ids);
+  stats_.drafts += work.draft.empty() ? 0 : 1;
+  stats_.draft_tokens += Count(work.draft);
+  stats_.accepted_tokens += accepted;
+  for (int i = 0; i < accepted; ++i) ++stats_.accepted_tokens_per_position[i];
+}
+
+void StepManager::GoOn(Sequence& sequence, std::span<const Logprob> mtp_draft, Output& output) {
+  drafter_.Advance(sequence, Count(output.token_ids), mtp_draft);
+  if (!sequence.masks) return;
+  sequence.masks->clear();
+  masks_due_[sequence.id] = now_ + kMaskWait;
+  const std::span proposed = drafter_.Proposed(sequence);
+  for (const double chance : DraftChances(sequence, Count(proposed))) {
+    if (chance >= kChanceWorthAMask || !config_.adapts_drafts)
+      output.draft.push_back(proposed[output.draft.size()]);
+  }
+}
+
+bool StepManager::IsStopToken(const SamplingParams& params, TokenId token) const {
+  return std::ranges::count(params.stop_token_ids, token) > 0 ||
+         (!params.ignore_eos && std::ranges::count(config_.end_tokens, token) > 0);
+}
+
+int StepManager::TokensLeft(const Sequence& sequence) const {
+  const int room = config_.max_model_len - sequence.prompt_len;
+  return std::min(room, sequence.params.value().max_tokens.value_or(room)) -
+         (Count(sequence.tokens) - sequence.prompt_len);
 }
 
 EngineStats StepManager::stats() const {

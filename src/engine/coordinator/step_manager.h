@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "engine/coordinator/draft_policy.h"
+#include "engine/coordinator/drafter.h"
 #include "engine/coordinator/overlap_policy.h"
 #include "engine/coordinator/scheduler.h"
 #include "engine/coordinator/watchdog.h"
@@ -23,6 +25,8 @@ struct StepManagerConfig {
   Overlap overlap = Overlap::kOff;
   PrefixCaching prefix_caching = PrefixCaching::kNothing;
   int lookback = 0;  // As in ModelConfig.
+  DraftMethod draft_method = DraftMethod::kNgram;
+  bool adapts_drafts = true;  // As SpeculativeConfig::adaptive.
 };
 
 // The owner of the requests, which turns them into steps and commits the results.
@@ -35,7 +39,7 @@ class StepManager {
 
   // Adds a request, which must have been validated, and must have a seed if it samples.
   void Add(Sequence sequence);
-  void Allow(RequestId id, TokenMask allowed);
+  void Allow(RequestId id, Allowance allowance);
   void Cancel(RequestId id);
   void Tick(Seconds elapsed);
 
@@ -74,10 +78,22 @@ class StepManager {
   bool Answers(const Role& role) const {
     return role.attends() && role.stage + 1 == Count(config_.layout.stages);
   }
+  // Gives the step's chunks the drafts that are worth their cost.
+  void AddDrafts(Step& step);
+  // Returns the chances of the proposed tokens that are of use to a sequence, of which there are at most
+  // `most`.
+  std::vector<double> DraftChances(const Sequence& sequence, int most) const;
   void OnFirstStep(const ScheduledChunk& work);
   void Commit(Step& step);
+  void RecordTime(const Step& step);
   Output Advance(const ScheduledChunk& work, ChunkResult result);
-  FinishReason ReasonToFinish(const Sequence& sequence, const SamplingParams& params) const;
+  // Appends the draws up to the first that the draft did not foresee, or that ends the sequence.
+  void TakeDraws(const ScheduledChunk& work, std::span<Draw> draws, Output& output);
+  // Prepares a sequence for the tokens after its new output.
+  void GoOn(Sequence& sequence, std::span<const Logprob> mtp_draft, Output& output);
+  bool IsStopToken(const SamplingParams& params, TokenId token) const;
+  // Returns how many more tokens a sequence may have.
+  int TokensLeft(const Sequence& sequence) const;
   void Fail(Sequence& sequence, const std::string& reason);
   void Forget(Sequence& sequence);
 
@@ -85,6 +101,8 @@ class StepManager {
   std::map<RequestId, Sequence> sequences_;
   Scheduler scheduler_;
   OverlapPolicy overlap_;
+  Drafter drafter_;
+  DraftPolicy draft_policy_;
   std::uint32_t epoch_ = 0;
   Roles roles_;
   std::vector<std::vector<int>> answering_ranks_;  // By replica, then by slice.

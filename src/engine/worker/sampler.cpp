@@ -14,10 +14,10 @@
 namespace moiety {
 namespace {
 
-// Returns the request's random number, in [0, 1). It is stateless, so a replayed position gets the same one.
-double Uniform(const SampleRequest& request) {
+// Returns a draw's random number, in [0, 1). It is stateless, so a replayed position gets the same one.
+double Uniform(const SampleRequest& request, int draw) {
   const std::uint64_t stream = Mix(Mix(request.params.seed.value_or(0)) + request.params.sample_index);
-  return static_cast<double>(Mix(stream + request.position) >> 11) * 0x1p-53;
+  return static_cast<double>(Mix(stream + request.position + draw) >> 11) * 0x1p-53;
 }
 
 template <class T>
@@ -53,12 +53,12 @@ void Mask(std::span<float> logits, const TokenMask& allowed) {
 }  // namespace
 
 bool ChangesLogits(const SampleRequest& request) {
-  return HasPenalties(request.params) || !request.params.logit_bias.empty() || request.allowed;
+  return HasPenalties(request.params) || !request.params.logit_bias.empty() || !request.allowed.empty();
 }
 
-SamplerArgs SamplerArgsOf(const SampleRequest& request) {
+SamplerArgs SamplerArgsOf(const SampleRequest& request, int draw) {
   const SamplingParams& params = request.params;
-  return {params.temperature, params.top_k, params.top_p, params.min_p, Uniform(request)};
+  return {params.temperature, params.top_k, params.top_p, params.min_p, Uniform(request, draw)};
 }
 
 bool Sampler::FindMaxima(std::span<const float> logits) {
@@ -66,30 +66,32 @@ bool Sampler::FindMaxima(std::span<const float> logits) {
   return kernels_.find_maxima(logits.data(), Count(logits), maxima_.data());
 }
 
-ChunkResult Sampler::Sample(std::span<float> logits, const SampleRequest& request) {
-  ChunkResult result;
+Draw Sampler::Sample(std::span<float> logits, const SampleRequest& request, int draw) {
+  Draw result;
   if (!FindMaxima(logits)) return result;
   if (request.params.logprobs) raw_logits_.assign(logits.begin(), logits.end());
   for (const auto& [token, bias] : request.params.logit_bias) logits[token] += bias;
-  if (HasPenalties(request.params)) Penalize(logits, request);
-  if (request.allowed) Mask(logits, *request.allowed);
+  if (HasPenalties(request.params)) Penalize(logits, request, draw);
+  if (!request.allowed.empty()) Mask(logits, request.allowed.at(draw));
   if (ChangesLogits(request)) FindMaxima(logits);
-  const TokenId token = Choose(logits, request);
+  const TokenId token = Choose(logits, request, draw);
   result.token = token;
   if (request.params.logprobs) result.logprobs = Score(raw_logits_, token, *request.params.logprobs);
   return result;
 }
 
-void Sampler::Penalize(std::span<float> logits, const SampleRequest& request) {
+void Sampler::Penalize(std::span<float> logits, const SampleRequest& request, int draw) {
+  history_ = request.history;
+  history_.insert(history_.end(), request.draft.begin(), request.draft.begin() + draw);
   // 0 for a token that has not occurred, else 1 + the times that it was generated.
   counts_.resize(logits.size());
-  for (int i = 0; i < Count(request.history); ++i) {
-    if (request.history[i] == kNoToken) continue;
-    int& count = counts_[request.history[i]];
+  for (int i = 0; i < Count(history_); ++i) {
+    if (history_[i] == kNoToken) continue;
+    int& count = counts_[history_[i]];
     count = std::max(count, 1) + (i >= request.prompt_len ? 1 : 0);
   }
   const SamplingParams& params = request.params;
-  for (const TokenId token : request.history) {
+  for (const TokenId token : history_) {
     if (token == kNoToken || counts_[token] == 0) continue;
     const int generated = counts_[token] - 1;
     counts_[token] = 0;
@@ -101,7 +103,7 @@ void Sampler::Penalize(std::span<float> logits, const SampleRequest& request) {
   }
 }
 
-TokenId Sampler::Choose(std::span<const float> logits, const SampleRequest& request) {
+TokenId Sampler::Choose(std::span<const float> logits, const SampleRequest& request, int draw) {
   const SamplingParams& params = request.params;
   const float largest = std::ranges::max(maxima_);
   const bool greedy = params.temperature == 0 || std::isinf(largest);
@@ -115,7 +117,7 @@ TokenId Sampler::Choose(std::span<const float> logits, const SampleRequest& requ
   }
   Weigh(top_k > 0 ? some_logits_ : logits, {largest, params.temperature, params.min_p});
   if (params.top_p < 1) KeepNucleus(params.top_p);
-  const int picked = Pick(Uniform(request));
+  const int picked = Pick(Uniform(request, draw));
   return top_k > 0 ? candidates_[picked].token : picked;
 }
 

@@ -11,16 +11,16 @@ namespace moiety {
 
 // Returns whether a request has a logit bias, a penalty or a grammar mask.
 bool ChangesLogits(const SampleRequest& request);
-// Returns a request's temperature, filters and random number, for sampling on a GPU. They describe the whole
+// Returns a draw's temperature, filters and random number, for sampling on a GPU. They describe the whole
 // request only if ChangesLogits is false.
-SamplerArgs SamplerArgsOf(const SampleRequest& request);
+SamplerArgs SamplerArgsOf(const SampleRequest& request, int draw = 0);
 
 // The token sampler on the host. A result is a function of the logits and the SampleRequest alone. One object
 // serves one thread.
 class Sampler {
  public:
-  // Samples a token, or none if a logit is not finite. Overwrites the logits.
-  ChunkResult Sample(std::span<float> logits, const SampleRequest& request);
+  // Samples the token after the first `draw` tokens of the request's draft. Overwrites the logits.
+  Draw Sample(std::span<float> logits, const SampleRequest& request, int draw = 0);
   // Returns the log-probability of `token`, then those of the most likely others. The list is empty if a
   // logit is not finite.
   std::vector<Logprob> Score(std::span<const float> logits, TokenId token, int most_likely);
@@ -37,8 +37,8 @@ class Sampler {
 
   // Fills `maxima_`. Returns whether all logits are finite.
   bool FindMaxima(std::span<const float> logits);
-  void Penalize(std::span<float> logits, const SampleRequest& request);
-  TokenId Choose(std::span<const float> logits, const SampleRequest& request);
+  void Penalize(std::span<float> logits, const SampleRequest& request, int draw);
+  TokenId Choose(std::span<const float> logits, const SampleRequest& request, int draw);
   // Fills `candidates_`, the likeliest first, from the logits that FindMaxima saw last.
   void FindTop(std::span<const float> logits, int count);
   // The softmax numerators, the top-p filter and the final choice. All three work on `weights_` and `sums_`.
@@ -54,6 +54,7 @@ class Sampler {
   std::vector<Candidate> borderline_;
   std::vector<float> some_logits_;
   std::vector<float> raw_logits_;
+  std::vector<TokenId> history_;
   std::vector<int> counts_;
 };
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "ops/accelerator.h"
+#include "engine/worker/mtp_drafting.h"
 
 namespace moiety {
 
@@ -16,9 +16,7 @@ Worker::Worker(const ModelConfig& config, const ModelSource& source, Setup setup
       pool_(pool),
       contact_(std::move(contact)),
       timeline_(setup_.traces),
-      samplers_(pool.threads()),
-      logits_(Mapping::Sparse(SizeOf(DType::kF32) * setup_.layout.limits.max_sequences * config.vocab_size)) {
-}
+      sampler_(config.vocab_size, setup_.layout.limits.max_logit_rows(), device, pool) {}
 
 Loader::Job Worker::JobFor(Load load) const {
   Loader::Job job{.shards = std::move(load.shards),
@@ -80,7 +78,7 @@ void Worker::Connect(const Form& form) {
       CommunicatorOptionsFor(
           form,
           [&](const Role& other) { return other.stage == role_.stage && other.replica == role_.replica; }),
-      AllReduce::Shape{layout.limits.max_tokens, config_.hidden, layout.limits.max_sequences,
+      AllReduce::Shape{layout.limits.max_tokens, config_.hidden, layout.limits.max_logit_rows(),
                        config_.vocab_size});
   const auto pipe_with = [&](int other_stage) -> std::unique_ptr<Pipe> {
     if (other_stage < 0 || other_stage == stages) return nullptr;
@@ -108,21 +106,16 @@ void Worker::SetRoutes(Routes routes) {
 }
 
 Message Worker::Run(const StepPlan& plan) {
-  StepResult result{plan.id, std::vector<ChunkResult>(plan.sample_requests.size())};
+  StepResult result{plan.id};
   const Deadline start = Clock::now();
   const Clock::duration waited_before = timeline_.Total(Activity::kWaiting);
   const Clock::duration piped_before = timeline_.Total(Activity::kPipeline);
   {
     const auto timed = timeline_.Time(Activity::kStep);
-    if (role_.attends()) {
-      model_->Forward(plan.chunks, plan.micro_batches, links_);
-    } else {
-      ServeExperts(setup_.layout.stages[role_.stage], plan.micro_batches, links_);
-    }
+    result.chunks = Compute(plan);
     const ExchangeReport report = links_.exchange->Finish();
     result.shards_touched = report.shards_touched;
     result.expert_rows = report.rows;
-    if (!plan.sample_requests.empty()) SampleOutputs(plan, result);
   }
   if (const Status status = links_.status(); !status.ok()) return Broken{plan.id.epoch, status.lost_rank};
 
@@ -137,77 +130,21 @@ Message Worker::Run(const StepPlan& plan) {
   return result;
 }
 
-void Worker::SampleOutputs(const StepPlan& plan, StepResult& result) {
-  timeline_.Enter(0, config_.layers());
-  const auto timed = timeline_.Time(Activity::kHead);
-  places_.clear();
-  std::vector<int> seen(plan.sample_requests.size());
-  for (const int chunk : model_->output_chunks()) places_.push_back(seen[chunk]++);
-  for (int chunk = 0; chunk < Count(plan.sample_requests); ++chunk) {
-    if (const std::optional<SampleRequest>& request = plan.sample_requests[chunk])
-      result.chunks[chunk].scores.resize(request->scored.size());
+std::vector<ChunkResult> Worker::Compute(const StepPlan& plan) {
+  if (!role_.attends()) {
+    ServeExperts(DecoderLayers(config_, setup_.layout.stages[role_.stage]), plan.micro_batches, links_);
+    for (int pass = 0; pass < plan.mtp_passes; ++pass) ServeExperts({config_.decoder_layers(), 1}, 1, links_);
+    return {};
   }
-  const int outputs = Count(places_);
-  const int most = setup_.layout.limits.max_sequences;
-  for (int first = 0; first < outputs && links_.status().ok(); first += most) {
-    SampleOutputRange(plan, first, std::min(most, outputs - first), result);
+  model_->Forward(plan.chunks, plan.micro_batches, links_);
+  std::vector<ChunkResult> results;
+  if (!plan.sample_requests.empty()) {
+    timeline_.Enter(0, config_.layers());
+    const auto timed = timeline_.Time(Activity::kHead);
+    results = sampler_.Sample(*model_, plan.sample_requests, *links_.tensor);
   }
-}
-
-// Does nothing under tensor parallelism, where no GPU has a whole row of logits.
-void Worker::SampleOnGpu(const StepPlan& plan, int first, Tensor logits) {
-  gpu_tokens_.assign(logits.rows(), std::nullopt);
-  Accelerator* gpu = device_.accelerator();
-  if (gpu == nullptr || setup_.layout.tensor_slices > 1) return;
-  std::vector<SamplerArgs> sample_requests(logits.rows());
-  for (int i = 0; i < logits.rows(); ++i) {
-    const std::optional<SampleRequest>& request = plan.sample_requests[model_->output_chunks()[first + i]];
-    if (!request || places_[first + i] < Count(request->scored) || ChangesLogits(*request)) continue;
-    sample_requests[i] = SamplerArgsOf(*request);
-    gpu_tokens_[i] = kNoToken;
-    if (!request->params.logprobs) collectors_[i] = -1;
-  }
-  std::vector<TokenId> tokens(sample_requests.size());
-  gpu->SampleTokens(logits, sample_requests, tokens.data());
-  for (int i = 0; i < logits.rows(); ++i) {
-    if (gpu_tokens_[i]) gpu_tokens_[i] = tokens[i];
-  }
-}
-
-void Worker::SampleOutputRange(const StepPlan& plan, int first, int count, StepResult& result) {
-  const std::span chunks = std::span(model_->output_chunks()).subspan(first, count);
-  collectors_.clear();
-  for (const int chunk : chunks) collectors_.push_back(AnsweringSlice(chunk, setup_.layout.tensor_slices));
-  auto* logits = reinterpret_cast<float*>(logits_.data());
-  const auto row = [&](std::int64_t i) {
-    return std::span(logits + i * config_.vocab_size, config_.vocab_size);
-  };
-  SampleOnGpu(plan, first, model_->Logits(first, count, *links_.tensor));
-  links_.tensor->FinishGather(collectors_, logits);
-  pool_.ParallelFor(count, [&](int i, int thread) {
-    const std::optional<SampleRequest>& request = plan.sample_requests[chunks[i]];
-    if (!request || (collectors_[i] != role_.slice && !gpu_tokens_[i])) return;
-    ChunkResult& answer = result.chunks[chunks[i]];
-    Sampler& sampler = samplers_[thread];
-    if (const std::optional<TokenId> token = gpu_tokens_[i]) {
-      if (*token == kNoToken) return;
-      answer.token = token;
-      if (request->params.logprobs)
-        answer.logprobs = sampler.Score(row(i), *token, *request->params.logprobs);
-    } else if (const int place = places_[first + i]; place < Count(request->scored)) {
-      answer.scores[place] =
-          sampler.Score(row(i), request->scored[place], request->params.prompt_logprobs.value_or(0));
-    } else {
-      ChunkResult sampled = sampler.Sample(row(i), *request);
-      answer.token = sampled.token;
-      answer.logprobs = std::move(sampled.logprobs);
-    }
-  });
-  for (int i = 0; i < count; ++i) {
-    if (plan.sample_requests[chunks[i]] || collectors_[i] != role_.slice) continue;
-    std::vector<float>& values = result.chunks[chunks[i]].logits.values;
-    values.insert(values.end(), row(i).begin(), row(i).end());
-  }
+  if (plan.mtp_passes > 0 && links_.status().ok()) DraftWithMtp(plan, *model_, sampler_, links_, results);
+  return results;
 }
 
 }  // namespace moiety

@@ -4,10 +4,9 @@
 #include <memory>
 #include <vector>
 
-#include "base/mapping.h"
 #include "engine/messages.h"
 #include "engine/worker/loader.h"
-#include "engine/worker/sampler.h"
+#include "engine/worker/output_sampler.h"
 #include "model/model.h"
 
 namespace moiety {
@@ -41,12 +40,7 @@ class Worker {
 
  private:
   CommunicatorOptions CommunicatorOptionsFor(const Form& form, FunctionRef<bool(const Role&)> is_member);
-  // Computes the step's logits, and from them its tokens and log-probabilities.
-  void SampleOutputs(const StepPlan& plan, StepResult& result);
-  // Computes and samples `count` outputs from `first` on, at most as many as `logits_` holds.
-  void SampleOutputRange(const StepPlan& plan, int first, int count, StepResult& result);
-  // Samples the tokens that the GPU can, and cancels the gather of the logits that the host does not need.
-  void SampleOnGpu(const StepPlan& plan, int first, Tensor logits);
+  std::vector<ChunkResult> Compute(const StepPlan& plan);
 
   const ModelConfig& config_;
   const ModelSource& source_;
@@ -63,13 +57,7 @@ class Worker {
   Role role_;                        // This rank's role in the current epoch.
   std::vector<int> place_in_stage_;  // By rank: its index in the stage's communicator, or -1.
   Connections links_;
-
-  std::vector<Sampler> samplers_;  // By thread.
-  Mapping logits_;                 // Host memory for `max_sequences` rows of logits.
-  std::vector<int> collectors_;    // By row of logits: the tensor slice that gathers it, or -1.
-  // By row of logits: the token, if the GPU sampled it. kNoToken if the logits were not finite.
-  std::vector<std::optional<TokenId>> gpu_tokens_;
-  std::vector<int> places_;  // By output: its index among the outputs of its chunk.
+  OutputSampler sampler_;
 };
 
 }  // namespace moiety

@@ -132,9 +132,11 @@ void CpuDevice::StorePooled(Tensor values, Tensor logits, const Pooling& pooling
                                 pooling.cols, softmax(group));
       }
       if (place + 1 < cache.ratio) continue;
-      FinishEntry(context_.row, pooling, softmax(0), position - place, scratch, entry);
-      WriteCacheRow(context_.row, entry, cache, {0, pooling.cols},
-                    EntryRow(cache, pages.address(), step.segment.first_page, position / cache.ratio, 0));
+      if (step.segment.replays == 0) {
+        FinishEntry(context_.row, pooling, softmax(0), position - place, scratch, entry);
+        WriteCacheRow(context_.row, entry, cache, {0, pooling.cols},
+                      EntryRow(cache, pages.address(), step.segment.first_page, position / cache.ratio, 0));
+      }
       if (pooling.overlaps) std::copy_n(softmax(1).data, floats, softmax(0).data);
       std::fill_n(softmax(groups - 1).data, floats, 0.0F);
     }
