@@ -37,7 +37,7 @@ setup: .venv/.test-dependencies
 
 test: setup
 	$(call cxx_tests,release)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 sanitize: packages
 	@scripts/install-packages $(TEST_PACKAGES) $(FUZZ_PACKAGES)

@@ -40,7 +40,7 @@ enum class Bug {
   kNoDigests,              // A worker does not report what it has loaded.
   kStateInPlace,           // A worker also writes a chunk's new state over the one that it read.
   kWindowTooWide,          // A worker's window is wider than the coordinator thinks.
-  kDraftInputsInPlace,     // A worker also writes a draft's inputs over those that it replayed.
+  kLookaheadInPlace,       // An MTP head drafts in the state at the chunk's end, and not in one of its own.
 };
 
 // A simulation that runs the real Coordinator among fake callers, workers, links and faults. A seed fixes all

@@ -58,7 +58,7 @@ TEST(Simulation, EveryTokenComesOnceForAFewSeeds) {
 
 TEST(Simulation, FindsPlantedBugs) {
   for (const Bug bug : {Bug::kNoEpochCheckOnResults, Bug::kNoEpochCheckOnReports, Bug::kEarlyLoadedAck,
-                        Bug::kNoDigests, Bug::kStateInPlace, Bug::kWindowTooWide, Bug::kDraftInputsInPlace}) {
+                        Bug::kNoDigests, Bug::kStateInPlace, Bug::kWindowTooWide, Bug::kLookaheadInPlace}) {
     Simulation::Tally tally;
     int seed = 0;
     while (seed < 100 && Simulation(seed, bug).Run(tally).empty()) ++seed;

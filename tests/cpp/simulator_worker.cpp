@@ -161,8 +161,9 @@ void Simulation::LookAhead(Worker& worker, const Chunk& chunk, int mtp_drafts) {
   for (int position = chunk.end_position(); position < chunk.end_position() + mtp_drafts - 1; ++position) {
     for (int group = 0; group < Count(chunk.cache.tables); ++group)
       Paged(worker, chunk, group, 0, position) = {};
-    if (!chunk.cache.states.empty())
-      worker.cache.at(chunk.cache.states.back().blocks.front() * kPageTokens) = {};
+    if (chunk.cache.states.empty()) continue;
+    const StateSlot& slot = chunk.cache.states.end()[bug_ == Bug::kLookaheadInPlace ? -2 : -1];
+    worker.cache.at(slot.blocks.front() * kPageTokens) = {};
   }
 }
 
@@ -230,8 +231,6 @@ std::vector<std::uint64_t> Simulation::ComputeChunk(Worker& worker, const Chunk&
     const int in_draft = position - (chunk.end_position() - chunk.drafts);
     for (int block = 0; in_draft >= 0 && block < input_blocks; ++block) {
       input(chunk.cache.draft_inputs, in_draft, block) = {token, context, false, -8 - block};
-      if (bug_ == Bug::kDraftInputsInPlace && replayed > 0)
-        input(chunk.cache.replayed_inputs, 0, block) = input(chunk.cache.draft_inputs, in_draft, block);
     }
     context = contexts.emplace_back(Extend(context, token));
     const auto slot = std::ranges::find(states, position + 1, &StateSlot::position);

@@ -49,7 +49,7 @@ def assert_head_matches(llm, reference, streams=STREAMS[:1]):
     print("The worst error by draft:", [f"{max(by_step):.1e}" for by_step in zip(*errors, strict=True)])
     assert len(errors) == 5 * len(streams)
     assert max(max(by_draft[:2]) for by_draft in errors) < 1e-4
-    # Each pass of a random head about triples the rounding error, in the reference too.
+    # Rounding errors grow with each pass of a random head, in the reference too.
     assert max(by_draft[2] for by_draft in errors) < 3e-4
 
 
