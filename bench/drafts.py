@@ -11,7 +11,7 @@ import statistics
 import sys
 import time
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -126,23 +126,29 @@ def print_row(title: str, results: Sequence[Comparison]) -> None:
     print("|", *(f"{cell} |" for cell in cells), flush=True)
 
 
-def one_stream(args: argparse.Namespace, cases: list[Case]) -> None:
-    results = []
+def compare(args: argparse.Namespace, cases: list[Case], turn: int) -> Iterator[Comparison]:
+    """Each prompt's replies from a pair of fresh engines."""
     with start(args, drafts=False) as plain, start(args, drafts=True) as drafting:
-        print("| Prompt | Tokens | Decode, tokens/s | With drafts | Ratio | Accepted | Ratio with prefill |")
-        print("|---|---|---|---|---|---|---|")
-        for number, case in enumerate(cases):
+        for number, case in enumerate(cases, turn):
             before = drafting.stats()
             replies = {drafts: answer(drafting if drafts else plain, case) for drafts in in_turn(number)}
             after = drafting.stats()
             check_equal(case, replies[False], replies[True])
             counts = after.accepted_tokens - before.accepted_tokens, after.draft_tokens - before.draft_tokens
-            results.append(Comparison(case, replies[False], replies[True], *counts))
-            print_row(f"{case.group}, {case.name}", results[-1:])
+            yield Comparison(case, replies[False], replies[True], *counts)
+
+
+def one_stream(args: argparse.Namespace, cases: list[Case]) -> None:
+    results = [each for turn in range(args.rounds) for each in compare(args, cases, turn)]
+    by_case = [[each for each in results if each.case == case] for case in cases]
+    print("| Prompt | Tokens | Decode, tokens/s | With drafts | Ratio | Accepted | Ratio with prefill |")
+    print("|---|---|---|---|---|---|---|")
+    for case, rounds in zip(cases, by_case, strict=True):
+        print_row(f"{case.group}, {case.name}", rounds)
     for group in dict.fromkeys(case.group for case in cases):
         print_row(f"**{group}**", [each for each in results if each.case.group == group])
-    worst = min(results, key=lambda each: decode_ratio([each]))
-    print(f"\nThe worst prompt is {worst.case.group}, {worst.case.name}: {decode_ratio([worst]):.2f}")
+    worst = min(by_case, key=decode_ratio)
+    print(f"\nThe worst prompt is {worst[0].case.group}, {worst[0].case.name}: {decode_ratio(worst):.2f}")
 
 
 def throughput(args: argparse.Namespace, cases: list[Case], drafts: bool) -> tuple[float, list[Reply]]:
@@ -173,7 +179,7 @@ def main() -> None:
     parser.add_argument("--speculative-config", help="JSON, for the engine that drafts")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--streams", type=int, default=1, help="prompts in flight at a time")
-    parser.add_argument("--rounds", type=int, default=1, help="with several streams: pairs of fresh engines")
+    parser.add_argument("--rounds", type=int, default=1, help="pairs of fresh engines")
     args = parser.parse_args()
 
     cases = read_cases()

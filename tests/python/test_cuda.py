@@ -4,11 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+import drafting
 import gpus
+import mtp
 from checkpoints import MODELS, assert_matches, position_errors, random_tokens, reference_logits
 from moiety import LLM, InvalidArgumentError, SamplingParams
 
@@ -94,6 +97,20 @@ def test_layouts_match_transformers(layout, written, gpu):
             attends = rank.role.replica is not None
             assert rank.kernels.startswith("sm_") == attends
             assert (rank.expert_rows > 0) == (not attends or "cpu_moe" not in layout)
+
+
+def test_drafts_change_no_bit(tmp_path, gpu):
+    mtp.write("deepseek_v3", tmp_path)
+    # Two replies in which even a random head is often right: one sampled on the host, and one on the GPU.
+    few_tokens = replace(DRAWS, logit_bias={5: 100, 6: 100}, temperature=50)
+    params = [few_tokens, replace(DRAWS, temperature=50, top_p=1)]
+    with LLM(tmp_path, speculative_config=drafting.OFF, **SMALL) as llm:
+        expected = llm.generate(PROMPTS, params)
+    with LLM(tmp_path, speculative_config=drafting.fixed(2, method="mtp"), **SMALL) as llm:
+        for prompt, each, wanted in zip(PROMPTS, params, expected, strict=True):
+            before = llm.stats().accepted_tokens
+            assert llm.generate(prompt, each) == [wanted]
+            assert llm.stats().accepted_tokens > before
 
 
 @pytest.mark.parametrize(

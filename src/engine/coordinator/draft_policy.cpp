@@ -11,7 +11,7 @@ namespace moiety {
 namespace {
 
 // What is taken off each token's chance, so that errors in the estimates do not turn a slim gain into a loss.
-constexpr double kCaution = 0.04;
+constexpr double kCaution = 0.03;
 // The variance of the difference between two equal steps' times, and the most that one step may surprise by.
 // Both are of base-2 logarithms.
 constexpr double kTimingVariance = 0.04;
@@ -39,6 +39,7 @@ std::vector<int> DraftPolicy::ChooseLengths(std::span<const Offer> offers, int p
   for (int offer = 0; offer < Count(offers); ++offer) {
     for (const double chance : offers[offer].chances) tokens.emplace_back(chance, offer);
   }
+  if (tokens.empty()) return std::vector<int>(offers.size());
   std::ranges::sort(tokens, std::greater());
   std::erase_if(tokens, [&](const auto& token) { return spare[offers[token.second].replica]-- <= 0; });
 

@@ -6,112 +6,115 @@
 #include <cmath>
 #include <functional>
 #include <numeric>
+#include <utility>
 
 #include "model/batch.h"
 
 namespace moiety {
 namespace {
 
-using Source = Evidence::Source;
+// The latest tokens that are searched, of a request and of all earlier replies together. A token takes 19
+// bytes.
+constexpr int kSearchedTokens = 1 << 18;
 
-// The latest tokens that are searched: of a request, and of all earlier replies. A token takes 19 bytes.
-constexpr int kRequestTokens = 1 << 18;
-constexpr int kReplyTokens = 1 << 19;
+// A proposal ends with the first token whose chance, with those before it, is too low to pay for a position.
+constexpr double kLeastChance = 0.08;
 
-// The misses over which rates are counted. A request's text changes its kind sooner than an engine's traffic.
-constexpr double kRequestMemory = 12;
-constexpr double kEngineMemory = 100;
+// A head's probabilities are taken to be no nearer to 0 or 1 than this.
+constexpr float kLeastDoubt = 0.002F;
 
-// A match of this length is taken to be a copy. After an edit, a copy mostly goes on within a few tokens of
-// where it stopped, so a match there counts for as much as a somewhat longer one elsewhere.
-constexpr int kCopyLength = 8;
-constexpr int kResumeWithin = 24;
-constexpr int kResumeBonus = 4;
+Candidate FromMtpHead(const Logprob& drafted) {
+  const float probability = std::clamp(std::exp(drafted.logprob), kLeastDoubt, 1 - kLeastDoubt);
+  Candidate candidate{drafted.token};
+  candidate.evidence.values[Evidence::kFromMtpHead] = Evidence::kSoleFeature;
+  candidate.evidence.values[Evidence::kMtpLogOdds] = std::log(probability / (1 - probability));
+  return candidate;
+}
+
+Candidate FromCaller(TokenId token) {
+  Candidate candidate{token};
+  candidate.evidence.values[Evidence::kFromCaller] = Evidence::kSoleFeature;
+  return candidate;
+}
 
 bool AllowsOneToken(const TokenMask& mask) {
-  return std::transform_reduce(mask.begin(), mask.end(), 0, std::plus(), std::popcount<std::uint8_t>) == 1;
+  return std::transform_reduce(mask.begin(), mask.end(), 0, std::plus(),
+                               [](std::uint8_t bits) { return std::popcount(bits); }) == 1;
+}
+
+// Follows a copy over `token`, if that is a candidate which goes on with one.
+void FollowCopy(std::span<const Candidate> candidates, TokenId token,
+                std::optional<std::int64_t>& copied_to) {
+  const auto found = std::ranges::find(candidates, token, &Candidate::token);
+  if (found != candidates.end() && found->copies_to) copied_to = found->copies_to;
 }
 
 }  // namespace
 
 Drafter::Drafter(DraftMethod method, int max_draft, int max_model_len)
-    : method_(method), max_draft_(max_draft), max_model_len_(max_model_len), miss_rates_(kEngineMemory) {
-  if (method == DraftMethod::kSuffix && max_draft > 0) replies_.emplace(kReplyTokens);
+    : method_(method), max_draft_(max_draft), max_model_len_(max_model_len) {
+  if (method == DraftMethod::kSuffix) replies_ = std::make_unique<SuffixIndex>(kSearchedTokens);
 }
 
 void Drafter::Advance(const Sequence& sequence, int added, std::span<const Logprob> mtp_draft) {
   if (max_draft_ == 0) return;
-  History& history =
-      histories_.try_emplace(sequence.id, History{.miss_rates = MissRates(kRequestMemory)}).first->second;
-  const std::span tokens(sequence.tokens);
-  const Proposal last = std::exchange(history.proposal, {});
-  int hits = 0;
-  for (bool missed = false; !missed && hits < std::min(added, Count(last.tokens)); hits += missed ? 0 : 1) {
-    missed = last.tokens[hits] != tokens.last(added)[hits];
-    history.miss_rates.Record(last.evidence[hits], missed);
-    miss_rates_.Record(last.evidence[hits], missed);
-  }
-
-  if (method_ == DraftMethod::kMtp) {
-    for (const Logprob& token : mtp_draft)
-      history.proposal.Add(token.token, Evidence::OfMtpHead(std::exp(token.logprob)));
-    return;
-  }
-  SuffixIndex& text =
-      history.text ? *history.text : history.text.emplace(std::min(max_model_len_, kRequestTokens));
-  text.Append(tokens.subspan(text.size()));
-  // The place is known only up to the last token that matched, which is where an edit begins.
-  for (int end = Count(tokens) - added + 1; history.copied_to && end <= Count(tokens); ++end) {
-    if (text.FindAt(tokens.first(end), *history.copied_to + 1, 1).length < kCopyLength) break;
-    ++*history.copied_to;
-  }
-  history.proposal = ProposeMatch(tokens, history);
+  History& history = histories_[sequence.id];
+  Learn(std::span(sequence.tokens).last(added), history);
+  history.proposal.clear();
+  if (method_ != DraftMethod::kMtp) return ProposeMatches(sequence, history);
+  for (const Logprob& drafted : mtp_draft)
+    history.proposal.push_back(Likeliest({FromMtpHead(drafted)}, history));
 }
 
-Proposal Drafter::ProposeMatch(std::span<const TokenId> tokens, History& history) const {
-  const SuffixIndex& own = history.text.value();
-  SuffixIndex::Match match = own.Find(tokens);
-  Source source = match.is_contested ? Source::kContestedMatch : Source::kMatch;
-  int worth = match.length;
-  if (history.copied_to) {
-    const SuffixIndex::Match near = own.FindAt(tokens, *history.copied_to, kResumeWithin);
-    if (near.length > 0 && near.length + kResumeBonus >= worth) {
-      match = near;
-      source = Source::kCopy;
-      worth = near.length + kResumeBonus;
-    }
+void Drafter::Learn(std::span<const TokenId> drawn, History& history) {
+  for (int i = 0; i < std::min(Count(drawn), Count(history.proposal)); ++i) {
+    const Guess& guess = history.proposal[i];
+    model_.Learn(guess.candidates, drawn[i], history.own_weights);
+    FollowCopy(guess.candidates, drawn[i], history.copied_to);
+    if (guess.token != drawn[i]) return;
   }
-  if (match.length >= kCopyLength) history.copied_to = match.next;
-
-  const SuffixIndex* text = &own;
-  if (const SuffixIndex::Match earlier = replies_ ? replies_->Find(tokens) : SuffixIndex::Match();
-      earlier.length > worth) {
-    text = &*replies_;
-    match = earlier;
-    source = match.is_contested ? Source::kContestedMatch : Source::kEarlierReply;
-  }
-  Proposal proposal;
-  if (match.length == 0) return proposal;
-  // One token more than a draft can have, so that the token after an accepted draft is judged too.
-  for (const TokenId token : text->Continuation(match.next, max_draft_ + 1))
-    proposal.Add(token, Evidence::OfMatch(source, match.length + Count(proposal.tokens)));
-  return proposal;
 }
 
-// What the caller has left out of the engine's proposal stays, though it cannot be checked, to be learnt
-// from.
+void Drafter::ProposeMatches(const Sequence& sequence, History& history) const {
+  SuffixMatcher& matcher = history.matcher
+                               ? *history.matcher
+                               : history.matcher.emplace(std::min(max_model_len_, kSearchedTokens),
+                                                         sequence.prompt_len, replies_.get());
+  const std::vector<TokenId>& tokens = sequence.tokens;
+  matcher.Update(tokens);
+  std::vector<TokenId> context(tokens.end() - std::min(Count(tokens), SuffixIndex::kLongestMatch),
+                               tokens.end());
+  std::optional<std::int64_t> copied_to = history.copied_to;
+  // One token more than a draft can have, so that the draw after a whole draft is learnt from too.
+  for (double chance = 1; chance >= kLeastChance && Count(history.proposal) <= max_draft_;) {
+    std::vector<Candidate> candidates = matcher.Candidates(context, copied_to);
+    if (candidates.empty()) return;
+    const Guess& guess = history.proposal.emplace_back(Likeliest(std::move(candidates), history));
+    chance *= guess.chance;
+    context.push_back(guess.token);
+    FollowCopy(guess.candidates, guess.token, copied_to);
+  }
+}
+
+Guess Drafter::Likeliest(std::vector<Candidate> candidates, const History& history) const {
+  const std::vector<double> chances = model_.Chances(candidates, history.own_weights);
+  const auto best = std::ranges::max_element(chances);
+  const TokenId token = candidates[best - chances.begin()].token;
+  return {token, *best, std::move(candidates)};
+}
+
+// If the caller has only shortened the proposal, its rest stays to be learnt from, though it cannot be
+// checked.
 void Drafter::Adopt(const Sequence& sequence, std::span<const TokenId> draft) {
-  const auto found = histories_.find(sequence.id);
-  if (found == histories_.end()) return;
-  Proposal& proposal = found->second.proposal;
-  const auto common = std::ranges::mismatch(draft, proposal.tokens).in1 - draft.begin();
-  if (common < std::ssize(draft)) {
-    proposal.tokens.assign(draft.begin(), draft.end());
-    proposal.evidence.resize(common);
-    proposal.evidence.resize(draft.size(), {Source::kCaller});
-  }
+  if (draft.empty()) return;
+  History& history = histories_[sequence.id];
+  std::vector<Guess>& proposal = history.proposal;
   for (int i = 0; i < Count(draft); ++i) {
-    if (AllowsOneToken(sequence.masks.value()[i])) proposal.evidence[i] = {Source::kMask};
+    if (i == Count(proposal) || proposal[i].token != draft[i]) {
+      proposal.resize(i);
+      proposal.push_back(Likeliest({FromCaller(draft[i])}, history));
+    }
+    if (AllowsOneToken(sequence.masks.value()[i])) proposal[i] = {draft[i], 1};
   }
 }
 
@@ -121,22 +124,9 @@ void Drafter::Forget(const Sequence& sequence) {
   replies_->Append(std::array{kNoToken});
 }
 
-std::span<const TokenId> Drafter::Proposed(const Sequence& sequence) const {
+std::span<const Guess> Drafter::Proposal(const Sequence& sequence) const {
   const auto found = histories_.find(sequence.id);
-  return found == histories_.end() ? std::span<const TokenId>() : found->second.proposal.tokens;
-}
-
-std::vector<double> Drafter::Chances(const Sequence& sequence, int count) const {
-  std::vector<double> chances;
-  if (count == 0) return chances;
-  const History& history = histories_.at(sequence.id);
-  double chance = 1;
-  for (const Evidence evidence : std::span(history.proposal.evidence).first(count)) {
-    chance *=
-        1 - history.miss_rates.Estimate(evidence, miss_rates_.Estimate(evidence, evidence.UsualMissRate()));
-    chances.push_back(chance);
-  }
-  return chances;
+  return found == histories_.end() ? std::span<const Guess>() : found->second.proposal;
 }
 
 }  // namespace moiety

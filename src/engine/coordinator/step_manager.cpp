@@ -17,9 +17,6 @@ constexpr int kMaxAttempts = 16;
 // its sequence would miss every other step.
 constexpr Seconds kMaskWait{0.012};
 
-// A caller is asked for the masks of a proposed token only if it has this chance of being accepted.
-constexpr double kChanceWorthAMask = 0.2;
-
 void AddToPlan(ScheduledChunk& work, int lookback, StepPlan& plan) {
   const Sequence& sequence = *work.sequence;
   const int end = work.positions.end();
@@ -67,7 +64,8 @@ StepManager::StepManager(StepManagerConfig config)
       scheduler_(config_.layout.limits, config_.layout.cache, Count(config_.layout.stages),
                  config_.prefix_caching),
       overlap_(config_.overlap),
-      drafter_(config_.draft_method, config_.layout.limits.max_draft, config_.max_model_len) {
+      stops_{config_.max_model_len, config_.end_tokens},
+      drafts_(config_.draft_method, config_.layout.limits.max_draft, config_.adapts_drafts, stops_) {
   stats_.accepted_tokens_per_position.resize(config_.layout.limits.max_draft);
 }
 
@@ -82,7 +80,7 @@ void StepManager::Allow(RequestId id, Allowance allowance) {
   const auto found = sequences_.find(id);
   if (found == sequences_.end() || !found->second.awaits_mask()) return;
   found->second.masks = std::move(allowance.masks);
-  drafter_.Adopt(found->second, allowance.draft);
+  drafts_.drafter().Adopt(found->second, allowance.draft);
 }
 
 void StepManager::Tick(Seconds elapsed) {
@@ -100,7 +98,7 @@ void StepManager::Cancel(RequestId id) {
 
 void StepManager::Forget(Sequence& sequence) {
   scheduler_.Remove(sequence);
-  drafter_.Forget(sequence);
+  drafts_.drafter().Forget(sequence);
   masks_due_.erase(sequence.id);
   sequences_.erase(RequestId{sequence.id});
 }
@@ -155,16 +153,14 @@ std::vector<std::optional<StepPlan>> StepManager::Plan(bool reports_load) {
   if (sequences_.empty() || !masks_due_.empty() || in_flight_.size() >= config_.layout.stages.size())
     return {};
   Step step{.id = {epoch_, planned_ + 1}, .work = scheduler_.Schedule()};
-  if (config_.layout.limits.max_draft > 0) AddDrafts(step);
+  const int mtp_passes = drafts_.AddDrafts(step.work, scheduler_);
   std::vector<StepPlan> by_replica(step.work.size());
-  int mtp_passes = config_.draft_method == DraftMethod::kMtp ? 1 : 0;
   for (int replica = 0; replica < Count(step.work); ++replica) {
     int tokens = 0;
     for (ScheduledChunk& work : step.work[replica]) {
       if (!work.sequence->report) OnFirstStep(work);
       AddToPlan(work, config_.lookback, by_replica[replica]);
       tokens += work.positions.count + Count(work.draft);
-      mtp_passes = std::max(mtp_passes, work.mtp_drafts);
     }
     step.most_tokens = std::max(step.most_tokens, tokens);
   }
@@ -188,50 +184,6 @@ std::vector<std::optional<StepPlan>> StepManager::Plan(bool reports_load) {
   step.results.resize(roles_.size());
   in_flight_.push_back(std::move(step));
   return plans;
-}
-
-void StepManager::AddDrafts(Step& step) {
-  std::vector<ScheduledChunk*> chunks;
-  std::vector<DraftPolicy::Offer> offers;
-  int positions = 0;
-  for (int replica = 0; replica < Count(step.work); ++replica) {
-    for (ScheduledChunk& work : step.work[replica]) {
-      positions += work.positions.count;
-      if (!work.samples()) continue;
-      const Sequence& sequence = *work.sequence;
-      const int masked = sequence.masks ? Count(*sequence.masks) - 1 : config_.layout.limits.max_draft;
-      chunks.push_back(&work);
-      offers.push_back(
-          {replica,
-           DraftChances(sequence, std::min(masked, sequence.cache.LongestDraft(work.positions.end())))});
-    }
-  }
-  if (chunks.empty()) return;
-  const std::vector<int> lengths =
-      config_.adapts_drafts ? draft_policy_.ChooseLengths(offers, positions, scheduler_.SpareTokens())
-                            : DraftPolicy::FullLengths(offers, scheduler_.SpareTokens());
-  for (int i = 0; i < Count(chunks); ++i) {
-    const Sequence& sequence = *chunks[i]->sequence;
-    int mtp_drafts = 0;
-    if (config_.draft_method == DraftMethod::kMtp) {
-      // Each token of the head's costs a pass, so it proposes only one more than is worth checking now.
-      const int most = config_.layout.limits.max_draft;
-      mtp_drafts =
-          std::min({most, config_.adapts_drafts ? lengths[i] + 1 : most, TokensLeft(sequence) - lengths[i]});
-    }
-    if (!scheduler_.AddDraft(*chunks[i], drafter_.Proposed(sequence).first(lengths[i]), mtp_drafts))
-      scheduler_.AddDraft(*chunks[i], {}, std::min(mtp_drafts, 1));
-  }
-}
-
-// The draw after a draft gives a token too, so a draft need not have the sequence's last.
-std::vector<double> StepManager::DraftChances(const Sequence& sequence, int most) const {
-  const std::span proposed = drafter_.Proposed(sequence);
-  int count = std::min({most, Count(proposed), config_.layout.limits.max_draft, TokensLeft(sequence) - 1});
-  for (int i = 0; i < count && config_.adapts_drafts; ++i) {
-    if (IsStopToken(sequence.params.value(), proposed[i])) count = i;
-  }
-  return drafter_.Chances(sequence, count);
 }
 
 void StepManager::OnFirstStep(const ScheduledChunk& work) {
@@ -293,16 +245,7 @@ void StepManager::RecordTime(const Step& step) {
     computing_us = std::max(computing_us, result->step_us - result->waiting_us);
   }
   overlap_.Record(step.most_tokens, step.micro_batches, step_us, step_us - computing_us);
-
-  int positions = 0;
-  int draft_tokens = 0;
-  for (const std::vector<ScheduledChunk>& replica : step.work) {
-    for (const ScheduledChunk& work : replica) {
-      positions += work.positions.count;
-      draft_tokens += Count(work.draft);
-    }
-  }
-  draft_policy_.Record(positions, draft_tokens, step_us);
+  drafts_.RecordTime(step.work, step_us);
 }
 
 Output StepManager::Advance(const ScheduledChunk& work, ChunkResult result) {
@@ -340,8 +283,7 @@ void StepManager::TakeDraws(const ScheduledChunk& work, std::span<Draw> draws, O
     sequence.tokens.push_back(*draw.token);
     output.token_ids.push_back(*draw.token);
     if (params.logprobs) output.logprobs.push_back(std::move(draw.logprobs));
-    if (TokensLeft(sequence) == 0) output.finish_reason = FinishReason::kLength;
-    if (IsStopToken(params, *draw.token)) output.finish_reason = FinishReason::kStop;
+    output.finish_reason = stops_.ReasonToFinish(sequence, params);
   }
   const int accepted = std::min(Accepted(work.draft, draws), Count(output.token_ids));
   sequence.computed += accepted;
@@ -353,26 +295,11 @@ void StepManager::TakeDraws(const ScheduledChunk& work, std::span<Draw> draws, O
 }
 
 void StepManager::GoOn(Sequence& sequence, std::span<const Logprob> mtp_draft, Output& output) {
-  drafter_.Advance(sequence, Count(output.token_ids), mtp_draft);
+  drafts_.drafter().Advance(sequence, Count(output.token_ids), mtp_draft);
   if (!sequence.masks) return;
   sequence.masks->clear();
   masks_due_[sequence.id] = now_ + kMaskWait;
-  const std::span proposed = drafter_.Proposed(sequence);
-  for (const double chance : DraftChances(sequence, Count(proposed))) {
-    if (chance >= kChanceWorthAMask || !config_.adapts_drafts)
-      output.draft.push_back(proposed[output.draft.size()]);
-  }
-}
-
-bool StepManager::IsStopToken(const SamplingParams& params, TokenId token) const {
-  return std::ranges::count(params.stop_token_ids, token) > 0 ||
-         (!params.ignore_eos && std::ranges::count(config_.end_tokens, token) > 0);
-}
-
-int StepManager::TokensLeft(const Sequence& sequence) const {
-  const int room = config_.max_model_len - sequence.prompt_len;
-  return std::min(room, sequence.params.value().max_tokens.value_or(room)) -
-         (Count(sequence.tokens) - sequence.prompt_len);
+  output.draft = drafts_.Suggestion(sequence);
 }
 
 EngineStats StepManager::stats() const {

@@ -6,8 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "engine/coordinator/draft_policy.h"
-#include "engine/coordinator/drafter.h"
+#include "engine/coordinator/draft_planner.h"
 #include "engine/coordinator/overlap_policy.h"
 #include "engine/coordinator/scheduler.h"
 #include "engine/coordinator/watchdog.h"
@@ -78,11 +77,6 @@ class StepManager {
   bool Answers(const Role& role) const {
     return role.attends() && role.stage + 1 == Count(config_.layout.stages);
   }
-  // Gives the step's chunks the drafts that are worth their cost.
-  void AddDrafts(Step& step);
-  // Returns the chances of the proposed tokens that are of use to a sequence, of which there are at most
-  // `most`.
-  std::vector<double> DraftChances(const Sequence& sequence, int most) const;
   void OnFirstStep(const ScheduledChunk& work);
   void Commit(Step& step);
   void RecordTime(const Step& step);
@@ -91,9 +85,6 @@ class StepManager {
   void TakeDraws(const ScheduledChunk& work, std::span<Draw> draws, Output& output);
   // Prepares a sequence for the tokens after its new output.
   void GoOn(Sequence& sequence, std::span<const Logprob> mtp_draft, Output& output);
-  bool IsStopToken(const SamplingParams& params, TokenId token) const;
-  // Returns how many more tokens a sequence may have.
-  int TokensLeft(const Sequence& sequence) const;
   void Fail(Sequence& sequence, const std::string& reason);
   void Forget(Sequence& sequence);
 
@@ -101,8 +92,8 @@ class StepManager {
   std::map<RequestId, Sequence> sequences_;
   Scheduler scheduler_;
   OverlapPolicy overlap_;
-  Drafter drafter_;
-  DraftPolicy draft_policy_;
+  StopRules stops_;
+  DraftPlanner drafts_;
   std::uint32_t epoch_ = 0;
   Roles roles_;
   std::vector<std::vector<int>> answering_ranks_;  // By replica, then by slice.

@@ -10,7 +10,7 @@ namespace moiety {
 namespace {
 
 constexpr int kPositionsPerChain = 8;  // In a full index, if no two had the same tokens before them.
-constexpr int kMostVisits = 48;        // In one chain.
+constexpr int kMostVisits = 32;        // In one chain.
 
 // Returns the chain for the tokens `back(1)` to `back(order)`.
 template <class Back>
@@ -44,49 +44,35 @@ void SuffixIndex::Append(std::span<const TokenId> tokens) {
   }
 }
 
-void SuffixIndex::Consider(std::span<const TokenId> context, std::int64_t next, Match& best) const {
-  if (At(next) == kNoToken) return;
+int SuffixIndex::MatchLength(std::span<const TokenId> context, std::int64_t next) const {
   const auto most = std::min<std::int64_t>({kLongestMatch, std::ssize(context), next - oldest()});
   int length = 0;
   for (auto token = context.rbegin(); length < most && *token != kNoToken && *token == At(next - 1 - length);
        ++token)
     ++length;
-  if (length > best.length) best = {next, length};
-  if (length > 0 && length == best.length && At(next) != At(best.next)) best.is_contested = true;
+  return length;
 }
 
-SuffixIndex::Match SuffixIndex::Find(std::span<const TokenId> context) const {
-  Match best;
-  for (int i = 0; i < Count(kOrders) && best.length == 0; ++i) {
+std::vector<SuffixIndex::Match> SuffixIndex::Find(std::span<const TokenId> context, std::int64_t first,
+                                                  int count) const {
+  std::vector<Match> matches;
+  const auto consider = [&](std::int64_t next, int least_length) {
+    const int length = MatchLength(context, next);
+    if (length >= least_length && At(next) != kNoToken) matches.push_back({next, length, At(next)});
+  };
+  for (int i = 0; i < Count(kOrders); ++i) {
     if (Count(context) < kOrders[i]) continue;
     const auto& [latest, earlier] = chains_[i];
     std::int64_t next =
         latest[ChainOf(kOrders[i], latest.size(), [&](int back) { return context.end()[-back]; })];
     for (int visits = 0; visits < kMostVisits && next > oldest(); ++visits, next -= earlier[SlotOf(next)])
-      Consider(context, next, best);
-    // A shorter match is here only by its hash, and a better one may be in the next order's chain.
-    if (best.length < kOrders[i]) best = {};
+      consider(next, kOrders[i]);
   }
-  return best;
-}
-
-SuffixIndex::Match SuffixIndex::FindAt(std::span<const TokenId> context, std::int64_t first,
-                                       int count) const {
-  Match best;
   for (std::int64_t next = std::max(first, oldest()); next < std::min(first + count, size_); ++next)
-    Consider(context, next, best);
-  return best;
-}
-
-std::vector<TokenId> SuffixIndex::Continuation(std::int64_t next, int count) const {
-  std::vector<TokenId> tokens;
-  // A match that runs into the text's end is a repetition, which goes on with its own tokens.
-  for (int i = 0; i < count; ++i) {
-    const TokenId token = At(next + i % (size_ - next));
-    if (token == kNoToken) break;
-    tokens.push_back(token);
-  }
-  return tokens;
+    consider(next, 1);
+  std::ranges::sort(matches);
+  matches.erase(std::unique(matches.begin(), matches.end()), matches.end());
+  return matches;
 }
 
 }  // namespace moiety

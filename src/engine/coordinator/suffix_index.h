@@ -20,25 +20,23 @@ class SuffixIndex {
 
   // A place where the text has the context's last tokens.
   struct Match {
-    std::int64_t next = 0;      // The position after those tokens.
-    int length = 0;             // 0 if there is no such place.
-    bool is_contested = false;  // Whether a place that matches as far goes on with another token.
+    std::int64_t next = 0;  // The position after those tokens.
+    int length = 0;
+    TokenId token = 0;  // The one at `next`.
+
+    auto operator<=>(const Match&) const = default;
   };
 
   // `capacity` is rounded up to a power of two.
   explicit SuffixIndex(int capacity);
 
   std::int64_t size() const { return size_; }
-  // No match or continuation reaches across a kNoToken.
+  // No match reaches across a kNoToken.
   void Append(std::span<const TokenId> tokens);
 
-  // Returns the longest match that a short search finds, and of equal ones the latest.
-  Match Find(std::span<const TokenId> context) const;
-  // Returns the longest match whose `next` is among `count` positions from `first`, and of equal ones the
-  // first.
-  Match FindAt(std::span<const TokenId> context, std::int64_t first, int count) const;
-  // Returns up to `count` tokens from a match's `next` on.
-  std::vector<TokenId> Continuation(std::int64_t next, int count) const;
+  // Returns the latest matches of each of several least lengths, and all whose `next` is among `count`
+  // positions from `first`. They are in order of position.
+  std::vector<Match> Find(std::span<const TokenId> context, std::int64_t first = 0, int count = 0) const;
 
  private:
   static constexpr std::array kOrders = {8, 3, 1};
@@ -52,8 +50,7 @@ class SuffixIndex {
   std::int64_t oldest() const { return size_ - std::ssize(tokens_); }
   std::int64_t SlotOf(std::int64_t position) const { return position & (capacity_ - 1); }
   TokenId At(std::int64_t position) const { return tokens_[SlotOf(position)]; }
-  // Makes `best` the match at `next`, if that is longer.
-  void Consider(std::span<const TokenId> context, std::int64_t next, Match& best) const;
+  int MatchLength(std::span<const TokenId> context, std::int64_t next) const;
 
   int capacity_;
   std::int64_t size_ = 0;
