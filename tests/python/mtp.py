@@ -9,15 +9,12 @@ import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import nn
 from transformers.modeling_layers import MtpLayer, MtpLayerHC
 
 import checkpoints
-import gguf_files
-import gguf_layout
 
 _SPARSE = {"first_k_dense_replace": 0}
 _FULL = {"layer_types": ["full_attention"]}
@@ -36,8 +33,6 @@ _BLOCKS = {
     "qwen4_moe": _FULL,
 }
 MODELS = list(_BLOCKS)
-# llama.cpp writes DeepSeek-V4's head only to a file of its own, and has no architecture for qwen4_moe.
-GGUF_MODELS = [name for name in MODELS if name not in ("deepseek_v4", "qwen4_moe")]
 # The model whose head has an embedding table and an LM head of its own.
 WITH_COPIES = "glm4_moe_lite"
 
@@ -47,14 +42,6 @@ _QWEN_NAMES = {
     "eh_proj": "fc",
     "e_proj": "fc_embedding",
     "h_proj": "fc_hidden",
-}
-_GGUF_NAMES = {
-    "token_embd": "embed_tokens",
-    "output": "shared_head_head",
-    "output_norm": "shared_head_norm",
-    "output_hc_norm": "hc_head_norm",
-    "output_hc_down": "hc_head_down",
-    "output_hc_up": "hc_head_up",
 }
 
 
@@ -145,7 +132,7 @@ class Reference:
         return torch.stack(logits).numpy()
 
 
-def _block_settings(name):
+def block_settings(name):
     return _BLOCKS[name] | {"num_hidden_layers": 1}
 
 
@@ -163,7 +150,7 @@ def _published_name(name, layers, tensor):
 def write(name, folder):
     """Writes `checkpoints.MODELS[name]` with a head, and returns its Reference."""
     settings = checkpoints.MODELS[name]
-    changes = _block_settings(name)
+    changes = block_settings(name)
     if "text_config" in settings:
         changes = {"text_config": settings["text_config"] | changes}
     reference = Reference(name, checkpoints.write(name, folder), checkpoints.build(settings | changes))
@@ -176,35 +163,4 @@ def write(name, folder):
         if "visual" not in key and (reference.has_copies or not re.match(r"embed|(lm_)?head\.", short)):
             head[_published_name(name, reference.layers, short)] = tensor
     checkpoints.edit_tensors(folder, lambda stored: stored.update(head))
-    return reference
-
-
-def write_gguf(name, path, *, fused=False):
-    """Writes one of GGUF_MODELS with a head, in float32, and returns its Reference."""
-    block = gguf_files.small_model(name, **_block_settings(name))
-    reference = Reference(name, gguf_files.small_model(name), block)
-    contents, head = (
-        gguf_files.convert(model, lambda *_: "F32", fused=fused) for model in (reference.model, block)
-    )
-    layers, prefix = reference.layers, f"blk.{reference.layers}."
-    for key, tensor in head.tensors.items():
-        module = key.removesuffix(".weight")
-        if key.startswith("blk.0."):
-            contents.tensors[key.replace("blk.0.", prefix)] = tensor
-        elif reference.has_copies or module not in ("token_embd", "output"):
-            contents.tensors[f"{prefix}nextn.{_GGUF_NAMES[module]}.weight"] = tensor
-    join = {key: tensor.numpy() for key, tensor in reference.join.state_dict().items()}
-    if "e_proj.weight" in join:
-        join["eh_proj.weight"] = np.hstack([join.pop("e_proj.weight"), join.pop("h_proj.weight")])
-    config = block.config.get_text_config().to_dict()
-    for key, values in join.items():
-        contents.tensors[f"{prefix}nextn.{key}"] = gguf_layout.stored_values(config, key, values), "F32"
-
-    # The head's block counts as a layer in every list but that of the indexers.
-    for key, value in contents.keys.items():
-        if isinstance(value, list) and len(value) == layers and not key.endswith("indexer.types"):
-            contents.keys[key] = value + np.ravel(head.keys[key]).tolist()
-    contents.keys[f"{contents.architecture}.block_count"] = layers + 1
-    contents.keys[f"{contents.architecture}.nextn_predict_layers"] = 1
-    contents.write(path)
     return reference

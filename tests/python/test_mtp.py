@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 
 import mtp
+import mtp_gguf
 from checkpoints import VOCAB, position_errors, random_tokens
 from drafting import OFF, answers, fixed, outputs, spoiled
 from moiety import LLM, CheckpointError, InvalidArgumentError, SamplingParams
@@ -60,9 +61,9 @@ def test_a_heads_logits_match_the_reference(name, with_head):
         assert_head_matches(llm, reference)
 
 
-@pytest.mark.parametrize("name", mtp.GGUF_MODELS)
+@pytest.mark.parametrize("name", mtp_gguf.MODELS)
 def test_a_head_in_a_gguf_file_matches_the_reference(name, tmp_path):
-    reference = mtp.write_gguf(name, tmp_path / "model.gguf", fused=name == "qwen4_exp")
+    reference = mtp_gguf.write(name, tmp_path / "model.gguf", fused=name == "qwen4_exp")
     with LLM(tmp_path / "model.gguf", dtype="float32", speculative_config=THREE) as llm:
         assert_head_matches(llm, reference)
 
