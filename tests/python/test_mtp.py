@@ -33,7 +33,7 @@ def with_head(tmp_path_factory):
 
 
 def assert_head_matches(llm, reference, streams=STREAMS[:1]):
-    """For three drafts: after the prompt, and after drafts that were accepted whole, in part and not at all."""
+    """For three tokens: after the prompt, and after drafts accepted whole, in part and not at all."""
     expected = answers(llm, streams)
     wrong_places = [iter([3, 1, 0, 2] * 4) for _ in streams]
 
