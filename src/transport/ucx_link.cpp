@@ -91,7 +91,14 @@ void UcxLink::Connect(int peer, const RegionAddress& region, const std::string& 
   peers_[peer].image = Mapping::Sparse(kMaxChannels * region.channel_bytes);
 }
 
-void UcxLink::Start() { thread_ = std::thread(&UcxLink::ProgressLoop, this); }
+void UcxLink::Start() {
+  // The wait is short, since a peer may be behind a cut link.
+  const Deadline deadline = Clock::now() + std::chrono::milliseconds(100);
+  while (worker_->Greeting() && Clock::now() < deadline) {
+    if (!worker_->Progress()) std::this_thread::yield();
+  }
+  thread_ = std::thread(&UcxLink::ProgressLoop, this);
+}
 
 void UcxLink::ProgressLoop() {
   sigset_t all;

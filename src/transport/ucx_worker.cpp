@@ -12,10 +12,12 @@ namespace moiety {
 namespace {
 
 constexpr unsigned kMessageId = 1;
+constexpr int kGreetingTag = -1;
 
 ucs_status_t OnMessage(void* handler, const void*, std::size_t, void* data, std::size_t size,
                        const ucp_am_recv_param_t* details) {
-  if ((details->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0) {
+  const bool is_greeting = size == 0;
+  if (!is_greeting && (details->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV) == 0) {
     (*static_cast<UcxWorker::Handler*>(handler))({static_cast<const std::byte*>(data), size});
   }
   return UCS_OK;
@@ -95,6 +97,11 @@ void UcxWorker::Connect(int peer, const std::string& address) {
   ucp_ep_h endpoint = nullptr;
   Check(ucx_.ep_create(worker_.get(), &params, &endpoint), fmt::format("reach rank {}", peer).c_str());
   peers_[peer].endpoint = endpoint;
+  Send(peer, kGreetingTag, {}, {});
+}
+
+bool UcxWorker::Greeting() const {
+  return std::ranges::any_of(peers_, [&](const auto& entry) { return Sending(entry.first, kGreetingTag); });
 }
 
 void UcxWorker::Send(int peer, int tag, std::vector<std::byte> prefix, std::span<const Bytes> pieces) {

@@ -31,6 +31,9 @@ class UcxWorker {
 
   std::string Address() const;
   void Connect(int peer, const std::string& address);
+  // Returns whether a peer has yet to take the empty message that Connect sends. UCX introduces two endpoints
+  // to each other with their first message, and closing one before that is over can abort the peer.
+  bool Greeting() const;
 
   // Sends `prefix` followed by `pieces`, which must stay as they are while Sending(peer, tag) holds.
   // A message to a peer that is cut off is dropped.

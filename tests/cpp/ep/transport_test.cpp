@@ -3,6 +3,7 @@
 #include "transport/transport.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <random>
 
@@ -241,6 +242,26 @@ TEST(NetworkDevices, PrefersTheNearOnesOfTheRightNetwork) {
   EXPECT_EQ(ChooseNetworkDevices(devices, 0x31), "mlx5_1:1,eth2");
   EXPECT_EQ(ChooseNetworkDevices(devices, std::nullopt), "mlx5_1:1,docker0,eth1");
   EXPECT_EQ(ChooseNetworkDevices({}, 0x11), "");
+}
+
+// Without the greeting, UCX aborts the process in about one of these rounds in thirty.
+TEST(UcxWorker, APeerThatIsCutOffAtAnyMomentSurvives) {
+  std::mt19937 random(0);
+  for (int round = 0; round < 100; ++round) {
+    const auto on_message = [](UcxWorker::Bytes message) { EXPECT_EQ(message.size(), 8U); };
+    std::array workers = {UcxWorker("lo", on_message), UcxWorker("lo", on_message)};
+    for (int i = 0; i < 2; ++i) workers[i].Connect(0, workers[1 - i].Address());
+    for (const Deadline end = Clock::now() + 60s; std::ranges::any_of(workers, &UcxWorker::Greeting);) {
+      ASSERT_LT(Clock::now(), end);
+      workers[random() % 2].Progress();
+    }
+    for (int turn = 0; turn < 60; ++turn) {
+      UcxWorker& worker = workers[random() % 2];
+      if (turn == round % 14) worker.CutOff(0);
+      if (random() % 4 == 0) worker.Send(0, 0, std::vector<std::byte>(8), {});
+      worker.Progress();
+    }
+  }
 }
 
 }  // namespace
