@@ -136,7 +136,7 @@ std::vector<RequestId> Engine::Submit(std::vector<Request> requests) {
                          .prompt_len = prompt_len,
                          .params = request.params,
                          .embeddings = std::move(request.prompt_embeds),
-                         .returns_mtp_logits = request.draft_logits});
+                         .draft_logits = request.draft_logits});
     if (request.allowed) sequences.back().masks = {{std::move(*request.allowed)}};
   }
   return impl_->mailbox().Submit(std::move(sequences));
@@ -163,6 +163,7 @@ std::vector<Output> Engine::PollAll(std::chrono::milliseconds timeout) {
 void Engine::Allow(RequestId id, TokenMask allowed) { AllowDraft(id, {std::move(allowed)}, {}); }
 
 void Engine::AllowDraft(RequestId id, std::vector<TokenMask> masks, std::vector<TokenId> draft) {
+  if (masks.empty()) Fail<InvalidArgumentError>("masks lacks the next token's mask");
   ValidateDraft(draft, masks, vocab_size());
   draft.resize(std::min(Count(draft), max_draft_tokens()));
   masks.resize(draft.size() + 1);

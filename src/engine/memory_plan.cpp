@@ -33,8 +33,7 @@ std::int64_t SequenceBlocks(const ParallelPlan& plan, int length, int steps = 1,
   return blocks;
 }
 
-// Returns the blocks that a sequence needs beyond those in order to have drafts. It takes them only if they
-// are free.
+// Returns the further states and inputs, in blocks, that drafts take. A sequence runs without them too.
 std::int64_t DraftBlocks(const ParallelPlan& plan) {
   const CacheLayout& cache = plan.layout.cache;
   const int draft = plan.layout.limits.max_draft;

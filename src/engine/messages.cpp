@@ -47,7 +47,7 @@ MOIETY_FIELDS(StepId, epoch, number)
 MOIETY_FIELDS(Chunk, tokens, first_position, prompt_len, cache, outputs, embeddings, earlier_tokens, drafts,
               next_token)
 MOIETY_FIELDS(SampleRequest, params, position, prompt_len, history, allowed, scored, draft, mtp_drafts,
-              returns_mtp_logits)
+              draft_logits)
 MOIETY_FIELDS(Draw, token, logprobs)
 MOIETY_FIELDS(ChunkResult, draws, logits, scores, mtp_draft)
 MOIETY_FIELDS(Hello, version)

@@ -34,7 +34,7 @@ struct SampleRequest {
   std::vector<TokenId> scored;     // The prompt token that each scoring output predicts.
   std::vector<TokenId> draft;
   int mtp_drafts = 0;  // The tokens that the MTP head is to propose afterwards.
-  bool returns_mtp_logits = false;
+  bool draft_logits = false;
 };
 
 // One rank's work in one step.
@@ -67,8 +67,8 @@ struct ChunkResult {
   std::vector<Draw> draws;
   FloatBlock logits;
   std::vector<std::vector<Logprob>> scores;  // By scored token. Empty where the logits were not finite.
-  std::vector<Logprob>
-      mtp_draft;  // The MTP head's tokens to follow the accepted draws, under its own distribution.
+  // The MTP head's tokens to follow the accepted draws, with the head's own logprobs.
+  std::vector<Logprob> mtp_draft;
 };
 
 // Returns how many leading tokens of a draft are those that were drawn. The draws up to and including the

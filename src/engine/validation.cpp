@@ -98,8 +98,8 @@ void ValidateMask(const TokenMask& allowed, int vocab_size) {
 
 void ValidateDraft(std::span<const TokenId> draft, std::span<const TokenMask> masks, int vocab_size) {
   if (masks.size() != draft.size() + 1)
-    Fail<InvalidArgumentError>("a draft of {} tokens needs {} masks in all, but has {}", draft.size(),
-                               draft.size() + 1, masks.size());
+    Fail<InvalidArgumentError>("a draft of {} tokens needs a mask after each, but has {}", draft.size(),
+                               Count(masks) - 1);
   for (const TokenMask& mask : masks) ValidateMask(mask, vocab_size);
   for (const TokenId token : draft) RequireToken(token, vocab_size, "the draft");
 }

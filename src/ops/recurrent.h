@@ -22,8 +22,8 @@ struct StateSegment {
   std::int32_t source = 0;
   std::int32_t target = 0;
   std::int32_t continues = 0;  // Whether the source is the target of the segment before.
-  std::int32_t replays =
-      0;  // Whether the positions are committed already, so that only the state is written.
+  // Whether the positions are committed already, so that only the state is written.
+  std::int32_t replays = 0;
 };
 
 // The size of one operation's state. Its pieces advance independently, and each is contiguous in memory.

@@ -102,6 +102,37 @@ TEST(StepManager, WaitForAMaskOnlyBriefly) {
   EXPECT_EQ(Lengths(steps.Plan(false).at(0)), std::vector{1});
 }
 
+TEST(StepManager, DoNotStarveASequenceThatMustReplayADraft) {
+  const CacheLayout cache{.groups = {{}, {CacheKind::kState}}, .blocks = 200, .draft_blocks = 1};
+  StepManager steps(
+      {.layout = {.stages = std::vector<Range>(1), .limits = {8, 3, /*max_draft=*/7}, .cache = cache},
+       .max_model_len = 100,
+       .adapts_drafts = false});
+  steps.Begin(1, {Role{0, 0}});
+  const auto allow = [&](RequestId id, std::vector<TokenId> draft) {
+    steps.Allow(id, {std::vector(draft.size() + 1, TokenMask{0xff}), draft});
+  };
+  for (const RequestId id : {1, 2, 3})
+    steps.Add({.id = id,
+               .tokens = {5},
+               .prompt_len = 1,
+               .params = SamplingParams{.max_tokens = 90},
+               .masks = {{TokenMask{0xff}}}});
+  Answer(steps, steps.Plan(false));
+  // The youngest runs alone once, and has most of a long draft accepted.
+  allow(3, {7, 7, 7, 7, 1, 1, 1});
+  steps.Tick(Seconds(1));
+  Answer(steps, steps.Plan(false));
+  steps.TakeOutputs();
+  int outputs = 0;
+  for (int step = 0; step < 6; ++step) {
+    for (const RequestId id : {1, 2, 3}) allow(id, {7, 7, 7, 7, 1, 1, 1});
+    Answer(steps, steps.Plan(false));
+    outputs += static_cast<int>(std::ranges::count(steps.TakeOutputs(), 3U, &Output::id));
+  }
+  EXPECT_GE(outputs, 3);
+}
+
 TEST(StepManager, GiveUpOnARequestThatKeepsTakingRanksDown) {
   StepManager steps = Running(1, 1);
   Add(steps, 1, 1);

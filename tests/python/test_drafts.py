@@ -1,6 +1,7 @@
 """Drafts change no token and no logprob, whoever proposes them, for each kind of cache."""
 
 import functools
+import math
 import os
 import random
 import signal
@@ -8,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from checkpoints import HYBRIDS, VOCAB, least_cache_bytes, random_tokens, write
+from checkpoints import HYBRIDS, VOCAB, edit_tensors, least_cache_bytes, random_tokens, write
 from drafting import ANY_TOKEN, OFF, answers, fixed, outputs, spoiled
 from moiety import LLM, InvalidArgumentError, SamplingParams
 
@@ -189,11 +190,29 @@ def test_earlier_replies_are_drafted_from_only_where_allowed(options, remembers,
 def test_drafts_stop_where_they_are_rejected(written, plain):
     expected = plain("qwen3_moe")
     with LLM(written("qwen3_moe")[0]) as llm:
+        totals = []
         for _ in range(3):
-            before = llm.stats().draft_tokens
             answers(llm, STREAMS[:1], lambda *at: spoiled(following(expected, *at, 20), 0))
-        # At most a few of the 44 drafts of the last round are tried, where a fixed length checks 670 tokens.
-        assert llm.stats().draft_tokens - before < 100
+            totals.append(llm.stats().draft_tokens)
+        # A fixed length would check 670 tokens in each round.
+        assert totals[0] > 0
+        assert totals[2] - totals[1] < 100
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3", "qwen3_5_moe", "deepseek_v4"])
+def test_a_draft_token_that_is_not_finite_harms_nothing(name, copy_of, plain):
+    folder, expected = copy_of(name), plain(name)[2:3]
+    damaged = min(set(range(VOCAB)) - {*STREAMS[2][0]["prompt_token_ids"], *expected[0][0]})
+
+    def damage(tensors):
+        next(tensor for key, tensor in tensors.items() if "embed" in key and len(tensor) == VOCAB)[
+            damaged
+        ] = math.nan
+
+    edit_tensors(folder, damage)
+    with LLM(folder, speculative_config=fixed(20)) as llm:
+        for _ in range(2):  # The second run takes the first one's pages.
+            assert answers(llm, STREAMS[2:3], lambda *at: [*following(expected, *at, 2), damaged]) == expected
 
 
 def test_bad_drafts_are_refused_and_the_request_goes_on(written, plain):
@@ -202,7 +221,7 @@ def test_bad_drafts_are_refused_and_the_request_goes_on(written, plain):
         def propose(*_):
             for draft, masks, message in [
                 ([VOCAB], [ANY_TOKEN], "token id 211 in the draft is outside"),
-                ([1, 2], [ANY_TOKEN], "a draft of 2 tokens needs 3 masks"),
+                ([1, 2], [ANY_TOKEN], "a draft of 2 tokens needs a mask after each, but has 1"),
                 ([1], [b"\0"], "allows no token"),
             ]:
                 with pytest.raises(InvalidArgumentError, match=message):

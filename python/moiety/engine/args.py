@@ -83,8 +83,8 @@ class EngineArgs(TypedDict, total=False):
         Mapping[str, Any] | str | None,
         Flag(
             ENGINE,
-            "Drafts, as JSON: method (ngram, suffix or mtp) and num_speculative_tokens (the most; 0 is off). "
-            "They change no token. Default: the engine chooses, but `moiety bench` has none.",
+            "Speculative decoding, which changes no token, as vLLM's JSON; see docs/drafts.md. "
+            "Default: on, but not in `moiety bench`.",
             type=str | None,
         ),
     ]

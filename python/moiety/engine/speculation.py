@@ -3,6 +3,7 @@
 import json
 import reprlib
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
 from moiety import _core, _log
@@ -12,15 +13,19 @@ from moiety.engine.convert import fill
 # The fields of the C++ struct, with their types. The engine checks the method's name and the range.
 _FIELDS = {
     "method": (str, "a string"),
-    "num_speculative_tokens": (int, "an integer"),
+    "num_speculative_tokens": (Integral, "an integer"),
     "adaptive": (bool, "true or false"),
 }
+_HOW_TO_TURN_OFF = '{"num_speculative_tokens": 0} turns drafts off'
 _CACHED_REQUESTS = "suffix_decoding_max_cached_requests"
 _TUNING_KEYS = (
     "prompt_lookup_min",
     "prompt_lookup_max",
     "num_speculative_tokens_per_batch_size",
     "disable_by_batch_size",
+    "disable_padded_drafter_batch",
+    "draft_tensor_parallel_size",
+    "enforce_eager",
 )
 
 
@@ -30,7 +35,7 @@ def read_config(value: Mapping[str, Any] | str) -> "_core.SpeculativeConfig":
     fields = {key: given.pop(key) for key in _FIELDS if key in given}
     for key, item in fields.items():
         kind, description = _FIELDS[key]
-        if not isinstance(item, kind) or (kind is int and isinstance(item, bool)):
+        if not isinstance(item, kind) or (kind is Integral and isinstance(item, bool)):
             raise InvalidArgumentError(
                 f"speculative_config's {key} is {reprlib.repr(item)}, but it must be {description}"
             )
@@ -38,6 +43,8 @@ def read_config(value: Mapping[str, Any] | str) -> "_core.SpeculativeConfig":
 
     if config.method.endswith("_mtp"):  # vLLM once had a name for each family's head.
         config.method = "mtp"
+    if config.method == "ngram_gpu":
+        config.method = "ngram"
     if "model" in given:
         config.method = _method_of_model(given.pop("model"), config.method)
     if given.get(_CACHED_REQUESTS) == 0 and config.method in ("auto", "suffix", "ngram"):
@@ -50,7 +57,7 @@ def read_config(value: Mapping[str, Any] | str) -> "_core.SpeculativeConfig":
                 f"speculative_config has the unknown key {reprlib.repr(key)}; it takes {', '.join(_FIELDS)}"
             )
     if given:
-        _log.info(f"ignoring {', '.join(given)}: moiety chooses the lengths of drafts by measurement")
+        _log.info(f"ignoring {', '.join(given)}: moiety tunes its drafts by measurement")
     return config
 
 
@@ -59,10 +66,13 @@ def _as_mapping(value: object) -> Mapping[str, Any]:
         try:
             value = json.loads(value)
         except (ValueError, RecursionError) as error:
-            raise InvalidArgumentError(f"speculative_config is not valid JSON: {error}") from None
+            raise InvalidArgumentError(
+                f"speculative_config is not valid JSON: {error}; {_HOW_TO_TURN_OFF}"
+            ) from None
     if not isinstance(value, Mapping):
         raise InvalidArgumentError(
-            f"speculative_config is {reprlib.repr(value)}, but it must be a dict or a JSON object"
+            f"speculative_config is {reprlib.repr(value)}, but it must be a dict or a JSON object; "
+            + _HOW_TO_TURN_OFF
         )
     return value
 

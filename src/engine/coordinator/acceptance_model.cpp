@@ -9,9 +9,9 @@
 namespace moiety {
 namespace {
 
-// Where learning starts. The weights for matches are rounded from a fit to Granite 3.1's edits, tool calls,
-// extractions and prose, on other prompts than the benchmark's. A head is believed, and a caller nine times
-// in ten.
+// The weights from which learning starts. Those for matches are rounded from a fit to Granite 3.1's edits,
+// tool calls, extractions and prose, on other prompts than the benchmark's. A head's token starts with the
+// head's own probability as its chance, and a caller's with 90%.
 constexpr auto kUsualWeights = std::to_array<std::pair<Evidence::Feature, float>>({
     {Evidence::kMatched, -1.7F},
     {Evidence::kLogLength, 0.3F},
@@ -42,31 +42,31 @@ constexpr double kLargestLogit = 30;
 }  // namespace
 
 AcceptanceModel::AcceptanceModel() {
-  for (const auto& [feature, weight] : kUsualWeights) weights_.values[feature] = weight;
+  for (const auto& [feature, weight] : kUsualWeights) weights_[feature] = weight;
 }
 
 std::vector<double> AcceptanceModel::Chances(std::span<const Candidate> candidates,
-                                             const Evidence& own) const {
+                                             const Weights& own) const {
   std::vector<double> chances;
   double total = 1;
   for (const Candidate& candidate : candidates) {
     double logit = 0;
     for (int i = 0; i < Evidence::kFeatures; ++i)
-      logit += (weights_.values[i] + own.values[i]) * candidate.evidence.values[i];
+      logit += (weights_[i] + own[i]) * candidate.evidence.values[i];
     total += chances.emplace_back(std::exp(std::min(logit, kLargestLogit)));
   }
   for (double& chance : chances) chance /= total;
   return chances;
 }
 
-void AcceptanceModel::Learn(std::span<const Candidate> candidates, TokenId drawn, Evidence& own) {
+void AcceptanceModel::Learn(std::span<const Candidate> candidates, TokenId drawn, Weights& own) {
   const std::vector<double> chances = Chances(candidates, own);
-  for (float& weight : own.values) weight *= kRequestFading;
+  for (float& weight : own) weight *= kRequestFading;
   for (int c = 0; c < Count(candidates); ++c) {
     const auto error = static_cast<float>((candidates[c].token == drawn ? 1 : 0) - chances[c]);
     for (int i = 0; i < Evidence::kFeatures; ++i) {
-      weights_.values[i] += kEngineRate * error * candidates[c].evidence.values[i];
-      own.values[i] += kRequestRate * error * candidates[c].evidence.values[i];
+      weights_[i] += kEngineRate * error * candidates[c].evidence.values[i];
+      own[i] += kRequestRate * error * candidates[c].evidence.values[i];
     }
   }
 }

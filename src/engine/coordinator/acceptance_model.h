@@ -10,7 +10,7 @@
 
 namespace moiety {
 
-// A number for each feature of a proposed token, or the weights of those features.
+// A number for each feature of a proposed token.
 struct Evidence {
   enum Feature {
     // Of all matches that go on with the token.
@@ -57,15 +57,17 @@ struct Candidate {
 // each request.
 class AcceptanceModel {
  public:
+  using Weights = std::array<float, Evidence::kFeatures>;
+
   AcceptanceModel();
 
   // Returns each candidate's chance. `own` is what the request has learnt, as a difference from the engine's
   // weights.
-  std::vector<double> Chances(std::span<const Candidate> candidates, const Evidence& own) const;
-  void Learn(std::span<const Candidate> candidates, TokenId drawn, Evidence& own);
+  std::vector<double> Chances(std::span<const Candidate> candidates, const Weights& own) const;
+  void Learn(std::span<const Candidate> candidates, TokenId drawn, Weights& own);
 
  private:
-  Evidence weights_;
+  Weights weights_{};
 };
 
 }  // namespace moiety

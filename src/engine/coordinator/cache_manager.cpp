@@ -172,7 +172,7 @@ bool CacheManager::ReserveDraft(SequenceCache& cache, int end, int drafts, int l
   return true;
 }
 
-void CacheManager::RejectDraft(SequenceCache& cache, int computed) {
+void CacheManager::FreeBeyond(SequenceCache& cache, int computed) {
   for (; !cache.states.empty() && cache.states.back().position > computed; cache.states.pop_back())
     Unref(cache.states.back());
   for (std::vector<CacheItem>& pages : cache.pages) {

@@ -45,7 +45,7 @@ struct SequenceCache {
   struct State {
     int position;
     CacheItem item;
-    CacheItem draft_inputs = kNoItem;  // Those of a draft that begins here.
+    CacheItem draft_inputs = kNoItem;  // The kDraftInputs of a draft that begins at `position`.
   };
 
   // Returns the position of the last snapshot that is in flight and lies within `end`, or 0.
@@ -104,8 +104,8 @@ class CacheManager {
   // for `lookahead` positions after it that only an MTP head computes. Returns false, and takes nothing, if
   // that does not fit.
   bool ReserveDraft(SequenceCache& cache, int end, int drafts, int lookahead, ChunkCache& chunk);
-  // Frees the room that ReserveDraft took for positions after `computed`. Call it before Commit.
-  void RejectDraft(SequenceCache& cache, int computed);
+  // Frees a sequence's room for the positions from `computed` on. After ReserveDraft, call it before Commit.
+  void FreeBeyond(SequenceCache& cache, int computed);
   // Commits the positions before `computed`, frees what only they needed, and enters `shareable`, which are
   // the first of them, into the prefix cache.
   void Commit(SequenceCache& cache, int computed, std::span<const TokenId> shareable);

@@ -8,6 +8,7 @@ namespace {
 
 // A caller is asked for the mask of a proposed token only if it has this chance of being accepted.
 constexpr double kChanceWorthAMask = 0.2;
+constexpr int kFewMasks = 4;
 
 }  // namespace
 
@@ -67,16 +68,18 @@ void DraftPlanner::RecordTime(std::span<const std::vector<ScheduledChunk>> work,
   policy_.Record(positions, draft_tokens, step_us);
 }
 
-std::vector<TokenId> DraftPlanner::Suggestion(const Sequence& sequence) const {
+// Masks cost the caller time, so their number can grow only by steps from what was last worth checking.
+std::vector<TokenId> DraftPlanner::Suggestion(const ScheduledChunk& chunk) const {
+  const int most = adapts_ ? std::min(max_draft_, 2 * Count(chunk.draft) + kFewMasks) : max_draft_;
   const auto is_worth_it = [&](double chance) { return !adapts_ || chance >= kChanceWorthAMask; };
-  return FirstProposed(sequence,
-                       static_cast<int>(std::ranges::count_if(Chances(sequence, max_draft_), is_worth_it)));
+  return FirstProposed(*chunk.sequence,
+                       static_cast<int>(std::ranges::count_if(Chances(*chunk.sequence, most), is_worth_it)));
 }
 
-// The draw after a draft gives a token too, so a draft need not have the sequence's last.
+// A draft stops before the token that would end the sequence, since the draw after the draft gives that one.
 std::vector<double> DraftPlanner::Chances(const Sequence& sequence, int most) const {
   const SamplingParams& params = sequence.params.value();
-  most = std::min(most, stops_.TokensLeft(sequence, params) - 1);
+  most = sequence.refuses_drafts ? 0 : std::min(most, stops_.TokensLeft(sequence, params) - 1);
   std::vector<double> chances;
   for (const Guess& guess : drafter_.Proposal(sequence)) {
     if (Count(chances) == most || (adapts_ && stops_.IsStopToken(params, guess.token))) break;

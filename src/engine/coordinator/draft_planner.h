@@ -21,8 +21,9 @@ class DraftPlanner {
   // make.
   int AddDrafts(std::span<std::vector<ScheduledChunk>> work, Scheduler& scheduler) const;
   void RecordTime(std::span<const std::vector<ScheduledChunk>> work, std::int64_t step_us);
-  // Returns the proposed tokens for which it is worth asking the caller for masks.
-  std::vector<TokenId> Suggestion(const Sequence& sequence) const;
+  // Returns the proposed tokens for which it is worth asking the caller for masks, after a chunk has
+  // committed.
+  std::vector<TokenId> Suggestion(const ScheduledChunk& chunk) const;
 
  private:
   // Returns DraftPolicy::Offer::chances for the proposed tokens that are of use, of which there are at most

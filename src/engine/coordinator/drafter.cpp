@@ -59,20 +59,25 @@ Drafter::Drafter(DraftMethod method, int max_draft, int max_model_len)
 void Drafter::Advance(const Sequence& sequence, int added, std::span<const Logprob> mtp_draft) {
   if (max_draft_ == 0) return;
   History& history = histories_[sequence.id];
-  Learn(std::span(sequence.tokens).last(added), history);
-  history.proposal.clear();
+  const bool was_right = Learn(std::span(sequence.tokens).last(added), history);
+  // The rest of a right proposal stays, so that a long copy costs one search for each token even if none is
+  // checked.
+  std::vector<Guess>& proposal = history.proposal;
+  proposal.erase(proposal.begin(),
+                 was_right && method_ != DraftMethod::kMtp ? proposal.begin() + added : proposal.end());
   if (method_ != DraftMethod::kMtp) return ProposeMatches(sequence, history);
-  for (const Logprob& drafted : mtp_draft)
-    history.proposal.push_back(Likeliest({FromMtpHead(drafted)}, history));
+  for (const Logprob& drafted : mtp_draft) proposal.push_back(Likeliest({FromMtpHead(drafted)}, history));
 }
 
-void Drafter::Learn(std::span<const TokenId> drawn, History& history) {
-  for (int i = 0; i < std::min(Count(drawn), Count(history.proposal)); ++i) {
+bool Drafter::Learn(std::span<const TokenId> drawn, History& history) {
+  for (int i = 0; i < Count(drawn); ++i) {
+    if (i == Count(history.proposal)) return false;
     const Guess& guess = history.proposal[i];
     model_.Learn(guess.candidates, drawn[i], history.own_weights);
     FollowCopy(guess.candidates, drawn[i], history.copied_to);
-    if (guess.token != drawn[i]) return;
+    if (guess.token != drawn[i]) return false;
   }
+  return true;
 }
 
 void Drafter::ProposeMatches(const Sequence& sequence, History& history) const {
@@ -85,11 +90,16 @@ void Drafter::ProposeMatches(const Sequence& sequence, History& history) const {
   std::vector<TokenId> context(tokens.end() - std::min(Count(tokens), SuffixIndex::kLongestMatch),
                                tokens.end());
   std::optional<std::int64_t> copied_to = history.copied_to;
+  std::vector<Guess> earlier = std::exchange(history.proposal, {});
   // One token more than a draft can have, so that the draw after a whole draft is learnt from too.
-  for (double chance = 1; chance >= kLeastChance && Count(history.proposal) <= max_draft_;) {
-    std::vector<Candidate> candidates = matcher.Candidates(context, copied_to);
+  double chance = 1;
+  for (int i = 0; i <= max_draft_ && chance >= kLeastChance; ++i) {
+    const bool is_known = i < Count(earlier) && !earlier[i].candidates.empty();
+    std::vector<Candidate> candidates =
+        is_known ? std::move(earlier[i].candidates) : matcher.Candidates(context, copied_to);
     if (candidates.empty()) return;
     const Guess& guess = history.proposal.emplace_back(Likeliest(std::move(candidates), history));
+    if (i < Count(earlier) && earlier[i].token != guess.token) earlier.clear();
     chance *= guess.chance;
     context.push_back(guess.token);
     FollowCopy(guess.candidates, guess.token, copied_to);

@@ -40,12 +40,13 @@ class Drafter {
   // What is known of one sequence.
   struct History {
     std::vector<Guess> proposal;
-    Evidence own_weights;
+    AcceptanceModel::Weights own_weights{};
     std::optional<SuffixMatcher> matcher;
     std::optional<std::int64_t> copied_to;  // As Candidate::copies_to, for the latest token that had it.
   };
 
-  void Learn(std::span<const TokenId> drawn, History& history);
+  // Returns whether the proposal foresaw all of the tokens.
+  bool Learn(std::span<const TokenId> drawn, History& history);
   void ProposeMatches(const Sequence& sequence, History& history) const;
   Guess Likeliest(std::vector<Candidate> candidates, const History& history) const;
 

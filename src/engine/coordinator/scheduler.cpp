@@ -137,6 +137,9 @@ void Scheduler::Assign(Replica& replica, Sequence& sequence) {
   const Range positions{sequence.planned, ChunkLength(replica, sequence)};
   const int replayed = sequence.cache.Replayed(sequence.planned);
   ChunkCache cache = replica.cache.Reserve(sequence.cache, Count(sequence.tokens), positions);
+  // A replay that does not fit ends the step. Older sequences then have no drafts, and no replays in the
+  // next.
+  if (positions.count == 0 && replayed > 0) replica.tokens_left = 0;
   if (positions.count == 0) return;
   if (!sequence.params) replica.tokens_left = std::min(replica.tokens_left, kMaxLogitRows);
   replica.work.push_back({&sequence, positions, std::move(cache)});
@@ -146,8 +149,12 @@ void Scheduler::Assign(Replica& replica, Sequence& sequence) {
 }
 
 std::vector<int> Scheduler::SpareTokens() const {
-  std::vector<int> spare(replicas_.size());
-  std::ranges::transform(replicas_, spare.begin(), &Replica::tokens_left);
+  std::vector<int> spare;
+  for (const Replica& replica : replicas_) {
+    // A draft's replay must fit beside a token of every sequence, also of those that this step lacks.
+    const int most = limits_.max_tokens - (cache_layout_.has_state() ? Count(replica.running) : 0);
+    spare.push_back(std::clamp(most, 0, replica.tokens_left));
+  }
   return spare;
 }
 
@@ -179,7 +186,7 @@ void Scheduler::OnCommit(const ScheduledChunk& chunk) {
   CacheManager& cache = replicas_[sequence.replica.value()].cache;
   if (!chunk.draft.empty() || chunk.mtp_drafts > 1) {
     sequence.planned = sequence.computed;
-    cache.RejectDraft(sequence.cache, sequence.computed);
+    cache.FreeBeyond(sequence.cache, sequence.computed);
   }
   cache.Commit(sequence.cache, sequence.computed, Shareable(sequence, sequence.computed));
 }

@@ -25,7 +25,7 @@ struct Sequence {
   std::vector<float> embeddings;         // A row for each prompt position, if given as prompt_embeds.
   // The next token's mask, and one for each token of the caller's draft. Empty until the caller sends them.
   std::optional<std::vector<TokenMask>> masks;
-  bool returns_mtp_logits = false;
+  bool draft_logits = false;
 
   // The replica and what the sequence holds in its cache, set while the sequence is running.
   std::optional<int> replica;
@@ -34,6 +34,7 @@ struct Sequence {
   int planned = 0;   // Positions that are committed or in flight, without those of a draft.
 
   bool cancelled = false;
+  bool refuses_drafts = false;  // Set once a draft has given logits that are not finite.
   int furthest = 0;   // The most positions that were ever committed. A replay does not deliver them again.
   int abandoned = 0;  // How often its steps have been abandoned since `furthest` last grew.
   double arrival_seconds = 0;

@@ -51,7 +51,7 @@ void AddToPlan(ScheduledChunk& work, int lookback, StepPlan& plan) {
     request->allowed.assign(sequence.masks->begin(), sequence.masks->begin() + Count(work.draft) + 1);
   request->draft = work.draft;
   request->mtp_drafts = work.mtp_drafts;
-  request->returns_mtp_logits = sequence.returns_mtp_logits;
+  request->draft_logits = sequence.draft_logits;
   chunk.tokens.insert(chunk.tokens.end(), work.draft.begin(), work.draft.end());
   chunk.drafts = Count(work.draft);
   chunk.outputs += chunk.drafts;
@@ -226,9 +226,15 @@ void StepManager::Commit(Step& step) {
       const ScheduledChunk& work = step.work[replica][i];
       Sequence& sequence = *work.sequence;
       const int rank = answering_ranks_[replica][AnsweringSlice(i, config_.layout.tensor_slices)];
-      sequence.computed = work.positions.end();
-      Output output =
-          sequence.cancelled ? Output() : Advance(work, std::move(step.results[rank].value().chunks[i]));
+      ChunkResult& result = step.results[rank].value().chunks[i];
+      // In attention, a draft token that is not finite spoils the rows before it too. They are computed again
+      // without it.
+      const bool is_spoilt = !work.draft.empty() && !std::ranges::all_of(result.draws, [](const Draw& draw) {
+        return draw.token.has_value();
+      });
+      sequence.refuses_drafts |= is_spoilt;
+      sequence.computed = is_spoilt ? work.positions.first : work.positions.end();
+      Output output = sequence.cancelled || is_spoilt ? Output() : Advance(work, std::move(result));
       scheduler_.OnCommit(work);
       if (output.finished() || (sequence.cancelled && !sequence.in_flight())) Forget(sequence);
       if (!output.empty()) outputs_.push_back(std::move(output));
@@ -264,7 +270,7 @@ Output StepManager::Advance(const ScheduledChunk& work, ChunkResult result) {
 
   if (output.finished()) return output;
   if (sequence.uncomputed() > 0) {
-    if (!output.token_ids.empty()) GoOn(sequence, result.mtp_draft, output);
+    if (!output.token_ids.empty()) PrepareNextTokens(work, result.mtp_draft, output);
   } else if (!sequence.params) {
     output.finish_reason = FinishReason::kLength;
   } else {
@@ -294,12 +300,14 @@ void StepManager::TakeDraws(const ScheduledChunk& work, std::span<Draw> draws, O
   for (int i = 0; i < accepted; ++i) ++stats_.accepted_tokens_per_position[i];
 }
 
-void StepManager::GoOn(Sequence& sequence, std::span<const Logprob> mtp_draft, Output& output) {
+void StepManager::PrepareNextTokens(const ScheduledChunk& work, std::span<const Logprob> mtp_draft,
+                                    Output& output) {
+  Sequence& sequence = *work.sequence;
   drafts_.drafter().Advance(sequence, Count(output.token_ids), mtp_draft);
   if (!sequence.masks) return;
   sequence.masks->clear();
   masks_due_[sequence.id] = now_ + kMaskWait;
-  output.draft = drafts_.Suggestion(sequence);
+  output.draft = drafts_.Suggestion(work);
 }
 
 EngineStats StepManager::stats() const {

@@ -83,8 +83,8 @@ class StepManager {
   Output Advance(const ScheduledChunk& work, ChunkResult result);
   // Appends the draws up to the first that the draft did not foresee, or that ends the sequence.
   void TakeDraws(const ScheduledChunk& work, std::span<Draw> draws, Output& output);
-  // Prepares a sequence for the tokens after its new output.
-  void GoOn(Sequence& sequence, std::span<const Logprob> mtp_draft, Output& output);
+  // Has a sequence's next tokens proposed after its new output, and awaits its next mask.
+  void PrepareNextTokens(const ScheduledChunk& work, std::span<const Logprob> mtp_draft, Output& output);
   void Fail(Sequence& sequence, const std::string& reason);
   void Forget(Sequence& sequence);
 

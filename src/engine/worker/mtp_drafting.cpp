@@ -29,7 +29,7 @@ Chunk Shifted(Chunk chunk, int accepted, TokenId next) {
 }
 
 // Makes a chunk of the head's into the one for the position after it.
-void MoveOn(Chunk& chunk, TokenId token) {
+void AdvanceChunk(Chunk& chunk, TokenId token) {
   const int position = chunk.end_position();
   chunk.first_position = position;
   chunk.tokens = {token};
@@ -44,7 +44,7 @@ void MoveOn(Chunk& chunk, TokenId token) {
 
 // Makes a request into that for the draw after `tokens`. The head draws as the model will, with the same
 // random number, so the two agree as far as their distributions do.
-void MoveOn(SampleRequest& request, std::span<const TokenId> tokens) {
+void AdvanceRequest(SampleRequest& request, std::span<const TokenId> tokens) {
   request.position += Count(tokens);
   if (HasPenalties(request.params))
     request.history.insert(request.history.end(), tokens.begin(), tokens.end());
@@ -59,7 +59,7 @@ void ReportLogits(Model& model, OutputSampler& sampler,
                   std::span<const std::optional<SampleRequest>> requests, AllReduce& tensor,
                   std::span<ChunkResult> results) {
   const auto is_wanted = [](const std::optional<SampleRequest>& request) {
-    return request && request->returns_mtp_logits;
+    return request && request->draft_logits;
   };
   if (std::ranges::none_of(requests, is_wanted)) return;
   const std::vector<ChunkResult> rows =
@@ -95,12 +95,12 @@ void DraftWithMtp(const StepPlan& plan, Model& model, OutputSampler& sampler, Co
       if (pass == 0) {
         chunk = Shifted(plan.chunks[i], accepted[i], next[i]);
       } else if (drafts) {
-        MoveOn(chunk, next[i]);
+        AdvanceChunk(chunk, next[i]);
       } else {
         chunk.tokens.clear();
       }
       chunk.outputs = drafts ? 1 : 0;
-      if (drafts) MoveOn(*request, std::span(chunk.tokens).last(chunk.drafts + 1));
+      if (drafts) AdvanceRequest(*request, std::span(chunk.tokens).last(chunk.drafts + 1));
     }
     model.Draft(chunks, links);
     ReportLogits(model, sampler, requests, tensor, results);

@@ -35,6 +35,11 @@ std::vector<ChunkResult> OutputSampler::Sample(Model& model,
     const int count = std::min(max_rows_, Count(rows_) - first);
     SampleRows(std::span(rows_).subspan(first, count), model.Logits(first, count, tensor), tensor);
   }
+  // Logprobs can be as long as the vocabulary, so those of rejected positions are not sent.
+  for (const Row& row : rows_) {
+    if (row.request != nullptr && row.draw() > Accepted(row.request->draft, row.result->draws))
+      row.result->draws[row.draw()].logprobs.clear();
+  }
   return results;
 }
 
