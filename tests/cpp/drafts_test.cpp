@@ -38,7 +38,7 @@ TEST(SuffixIndex, AgreesWithAPlainSearchOfItsLatestTokens) {
     }
     EXPECT_EQ(index.Find(text, 0, Count(text)), all);
     const std::vector<SuffixIndex::Match> found = index.Find(text);
-    EXPECT_TRUE(std::ranges::includes(all, found));
+    for (const SuffixIndex::Match& match : found) EXPECT_EQ(std::ranges::count(all, match), 1);
     for (const SuffixIndex::Match& match : all)
       EXPECT_TRUE(match.length < 3 || std::ranges::count(found, match) == 1);
     matches += Count(found);

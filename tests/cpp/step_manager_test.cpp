@@ -109,7 +109,7 @@ TEST(StepManager, DoNotStarveASequenceThatMustReplayADraft) {
        .max_model_len = 100,
        .adapts_drafts = false});
   steps.Begin(1, {Role{0, 0}});
-  const auto allow = [&](RequestId id, std::vector<TokenId> draft) {
+  const auto allow = [&](RequestId id, const std::vector<TokenId>& draft) {
     steps.Allow(id, {std::vector(draft.size() + 1, TokenMask{0xff}), draft});
   };
   for (const RequestId id : {1, 2, 3})

@@ -70,7 +70,7 @@ std::vector<SuffixIndex::Match> SuffixIndex::Find(std::span<const TokenId> conte
   }
   for (std::int64_t next = std::max(first, oldest()); next < std::min(first + count, size_); ++next)
     consider(next, 1);
-  std::ranges::sort(matches);
+  std::ranges::sort(matches, {}, &Match::next);
   matches.erase(std::unique(matches.begin(), matches.end()), matches.end());
   return matches;
 }

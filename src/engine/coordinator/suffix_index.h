@@ -24,7 +24,7 @@ class SuffixIndex {
     int length = 0;
     TokenId token = 0;  // The one at `next`.
 
-    auto operator<=>(const Match&) const = default;
+    bool operator==(const Match&) const = default;
   };
 
   // `capacity` is rounded up to a power of two.
