@@ -150,6 +150,9 @@ def soak(folder, setting, faults, seed=0):
         llm = network.start_engine(**options) if network else LLM(**options)
         pool = stack.enter_context(ThreadPoolExecutor(len(STREAMS)))
         stack.enter_context(llm)
+        # A run before any fault, so that even a short soak has replies to draft from.
+        assert list(pool.map(lambda stream: collect(llm, *stream), STREAMS)) == expected
+        drafted_before = llm.stats().draft_tokens
         over = threading.Event()
 
         def repeat(stream, wanted):
@@ -170,7 +173,7 @@ def soak(folder, setting, faults, seed=0):
         for stream in streams:
             stream.result()
         assert llm.stats().failovers >= rounds
-        assert llm.stats().draft_tokens > 0
+        assert llm.stats().draft_tokens > drafted_before
         return done, early, footprint(llm)
 
 
