@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <thread>
 
-// The clock for deadlines, and two ways to wait: sleeping on a futex, and yielding.
+// The clock for deadlines, and three ways to wait: sleeping on a futex, yielding, and spinning.
 
 namespace moiety {
 
@@ -25,6 +25,19 @@ bool YieldUntil(Ready ready, std::chrono::microseconds timeout) {
   if (ready()) return true;
   for (const Deadline end = Clock::now() + timeout; Clock::now() < end;) {
     std::this_thread::yield();
+    if (ready()) return true;
+  }
+  return false;
+}
+
+// YieldUntil without giving up the core, for a thread that has one to itself.
+template <class Ready>
+bool SpinUntil(Ready ready, std::chrono::microseconds timeout) {
+  if (ready()) return true;
+  for (const Deadline end = Clock::now() + timeout; Clock::now() < end;) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#endif
     if (ready()) return true;
   }
   return false;

@@ -21,7 +21,6 @@ enum class Activity : std::uint8_t {
   kResidualStreams,
   kNgrams,
   kDenseFfn,
-  kSharedExperts,
   kDispatch,
   kExperts,
   kCombine,
@@ -69,6 +68,7 @@ class Timeline {
     layer_ = layer;
   }
 
+  int layer() const { return layer_; }
   Clock::duration Total(Activity activity) const { return totals_[static_cast<int>(activity)]; }
   std::vector<Interval> TakeIntervals() { return std::exchange(intervals_, {}); }
 

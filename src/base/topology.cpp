@@ -41,9 +41,17 @@ std::vector<hwloc_obj_t> NodesWithCores(hwloc_topology_t topology) {
   return nodes;
 }
 
-int CoresOf(hwloc_topology_t topology, hwloc_obj_t node) {
-  const int cores = hwloc_get_nbobjs_inside_cpuset_by_type(topology, node->cpuset, HWLOC_OBJ_CORE);
-  return cores > 0 ? cores : hwloc_bitmap_weight(node->cpuset);
+// Returns a node's cores. Where the system reports none, each hardware thread counts as one.
+std::vector<Core> CoresOf(hwloc_topology_t topology, hwloc_obj_t node) {
+  const int depth = hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE);
+  std::vector<Core> cores;
+  for (hwloc_obj_t found = nullptr; (found = hwloc_get_next_obj_inside_cpuset_by_depth(
+                                         topology, node->cpuset, depth, found)) != nullptr;) {
+    const hwloc_obj* cache = hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_L3CACHE, found);
+    Core& core = cores.emplace_back(Core{.cache = hwloc_bitmap_first((cache ? cache : node)->cpuset)});
+    for (int cpu = -1; (cpu = hwloc_bitmap_next(found->cpuset, cpu)) >= 0;) core.cpus.push_back(cpu);
+  }
+  return cores;
 }
 
 }  // namespace
@@ -67,14 +75,16 @@ std::vector<Affinity> Topology::Spread(int ranks) const {
   for (int rank = 0; rank < ranks; ++rank) ++sharers[first_node(rank)];
 
   std::vector<Affinity> affinities(ranks);
-  for (int rank = 0; rank < ranks; ++rank) {
+  for (int rank = 0, place = 0; rank < ranks; ++rank) {
     const int first = first_node(rank);
-    int cores = 0;
+    std::vector<Core> cores;
     for (int node = first; node < std::max(first + 1, first_node(rank + 1)); ++node) {
       affinities[rank].nodes.push_back(static_cast<int>(nodes[node]->os_index));
-      cores += CoresOf(topology_.get(), nodes[node]);
+      std::ranges::move(CoresOf(topology_.get(), nodes[node]), back_inserter(cores));
     }
-    affinities[rank].cores = std::max(1, cores / sharers[first]);
+    const int share = Count(cores) / sharers[first];
+    affinities[rank].cores.assign(cores.begin() + place * share, cores.begin() + (place + 1) * share);
+    place = (place + 1) % sharers[first];
   }
   return affinities;
 }

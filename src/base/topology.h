@@ -1,8 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <string>
 #include <vector>
+
+#include "base/core.h"
 
 struct hwloc_topology;
 
@@ -10,10 +13,12 @@ struct hwloc_topology;
 
 namespace moiety {
 
-// The NUMA nodes that a rank runs on, and its number of cores.
+// The NUMA nodes and the cores that a rank runs on.
 struct Affinity {
-  std::vector<int> nodes;  // NUMA nodes, by the system's numbers.
-  int cores = 1;           // The rank's share of their physical cores.
+  std::vector<int> nodes;   // NUMA nodes, by the system's numbers.
+  std::vector<Core> cores;  // The rank's share of their cores. Empty if there are more ranks than cores.
+
+  int threads() const { return std::max(1, static_cast<int>(cores.size())); }
 };
 
 // The NUMA nodes and cores that this process is allowed to use.

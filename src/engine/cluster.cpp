@@ -190,7 +190,7 @@ void Cluster::OnOffer(WorkerHandle& worker, Offer offer) {
   worker.unanswered = {};
   worker.stage = WorkerHandle::Stage::kOffered;
   const Offer& made = worker.offer = std::move(offer);
-  if (made.kernels != kernels_ && !plan_.options.allow_mixed_isa) {
+  if (!cpu::GiveSameBits(made.kernels, kernels_) && !plan_.options.allow_mixed_isa) {
     return End(worker,
                fmt::format("has the instruction set {}, but the cluster has {}; MOIETY_ISA can make them "
                            "equal, or allow_mixed_isa accepts results that depend on the layout",

@@ -11,6 +11,7 @@
 
 #include "engine/control.h"
 #include "engine/parallel_plan.h"
+#include "engine/plan_delta.h"
 #include "engine/process.h"
 
 namespace moiety {
@@ -27,6 +28,7 @@ struct WorkerHandle {
   Offer offer;
   std::optional<int> local_gpu_index;
   Probed probed;
+  PlanDelta sent_plans;
   std::chrono::duration<double> unanswered{0};  // Time spent waiting for the next handshake reply.
 
   std::string Describe() const;

@@ -154,7 +154,7 @@ void Driver::Handle(Cluster::Event event) {
 void Driver::Execute(Coordinator::Command command) {
   if (const auto* fault = std::get_if<Coordinator::ReportFault>(&command.action))
     return ReportFailure(command.rank, fault->reason);
-  const auto* message = std::get_if<Message>(&command.action);
+  auto* message = std::get_if<Message>(&command.action);
   if (message == nullptr) return cluster_.Spawn(command.rank);
   WorkerHandle* worker = cluster_.At(command.rank);
   if (worker == nullptr) return;
@@ -167,6 +167,7 @@ void Driver::Execute(Coordinator::Command command) {
                         worker->Describe()));
     cluster_.Dismiss(*worker, *message);
   } else {
+    if (auto* plan = std::get_if<StepPlan>(message)) worker->sent_plans.Shorten(*plan);
     cluster_.Send(*worker, *message);
   }
 }

@@ -66,7 +66,8 @@ MOIETY_FIELDS(Form, epoch, roles)
 MOIETY_FIELDS(Gather, epoch, members, messages)
 MOIETY_FIELDS(Formed, epoch)
 MOIETY_FIELDS(Routes, layers, unneeded)
-MOIETY_FIELDS(StepPlan, id, chunks, sample_requests, micro_batches, reports_load, mtp_passes)
+MOIETY_FIELDS(StepPlan, id, chunks, sample_requests, micro_batches, reports_load, mtp_passes, requests,
+              left_out)
 MOIETY_FIELDS(StepResult, id, chunks, shards_touched, expert_rows, step_us, waiting_us, expert_load,
               intervals)
 MOIETY_FIELDS(Abandon, epoch)

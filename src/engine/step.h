@@ -10,7 +10,7 @@
 #include "model/batch.h"
 #include "moiety/request.h"
 
-// The plan that a rank gets for a step, and its result. A plan is self-contained: a worker keeps nothing
+// The plan that a rank gets for a step, and its result. A plan is self-contained: a worker needs nothing
 // about a request but its cache, so any step can be planned again, for any rank.
 
 namespace moiety {
@@ -46,6 +46,9 @@ struct StepPlan {
   int micro_batches = 1;
   bool reports_load = false;
   int mtp_passes = 0;  // The ranks of the last stage make them together, whatever their own chunks need.
+  // For PlanDelta: each chunk's request, and while the plan travels, how much of each list is left out.
+  std::vector<RequestId> requests;
+  std::vector<int> left_out;
 };
 
 // Returns the tensor slice that reports a chunk's result. The last stage's slices share the sampling.

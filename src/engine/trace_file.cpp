@@ -11,12 +11,10 @@ namespace moiety {
 namespace {
 
 // The name of each Activity.
-constexpr std::array kNames = {"step",       "attention",  "linear attention",
-                               "indexer",    "compressor", "residual streams",
-                               "n-grams",    "dense FFN",  "shared experts",
-                               "dispatch",   "experts",    "combine",
-                               "all-reduce", "pipeline",   "head",
-                               "waiting"};
+constexpr std::array kNames = {
+    "step",     "attention", "linear attention", "indexer", "compressor", "residual streams",
+    "n-grams",  "dense FFN", "dispatch",         "experts", "combine",    "all-reduce",
+    "pipeline", "head",      "waiting"};
 static_assert(kNames.size() == kActivities);
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cmath>
 
+#include "base/arithmetic.h"
 #include "base/require.h"
 
 namespace moiety {

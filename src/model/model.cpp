@@ -36,7 +36,7 @@ void Model::Forward(std::span<const Chunk> chunks, int micro_batches, Connection
   const Range layers = DecoderLayers(config_, weights_.share.layers);
   std::array<Coroutine, kMaxMicroBatches> runs;
   for (int i = 0; i < micro_batches; ++i)
-    runs.at(i) = Run(Prepare(chunks, {i, micro_batches}, layers, links), /*alone=*/micro_batches == 1);
+    runs.at(i) = Run(Prepare(chunks, {i, micro_batches}, layers, links));
   Interleave(runs, links);
 }
 
@@ -52,7 +52,7 @@ void Model::Draft(std::span<const Chunk> chunks, Connections& links) {
     for (int i = 0; i < rows.count; ++i)
       work_.mtp_rows.host.push_back(hidden_rows[chunk].at(first_position + i - chunks[chunk].first_position));
   }
-  std::array runs = {Run(pass, /*alone=*/true)};
+  std::array runs = {Run(pass)};
   Interleave(runs, links);
 }
 
@@ -69,7 +69,7 @@ Model::Pass& Model::Prepare(std::span<const Chunk> chunks, Split micro_batch, Ra
 }
 
 // The forward pass of one micro-batch. Pauses at dispatch and at combine, so that another can run.
-Coroutine Model::Run(Pass& pass, bool alone) {
+Coroutine Model::Run(Pass& pass) {
   const int micro_batch = pass.rows.micro_batch;
   const Range layers = pass.layers;
   timeline_.Enter(micro_batch, layers.first);
@@ -84,23 +84,17 @@ Coroutine Model::Run(Pass& pass, bool alone) {
     const Tensor x = Read(pass, *layer.ffn_link);
 
     if (!layer.moe) {
-      StartFfn(pass, layer);
-      Write(pass, *layer.ffn_link, pass.links->tensor->FinishReduceScatter(pass.rows, pass.memory->output));
+      Write(pass, *layer.ffn_link, RunDenseFfn(pass, layer));
       continue;
     }
     const Routing routing = Dispatch(pass, index, *layer.moe, x);
-    // The shared experts overlap the transfer that nothing else hides. With one micro-batch that is the
-    // dispatch. With two, the other's attention hides the dispatch, but not the combine, which has several
-    // times the bytes.
-    if (alone) StartFfn(pass, layer);
     co_await Pause();
 
     timeline_.Enter(micro_batch, index);
-    pass.links->experts->Serve(index, *pass.links->exchange, micro_batch);
+    Serve(pass, index, layer, /*has_own_tokens=*/x.rows() > 0);
     co_await Pause();
 
     timeline_.Enter(micro_batch, index);
-    if (!alone) StartFfn(pass, layer);
     Write(pass, *layer.ffn_link, Combine(pass, layer, x, routing));
   }
   End(pass);
@@ -191,13 +185,15 @@ void Model::Mix(Pass& pass, int index, const DecoderLayer& layer) {
   Write(pass, *layer.mixer_link, tensor.FinishReduceScatter(pass.rows, memory.output));
 }
 
-void Model::StartFfn(Pass& pass, const DecoderLayer& layer) {
-  if (layer.side_ffn() == nullptr) return;
-  const auto timed = timeline_.Time(layer.dense ? Activity::kDenseFfn : Activity::kSharedExperts);
+Tensor Model::RunDenseFfn(Pass& pass, const DecoderLayer& layer) {
   AllReduce& tensor = *pass.links->tensor;
-  const Tensor x = tensor.FinishAllGather(pass.rows);
-  device_.DenseFfn(x, *layer.side_ffn(), tensor.BeginReduceScatter(pass.rows));
-  tensor.SendParts(pass.rows);
+  {
+    const auto timed = timeline_.Time(Activity::kDenseFfn);
+    const Tensor x = tensor.FinishAllGather(pass.rows);
+    device_.DenseFfn(x, layer.dense.value(), tensor.BeginReduceScatter(pass.rows));
+    tensor.SendParts(pass.rows);
+  }
+  return tensor.FinishReduceScatter(pass.rows, pass.memory->output);
 }
 
 Routing Model::Dispatch(Pass& pass, int index, const MoeLayer& moe, Tensor x) {
@@ -219,6 +215,15 @@ Routing Model::Dispatch(Pass& pass, int index, const MoeLayer& moe, Tensor x) {
   device_.CountTokens(routing,
                       work_.expert_load.Slice((index - weights_.share.layers.first) * experts, experts));
   return routing;
+}
+
+void Model::Serve(Pass& pass, int index, const DecoderLayer& layer, bool has_own_tokens) {
+  AllReduce& tensor = *pass.links->tensor;
+  DenseRows side;
+  if (layer.side_ffn() != nullptr)
+    side = {layer.side_ffn(), tensor.FinishAllGather(pass.rows), tensor.BeginReduceScatter(pass.rows)};
+  pass.links->experts->Serve(index, *pass.links->exchange, pass.rows.micro_batch, side, has_own_tokens);
+  if (side.ffn != nullptr) tensor.SendParts(pass.rows);
 }
 
 Tensor Model::Combine(Pass& pass, const DecoderLayer& layer, Tensor x, const Routing& routing) {

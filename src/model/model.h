@@ -51,7 +51,7 @@ class Model {
   };
 
   Pass& Prepare(std::span<const Chunk> chunks, Split micro_batch, Range layers, Connections& links);
-  Coroutine Run(Pass& pass, bool alone);
+  Coroutine Run(Pass& pass);
   void Begin(Pass& pass);
   // Returns the embeddings of this rank's own rows.
   Tensor LookUp(Pass& pass, const Matrix& table);
@@ -60,9 +60,11 @@ class Model {
   void JoinHidden(Pass& pass, const MtpHead& head);
   void AddNgrams(Pass& pass, NgramEmbedding& ngrams);
   void Mix(Pass& pass, int index, const DecoderLayer& layer);
-  // Runs this rank's slice of the layer's side FFN and sends its partial sums, for FinishReduceScatter.
-  void StartFfn(Pass& pass, const DecoderLayer& layer);
+  // Returns the output of a layer's FFN, if the layer has no experts.
+  Tensor RunDenseFfn(Pass& pass, const DecoderLayer& layer);
   Routing Dispatch(Pass& pass, int index, const MoeLayer& moe, Tensor x);
+  // Runs this rank's experts, and its slice of the side FFN, whose partial sums it sends for Combine.
+  void Serve(Pass& pass, int index, const DecoderLayer& layer, bool has_own_tokens);
   // Returns the feed-forward block's output.
   Tensor Combine(Pass& pass, const DecoderLayer& layer, Tensor x, const Routing& routing);
   void End(Pass& pass);

@@ -46,15 +46,18 @@ Experts::Experts(Device& device, const LoadedShards& shards, const std::vector<L
   }
 }
 
-void Experts::Serve(int layer, Exchange& exchange, int micro_batch) const {
+void Experts::Serve(int layer, Exchange& exchange, int micro_batch, const DenseRows& dense,
+                    bool has_own_tokens) const {
   const auto timed = exchange.comm().timeline().Time(Activity::kExperts);
   const Layer& own = layers_[layer];
   const ExpertWork work = exchange.ReceiveTokens(micro_batch, own.local_index, Count(own.ffns));
-  device_.GroupedFfn(work.inputs, work.groups.awaited, own.ffns, work.results);
+  device_.GroupedFfn(work.inputs, work.groups.awaited, own.ffns, work.results,
+                     has_own_tokens ? DenseRows() : dense);
   exchange.SendResults(micro_batch);
   // The shards with only local rows run while the results travel. A shard is in just one of the two groups,
   // so no weights are read twice.
-  device_.GroupedFfn(work.inputs, work.groups.local, own.ffns, work.results);
+  device_.GroupedFfn(work.inputs, work.groups.local, own.ffns, work.results,
+                     has_own_tokens ? dense : DenseRows());
 }
 
 }  // namespace moiety

@@ -42,7 +42,9 @@ class Experts {
   const ShardRoutes& routes(int layer) const { return layers_[layer].routes; }
 
   // Runs this rank's experts on the rows that all ranks have dispatched to it, and sends the results back.
-  void Serve(int layer, Exchange& exchange, int micro_batch) const;
+  // `dense` runs along with some of them, which saves its own parallel loops.
+  void Serve(int layer, Exchange& exchange, int micro_batch, const DenseRows& dense = {},
+             bool has_own_tokens = true) const;
 
  private:
   // One layer's tables in device memory.

@@ -124,9 +124,9 @@ class Device {
   // Runs one FFN on every row. An FFN of zero width gives zeros. `x` may be BF16.
   virtual void DenseFfn(Tensor x, const Ffn& ffn, Tensor out) = 0;
   // Runs all of a layer's experts at once, as grouped GEMMs. The inputs may have any type that Copy takes,
-  // and the output may be BF16.
+  // and the output may be BF16. `dense`, such as the shared experts, runs along with them.
   virtual void GroupedFfn(std::span<const Tensor> inputs, const RowGroups& groups, DeviceSpan<Ffn> ffns,
-                          Tensor out) = 0;
+                          Tensor out, const DenseRows& dense) = 0;
 
   // Attention.
 

@@ -138,4 +138,11 @@ struct Ffn {
   Activation activation;
 };
 
+// Rows that all go through one FFN: out = ffn(x). Without an FFN, there is nothing to do.
+struct DenseRows {
+  const Ffn* ffn = nullptr;
+  Tensor x;
+  Tensor out;
+};
+
 }  // namespace moiety

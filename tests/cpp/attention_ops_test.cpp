@@ -11,7 +11,7 @@
 namespace moiety::test {
 namespace {
 
-constexpr int kLength = 560;  // Three spans, and more queries than one expansion serves.
+constexpr int kLength = 560;  // Three spans.
 constexpr int kPages = kLength / kPageTokens;
 constexpr float kScale = 0.4F;
 
@@ -62,7 +62,7 @@ Floats PlainAttention(const Floats& query, int first, int last, const RowAt& key
 }
 
 bool AttendsInBF16(const Backend& backend) {
-  return backend.isa == cpu::Isa::kAvx512Bf16 && backend.precision == Precision::kAuto;
+  return backend.isa >= cpu::Isa::kAvx512Bf16 && backend.precision == Precision::kAuto;
 }
 
 // Cuts the sequence into segments of every kind: long, short, and single positions at and beside a span's
@@ -105,7 +105,7 @@ TEST_P(DeviceTest, PagedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
       }
     }
     // With several threads, a short piece has its spans computed in parallel.
-    for (const int threads : {1, 3}) {
+    for (const int threads : {1, 7, 64}) {
       UseThreads(threads);
       const Tensor cut = Zeros(kLength, kHeads * kCols).SplitHeads(kHeads);
       for (const AttentionSegment& piece : Pieces()) {
@@ -118,7 +118,7 @@ TEST_P(DeviceTest, PagedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
 }
 
 TEST_P(DeviceTest, PagedAttentionTakesSinksAndAScaledFp8Cache) {
-  constexpr int kCols = 515;  // More than is widened at a time.
+  constexpr int kCols = 515;  // More than is packed at a time.
   Floats rows = Random(kLength * 2 * kCols);
   rows[0] = 1000;
   const Floats queries = Random(2 * kCols, 0.1F);
@@ -156,12 +156,19 @@ TEST_P(DeviceTest, PagedAttentionMergesManySpans) {
   device().StoreInCache(Put(rows, kCols), PutArray(slots), cache, 0);
   const Floats query = Random(kCols);
   const auto row = [&](int at) { return Slice(rows, at * kCols, kCols); };
-  for (const int window : {kKeys, 4500}) {
-    const Tensor out = Zeros(1, kCols);
-    device().PagedAttention(
-        Put(query, kCols),
-        {PutArray<AttentionSegment>({{0, 1, kKeys - 1, 0}}), PutArray(slots), cache, kScale, window}, out);
-    EXPECT_TRUE(Near(Get(out), PlainAttention(query, kKeys - window, kKeys - 1, row, row)));
+  for (const int window : {kKeys, 4500, 7950}) {
+    const auto attend = [&](int threads) {
+      UseThreads(threads);
+      const Tensor out = Zeros(1, kCols);
+      device().PagedAttention(
+          Put(query, kCols),
+          {PutArray<AttentionSegment>({{0, 1, kKeys - 1, 0}}), PutArray(slots), cache, kScale, window}, out);
+      return Get(out);
+    };
+    const Floats out = attend(1);
+    EXPECT_TRUE(Near(out, PlainAttention(query, kKeys - window, kKeys - 1, row, row)));
+    // Each of these cuts the spans into runs of another length.
+    for (const int threads : {2, 7, 64}) EXPECT_EQ(attend(threads), out) << threads << " threads";
   }
 }
 
@@ -206,7 +213,29 @@ TEST_P(DeviceTest, SparseAttentionSeesThePositionsWithTheBestIndexScores) {
     const auto chosen = [&](int i) { return Slice(rows, best[i] * 2 * kCols, kCols); };
     const int last_head = ((row + 1) * kHeads - 1) * kCols;
     EXPECT_TRUE(Near(Slice(Get(out), last_head, kCols),
-                     PlainAttention(Slice(queries, last_head, kCols), 0, Count(best) - 1, chosen, chosen)));
+                     PlainAttention(Slice(queries, last_head, kCols), 0, Count(best) - 1, chosen, chosen,
+                                    AttendsInBF16(GetParam()))));
+  }
+}
+
+TEST_P(DeviceTest, SelectionFindsTheFewBestOfManyPositions) {
+  constexpr int kKeys = 5003;
+  Floats keys = Random(kKeys, 9);
+  for (float& key : keys) key = std::round(key);
+  std::vector<int> slots(kKeys);
+  std::iota(slots.begin(), slots.end(), 0);
+  const KvCache cache{Zeros(RoundUp(kKeys, kPageTokens), 1, storage()), 1, 1, 0, 1};
+  device().StoreInCache(Put(keys, 1), PutArray(slots), cache, 0);
+  for (const int most : {1, 9, 300, 4000}) {
+    const Selection selection{PutArray(std::vector<int>(most)), most};
+    device().SelectPositions({Put({1}, 1)},
+                             {PutArray<AttentionSegment>({{0, 1, kKeys - 1, 0}}), PutArray(slots), cache},
+                             selection);
+    std::vector<int> best = slots;
+    std::ranges::stable_sort(best, std::greater(), [&](int key) { return std::max(keys[key], 0.0F); });
+    best.resize(most);
+    std::ranges::sort(best);
+    EXPECT_EQ(GetArray(selection.positions), best);
   }
 }
 
@@ -235,6 +264,8 @@ TEST_P(DeviceTest, ExpandedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
     };
     const Floats out = attend({{0, kLength, 0, 0}});
     EXPECT_EQ(attend(Pieces()), out);
+    UseThreads(format.encoding == Encoding::kBF16 ? 1 : 64);
+    EXPECT_EQ(attend({{0, kLength, 0, 0}}), out);
 
     const auto latent = [&](int at) { return Slice(rows, at * (kLatent + kRope), kLatent); };
     const auto key = [&](int at) {

@@ -47,7 +47,7 @@ void RoundInGroups(Floats& x, int cols, float limit, const Round& round) {
 void RoundInputs(const Matrix& matrix, std::optional<cpu::Isa> isa, Floats& x) {
   const Encoding encoding = matrix.encoding;
   const bool has_bf16 = encoding == Encoding::kBF16 || encoding == Encoding::kFp8;
-  if (isa ? isa == cpu::Isa::kAvx512Bf16 && has_bf16 : encoding != Encoding::kF32) {
+  if (isa ? isa >= cpu::Isa::kAvx512Bf16 && has_bf16 : encoding != Encoding::kF32) {
     for (float& value : x) value = FromBF16(ToBF16(value));
   }
   if (!isa || isa == cpu::Isa::kPortable || encoding <= Encoding::kFp8) return;
@@ -66,8 +66,8 @@ std::vector<Backend> AllBackends() {
   std::vector<Backend> backends = {{std::nullopt, Precision::kAuto}, {std::nullopt, Precision::kFloat32}};
   for (const cpu::Isa isa : cpu::kIsas) {
     backends.push_back({isa, Precision::kAuto});
-    if (isa != cpu::Isa::kAvx512Bf16)
-      backends.push_back({isa, Precision::kFloat32});  // In fp32, kAvx512Bf16 is the same as kAvx512.
+    if (isa < cpu::Isa::kAvx512Bf16)
+      backends.push_back({isa, Precision::kFloat32});  // In fp32, the later ones are the same as kAvx512.
   }
   return backends;
 }
@@ -105,14 +105,15 @@ void DeviceTest::SetUp() {
     GTEST_SKIP() << error.what();
   }
   // The fp32 mode gets so little scratch memory that work goes through it in slabs.
-  devices_.push_back(OpenGpu(0, GetParam().precision, storage() == DType::kF32 ? 448 << 10 : 64 << 20));
+  device_ = OpenGpu(0, GetParam().precision, storage() == DType::kF32 ? 448 << 10 : 64 << 20);
 }
 
 void DeviceTest::UseThreads(int threads) {
   const std::optional<cpu::Isa> isa = GetParam().isa;
   if (!isa) return;
-  pools_.push_back(std::make_unique<ThreadPool>(threads));
-  devices_.push_back(std::make_unique<cpu::CpuDevice>(*pools_.back(), GetParam().precision, *isa));
+  device_.reset();
+  pool_ = std::make_unique<ThreadPool>(threads);
+  device_ = std::make_unique<cpu::CpuDevice>(*pool_, GetParam().precision, *isa);
 }
 
 Floats DeviceTest::Random(std::int64_t count, float deviation) {

@@ -36,7 +36,7 @@ class DeviceTest : public testing::TestWithParam<Backend> {
 
   // Replaces a CPU device with one that has this many threads. Memory stays valid.
   void UseThreads(int threads);
-  Device& device() { return *devices_.back(); }
+  Device& device() { return *device_; }
   static DType storage() { return StorageType(GetParam().precision); }
 
   Floats Random(std::int64_t count, float deviation = 1);
@@ -73,8 +73,8 @@ class DeviceTest : public testing::TestWithParam<Backend> {
   }
 
   std::mt19937 random_{1};
-  std::vector<std::unique_ptr<ThreadPool>> pools_;
-  std::vector<std::unique_ptr<Device>> devices_;
+  std::unique_ptr<ThreadPool> pool_;
+  std::unique_ptr<Device> device_;
   std::vector<DeviceMemory> memory_;
 };
 

@@ -60,6 +60,7 @@ TEST_P(DeviceTest, LinearMatchesAPlainLoopWithTheSameBitsForAnyRowCount) {
       for (int r = 0; r < rows.rows(); r += 25) {
         EXPECT_TRUE(Near(Slice(y, r * outputs, outputs), Product(weights, Slice(x, r * inputs, inputs))));
       }
+      // With AMX, this compares its sums, in `y`, with those of VNNI.
       for (const int count : {0, 1, 2, 3, 4, 5, 6, 7, 13}) {
         const Tensor some = all.FirstRows(count);
         device().Linear(rows.Rows(5, count), weights.packed, some);
@@ -218,8 +219,22 @@ TEST_P(DeviceTest, GroupedFfnMatchesAPlainLoopAndDenseFfn) {
     std::iota(targets.rbegin(), targets.rend(), 0);
     const Tensor out = Put(Random(kEntries * kHidden), kHidden, storage());
     device().GroupedFfn(inputs, {PutArray(offsets), PutArray(sources), PutArray(targets)}, PutArray(ffns),
-                        out);
+                        out, {});
     EXPECT_EQ(Get(out.Rows(targets.back(), 1)), Floats(kHidden));
+
+    // The last four entries alone are short groups. They run with a dense FFN, on so many threads that the
+    // strips are narrow.
+    UseThreads(f % 2 == 0 ? 7 : 64);
+    const Tensor again = Zeros(kEntries, kHidden, storage());
+    const Tensor beside = Zeros(1, kHidden);
+    device().GroupedFfn(inputs,
+                        {PutArray(std::vector{0, 0, 0, 0, 3, 4}), PutArray(sources).Slice(101, 4),
+                         PutArray(targets).Slice(101, 4)},
+                        PutArray(ffns), again,
+                        {ffns.data(), inputs[sources[0].tensor].Rows(sources[0].row, 1), beside});
+    EXPECT_EQ(Get(again.FirstRows(4)), Get(out.FirstRows(4)));
+    EXPECT_EQ(Stored(Get(beside)), Get(out.Rows(targets[0], 1)));
+    UseThreads(2);
 
     int close = 0;
     for (const auto& [entry, e] : {std::pair{0, 0}, {1, 2}, {60, 2}, {100, 2}, {103, 3}}) {

@@ -18,7 +18,8 @@ LONG = random_tokens(560)  # Three attention spans.
 
 LAYOUTS = [
     {"threads": 1},
-    {"threads": 2},
+    {"threads": 7},
+    {"threads": 64},
     {"data_parallel_size": 2, "threads": 1},
     {"data_parallel_size": 3, "threads": 2},
     {"data_parallel_size": 2, "max_num_batched_tokens": 7},

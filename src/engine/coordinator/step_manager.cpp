@@ -20,6 +20,7 @@ constexpr Seconds kMaskWait{0.012};
 void AddToPlan(ScheduledChunk& work, int lookback, StepPlan& plan) {
   const Sequence& sequence = *work.sequence;
   const int end = work.positions.end();
+  plan.requests.push_back(sequence.id);
   Chunk& chunk = plan.chunks.emplace_back();
   std::optional<SampleRequest>& request = plan.sample_requests.emplace_back();
   chunk.tokens.assign(sequence.tokens.begin() + work.positions.first, sequence.tokens.begin() + end);
@@ -174,7 +175,10 @@ std::vector<std::optional<StepPlan>> StepManager::Plan(bool reports_load) {
     if (!role) continue;
     StepPlan& plan = plans[rank].emplace(StepPlan{step.id, {}, {}, step.micro_batches, reports_load});
     if (role->stage + 1 == Count(config_.layout.stages)) plan.mtp_passes = mtp_passes;
-    if (role->attends()) plan.chunks = by_replica[role->replica].chunks;
+    if (role->attends()) {
+      plan.chunks = by_replica[role->replica].chunks;
+      plan.requests = by_replica[role->replica].requests;
+    }
     for (Chunk& chunk : plan.chunks) {
       if (role->stage > 0) chunk.embeddings = {};
     }

@@ -11,7 +11,7 @@ void ShowNames(const Checkpoint& checkpoint, WeightDigests& digests) {
   for (WeightDigest& digest : digests) {
     std::istringstream words(std::exchange(digest.tensor, ""));
     for (std::string word; words >> word;)
-      digest.tensor += (digest.tensor.empty() ? "" : " ") + checkpoint.ShownName(word);
+      digest.tensor.append(digest.tensor.empty() ? "" : " ").append(checkpoint.ShownName(word));
   }
 }
 

@@ -12,6 +12,7 @@
 #include "base/log.h"
 #include "base/topology.h"
 #include "engine/control.h"
+#include "engine/plan_delta.h"
 #include "engine/worker/speed.h"
 #include "engine/worker/worker.h"
 #include "ops/cpu/cpu_device.h"
@@ -62,6 +63,7 @@ class Service {
   bool remote_;
   ControlClient control_;
   std::deque<Message> queue_;
+  PlanDelta received_plans_;
   std::atomic<std::uint32_t> epoch_{0};
   std::uint32_t abandoned_ = 0;  // The latest epoch that the coordinator has abandoned.
 
@@ -195,8 +197,13 @@ Probed Service::Prepare(const Probe& probe) {
   // Pins before the threads start and the weights are touched, so that both land on the rank's NUMA nodes.
   if (!topology.Pin(affinity)) LogWarning("a worker could not be pinned to its NUMA node");
   const std::optional<int> quota = CpuQuota();
-  const int cores = quota ? std::clamp(*quota / probe.cores.parts, 1, affinity.cores) : affinity.cores;
-  pool_ = std::make_unique<ThreadPool>(options_.threads.value_or(probe.threads.value_or(cores)));
+  const int cores =
+      quota ? std::clamp(*quota / probe.cores.parts, 1, affinity.threads()) : affinity.threads();
+  // A GPU rank's cores are those of the CPU ranks.
+  const char* pins = std::getenv("MOIETY_PIN_THREADS");
+  const bool owns_cores = !probe.local_gpu_index && (pins == nullptr || std::string_view(pins) != "0");
+  pool_ = std::make_unique<ThreadPool>(options_.threads.value_or(probe.threads.value_or(cores)),
+                                       owns_cores ? affinity.cores : std::vector<Core>());
   running_pool_ = pool_.get();
   Probed probed{pool_->threads()};
   if (probe.local_gpu_index) {
@@ -246,7 +253,8 @@ void Service::ReportLoad(Loader& loader) {
 }
 
 void Service::Handle(Message message, Worker& worker, Loader& loader) {
-  if (const auto* plan = std::get_if<StepPlan>(&message)) {
+  if (auto* plan = std::get_if<StepPlan>(&message)) {
+    received_plans_.Restore(*plan);
     if (plan->id.epoch == epoch_ && epoch_ > abandoned_) control_.Send(worker.Run(*plan));
   } else if (auto* routes = std::get_if<Routes>(&message)) {
     worker.SetRoutes(std::move(*routes));

@@ -14,7 +14,7 @@ namespace {
 int CheckedThreads(std::optional<int> threads) {
   if (threads) RequireRange("threads", *threads, 1, 1024);
   if (threads) return *threads;
-  const int cores = Topology().Spread(1).front().cores;
+  const int cores = Topology().Spread(1).front().threads();
   return std::min(cores, CpuQuota().value_or(cores));
 }
 

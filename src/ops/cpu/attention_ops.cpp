@@ -1,218 +1,194 @@
 // Attention over the paged KV cache.
 //
 // The context is cut into spans at multiples of 256 positions. Each span gets a softmax of its own, and the
-// spans are merged in order. One thread may do that as it goes, or many may compute a span each: the
-// arithmetic is the same, so the choice is free to follow the batch and the thread count.
+// spans are merged in a binary tree that their positions alone fix. A task is any subtree: the arithmetic is
+// the same, so the choice is free to follow the batch and the thread count.
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
-#include <cmath>
+#include <utility>
 
-#include "ops/cpu/cache_reader.h"
+#include "ops/cpu/query_tile.h"
 
 namespace moiety::cpu {
 namespace {
 
-// The most queries that share one expansion of the MLA latents. Their softmax states stay in a thread's
-// scratch.
-constexpr int kExpandedQueries = 512;
+// The most queries that share one packing of a span's rows, and the fewest that are worth one.
+constexpr int kMostQueries = 128;
+constexpr int kFewestQueries = 8;
 
-FloatRows TakeRows(Arena& scratch, int rows, int cols) {
-  // The stride covers whole strips, and avoids powers of two, whose rows would share cache sets.
-  const int stride = RoundUp(cols, kStripOutputs) + kPanelRows;
-  return {scratch.Take<float>(rows * stride).address(), stride};
-}
+// Bounds the queries that share one expansion of the MLA latents. A thread's scratch holds their states for
+// each level of the tree.
+constexpr int kExpandedStateFloats = 1 << 18;
 
-Lanes* TakeState(Arena& scratch, int cols) { return scratch.Take<Lanes>(kStateValues + cols).address(); }
-
-// A tile of up to 16 queries of one segment that read the same KV head: `group` query heads for each token.
-// With sparse attention, keys are numbered by their index in the selection.
-class QueryTile {
+// The softmax states of a tile's queries, and how to merge them.
+class TileStates {
  public:
-  QueryTile(const AttentionArgs& args, const AttentionSegment& segment, int first_head, int group,
-            Range queries)
-      : args_(&args),
-        segment_(&segment),
-        first_head_(first_head),
-        group_(group),
-        first_query_(queries.first),
-        lanes_(std::min(kTileQueries, queries.count)) {}
+  TileStates(const Context& context, const QueryTile& tile, int value_cols)
+      : kernels_(context.attention), rows_(tile.count()), value_cols_(value_cols) {}
 
-  const AttentionSegment& segment() const { return *segment_; }
-  int cache_head() const { return first_head_ / group_; }
-  int lanes() const { return lanes_; }
-  int first_key() const { return FirstVisible(0); }
-  int end_key() const { return LastVisible(lanes_ - 1) + 1; }
-  int first_span() const { return first_key() / kSpanKeys; }
-  int end_span() const { return CeilDiv(end_key(), kSpanKeys); }
+  std::int64_t floats() const { return std::int64_t{rows_} * StateCols(value_cols_); }
+  FloatRows At(float* data) const { return {data, StateCols(value_cols_)}; }
+  FloatRows Take(Arena& scratch) const { return At(scratch.Take<float>(floats()).address()); }
+  void Merge(FloatRows later, FloatRows states) const { kernels_.merge(later, rows_, value_cols_, states); }
 
-  int EntryOf(int key) const {
-    const Selection& selection = args_->selection;
-    if (selection.most == 0) return key;
-    const std::int32_t* chosen =
-        selection.positions.address() + std::int64_t{segment_->first_row + Token(0)} * selection.most;
-    if (selection.group == 1) return chosen[key];
-    const int complete = Entries(0) / selection.group;
-    const int index = key / selection.group;
-    return (index < std::min(complete, selection.most) ? chosen[index] : complete) * selection.group +
-           key % selection.group;
-  }
-
-  // Allocates the softmax state as it is before any key: empty, holding the attention sinks, or holding the
-  // result that this call resumes from.
-  Lanes* TakeFirstState(Arena& scratch, Tensor out) const {
-    Lanes* state = TakeState(scratch, out.cols());
-    std::fill_n(state, kStateValues + out.cols(), Lanes{});
-    std::ranges::fill(state[kStateMax].of, kNoScore);
-    for (int lane = 0; lane < lanes_ && (args_->resumes || !args_->sinks.empty()); ++lane) {
-      state[kStateMax].of[lane] = args_->resumes ? LogSum(lane) : args_->sinks.address<float>()[Head(lane)];
-      state[kStateSum].of[lane] = 1;
-      const float* earlier = Row(out, lane);
-      for (int col = 0; col < out.cols() && args_->resumes; ++col)
-        state[kStateValues + col].of[lane] = earlier[col];
-    }
-    return state;
-  }
-
-  Visibility visibility() const {
-    Visibility visible{};
-    for (int lane = 0; lane < lanes_; ++lane) {
-      visible.first[lane] = FirstVisible(lane);
-      visible.last[lane] = LastVisible(lane);
-    }
-    return visible;
-  }
-
-  const Lanes* Load(Tensor queries, bool in_pairs, Arena& scratch) const {
-    Lanes* packed = scratch.Take<Lanes>(queries.cols()).address();
-    LoadInto(queries, in_pairs, packed);
-    return packed;
-  }
-
-  void LoadInto(Tensor queries, bool in_pairs, Lanes* packed) const {
-    const int words = in_pairs ? queries.cols() / 2 : queries.cols();
-    std::fill_n(packed, words, Lanes{});
-    for (int lane = 0; lane < lanes_; ++lane) {
-      const float* query = Row(queries, lane);
-      for (int i = 0; i < words; ++i) {
-        packed[i].of[lane] =
-            in_pairs
-                ? std::bit_cast<float>(ToBF16(query[2 * i]) | std::uint32_t{ToBF16(query[2 * i + 1])} << 16)
-                : query[i];
-      }
-    }
-  }
-
-  void Store(const Lanes* state, Tensor out) const {
-    for (int lane = 0; lane < lanes_; ++lane) {
-      float* result = Row(out, lane);
-      const float inverse = 1 / state[kStateSum].of[lane];
-      for (int col = 0; col < out.cols(); ++col) result[col] = state[kStateValues + col].of[lane] * inverse;
-      if (!args_->log_sums.empty())
-        LogSum(lane) = state[kStateMax].of[lane] + std::log(state[kStateSum].of[lane]);
-    }
+  // Computes the states over some spans. Calls attend(span, states, scratch) for each, in order.
+  void Reduce(Range spans, FloatRows states, Arena scratch,
+              FunctionRef<void(int, FloatRows, Arena)> attend) const {
+    if (spans.count == 1) return attend(spans.first, states, scratch);
+    const int last = spans.end() - 1;
+    const int middle = last & -static_cast<int>(std::bit_floor<unsigned>(spans.first ^ last));
+    Reduce({spans.first, middle - spans.first}, states, scratch, attend);
+    const FloatRows later = Take(scratch);
+    Reduce({middle, spans.end() - middle}, later, scratch, attend);
+    Merge(later, states);
   }
 
  private:
-  int Token(int lane) const { return (first_query_ + lane) / group_; }
-  int Head(int lane) const { return first_head_ + (first_query_ + lane) % group_; }
-  // Returns how many of the cache's entries are complete at the lane's position.
-  int Entries(int lane) const { return (segment_->first_position + Token(lane) + 1) / args_->cache.ratio; }
-  int LastVisible(int lane) const {
-    const auto& [chosen, most, group] = args_->selection;
-    const int entries = Entries(lane);
-    return (most > 0 ? std::min(entries / group, most) * group + entries % group : entries) - 1;
-  }
-  int FirstVisible(int lane) const {
-    return args_->window == 0 ? 0 : std::max(0, LastVisible(lane) + 1 - args_->window);
-  }
-  float* Row(Tensor tensor, int lane) const {
-    return tensor.address<float>(segment_->first_row + Token(lane), Head(lane));
-  }
-  float& LogSum(int lane) const {
-    return args_->log_sums.address<float>(segment_->first_row + Token(lane))[Head(lane)];
-  }
-
-  const AttentionArgs* args_;
-  const AttentionSegment* segment_;
-  int first_head_;
-  int group_;
-  int first_query_;
-  int lanes_;
+  const AttentionKernels& kernels_;
+  int rows_;
+  int value_cols_;
 };
 
-// Returns whether attention over this cache, with keys of this width, multiplies BF16 pairs.
-bool TakesPairs(const Context& context, const KvCache& cache, int key_cols) {
-  return context.isa == Isa::kAvx512Bf16 && cache.rows.dtype() == DType::kBF16 && key_cols % 2 == 0;
-}
+// One attention call as a single parallel loop. With too few tiles to occupy the threads, as in the decode of
+// one long sequence, each tile's spans are cut into runs (split-KV). Of two sibling runs, the task that ends
+// later merges both, and so on up the tree.
+class AttentionLoop {
+ public:
+  // Computes the states of the tile with this index over a run of spans.
+  using AttendRun = FunctionRef<void(int tile, Range spans, FloatRows states, Arena scratch)>;
 
-// Returns the keys of a span that a tile may see. The range starts at an even key, so that BF16 pairs do not
-// depend on the tile.
-Range KeysOf(const QueryTile& tile, int span) {
-  const int first = std::max(span * kSpanKeys, tile.first_key() / 2 * 2);
-  return {first, std::min((span + 1) * kSpanKeys, tile.end_key()) - first};
-}
+  AttentionLoop(const Context& context, std::span<const QueryTile> tiles, Tensor out, Arena shared)
+      : context_(context), tiles_(tiles), out_(out) {
+    std::int64_t spans = 0;
+    for (const QueryTile& tile : tiles) spans += tile.spans().count;
+    run_spans_ = static_cast<int>(
+        std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(spans / context.enough_tasks(), 1, 1 << 20)));
+    if (context.pool.threads() == 1) run_spans_ = 1 << 20;
+    shares_ = {shared.Take<Share>(Count(tiles)).address(), tiles.size()};
+    const std::int64_t room = context.shared_scratch_bytes() - shared.used();
+    while (Arena::Measure([&](Arena& counter) { LayOut(counter); }) > room) run_spans_ *= 2;
+    LayOut(shared);
+  }
 
-// The inputs of one tile's attention over one span.
-struct SpanInputs {
-  const Lanes* queries;
-  int first_key;
-  KeyRows keys;
-  KeyRows values;
-  float scale;
-  int fetched_bytes = 0;  // How much of each row to prefetch; 0 if the rows were just computed.
-};
+  void Run(int row_bytes, AttendRun attend) const {
+    std::int64_t keys = 0;
+    for (const QueryTile& tile : tiles_) keys += tile.keys().count;
+    for (const Share& share : shares_) std::fill_n(share.arrived.address(), share.arrived.size(), false);
+    const int tasks = shares_.empty() ? 0 : shares_.back().tasks_so_far;
+    context_.pool.Run({tasks, keys * row_bytes}, [&](int task, int thread) {
+      const auto t = std::ranges::upper_bound(shares_, task, {}, &Share::tasks_so_far) - shares_.begin();
+      const QueryTile& tile = tiles_[t];
+      const Share& share = shares_[t];
+      const TileStates states(context_, tile, out_.cols());
+      const int run = share.runs.end() - (share.tasks_so_far - task);
+      const int first = std::max(run * run_spans_, tile.spans().first);
+      Arena scratch = context_.ThreadScratch(thread);
+      const FloatRows own = share.runs.count == 1 ? states.Take(scratch) : share.StatesOf(run, states);
+      attend(t, {first, std::min((run + 1) * run_spans_, tile.spans().end()) - first}, own, scratch);
+      if (share.runs.count == 1) return tile.Store(context_.attention, own, out_, scratch);
+      if (share.MergeUpwards(run, states))
+        tile.Store(context_.attention, share.StatesOf(share.runs.first, states), out_, scratch);
+    });
+  }
 
-void AttendSpan(const AttentionKernels& kernels, const QueryTile& tile, const SpanInputs& in, Lanes* state) {
-  Lanes scores[kSpanKeys];
-  kernels.score(in.queries, tile.lanes(), in.keys, in.fetched_bytes, scores);
-  kernels.softmax(scores, Count(in.keys.rows), in.first_key, tile.visibility(), in.scale, state);
-  kernels.weigh(scores, tile.lanes(), in.values, state + kStateValues);
-}
-
-// Computes a tile's attention over one span, reading the KV cache as it is stored.
-void AttendCachedSpan(const Context& context, const AttentionArgs& args, const QueryTile& tile,
-                      const Lanes* queries, int span, Lanes* state) {
-  const KvCache& cache = args.cache;
-  const CacheReader reader(context, args, tile.segment(), tile.cache_head());
-  const Range keys = KeysOf(tile, span);
-  const std::byte* rows[kSpanKeys];
-  for (int i = 0; i < keys.count; ++i) rows[i] = reader.Row(tile.EntryOf(keys.first + i));
-  const auto part = [&](Range cols) {
-    return KeyRows{std::span(rows, keys.count), cols, cache.rows.dtype(), cache.ScaleAt(cols.first),
-                   TakesPairs(context, cache, cache.key_cols)};
-  };
-  const int used_cols = std::max(cache.key_cols, cache.value_offset + cache.value_cols);
-  AttendSpan(context.attention, tile,
-             {queries, keys.first, part({0, cache.key_cols}), part({cache.value_offset, cache.value_cols}),
-              args.scale, static_cast<int>(used_cols * SizeOf(cache.rows.dtype()))},
-             state);
-}
-
-// Computes attention with a task for each span (split-KV), for when there are too few tiles to occupy the
-// threads, as in the decode of one long sequence. `ends[t]` counts the spans of the tiles up to and including
-// t. `states` has room for the state of each span, and then for the tiles' queries.
-void AttendSpansInParallel(const Context& context, const AttentionArgs& args,
-                           std::span<const QueryTile> tiles, std::span<const int> ends, Lanes* states,
-                           Tensor queries, Tensor out) {
-  const auto state_of = [&](int index) { return states + std::int64_t{index} * (kStateValues + out.cols()); };
-  const auto queries_of = [&](std::int64_t t) { return state_of(ends.back()) + t * queries.cols(); };
-  context.pool.ParallelFor(Count(tiles), [&](int t, int) {
-    tiles[t].LoadInto(queries, TakesPairs(context, args.cache, queries.cols()), queries_of(t));
-  });
-  context.pool.ParallelFor(ends.back(), [&](int index, int) {
-    const auto t = std::ranges::upper_bound(ends, index) - ends.begin();
-    AttendCachedSpan(context, args, tiles[t], queries_of(t), tiles[t].end_span() - (ends[t] - index),
-                     state_of(index));
-  });
-  context.pool.ParallelFor(Count(tiles), [&](int t, int thread) {
-    Arena scratch = context.ThreadScratch(thread);
-    Lanes* state = tiles[t].TakeFirstState(scratch, out);
-    for (int index = t == 0 ? 0 : ends[t - 1]; index < ends[t]; ++index) {
-      context.attention.merge(state_of(index), out.cols(), state);
+ private:
+  // A tile's tasks, and with several, their results.
+  struct Share {
+    FloatRows StatesOf(int run, const TileStates& layout) const {
+      return layout.At(states + (run - runs.first) * layout.floats());
     }
-    tiles[t].Store(state, out);
-  });
+
+    // Merges every subtree that `run` completes, into the states of the subtree's first run. Returns whether
+    // that was the whole tree.
+    bool MergeUpwards(int run, const TileStates& layout) const {
+      for (int half = 1;; half *= 2) {
+        const int first = run & -2 * half;
+        const int middle = first + half;
+        if (middle > runs.first && middle < runs.end()) {
+          if (!std::atomic_ref(arrived.address()[middle - runs.first]).exchange(true)) return false;
+          layout.Merge(StatesOf(middle, layout), StatesOf(std::max(first, runs.first), layout));
+        }
+        if (first <= runs.first && middle + half >= runs.end()) return true;
+      }
+    }
+
+    Range runs;  // Counted from position 0.
+    int tasks_so_far;
+    float* states;
+    DeviceSpan<bool> arrived;  // Whether one half of a subtree is done, by the first run of its later half.
+  };
+
+  void LayOut(Arena& shared) {
+    for (int t = 0, tasks = 0; t < Count(tiles_); ++t) {
+      const Range spans = tiles_[t].spans();
+      const Range runs{spans.first / run_spans_, CeilDiv(spans.end(), run_spans_) - spans.first / run_spans_};
+      const int kept = runs.count == 1 ? 0 : runs.count;
+      shares_[t] = {
+          runs, tasks += runs.count,
+          shared.Take<float>(kept * TileStates(context_, tiles_[t], out_.cols()).floats()).address(),
+          shared.Take<bool>(kept)};
+    }
+  }
+
+  const Context& context_;
+  std::span<const QueryTile> tiles_;
+  Tensor out_;
+  int run_spans_;  // A power of two.
+  std::span<Share> shares_;
+};
+
+// Cuts each KV head's queries into even tiles of up to `most`. A tile may mix several tokens, except in
+// sparse attention, where each token has positions of its own.
+std::span<const QueryTile> CutIntoTiles(const AttentionArgs& args, int heads, int group, int most,
+                                        Arena& shared) {
+  const auto for_each_tile = [&](const auto& body) {
+    for (const AttentionSegment& segment : Segments(args)) {
+      const int run = args.selection.most > 0 ? group : segment.rows * group;
+      const int size = run == 0 ? 1 : RoundUp(CeilDiv(run, CeilDiv(run, most)), kFewestQueries);
+      for (int head = 0; head < heads; head += group) {
+        for (int query = 0, count = 0; query < segment.rows * group; query += count)
+          body(QueryTile(args, segment, head, group,
+                         {query, count = std::min({size, most, run - query % run})}));
+      }
+    }
+  };
+  std::size_t count = 0;
+  for_each_tile([&](const QueryTile&) { ++count; });
+  const std::span tiles(shared.Take<QueryTile>(count).address(), count);
+  count = 0;
+  for_each_tile([&](const QueryTile& tile) { tiles[count++] = tile; });
+  return tiles;
+}
+
+// Returns whether attention over this cache multiplies BF16 pairs.
+bool TakesPairs(const Context& context, const KvCache& cache) {
+  return context.isa >= Isa::kAvx512Bf16 && cache.rows.dtype() == DType::kBF16;
+}
+
+FloatRows LoadQueries(const Context& context, const RowFormat& format, const QueryTile& tile, Tensor queries,
+                      Arena& scratch) {
+  return LoadQueries(context.row, format, tile.count(), scratch, [&](int i) { return tile.Row(queries, i); });
+}
+
+// Computes the states of up to kMostQueries over one span. `rows` are those of tile.KeysIn(span).
+void AttendSpan(const Context& context, const RowFormat& format, const QueryTile& tile, FloatRows queries,
+                int span, const SpanRows& rows, const SpanRows* next_rows, FloatRows states, Arena scratch) {
+  if (rows.count == 0) {
+    std::fill_n(states.data, tile.count() * states.stride, 0.0F);
+    for (int query = 0; query < tile.count(); ++query) states[query][kStateMax] = kNoScore;
+    return;
+  }
+  Range visible[kMostQueries];
+  const int first_key = tile.KeysIn(span).first;
+  for (int query = 0; query < tile.count(); ++query) {
+    const Range keys = tile.Visible(query);
+    visible[query] = {keys.first - first_key, std::min(keys.end(), first_key + rows.count) - keys.first};
+  }
+  context.attention.attend({format, queries, tile.count(), rows, next_rows,
+                            scratch.Take<float>(tile.count() * kScoreCols).address()},
+                           visible, states);
 }
 
 // One head's keys and values for one span, computed from cached MLA latents. A row is a key, then its value.
@@ -220,62 +196,53 @@ class ExpandedSpan {
  public:
   ExpandedSpan(const Context& context, const AttentionArgs& args, const Matrix& to_key,
                const Matrix& to_value, Arena& scratch)
-      : context_(context),
-        args_(args),
-        to_key_(to_key),
-        to_value_(to_value),
-        key_cols_(to_key.rows + args.cache.key_cols - args.cache.value_cols),
-        in_pairs_(TakesPairs(context, args.cache, key_cols_)),
-        latent_(scratch.Take<float>(args.cache.value_cols).address()),
-        staged_(scratch
-                    .Take<std::byte>(kExpandedKeys * InputForm::MostRowBytes(std::max(
-                                                         to_key.padded_cols(), to_value.padded_cols())))
-                    .address()),
-        products_(TakeRows(scratch, kExpandedKeys, key_cols_ + RoundUp(to_value.rows, kStripOutputs))),
-        rows_(scratch.TakeTensor(in_pairs_ ? DType::kBF16 : DType::kF32, kSpanKeys,
-                                 RoundUp(key_cols_ + to_value.rows, 64) + 32)) {
-    for (int i = 0; i < kSpanKeys; ++i) addresses_[i] = rows_.address(i);
+      : context_(context), args_(args), to_key_(to_key), to_value_(to_value) {
+    const bool in_pairs = TakesPairs(context, args.cache);
+    const int key_cols = to_key.rows + args.cache.key_cols - args.cache.value_cols;
+    format_ = {
+        in_pairs ? DType::kBF16 : DType::kF32, in_pairs, key_cols, {key_cols, to_value.rows}, args.scale};
+    latent_ = scratch.Take<float>(args.cache.value_cols).address();
+    const int staged_cols = std::max(to_key.padded_cols(), to_value.padded_cols());
+    staged_ = scratch.Take<std::byte>(kExpandedKeys * InputForm::MostRowBytes(staged_cols)).address();
+    // The strides cover whole strips, and avoid powers of two, whose rows would share cache sets.
+    const int stride = RoundUp(key_cols, kStripOutputs) + RoundUp(to_value.rows, kStripOutputs) + kPanelRows;
+    products_ = {scratch.Take<float>(kExpandedKeys * stride).address(), stride};
+    rows_ = scratch.TakeTensor(format_.dtype, kSpanKeys, RoundUp(format_.value_cols.end(), 64) + 32);
   }
 
-  bool in_pairs() const { return in_pairs_; }
+  const RowFormat& format() const { return format_; }
 
-  void Expand(const AttentionSegment& segment, int first_position, int count, const Arena& scratch) {
-    first_position_ = first_position;
+  void Expand(const AttentionSegment& segment, Range positions, const Arena& scratch) {
+    first_position_ = positions.first;
     const CacheReader cache(context_, args_, segment, 0);
     const int latent_cols = args_.cache.value_cols;
     const bool stages_once = context_.StagesAlike(to_key_, to_value_);
-    for (int first = 0; first < count; first += kExpandedKeys) {
-      const int rows = std::min(kExpandedKeys, count - first);
+    for (int first = 0; first < positions.count; first += kExpandedKeys) {
+      const int rows = std::min(kExpandedKeys, positions.count - first);
       const auto expand = [&](const Matrix& weights, bool is_staged, int first_col) {
         const Product product = context_.ProductFor(weights);
         const StagedRows staged{staged_, rows, product.form};
         staged.ForEachRow({0, is_staged ? 0 : rows}, [&](int i, StagedRow target) {
-          cache.Read(first_position + first + i, {0, latent_cols}, latent_);
+          cache.Read(positions.first + first + i, {0, latent_cols}, latent_);
           context_.Stage(latent_, DType::kF32, latent_cols, weights, staged.form, target, scratch);
         });
         context_.Multiply(product, staged, weights, {0, weights.rows},
                           {products_.data + first_col, products_.stride});
       };
       expand(to_key_, false, 0);
-      expand(to_value_, stages_once, key_cols_);
+      expand(to_value_, stages_once, format_.key_cols);
       for (int i = 0; i < rows; ++i) {
-        cache.Read(first_position + first + i, {latent_cols, key_cols_ - to_key_.rows},
+        cache.Read(positions.first + first + i, {latent_cols, format_.key_cols - to_key_.rows},
                    products_[i] + to_key_.rows);
-        context_.row.narrow(products_[i], key_cols_ + to_value_.rows, rows_.dtype(),
-                            rows_.address(first + i));
+        context_.row.narrow(products_[i], format_.value_cols.end(), rows_.dtype(), rows_.address(first + i));
       }
     }
   }
 
-  void Attend(const QueryTile& tile, const Lanes* queries, Lanes* state) const {
-    const Range keys = KeysOf(tile, first_position_ / kSpanKeys);
-    const auto part = [&](Range cols) {
-      return KeyRows{std::span(addresses_).subspan(keys.first - first_position_, keys.count), cols,
-                     rows_.dtype(), 1, in_pairs_};
-    };
-    AttendSpan(context_.attention, tile,
-               {queries, keys.first, part({0, key_cols_}), part({key_cols_, to_value_.rows}), args_.scale},
-               state);
+  void ListRows(Range positions, SpanRows& rows) const {
+    for (int i = 0; i < positions.count; ++i)
+      rows.at[i] = rows_.address(positions.first - first_position_ + i);
+    rows.Close(positions.count);
   }
 
  private:
@@ -285,106 +252,84 @@ class ExpandedSpan {
   const AttentionArgs& args_;
   const Matrix& to_key_;
   const Matrix& to_value_;
-  int key_cols_;
-  bool in_pairs_;
+  RowFormat format_;
   float* latent_;
   std::byte* staged_;
   FloatRows products_;
   Tensor rows_;
-  const std::byte* addresses_[kSpanKeys];
   int first_position_ = 0;
 };
-
-// Returns the length of the runs of queries that are cut into tiles. A tile may mix several tokens, except in
-// sparse attention, where each token has positions of its own.
-int QueriesPerRun(const AttentionArgs& args, const AttentionSegment& segment, int group) {
-  return args.selection.most > 0 ? group : segment.rows * group;
-}
 
 }  // namespace
 
 void CpuDevice::PagedAttention(Tensor queries, const AttentionArgs& args, Tensor out) {
-  const int group = queries.heads() / args.cache.heads;
-  std::size_t count = 0;
+  const KvCache& cache = args.cache;
+  const bool is_scaled = cache.rows.dtype() == DType::kF8E4M3;
+  const RowFormat format{cache.rows.dtype(),
+                         TakesPairs(context_, cache),
+                         cache.key_cols,
+                         {cache.value_offset, cache.value_cols},
+                         args.scale * (is_scaled ? cache.key_scale : 1),
+                         is_scaled ? cache.ScaleAt(cache.value_offset) : 1};
+  const int group = queries.heads() / cache.heads;
+  // Large tiles read the cache least often, but a short context has too few spans to give each thread one.
+  std::int64_t query_spans = 0;
   for (const AttentionSegment& segment : Segments(args)) {
-    const int run = QueriesPerRun(args, segment, group);
-    count += args.cache.heads * (segment.rows * group / run) * CeilDiv(run, kTileQueries);
+    const QueryTile last(args, segment, 0, 1, {segment.rows - 1, 1});
+    query_spans += std::int64_t{segment.rows} * queries.heads() * last.spans().count;
   }
-  Arena shared = context_.SharedScratch();
-  const std::span tiles(shared.Take<QueryTile>(count).address(), count);
-  const std::span ends(shared.Take<int>(count).address(), count);
-  int spans = 0;
-  count = 0;
-  for (const AttentionSegment& segment : Segments(args)) {
-    for (int head = 0; head < queries.heads(); head += group) {
-      const int run = QueriesPerRun(args, segment, group);
-      for (int query = 0; query < segment.rows * group; query += tiles[count++].lanes()) {
-        tiles[count] = QueryTile(args, segment, head, group, {query, run - query % run});
-        ends[count] = spans += tiles[count].end_span() - tiles[count].first_span();
-      }
-    }
-  }
+  const auto most = static_cast<int>(std::bit_floor<std::uint64_t>(
+      std::clamp<std::int64_t>(query_spans / context_.pool.threads(), kFewestQueries, kMostQueries)));
 
-  const std::int64_t state_lanes =
-      std::int64_t{spans} * (kStateValues + out.cols()) + Count(tiles) * queries.cols();
-  const bool fits = shared.used() + state_lanes * std::int64_t{sizeof(Lanes)} <= Context::kSharedScratchBytes;
-  if (fits && spans > Count(tiles) && Count(tiles) < 4 * (context_.pool.threads() - 1)) {
-    return AttendSpansInParallel(context_, args, tiles, ends, shared.Take<Lanes>(state_lanes).address(),
-                                 queries, out);
-  }
-  context_.pool.ParallelFor(Count(tiles), [&](int t, int thread) {
-    Arena scratch = context_.ThreadScratch(thread);
-    const Lanes* packed = tiles[t].Load(queries, TakesPairs(context_, args.cache, queries.cols()), scratch);
-    Lanes* state = tiles[t].TakeFirstState(scratch, out);
-    Lanes* later = TakeState(scratch, out.cols());
-    for (int span = tiles[t].first_span(); span < tiles[t].end_span(); ++span) {
-      AttendCachedSpan(context_, args, tiles[t], packed, span, later);
-      context_.attention.merge(later, out.cols(), state);
-    }
-    tiles[t].Store(state, out);
+  Arena shared = context_.SharedScratch();
+  const std::span tiles = CutIntoTiles(args, queries.heads(), group, most, shared);
+  const AttentionLoop loop(context_, tiles, out, shared);
+  loop.Run(format.row_bytes(), [&](int t, Range spans, FloatRows states, Arena scratch) {
+    const QueryTile& tile = tiles[t];
+    const FloatRows loaded = LoadQueries(context_, format, tile, queries, scratch);
+    SpanRows rows[2];
+    tile.ListRows(context_, spans.first, rows[spans.first % 2]);
+    const auto attend = [&](int span, FloatRows of_span, Arena rest) {
+      // What follows the run is most likely this thread's next task.
+      SpanRows& next = rows[(span + 1) % 2];
+      next.Close(0);
+      if (span + 1 < tile.spans().end()) {
+        tile.ListRows(context_, span + 1, next);
+      } else if (t + 1 < Count(tiles)) {
+        tiles[t + 1].ListRows(context_, tiles[t + 1].spans().first, next);
+      }
+      AttendSpan(context_, format, tile, loaded, span, rows[span % 2], &next, of_span, rest);
+    };
+    TileStates(context_, tile, out.cols()).Reduce(spans, states, scratch, attend);
   });
 }
 
 void CpuDevice::ExpandedAttention(Tensor queries, const AttentionArgs& args, const LatentExpansion& expansion,
                                   Tensor out) {
-  // Segments, cut into pieces of at most kExpandedQueries.
-  AttentionSegment* pieces = context_.SharedScratch().Take<AttentionSegment>(queries.rows()).address();
-  int count = 0;
-  for (const AttentionSegment& segment : Segments(args)) {
-    for (int first = 0; first < segment.rows; first += kExpandedQueries) {
-      pieces[count++] = {segment.first_row + first, std::min(kExpandedQueries, segment.rows - first),
-                         segment.first_position + first, segment.first_page};
-    }
-  }
-  context_.pool.ParallelFor(count * queries.heads(), [&](int task, int thread) {
-    const AttentionSegment& piece = pieces[task / queries.heads()];
-    const int head = task % queries.heads();
-    const int tiles = CeilDiv(piece.rows, kTileQueries);
-    const auto tile = [&](int t) {
-      return QueryTile(args, piece, head, 1, {t * kTileQueries, piece.rows - t * kTileQueries});
-    };
-
-    Arena scratch = context_.ThreadScratch(thread);
-    ExpandedSpan expanded(context_, args, expansion.keys.address()[head], expansion.values.address()[head],
-                          scratch);
-    const Lanes* packed[kExpandedQueries / kTileQueries];
-    Lanes* states[kExpandedQueries / kTileQueries];
-    for (int t = 0; t < tiles; ++t) {
-      packed[t] = tile(t).Load(queries, expanded.in_pairs(), scratch);
-      states[t] = tile(t).TakeFirstState(scratch, out);
-    }
-    Lanes* later = TakeState(scratch, out.cols());
-    const int end = piece.first_position + piece.rows;
-    for (int span = tile(0).first_span(); span * kSpanKeys < end; ++span) {
-      expanded.Expand(piece, span * kSpanKeys, std::min(kSpanKeys, end - span * kSpanKeys), scratch);
-      for (int t = 0; t < tiles; ++t) {
-        if (span < tile(t).first_span() || span >= tile(t).end_span()) continue;
-        expanded.Attend(tile(t), packed[t], later);
-        context_.attention.merge(later, out.cols(), states[t]);
-      }
-    }
-    for (int t = 0; t < tiles; ++t) tile(t).Store(states[t], out);
-  });
+  const int most = std::max(kMostQueries, kExpandedStateFloats / RoundUp(out.cols(), 2 * kAttendedLanes));
+  Arena shared = context_.SharedScratch();
+  const std::span tiles = CutIntoTiles(args, queries.heads(), /*group=*/1, most, shared);
+  const AttentionLoop loop(context_, tiles, out, shared);
+  loop.Run(static_cast<int>(args.cache.rows.row_bytes()),
+           [&](int t, Range spans, FloatRows states, Arena scratch) {
+             const QueryTile& tile = tiles[t];
+             const int head = tile.cache_head();
+             ExpandedSpan expanded(context_, args, expansion.keys.address()[head],
+                                   expansion.values.address()[head], scratch);
+             const FloatRows loaded = LoadQueries(context_, expanded.format(), tile, queries, scratch);
+             const auto attend = [&](int span, FloatRows of_span, Arena rest) {
+               expanded.Expand(tile.segment(), tile.KeysIn(span), rest);
+               for (int first = 0; first < tile.count(); first += kMostQueries) {
+                 const QueryTile part = tile.Part({first, std::min(kMostQueries, tile.count() - first)});
+                 SpanRows rows;
+                 expanded.ListRows(part.KeysIn(span), rows);
+                 AttendSpan(context_, expanded.format(), part, {loaded[first], loaded.stride}, span, rows,
+                            nullptr, {of_span[first], of_span.stride}, rest);
+               }
+               context_.pool.CountProgress();
+             };
+             TileStates(context_, tile, out.cols()).Reduce(spans, states, scratch, attend);
+           });
 }
 
 }  // namespace moiety::cpu

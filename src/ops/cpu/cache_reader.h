@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "ops/cpu/cpu_device.h"
@@ -34,6 +35,21 @@ inline void WriteCacheRow(const RowKernels& kernels, const float* values, const 
   kernels.narrow_fp8(values, cols.count, cache.ScaleAt(cols.first), row);
 }
 
+// Allocates rows for the queries of a kernel, and fills them from query_at(i).
+template <class QueryAt>
+FloatRows LoadQueries(const RowKernels& kernels, const RowFormat& format, int count, Arena& scratch,
+                      const QueryAt& query_at) {
+  const DType dtype = format.in_pairs ? DType::kBF16 : DType::kF32;
+  const auto words = static_cast<int>(format.key_cols * SizeOf(dtype) / 4);
+  const int stride = RoundUp(words + 1, 16);
+  const FloatRows rows{scratch.Take<float>(count * stride).address(), stride};
+  for (int i = 0; i < count; ++i) {
+    std::fill(rows[i] + words, rows[i] + stride, 0.0F);
+    kernels.narrow(query_at(i), format.key_cols, dtype, rows[i]);
+  }
+  return rows;
+}
+
 // A reader of one sequence's rows in the KV cache, for one KV head.
 class CacheReader {
  public:
@@ -45,6 +61,17 @@ class CacheReader {
         head_(head) {}
 
   const std::byte* Row(int entry) const { return EntryRow(cache_, pages_, first_page_, entry, head_); }
+
+  // Writes the addresses of consecutive entries' rows.
+  void Rows(Range entries, const std::byte** rows) const {
+    const std::int64_t stride = cache_.rows.row_bytes();
+    const int per_page =
+        cache_.ratio < kPageTokens && kPageTokens % cache_.ratio == 0 ? kPageTokens / cache_.ratio : 1;
+    for (int entry = entries.first; entry < entries.end();) {
+      const int end = std::min(entries.end(), RoundUp(entry + 1, per_page));
+      for (const std::byte* row = Row(entry); entry < end; ++entry, row += stride) *rows++ = row;
+    }
+  }
 
   // Converts some columns of a position's row to fp32.
   void Read(int position, Range cols, float* values) const {

@@ -115,6 +115,14 @@ class CodeReader {
     return kHasTable ? LookUp(codes) : codes;
   }
 
+  // Returns the Bytes of all parts of a step, a line each. Codes that are no bytes yet are widened into
+  // `room`.
+  HWY_INLINE const void* Step(int vector, Words (&room)[kStepParts]) const {
+    if constexpr (kBits == 8) return columns_.template At<std::uint32_t>(vector, offset_);
+    MOIETY_UNROLL for (int part = 0; part < kStepParts; ++part) room[part] = Bytes(part, vector);
+    return room;
+  }
+
   // Returns the offset of the first subgroup's factors, which Scales and Mins take.
   HWY_INLINE std::int64_t first_factors() const { return header_ + panels_.first_subgroup_byte; }
 

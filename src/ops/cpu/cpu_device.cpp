@@ -18,7 +18,7 @@ Context::Context(ThreadPool& threads, Precision precision, Isa chosen)
       precision_(precision),
       float_gemm_(GetFloatGemmKernels(isa)),
       integer_gemm_(GetIntegerGemmKernels(isa)),
-      shared_scratch_(Mapping::Private(kSharedScratchBytes)),
+      shared_scratch_(Mapping::Private(shared_scratch_bytes())),
       thread_scratch_(Mapping::Private(threads.threads() * kThreadScratchBytes)) {}
 
 Product Context::ProductFor(const Matrix& weights) const {
@@ -31,7 +31,8 @@ bool Context::StagesAlike(const Matrix& first, const Matrix& second) const {
     return weights.input_order.empty() && weights.input_scales.empty();
   };
   return is_plain(first) && is_plain(second) && first.rotated == second.rotated &&
-         first.rounding == second.rounding && ProductFor(first).form == ProductFor(second).form;
+         first.cols == second.cols && first.rounding == second.rounding &&
+         ProductFor(first).form == ProductFor(second).form;
 }
 
 void Context::Stage(const void* source, DType dtype, int cols, const Matrix& weights, const InputForm& form,

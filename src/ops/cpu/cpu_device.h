@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "base/arena.h"
 #include "base/mapping.h"
 #include "base/thread_pool.h"
@@ -13,17 +15,24 @@ namespace moiety::cpu {
 // The state that a CPU device's operations share: kernels, threads and scratch memory.
 class Context {
  public:
-  // The size of the shared scratch. Operations work through a batch of any size in slabs that fit it.
+  // The least size of the shared scratch. Operations work through a batch of any size in slabs that fit it.
   static constexpr std::int64_t kSharedScratchBytes = 32 << 20;
 
   Context(ThreadPool& threads, Precision precision, Isa chosen);
 
-  // SharedScratch and ThreadScratch return an empty arena each time: scratch holds nothing between
-  // operations, or between a thread's tasks.
-  Arena SharedScratch() const { return Arena({shared_scratch_.data(), kSharedScratchBytes}); }
+  // SharedScratch and ThreadScratch return an empty arena each time. Scratch holds nothing between
+  // operations.
+  Arena SharedScratch() const { return Arena({shared_scratch_.data(), shared_scratch_bytes()}); }
   Arena ThreadScratch(int thread) const {
     return Arena({thread_scratch_.data() + thread * kThreadScratchBytes, kThreadScratchBytes});
   }
+
+  // Attention needs room for a few tasks of each thread.
+  std::int64_t shared_scratch_bytes() const {
+    return std::max(kSharedScratchBytes, std::int64_t{pool.threads()} << 20);
+  }
+  // Returns how many tasks a loop should have, so that the threads end at about the same time.
+  int enough_tasks() const { return pool.threads() == 1 ? 1 : 6 * pool.threads(); }
 
   // Returns the GEMM kernel for `weights` at this device's precision.
   Product ProductFor(const Matrix& weights) const;
@@ -90,8 +99,8 @@ class CpuDevice final : public Device {
   void Linear(Tensor x, const Matrix& weights, Tensor out) override;
   void LinearPerHead(Tensor x, DeviceSpan<Matrix> weights, Tensor out) override;
   void DenseFfn(Tensor x, const Ffn& ffn, Tensor out) override;
-  void GroupedFfn(std::span<const Tensor> inputs, const RowGroups& groups, DeviceSpan<Ffn> ffns,
-                  Tensor out) override;
+  void GroupedFfn(std::span<const Tensor> inputs, const RowGroups& groups, DeviceSpan<Ffn> ffns, Tensor out,
+                  const DenseRows& dense) override;
 
   void RopeAngles(DeviceInts positions, Tensor frequencies, float scale, Tensor angles) override;
   void Rope(Tensor angles, RopeStyle style, Tensor x) override;

@@ -16,16 +16,19 @@ namespace {
 
 constexpr int kTileRows = kLanes == 1 ? 2 : kRegisters == 32 ? 12 : kShortTileRows;
 
+// Each step of a sum waits for the one before, so few rows need the sums of several panels to hide that
+// latency.
+constexpr int BestVectors(int rows) {
+  return rows == 1 ? std::min(8, kStripOutputs / kLanes) : rows <= kRegisters / 8 ? 4 : 2;
+}
+
 // The GEMM micro-kernel: a register tile of kRows rows by kVectors vectors of outputs, with the decoder
 // `Codes`. FP8 sums each group on its own, then scales that sum and adds it to the total.
-template <class Codes, int kRows>
+template <class Codes, int kRows, int kWidth = BestVectors(kRows)>
 class TileProduct {
  public:
-  // Each step of a sum waits for the one before, so few rows need the sums of several panels to hide that
-  // latency.
-  static constexpr int kVectors = kRows == 1                ? std::min(8, kStripOutputs / kLanes)
-                                  : kRows <= kRegisters / 8 ? 4
-                                                            : 2;
+  static constexpr int kVectors = kWidth;
+  using Narrow = TileProduct<Codes, kRows, std::min(kVectors, NarrowestStrip(kRows) / kLanes)>;
 
   static HWY_NOINLINE void Run(const Panels& shared, const Tile& tile) {
     const Panels panels = shared;
@@ -133,7 +136,7 @@ Product ProductOf(const Matrix& weights) {
 Product Choose(const Matrix& weights, [[maybe_unused]] InputRounding rounding, [[maybe_unused]] Isa isa) {
   const Encoding encoding = weights.encoding;
 #if HWY_TARGET == HWY_AVX3
-  if (rounding != InputRounding::kNone && isa == Isa::kAvx512Bf16) {
+  if (rounding != InputRounding::kNone && isa >= Isa::kAvx512Bf16) {
     if (encoding == Encoding::kBF16) return ProductOf<BF16ToBF16>(weights);
     if (encoding == Encoding::kFp8) return ProductOf<Fp8ToBF16>(weights);
   }

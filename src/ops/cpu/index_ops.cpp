@@ -1,78 +1,91 @@
 // The indexer of sparse attention: scores the cached keys, and selects the top-k positions for each row.
 
 #include <algorithm>
-#include <cmath>
+#include <bit>
 #include <functional>
-#include <limits>
 #include <numeric>
+#include <utility>
 
 #include "ops/cpu/cache_reader.h"
 
 namespace moiety::cpu {
 namespace {
 
-constexpr int kScoredKeysPerTask = 512;
-constexpr int kScoredKeysPerBlock = 32;
+constexpr int kScoredKeysPerTask = 2 * kSpanKeys;
 
 // A row with more positions than it may attend to, so that its keys must be scored.
 struct ScoredRow {
   const AttentionSegment* segment;
   int row;
-  int keys;
-  float* scores;
+  std::span<float> scores;
+  // The highest score of each block of keys. The scoring tasks find them, which leaves little for the one
+  // task that selects.
+  std::span<float> maxima;
+  int block_keys;
   int tasks_so_far;  // The scoring tasks of all rows up to and including this one.
 };
 
 void ScoreKeys(const Context& context, const IndexQueries& index, const AttentionArgs& args,
                const ScoredRow& row, Range keys, Arena scratch) {
   const CacheReader cache(context, args, *row.segment, 0);
-  const DType dtype = args.cache.rows.dtype();
   const int heads = index.queries.heads();
-  const int cols = index.queries.cols();
-  Lanes* packed = scratch.Take<Lanes>(CeilDiv(heads, kTileQueries) * cols).address();
-  std::fill_n(packed, CeilDiv(heads, kTileQueries) * cols, Lanes{});
-  for (int head = 0; head < heads; ++head) {
-    const float* query = index.queries.address<float>(row.row, head);
-    for (int col = 0; col < cols; ++col)
-      packed[head / kTileQueries * cols + col].of[head % kTileQueries] = query[col];
-  }
+  const RowFormat format{.dtype = args.cache.rows.dtype(), .key_cols = index.queries.cols()};
+  const FloatRows queries = LoadQueries(context.row, format, heads, scratch, [&](int head) {
+    return index.queries.address<float>(row.row, head);
+  });
+  float* dots = scratch.Take<float>(heads * kScoreCols).address();
   float* weights = scratch.Take<float>(heads).address();
   for (int head = 0; head < heads; ++head)
     weights[head] = index.weights.empty() ? 1 : index.weights.address<float>(row.row)[head];
-  for (int first = keys.first; first < keys.end(); first += kScoredKeysPerBlock) {
-    const int count = std::min(kScoredKeysPerBlock, keys.end() - first);
-    const std::byte* rows[kScoredKeysPerBlock];
-    for (int i = 0; i < count; ++i) rows[i] = cache.Row(first + i);
-    const KeyRows block{std::span(rows, count), {0, cols}, dtype};
-    Lanes sums[kScoredKeysPerBlock] = {};
-    for (int head = 0; head < heads; head += kTileQueries) {
-      const int lanes = std::min(kTileQueries, heads - head);
-      Lanes dots[kScoredKeysPerBlock];
-      context.attention.score(packed + head / kTileQueries * cols, lanes, block, cols * SizeOf(dtype), dots);
-      for (int i = 0; i < count; ++i) {
-        for (int lane = 0; lane < lanes; ++lane)
-          sums[i].of[lane] += weights[head + lane] * std::max(dots[i].of[lane], 0.0F);
-      }
-    }
-    for (int i = 0; i < count; ++i) {
-      const float score = std::accumulate(std::begin(sums[i].of), std::end(sums[i].of), 0.0F);
-      // A NaN becomes -infinity, since top-k needs a total order.
-      row.scores[first + i] = std::isnan(score) ? -std::numeric_limits<float>::infinity() : score;
-    }
+
+  SpanRows rows[2];
+  const auto list = [&](int first) {
+    SpanRows& listed = rows[first / kSpanKeys % 2];
+    const int count = std::clamp(Count(row.scores) - first, 0, kSpanKeys);
+    cache.Rows({first, count}, listed.at);
+    listed.Close(count);
+    return &listed;
+  };
+  const SpanRows* next = list(keys.first);
+  for (int first = keys.first; first < keys.end(); first += kSpanKeys) {
+    const SpanRows* own = std::exchange(next, list(first + kSpanKeys));
+    context.attention.index({format, queries, heads, *own, next, dots}, weights, &row.scores[first]);
+  }
+  for (int first = keys.first; first < keys.end(); first += row.block_keys) {
+    row.maxima[first / row.block_keys] =
+        std::ranges::max(row.scores.subspan(first, std::min(row.block_keys, keys.end() - first)));
   }
 }
 
+// Returns the value that is at `rank`, from 1, in descending order. The higher ones move before it.
+float NthHighest(std::span<float> values, int rank) {
+  std::ranges::nth_element(values, values.begin() + rank - 1, std::greater());
+  return values[rank - 1];
+}
+
 // Fills `positions` with the indices of the highest scores, in ascending order. Ties go to the lower index.
-void KeepBest(std::span<const float> scores, std::span<std::int32_t> positions, Arena scratch) {
-  const std::span ranked(scratch.Take<float>(Count(scores)).address(), scores.size());
-  std::ranges::copy(scores, ranked.begin());
-  std::ranges::nth_element(ranked, ranked.begin() + Count(positions) - 1, std::greater());
-  const float threshold = ranked[positions.size() - 1];
-  auto ties = std::ranges::count(ranked.first(positions.size()), threshold);
-  auto next = positions.begin();
-  for (int key = 0; key < Count(scores); ++key) {
-    if (scores[key] > threshold || (scores[key] == threshold && ties-- > 0)) *next++ = key;
+void KeepBest(const ScoredRow& row, std::span<std::int32_t> positions, Arena scratch) {
+  const int keys = Count(row.scores);
+  float* ranked = scratch.Take<float>(keys).address();
+  std::int32_t* candidates = scratch.Take<std::int32_t>(keys + 1).address();
+  // If that many blocks reach a score, so do that many keys.
+  const float floor = NthHighest({ranked, std::ranges::copy(row.maxima, ranked).out}, Count(positions));
+  int count = 0;
+  for (int block = 0; block < Count(row.maxima); ++block) {
+    if (row.maxima[block] < floor) continue;
+    for (int key = block * row.block_keys; key < std::min((block + 1) * row.block_keys, keys); ++key) {
+      candidates[count] = key;
+      count += row.scores[key] >= floor ? 1 : 0;
+    }
   }
+
+  float* end =
+      std::transform(candidates, candidates + count, ranked, [&](int key) { return row.scores[key]; });
+  const float threshold = NthHighest({ranked, end}, Count(positions));
+  auto ties = std::count(ranked, ranked + Count(positions), threshold);
+  std::copy_if(candidates, candidates + count, positions.begin(), [&](int key) {
+    return row.scores[key] > threshold || (row.scores[key] == threshold && ties-- > 0);
+  });
 }
 
 }  // namespace
@@ -86,17 +99,19 @@ void CpuDevice::SelectPositions(const IndexQueries& queries, const AttentionArgs
   ScoredRow* const waiting = scratch.Take<ScoredRow>(queries.queries.rows()).address();
   const Arena after_rows = scratch;
   std::size_t count = 0;
+  const std::int64_t key_bytes = queries.queries.cols() * SizeOf(args.cache.rows.dtype());
   const auto finish_waiting = [&] {
     const std::span rows(waiting, count);
-    context_.pool.ParallelFor(rows.empty() ? 0 : rows.back().tasks_so_far, [&](int task, int thread) {
+    const int tasks = rows.empty() ? 0 : rows.back().tasks_so_far;
+    context_.pool.Run({tasks, key_bytes * kScoredKeysPerTask * tasks}, [&](int task, int thread) {
       const ScoredRow& row = *std::ranges::upper_bound(rows, task, {}, &ScoredRow::tasks_so_far);
-      const int first = (row.tasks_so_far - 1 - task) * kScoredKeysPerTask;
-      ScoreKeys(context_, queries, args, row, {first, std::min(kScoredKeysPerTask, row.keys - first)},
+      const int keys = Count(row.scores);
+      const int first = (CeilDiv(keys, kScoredKeysPerTask) - (row.tasks_so_far - task)) * kScoredKeysPerTask;
+      ScoreKeys(context_, queries, args, row, {first, std::min(kScoredKeysPerTask, keys - first)},
                 context_.ThreadScratch(thread));
     });
     context_.pool.ParallelFor(Count(rows), [&](int i, int thread) {
-      KeepBest(std::span(rows[i].scores, rows[i].keys), positions_of(rows[i].row),
-               context_.ThreadScratch(thread));
+      KeepBest(rows[i], positions_of(rows[i].row), context_.ThreadScratch(thread));
     });
     scratch = after_rows;
     count = 0;
@@ -110,11 +125,15 @@ void CpuDevice::SelectPositions(const IndexQueries& queries, const AttentionArgs
         std::iota(positions_of(row).begin(), positions_of(row).begin() + keys, 0);
         continue;
       }
-      if (scratch.used() + RoundUp(keys, 16) * SizeOf(DType::kF32) > Context::kSharedScratchBytes)
+      const auto block_keys =
+          static_cast<int>(std::bit_floor<unsigned>(std::clamp(keys / (2 * out.most), 1, kSpanKeys)));
+      const int floats = keys + CeilDiv(keys, block_keys);
+      if (scratch.used() + RoundUp(floats, 16) * SizeOf(DType::kF32) > Context::kSharedScratchBytes)
         finish_waiting();
       const int tasks =
           CeilDiv(keys, kScoredKeysPerTask) + (count == 0 ? 0 : waiting[count - 1].tasks_so_far);
-      waiting[count++] = {&segment, row, keys, scratch.Take<float>(keys).address(), tasks};
+      const std::span room(scratch.Take<float>(floats).address(), floats);
+      waiting[count++] = {&segment, row, room.first(keys), room.subspan(keys), block_keys, tasks};
     }
   }
   finish_waiting();

@@ -2,6 +2,7 @@
 // type of the inputs, and tile shape.
 
 #include "base/error.h"
+#include "ops/cpu/amx.h"
 #include "ops/cpu/kernels.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -17,12 +18,13 @@ namespace {
 #if HWY_TARGET != HWY_SCALAR
 
 // The GEMM micro-kernel: a register tile of kRows rows. It sums each run in integers, then scales that sum
-// and adds it to the total.
+// and adds it to the total. With kAmxRows, the integers are summed on AMX's tiles.
 template <int kBits, bool kHasTable, Scaling kScaling, InputType kInput, int kRows>
 class TileProduct {
  public:
   // With few rows the GEMM is memory-bound, and memory is fastest read as one stream: a panel at a time.
-  static constexpr int kVectors = kRows <= 4 ? kPanelRows / kLanes : 2;
+  static constexpr int kVectors = kRows <= kSinglePanelRows ? kPanelRows / kLanes : 2;
+  using Narrow = TileProduct;
 
   static HWY_NOINLINE void Run(const CodedPanels& panels, const Tile& tile) {
     Reader weights(panels, tile.first_output);
@@ -47,6 +49,7 @@ class TileProduct {
   using Reader = CodeReader<kBits, kHasTable, kScaling, kVectors>;
   using Sums = Words[kRows][kVectors];
 
+  static constexpr bool kUsesAmx = kRows == kAmxRows;
   static constexpr int kStepBytes = StepBytes(kInput);
   static constexpr std::int64_t kTileStepBytes = kRows * kStepBytes;
   static constexpr int kRunsPerStep = kScaling == Scaling::kHalfSteps ? 2 : 1;
@@ -117,7 +120,11 @@ class TileProduct {
                                   const std::byte* end, std::int64_t lead, Floats* totals) {
     std::int64_t factors = weights.first_factors();
     do {
-      if constexpr (kRunsPerStep == 1) {
+      if constexpr (kUsesAmx) {
+        AddRun(weights, factors, x, 0, totals, [&](Sums& sums) MOIETY_INLINE_LAMBDA {
+          x = SumOnTiles(weights, x, std::min(x + RunBytes(panels), end), lead, sums);
+        });
+      } else if constexpr (kRunsPerStep == 1) {
         const std::byte* const run_end = std::min(x + RunBytes(panels), end);
         AddRun(weights, factors, x, 0, totals, [&](Sums& sums) MOIETY_INLINE_LAMBDA {
           do {
@@ -148,6 +155,26 @@ class TileProduct {
     } while (x < end);
   }
 
+#if HWY_TARGET == HWY_AVX3
+  // Sets the sums to the products of the steps up to `end`. Returns `end`.
+  static HWY_INLINE const std::byte* SumOnTiles(Reader& weights, const std::byte* x, const std::byte* end,
+                                                std::int64_t lead, Sums& sums) {
+    MOIETY_AMX_ZERO(kSumsTile);
+    MOIETY_AMX_ZERO(kSumsTile + 1);
+    for (; x < end; x += kTileStepBytes, weights.Advance(kBits, lead)) {
+      Words widened[kVectors][kStepParts];
+      MOIETY_AMX_LOAD(kInputsTile, x, kStepBytes);
+      MOIETY_AMX_LOAD(kWeightsTile, weights.Step(0, widened[0]), kLineBytes);
+      MOIETY_AMX_DOT(kSumsTile, kInputsTile, kWeightsTile);
+      MOIETY_AMX_LOAD(kWeightsTile + 1, weights.Step(1, widened[1]), kLineBytes);
+      MOIETY_AMX_DOT(kSumsTile + 1, kInputsTile, kWeightsTile + 1);
+    }
+    MOIETY_AMX_STORE(kSumsTile, &sums[0][0], kVectors * kLineBytes);
+    MOIETY_AMX_STORE(kSumsTile + 1, &sums[0][1], kVectors * kLineBytes);
+    return end;
+  }
+#endif
+
   // Adds a run to the totals. Its scales are worked out first, while the registers are free.
   template <class AddDots>
   static HWY_INLINE void AddRun(const Reader& weights, std::int64_t factors, const std::byte* step, int half,
@@ -158,13 +185,20 @@ class TileProduct {
     Floats* scales = run_scales;
     if constexpr (2 * kRows * kVectors + 8 > kRegisters) asm volatile("" : "+r"(totals), "+r"(scales));
     Sums sums;
-    MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
-      MOIETY_UNROLL for (Words& sum : sums[r]) sum = hn::Set(kWords, HeaderOf(step, r).runs[half].offset);
+    const auto offset_of = [&](int r) MOIETY_INLINE_LAMBDA {
+      return hn::Set(kWords, HeaderOf(step, r).runs[half].offset);
+    };
+    if constexpr (!kUsesAmx) {
+      MOIETY_UNROLL for (int r = 0; r < kRows; ++r) {
+        MOIETY_UNROLL for (Words& sum : sums[r]) sum = offset_of(r);
+      }
     }
     add_dots(sums);
     MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
+      Words sum = sums[i / kVectors][i % kVectors];
+      if constexpr (kUsesAmx) sum += offset_of(i / kVectors);
       const Floats scale = scales[i % kVectors] * hn::Set(kF32, HeaderOf(step, i / kVectors).scale);
-      totals[i] = hn::MulAdd(FinishDot<kInput>(sums[i / kVectors][i % kVectors]), scale, totals[i]);
+      totals[i] = hn::MulAdd(FinishDot<kInput>(sum), scale, totals[i]);
     }
   }
 };
@@ -243,6 +277,7 @@ struct Variant {
   Multiply int8_in_halves = nullptr;
   Multiply int8 = nullptr;
   Multiply int16 = nullptr;
+  Multiply amx = nullptr;  // Takes the inputs of `int8`.
 };
 
 // The inputs that a variant takes on AVX2, where that depends on the size of its levels. Other instruction
@@ -261,6 +296,17 @@ struct Kernels {
   };
 #endif
 
+#if HWY_TARGET == HWY_AVX3
+  static void MultiplyWithAmx(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out) {
+    if (x.rows < kAmxRows) return For<InputType::kInt8>::kMultiply(x, weights, outputs, out);
+    // The process's other libraries may configure the tiles differently between two calls.
+    static constexpr AmxConfig kConfig;
+    MOIETY_AMX_CONFIGURE(kConfig);
+    MultiplyTiles<For<InputType::kInt8>::template Kernel, kAmxRows, CodedPanels>(x, weights, outputs, out);
+    MOIETY_AMX_RELEASE();
+  }
+#endif
+
   template <int kOnAvx2>
   static constexpr Variant With() {
     Variant variant{CodeReader<kBits, kHasTable, kScaling, 1>::Reads,
@@ -271,6 +317,9 @@ struct Kernels {
       variant.int8_in_halves = For<InputType::kInt8InHalves>::kMultiply;
     if constexpr (!kIsAvx2 || (kOnAvx2 & kBytes) != 0) variant.int8 = For<InputType::kInt8>::kMultiply;
     if constexpr (kBits == 8) variant.int16 = For<InputType::kInt16>::kMultiply;
+#endif
+#if HWY_TARGET == HWY_AVX3
+    if constexpr (kScaling != Scaling::kHalfSteps) variant.amx = MultiplyWithAmx;
 #endif
     return variant;
   }
@@ -296,7 +345,7 @@ constexpr Variant kVariants[] = {
     Kernels<2, kPlain, Scaling::kHalfSteps>::With<kHalves>(),           // Q2_K
 };
 
-Product Choose(const Matrix& weights, InputRounding rounding, Isa) {
+Product Choose(const Matrix& weights, InputRounding rounding, Isa isa) {
   const Variant* variant =
       std::ranges::find_if(kVariants, [&](const Variant& each) { return each.reads(weights); });
   if (variant == std::end(kVariants))
@@ -329,7 +378,9 @@ Product Choose(const Matrix& weights, InputRounding rounding, Isa) {
   // own.
   if (HWY_TARGET == HWY_AVX2) form.largest = std::min(127, 32767 / (4 * largest));
   if (kHasSignedDot && (HasTable(weights.encoding) || weights.encoding == Encoding::kInt8)) form.zero = 0;
-  return {form, variant->int8};
+  if (isa != Isa::kAmx || variant->amx == nullptr) return {form, variant->int8};
+  form.tile_rows = kAmxRows;
+  return {form, variant->amx};
 }
 
 GemmKernels Table() { return {Choose}; }

@@ -8,13 +8,41 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/log.h"
+#include "ops/cpu/amx.h"
+
+#if HWY_ARCH_X86
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
 
 namespace moiety::cpu {
+
+#if HWY_ARCH_X86
+namespace {
+
+// Linux lets a process use the tiles only once it has asked. That fails on a processor without them.
+bool EnableAmx() {
+  constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
+  constexpr int kTileData = 18;
+  if (!IsSupported(Isa::kAvx512Bf16) || syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0)
+    return false;
+  if (AmxMatchesVnni()) return true;
+  LogWarning("AMX is not used, since its test product differs from that of AVX-512");
+  return false;
+}
+
+}  // namespace
+#endif
 
 bool IsSupported(Isa isa) {
 #if HWY_ARCH_X86
   const std::int64_t targets = hwy::SupportedTargets() & HWY_TARGETS;
   const bool avx512 = (targets & HWY_AVX3) != 0 && __builtin_cpu_supports("avx512vnni");
+  if (isa == Isa::kAmx) {
+    static const bool enabled = EnableAmx();
+    return enabled;
+  }
   if (isa == Isa::kAvx2) return (targets & HWY_AVX2) != 0;
   if (isa == Isa::kAvx512) return avx512;
   if (isa == Isa::kAvx512Bf16) {
@@ -29,11 +57,13 @@ bool IsSupported(Isa isa) {
 Isa ChooseIsa() {
   const char* variable = std::getenv("MOIETY_ISA");
   const std::string_view forced = variable == nullptr ? "" : variable;
+  // Only the set that is named is tried, so that naming another keeps AMX untouched.
+  for (const Isa isa : kIsas) {
+    if ((forced.empty() || Name(isa) == forced) && IsSupported(isa)) return isa;
+  }
   std::vector<std::string_view> supported;
   for (const Isa isa : kIsas) {
-    if (!IsSupported(isa)) continue;
-    if (forced.empty() || Name(isa) == forced) return isa;
-    supported.push_back(Name(isa));
+    if (IsSupported(isa)) supported.push_back(Name(isa));
   }
   Fail<InvalidArgumentError>("MOIETY_ISA is {}, but this processor can run only {}", Quoted(forced),
                              fmt::join(supported, ", "));

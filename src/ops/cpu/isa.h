@@ -13,14 +13,24 @@ enum class Isa {
   kAvx2,
   kAvx512,      // With VNNI.
   kAvx512Bf16,  // With VNNI, BF16 and VBMI.
+  kAmx,         // The same, with AMX for integer weights.
 };
 
 // All instruction sets, the best first.
-inline constexpr std::array kIsas = {Isa::kAvx512Bf16, Isa::kAvx512, Isa::kAvx2, Isa::kNeon, Isa::kPortable};
+inline constexpr std::array kIsas = {Isa::kAmx,  Isa::kAvx512Bf16, Isa::kAvx512,
+                                     Isa::kAvx2, Isa::kNeon,       Isa::kPortable};
 
 constexpr std::string_view Name(Isa isa) {
-  constexpr std::array kNames = {"portable", "neon", "avx2", "avx512", "avx512bf16"};
+  constexpr std::array kNames = {"portable", "neon", "avx2", "avx512", "avx512bf16", "amx"};
   return kNames[static_cast<int>(isa)];
+}
+
+// Returns whether the instruction sets with these names give the same bits.
+constexpr bool GiveSameBits(std::string_view first, std::string_view second) {
+  const auto plain = [](std::string_view name) {
+    return name == Name(Isa::kAmx) ? Name(Isa::kAvx512Bf16) : name;
+  };
+  return plain(first) == plain(second);
 }
 
 bool IsSupported(Isa isa);

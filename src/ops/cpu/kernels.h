@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <span>
@@ -63,14 +64,17 @@ struct WireKernels {
                        float* scales);
 };
 
-// A GEMM is computed in strips of this many outputs.
+// A GEMM is computed in strips of this many outputs, unless that would leave threads idle.
 inline constexpr int kStripOutputs = 64;
+// Up to this many rows, a kernel can work on a single panel. More rows need two.
+inline constexpr int kSinglePanelRows = 4;
+constexpr int NarrowestStrip(int rows) { return rows <= kSinglePanelRows ? kPanelRows : 2 * kPanelRows; }
 
 // The GEMM kernel for one matrix, and the form in which it needs its inputs staged.
 struct Product {
   InputForm form;
-  // out[r][c] = x[r] . weights[outputs.first + c]. `outputs` begins at the start of a strip, and `out` must
-  // have room for whole strips.
+  // out[r][c] = x[r] . weights[outputs.first + c]. `outputs` begins at a multiple of NarrowestStrip, and
+  // `out` must have room for whole strips.
   void (*multiply)(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out);
 };
 
@@ -87,55 +91,70 @@ struct QuantizeKernels {
   void (*quantize)(Encoding from, const std::byte* floats, const MatrixLayout& layout, std::byte* panel);
 };
 
-// Attention runs on tiles of 16 queries, one per lane. Lanes never mix, so a query's bits do not depend on
-// its neighbours, and heads that share a key (GQA, MLA) share its load too.
-inline constexpr int kTileQueries = 16;
+// Attention takes a separate softmax over each span of this many keys, and then merges the spans.
+inline constexpr int kSpanKeys = 256;
+// A vector lane is a key. The keys that a kernel gets start at a multiple of this, so that a key's lane, and
+// with it the order of every sum, does not depend on the other queries.
+inline constexpr int kKeyAlignment = 16;
+// The most keys, or value columns, that a kernel computes at a time.
+inline constexpr int kAttendedLanes = 64;
 
-// One float for each query of a tile.
-struct alignas(64) Lanes {
-  float of[kTileQueries];
-};
-
-// The positions that each query of a tile sees, both ends included.
-struct Visibility {
-  std::int32_t first[kTileQueries];
-  std::int32_t last[kTileQueries];
-};
-
-// The state of an online softmax is an array of Lanes: the largest score, the sum of weights, then the
+// The state of one query's softmax is a row of floats: the largest score, the sum of weights, and the
 // weighted sum of each value column.
 inline constexpr int kStateMax = 0;
 inline constexpr int kStateSum = 1;
-inline constexpr int kStateValues = 2;
+inline constexpr int kStateValues = 16;
+constexpr int StateCols(int value_cols) { return kStateValues + RoundUp(value_cols, kAttendedLanes); }
 // The maximum of no scores. It is finite so that differences of maxima are never NaN.
 inline constexpr float kNoScore = -1e30F;
 
-// Attention takes a separate softmax over each span of this many keys, and merges the spans in order.
-inline constexpr int kSpanKeys = 256;
+// The stride of a kernel's rows of scores. It is no power of two, whose rows would share cache sets.
+inline constexpr int kScoreCols = kSpanKeys + 16;
 
-// The keys or the values of a span: one range of columns from up to kSpanKeys rows, which may lie anywhere.
-struct KeyRows {
-  std::span<const std::byte* const> rows;
-  Range cols;
-  DType dtype = DType::kF32;  // Or BF16, or F8E4M3.
-  float scale = 1;            // Dequantises FP8 rows.
-  // Whether to use dot products of BF16 pairs. A lane of a query then holds two columns, and the softmax
-  // weights are rounded to BF16.
-  bool in_pairs = false;
+// The addresses of up to a span of rows, which may lie anywhere.
+struct SpanRows {
+  // Sets the count, once that many addresses are written. The last repeats up to a whole block of lanes.
+  void Close(int rows) {
+    count = rows;
+    if (rows > 0) std::fill(at + rows, at + RoundUp(rows, kAttendedLanes), at[rows - 1]);
+  }
+
+  int count = 0;
+  const std::byte* at[kSpanKeys];
 };
 
-// The stages of attention for one tile of queries. `lanes` is how many queries the tile really has; a kernel
-// may skip the other lanes.
+// Where keys and values lie in their rows, and how they are stored.
+struct RowFormat {
+  DType dtype = DType::kF32;  // Or BF16, or F8E4M3.
+  // Whether to use dot products of BF16 pairs. Queries and softmax weights are then rounded to BF16.
+  bool in_pairs = false;
+  int key_cols = 0;  // From the start of a row.
+  Range value_cols;
+  float score_scale = 1;
+  float value_scale = 1;
+
+  int row_bytes() const { return static_cast<int>(std::max(key_cols, value_cols.end()) * SizeOf(dtype)); }
+};
+
+// Some queries, and the keys that they all read.
+struct SpanInputs {
+  const RowFormat& format;
+  FloatRows queries;  // BF16 if `in_pairs`. Each is padded with zeros to a multiple of 16 bytes.
+  int query_count;
+  const SpanRows& rows;
+  const SpanRows* next_rows;  // Prefetched meanwhile, unless null.
+  float* scores;              // Scratch, with kScoreCols for each query.
+};
+
+// The kernels of attention and of its indexer. A query is a row, and rows never mix, so its bits do not
+// depend on its neighbours. Queries that share a key (GQA, MLA, a prompt) share its load too.
 struct AttentionKernels {
-  // scores[k] = keys[k] . queries. Prefetches the first `row_bytes` of each row.
-  void (*score)(const Lanes* queries, int lanes, const KeyRows& keys, int row_bytes, Lanes* scores);
-  // Turns the scores of the keys from `first_position` on into weights, and sets the state's max and sum.
-  void (*softmax)(Lanes* scores, int count, int first_position, const Visibility& visible, float scale,
-                  Lanes* state);
-  // sums[c] = the sum of weights[k] * values[k][c], in order of k. May overwrite `weights`.
-  void (*weigh)(Lanes* weights, int lanes, const KeyRows& values, Lanes* sums);
-  // Folds the state of later keys into `state`.
-  void (*merge)(const Lanes* later, int cols, Lanes* state);
+  // Computes each query's state over the rows that it sees, which count from the span's first.
+  void (*attend)(const SpanInputs& in, const Range* visible, FloatRows states);
+  // Folds the states of later keys into `states`.
+  void (*merge)(FloatRows later, int rows, int value_cols, FloatRows states);
+  // out[k] = the sum of weights[q] * relu(queries[q] . keys[k]), or -infinity for a NaN.
+  void (*index)(const SpanInputs& in, const float* weights, float* out);
 };
 
 // One strip of one head's state in the delta rule, and the rows that advance it.

@@ -12,114 +12,231 @@ namespace {
 constexpr int kBlockRows = 96;
 constexpr int kStagedRowsPerTask = 12;
 
-// A block of consecutive entries that go through the same weights. An operation's work is a list of entries
-// sorted by group (head or expert), where each entry reads one row and writes one.
+// Returns the one row that an entry reads or writes.
+using RowOf = FunctionRef<Tensor(int entry)>;
+
+// An operation's work: a list of entries sorted by group (head or expert). The entries of a group go through
+// the same weights.
+class Groups {
+ public:
+  Groups(int count, FunctionRef<int(int group)> end_of) : count_(count), end_of_(end_of) {
+    for (int group = 0; group < count; ++group) tallest_ = std::max(tallest_, SizeOf(group));
+  }
+
+  int count() const { return count_; }
+  int entries() const { return count_ == 0 ? 0 : end_of_(count_ - 1); }
+  int tallest() const { return tallest_; }
+  int EndOf(int group) const { return end_of_(group); }
+  int SizeOf(int group) const { return end_of_(group) - (group == 0 ? 0 : end_of_(group - 1)); }
+
+  // Returns whether each thread stages the rows that it needs, which for so few is quicker than a loop of
+  // their own.
+  bool are_short() const { return tallest_ <= kStagedRowsPerTask; }
+
+ private:
+  int count_;
+  FunctionRef<int(int group)> end_of_;
+  int tallest_ = 0;
+};
+
+// Consecutive entries of one group.
 struct RowBlock {
   int group;
   Range entries;
+  int tasks_so_far = 0;  // In the current loop, this block's tasks and those before.
 };
 
-// A range of entries whose staged rows fit the shared scratch at one time.
+// A range of entries whose intermediate rows fit the shared scratch at one time.
 struct Slab {
+  const Groups& groups;
   Range entries;
-  std::span<const RowBlock> blocks;
+  std::span<RowBlock> blocks;
   Arena scratch;
 };
 
 // Cuts the entries into slabs, and each slab into blocks, and calls body(slab) for one slab after another.
-template <class GroupEnd, class Body>
-void ForEachSlab(const Context& context, int groups, const GroupEnd& end_of_group,
-                 std::int64_t bytes_per_entry, const Body& body) {
-  const int total = end_of_group(groups - 1);
-  constexpr std::int64_t kAlignmentSlack = 1024;
-  const auto capacity = static_cast<int>((Context::kSharedScratchBytes - kAlignmentSlack) /
-                                         (bytes_per_entry + sizeof(RowBlock)));
-  for (int first = 0, group = 0; first < total; first += capacity) {
-    const Range entries{first, std::min(capacity, total - first)};
+template <class Body>
+void ForEachSlab(const Context& context, const Groups& groups, std::int64_t bytes_per_entry,
+                 const Body& body) {
+  const std::int64_t slack = 1024 + 4 * context.pool.threads();  // For alignment, and GemmInputs' flags.
+  const auto capacity =
+      static_cast<int>((Context::kSharedScratchBytes - slack) / (bytes_per_entry + sizeof(RowBlock)));
+  for (int first = 0, group = 0; first < groups.entries(); first += capacity) {
+    const Range entries{first, std::min(capacity, groups.entries() - first)};
     Arena scratch = context.SharedScratch();
     RowBlock* blocks = scratch.Take<RowBlock>(entries.count).address();
     std::size_t count = 0;
     for (int entry = first; entry < entries.end();) {
-      while (end_of_group(group) <= entry) ++group;
-      const int left = std::min(end_of_group(group), entries.end()) - entry;
+      while (groups.EndOf(group) <= entry) ++group;
+      const int left = std::min(groups.EndOf(group), entries.end()) - entry;
       const int rows = std::min(left, RoundUp(CeilDiv(left, CeilDiv(left, kBlockRows)), kStagedRowsPerTask));
       blocks[count++] = {group, {entry, rows}};
       entry += rows;
     }
-    Slab slab{entries, {blocks, count}, scratch};
+    Slab slab{groups, entries, {blocks, count}, scratch};
     body(slab);
   }
 }
 
-// A buffer for the staged inputs of one GEMM, with a row for each of a slab's entries.
-class SlabInputs {
- public:
-  SlabInputs(Slab& slab, std::int64_t row_bytes)
-      : data_(slab.scratch.Take<std::byte>(slab.entries.count * row_bytes).address()),
-        first_entry_(slab.entries.first),
-        row_bytes_(row_bytes) {}
+// Runs body(block, a part, thread) in one parallel loop. A block's `size_of` things are cut into parts of
+// `size`.
+template <class SizeOfBlock, class Body>
+void ForEachPart(const Context& context, Slab& slab, const SizeOfBlock& size_of, int size, std::int64_t bytes,
+                 const Body& body) {
+  int tasks = 0;
+  for (RowBlock& block : slab.blocks) block.tasks_so_far = tasks += CeilDiv(size_of(block), size);
+  context.pool.Run({tasks, bytes}, [&](int task, int thread) {
+    const RowBlock& block = *std::ranges::upper_bound(slab.blocks, task, {}, &RowBlock::tasks_so_far);
+    const int first = RoundUp(size_of(block), size) - (block.tasks_so_far - task) * size;
+    body(block, Range{first, std::min(size, size_of(block) - first)}, thread);
+  });
+}
 
-  StagedRows Of(const RowBlock& block, const Product& product) const {
-    return {data_ + (block.entries.first - first_entry_) * row_bytes_, block.entries.count, product.form};
+// Runs body(block, some of its rows, thread) over all rows, unless the threads stage their own.
+template <class Body>
+void ForEachRunToStage(const Context& context, Slab& slab, const Body& body) {
+  if (slab.groups.are_short()) return;
+  const auto rows_of = [](const RowBlock& block) { return block.entries.count; };
+  ForEachPart(context, slab, rows_of, kStagedRowsPerTask, 0, body);
+}
+
+// The shape of a loop over strips.
+struct Strips {
+  FunctionRef<const Matrix&(int group)> weights_of;
+  int matrices = 1;  // How many of that size a task reads.
+  int granule = 1;   // What the strips' width must be a multiple of.
+};
+
+// Runs body(block, outputs, thread) over every block and every strip of its weights' outputs.
+template <class Body>
+void ForEachStrip(const Context& context, Slab& slab, const Strips& strips, const Body& body) {
+  const auto outputs_of = [&](const RowBlock& block) { return strips.weights_of(block.group).rows; };
+  std::int64_t outputs = 0;
+  std::int64_t bytes = 0;
+  for (const RowBlock& block : slab.blocks) {
+    outputs += outputs_of(block);
+    bytes += strips.matrices * strips.weights_of(block.group).data.size();
+  }
+  int width = kStripOutputs;
+  while (width > NarrowestStrip(slab.groups.tallest()) && outputs / width < context.enough_tasks())
+    width /= 2;
+  ForEachPart(context, slab, outputs_of, std::max(width, strips.granule), bytes, body);
+}
+
+bool HaveSameKernel(const Matrix& first, const Matrix& second) {
+  return first.MatrixLayout::operator==(second) && first.rounding == second.rounding;
+}
+
+// A block's staged rows, and the kernel of the weights that they were staged for.
+struct StagedBlock {
+  // Returns the products with some outputs of those weights, or of any that stage alike.
+  FloatRows Multiply(const Context& context, const Matrix& by, Range outputs, Arena& scratch) const {
+    const int stride = RoundUp(outputs.count, kStripOutputs);
+    const FloatRows out{scratch.Take<float>(rows.rows * stride).address(), stride};
+    context.Multiply(HaveSameKernel(by, *weights) ? product : context.ProductFor(by), rows, by, outputs, out);
+    return out;
+  }
+
+  const RowBlock* block;
+  const Matrix* weights;
+  Product product;
+  StagedRows rows;
+};
+
+// The inputs of one GEMM over a slab. Tall groups are staged beforehand, in the shared scratch. Short ones
+// are staged by each thread in its own, and stay there while its next tasks have the same rows.
+class GemmInputs {
+ public:
+  GemmInputs(const Context& context, Slab& slab, std::int64_t row_bytes, RowOf source)
+      : context_(context), slab_(slab), row_bytes_(row_bytes), source_(source) {
+    if (slab.groups.are_short()) {
+      holds_block_ = slab.scratch.Take<bool>(context.pool.threads()).address();
+      std::fill_n(holds_block_, context.pool.threads(), false);
+    } else {
+      shared_ = slab.scratch.Take<std::byte>(slab.entries.count * row_bytes).address();
+    }
+  }
+
+  // The part of a thread's scratch in which it holds a short block.
+  struct Room {
+    int thread;
+    StagedBlock* held;
+    std::byte* data;
+  };
+
+  // Every task of a loop must take its rooms first, so that it finds what the one before has left.
+  Room TakeRoom(int thread, Arena& scratch) const {
+    const int rows = holds_block_ == nullptr ? 0 : slab_.groups.tallest();
+    return {thread, scratch.Take<StagedBlock>(1).address(),
+            scratch.Take<std::byte>(rows * row_bytes_).address()};
+  }
+
+  // Stages some rows of a tall block.
+  void Stage(const RowBlock& block, Range rows, const Matrix& weights, int thread) const {
+    StageRows(Shared(block, weights), rows, context_.ThreadScratch(thread));
+  }
+
+  // Returns a block, staged for `weights`.
+  StagedBlock Of(const RowBlock& block, const Matrix& weights, const Room& room, const Arena& scratch) const {
+    if (holds_block_ == nullptr) return Shared(block, weights);
+    StagedBlock& held = *room.held;
+    const bool holds = holds_block_[room.thread];
+    if (holds && held.block == &block) return held;
+    const bool is_staged =
+        holds && HaveSameRows(*held.block, block) && context_.StagesAlike(*held.weights, weights);
+    const Product product = context_.ProductFor(weights);
+    held = {&block, &weights, product, {room.data, block.entries.count, product.form}};
+    if (!is_staged) StageRows(held, {0, block.entries.count}, scratch);
+    if (!holds) holds_block_[room.thread] = true;
+    return held;
+  }
+
+  // Returns where a tall block is staged.
+  StagedBlock Shared(const RowBlock& block, const Matrix& weights) const {
+    const Product product = context_.ProductFor(weights);
+    std::byte* data = shared_ + (block.entries.first - slab_.entries.first) * row_bytes_;
+    return {&block, &weights, product, {data, block.entries.count, product.form}};
   }
 
  private:
-  std::byte* data_;
-  int first_entry_;
-  std::int64_t row_bytes_;
-};
-
-// Runs body(block, some of its rows, scratch) over all rows. Uses several threads only when there are enough
-// rows to pay for it.
-template <class Body>
-void ForEachRunOfRows(const Context& context, const Slab& slab, const Body& body) {
-  if (slab.entries.count <= kStagedRowsPerTask) {
-    for (const RowBlock& block : slab.blocks)
-      body(block, Range{0, block.entries.count}, context.ThreadScratch(0));
-    return;
+  bool HaveSameRows(const RowBlock& first, const RowBlock& second) const {
+    if (first.entries.count != second.entries.count) return false;
+    for (int i = 0; i < first.entries.count; ++i) {
+      if (source_(first.entries.first + i).address() != source_(second.entries.first + i).address())
+        return false;
+    }
+    return true;
   }
-  int tallest = 0;
-  for (const RowBlock& block : slab.blocks) tallest = std::max(tallest, block.entries.count);
-  const int runs = CeilDiv(tallest, kStagedRowsPerTask);
-  context.pool.ParallelFor(Count(slab.blocks) * runs, [&](int index, int thread) {
-    body(slab.blocks[index / runs], Range{index % runs * kStagedRowsPerTask, kStagedRowsPerTask},
-         context.ThreadScratch(thread));
-  });
-}
 
-// Runs body(block, outputs, scratch) over every block and every strip, in one parallel loop.
-template <class Body>
-void ForEachStrip(const Context& context, const Slab& slab, int outputs, int strip, const Body& body) {
-  const int strips = CeilDiv(outputs, strip);
-  context.pool.ParallelFor(Count(slab.blocks) * strips, [&](int index, int thread) {
-    const int first = index % strips * strip;
-    body(slab.blocks[index / strips], Range{first, std::min(strip, outputs - first)},
-         context.ThreadScratch(thread));
-  });
-}
+  void StageRows(const StagedBlock& staged, Range rows, const Arena& scratch) const {
+    staged.rows.ForEachRow(rows, [&](int row, StagedRow target) {
+      const Tensor source = source_(staged.block->entries.first + row);
+      context_.Stage(source.address(), source.dtype(), source.cols(), *staged.weights, staged.rows.form,
+                     target, scratch);
+    });
+  }
 
-FloatRows MultiplyBlock(const Context& context, const SlabInputs& inputs, const RowBlock& block,
-                        const Matrix& weights, Range outputs, Arena& scratch) {
-  const int stride = RoundUp(outputs.count, kStripOutputs);
-  const FloatRows out{scratch.Take<float>(block.entries.count * stride).address(), stride};
-  const Product product = context.ProductFor(weights);
-  context.Multiply(product, inputs.Of(block, product), weights, outputs, out);
-  return out;
-}
-
-// The input rows of an operation, looked up by entry.
-struct SourceRows {
-  FunctionRef<const std::byte*(int entry)> at;
-  DType dtype;
-  int cols;
+  const Context& context_;
+  const Slab& slab_;
+  std::int64_t row_bytes_;
+  RowOf source_;
+  std::byte* shared_ = nullptr;
+  bool* holds_block_ = nullptr;  // By thread.
 };
 
-void StageRun(const Context& context, const SourceRows& source, const RowBlock& block, Range rows,
-              const Matrix& weights, const SlabInputs& inputs, const Arena& scratch) {
-  const StagedRows staged = inputs.Of(block, context.ProductFor(weights));
-  staged.ForEachRow(rows, [&](int row, StagedRow target) {
-    context.Stage(source.at(block.entries.first + row), source.dtype, source.cols, weights, staged.form,
-                  target, scratch);
+// Multiplies every block by its group's weights, and writes the results.
+void MultiplyInto(const Context& context, Slab& slab, const GemmInputs& inputs,
+                  FunctionRef<const Matrix&(int group)> weights_of, RowOf target) {
+  ForEachStrip(context, slab, {weights_of}, [&](const RowBlock& block, Range outputs, int thread) {
+    Arena scratch = context.ThreadScratch(thread);
+    const Matrix& weights = weights_of(block.group);
+    const GemmInputs::Room room = inputs.TakeRoom(thread, scratch);
+    const StagedBlock staged = inputs.Of(block, weights, room, scratch);
+    const FloatRows products = staged.Multiply(context, weights, outputs, scratch);
+    for (int r = 0; r < block.entries.count; ++r) {
+      const Tensor row = target(block.entries.first + r).Cols(outputs.first, outputs.count);
+      context.row.narrow(products[r], outputs.count, row.dtype(), row.address());
+    }
   });
 }
 
@@ -127,113 +244,125 @@ void StageRun(const Context& context, const SourceRows& source, const RowBlock& 
 void MultiplyHeads(const Context& context, Tensor x, std::span<const Matrix> weights, Tensor out) {
   const int rows = x.rows();
   const auto end_of_head = [&](int head) { return (head + 1) * rows; };
-  const auto row_of = [&](int entry) { return x.address(entry % rows, entry / rows); };
+  const auto weights_of = [&](int head) -> const Matrix& { return weights[head]; };
+  const auto rows_of = [rows](const Tensor& tensor) {
+    return [rows, &tensor](int entry) {
+      return Tensor(tensor.address(entry % rows, entry / rows), tensor.dtype(), 1, tensor.cols());
+    };
+  };
   std::int64_t row_bytes = 0;
-  for (const Matrix& head : weights)
-    row_bytes = std::max(row_bytes, context.ProductFor(head).form.row_bytes());
-  ForEachSlab(context, x.heads(), end_of_head, row_bytes, [&](Slab& slab) {
-    const SlabInputs inputs(slab, row_bytes);
-    ForEachRunOfRows(context, slab, [&](const RowBlock& block, Range run, const Arena& scratch) {
-      StageRun(context, {row_of, x.dtype(), x.cols()}, block, run, weights[block.group], inputs, scratch);
+  for (int head = 0; head < Count(weights); ++head) {
+    if (head == 0 || !HaveSameKernel(weights[head], weights[0]))
+      row_bytes = std::max(row_bytes, context.ProductFor(weights[head]).form.row_bytes());
+  }
+  const auto source = rows_of(x);
+  ForEachSlab(context, {x.heads(), end_of_head}, row_bytes, [&](Slab& slab) {
+    const GemmInputs inputs(context, slab, row_bytes, source);
+    ForEachRunToStage(context, slab, [&](const RowBlock& block, Range run, int thread) {
+      inputs.Stage(block, run, weights[block.group], thread);
     });
-    ForEachStrip(context, slab, out.cols(), kStripOutputs,
-                 [&](const RowBlock& block, Range outputs, Arena scratch) {
-                   const FloatRows products =
-                       MultiplyBlock(context, inputs, block, weights[block.group], outputs, scratch);
-                   for (int r = 0; r < block.entries.count; ++r) {
-                     auto* target = out.address<float>((block.entries.first + r) % rows, block.group);
-                     std::copy_n(products[r], outputs.count, target + outputs.first);
-                   }
-                 });
+    MultiplyInto(context, slab, inputs, weights_of, rows_of(out));
   });
 }
 
-// One call of a dense or grouped FFN. It runs three parallel loops: staging the inputs; the gate and up GEMMs
-// with the activation, which stages its own output; and the down GEMM.
+// One call of some FFNs, each with a group of entries. One parallel loop runs the gate and up GEMMs with the
+// activation, and another the down GEMM. Tall groups have a loop before those, which stages their inputs.
 class FfnRun {
  public:
-  FfnRun(const Context& context, std::span<const Ffn> ffns, FunctionRef<int(int group)> end_of_group)
-      : context_(context), ffns_(ffns), end_of_group_(end_of_group) {
-    for (int group = 0; group < Count(ffns); ++group) {
-      if (end_of_group(group) == (group == 0 ? 0 : end_of_group(group - 1))) continue;
-      const Ffn& ffn = ffns[group];
+  FfnRun(const Context& context, const Groups& groups, FunctionRef<const Ffn&(int group)> ffn_of)
+      : context_(context), groups_(groups), ffn_of_(ffn_of) {
+    for (int group = 0; group < groups.count(); ++group) {
+      if (groups.SizeOf(group) == 0) continue;
+      const Ffn& ffn = ffn_of(group);
       const auto fit = [&](std::int64_t& bytes, const Matrix& weights) {
         bytes = std::max(bytes, context.ProductFor(weights).form.row_bytes());
       };
       fit(up_bytes_, ffn.up);
       fit(down_bytes_, ffn.down);
       if (StagesGateApart(ffn)) fit(gate_bytes_, ffn.gate);
-      width_ = std::max(width_, ffn.up.rows);
-      strip_ = std::max(strip_, context.StripFor(ffn.down));
+      is_gated_ |= ffn.gate.rows > 0;
+      if (groups.are_short()) {
+        hidden_cols_ = std::max(hidden_cols_, RoundUp(ffn.up.rows, kPanelRows));
+      } else {
+        granule_ = std::max(granule_, context.StripFor(ffn.down));
+      }
     }
   }
 
-  void Run(const SourceRows& source, FunctionRef<int(int entry)> target, Tensor out) const {
-    if (ffns_.empty()) return;
-    ForEachSlab(
-        context_, Count(ffns_), end_of_group_, gate_bytes_ + up_bytes_ + down_bytes_, [&](Slab& slab) {
-          const Inputs inputs{{slab, gate_bytes_}, {slab, up_bytes_}, {slab, down_bytes_}};
-          ForEachRunOfRows(context_, slab, [&](const RowBlock& block, Range run, const Arena& scratch) {
-            const Ffn& ffn = ffns_[block.group];
-            StageRun(context_, source, block, run, ffn.up, inputs.up, scratch);
-            if (StagesGateApart(ffn)) StageRun(context_, source, block, run, ffn.gate, inputs.gate, scratch);
-          });
-          ForEachStrip(context_, slab, width_, strip_,
-                       [&](const RowBlock& block, Range outputs, Arena scratch) {
-                         Expand(inputs, block, outputs, scratch);
-                       });
-          ForEachStrip(context_, slab, out.cols(), kStripOutputs,
-                       [&](const RowBlock& block, Range outputs, Arena scratch) {
-                         const FloatRows products = MultiplyBlock(context_, inputs.down, block,
-                                                                  ffns_[block.group].down, outputs, scratch);
-                         const Tensor strip = out.Cols(outputs.first, outputs.count);
-                         for (int r = 0; r < block.entries.count; ++r) {
-                           context_.row.narrow(products[r], outputs.count, out.dtype(),
-                                               strip.address(target(block.entries.first + r)));
-                         }
-                       });
-        });
+  void Run(RowOf source, RowOf target) const {
+    const std::int64_t entry_bytes =
+        groups_.are_short() ? RowBytes(DType::kF32, hidden_cols_) : gate_bytes_ + up_bytes_ + down_bytes_;
+    ForEachSlab(context_, groups_, entry_bytes, [&](Slab& slab) { RunSlab(slab, source, target); });
   }
 
  private:
-  struct Inputs {
-    SlabInputs gate;
-    SlabInputs up;
-    SlabInputs down;
-  };
-
   // Returns whether `gate` needs staged inputs of its own, and cannot share those of `up`.
   bool StagesGateApart(const Ffn& ffn) const {
     return ffn.gate.rows > 0 && !context_.StagesAlike(ffn.gate, ffn.up);
   }
 
-  // Computes a strip of gate, up and the activation, and stages the result for `down`.
-  void Expand(const Inputs& inputs, const RowBlock& block, Range outputs, Arena& scratch) const {
-    const Ffn& ffn = ffns_[block.group];
-    outputs.count = std::min(outputs.count, ffn.up.rows - outputs.first);
-    if (outputs.count <= 0) return;
-    FloatRows gate;
-    if (ffn.gate.rows > 0) {
-      gate = MultiplyBlock(context_, StagesGateApart(ffn) ? inputs.gate : inputs.up, block, ffn.gate, outputs,
-                           scratch);
-    }
-    const FloatRows up = MultiplyBlock(context_, inputs.up, block, ffn.up, outputs, scratch);
-    const StagedRows hidden = inputs.down.Of(block, context_.ProductFor(ffn.down));
-    hidden.ForEachRow({0, hidden.rows}, [&](int r, StagedRow target) {
-      context_.row.activate(ffn.activation, gate[r], up[r], outputs.count);
-      context_.StageInPlace(up[r], outputs, ffn.down, hidden.form, target);
+  void RunSlab(Slab& slab, RowOf source, RowOf target) const {
+    // Short groups leave their activations here as they are, so that a strip may be part of a quantisation
+    // group.
+    const Tensor hidden = slab.scratch.TakeFloats(slab.entries.count, hidden_cols_);
+    const auto hidden_of = [&](int entry) { return hidden.Rows(entry - slab.entries.first, 1); };
+    const GemmInputs to_gate(context_, slab, gate_bytes_, source);
+    const GemmInputs to_up(context_, slab, up_bytes_, source);
+    const GemmInputs to_down(context_, slab, down_bytes_, hidden_of);
+    ForEachRunToStage(context_, slab, [&](const RowBlock& block, Range run, int thread) {
+      const Ffn& ffn = ffn_of_(block.group);
+      to_up.Stage(block, run, ffn.up, thread);
+      if (StagesGateApart(ffn)) to_gate.Stage(block, run, ffn.gate, thread);
     });
+
+    const auto up_of = [&](int group) -> const Matrix& { return ffn_of_(group).up; };
+    ForEachStrip(context_, slab, {up_of, is_gated_ ? 2 : 1, granule_},
+                 [&](const RowBlock& block, Range outputs, int thread) {
+                   const Ffn& ffn = ffn_of_(block.group);
+                   Arena scratch = context_.ThreadScratch(thread);
+                   const FloatRows activations = Activate(to_gate, to_up, block, outputs, thread, scratch);
+                   if (groups_.are_short()) {
+                     for (int r = 0; r < block.entries.count; ++r)
+                       std::copy_n(activations[r], outputs.count,
+                                   hidden_of(block.entries.first + r).address<float>() + outputs.first);
+                     return;
+                   }
+                   const StagedRows staged = to_down.Shared(block, ffn.down).rows;
+                   staged.ForEachRow({0, staged.rows}, [&](int r, StagedRow row) {
+                     context_.StageInPlace(activations[r], outputs, ffn.down, staged.form, row);
+                   });
+                 });
+    MultiplyInto(
+        context_, slab, to_down, [&](int group) -> const Matrix& { return ffn_of_(group).down; }, target);
+  }
+
+  // Computes a strip of gate, up and the activation.
+  FloatRows Activate(const GemmInputs& to_gate, const GemmInputs& to_up, const RowBlock& block, Range outputs,
+                     int thread, Arena& scratch) const {
+    const Ffn& ffn = ffn_of_(block.group);
+    const GemmInputs::Room up_room = to_up.TakeRoom(thread, scratch);
+    const GemmInputs::Room gate_room = to_gate.TakeRoom(thread, scratch);
+    const StagedBlock for_up = to_up.Of(block, ffn.up, up_room, scratch);
+    const StagedBlock for_gate =
+        gate_bytes_ > 0 && StagesGateApart(ffn) ? to_gate.Of(block, ffn.gate, gate_room, scratch) : for_up;
+    const FloatRows gate =
+        ffn.gate.rows > 0 ? for_gate.Multiply(context_, ffn.gate, outputs, scratch) : FloatRows();
+    const FloatRows up = for_up.Multiply(context_, ffn.up, outputs, scratch);
+    for (int r = 0; r < block.entries.count; ++r)
+      context_.row.activate(ffn.activation, gate[r], up[r], outputs.count);
+    return up;
   }
 
   const Context& context_;
-  std::span<const Ffn> ffns_;
-  FunctionRef<int(int group)> end_of_group_;
-  // Maxima over the FFNs that have rows to compute: the bytes of a staged row, the width, and the strip.
+  const Groups& groups_;
+  FunctionRef<const Ffn&(int group)> ffn_of_;
+  // Maxima over the FFNs that have rows to compute.
   std::int64_t gate_bytes_ = 0;
   std::int64_t up_bytes_ = 0;
   std::int64_t down_bytes_ = 0;
-  int width_ = 0;
-  int strip_ = kStripOutputs;
+  int hidden_cols_ = 0;
+  int granule_ = 1;
+  bool is_gated_ = false;
 };
 
 }  // namespace
@@ -246,24 +375,29 @@ void CpuDevice::LinearPerHead(Tensor x, DeviceSpan<Matrix> weights, Tensor out) 
   MultiplyHeads(context_, x, std::span(weights.address(), weights.size()), out);
 }
 
-void CpuDevice::DenseFfn(Tensor x, const Ffn& ffn, Tensor out) {
-  const auto end_of_group = [&](int) { return x.rows(); };
-  const auto source = [&](int entry) { return x.address(entry); };
-  FfnRun(context_, {&ffn, 1}, end_of_group)
-      .Run(
-          {source, x.dtype(), x.cols()}, [](int entry) { return entry; }, out);
-}
+void CpuDevice::DenseFfn(Tensor x, const Ffn& ffn, Tensor out) { GroupedFfn({}, {}, {}, {}, {&ffn, x, out}); }
 
+// The dense FFN is one more group, after the experts.
 void CpuDevice::GroupedFfn(std::span<const Tensor> inputs, const RowGroups& groups, DeviceSpan<Ffn> ffns,
-                           Tensor out) {
-  const auto end_of_group = [&](int group) { return groups.offsets.address()[group + 1]; };
-  const auto source = [&](int entry) {
-    const RowRef ref = groups.sources.address()[entry];
-    return inputs[ref.tensor].address(ref.row);
+                           Tensor out, const DenseRows& dense) {
+  const int experts = Count(ffns);
+  const int routed = experts == 0 ? 0 : groups.offsets.address()[experts];
+  const auto end_of_group = [&](int group) {
+    return group < experts ? groups.offsets.address()[group + 1] : routed + dense.x.rows();
   };
-  const auto target = [&](int entry) { return groups.targets.address()[entry]; };
-  FfnRun(context_, std::span(ffns.address(), ffns.size()), end_of_group)
-      .Run({source, inputs.front().dtype(), inputs.front().cols()}, target, out);
+  const auto ffn_of = [&](int group) -> const Ffn& {
+    return group < experts ? ffns.address()[group] : *dense.ffn;
+  };
+  const auto source = [&](int entry) {
+    if (entry >= routed) return dense.x.Rows(entry - routed, 1);
+    const RowRef ref = groups.sources.address()[entry];
+    return inputs[ref.tensor].Rows(ref.row, 1);
+  };
+  const auto target = [&](int entry) {
+    return entry < routed ? out.Rows(groups.targets.address()[entry], 1) : dense.out.Rows(entry - routed, 1);
+  };
+  const Groups all(experts + (dense.ffn == nullptr ? 0 : 1), end_of_group);
+  FfnRun(context_, all, ffn_of).Run(source, target);
 }
 
 }  // namespace moiety::cpu

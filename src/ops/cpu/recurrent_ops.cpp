@@ -29,7 +29,8 @@ float* PieceOf(const StateArgs& state, int slot, int piece) {
 void ForEachStateStep(const Context& context, const StateArgs& state,
                       FunctionRef<void(const StateStep&, Arena)> body) {
   const std::span segments(state.segments.address(), state.segments.size());
-  context.pool.ParallelFor(Count(segments) * state.shape.pieces, [&](int task, int thread) {
+  const int tasks = Count(segments) * state.shape.pieces;
+  context.pool.Run({tasks, tasks * state.shape.piece_bytes()}, [&](int task, int thread) {
     const int piece = task % state.shape.pieces;
     auto segment = segments.begin() + task / state.shape.pieces;
     if (segment->continues != 0) return;

@@ -90,15 +90,24 @@ class Columns {
   int first_row_;
 };
 
-// Runs Kernel<rows> along a strip. The kernel has kVectors, its width, and Run(panels, tile).
+// Runs a kernel along a strip, up to `end`. The kernel has kVectors, its width, and Run(panels, tile).
+template <class Kernel, class AnyPanels>
+HWY_INLINE void RunUpTo(int end, const AnyPanels& panels, Tile& tile) {
+  for (; tile.first_output < end; tile.first_output += Kernel::kVectors * kLanes) {
+    Kernel::Run(panels, tile);
+    tile.out.data += Kernel::kVectors * kLanes;
+  }
+}
+
+// Runs Kernel<rows> along a strip, and Kernel<rows>::Narrow along any rest that is too narrow for it.
 template <template <int> class Kernel, int kTileRows, int kRows = 1, class AnyPanels>
 void MultiplyStrip(int rows, const AnyPanels& panels, Tile tile, int outputs) {
   if (rows == kRows) {
-    for (const int end = tile.first_output + outputs; tile.first_output < end;) {
-      Kernel<kRows>::Run(panels, tile);
-      tile.first_output += Kernel<kRows>::kVectors * kLanes;
-      tile.out.data += Kernel<kRows>::kVectors * kLanes;
-    }
+    using Narrow = typename Kernel<kRows>::Narrow;
+    static_assert(Narrow::kVectors * kLanes <= NarrowestStrip(kRows));
+    const int end = tile.first_output + outputs;
+    RunUpTo<Kernel<kRows>>(end - (Kernel<kRows>::kVectors - Narrow::kVectors) * kLanes, panels, tile);
+    if constexpr (Narrow::kVectors < Kernel<kRows>::kVectors) RunUpTo<Narrow>(end, panels, tile);
   } else if constexpr (kRows < kTileRows) {
     MultiplyStrip<Kernel, kTileRows, (kRows < kShortTileRows ? kRows + 1 : kTileRows)>(rows, panels, tile,
                                                                                        outputs);

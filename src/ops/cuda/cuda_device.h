@@ -46,8 +46,8 @@ class CudaDevice final : public Accelerator {
   void Linear(Tensor x, const Matrix& weights, Tensor out) override;
   void LinearPerHead(Tensor x, DeviceSpan<Matrix> weights, Tensor out) override;
   void DenseFfn(Tensor x, const Ffn& ffn, Tensor out) override;
-  void GroupedFfn(std::span<const Tensor> inputs, const RowGroups& groups, DeviceSpan<Ffn> ffns,
-                  Tensor out) override;
+  void GroupedFfn(std::span<const Tensor> inputs, const RowGroups& groups, DeviceSpan<Ffn> ffns, Tensor out,
+                  const DenseRows& dense) override;
 
   void RopeAngles(DeviceInts positions, Tensor frequencies, float scale, Tensor angles) override;
   void Rope(Tensor angles, RopeStyle style, Tensor x) override;

@@ -189,7 +189,8 @@ void CudaDevice::DenseFfn(Tensor x, const Ffn& ffn, Tensor out) {
 
 // Only the GPU knows how many entries there are, so slabs are launched for the largest possible number.
 void CudaDevice::GroupedFfn(std::span<const Tensor> inputs, const RowGroups& groups, DeviceSpan<Ffn> ffns,
-                            Tensor out) {
+                            Tensor out, const DenseRows& dense) {
+  if (dense.ffn != nullptr) DenseFfn(dense.x, *dense.ffn, dense.out);
   const int entries = Count(groups.sources);
   if (ffns.empty() || entries == 0) return;
   const FfnPlan plan(context_, context_.OnHost(ffns), ffns.address());

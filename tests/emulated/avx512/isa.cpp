@@ -1,10 +1,10 @@
-// The emulated build's replacement for src/ops/cpu/isa.cpp: it reports AVX-512 on any processor.
+// The emulated build's replacement for src/ops/cpu/isa.cpp: it reports AVX-512 and AMX on any processor.
 
 #include "ops/cpu/isa.h"
 
 namespace moiety::cpu {
 
-bool IsSupported(Isa isa) { return isa == Isa::kAvx512 || isa == Isa::kAvx512Bf16; }
+bool IsSupported(Isa isa) { return isa >= Isa::kAvx512; }
 Isa ChooseIsa() { return Isa::kAvx512Bf16; }
 
 }  // namespace moiety::cpu
