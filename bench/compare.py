@@ -1,13 +1,13 @@
 #!/usr/bin/env python3
 """Time moiety and ik_llama.cpp's llama-bench in turn, and print medians and ratios.
 
-The model is quarter-lite, or with --dummy-layers the first layers of any config.json, with dummy weights.
-The two alternate because shared machines drift. Run nothing else meanwhile.
+The model is a checkpoint, or with --dummy-layers the first layers of any config.json, with dummy weights.
+The two alternate because shared machines drift, and both start afresh for each timing, since a start's luck
+with memory counts too. Run nothing else meanwhile.
 """
 
 import argparse
 import json
-import math
 import shlex
 import statistics
 import subprocess
@@ -15,7 +15,6 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import make_quarter_lite as shape
 from moiety import LLM
 from moiety.cli import benchmark
 
@@ -28,12 +27,26 @@ class Case(NamedTuple):
     workload: benchmark.Workload
     peer_flags: str
 
+    @classmethod
+    def parse(cls, text: str) -> "Case":
+        kind, _, number = text.partition(":")
+        size = int(number or 0)
+        if kind == "prefill" and size > 0:
+            return cls(f"Prefill, {size:,} tokens", benchmark.Workload(size, 1, 1), f"-p {size} -n 0")
+        if kind == "streams" and size > 0:
+            # llama-bench has no streams, and a prefill of as many tokens reads the same weights.
+            return cls(f"Decode, {size} streams", benchmark.Workload(1, 16, size), f"-p {size} -n 0")
+        if kind == "decode" and size > 0:
+            workload = benchmark.Workload(size, 64, 1)
+            return cls(f"Decode after {size:,} tokens", workload, f"-p 0 -n 0 -gp {size},64")
+        if kind == "decode":
+            return cls("Decode, one stream", benchmark.Workload(1, 64, 1), "-p 0 -n 64")
+        raise ValueError(text)
 
-PREFILL = Case("Prefill, 512 tokens", benchmark.Workload(512, 1, 1), "-p 512 -n 0")
-DECODE = Case("Decode, one stream", benchmark.Workload(1, 64, 1), "-p 0 -n 64")
-# llama-bench has no streams, and a prefill of 16 tokens reads the same weights.
-STREAMS = Case("Decode, 16 streams", benchmark.Workload(1, 16, 16), "-p 16 -n 0")
-LONG = Case("Decode after 4,096 tokens", benchmark.Workload(4096, 32, 1), "-p 0 -n 0 -gp 4096,32")
+    @property
+    def warms_up(self) -> bool:
+        """A first run touches memory for the first time. Beside a long prompt, that does not count."""
+        return self.workload.prompt_tokens <= 1024
 
 
 def run_json(*command: object) -> Any:
@@ -47,99 +60,37 @@ def run_json(*command: object) -> Any:
     return json.loads(result.stdout)
 
 
-def time_peer(args: argparse.Namespace, weights: str, cases: list[Case], settings: str) -> dict[str, float]:
-    def speeds(some: list[Case], repetitions: int) -> dict[str, float]:
-        flags = [word for case in some for word in case.peer_flags.split()]
-        model = args.gguf.format(PEER_FORMATS.get(weights, weights))
-        tests = run_json(
-            args.llama_bench,
-            "-m",
-            model,
-            "-t",
-            args.threads,
-            "-r",
-            repetitions,
-            "-o",
-            "json",
-            *flags,
-            *shlex.split(settings),
-        )
-        by_size = {(test["n_prompt"], test["n_gen"]): test["samples_ts"] for test in tests}
-        sizes = {PREFILL: (512, 0), DECODE: (0, 64), STREAMS: (16, 0), LONG: (4096, 32)}
-        # The first of several repetitions touches memory for the first time, as the long case's prompt does.
-        return {case.name: statistics.mean(by_size[sizes[case]][1:] or by_size[sizes[case]]) for case in some}
-
-    return speeds([case for case in cases if case != LONG], 2) | (speeds([LONG], 1) if LONG in cases else {})
+def time_peer(args: argparse.Namespace, weights: str, case: Case, settings: str) -> float:
+    model = args.gguf.format(PEER_FORMATS.get(weights, weights))
+    flags = f"-t {args.threads} -r {2 if case.warms_up else 1} -o json {case.peer_flags} {settings}"
+    (test,) = run_json(args.llama_bench, "-m", model, *shlex.split(flags))
+    return float(test["samples_ts"][-1])
 
 
-def share_of_ceiling(
-    llm: LLM, weights: str, case: Case, speeds: benchmark.Speeds, ceilings: dict[str, float]
-) -> float:
-    """Prefill by its products with weights, decode by the bytes of weights and cache that it reads."""
-    table, expert = shape.VOCAB * shape.HIDDEN, 3 * shape.HIDDEN * shape.EXPERT
-    routed_layers = shape.LAYERS - 1
-    attention = (
-        (shape.QUERY + shape.LATENT + shape.ROPE + shape.HEADS * shape.VALUE) * shape.HIDDEN
-        + shape.HEADS * (shape.NOPE + shape.ROPE) * shape.QUERY
-        + shape.HEADS * (shape.NOPE + shape.VALUE) * shape.LATENT
+def time_moiety(args: argparse.Namespace, weights: str, case: Case, seed: int) -> float:
+    options: dict[str, Any] = (
+        {"load_format": "dummy", "num_layers": args.dummy_layers} if args.dummy_layers else {}
     )
-    always = shape.LAYERS * attention + 3 * shape.HIDDEN * shape.DENSE + routed_layers * shape.SHARED * expert
-    if case == PREFILL:
-        # Only the last position needs the last FFN.
-        products = always + (routed_layers - 1) * shape.TOP_K * expert - shape.SHARED * expert
-        return (
-            2
-            * products
-            * speeds.prefill_tokens_per_s
-            / 1e9
-            / ceilings["bf16_gops" if weights == "bf16" else "int8_gops"]
-        )
-    bytes_a_weight = (llm.ranks()[0].weight_bytes - 2 * table) / (
-        always + table + routed_layers * shape.EXPERTS * expert
-    )
-    cache = 2 * case.workload.prompt_tokens * shape.LAYERS * (shape.LATENT + shape.ROPE)
-    step_bytes = bytes_a_weight * (always + table + speeds.experts_touched_per_step * expert) + cache
-    return (
-        step_bytes * speeds.decode_tokens_per_s / case.workload.concurrency / 1e9 / ceilings["read_gb_per_s"]
-    )
-
-
-def compare(args: argparse.Namespace, weights: str) -> list[dict[str, Any]]:
-    is_dummy = args.dummy_layers is not None
-    cases = [PREFILL, DECODE] if args.short or is_dummy else [PREFILL, DECODE, STREAMS, LONG]
-    options: dict[str, Any] = {"load_format": "dummy", "num_layers": args.dummy_layers} if is_dummy else {}
-    samples: dict[Case, list[tuple[float, ...]]] = {case: [] for case in cases}
-    model = args.model if weights in PEER_FORMATS else args.gguf.format(weights)
     with LLM(
-        model,
+        args.model if weights in PEER_FORMATS else args.gguf.format(weights),
         threads=args.threads,
         quantization=weights if weights.startswith("int") else None,
         speculative_config=benchmark.NO_DRAFTS,
-        **options,
+        **options | args.options,
     ) as llm:
-        for number in range(args.rounds):
-            ours = {
-                case: benchmark.measure(llm.engine, case.workload, seed=number, warm_up=case != LONG)
-                for case in cases
-            }
-            ceilings = run_json(args.roofline, args.threads)
-            print(ceilings, file=sys.stderr)
-            theirs = [time_peer(args, weights, cases, settings) for settings in args.llama_args]
-            for case, speeds in ours.items():
-                own = speeds.prefill_tokens_per_s if case == PREFILL else speeds.decode_tokens_per_s
-                share = (
-                    math.nan
-                    if args.short or is_dummy
-                    else share_of_ceiling(llm, weights, case, speeds, ceilings)
-                )
-                peer = [each[case.name] for each in theirs]
-                samples[case].append((own, share, *peer))
-                print(f"{weights}, {case.name}: {own:.1f} and {peer}", file=sys.stderr)
-    rows = []
-    for case, rounds in samples.items():
-        own, share, *peer = map(statistics.median, zip(*rounds, strict=True))
-        rows.append({"case": case.name, "weights": weights, "moiety": own, "peer": max(peer), "share": share})
-    return rows
+        speeds = benchmark.measure(llm.engine, case.workload, seed, warm_up=case.warms_up)
+    return speeds.prefill_tokens_per_s if case.workload.output_tokens == 1 else speeds.decode_tokens_per_s
+
+
+def compare(args: argparse.Namespace, weights: str, case: Case) -> dict[str, Any]:
+    rounds = []
+    for number in range(args.rounds):
+        own = time_moiety(args, weights, case, number)
+        peer = [time_peer(args, weights, case, settings) for settings in args.llama_args]
+        print(f"{weights}, {case.name}: {own:.1f} and {peer}", file=sys.stderr)
+        rounds.append((own, *peer))
+    own, *peer = map(statistics.median, zip(*rounds, strict=True))
+    return {"case": case.name, "weights": weights, "moiety": own, "peer": max(peer)}
 
 
 def draw(rows: list[dict[str, Any]], path: Path) -> None:
@@ -183,23 +134,29 @@ def main() -> None:
         default=["-rtr 1 -muge 1 -mqkv 1", "-rtr 0"],
         help="settings to try: each case counts its fastest",
     )
-    parser.add_argument("--roofline", default="build/release/bin/roofline", help="the program")
+    parser.add_argument("--options", type=json.loads, default={}, help="a JSON object of keywords for LLM")
     parser.add_argument(
         "--weights", nargs="+", default=list(PEER_FORMATS), help="these, or types such as IQ4_XS"
     )
-    parser.add_argument("--short", action="store_true", help="only prefill, and decode of one stream")
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        type=Case.parse,
+        default=[Case.parse("prefill:512"), Case.parse("decode")],
+        help="prefill:TOKENS, decode, decode:CONTEXT or streams:COUNT",
+    )
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", type=Path, help="a picture to write, which needs matplotlib")
     args = parser.parse_args()
 
-    rows = [row for weights in args.weights for row in compare(args, weights)]
-    print("| Tokens/s | Weights | moiety | Peer | Ratio | Of the ceiling |\n|---|---|---|---|---|---|")
-    for row in rows:
-        own, peer = row["moiety"], row["peer"]
-        share = "" if math.isnan(row["share"]) else f"{row['share']:.0%}"
-        figures = f"{own:.1f} | {peer:.1f} | {own / peer:.2f} | {share}"
-        print(f"| {row['case']} | {row['weights']} | {figures} |")
+    rows = []
+    print("| Tokens/s | Weights | moiety | Peer | Ratio |\n|---|---|---|---|---|")
+    for weights in args.weights:
+        for case in args.cases:
+            rows.append(compare(args, weights, case))
+            own, peer = rows[-1]["moiety"], rows[-1]["peer"]
+            print(f"| {case.name} | {weights} | {own:.1f} | {peer:.1f} | {own / peer:.2f} |", flush=True)
     if args.chart:
         draw(rows, args.chart)
 

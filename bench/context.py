@@ -12,44 +12,70 @@ from typing import Any
 
 import psutil
 
-from moiety import LLM, SamplingParams
+from moiety import LLM, SamplingParams, _core
 from moiety.cli.benchmark import NO_DRAFTS
+from moiety.engine.convert import fill
 
 STEPS = 60
 
 
+def run(llm: LLM, length: int) -> tuple[float, float]:
+    """The median seconds of a step after a prompt of this length, and the share of the cache in use."""
+    params = SamplingParams(max_tokens=STEPS, ignore_eos=True, seed=0)
+    times, usage = [], 0.0
+    for _ in llm.stream(
+        {"prompt_token_ids": [(length + i) % llm.engine.vocab_size for i in range(length)]}, params
+    ):
+        times.append(time.perf_counter())
+        usage = max(usage, llm.stats().kv_cache_usage)
+    return statistics.median(later - earlier for earlier, later in pairwise(times)), usage
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("config", type=Path, help="a config.json, to be run with dummy weights in int4")
-    parser.add_argument("--change", type=json.loads, default={}, help="a JSON object of other values for it")
+    parser.add_argument("model", type=Path, help="a checkpoint's folder, or a config.json for dummy weights")
+    parser.add_argument(
+        "--change", type=json.loads, default={}, help="a JSON object of other values for the latter"
+    )
+    parser.add_argument("--quantization", default="int4")
     parser.add_argument("--lengths", type=int, nargs="+", default=[1000, 4000, 10000])
     parser.add_argument("--layers", type=int, help="how many of its layers to run")
+    parser.add_argument("--rounds", type=int, default=1, help="the lengths take turns, since machines drift")
     parser.add_argument("--no-prefix-caching", action="store_true")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(json.loads(args.config.read_text()) | args.change))
         options: dict[str, Any] = {
+            "model": str(args.model),
+            "quantization": args.quantization,
+            "num_layers": args.layers,
             "max_num_seqs": 1,
             "enable_prefix_caching": not args.no_prefix_caching,
-            "speculative_config": NO_DRAFTS,
         }
-        with LLM(folder, load_format="dummy", quantization="int4", num_layers=args.layers, **options) as llm:
+        if not args.model.is_dir():
+            Path(folder, "config.json").write_text(
+                json.dumps(json.loads(args.model.read_text()) | args.change)
+            )
+            options |= {"model": folder, "load_format": "dummy"}
+        plan = _core.Engine.plan(fill(_core.EngineOptions(), **options), 1)
+        with LLM(**options, speculative_config=NO_DRAFTS) as llm:
             rank = llm.ranks()[0]
-            print("| Context | Step, ms | Resident MB | Cache in use, MB |\n|---|---|---|---|")
-            for length in args.lengths:
-                params = SamplingParams(max_tokens=STEPS, ignore_eos=True, seed=0)
-                times, usage = [], 0.0
-                for _ in llm.stream({"prompt_token_ids": list(range(length))}, params):
-                    times.append(time.perf_counter())
-                    usage = max(usage, llm.stats().kv_cache_usage)
-                step = statistics.median(later - earlier for earlier, later in pairwise(times))
-                resident = psutil.Process(rank.pid).memory_info().rss
-                cache = rank.kv_cache_bytes * usage
-                print(
-                    f"| {length:,} | {1000 * step:.2f} | {resident / 1e6:.0f} | {cache / 1e6:.0f} |",
-                    flush=True,
+            steps: dict[int, list[float]] = {length: [] for length in args.lengths}
+            memory: dict[int, tuple[float, float]] = {}
+            for length in args.lengths * args.rounds:
+                step, usage = run(llm, length)
+                steps[length].append(step)
+                memory.setdefault(
+                    length, (psutil.Process(rank.pid).memory_info().rss, rank.kv_cache_bytes * usage)
                 )
+
+    # As if all weights had the same bits, and a step read the embedding table whole, as it does a tied one.
+    weights = rank.weight_bytes * plan.active_parameters / plan.parameters
+    print("| Context | Step, ms | Resident MB | Cache in use, MB | GB/s read |\n|---|---|---|---|---|")
+    for length, (resident, cache) in memory.items():
+        step = statistics.median(steps[length])
+        figures = f"{1000 * step:.2f} | {resident / 1e6:.0f} | {cache / 1e6:.0f} | {(weights + cache) / step / 1e9:.1f}"
+        print(f"| {length:,} | {figures} |")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ COLOURS = {
     "dense FFN": "#66ccee",
     "dispatch": "#ccbb44",
     "experts": "#228833",
-    "shared experts": "#88cc88",
     "combine": "#aa3377",
     "head": "#999999",
     "waiting": "#ee6677",

@@ -62,7 +62,7 @@ double Seconds(Device& device, DeviceSpan<Ffn> ffns, int hidden, int rows) {
   std::vector<double> times(rows < 100 ? 9 : 3);
   for (double& time : times) {
     const Deadline start = Clock::now();
-    device.GroupedFfn({&x, 1}, groups, ffns, out);
+    device.GroupedFfn({&x, 1}, groups, ffns, out, {});
     time = std::chrono::duration<double>(Clock::now() - start).count();
   }
   std::ranges::sort(times);

@@ -5,6 +5,7 @@
 // query.
 
 #include <limits>
+#include <utility>
 
 #include "ops/cpu/kernels.h"
 
@@ -12,8 +13,8 @@
 #define HWY_TARGET_INCLUDE "ops/cpu/attention_kernels.cpp"
 #include <hwy/foreach_target.h>
 
-#include "ops/cpu/convert-inl.h"
 #include "ops/cpu/decode-inl.h"
+#include "ops/cpu/shuffle-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace moiety::cpu::HWY_NAMESPACE {
@@ -22,9 +23,9 @@ namespace {
 // A register tile is two vectors wide. Few rows take four, for enough sums to hide the dot product's latency.
 constexpr int kFewRows = kRegisters / 8;
 constexpr int kTallRows = kLanes == 1 ? 2 : kRegisters == 32 ? 8 : 6;
-constexpr int kPackedVectors = (16 << 10) / (4 * kLanes);
+constexpr int kPackedVectors = (8 << 10) / (4 * kLanes);
 // The time that packing a vector takes, in dot products.
-constexpr int kPackWork = 6;
+constexpr int kPackWork = 4;
 
 // The columns of a key, or the keys of a value column, that share a 32-bit word.
 template <class Codes>
@@ -132,19 +133,28 @@ void Multiply(FloatRows x, int rows, const Operand& operand, FloatRows out, Pref
   MultiplyInTiles<Codes, 2, kTallRows>(x, rows, operand, out, prefetcher);
 }
 
-// Copies the ends of some rows, which are too short for a whole load, and pads them with zeros.
-template <int kRows, int kBytes>
+// Copies of the ends of some rows, which are too short for a vector, padded with zeros.
 struct PaddedRows {
-  PaddedRows(const std::byte* const* rows, int offset, int bytes) {
-    for (int i = 0; i < kRows; ++i) {
-      if (bytes > 0) std::memcpy(data[i], rows[i] + offset, std::min(bytes, kBytes));
+  HWY_NOINLINE const std::byte* const* Copy(const std::byte* const* rows, int count, int offset, int bytes) {
+    for (int i = 0; i < count; ++i) {
+      std::ranges::fill(data[i], std::byte{0});
+      if (bytes > 0) std::memcpy(data[i], rows[i] + offset, bytes);
       at[i] = data[i];
     }
+    return at;
   }
 
-  alignas(4) std::byte data[kRows][kBytes] = {};
-  const std::byte* at[kRows];
+  alignas(4) std::byte data[16][4 * kLanes];
+  const std::byte* at[16];
 };
+
+// Loads a vector from each row. If the rows have fewer `bytes` left, the rest is zeros.
+template <int kRows>
+HWY_INLINE void LoadRows(const std::byte* const* rows, int offset, int bytes, Words (&vectors)[kRows]) {
+  PaddedRows padded;
+  if (HWY_UNLIKELY(bytes < 4 * kLanes)) rows = padded.Copy(rows, kRows, std::exchange(offset, 0), bytes);
+  MOIETY_UNROLL for (int i = 0; i < kRows; ++i) vectors[i] = LoadWords(rows[i] + offset);
+}
 
 // The keys as an operand: a lane is a key, and a step is a word of its columns.
 struct Keys {
@@ -154,53 +164,21 @@ struct Keys {
   template <int kVectors>
   HWY_INLINE void Pack(int first_lane, Range some, Words* packed, Prefetcher& prefetcher) const {
     for (int v = 0; v < kVectors; ++v) {
-      const std::byte* const* keys = rows.at + first_lane + v * kLanes;
-      for (int step = 0; step < some.count; step += 4) {
-        prefetcher.Advance(4 * kPackWork);
+      for (int step = 0; step < some.count; step += kLanes) {
+        prefetcher.Advance(kLanes * kPackWork);
         const int offset = 4 * (some.first + step);
-        Words* target = packed + step * kVectors + v;
-        if (HWY_LIKELY(offset + 16 <= bytes)) {
-          Transpose(keys, offset, target, kVectors);
-        } else {
-          Transpose(PaddedRows<kLanes, 16>(keys, offset, bytes - offset).at, 0, target, kVectors);
+        // Two spans of rows as wide as MLA's may not both have stayed in L2.
+        if (const int ahead = first_lane + (kVectors + v) * kLanes; bytes > 512 && ahead < rows.count) {
+          MOIETY_UNROLL for (int i = 0; i < kLanes; ++i)
+              __builtin_prefetch(rows.at[ahead + i] + offset, 0, /*into L2*/ 2);
         }
+        Words square[kLanes];
+        LoadRows(rows.at + first_lane + v * kLanes, offset, bytes - offset, square);
+        Transpose(square);
+        MOIETY_UNROLL for (int i = 0; i < kLanes; ++i) packed[(step + i) * kVectors + v] = square[i];
       }
     }
   }
-
-  // Writes four vectors, of which the j-th has word j of each row.
-  static HWY_INLINE void Transpose(const std::byte* const* rows, int offset, Words* target, int stride) {
-#if HWY_TARGET == HWY_SCALAR
-    for (int j = 0; j < 4; ++j) target[j * stride] = BroadcastWord(rows[0] + offset + 4 * j);
-#else
-    const hn::Repartition<std::uint64_t, FloatTag> pairs;
-    Words blocks[4];
-    MOIETY_UNROLL for (int i = 0; i < 4; ++i) blocks[i] = LoadBlocks(kWords, rows + i, offset);
-    const auto store = [&](Words first, Words second, Words* out) MOIETY_INLINE_LAMBDA {
-      out[0] = AsWords(hn::InterleaveLower(pairs, hn::BitCast(pairs, first), hn::BitCast(pairs, second)));
-      out[stride] =
-          AsWords(hn::InterleaveUpper(pairs, hn::BitCast(pairs, first), hn::BitCast(pairs, second)));
-    };
-    store(hn::InterleaveLower(kWords, blocks[0], blocks[1]),
-          hn::InterleaveLower(kWords, blocks[2], blocks[3]), target);
-    store(hn::InterleaveUpper(kWords, blocks[0], blocks[1]),
-          hn::InterleaveUpper(kWords, blocks[2], blocks[3]), target + 2 * stride);
-#endif
-  }
-
-#if HWY_TARGET != HWY_SCALAR
-  // Loads 16 bytes from every fourth row.
-  template <class Tag>
-  static HWY_INLINE hn::Vec<Tag> LoadBlocks(Tag tag, const std::byte* const* rows, int offset) {
-    constexpr int kHalf = hn::MaxLanes(Tag()) / 2;
-    if constexpr (kHalf == 2) {
-      return hn::LoadU(tag, reinterpret_cast<const std::uint32_t*>(rows[0] + offset));
-    } else {
-      const hn::Half<Tag> half;
-      return hn::Combine(tag, LoadBlocks(half, rows + kHalf, offset), LoadBlocks(half, rows, offset));
-    }
-  }
-#endif
 
   const SpanRows& rows;
   int bytes;
@@ -209,43 +187,29 @@ struct Keys {
 // The values as an operand: a lane is a column, and a step is a word of kKeys keys.
 template <int kKeys>
 struct Values {
-  using Stored = hwy::UnsignedFromSize<4 / kKeys>;
-  static constexpr int kVectorBytes = kLanes * sizeof(Stored);
+  static constexpr int kValueBytes = 4 / kKeys;
 
   int lanes() const { return cols.count; }
   int steps() const { return CeilDiv(rows.count, kKeys); }
 
   template <int kVectors>
   HWY_INLINE void Pack(int first_lane, Range some, Words* packed, Prefetcher& prefetcher) const {
-    const int offset = (cols.first + first_lane) * sizeof(Stored);
-    const int bytes = (cols.count - first_lane) * sizeof(Stored);
-    for (int step = some.first; step < some.end(); ++step, packed += kVectors) {
-      prefetcher.Advance(kVectors * kPackWork);
-      const std::byte* const* keys = rows.at + step * kKeys;
-      if (HWY_LIKELY(bytes >= kVectors * kVectorBytes)) {
-        Interleave<kVectors>(keys, offset, packed);
-      } else {
-        Interleave<kVectors>(PaddedRows<kKeys, kVectors * kVectorBytes>(keys, offset, bytes).at, 0, packed);
+    constexpr int kStepsAtOnce = 4;
+    // One vector from each of kKeys rows gives as many of the operand.
+    for (int v = 0; v < kVectors; v += kKeys) {
+      const int offset = (cols.first + first_lane + v * kLanes) * kValueBytes;
+      const int bytes = cols.end() * kValueBytes - offset;
+      for (int step = 0; step < some.count; step += kStepsAtOnce) {
+        prefetcher.Advance(kStepsAtOnce * std::min(kKeys, kVectors) * kPackWork);
+        Words loaded[kStepsAtOnce * kKeys];
+        LoadRows(rows.at + (some.first + step) * kKeys, offset, bytes, loaded);
+        MOIETY_UNROLL for (int i = 0; i < kStepsAtOnce; ++i) {
+          Interleave<kKeys>(loaded + i * kKeys);
+          MOIETY_UNROLL for (int j = 0; j < std::min(kKeys, kVectors); ++j)
+              packed[(step + i) * kVectors + v + j] = loaded[i * kKeys + j];
+        }
       }
     }
-  }
-
-  template <int kVectors>
-  static HWY_INLINE void Interleave(const std::byte* const* rows, int offset, Words* target) {
-    Words words[kVectors];
-    MOIETY_UNROLL for (int i = 0; i < kKeys * kVectors; ++i) {
-      const int key = i / kVectors;
-      const int v = i % kVectors;
-      const auto stored =
-          hn::LoadU(kAs<Stored>, reinterpret_cast<const Stored*>(rows[key] + offset) + v * kLanes);
-      if constexpr (kKeys == 1) {
-        words[v] = stored;
-      } else {
-        const Words wide = hn::PromoteTo(kWords, stored);
-        words[v] = key == 0 ? wide : words[v] | hn::ShiftLeftSame(wide, 32 / kKeys * key);
-      }
-    }
-    MOIETY_UNROLL for (int v = 0; v < kVectors; ++v) target[v] = words[v];
   }
 
   const SpanRows& rows;
@@ -258,28 +222,34 @@ template <InputType kType>
 HWY_INLINE void Softmax(float* scores, int keys, Range visible, float scale, float* state) {
   const int padded = RoundUp(keys, kKeyAlignment);
   Floats largest = hn::Set(kF32, kNoScore);
-  for (int key = 0; key < padded; key += kLanes) {
-    Floats score = LoadFloats(scores + key) * hn::Set(kF32, scale);
-    if (HWY_UNLIKELY(key < visible.first || key + kLanes > visible.end())) {
-      const auto is_before = [&](int end) MOIETY_INLINE_LAMBDA {
-        return hn::FirstN(kF32, std::clamp(end - key, 0, kLanes));
-      };
-      score = hn::IfThenElse(hn::AndNot(is_before(visible.first), is_before(visible.end())), score,
-                             hn::Set(kF32, 2 * kNoScore));
+  const auto scale_all = [&](const auto& masked) MOIETY_INLINE_LAMBDA {
+    for (int key = 0; key < padded; key += kLanes) {
+      const Floats score = masked(key, LoadFloats(scores + key) * hn::Set(kF32, scale));
+      hn::StoreU(score, kF32, scores + key);
+      largest = hn::Max(largest, score);
     }
-    hn::StoreU(score, kF32, scores + key);
-    largest = hn::Max(largest, score);
+  };
+  if (visible.first <= 0 && visible.end() >= padded) {
+    scale_all([](int, Floats score) MOIETY_INLINE_LAMBDA { return score; });
+  } else {
+    scale_all([&](int key, Floats score) MOIETY_INLINE_LAMBDA {
+      constexpr auto kInts = kAs<std::int32_t>;
+      const Ints keys_of_lanes = hn::Iota(kInts, 0) + hn::Set(kInts, key);
+      const auto is_visible = hn::AndNot(hn::Lt(keys_of_lanes, hn::Set(kInts, visible.first)),
+                                         hn::Lt(keys_of_lanes, hn::Set(kInts, visible.end())));
+      return hn::IfThenElse(hn::RebindMask(kF32, is_visible), score, hn::Set(kF32, 2 * kNoScore));
+    });
   }
   largest = hn::MaxOfLanes(kF32, largest);
   Floats sum = hn::Zero(kF32);
   for (int key = 0; key < padded; key += kLanes) {
     const Floats weight = ExpNonPositive(LoadFloats(scores + key) - largest);
     sum += weight;
-    if constexpr (kType == InputType::kBF16) {
-      hn::StoreU(RoundToBF16(weight), kAs<std::uint16_t>, reinterpret_cast<std::uint16_t*>(scores) + key);
-    } else {
-      hn::StoreU(weight, kF32, scores + key);
-    }
+#if HWY_TARGET == HWY_AVX3
+    if constexpr (kType == InputType::kBF16)
+      StoreAsBF16(weight, reinterpret_cast<std::uint16_t*>(scores) + key);
+#endif
+    if constexpr (kType == InputType::kF32) hn::StoreU(weight, kF32, scores + key);
   }
   state[kStateMax] = hn::GetLane(largest);
   state[kStateSum] = hn::GetLane(hn::SumOfLanes(kF32, sum));

@@ -16,7 +16,8 @@ namespace {
 
 // The most queries that share one packing of a span's rows, and the fewest that are worth one.
 constexpr int kMostQueries = 128;
-constexpr int kFewestQueries = 8;
+constexpr int kFewestQueries = 2;
+constexpr int kRegisterTileQueries = 8;
 
 // Bounds the queries that share one expansion of the MLA latents. A thread's scratch holds their states for
 // each level of the tree.
@@ -146,7 +147,7 @@ std::span<const QueryTile> CutIntoTiles(const AttentionArgs& args, int heads, in
   const auto for_each_tile = [&](const auto& body) {
     for (const AttentionSegment& segment : Segments(args)) {
       const int run = args.selection.most > 0 ? group : segment.rows * group;
-      const int size = run == 0 ? 1 : RoundUp(CeilDiv(run, CeilDiv(run, most)), kFewestQueries);
+      const int size = run == 0 ? 1 : RoundUp(CeilDiv(run, CeilDiv(run, most)), kRegisterTileQueries);
       for (int head = 0; head < heads; head += group) {
         for (int query = 0, count = 0; query < segment.rows * group; query += count)
           body(QueryTile(args, segment, head, group,

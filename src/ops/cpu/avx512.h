@@ -5,9 +5,7 @@
 // sum += the products within each 32-bit lane.
 #define MOIETY_AVX512_DOT(instruction, sum, a, b) asm(#instruction " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
 
-// sum += the products within each 32-bit lane, with `word`, four bytes of memory, broadcast to every lane.
-#define MOIETY_AVX512_DOT_WITH_WORD(instruction, sum, a, word) \
-  asm(#instruction " %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(a), "m"(word))
+#define MOIETY_AVX512_TO_BF16(halves, floats) asm("vcvtneps2bf16 %1, %0" : "=v"(halves) : "v"(floats))
 
 // Replaces each byte of `indices` with the byte that it indexes among the 128 in `low` and `high`.
 #define MOIETY_AVX512_LOOK_UP(indices, low, high) \

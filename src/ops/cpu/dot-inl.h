@@ -55,6 +55,13 @@ HWY_INLINE Words AddDot<InputType::kInt8>(Words weights, Words x, Words sum) {
   return sum;
 }
 
+// Rounds to nearest, ties to even, and flushes subnormals as the dot product would.
+HWY_INLINE void StoreAsBF16(Floats values, std::uint16_t* target) {
+  auto halves = hn::Undefined(kAs<std::uint16_t>);
+  MOIETY_AVX512_TO_BF16(halves.raw, values.raw);
+  hn::StoreU(halves, kAs<std::uint16_t>, target);
+}
+
 // Returns table[byte & 127] for each byte of `indices`.
 HWY_INLINE Words LookUp128(const std::uint8_t* table, Words indices) {
   const Words low = LoadWords(table);
@@ -114,24 +121,6 @@ HWY_INLINE Words AddDot<InputType::kInt8>(Words weights, Words x, Words sum) {
 }
 
 #endif
-
-// AddDot with one word of `x` broadcast to all lanes, for a word that only one dot product needs. AVX-512
-// broadcasts it within the instruction.
-template <InputType kType>
-HWY_INLINE Words AddDotWithWord(Words weights, const void* x, Words sum) {
-#if HWY_TARGET == HWY_AVX3
-  const auto& word = *static_cast<const char(*)[4]>(x);
-  if constexpr (kType == InputType::kBF16) {
-    MOIETY_AVX512_DOT_WITH_WORD(vdpbf16ps, sum.raw, weights.raw, word);
-    return sum;
-  }
-  if constexpr (kType == InputType::kF32) {
-    MOIETY_AVX512_DOT_WITH_WORD(vfmadd231ps, sum.raw, weights.raw, word);
-    return sum;
-  }
-#endif
-  return AddDot<kType>(weights, BroadcastWord(x), sum);
-}
 
 // Converts a sum from AddDot to fp32.
 template <InputType kType>

@@ -234,8 +234,10 @@ void MultiplyInto(const Context& context, Slab& slab, const GemmInputs& inputs,
     const StagedBlock staged = inputs.Of(block, weights, room, scratch);
     const FloatRows products = staged.Multiply(context, weights, outputs, scratch);
     for (int r = 0; r < block.entries.count; ++r) {
-      const Tensor row = target(block.entries.first + r).Cols(outputs.first, outputs.count);
-      context.row.narrow(products[r], outputs.count, row.dtype(), row.address());
+      // Not by way of Cols: copying the view would wait for the last row's stores, which miss the cache.
+      const Tensor row = target(block.entries.first + r);
+      context.row.narrow(products[r], outputs.count, row.dtype(),
+                         row.address() + outputs.first * SizeOf(row.dtype()));
     }
   });
 }

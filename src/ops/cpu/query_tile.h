@@ -13,7 +13,9 @@ class QueryTile {
  public:
   QueryTile(const AttentionArgs& args, const AttentionSegment& segment, int first_head, int group,
             Range queries)
-      : args_(&args), segment_(&segment), first_head_(first_head), group_(group), queries_(queries) {}
+      : args_(&args), segment_(&segment), first_head_(first_head), group_(group), queries_(queries) {
+    keys_ = {Visible(0).first, Visible(count() - 1).end() - Visible(0).first};
+  }
 
   const AttentionSegment& segment() const { return *segment_; }
   int cache_head() const { return first_head_ / group_; }
@@ -24,7 +26,7 @@ class QueryTile {
   }
 
   // Returns the keys that any of the queries sees.
-  Range keys() const { return {Visible(0).first, Visible(count() - 1).end() - Visible(0).first}; }
+  Range keys() const { return keys_; }
 
   // Returns the spans that hold those keys. There is always one.
   Range spans() const {
@@ -110,6 +112,7 @@ class QueryTile {
   int first_head_;
   int group_;
   Range queries_;
+  Range keys_;
 };
 
 }  // namespace moiety::cpu

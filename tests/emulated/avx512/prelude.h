@@ -64,13 +64,6 @@ inline __m512i ShiftRight(__m512i vector, int bits) {
                                                        [=](std::int32_t lane) { return lane >> bits; });
 }
 
-inline __m512i LoadMasked(std::uint32_t mask, const void* source) {
-  std::array<std::uint16_t, 32> lanes{};
-  for (int i = 0; i < 32; ++i)
-    lanes[i] = (mask >> i & 1) != 0 ? static_cast<const std::uint16_t*>(source)[i] : 0;
-  return std::bit_cast<__m512i>(lanes);
-}
-
 }  // namespace moiety::emulated
 
 #define _mm512_cvtepi32_ps moiety::emulated::Convert<float, std::int32_t, __m512>
@@ -79,7 +72,6 @@ inline __m512i LoadMasked(std::uint32_t mask, const void* source) {
 #define _mm512_cvtepu16_epi32 moiety::emulated::Convert<std::int32_t, std::uint16_t>
 #define _mm512_cvtph_ps moiety::emulated::WidenHalves
 #define _mm512_cvtps_ph(floats, to_nearest) moiety::emulated::NarrowToHalves(floats)
-#define _mm512_maskz_loadu_epi16 moiety::emulated::LoadMasked
 #define _mm512_reduce_add_epi32(vector) \
   moiety::emulated::Reduce<std::uint32_t>(vector, moiety::emulated::kAdd)
 #define _mm512_reduce_add_ps(vector) moiety::emulated::Reduce<float>(vector, moiety::emulated::kAdd)

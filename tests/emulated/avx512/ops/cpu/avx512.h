@@ -34,6 +34,18 @@ inline float vdpbf16ps(float sum, std::uint16_t a, std::uint16_t b) {
 }
 // NOLINTEND(readability-identifier-naming)
 
+inline __m256i RoundToBF16(const __m512& floats) {
+  std::array<std::uint16_t, 16> halves{};
+  for (int i = 0; i < 16; ++i) {
+    const auto bits = std::bit_cast<std::array<std::uint32_t, 16>>(floats)[i];
+    const int kind = std::fpclassify(std::bit_cast<float>(bits));
+    halves[i] = kind == FP_NAN         ? bits >> 16 | 0x40
+                : kind == FP_SUBNORMAL ? bits >> 16 & 0x8000
+                                       : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+  return std::bit_cast<__m256i>(halves);
+}
+
 [[gnu::noinline]] inline void LookUp(__m512i& indices, const __m512i& low, const __m512i& high) {
   using Bytes = std::array<std::uint8_t, 64>;
   const std::array table = {std::bit_cast<Bytes>(low), std::bit_cast<Bytes>(high)};
@@ -45,6 +57,5 @@ inline float vdpbf16ps(float sum, std::uint16_t a, std::uint16_t b) {
 }  // namespace moiety::emulated
 
 #define MOIETY_AVX512_DOT(instruction, sum, a, b) emulated::AddProducts(sum, a, b, emulated::instruction)
-#define MOIETY_AVX512_DOT_WITH_WORD(instruction, sum, a, word) \
-  MOIETY_AVX512_DOT(instruction, sum, a, _mm512_set1_epi32(std::bit_cast<std::int32_t>(word)))
+#define MOIETY_AVX512_TO_BF16(halves, floats) halves = emulated::RoundToBF16(floats)
 #define MOIETY_AVX512_LOOK_UP(indices, low, high) emulated::LookUp(indices, low, high)

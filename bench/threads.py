@@ -1,0 +1,75 @@
+#!/usr/bin/env python3
+"""Print a model's speed against the number of threads, on any machine.
+
+Each count gets an engine of its own, in turn. Run nothing else meanwhile.
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from moiety import LLM
+from moiety.cli import benchmark
+
+
+def describe_processor() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next(
+        (line.partition(": ")[2] for line in lines if line.startswith("model name")), "Unknown processor"
+    )
+
+
+def measure(args: argparse.Namespace, llm: LLM, seed: int) -> list[float]:
+    short, streams = (
+        benchmark.measure(llm.engine, workload, seed)
+        for workload in (benchmark.Workload(512, 32, 1), benchmark.Workload(1, 16, 16))
+    )
+    long = benchmark.measure(llm.engine, benchmark.Workload(args.context, 32, 1), seed, warm_up=False)
+    return [short.prefill_tokens_per_s, *(speeds.decode_tokens_per_s for speeds in (short, streams, long))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("model", help="a folder, a GGUF file, or a name on the hub")
+    parser.add_argument("--threads", type=int, nargs="+", help="for each rank; by default 1, 2, 4 and so on")
+    parser.add_argument(
+        "--context", type=int, default=8192, help="the tokens before the last column's decode"
+    )
+    parser.add_argument("--options", type=json.loads, default={}, help="a JSON object of keywords for LLM")
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+
+    options: dict[str, Any] = {"speculative_config": benchmark.NO_DRAFTS} | args.options
+    with LLM(args.model, **options) as llm:
+        ranks = llm.ranks()
+    most = ranks[0].threads
+    rounds: dict[int, list[list[float]]] = {
+        count: [] for count in args.threads or [*(2**i for i in range((most - 1).bit_length())), most]
+    }
+    for seed in range(args.rounds):
+        for count, results in rounds.items():
+            with LLM(args.model, **options | {"threads": count}) as llm:
+                results.append(measure(args, llm, seed))
+
+    cores = psutil.cpu_count(logical=False)
+    print(f"{describe_processor()}, {cores} cores. Ranks: {len(ranks)}. Kernels: {ranks[0].kernels}.")
+    print("Tokens/s, and the speed-up over the first row.\n")
+    print(f"| Threads per rank | Prefill of 512 | Decode | 16 streams | Decode after {args.context:,} |")
+    print("|---|---|---|---|---|")
+    medians = {count: list(map(statistics.median, zip(*each, strict=True))) for count, each in rounds.items()}
+    first = next(iter(medians.values()))
+    for count, speeds in medians.items():
+        print(
+            f"| {count} |",
+            *(f"{own:.1f} ({own / base:.2f}) |" for own, base in zip(speeds, first, strict=True)),
+        )
+
+
+if __name__ == "__main__":
+    main()
