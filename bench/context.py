@@ -37,17 +37,19 @@ def main() -> None:
     parser.add_argument(
         "--change", type=json.loads, default={}, help="a JSON object of other values for the latter"
     )
-    parser.add_argument("--quantization", default="int4")
+    parser.add_argument("--quantization", default="int4", help="or none")
     parser.add_argument("--lengths", type=int, nargs="+", default=[1000, 4000, 10000])
     parser.add_argument("--layers", type=int, help="how many of its layers to run")
     parser.add_argument("--rounds", type=int, default=1, help="the lengths take turns, since machines drift")
     parser.add_argument("--no-prefix-caching", action="store_true")
     args = parser.parse_args()
+    if args.change and args.model.is_dir():
+        parser.error("--change needs a config.json")
 
     with tempfile.TemporaryDirectory() as folder:
         options: dict[str, Any] = {
             "model": str(args.model),
-            "quantization": args.quantization,
+            "quantization": None if args.quantization == "none" else args.quantization,
             "num_layers": args.layers,
             "max_num_seqs": 1,
             "enable_prefix_caching": not args.no_prefix_caching,
@@ -59,6 +61,8 @@ def main() -> None:
             options |= {"model": folder, "load_format": "dummy"}
         plan = _core.Engine.plan(fill(_core.EngineOptions(), **options), 1)
         with LLM(**options, speculative_config=NO_DRAFTS) as llm:
+            if max(args.lengths) + STEPS > llm.engine.max_model_len:
+                parser.error(f"--lengths leave no room in this model's {llm.engine.max_model_len} tokens")
             rank = llm.ranks()[0]
             steps: dict[int, list[float]] = {length: [] for length in args.lengths}
             memory: dict[int, tuple[float, float]] = {}

@@ -44,10 +44,14 @@ def main() -> None:
     parser.add_argument("--options", type=json.loads, default={}, help="a JSON object of keywords for LLM")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
 
     options: dict[str, Any] = {"speculative_config": benchmark.NO_DRAFTS} | args.options
     with LLM(args.model, **options) as llm:
         ranks = llm.ranks()
+        if max(args.context, 512) + 32 >= llm.engine.max_model_len:
+            parser.error(f"the prompts leave no room in this model's {llm.engine.max_model_len} tokens")
     most = ranks[0].threads
     rounds: dict[int, list[list[float]]] = {
         count: [] for count in args.threads or [*(2**i for i in range((most - 1).bit_length())), most]

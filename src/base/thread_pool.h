@@ -25,7 +25,7 @@ namespace moiety {
 // team has anything left.
 //
 // A loop ends when its tasks are done, not when every thread has shown up, so a thread that is asleep or
-// has lost its core delays nobody.
+// has no core when a loop begins delays nobody.
 class ThreadPool {
  public:
   using Task = FunctionRef<void(int task, int thread)>;

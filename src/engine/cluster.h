@@ -26,6 +26,7 @@ struct WorkerHandle {
   std::optional<int> rank;         // Known from the start for a local worker.
   Stage stage = Stage::kStarting;
   Offer offer;
+  std::optional<Split> cores;  // The share that it was given.
   std::optional<int> local_gpu_index;
   Probed probed;
   PlanDelta sent_plans;

@@ -55,7 +55,7 @@ MOIETY_FIELDS(Dismissal, reason, is_error)
 MOIETY_FIELDS(Welcome, source, fingerprint, heartbeat_ms)
 MOIETY_FIELDS(Offer, host_name, host, machine, cores, pid, launcher_rank, expert_only, kernels, free_memory,
               memory_limit)
-MOIETY_FIELDS(Probe, cores, threads, measures_speed, local_gpu_index)
+MOIETY_FIELDS(Probe, cores, threads, measures_speed, local_gpu_index, owns_cores)
 MOIETY_FIELDS(Probed, threads, speed, kernels, gpu, free_gpu_memory)
 MOIETY_FIELDS(Setup, rank, role, layout, meeting_host, traces)
 MOIETY_FIELDS(Load, shards, urgent, reopens)

@@ -71,6 +71,7 @@ struct Probe {
   std::optional<int> threads;
   bool measures_speed = false;
   std::optional<int> local_gpu_index;  // For a GPU rank: an index, unique on its machine, that picks its GPU.
+  bool owns_cores = false;             // Whether no other worker was given any of those cores.
 };
 
 // The reply to Probe.

@@ -62,6 +62,7 @@ void WorkerProbe::Probe(std::span<WorkerHandle* const> workers, FunctionRef<Role
     const bool uses_gpu = plan_.UsesGpu(role_of(rank));
     // GPU ranks need cores only to load, so they take none from the CPU ranks.
     Split cores{0, 0};
+    std::vector<Split> taken_cores;
     std::set<int> taken_indices;
     for (const WorkerHandle& other : cluster_.workers()) {
       if (!other.rank || plan_.UsesGpu(role_of(*other.rank)) != uses_gpu) continue;
@@ -71,12 +72,18 @@ void WorkerProbe::Probe(std::span<WorkerHandle* const> workers, FunctionRef<Role
       if (!are_local && other.offer.cores != worker->offer.cores) continue;
       ++cores.parts;
       if (*other.rank < rank) ++cores.part;
+      if (other.cores) taken_cores.push_back(*other.cores);
     }
+    // Workers keep their shares, so that of one which adds to their number overlaps them.
+    const bool owns_cores = !uses_gpu && std::ranges::all_of(taken_cores, [&](Split taken) {
+      return taken.parts == cores.parts && taken.part != cores.part;
+    });
     int local_gpu_index = 0;
     while (taken_indices.contains(local_gpu_index)) ++local_gpu_index;
     moiety::Probe probe{cores, plan_.options.threads, /*measures_speed=*/plan_.listens,
-                        uses_gpu ? std::optional(local_gpu_index) : std::nullopt};
+                        uses_gpu ? std::optional(local_gpu_index) : std::nullopt, owns_cores};
     if (worker->process) probe = local_probes_.try_emplace(rank, probe).first->second;
+    worker->cores = probe.cores;
     worker->local_gpu_index = probe.local_gpu_index;
     worker->stage = WorkerHandle::Stage::kProbing;
     cluster_.Send(*worker, probe);

@@ -42,7 +42,8 @@ class Experts {
   const ShardRoutes& routes(int layer) const { return layers_[layer].routes; }
 
   // Runs this rank's experts on the rows that all ranks have dispatched to it, and sends the results back.
-  // `dense` runs along with some of them, which saves its own parallel loops.
+  // `dense` runs along with some of them, which saves its own parallel loops: with those for this rank's own
+  // tokens if it has any, else with those that other ranks await.
   void Serve(int layer, Exchange& exchange, int micro_batch, const DenseRows& dense = {},
              bool has_own_tokens = true) const;
 

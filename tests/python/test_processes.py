@@ -156,3 +156,17 @@ def test_python_exits_cleanly_while_daemon_threads_are_in_the_library(roomy):
         [sys.executable, "-c", DAEMONS, roomy], capture_output=True, text=True, timeout=60
     )
     assert (result.returncode, "Traceback" in result.stderr) == (0, False), result.stderr
+
+
+@pytest.mark.parametrize("setting, extra_threads, pins", [("1", 0, True), ("0", 0, False), ("1", 1, False)])
+def test_threads_are_pinned_if_each_has_a_core(written, monkeypatch, setting, extra_threads, pins):
+    options = {"model": written("mixtral")[0], "tensor_parallel_size": 1}
+    with LLM(**options) as llm:
+        cores = llm.ranks()[0].threads
+    if cores < 2 or cores != psutil.cpu_count(logical=False):
+        pytest.skip("this needs a whole machine of several cores")
+    monkeypatch.setenv("MOIETY_PIN_THREADS", setting)
+    with LLM(**options, threads=cores + extra_threads) as llm:
+        threads = psutil.Process(llm.ranks()[0].pid).threads()
+        cpu_sets = {frozenset(os.sched_getaffinity(thread.id)) for thread in threads}
+    assert len(cpu_sets) == (cores if pins else 1)

@@ -199,9 +199,8 @@ Probed Service::Prepare(const Probe& probe) {
   const std::optional<int> quota = CpuQuota();
   const int cores =
       quota ? std::clamp(*quota / probe.cores.parts, 1, affinity.threads()) : affinity.threads();
-  // A GPU rank's cores are those of the CPU ranks.
   const char* pins = std::getenv("MOIETY_PIN_THREADS");
-  const bool owns_cores = !probe.local_gpu_index && (pins == nullptr || std::string_view(pins) != "0");
+  const bool owns_cores = probe.owns_cores && (pins == nullptr || std::string_view(pins) != "0");
   pool_ = std::make_unique<ThreadPool>(options_.threads.value_or(probe.threads.value_or(cores)),
                                        owns_cores ? affinity.cores : std::vector<Core>());
   running_pool_ = pool_.get();

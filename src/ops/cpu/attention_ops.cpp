@@ -38,6 +38,8 @@ class TileStates {
   void Reduce(Range spans, FloatRows states, Arena scratch,
               FunctionRef<void(int, FloatRows, Arena)> attend) const {
     if (spans.count == 1) return attend(spans.first, states, scratch);
+    // A node of the tree is an aligned block of a power of two of spans, so the cut is at the highest bit in
+    // which the ends differ.
     const int last = spans.end() - 1;
     const int middle = last & -static_cast<int>(std::bit_floor<unsigned>(spans.first ^ last));
     Reduce({spans.first, middle - spans.first}, states, scratch, attend);
@@ -102,7 +104,7 @@ class AttentionLoop {
     }
 
     // Merges every subtree that `run` completes, into the states of the subtree's first run. Returns whether
-    // that was the whole tree.
+    // that was the whole tree. The subtrees must be those of TileStates::Reduce, or the bits would differ.
     bool MergeUpwards(int run, const TileStates& layout) const {
       for (int half = 1;; half *= 2) {
         const int first = run & -2 * half;
@@ -149,9 +151,11 @@ std::span<const QueryTile> CutIntoTiles(const AttentionArgs& args, int heads, in
       const int run = args.selection.most > 0 ? group : segment.rows * group;
       const int size = run == 0 ? 1 : RoundUp(CeilDiv(run, CeilDiv(run, most)), kRegisterTileQueries);
       for (int head = 0; head < heads; head += group) {
-        for (int query = 0, count = 0; query < segment.rows * group; query += count)
-          body(QueryTile(args, segment, head, group,
-                         {query, count = std::min({size, most, run - query % run})}));
+        for (int query = 0; query < segment.rows * group;) {
+          const int count = std::min({size, most, run - query % run});
+          body(QueryTile(args, segment, head, group, {query, count}));
+          query += count;
+        }
       }
     }
   };

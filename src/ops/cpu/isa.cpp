@@ -12,6 +12,7 @@
 #include "ops/cpu/amx.h"
 
 #if HWY_ARCH_X86
+#include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
@@ -21,12 +22,18 @@ namespace moiety::cpu {
 #if HWY_ARCH_X86
 namespace {
 
-// Linux lets a process use the tiles only once it has asked. That fails on a processor without them.
+bool HasAmx() {
+  constexpr unsigned kTileAndInt8 = 3U << 24;
+  std::array<unsigned, 4> words{};
+  __get_cpuid_count(7, 0, words.data(), &words[1], &words[2], &words[3]);
+  return IsSupported(Isa::kAvx512Bf16) && (words[3] & kTileAndInt8) == kTileAndInt8;
+}
+
+// Linux lets a process use the tiles only once it has asked.
 bool EnableAmx() {
   constexpr int kRequestPermission = 0x1023;  // ARCH_REQ_XCOMP_PERM
   constexpr int kTileData = 18;
-  if (!IsSupported(Isa::kAvx512Bf16) || syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0)
-    return false;
+  if (!HasAmx() || syscall(SYS_arch_prctl, kRequestPermission, kTileData) != 0) return false;
   if (AmxMatchesVnni()) return true;
   LogWarning("AMX is not used, since its test product differs from that of AVX-512");
   return false;
