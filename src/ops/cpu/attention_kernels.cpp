@@ -195,18 +195,19 @@ struct Values {
   template <int kVectors>
   HWY_INLINE void Pack(int first_lane, Range some, Words* packed, Prefetcher& prefetcher) const {
     constexpr int kStepsAtOnce = 4;
+    constexpr int kKept = std::min(kKeys, kVectors);
     // One vector from each of kKeys rows gives as many of the operand.
     for (int v = 0; v < kVectors; v += kKeys) {
       const int offset = (cols.first + first_lane + v * kLanes) * kValueBytes;
       const int bytes = cols.end() * kValueBytes - offset;
       for (int step = 0; step < some.count; step += kStepsAtOnce) {
-        prefetcher.Advance(kStepsAtOnce * std::min(kKeys, kVectors) * kPackWork);
+        prefetcher.Advance(kStepsAtOnce * kKept * kPackWork);
         Words loaded[kStepsAtOnce * kKeys];
         LoadRows(rows.at + (some.first + step) * kKeys, offset, bytes, loaded);
         MOIETY_UNROLL for (int i = 0; i < kStepsAtOnce; ++i) {
           Interleave<kKeys>(loaded + i * kKeys);
-          MOIETY_UNROLL for (int j = 0; j < std::min(kKeys, kVectors); ++j)
-              packed[(step + i) * kVectors + v + j] = loaded[i * kKeys + j];
+          MOIETY_UNROLL for (int j = 0; j < kKept; ++j) packed[(step + i) * kVectors + v + j] =
+              loaded[i * kKeys + j];
         }
       }
     }

@@ -78,5 +78,6 @@ inline __m512i ShiftRight(__m512i vector, int bits) {
 #define _mm512_reduce_max_epi32(vector) moiety::emulated::Reduce<std::int32_t>(vector, moiety::emulated::kMax)
 #define _mm512_reduce_max_ps(vector) moiety::emulated::Reduce<float>(vector, moiety::emulated::kMax)
 #define _mm512_srai_epi32 moiety::emulated::ShiftRight
+#define _mm512_kandn(a, b) static_cast<__mmask16>(~(a) & (b))
 #define _mm512_kor(a, b) static_cast<__mmask16>((a) | (b))
 #define _mm512_stream_ps _mm512_store_ps
