@@ -78,8 +78,8 @@ def main() -> None:
     print("| Context | Step, ms | Resident MB | Cache in use, MB | GB/s read |\n|---|---|---|---|---|")
     for length, (resident, cache) in memory.items():
         step = statistics.median(steps[length])
-        figures = f"{1000 * step:.2f} | {resident / 1e6:.0f} | {cache / 1e6:.0f} | {(weights + cache) / step / 1e9:.1f}"
-        print(f"| {length:,} | {figures} |")
+        rate = (weights + cache) / step / 1e9
+        print(f"| {length:,} | {1000 * step:.2f} | {resident / 1e6:.0f} | {cache / 1e6:.0f} | {rate:.1f} |")
 
 
 if __name__ == "__main__":

@@ -58,7 +58,8 @@ def main() -> None:
     }
     for seed in range(args.rounds):
         for count, results in rounds.items():
-            with LLM(args.model, **options | {"threads": count}) as llm:
+            options["threads"] = count
+            with LLM(args.model, **options) as llm:
                 results.append(measure(args, llm, seed))
 
     cores = psutil.cpu_count(logical=False)
