@@ -228,7 +228,7 @@ TEST_P(DeviceTest, SelectionFindsTheFewBestOfManyPositions) {
   device().StoreInCache(Put(keys, 1), PutArray(slots), cache, 0);
   for (const int most : {1, 9, 300, 4000}) {
     const Selection selection{PutArray(std::vector<int>(most)), most};
-    device().SelectPositions({Put({1}, 1)},
+    device().SelectPositions({Put({1}, 1), Put({1}, 1)},
                              {PutArray<AttentionSegment>({{0, 1, kKeys - 1, 0}}), PutArray(slots), cache},
                              selection);
     std::vector<int> best = slots;

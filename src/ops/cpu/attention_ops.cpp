@@ -283,8 +283,9 @@ void CpuDevice::PagedAttention(Tensor queries, const AttentionArgs& args, Tensor
     const QueryTile last(args, segment, 0, 1, {segment.rows - 1, 1});
     query_spans += std::int64_t{segment.rows} * queries.heads() * last.spans().count;
   }
-  const auto most = static_cast<int>(std::bit_floor<std::uint64_t>(
-      std::clamp<std::int64_t>(query_spans / context_.pool.threads(), kFewestQueries, kMostQueries)));
+  // Tiles below a register tile are worth their repeated reads only if every thread then has one.
+  const std::uint64_t share = std::min<std::int64_t>(query_spans / context_.pool.threads(), kMostQueries);
+  const int most = share < kFewestQueries ? kRegisterTileQueries : static_cast<int>(std::bit_floor(share));
 
   Arena shared = context_.SharedScratch();
   const std::span tiles = CutIntoTiles(args, queries.heads(), group, most, shared);

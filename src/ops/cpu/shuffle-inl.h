@@ -71,7 +71,7 @@ HWY_INLINE void Transpose(Words (&rows)[kLanes]) {
   MOIETY_UNROLL for (int i = 0; i < kLanes; i += 4) ZipFour<std::uint32_t, std::uint64_t>(rows + i);
   MOIETY_UNROLL for (int distance = 4; distance < kLanes; distance *= 2) {
     MOIETY_UNROLL for (int i = 0; i < kLanes; ++i) {
-      if ((i & distance) == 0) UnzipBlocks(rows[i], rows[i + distance]);
+      if ((i & distance) == 0) UnzipBlocks(rows[i], rows[i | distance]);
     }
   }
 }
