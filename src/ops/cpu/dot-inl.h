@@ -57,7 +57,7 @@ HWY_INLINE Words AddDot<InputType::kInt8>(Words weights, Words x, Words sum) {
 
 // Rounds to nearest, ties to even, and flushes subnormals as the dot product would.
 HWY_INLINE void StoreAsBF16(Floats values, std::uint16_t* target) {
-  auto halves = hn::Undefined(kAs<std::uint16_t>);
+  auto halves = hn::Zero(kAs<std::uint16_t>);
   MOIETY_AVX512_TO_BF16(halves.raw, values.raw);
   hn::StoreU(halves, kAs<std::uint16_t>, target);
 }
