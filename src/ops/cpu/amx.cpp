@@ -33,7 +33,7 @@ bool AmxMatchesVnni() {
         GetRowKernels(isa).stage(&values[(kStripOutputs + row) * kCols], kCols, product.form, target);
       });
       std::vector<float> out(kAmxRows * kStripOutputs);
-      product.multiply(x, weights, {0, kStripOutputs}, {out.data(), kStripOutputs});
+      product.multiply(x, weights, {0, kStripOutputs}, {out.data(), kStripOutputs}, nullptr);
       return out;
     };
     return multiply(Isa::kAmx) == multiply(Isa::kAvx512Bf16);

@@ -232,7 +232,7 @@ class ExpandedSpan {
           context_.Stage(latent_, DType::kF32, latent_cols, weights, staged.form, target, scratch);
         });
         context_.Multiply(product, staged, weights, {0, weights.rows},
-                          {products_.data + first_col, products_.stride});
+                          {products_.data + first_col, products_.stride}, nullptr);
       };
       expand(to_key_, false, 0);
       expand(to_value_, stages_once, format_.key_cols);

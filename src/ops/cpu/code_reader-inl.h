@@ -80,27 +80,26 @@ class CodeReader {
            (layout.has_subgroups() ? layout.has_mins == kMayHaveMins : kMayHaveMins || !layout.has_mins);
   }
 
-  HWY_INLINE CodeReader(const CodedPanels& panels, int first_output)
-      : panels_(panels), columns_(panels, first_output) {}
+  HWY_INLINE CodeReader(const CodedPanels& panels, int first_output, PrefetchShare prefetch)
+      : panels_(panels), columns_(panels, first_output, prefetch) {}
 
-  // Moves past a group's header. Returns how far ahead to prefetch.
-  HWY_INLINE std::int64_t BeginGroup() {
+  // Moves past a group's header.
+  HWY_INLINE void BeginGroup() {
     header_ = offset_;
     offset_ += panels_.header_bytes;
-    const std::int64_t lead = columns_.Lead(header_);
+    columns_.AimPrefetches(header_);
     std::int64_t line = header_;
-    do columns_.Prefetch(line + lead);
+    do columns_.Prefetch();
     while ((line += kLineBytes) < offset_);
     columns_.LoadScales(header_, panels_.scale_type, scales_);
     if constexpr (kHasTable) {
       MOIETY_UNROLL for (Floats& scale : scales_) scale *= hn::Set(kF32, panels_.gain);
     }
-    return lead;
   }
 
   // Moves past some lines, and prefetches as many.
-  HWY_INLINE void Advance(int lines, std::int64_t lead) {
-    MOIETY_UNROLL for (int i = 0; i < lines; ++i, offset_ += kLineBytes) columns_.Prefetch(offset_ + lead);
+  HWY_INLINE void Advance(int lines) {
+    MOIETY_UNROLL for (int i = 0; i < lines; ++i, offset_ += kLineBytes) columns_.Prefetch();
   }
 
   // Returns a byte for each of a part's four columns. The part counts from the cursor.

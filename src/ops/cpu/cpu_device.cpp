@@ -73,8 +73,8 @@ int Context::StripFor(const Matrix& weights) const {
 }
 
 void Context::Multiply(const Product& product, const StagedRows& x, const Matrix& weights, Range outputs,
-                       FloatRows out) const {
-  product.multiply(x, weights, outputs, out);
+                       FloatRows out, const std::byte* next_weights) const {
+  product.multiply(x, weights, outputs, out, next_weights);
   for (int r = 0; r < x.rows && !weights.bias.empty(); ++r) {
     row.accumulate(weights.bias.address() + outputs.first, DType::kF32, 1, outputs.count, out[r]);
   }

@@ -45,9 +45,9 @@ class Context {
   // start of a strip. Overwrites `values`, which must have room for whole strips.
   void StageInPlace(float* values, Range cols, const Matrix& weights, const InputForm& form,
                     StagedRow target) const;
-  // Runs the GEMM for a range of outputs, and adds the bias.
+  // Runs Product::multiply, and adds the bias.
   void Multiply(const Product& product, const StagedRows& x, const Matrix& weights, Range outputs,
-                FloatRows out) const;
+                FloatRows out, const std::byte* next_weights) const;
   // Returns the narrowest strip into which a row of inputs can be cut for StageInPlace.
   int StripFor(const Matrix& weights) const;
 

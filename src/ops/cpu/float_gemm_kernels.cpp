@@ -32,7 +32,7 @@ class TileProduct {
 
   static HWY_NOINLINE void Run(const Panels& shared, const Tile& tile) {
     const Panels panels = shared;
-    const Columns<kVectors> columns(panels, tile.first_output);
+    Columns<kVectors> columns(panels, tile.first_output, tile.prefetch);
     const std::byte* x = tile.x;
     Floats totals[kRows * kVectors];
     MOIETY_UNROLL for (Floats& total : totals) total = hn::Zero(kF32);
@@ -42,17 +42,18 @@ class TileProduct {
     for (int step = 0; step < panels.steps;) {
       if (kScaled) {
         header = offset;
+        columns.AimPrefetches(header);
+        columns.Prefetch();
         offset += panels.header_bytes;
       }
       Words sums[kRows][kVectors];
       Start(sums);
       const int steps = std::min(panels.steps - step, panels.group_steps);
-      if constexpr (kScaled) columns.Prefetch(offset + columns.Lead(offset) - kLineBytes);  // For the header.
       for (const int end = step + steps; step < end; ++step, x += kRows * kStepBytes) {
-        const std::int64_t distance = columns.Lead(offset);
+        columns.AimPrefetches(offset);
         MOIETY_KEEP_LOOP for (int line = 0; line < kStepLines; line += kUnrolledLines) {
           MOIETY_UNROLL for (int i = 0; i < kUnrolledLines; ++i, offset += kLineBytes) {
-            columns.Prefetch(offset + distance);
+            columns.Prefetch();
             AddLine(columns, offset, x + (line + i) * kLineInputBytes, sums);
           }
         }

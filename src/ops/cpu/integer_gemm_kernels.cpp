@@ -27,7 +27,7 @@ class TileProduct {
   using Narrow = TileProduct;
 
   static HWY_NOINLINE void Run(const CodedPanels& panels, const Tile& tile) {
-    Reader weights(panels, tile.first_output);
+    Reader weights(panels, tile.first_output, tile.prefetch);
     Floats totals[kRows * kVectors];
     MOIETY_UNROLL for (Floats& total : totals) total = hn::Zero(kF32);
     const std::byte* x = tile.x;
@@ -35,9 +35,9 @@ class TileProduct {
     const std::int64_t group_bytes = panels.group_steps * kTileStepBytes;
     while (x < end) {
       const std::byte* const group_end = x + std::min(group_bytes, end - x);
-      const std::int64_t lead = weights.BeginGroup();
+      weights.BeginGroup();
       if (weights.has_mins()) AddMins(panels, weights, x, group_end, totals);
-      AddGroup(panels, weights, x, group_end, lead, totals);
+      AddGroup(panels, weights, x, group_end, totals);
       x = group_end;
     }
     MOIETY_UNROLL for (int i = 0; i < kRows * kVectors; ++i) {
@@ -117,12 +117,12 @@ class TileProduct {
   }
 
   static HWY_INLINE void AddGroup(const CodedPanels& panels, Reader& weights, const std::byte* x,
-                                  const std::byte* end, std::int64_t lead, Floats* totals) {
+                                  const std::byte* end, Floats* totals) {
     std::int64_t factors = weights.first_factors();
     do {
       if constexpr (kUsesAmx) {
         AddRun(weights, factors, x, 0, totals, [&](Sums& sums) MOIETY_INLINE_LAMBDA {
-          x = SumOnTiles(weights, x, std::min(x + RunBytes(panels), end), lead, sums);
+          x = SumOnTiles(weights, x, std::min(x + RunBytes(panels), end), sums);
         });
       } else if constexpr (kRunsPerStep == 1) {
         const std::byte* const run_end = std::min(x + RunBytes(panels), end);
@@ -130,7 +130,7 @@ class TileProduct {
           do {
             MOIETY_KEEP_LOOP for (int part = 0; part < kStepParts; part += kPassParts) {
               Add<0, kPassParts>(weights, x + part * kPartBytes, sums);
-              weights.Advance(kPassParts * kBits / 8, lead);
+              weights.Advance(kPassParts * kBits / 8);
             }
             x += kTileStepBytes;
           } while (kScaling == Scaling::kGroups && x < run_end);
@@ -141,14 +141,14 @@ class TileProduct {
                  [&](Sums& sums) MOIETY_INLINE_LAMBDA {
                    Add<0, kHalfParts>(weights, x + half * kHalfParts * kPartBytes, sums);
                  });
-          weights.Advance(kBits / 2, lead);
+          weights.Advance(kBits / 2);
         }
       } else {
         AddRun(weights, factors, x, 0, totals,
                [&](Sums& sums) MOIETY_INLINE_LAMBDA { Add<0, kHalfParts>(weights, x, sums); });
         AddRun(weights, factors + Reader::kSubgroupBytes, x, 1, totals,
                [&](Sums& sums) MOIETY_INLINE_LAMBDA { Add<kHalfParts, kStepParts>(weights, x, sums); });
-        weights.Advance(kBits, lead);
+        weights.Advance(kBits);
       }
       if constexpr (kRunsPerStep == 2) x += kTileStepBytes;
       factors += kRunsPerStep * Reader::kSubgroupBytes;
@@ -158,10 +158,10 @@ class TileProduct {
 #if HWY_TARGET == HWY_AVX3
   // Sets the sums to the products of the steps up to `end`. Returns `end`.
   static HWY_INLINE const std::byte* SumOnTiles(Reader& weights, const std::byte* x, const std::byte* end,
-                                                std::int64_t lead, Sums& sums) {
+                                                Sums& sums) {
     MOIETY_AMX_ZERO(kSumsTile);
     MOIETY_AMX_ZERO(kSumsTile + 1);
-    for (; x < end; x += kTileStepBytes, weights.Advance(kBits, lead)) {
+    for (; x < end; x += kTileStepBytes, weights.Advance(kBits)) {
       Words widened[kVectors][kStepParts];
       MOIETY_AMX_LOAD(kInputsTile, x, kStepBytes);
       MOIETY_AMX_LOAD(kWeightsTile, weights.Step(0, widened[0]), kLineBytes);
@@ -246,21 +246,22 @@ HWY_INLINE void Dequantize(const Reader& weights, std::int64_t factors, int half
 // The GEMM for fp32 inputs, which only the float32 mode and the portable path have. It dequantises half a
 // step of a panel, and passes all rows over that.
 template <int kBits, bool kHasTable, Scaling kScaling>
-void MultiplyExactly(const StagedRows& x, const Matrix& matrix, Range outputs, FloatRows out) {
+void MultiplyExactly(const StagedRows& x, const Matrix& matrix, Range outputs, FloatRows out,
+                     const std::byte* /*next_weights*/) {
   constexpr int kVectors = std::min(kPanelRows / kLanes, 4);
   const CodedPanels panels(matrix, x.form);
   const int cols = matrix.padded_cols();
   for (int done = 0; done < outputs.count; done += kVectors * kLanes) {
-    CodeReader<kBits, kHasTable, kScaling, kVectors> weights(panels, outputs.first + done);
+    CodeReader<kBits, kHasTable, kScaling, kVectors> weights(panels, outputs.first + done, {});
     for (int r = 0; r < x.rows; ++r) std::fill_n(out[r] + done, kVectors * kLanes, 0.0F);
     for (int first = 0; first < cols; first += matrix.group_cols) {
-      const std::int64_t lead = weights.BeginGroup();
+      weights.BeginGroup();
       for (int col = 0; col < std::min(matrix.group_cols, cols - first); col += kShortRunCols) {
         const int half = col / kShortRunCols % 2;
         Floats values[kShortRunCols][kVectors];
         Dequantize(weights, weights.first_factors() + col / matrix.subgroup_cols * weights.kSubgroupBytes,
                    half, panels.zero, values);
-        if (half == 1) weights.Advance(kBits, lead);
+        if (half == 1) weights.Advance(kBits);
         AddProducts(x, first + col, values, {out.data + done, out.stride});
       }
     }
@@ -297,12 +298,14 @@ struct Kernels {
 #endif
 
 #if HWY_TARGET == HWY_AVX3
-  static void MultiplyWithAmx(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out) {
-    if (x.rows < kAmxRows) return For<InputType::kInt8>::kMultiply(x, weights, outputs, out);
+  static void MultiplyWithAmx(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out,
+                              const std::byte* next_weights) {
+    if (x.rows < kAmxRows) return For<InputType::kInt8>::kMultiply(x, weights, outputs, out, next_weights);
     // The process's other libraries may configure the tiles differently between two calls.
     static constexpr AmxConfig kConfig;
     MOIETY_AMX_CONFIGURE(kConfig);
-    MultiplyTiles<For<InputType::kInt8>::template Kernel, kAmxRows, CodedPanels>(x, weights, outputs, out);
+    MultiplyTiles<For<InputType::kInt8>::template Kernel, kAmxRows, CodedPanels>(x, weights, outputs, out,
+                                                                                 next_weights);
     MOIETY_AMX_RELEASE();
   }
 #endif

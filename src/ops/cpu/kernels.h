@@ -70,12 +70,19 @@ inline constexpr int kStripOutputs = 64;
 inline constexpr int kSinglePanelRows = 4;
 constexpr int NarrowestStrip(int rows) { return rows <= kSinglePanelRows ? kPanelRows : 2 * kPanelRows; }
 
+// Returns the address of the panel that has an output's weights.
+inline const std::byte* PanelOf(const Matrix& weights, int output) {
+  return weights.data.address() + output / kPanelRows * weights.panel_bytes();
+}
+
 // The GEMM kernel for one matrix, and the form in which it needs its inputs staged.
 struct Product {
   InputForm form;
   // out[r][c] = x[r] . weights[outputs.first + c]. `outputs` begins at a multiple of NarrowestStrip, and
-  // `out` must have room for whole strips.
-  void (*multiply)(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out);
+  // `out` must have room for whole strips. `next_weights` is the panel at which the thread's next call will
+  // most likely begin, or null. It is only prefetched.
+  void (*multiply)(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out,
+                   const std::byte* next_weights);
 };
 
 // The entry point of the GEMM kernels, which picks one by the weights' encoding and the inputs' rounding.

@@ -100,9 +100,18 @@ void ForEachRunToStage(const Context& context, Slab& slab, const Body& body) {
   ForEachPart(context, slab, rows_of, kStagedRowsPerTask, 0, body);
 }
 
+using WeightsOf = FunctionRef<const Matrix&(int group)>;
+
+// Returns the panel at which the task after this one begins, since a thread takes its tasks in order.
+const std::byte* NextStrip(const Slab& slab, const RowBlock& block, Range outputs, WeightsOf weights_of) {
+  const Matrix& weights = weights_of(block.group);
+  if (outputs.end() < weights.rows) return PanelOf(weights, outputs.end());
+  return &block == &slab.blocks.back() ? nullptr : PanelOf(weights_of((&block)[1].group), 0);
+}
+
 // The shape of a loop over strips.
 struct Strips {
-  FunctionRef<const Matrix&(int group)> weights_of;
+  WeightsOf weights_of;
   int matrices = 1;  // How many of that size a task reads.
   int granule = 1;   // What the strips' width must be a multiple of.
 };
@@ -130,10 +139,12 @@ bool HaveSameKernel(const Matrix& first, const Matrix& second) {
 // A block's staged rows, and the kernel of the weights that they were staged for.
 struct StagedBlock {
   // Returns the products with some outputs of those weights, or of any that stage alike.
-  FloatRows Multiply(const Context& context, const Matrix& by, Range outputs, Arena& scratch) const {
+  FloatRows Multiply(const Context& context, const Matrix& by, Range outputs, const std::byte* next_weights,
+                     Arena& scratch) const {
     const int stride = RoundUp(outputs.count, kStripOutputs);
     const FloatRows out{scratch.Take<float>(rows.rows * stride).address(), stride};
-    context.Multiply(HaveSameKernel(by, *weights) ? product : context.ProductFor(by), rows, by, outputs, out);
+    context.Multiply(HaveSameKernel(by, *weights) ? product : context.ProductFor(by), rows, by, outputs, out,
+                     next_weights);
     return out;
   }
 
@@ -225,14 +236,15 @@ class GemmInputs {
 };
 
 // Multiplies every block by its group's weights, and writes the results.
-void MultiplyInto(const Context& context, Slab& slab, const GemmInputs& inputs,
-                  FunctionRef<const Matrix&(int group)> weights_of, RowOf target) {
+void MultiplyInto(const Context& context, Slab& slab, const GemmInputs& inputs, WeightsOf weights_of,
+                  RowOf target) {
   ForEachStrip(context, slab, {weights_of}, [&](const RowBlock& block, Range outputs, int thread) {
     Arena scratch = context.ThreadScratch(thread);
     const Matrix& weights = weights_of(block.group);
     const GemmInputs::Room room = inputs.TakeRoom(thread, scratch);
     const StagedBlock staged = inputs.Of(block, weights, room, scratch);
-    const FloatRows products = staged.Multiply(context, weights, outputs, scratch);
+    const FloatRows products =
+        staged.Multiply(context, weights, outputs, NextStrip(slab, block, outputs, weights_of), scratch);
     for (int r = 0; r < block.entries.count; ++r) {
       // Not by way of Cols: copying the view would wait for the last row's stores, which miss the cache.
       const Tensor row = target(block.entries.first + r);
@@ -322,7 +334,8 @@ class FfnRun {
                  [&](const RowBlock& block, Range outputs, int thread) {
                    const Ffn& ffn = ffn_of_(block.group);
                    Arena scratch = context_.ThreadScratch(thread);
-                   const FloatRows activations = Activate(to_gate, to_up, block, outputs, thread, scratch);
+                   const FloatRows activations =
+                       Activate(slab, to_gate, to_up, block, outputs, thread, scratch);
                    if (groups_.are_short()) {
                      for (int r = 0; r < block.entries.count; ++r)
                        std::copy_n(activations[r], outputs.count,
@@ -339,17 +352,23 @@ class FfnRun {
   }
 
   // Computes a strip of gate, up and the activation.
-  FloatRows Activate(const GemmInputs& to_gate, const GemmInputs& to_up, const RowBlock& block, Range outputs,
-                     int thread, Arena& scratch) const {
+  FloatRows Activate(const Slab& slab, const GemmInputs& to_gate, const GemmInputs& to_up,
+                     const RowBlock& block, Range outputs, int thread, Arena& scratch) const {
     const Ffn& ffn = ffn_of_(block.group);
     const GemmInputs::Room up_room = to_up.TakeRoom(thread, scratch);
     const GemmInputs::Room gate_room = to_gate.TakeRoom(thread, scratch);
     const StagedBlock for_up = to_up.Of(block, ffn.up, up_room, scratch);
     const StagedBlock for_gate =
         gate_bytes_ > 0 && StagesGateApart(ffn) ? to_gate.Of(block, ffn.gate, gate_room, scratch) : for_up;
-    const FloatRows gate =
-        ffn.gate.rows > 0 ? for_gate.Multiply(context_, ffn.gate, outputs, scratch) : FloatRows();
-    const FloatRows up = for_up.Multiply(context_, ffn.up, outputs, scratch);
+    const FloatRows gate = ffn.gate.rows > 0 ? for_gate.Multiply(context_, ffn.gate, outputs,
+                                                                 PanelOf(ffn.up, outputs.first), scratch)
+                                             : FloatRows();
+    const auto first_of = [&](int group) -> const Matrix& {
+      const Ffn& each = ffn_of_(group);
+      return each.gate.rows > 0 ? each.gate : each.up;
+    };
+    const FloatRows up =
+        for_up.Multiply(context_, ffn.up, outputs, NextStrip(slab, block, outputs, first_of), scratch);
     for (int r = 0; r < block.entries.count; ++r)
       context_.row.activate(ffn.activation, gate[r], up[r], outputs.count);
     return up;

@@ -32,19 +32,28 @@ struct Panels {
   DType scale_type;
 };
 
+// A tile's share in prefetching the next strip. Of several tiles that pass over a strip only the first would
+// wait for memory, which would then idle during the others. So each fetches a part of what comes next.
+struct PrefetchShare {
+  std::int64_t distance = 0;  // From the start of a panel to the start of the share. 0 for no share.
+  int pace = kLineBytes;      // The bytes to move on for each line that the tile reads.
+};
+
 // The operands of a register tile: a few staged rows, and some vectors of neighbouring outputs.
 struct Tile {
   const std::byte* x;
   int first_output;
   FloatRows out;
+  PrefetchShare prefetch;
 };
 
 // The addresses of the weights for each vector of a tile's outputs.
 template <int kVectors>
 class Columns {
  public:
-  HWY_INLINE Columns(const Panels& panels, int first_output)
+  HWY_INLINE Columns(const Panels& panels, int first_output, PrefetchShare share)
       : panel_bytes_(panels.bytes),
+        share_(share),
         first_row_(kVectors * kLanes < kPanelRows ? first_output % kPanelRows : 0) {
     // Past the matrix's end, the last panel is computed again.
     for (int i = 0; i < kPanels; ++i) {
@@ -59,14 +68,18 @@ class Columns {
            vector * kLanes % kPanelRows;
   }
 
-  // Returns how far ahead of `offset` to prefetch. Near the end of a panel, that is in the corresponding
-  // panel of the next tile.
-  HWY_INLINE std::int64_t Lead(std::int64_t offset) const {
-    return kAhead + (offset < panel_bytes_ - kAhead ? 0 : (kPanels - 1) * panel_bytes_);
+  // Aims the prefetches for the lines from `offset` on. A tile without a share fetches its own weights, and
+  // near the end of a panel those of the next tile.
+  HWY_INLINE void AimPrefetches(std::int64_t offset) {
+    const std::int64_t lead = kAhead + (offset < panel_bytes_ - kAhead ? 0 : (kPanels - 1) * panel_bytes_);
+    prefetched_ = share_.distance == 0 ? offset + lead : share_.distance + offset * share_.pace / kLineBytes;
   }
 
-  HWY_INLINE void Prefetch(std::int64_t offset) const {
-    MOIETY_UNROLL for (const std::byte* panel : panels_) __builtin_prefetch(panel + offset, 0, /*into L2*/ 2);
+  // Prefetches once for each panel. It goes with the reading of one line.
+  HWY_INLINE void Prefetch() {
+    MOIETY_UNROLL for (const std::byte* panel : panels_)
+        __builtin_prefetch(panel + prefetched_, 0, /*into L2*/ 2);
+    prefetched_ += share_.pace;
   }
 
   HWY_INLINE void LoadScales(std::int64_t offset, DType type, Floats (&scales)[kVectors]) const {
@@ -87,6 +100,8 @@ class Columns {
 
   const std::byte* panels_[kPanels];
   std::int64_t panel_bytes_;
+  PrefetchShare share_;
+  std::int64_t prefetched_ = 0;  // The offset of the next prefetch.
   int first_row_;
 };
 
@@ -116,13 +131,22 @@ void MultiplyStrip(int rows, const AnyPanels& panels, Tile tile, int outputs) {
 
 // A Product::multiply that is made of such kernels, up to kTileRows high.
 template <template <int> class Kernel, int kTileRows, class AnyPanels>
-void MultiplyTiles(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out) {
+void MultiplyTiles(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out,
+                   const std::byte* next_weights) {
   const AnyPanels panels(weights, x.form);
+  int tiles = 0;
+  x.ForEachTile([&](Range) { ++tiles; });
+  const bool shares = tiles > 1 && next_weights != nullptr;
   for (int done = 0; done < outputs.count; done += kStripOutputs) {
+    int index = 0;
     x.ForEachTile([&](Range rows) HWY_ATTR {
-      MultiplyStrip<Kernel, kTileRows>(
-          rows.count, panels, {x.TileData(rows), outputs.first + done, {out[rows.first] + done, out.stride}},
-          std::min(kStripOutputs, outputs.count - done));
+      Tile tile{x.TileData(rows), outputs.first + done, {out[rows.first] + done, out.stride}};
+      if (shares) {
+        tile.prefetch = {next_weights - PanelOf(weights, outputs.first) + index++ * panels.bytes / tiles,
+                         CeilDiv(kLineBytes, tiles)};
+      }
+      MultiplyStrip<Kernel, kTileRows>(rows.count, panels, tile,
+                                       std::min(kStripOutputs, outputs.count - done));
     });
   }
 }
