@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "base/environment.h"
 #include "base/error.h"
 
 namespace moiety {
@@ -24,8 +25,7 @@ Mapping::Mapping(std::int64_t bytes, int protection, int flags, int fd) {
 
 Mapping Mapping::Private(std::int64_t bytes) {
   Mapping mapping(bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
-  const char* huge_pages = std::getenv("MOIETY_HUGE_PAGES");
-  if (bytes > 0 && (huge_pages == nullptr || std::string_view(huge_pages) != "0")) {
+  if (bytes > 0 && !IsTurnedOff("MOIETY_HUGE_PAGES")) {
     madvise(mapping.data(), bytes, MADV_HUGEPAGE);  // Only a hint: small pages work too.
   }
   return mapping;

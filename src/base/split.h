@@ -19,6 +19,12 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
+// Returns the item whose `tasks` include `task`. The items' ranges follow each other.
+template <class Items>
+auto& OwnerOfTask(const Items& items, int task) {
+  return *std::ranges::upper_bound(items, task, {}, [](const auto& item) { return item.tasks.end(); });
+}
+
 // One of several near-equal parts.
 struct Split {
   int part = 0;

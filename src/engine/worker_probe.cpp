@@ -74,7 +74,7 @@ void WorkerProbe::Probe(std::span<WorkerHandle* const> workers, FunctionRef<Role
       if (*other.rank < rank) ++cores.part;
       if (other.cores) taken_cores.push_back(*other.cores);
     }
-    // Workers keep their shares, so that of one which adds to their number overlaps them.
+    // Running workers keep their cores. If a newcomer changes the number of parts, its share overlaps theirs.
     const bool owns_cores = !uses_gpu && std::ranges::all_of(taken_cores, [&](Split taken) {
       return taken.parts == cores.parts && taken.part != cores.part;
     });

@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "device_test.h"
+#include "ops/cpu/cpu_device.h"
 
 namespace moiety::test {
 namespace {
@@ -250,12 +251,15 @@ TEST_P(DeviceTest, ExpandedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
   const KvCache cache{Zeros(kLength, kLatent + kRope, storage()), 1, kLatent + kRope, 0, kLatent};
   device().StoreInCache(Put(rows, kLatent + kRope), PutArray(Slots()), cache, 0);
 
-  for (const MatrixLayout& format : {MatrixLayout{Encoding::kBF16}, {Encoding::kInt8}}) {
-    const TestMatrix to_key = RandomMatrix(format, kKey - kRope, kLatent);
-    const TestMatrix to_value = RandomMatrix(format, kValue, kLatent);
+  const MatrixLayout bf16{Encoding::kBF16};
+  const MatrixLayout int8{Encoding::kInt8};
+  // Keys and values that differ in format cannot share staged latents.
+  for (const auto& [of_keys, of_values] : {std::pair{bf16, bf16}, {int8, int8}, {bf16, int8}}) {
+    const TestMatrix to_key = RandomMatrix(of_keys, kKey - kRope, kLatent);
+    const TestMatrix to_value = RandomMatrix(of_values, kValue, kLatent);
     const LatentExpansion expansion{
-        PutArray(std::vector{RandomMatrix(format, kKey - kRope, kLatent).packed, to_key.packed}),
-        PutArray(std::vector{RandomMatrix(format, kValue, kLatent).packed, to_value.packed})};
+        PutArray(std::vector{RandomMatrix(of_keys, kKey - kRope, kLatent).packed, to_key.packed}),
+        PutArray(std::vector{RandomMatrix(of_values, kValue, kLatent).packed, to_value.packed})};
     const auto attend = [&](const std::vector<AttentionSegment>& segments) {
       const Tensor out = Zeros(kLength, 2 * kValue).SplitHeads(2);
       device().ExpandedAttention(q, {PutArray(segments), PutArray(ReversedPages()), cache, kScale}, expansion,
@@ -264,7 +268,7 @@ TEST_P(DeviceTest, ExpandedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
     };
     const Floats out = attend({{0, kLength, 0, 0}});
     EXPECT_EQ(attend(Pieces()), out);
-    UseThreads(format.encoding == Encoding::kBF16 ? 1 : 64);
+    UseThreads(of_values == bf16 ? 1 : 64);
     EXPECT_EQ(attend({{0, kLength, 0, 0}}), out);
 
     const auto latent = [&](int at) { return Slice(rows, at * (kLatent + kRope), kLatent); };
@@ -280,6 +284,34 @@ TEST_P(DeviceTest, ExpandedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
       EXPECT_TRUE(Near(Slice(out, (p * 2 + 1) * kValue, kValue), expected));
     }
   }
+}
+
+TEST_P(DeviceTest, ExpandedAttentionHasTheSameBitsWhenItsLatentsOverflowTheScratch) {
+  if (!GetParam().isa) GTEST_SKIP() << "CUDA has no such scratch";
+  constexpr int kLatent = 1024;
+  constexpr int kRope = 4;
+  constexpr int kCols = 16;
+  constexpr int kRows = 80;
+  static_assert(kRows * (kLength - kRows) * kLatent > cpu::Context::kSharedScratchBytes);
+  const Tensor q = Put(Random(kRows * (kCols + kRope)), kCols + kRope);
+  const KvCache cache{Zeros(kLength, kLatent + kRope, storage()), 1, kLatent + kRope, 0, kLatent};
+  device().StoreInCache(Put(Random(kLength * (kLatent + kRope)), kLatent + kRope), PutArray(Slots()), cache,
+                        0);
+  const auto head = [&] {
+    return PutArray(std::vector{RandomMatrix({Encoding::kInt8}, kCols, kLatent).packed});
+  };
+  const LatentExpansion expansion{head(), head()};
+  const auto attend = [&](int rows_per_segment) {
+    std::vector<AttentionSegment> segments;
+    for (int row = 0; row < kRows; row += rows_per_segment)
+      segments.push_back({row, rows_per_segment, kLength - kRows + row, 0});
+    const Tensor out = Zeros(kRows, kCols);
+    device().ExpandedAttention(q, {PutArray(segments), PutArray(ReversedPages()), cache, kScale}, expansion,
+                               out);
+    return Get(out);
+  };
+  // Each segment stages all of its context.
+  EXPECT_EQ(attend(1), attend(kRows));
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include <deque>
 #include <thread>
 
+#include "base/environment.h"
 #include "base/host.h"
 #include "base/log.h"
 #include "base/topology.h"
@@ -199,8 +200,7 @@ Probed Service::Prepare(const Probe& probe) {
   const std::optional<int> quota = CpuQuota();
   const int cores =
       quota ? std::clamp(*quota / probe.cores.parts, 1, affinity.threads()) : affinity.threads();
-  const char* pins = std::getenv("MOIETY_PIN_THREADS");
-  const bool owns_cores = probe.owns_cores && (pins == nullptr || std::string_view(pins) != "0");
+  const bool owns_cores = probe.owns_cores && !IsTurnedOff("MOIETY_PIN_THREADS");
   pool_ = std::make_unique<ThreadPool>(options_.threads.value_or(probe.threads.value_or(cores)),
                                        owns_cores ? affinity.cores : std::vector<Core>());
   running_pool_ = pool_.get();

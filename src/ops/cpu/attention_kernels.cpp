@@ -42,10 +42,8 @@ class Prefetcher {
   }
 
   HWY_INLINE void Advance(int work) {
-    for (due_ += work; due_ >= work_per_row_ && next_ != end_; due_ -= work_per_row_, ++next_) {
-      for (int byte = 0; byte < row_bytes_; byte += kLineBytes)
-        __builtin_prefetch(*next_ + byte, 0, /*into L2*/ 2);
-    }
+    for (due_ += work; due_ >= work_per_row_ && next_ != end_; due_ -= work_per_row_, ++next_)
+      PrefetchBytes(*next_, row_bytes_);
   }
 
  private:

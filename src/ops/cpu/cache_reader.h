@@ -35,6 +35,11 @@ inline void WriteCacheRow(const RowKernels& kernels, const float* values, const 
   kernels.narrow_fp8(values, cols.count, cache.ScaleAt(cols.first), row);
 }
 
+// Returns whether attention over this cache multiplies BF16 pairs.
+inline bool TakesPairs(const Context& context, const KvCache& cache) {
+  return context.isa >= Isa::kAvx512Bf16 && cache.rows.dtype() == DType::kBF16;
+}
+
 // Allocates rows for the queries of a kernel, and fills them from query_at(i).
 template <class QueryAt>
 FloatRows LoadQueries(const RowKernels& kernels, const RowFormat& format, int count, Arena& scratch,

@@ -22,7 +22,7 @@ struct ScoredRow {
   // task that selects.
   std::span<float> maxima;
   int block_keys;
-  int tasks_so_far;  // The scoring tasks of all rows up to and including this one.
+  Range tasks;  // Those that score its keys.
 };
 
 void ScoreKeys(const Context& context, const IndexQueries& index, const AttentionArgs& args,
@@ -102,11 +102,11 @@ void CpuDevice::SelectPositions(const IndexQueries& queries, const AttentionArgs
   const std::int64_t key_bytes = queries.queries.cols() * SizeOf(args.cache.rows.dtype());
   const auto finish_waiting = [&] {
     const std::span rows(waiting, count);
-    const int tasks = rows.empty() ? 0 : rows.back().tasks_so_far;
+    const int tasks = rows.empty() ? 0 : rows.back().tasks.end();
     context_.pool.Run({tasks, key_bytes * kScoredKeysPerTask * tasks}, [&](int task, int thread) {
-      const ScoredRow& row = *std::ranges::upper_bound(rows, task, {}, &ScoredRow::tasks_so_far);
+      const ScoredRow& row = OwnerOfTask(rows, task);
       const int keys = Count(row.scores);
-      const int first = (CeilDiv(keys, kScoredKeysPerTask) - (row.tasks_so_far - task)) * kScoredKeysPerTask;
+      const int first = (task - row.tasks.first) * kScoredKeysPerTask;
       ScoreKeys(context_, queries, args, row, {first, std::min(kScoredKeysPerTask, keys - first)},
                 context_.ThreadScratch(thread));
     });
@@ -130,8 +130,7 @@ void CpuDevice::SelectPositions(const IndexQueries& queries, const AttentionArgs
       const int floats = keys + CeilDiv(keys, block_keys);
       if (scratch.used() + RoundUp(floats, 16) * SizeOf(DType::kF32) > Context::kSharedScratchBytes)
         finish_waiting();
-      const int tasks =
-          CeilDiv(keys, kScoredKeysPerTask) + (count == 0 ? 0 : waiting[count - 1].tasks_so_far);
+      const Range tasks{count == 0 ? 0 : waiting[count - 1].tasks.end(), CeilDiv(keys, kScoredKeysPerTask)};
       const std::span room(scratch.Take<float>(floats).address(), floats);
       waiting[count++] = {&segment, row, room.first(keys), room.subspan(keys), block_keys, tasks};
     }

@@ -24,6 +24,11 @@ struct FloatRows {
   float* operator[](std::int64_t row) const { return data + row * stride; }
 };
 
+// Prefetches a range into L2. GCC would drop the call of a function that does nothing else.
+[[gnu::always_inline]] inline void PrefetchBytes(const std::byte* first, std::int64_t count) {
+  for (std::int64_t byte = 0; byte < count; byte += kLineBytes) __builtin_prefetch(first + byte, 0, 2);
+}
+
 // The kernels that work on one row: conversions, staging, norms and activations.
 struct RowKernels {
   // `widen` converts to fp32, and `narrow` from it. `dtype` is F32, F16 or BF16, or for whole rows a scaled
@@ -146,7 +151,7 @@ struct RowFormat {
 // Some queries, and the keys that they all read.
 struct SpanInputs {
   const RowFormat& format;
-  FloatRows queries;  // BF16 if `in_pairs`. Each is padded with zeros to a multiple of 16 bytes.
+  FloatRows queries;  // BF16 if `in_pairs`. Each is padded with zeros to a whole word.
   int query_count;
   const SpanRows& rows;
   const SpanRows* next_rows;  // Prefetched meanwhile, unless null.

@@ -31,7 +31,7 @@ class Groups {
 
   // Returns whether each thread stages the rows that it needs, which for so few is quicker than a loop of
   // their own.
-  bool are_short() const { return tallest_ <= kStagedRowsPerTask; }
+  bool stage_per_thread() const { return tallest_ <= kStagedRowsPerTask; }
 
  private:
   int count_;
@@ -43,7 +43,7 @@ class Groups {
 struct RowBlock {
   int group;
   Range entries;
-  int tasks_so_far = 0;  // In the current loop, this block's tasks and those before.
+  Range tasks;  // In the current loop.
 };
 
 // A range of entries whose intermediate rows fit the shared scratch at one time.
@@ -70,7 +70,7 @@ void ForEachSlab(const Context& context, const Groups& groups, std::int64_t byte
       while (groups.EndOf(group) <= entry) ++group;
       const int left = std::min(groups.EndOf(group), entries.end()) - entry;
       const int rows = std::min(left, RoundUp(CeilDiv(left, CeilDiv(left, kBlockRows)), kStagedRowsPerTask));
-      blocks[count++] = {group, {entry, rows}};
+      blocks[count++] = {group, {entry, rows}, {}};
       entry += rows;
     }
     Slab slab{groups, entries, {blocks, count}, scratch};
@@ -84,10 +84,13 @@ template <class SizeOfBlock, class Body>
 void ForEachPart(const Context& context, Slab& slab, const SizeOfBlock& size_of, int size, std::int64_t bytes,
                  const Body& body) {
   int tasks = 0;
-  for (RowBlock& block : slab.blocks) block.tasks_so_far = tasks += CeilDiv(size_of(block), size);
+  for (RowBlock& block : slab.blocks) {
+    block.tasks = {tasks, CeilDiv(size_of(block), size)};
+    tasks = block.tasks.end();
+  }
   context.pool.Run({tasks, bytes}, [&](int task, int thread) {
-    const RowBlock& block = *std::ranges::upper_bound(slab.blocks, task, {}, &RowBlock::tasks_so_far);
-    const int first = RoundUp(size_of(block), size) - (block.tasks_so_far - task) * size;
+    const RowBlock& block = OwnerOfTask(slab.blocks, task);
+    const int first = (task - block.tasks.first) * size;
     body(block, Range{first, std::min(size, size_of(block) - first)}, thread);
   });
 }
@@ -95,7 +98,7 @@ void ForEachPart(const Context& context, Slab& slab, const SizeOfBlock& size_of,
 // Runs body(block, some of its rows, thread) over all rows, unless the threads stage their own.
 template <class Body>
 void ForEachRunToStage(const Context& context, Slab& slab, const Body& body) {
-  if (slab.groups.are_short()) return;
+  if (slab.groups.stage_per_thread()) return;
   const auto rows_of = [](const RowBlock& block) { return block.entries.count; };
   ForEachPart(context, slab, rows_of, kStagedRowsPerTask, 0, body);
 }
@@ -160,7 +163,7 @@ class GemmInputs {
  public:
   GemmInputs(const Context& context, Slab& slab, std::int64_t row_bytes, RowOf source)
       : context_(context), slab_(slab), row_bytes_(row_bytes), source_(source) {
-    if (slab.groups.are_short()) {
+    if (slab.groups.stage_per_thread()) {
       holds_block_ = slab.scratch.Take<bool>(context.pool.threads()).address();
       std::fill_n(holds_block_, context.pool.threads(), false);
     } else {
@@ -169,14 +172,14 @@ class GemmInputs {
   }
 
   // The part of a thread's scratch in which it holds a short block.
-  struct Room {
+  struct ThreadBuffer {
     int thread;
     StagedBlock* held;
     std::byte* data;
   };
 
-  // Every task of a loop must take its rooms first, so that it finds what the one before has left.
-  Room TakeRoom(int thread, Arena& scratch) const {
+  // Every task of a loop must take its buffers first, so that it finds what the one before has left.
+  ThreadBuffer TakeBuffer(int thread, Arena& scratch) const {
     const int rows = holds_block_ == nullptr ? 0 : slab_.groups.tallest();
     return {thread, scratch.Take<StagedBlock>(1).address(),
             scratch.Take<std::byte>(rows * row_bytes_).address()};
@@ -188,17 +191,18 @@ class GemmInputs {
   }
 
   // Returns a block, staged for `weights`.
-  StagedBlock Of(const RowBlock& block, const Matrix& weights, const Room& room, const Arena& scratch) const {
+  StagedBlock Of(const RowBlock& block, const Matrix& weights, const ThreadBuffer& buffer,
+                 const Arena& scratch) const {
     if (holds_block_ == nullptr) return Shared(block, weights);
-    StagedBlock& held = *room.held;
-    const bool holds = holds_block_[room.thread];
+    StagedBlock& held = *buffer.held;
+    const bool holds = holds_block_[buffer.thread];
     if (holds && held.block == &block) return held;
     const bool is_staged =
         holds && HaveSameRows(*held.block, block) && context_.StagesAlike(*held.weights, weights);
     const Product product = context_.ProductFor(weights);
-    held = {&block, &weights, product, {room.data, block.entries.count, product.form}};
+    held = {&block, &weights, product, {buffer.data, block.entries.count, product.form}};
     if (!is_staged) StageRows(held, {0, block.entries.count}, scratch);
-    if (!holds) holds_block_[room.thread] = true;
+    if (!holds) holds_block_[buffer.thread] = true;
     return held;
   }
 
@@ -241,16 +245,21 @@ void MultiplyInto(const Context& context, Slab& slab, const GemmInputs& inputs, 
   ForEachStrip(context, slab, {weights_of}, [&](const RowBlock& block, Range outputs, int thread) {
     Arena scratch = context.ThreadScratch(thread);
     const Matrix& weights = weights_of(block.group);
-    const GemmInputs::Room room = inputs.TakeRoom(thread, scratch);
-    const StagedBlock staged = inputs.Of(block, weights, room, scratch);
+    const GemmInputs::ThreadBuffer buffer = inputs.TakeBuffer(thread, scratch);
+    const StagedBlock staged = inputs.Of(block, weights, buffer, scratch);
+    // The targets are scattered, and their stores would miss the cache one after another.
+    std::byte* targets[kBlockRows];
+    DType dtype = DType::kF32;
+    for (int r = 0; r < block.entries.count; ++r) {
+      const Tensor row = target(block.entries.first + r);
+      dtype = row.dtype();
+      targets[r] = row.address() + outputs.first * SizeOf(dtype);
+      PrefetchBytes(targets[r], outputs.count * SizeOf(dtype));
+    }
     const FloatRows products =
         staged.Multiply(context, weights, outputs, NextStrip(slab, block, outputs, weights_of), scratch);
-    for (int r = 0; r < block.entries.count; ++r) {
-      // Not by way of Cols: copying the view would wait for the last row's stores, which miss the cache.
-      const Tensor row = target(block.entries.first + r);
-      context.row.narrow(products[r], outputs.count, row.dtype(),
-                         row.address() + outputs.first * SizeOf(row.dtype()));
-    }
+    for (int r = 0; r < block.entries.count; ++r)
+      context.row.narrow(products[r], outputs.count, dtype, targets[r]);
   });
 }
 
@@ -295,7 +304,7 @@ class FfnRun {
       fit(down_bytes_, ffn.down);
       if (StagesGateApart(ffn)) fit(gate_bytes_, ffn.gate);
       is_gated_ |= ffn.gate.rows > 0;
-      if (groups.are_short()) {
+      if (groups.stage_per_thread()) {
         hidden_cols_ = std::max(hidden_cols_, RoundUp(ffn.up.rows, kPanelRows));
       } else {
         granule_ = std::max(granule_, context.StripFor(ffn.down));
@@ -304,8 +313,8 @@ class FfnRun {
   }
 
   void Run(RowOf source, RowOf target) const {
-    const std::int64_t entry_bytes =
-        groups_.are_short() ? RowBytes(DType::kF32, hidden_cols_) : gate_bytes_ + up_bytes_ + down_bytes_;
+    const std::int64_t entry_bytes = groups_.stage_per_thread() ? RowBytes(DType::kF32, hidden_cols_)
+                                                                : gate_bytes_ + up_bytes_ + down_bytes_;
     ForEachSlab(context_, groups_, entry_bytes, [&](Slab& slab) { RunSlab(slab, source, target); });
   }
 
@@ -336,7 +345,7 @@ class FfnRun {
                    Arena scratch = context_.ThreadScratch(thread);
                    const FloatRows activations =
                        Activate(slab, to_gate, to_up, block, outputs, thread, scratch);
-                   if (groups_.are_short()) {
+                   if (groups_.stage_per_thread()) {
                      for (int r = 0; r < block.entries.count; ++r)
                        std::copy_n(activations[r], outputs.count,
                                    hidden_of(block.entries.first + r).address<float>() + outputs.first);
@@ -355,11 +364,11 @@ class FfnRun {
   FloatRows Activate(const Slab& slab, const GemmInputs& to_gate, const GemmInputs& to_up,
                      const RowBlock& block, Range outputs, int thread, Arena& scratch) const {
     const Ffn& ffn = ffn_of_(block.group);
-    const GemmInputs::Room up_room = to_up.TakeRoom(thread, scratch);
-    const GemmInputs::Room gate_room = to_gate.TakeRoom(thread, scratch);
-    const StagedBlock for_up = to_up.Of(block, ffn.up, up_room, scratch);
+    const GemmInputs::ThreadBuffer up_buffer = to_up.TakeBuffer(thread, scratch);
+    const GemmInputs::ThreadBuffer gate_buffer = to_gate.TakeBuffer(thread, scratch);
+    const StagedBlock for_up = to_up.Of(block, ffn.up, up_buffer, scratch);
     const StagedBlock for_gate =
-        gate_bytes_ > 0 && StagesGateApart(ffn) ? to_gate.Of(block, ffn.gate, gate_room, scratch) : for_up;
+        gate_bytes_ > 0 && StagesGateApart(ffn) ? to_gate.Of(block, ffn.gate, gate_buffer, scratch) : for_up;
     const FloatRows gate = ffn.gate.rows > 0 ? for_gate.Multiply(context_, ffn.gate, outputs,
                                                                  PanelOf(ffn.up, outputs.first), scratch)
                                              : FloatRows();

@@ -71,37 +71,51 @@ void Narrow(const float* source, int count, DType dtype, void* target) {
                           : NarrowTo<BF16>)(source, count, target);
 }
 
-template <class T>
-void StageIntegers(const float* values, int count, const InputForm& form, StagedRow target) {
-  const int group_cols = form.group_cols();
+// Stages one group of kSteps steps, as one run or as two short ones.
+template <class T, int kSteps, int kRuns>
+HWY_INLINE void StageGroup(const float* values, const InputForm& form, StagedRow target) {
+  constexpr int kRunCols = kSteps * kStepCols / kRuns;
   const bool in_halves = form.type == InputType::kInt8InHalves;
-  const Ints place = hn::Iota(kAs<std::int32_t>, 0) & hn::Set(kAs<std::int32_t>, in_halves ? 2 : 0);
-  const Ints shifts = hn::ShiftLeft<3>(place);
-  for (int first = 0; first < count; first += group_cols) {
-    const int end = std::min(first + group_cols, count);
-    auto& header = *reinterpret_cast<StepHeader*>(target.From(first).first_step + kStepCols * sizeof(T));
-    const float scale = std::max(
-        LargestMagnitude(values + first, end - first) / static_cast<float>(form.largest), kLeastScale);
-    header.scale = scale;
-    const Floats inverse = hn::Set(kF32, 1 / scale);
-    StepHeader::Run* run = header.runs;
-    for (int col = first; col < end; ++run) {
-      Words sums = hn::Zero(kWords);
-      for (const int run_end = std::min(col + form.run_cols, end); col < run_end; col += kShortRunCols) {
-        T* half_step = reinterpret_cast<T*>(target.From(col).first_step) + col % kStepCols;
-        for (int i = 0; i < kShortRunCols; i += kLanes) {
-          const Ints steps = RoundToInts(LoadFloats(values + col + i) * inverse);
-          hn::StoreU(hn::DemoteTo(kAs<T>, steps), kAs<T>, half_step + i);
-          sums += AsWords(steps);
-        }
-      }
-      auto sum = static_cast<std::int32_t>(hn::GetLane(hn::SumOfLanes(kWords, sums << AsWords(shifts))));
-      run->offset = static_cast<std::uint32_t>(sum) * -form.zero;
-      if (in_halves) {
-        run->offset += (run->offset & 0x8000) << 1;  // Repays a negative low half's borrow.
-        sum = static_cast<std::int16_t>(sum) + ((sum + 0x8000) >> 16);
-      }
-      run->sum = scale * static_cast<float>(sum);
+  StepHeader header{};
+  header.scale =
+      std::max(LargestMagnitude(values, kSteps * kStepCols) / static_cast<float>(form.largest), kLeastScale);
+  const Floats inverse = hn::Set(kF32, 1 / header.scale);
+  MOIETY_UNROLL for (int run = 0; run < kRuns; ++run) {
+    Words sums = hn::Zero(kWords);
+    for (int col = run * kRunCols; col < (run + 1) * kRunCols; col += kLanes) {
+      const Ints steps = RoundToInts(LoadFloats(values + col) * inverse);
+      hn::StoreU(hn::DemoteTo(kAs<T>, steps), kAs<T>,
+                 reinterpret_cast<T*>(target.From(col).first_step) + col % kStepCols);
+      sums += AsWords(steps);
+    }
+    if (in_halves) sums = sums << hn::ShiftLeft<3>(hn::Iota(kWords, 0) & hn::Set(kWords, 2));
+    auto sum = static_cast<std::int32_t>(hn::GetLane(hn::SumOfLanes(kWords, sums)));
+    std::uint32_t offset = static_cast<std::uint32_t>(sum) * -form.zero;
+    if (in_halves) {
+      offset += (offset & 0x8000) << 1;  // Repays a negative low half's borrow.
+      sum = static_cast<std::int16_t>(sum) + ((sum + 0x8000) >> 16);
+    }
+    header.runs[run] = {offset, header.scale * static_cast<float>(sum)};
+  }
+  *reinterpret_cast<StepHeader*>(target.first_step + kStepCols * sizeof(T)) = header;
+}
+
+// `form` is a copy, or every store of a byte would have its fields loaded again.
+template <class T>
+void StageIntegers(const float* values, int count, const InputForm form, StagedRow target) {
+  static_assert(kMaxGroupCols == 4 * kStepCols);
+  for (int first = 0; first < count; first += form.group_cols()) {
+    const int steps = std::min(form.group_cols(), count - first) / kStepCols;
+    if (form.run_cols < kStepCols) {
+      StageGroup<T, 1, 2>(values + first, form, target.From(first));
+    } else if (steps == 1) {
+      StageGroup<T, 1, 1>(values + first, form, target.From(first));
+    } else if (steps == 2) {
+      StageGroup<T, 2, 1>(values + first, form, target.From(first));
+    } else if (steps == 3) {
+      StageGroup<T, 3, 1>(values + first, form, target.From(first));
+    } else {
+      StageGroup<T, 4, 1>(values + first, form, target.From(first));
     }
   }
 }
