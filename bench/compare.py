@@ -37,8 +37,9 @@ class Case(NamedTuple):
             # llama-bench has no streams, and a prefill of as many tokens reads the same weights.
             return cls(f"Decode, {size} streams", benchmark.Workload(1, 16, size), f"-p {size} -n 0")
         if kind == "decode" and size > 0:
-            workload = benchmark.Workload(size, 64, 1)
-            return cls(f"Decode after {size:,} tokens", workload, f"-p 0 -n 0 -gp {size},64")
+            # Beside the prompt's time, a longer and steadier sample costs little.
+            workload = benchmark.Workload(size, 256, 1)
+            return cls(f"Decode after {size:,} tokens", workload, f"-p 0 -n 0 -gp {size},256")
         if kind == "decode":
             return cls("Decode, one stream", benchmark.Workload(1, 64, 1), "-p 0 -n 64")
         raise ValueError(text)

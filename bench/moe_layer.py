@@ -11,7 +11,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import moiety
-from compare import run_json
 
 # Each call gets new tokens, so that few tokens do not find their experts in the cache.
 CALLS = {1: 64, 16: 6, 512: 1}
@@ -27,22 +26,11 @@ def milliseconds(layer: Callable[[torch.Tensor], Any], batches: torch.Tensor) ->
     return 1000 * elapsed / len(batches)
 
 
-def least_milliseconds(block: Any, batches: torch.Tensor, ceilings: dict[str, float]) -> float:
-    """To read the weights that a batch touches, or to multiply with them, whichever takes longer."""
-    choices = [block.gate(batch)[2] for batch in batches]
-    expert = sum(weight[0].numel() for weight in block.experts.parameters())
-    shared = sum(weight.numel() for weight in block.shared_experts.parameters())
-    read = 2 * (shared + expert * statistics.mean(len(ids.unique()) for ids in choices))
-    operations = 2 * (shared * len(choices[0]) + expert * choices[0].numel())
-    return float(max(read / ceilings["read_gb_per_s"], operations / ceilings["bf16_gops"]) / 1e6)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--layer", type=int, default=1)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--roofline", default="build/release/bin/roofline", help="the program")
     args = parser.parse_args()
     torch.set_grad_enabled(False)
     torch.set_num_threads(args.threads)
@@ -52,21 +40,17 @@ def main() -> None:
     block = model.model.layers[args.layer].mlp
     ours = moiety.MoE.from_checkpoint(args.model, args.layer)
 
-    print("| Tokens | moiety, ms | transformers, ms | Ratio | Of the ceiling |\n|---|---|---|---|---|")
+    print("| Tokens | moiety, ms | transformers, ms | Ratio |\n|---|---|---|---|")
     for tokens, calls in CALLS.items():
         times: dict[str, list[float]] = {"moiety": [], "eager": [], "grouped_mm": []}
-        shares = []
         for _ in range(ROUNDS):
             batches = torch.randn(calls, 1, tokens, ours.hidden_size).bfloat16()
             for name, rounds in times.items():
                 if name != "moiety":
                     model.set_experts_implementation(name)
                 rounds.append(milliseconds(ours if name == "moiety" else block, batches))
-            least = least_milliseconds(block, batches, run_json(args.roofline, args.threads))
-            shares.append(least / times["moiety"][-1])
         own, *others = (statistics.median(rounds) for rounds in times.values())
-        figures = f"{own:.2f} | {min(others):.2f} | {min(others) / own:.2f} | {statistics.median(shares):.0%}"
-        print(f"| {tokens} | {figures} |")
+        print(f"| {tokens} | {own:.2f} | {min(others):.2f} | {min(others) / own:.2f} |")
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ class TileProduct {
 
   static HWY_NOINLINE void Run(const Panels& shared, const Tile& tile) {
     const Panels panels = shared;
-    Columns<kVectors> columns(panels, tile.first_output, tile.prefetch);
+    Columns<kVectors> columns(panels, tile.first_output, tile.PrefetchFor(kRows));
     const std::byte* x = tile.x;
     Floats totals[kRows * kVectors];
     MOIETY_UNROLL for (Floats& total : totals) total = hn::Zero(kF32);

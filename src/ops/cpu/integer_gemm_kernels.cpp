@@ -27,7 +27,7 @@ class TileProduct {
   using Narrow = TileProduct;
 
   static HWY_NOINLINE void Run(const CodedPanels& panels, const Tile& tile) {
-    Reader weights(panels, tile.first_output, tile.prefetch);
+    Reader weights(panels, tile.first_output, tile.PrefetchFor(kRows));
     Floats totals[kRows * kVectors];
     MOIETY_UNROLL for (Floats& total : totals) total = hn::Zero(kF32);
     const std::byte* x = tile.x;

@@ -39,12 +39,17 @@ struct PrefetchShare {
   int pace = kLineBytes;      // The bytes to move on for each line that the tile reads.
 };
 
+// The shortest tiles take no share. Decode is made of them, and is quicker with a constant pace.
+constexpr bool TakesPrefetchShare(int rows) { return rows > 2; }
+
 // The operands of a register tile: a few staged rows, and some vectors of neighbouring outputs.
 struct Tile {
   const std::byte* x;
   int first_output;
   FloatRows out;
   PrefetchShare prefetch;
+
+  PrefetchShare PrefetchFor(int rows) const { return TakesPrefetchShare(rows) ? prefetch : PrefetchShare(); }
 };
 
 // The addresses of the weights for each vector of a tile's outputs.
@@ -134,14 +139,14 @@ template <template <int> class Kernel, int kTileRows, class AnyPanels>
 void MultiplyTiles(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out,
                    const std::byte* next_weights) {
   const AnyPanels panels(weights, x.form);
-  int tiles = 0;
-  x.ForEachTile([&](Range) { ++tiles; });
-  const bool shares = tiles > 1 && next_weights != nullptr;
+  int tiles = 0;  // Those with a share.
+  if (x.rows > kShortTileRows && next_weights != nullptr)
+    x.ForEachTile([&](Range rows) { tiles += TakesPrefetchShare(rows.count) ? 1 : 0; });
   for (int done = 0; done < outputs.count; done += kStripOutputs) {
     int index = 0;
     x.ForEachTile([&](Range rows) HWY_ATTR {
       Tile tile{x.TileData(rows), outputs.first + done, {out[rows.first] + done, out.stride}};
-      if (shares) {
+      if (tiles > 1 && TakesPrefetchShare(rows.count)) {
         tile.prefetch = {next_weights - PanelOf(weights, outputs.first) + index++ * panels.bytes / tiles,
                          CeilDiv(kLineBytes, tiles)};
       }
