@@ -19,7 +19,8 @@ struct Range {
   bool operator==(const Range&) const = default;
 };
 
-// Returns the item whose `tasks` include `task`. The items' ranges follow each other.
+// Returns the item whose `tasks` include `task`. The items' ranges must follow each other, and one include
+// it.
 template <class Items>
 auto& OwnerOfTask(const Items& items, int task) {
   return *std::ranges::upper_bound(items, task, {}, [](const auto& item) { return item.tasks.end(); });

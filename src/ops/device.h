@@ -140,7 +140,7 @@ class Device {
   // rows of `out`.
   virtual void PagedAttention(Tensor queries, const AttentionArgs& args, Tensor out) = 0;
   // Computes attention over an MLA cache, whose latents are first expanded to a key and a value per head.
-  // It has no window and no selection. Writes only the segments' rows of `out`.
+  // It takes no window, selection or compressed cache. Writes only the segments' rows of `out`.
   virtual void ExpandedAttention(Tensor queries, const AttentionArgs& args, const LatentExpansion& expansion,
                                  Tensor out) = 0;
   // Selects, for each row of the segments, the entries with the highest index scores among those that it

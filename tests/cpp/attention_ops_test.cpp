@@ -312,6 +312,10 @@ TEST_P(DeviceTest, ExpandedAttentionHasTheSameBitsWhenItsLatentsOverflowTheScrat
   };
   // Each segment stages all of its context.
   EXPECT_EQ(attend(1), attend(kRows));
+
+  AttentionArgs windowed{PutArray(Pieces()), PutArray(ReversedPages()), cache, kScale};
+  windowed.window = 8;
+  EXPECT_THROW(device().ExpandedAttention(q, windowed, expansion, Zeros(kRows, kCols)), Error);
 }
 
 }  // namespace

@@ -116,6 +116,8 @@ void CpuDevice::PagedAttention(Tensor queries, const AttentionArgs& args, Tensor
 void CpuDevice::ExpandedAttention(Tensor queries, const AttentionArgs& args, const LatentExpansion& expansion,
                                   Tensor out) {
   if (args.segments.empty()) return;
+  if (args.window != 0 || args.selection.most > 0 || args.cache.ratio != 1)
+    Fail("attention over expanded latents takes no window, selection or compressed cache");
   const int most = std::max(kMaxTileQueries, kExpandedStateFloats / RoundUp(out.cols(), 2 * kAttendedLanes));
   Arena shared = context_.SharedScratch();
   const std::span tiles = CutIntoTiles(args, queries.heads(), /*group=*/1, most, shared);

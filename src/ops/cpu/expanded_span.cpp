@@ -8,7 +8,9 @@ namespace {
 constexpr int kBlockKeys = StagedLatents::kBlockKeys;
 static_assert(kSpanKeys % kBlockKeys == 0);
 
-int KeysOf(const AttentionSegment& segment) { return segment.first_position + segment.rows; }
+int KeysOf(const AttentionSegment& segment) {
+  return segment.rows == 0 ? 0 : segment.first_position + segment.rows;
+}
 int KeysIn(const AttentionSegment& segment, int block) {
   return std::min(kBlockKeys, KeysOf(segment) - block * kBlockKeys);
 }

@@ -16,12 +16,14 @@ class StagedLatents {
   StagedLatents(const Context& context, const AttentionArgs& args, const LatentExpansion& expansion,
                 Arena shared);
 
-  // Returns one block of a segment. If it is not at hand, it is staged in `scratch`.
+  // Returns one block of a segment. A block that was not staged ahead is staged in `scratch`, and lasts until
+  // that is next used.
   StagedRows Block(const AttentionSegment& segment, int block, const Matrix& weights, const InputForm& form,
                    Arena scratch) const;
 
  private:
-  // The blocks of a segment that are staged, from its first on. Each is a task.
+  // The blocks of a segment that are staged ahead, from its first on. A block's task is also its index in
+  // `data_`.
   struct Prefix {
     Range tasks;
   };
@@ -31,7 +33,7 @@ class StagedLatents {
 
   const Context& context_;
   const AttentionArgs& args_;
-  std::span<Prefix> prefixes_;  // By segment. Empty if the heads differ in how they take their inputs.
+  std::span<Prefix> prefixes_;  // By segment. Empty if nothing is staged ahead.
   std::byte* data_ = nullptr;
 };
 

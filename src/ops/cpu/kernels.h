@@ -24,7 +24,8 @@ struct FloatRows {
   float* operator[](std::int64_t row) const { return data + row * stride; }
 };
 
-// Prefetches a range into L2. GCC would drop the call of a function that does nothing else.
+// Prefetches a range into L2. It must be inlined, since GCC drops the call of a function that only
+// prefetches.
 [[gnu::always_inline]] inline void PrefetchBytes(const std::byte* first, std::int64_t count) {
   for (std::int64_t byte = 0; byte < count; byte += kLineBytes) __builtin_prefetch(first + byte, 0, 2);
 }

@@ -103,7 +103,7 @@ HWY_INLINE void StageGroup(const float* values, const InputForm& form, StagedRow
 // `form` is a copy, or every store of a byte would have its fields loaded again.
 template <class T>
 void StageIntegers(const float* values, int count, const InputForm form, StagedRow target) {
-  static_assert(kMaxGroupCols == 4 * kStepCols);
+  static_assert(kMaxGroupCols == 4 * kStepCols);  // Larger groups have subgroups, which are the runs.
   for (int first = 0; first < count; first += form.group_cols()) {
     const int steps = std::min(form.group_cols(), count - first) / kStepCols;
     if (form.run_cols < kStepCols) {

@@ -64,7 +64,6 @@ struct InputForm {
   // Returns the columns that share a scale.
   int group_cols() const { return std::max(run_cols, kStepCols); }
   std::int64_t row_bytes() const { return std::int64_t{steps} * StepBytes(type); }
-  static std::int64_t MostRowBytes(int cols) { return CeilDiv(cols, kStepCols) * StepBytes(InputType::kF32); }
   bool operator==(const InputForm&) const = default;
 };
 

@@ -6,6 +6,8 @@
 #define MOIETY_TILE_INL_H
 #endif
 
+#include <bit>
+
 #include "ops/cpu/kernels.h"
 #include "ops/cpu/simd-inl.h"
 
@@ -39,7 +41,7 @@ struct PrefetchShare {
   int pace = kLineBytes;      // The bytes to move on for each line that the tile reads.
 };
 
-// The shortest tiles take no share. Decode is made of them, and is quicker with a constant pace.
+// The shortest tiles take no share. Decode is made of them, and is quicker if the compiler knows the pace.
 constexpr bool TakesPrefetchShare(int rows) { return rows > 2; }
 
 // The operands of a register tile: a few staged rows, and some vectors of neighbouring outputs.
@@ -139,16 +141,17 @@ template <template <int> class Kernel, int kTileRows, class AnyPanels>
 void MultiplyTiles(const StagedRows& x, const Matrix& weights, Range outputs, FloatRows out,
                    const std::byte* next_weights) {
   const AnyPanels panels(weights, x.form);
-  int tiles = 0;  // Those with a share.
+  int shares = 0;
   if (x.rows > kShortTileRows && next_weights != nullptr)
-    x.ForEachTile([&](Range rows) { tiles += TakesPrefetchShare(rows.count) ? 1 : 0; });
+    x.ForEachTile([&](Range rows) { shares += TakesPrefetchShare(rows.count) ? 1 : 0; });
   for (int done = 0; done < outputs.count; done += kStripOutputs) {
-    int index = 0;
+    int share = 0;
     x.ForEachTile([&](Range rows) HWY_ATTR {
       Tile tile{x.TileData(rows), outputs.first + done, {out[rows.first] + done, out.stride}};
-      if (tiles > 1 && TakesPrefetchShare(rows.count)) {
-        tile.prefetch = {next_weights - PanelOf(weights, outputs.first) + index++ * panels.bytes / tiles,
-                         CeilDiv(kLineBytes, tiles)};
+      if (shares > 1 && TakesPrefetchShare(rows.count)) {
+        const std::int64_t distance = std::bit_cast<std::intptr_t>(next_weights) -
+                                      std::bit_cast<std::intptr_t>(PanelOf(weights, outputs.first));
+        tile.prefetch = {distance + share++ * panels.bytes / shares, CeilDiv(kLineBytes, shares)};
       }
       MultiplyStrip<Kernel, kTileRows>(rows.count, panels, tile,
                                        std::min(kStripOutputs, outputs.count - done));
