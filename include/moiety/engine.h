@@ -95,6 +95,15 @@ struct EngineOptions {
   std::vector<TokenId> extra_end_tokens;
 
   SpeculativeConfig speculative_config;
+
+  /// The routed experts that a rank keeps in memory. It reads the others from disk when a token wants them.
+  /// Unset: all of its own.
+  std::optional<std::int64_t> expert_memory_bytes;
+  /// A folder, on each worker's host, that keeps packed weights so that they load sooner the next time.
+  std::optional<std::filesystem::path> weight_cache_dir;
+  /// A folder that keeps KV pages beyond the life of a rank and of the engine. Its files reveal the prompts.
+  std::optional<std::filesystem::path> kv_cache_dir;
+  std::int64_t kv_cache_dir_bytes = 20'000'000'000;  ///< What that folder may hold.
 };
 
 /// Every field of EngineOptions. The Python bindings are made from this list, and do not compile if it lacks
@@ -107,7 +116,8 @@ struct EngineOptions {
       X(max_num_batched_tokens), X(kv_cache_memory_bytes), X(enable_prefix_caching), X(heartbeat_timeout),   \
       X(recovery_timeout), X(restart_workers), X(expert_copies), X(num_redundant_experts), X(enable_eplb),   \
       X(eplb_interval), X(trace), X(routing), X(load_format), X(num_layers), X(worker_path),                 \
-      X(extra_end_tokens), X(speculative_config)
+      X(extra_end_tokens), X(speculative_config), X(expert_memory_bytes), X(weight_cache_dir),               \
+      X(kv_cache_dir), X(kv_cache_dir_bytes)
 
 /// Called at least ten times a second while weights load, on the thread that constructs the engine.
 /// An exception from it stops the load and leaves the constructor.
@@ -161,6 +171,22 @@ struct EngineStats {
   std::int64_t draft_tokens = 0;
   std::int64_t accepted_tokens = 0;
   std::vector<std::int64_t> accepted_tokens_per_position;  ///< By place in the draft.
+
+  /// With `expert_memory_bytes`: the expert slices that a step found in memory, and those that it had to
+  /// read.
+  std::int64_t expert_hits = 0;
+  std::int64_t expert_misses = 0;
+  std::int64_t expert_bytes_read = 0;  ///< For the misses, from the checkpoint or the weight cache.
+
+  /// With `weight_cache_dir`: the expert slices, and ranks' other weights, that were there and that were not.
+  std::int64_t weight_cache_hits = 0;
+  std::int64_t weight_cache_misses = 0;
+  std::int64_t weight_cache_bytes_read = 0;
+
+  std::int64_t restored_tokens = 0;  ///< Positions that came from `kv_cache_dir`, and were not computed.
+  std::int64_t kv_bytes_read = 0;
+  std::int64_t kv_bytes_written = 0;
+  std::int64_t kv_bytes_on_disk = 0;  ///< What `kv_cache_dir` holds now.
 };
 
 /// A record of the loss of a rank, or of a fault that it survived: a failed load or a corrupted message.
@@ -211,6 +237,13 @@ struct ModelPlan {
   std::vector<bool> survives_loss_of_host;
   /// The part of `parameters` that stays in the checkpoint's files, and is in no rank's `weight_bytes`.
   std::int64_t mapped_parameters = 0;
+
+  std::int64_t expert_bytes = 0;  ///< One copy of all routed experts.
+  /// With `expert_memory_bytes`, if every expert is as likely as any other: the share of a token's experts
+  /// that are in memory, and the bytes that all ranks together read for the others.
+  double expert_hit_rate = 1;
+  double disk_bytes_per_token = 0;
+  std::int64_t kv_cache_dir_tokens = 0;  ///< The positions that `kv_cache_dir` can hold.
 };
 
 /// A prompt to continue, and how to sample the continuation.

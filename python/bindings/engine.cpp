@@ -132,6 +132,16 @@ void BindReports(nb::module_& module) {
       .def_ro("accepted_tokens_per_position", &EngineStats::accepted_tokens_per_position)
       .def_ro("prompt_tokens", &EngineStats::prompt_tokens)
       .def_ro("cached_tokens", &EngineStats::cached_tokens)
+      .def_ro("expert_hits", &EngineStats::expert_hits)
+      .def_ro("expert_misses", &EngineStats::expert_misses)
+      .def_ro("expert_bytes_read", &EngineStats::expert_bytes_read)
+      .def_ro("weight_cache_hits", &EngineStats::weight_cache_hits)
+      .def_ro("weight_cache_misses", &EngineStats::weight_cache_misses)
+      .def_ro("weight_cache_bytes_read", &EngineStats::weight_cache_bytes_read)
+      .def_ro("restored_tokens", &EngineStats::restored_tokens)
+      .def_ro("kv_bytes_read", &EngineStats::kv_bytes_read)
+      .def_ro("kv_bytes_written", &EngineStats::kv_bytes_written)
+      .def_ro("kv_bytes_on_disk", &EngineStats::kv_bytes_on_disk)
       .def_ro("running_requests", &EngineStats::running_requests)
       .def_ro("waiting_requests", &EngineStats::waiting_requests)
       .def_ro("kv_cache_usage", &EngineStats::kv_cache_usage);
@@ -176,6 +186,10 @@ void BindPlans(nb::module_& module) {
       .def_ro("mapped_parameters", &ModelPlan::mapped_parameters)
       .def_ro("kv_cache_tokens", &ModelPlan::kv_cache_tokens)
       .def_ro("wire_bytes_per_token", &ModelPlan::wire_bytes_per_token)
+      .def_ro("expert_bytes", &ModelPlan::expert_bytes)
+      .def_ro("expert_hit_rate", &ModelPlan::expert_hit_rate)
+      .def_ro("disk_bytes_per_token", &ModelPlan::disk_bytes_per_token)
+      .def_ro("kv_cache_dir_tokens", &ModelPlan::kv_cache_dir_tokens)
       .def_ro("ranks", &ModelPlan::ranks)
       .def_ro("survives_loss_of_host", &ModelPlan::survives_loss_of_host);
 }

@@ -1,5 +1,7 @@
 #include "base/host.h"
 
+#include <fcntl.h>
+#include <gnu/libc-version.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +12,11 @@
 #include <vector>
 
 #include "base/arithmetic.h"
+#include "base/checksum.h"
+#include "base/file_descriptor.h"
+#include "base/file_io.h"
+#include "base/mapping.h"
+#include "base/random.h"
 
 namespace moiety {
 namespace {
@@ -77,6 +84,13 @@ std::optional<int> CpuQuota(const fs::path& root) {
           ReadNumber(group / "cpu.cfs_period_us").value_or(0));
   }
   return cores;
+}
+
+std::uint64_t BuildIdentity() {
+  const FileDescriptor file(open("/proc/self/exe", O_RDONLY | O_CLOEXEC));
+  CheckCall(file.valid());
+  const Mapping program = Mapping::Shared(file.get(), lseek(file.get(), 0, SEEK_END), Mapping::Access::kRead);
+  return Checksum(std::span(program.data(), program.size()), Digest(gnu_get_libc_version()));
 }
 
 std::string HostName() {

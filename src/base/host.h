@@ -15,6 +15,9 @@ std::int64_t AvailableMemory(const std::filesystem::path& root = "/");
 // Returns the container's CPU quota, rounded up to whole cores, if it has one.
 std::optional<int> CpuQuota(const std::filesystem::path& root = "/");
 
+// Returns a digest of the running program and of the C library, whose functions round the last bit.
+std::uint64_t BuildIdentity();
+
 std::string HostName();
 // Returns a string that is equal for processes under the same running OS kernel.
 std::string KernelIdentity();

@@ -23,6 +23,8 @@ enum class Activity : std::uint8_t {
   kDenseFfn,
   kDispatch,
   kExperts,
+  kDisk,
+  kPacking,
   kCombine,
   kAllReduce,
   kPipeline,

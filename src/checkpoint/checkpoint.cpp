@@ -63,6 +63,10 @@ Checkpoint::Checkpoint(const std::vector<StoredTensor>& tensors) {
   for (const StoredTensor& tensor : tensors) required_.emplace(tensor.name, tensor);
 }
 
+std::uint64_t Checkpoint::Identity() {
+  return Mix(storage_.settings_identity + (is_dummy_ ? 1 : 0)) + (files_ ? files_->TensorsIdentity() : 0);
+}
+
 std::optional<ModelFiles::Description> Checkpoint::Describe(const std::string& name) {
   const auto stored = names_.find(name);
   return stored == names_.end() ? std::nullopt : files_->Describe(stored->second);

@@ -43,6 +43,7 @@ struct Storage {
   // Set where a tensor's presence is itself a setting, as in GGUF, so that one that is never read could
   // change the result. Only those whose stored names contain one of these texts may then go unread.
   std::optional<std::vector<std::string>> spare_tensors;
+  std::uint64_t settings_identity = 0;  // ModelFiles::SettingsIdentity, as it was when they were read.
 };
 
 using DTypes = std::vector<DType>;
@@ -60,6 +61,9 @@ class Checkpoint {
   static Checkpoint Dummy(const std::filesystem::path& path, Storage storage);
 
   bool is_dummy() const { return is_dummy_; }
+  // Returns a digest that changes with any setting or weight, and reads none. It holds only on this host,
+  // since it goes by the files' inodes and times. All files stay open from then on.
+  std::uint64_t Identity();
   const QuantScheme& quantization() const { return storage_.quantization; }
   bool Contains(const std::string& name) const { return names_.contains(name) || required_.contains(name); }
   // Returns the name to give a tensor in a message. GGUF's names are too unlike the usual ones to guess.

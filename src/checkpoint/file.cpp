@@ -4,10 +4,14 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
+#include <system_error>
 #include <utility>
 
+#include "base/checksum.h"
 #include "base/error.h"
+#include "base/file_io.h"
 
 namespace moiety {
 namespace {
@@ -31,6 +35,9 @@ File::File(std::filesystem::path path)
   if (!S_ISREG(info.st_mode)) Fail<CheckpointError>("{} is not a regular file", path_.string());
   size_ = info.st_size;
   modified_ns_ = ModifiedNs(info);
+  const std::array<std::int64_t, 5> marks = {static_cast<std::int64_t>(info.st_ino), size_, modified_ns_,
+                                             info.st_ctim.tv_sec, info.st_ctim.tv_nsec};
+  identity_ = Checksum(std::as_bytes(std::span(marks)));
 }
 
 File File::Repeating(std::filesystem::path path, std::vector<std::uint8_t> pattern) {
@@ -47,6 +54,7 @@ File File::Duplicate() const {
   if (!copy.fd_.valid()) Fail<CheckpointError>("cannot open {}: {}", path_.string(), SystemMessage(errno));
   copy.size_ = size_;
   copy.modified_ns_ = modified_ns_;
+  copy.identity_ = identity_;
   return copy;
 }
 
@@ -57,23 +65,30 @@ void File::CheckUnchanged() const {
 }
 
 void File::Read(std::int64_t offset, std::int64_t bytes, void* target) const {
-  std::int64_t done = 0;
-  while (done < bytes && !pattern_.empty()) {
+  if (pattern_.empty())
+    return ReadFrom(fd_.get(), offset, std::span(static_cast<std::byte*>(target), bytes), bytes);
+  for (std::int64_t done = 0; done < bytes;) {
     const std::int64_t start = (offset + done) % std::ssize(pattern_);
     const std::int64_t count = std::min(bytes - done, std::ssize(pattern_) - start);
     std::copy_n(&pattern_[start], count, static_cast<std::uint8_t*>(target) + done);
     done += count;
   }
-  while (done < bytes) {
-    const ssize_t count = pread(fd_.get(), static_cast<char*>(target) + done, bytes - done, offset + done);
-    const int error = errno;
-    if (count == 0)
-      Fail<CheckpointError>("{} is truncated: it ends before byte {}", path_.string(), offset + bytes);
-    if (count > 0) {
-      done += count;
-    } else if (error != EINTR) {
-      Fail<CheckpointError>("cannot read {}: {}", path_.string(), SystemMessage(error));
-    }
+}
+
+void File::ReadDirect(std::int64_t offset, std::span<std::byte> target) const {
+  // A duplicate would share the flag with `fd_`.
+  const FileDescriptor direct(open(fmt::format("/proc/self/fd/{}", fd_.get()).c_str(), O_RDONLY | O_CLOEXEC));
+  if (direct.valid()) MakeDirect(direct.get());
+  ReadFrom((direct.valid() ? direct : fd_).get(), offset, target,
+           std::min(std::ssize(target), size_ - offset));
+}
+
+void File::ReadFrom(int fd, std::int64_t offset, std::span<std::byte> target, std::int64_t least) const {
+  try {
+    if (!ReadAt(fd, offset, target, least))
+      Fail<CheckpointError>("{} is truncated: it ends before byte {}", path_.string(), offset + least);
+  } catch (const std::system_error& error) {
+    Fail<CheckpointError>("cannot read {}: {}", path_.string(), error.what());
   }
 }
 

@@ -79,6 +79,12 @@ class GgufModel final : public ModelFiles {
     return names;
   }
 
+  std::uint64_t TensorsIdentity() override {
+    std::uint64_t identity = first_.file().identity();
+    for (const GgufFile& part : later_) identity = Mix(identity) + part.file().identity();
+    return identity;
+  }
+
   std::optional<Description> Describe(const std::string& name) override {
     const auto part = part_of_.find(name);
     if (part == part_of_.end()) return std::nullopt;

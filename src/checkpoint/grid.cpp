@@ -24,22 +24,23 @@ void GatherEntries(const std::byte* start, std::int64_t stride, int count, std::
 
 }  // namespace
 
+std::pair<std::int64_t, std::int64_t> Grid::ElementsOf(Range some_rows, Range some_cols) const {
+  const auto least = [](const Axis& axis, Range range) { return range.first / axis.pack * axis.stride; };
+  const auto most = [](const Axis& axis, Range range) {
+    return (range.end() - 1) / axis.pack * axis.stride + axis.pack - 1;
+  };
+  const std::int64_t element_bits = 8 * SizeOf(tensor.dtype);
+  return {(first + least(rows, some_rows) + least(cols, some_cols)) * bits / element_bits,
+          CeilDiv((first + most(rows, some_rows) + most(cols, some_cols) + 1) * bits, element_bits)};
+}
+
 GridReader::GridReader(const Grid& grid, Range rows, Range cols) : grid_(grid), cols_(cols) {
   if (!grid.empty() && !rows_are_runs() && rows.count > 0 && cols.count > 0) Fetch(rows, whole_);
 }
 
 void GridReader::Fetch(Range rows, Window& window) const {
-  const auto least = [](const Grid::Axis& axis, Range range) {
-    return range.first / axis.pack * axis.stride;
-  };
-  const auto most = [](const Grid::Axis& axis, Range range) {
-    return (range.end() - 1) / axis.pack * axis.stride + axis.pack - 1;
-  };
   const std::int64_t element_bits = 8 * SizeOf(grid_.tensor.dtype);
-  const std::int64_t first =
-      (grid_.first + least(grid_.rows, rows) + least(grid_.cols, cols_)) * grid_.bits / element_bits;
-  const std::int64_t end = CeilDiv(
-      (grid_.first + most(grid_.rows, rows) + most(grid_.cols, cols_) + 1) * grid_.bits, element_bits);
+  const auto [first, end] = grid_.ElementsOf(rows, cols_);
   // The buffer never shrinks, so that it is not zeroed again.
   window.bytes.resize(std::max<std::size_t>(window.bytes.size(), (end - first) * element_bits / 8));
   window.first_entry = first * element_bits / grid_.bits;

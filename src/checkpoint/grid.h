@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/split.h"
@@ -32,6 +33,8 @@ struct Grid {
 
   bool empty() const { return bits == 0; }
   int entry_bytes() const { return CeilDiv(bits, 8); }
+  // Returns the first and the end of the tensor's elements that hold some rows and columns.
+  std::pair<std::int64_t, std::int64_t> ElementsOf(Range some_rows, Range some_cols) const;
 };
 
 // A reader of a range of a grid's columns, row by row. Thread-safe.

@@ -95,6 +95,19 @@ MatrixLayout LayoutAsStored(const StoredMatrix& matrix, const ColumnPlan& plan) 
   return layout.Sized(0, plan.cols());
 }
 
+void AppendExtents(const StoredMatrix& matrix, const ColumnPlan& plan, Range rows,
+                   std::vector<FileExtent>& extents) {
+  const auto append = [&](const Grid& grid, Range some_rows, Range cols) {
+    if (grid.empty() || some_rows.count == 0 || cols.count == 0) return;
+    const auto [first, end] = grid.ElementsOf(some_rows, cols);
+    extents.push_back(grid.tensor.ExtentOf(first, end - first));
+  };
+  append(matrix.codes, rows, plan.span);
+  for (const Grid* grid : {&matrix.scales, &matrix.zeros})
+    append(*grid, Coarsened(rows, matrix.block_rows), GroupsOf(matrix, plan.span));
+  if (!matrix.sub_scales.empty()) append(matrix.sub_scales, rows, Coarsened(plan.span, matrix.subgroup_cols));
+}
+
 MatrixReader::MatrixReader(const StoredMatrix& matrix, const ColumnPlan& plan, Range rows)
     : matrix_(matrix),
       plan_(plan),

@@ -29,6 +29,10 @@ struct ColumnPlan {
 // Returns the packed layout that holds the plan's columns without rounding. Its row count is left at 0.
 MatrixLayout LayoutAsStored(const StoredMatrix& matrix, const ColumnPlan& plan);
 
+// Appends the extents of the checkpoint's files that a MatrixReader reads, apart from any smoothing factors.
+void AppendExtents(const StoredMatrix& matrix, const ColumnPlan& plan, Range rows,
+                   std::vector<FileExtent>& extents);
+
 // A reader of a stored matrix's rows, which refuses values that the kernels cannot take. Thread-safe.
 class MatrixReader {
  public:

@@ -46,11 +46,15 @@ class ModelFiles {
   virtual ConfigReader Settings() const = 0;
   // Returns a digest of the settings that does not depend on how they are spelled or where they came from.
   virtual std::uint64_t SettingsDigest() const = 0;
+  // Returns a digest that changes with the settings, also with those in other files beside them.
+  virtual std::uint64_t SettingsIdentity() const { return SettingsDigest(); }
   // Returns the ids of the tokens that have one of these texts, if the vocabulary is among the settings.
   virtual std::vector<int> FindTokens(std::span<const std::string_view> /*texts*/) const { return {}; }
 
   // Returns each tensor's stored name, by what `rename` makes of it. A folder needs this call first.
   virtual StoredNames ListTensors(Renamer rename) = 0;
+  // Opens all files of the listed tensors, and returns a digest of their File::identity.
+  virtual std::uint64_t TensorsIdentity() = 0;
   // Returns nothing if the tensor is missing.
   virtual std::optional<Description> Describe(const std::string& name) = 0;
   // Returns a tensor that has been listed, and throws if its type is unsupported. Needs only headers.

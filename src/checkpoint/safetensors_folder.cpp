@@ -39,6 +39,30 @@ class SafetensorsFolder final : public ModelFiles {
     return Digest(config.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace));
   }
 
+  std::uint64_t SettingsIdentity() const override {
+    std::uint64_t identity = SettingsDigest();
+    for (const char* name : {"quantize_config.json", "quant_config.json", "hf_quant_config.json"}) {
+      std::error_code ignored;
+      identity =
+          Mix(identity) + (is_regular_file(folder_ / name, ignored) ? File(folder_ / name).identity() : 0);
+    }
+    return identity;
+  }
+
+  std::uint64_t TensorsIdentity() override {
+    std::map<std::string, std::uint64_t> tensors_by_shard;
+    for (const auto& [tensor, shard] : shard_of_) tensors_by_shard[shard] += Digest(tensor);
+    std::uint64_t identity = 0;
+    for (const auto& [shard, tensors] : tensors_by_shard) {
+      try {
+        identity = Mix(identity + tensors) + Shard(shard).file().identity();
+      } catch (const CheckpointError&) {
+        continue;  // A missing or damaged shard is an error only for whoever needs one of its tensors.
+      }
+    }
+    return identity;
+  }
+
   StoredNames ListTensors(Renamer rename) override {
     StoredNames names;
     if (HasEntry(folder_ / "model.safetensors")) {

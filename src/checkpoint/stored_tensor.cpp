@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "checkpoint/block_types.h"
 #include "checkpoint/dummy.h"
+#include "checkpoint/read_ahead.h"
 
 namespace moiety {
 
@@ -13,7 +14,14 @@ std::int64_t StoredTensor::elements() const {
   return std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
 }
 
+FileExtent StoredTensor::ExtentOf(std::int64_t first, std::int64_t count) const {
+  const std::int64_t cols = blocks != nullptr ? blocks->cols : 1;
+  const std::int64_t bytes = blocks != nullptr ? blocks->bytes : SizeOf(dtype);
+  return {file, offset + first / cols * bytes, (CeilDiv(first + count, cols) - first / cols) * bytes};
+}
+
 void StoredTensor::ReadBytes(std::int64_t first, std::int64_t count, void* target) const {
+  if (read_ahead != nullptr && read_ahead->Copy({file, offset + first, count}, target)) return;
   if (file != nullptr) return file->Read(offset + first, count, target);
   std::copy_n(memory + first, count, static_cast<std::byte*>(target));
 }

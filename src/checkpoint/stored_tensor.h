@@ -11,6 +11,7 @@
 namespace moiety {
 
 struct BlockType;
+class ReadAhead;
 
 using Shape = std::vector<std::int64_t>;
 
@@ -25,8 +26,11 @@ struct StoredTensor {
   std::optional<float> dummy_constant;  // If set, a dummy tensor holds this value instead of noise.
   // If set, the tensor is stored as blocks of this type, and is read as the F32 values that they stand for.
   const BlockType* blocks = nullptr;
+  const ReadAhead* read_ahead = nullptr;  // If set, what it holds of the file is taken from there.
 
   std::int64_t elements() const;
+  // Returns the bytes of the file that hold `count` elements from element `first` on.
+  FileExtent ExtentOf(std::int64_t first, std::int64_t count) const;
   // Reads `count` elements from element `first` on: as stored, or widened to fp32.
   void Read(std::int64_t first, std::int64_t count, void* target) const;
   void ReadWidened(std::int64_t first, std::int64_t count, float* target) const;

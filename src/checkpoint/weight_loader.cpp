@@ -44,6 +44,8 @@ Range WeightLoader::Part::RowSpan() const {
 
 WeightLoader::Part WeightLoader::Describe(const WeightSlice& rows, bool quantized, WeightRole role) {
   Part part{rows, StoredMatrix::Find(checkpoint_, rows)};
+  for (Grid* grid : {&part.stored.codes, &part.stored.scales, &part.stored.zeros, &part.stored.sub_scales})
+    grid->tensor.read_ahead = read_ahead_;
   part.plan = ColumnPlan::For(part.stored, rows.cols);
   has_integer_experts_ |= role == WeightRole::kRoutedExpert && IsInteger(part.stored.encoding);
   if (quantized && !IsInteger(part.stored.encoding) && part.stored.encoding != options_.QuantizationOf(role))
@@ -79,6 +81,17 @@ Matrix WeightLoader::PackPanels(const std::string& name, bool is_whole, const Ma
   const Matrix matrix{layout, arena_.Take<std::byte>(layout.bytes()),
                       to_fp8 ? InputRounding::kFp8 : rounding};
   if (!loading() || matrix.data.empty()) return matrix;
+  const std::size_t index = matrix_checksums_.size();
+  if (packed_checksums_ && index >= packed_checksums_->size()) Fail("the cached weights lack {}", name);
+  matrix_checksums_.push_back(packed_checksums_ ? (*packed_checksums_)[index]
+                                                : FillPanels(matrix, given, fill));
+  digests_.push_back({name, matrix_checksums_.back(), is_whole});
+  return matrix;
+}
+
+std::uint64_t WeightLoader::FillPanels(const Matrix& matrix, Encoding given,
+                                       FunctionRef<void(Range, PanelRows&)> fill) {
+  const MatrixLayout& layout = matrix;
   const bool rounds = given != layout.encoding;
   const MatrixLayout filled = rounds ? MatrixLayout{given, layout.rows, layout.padded_cols()} : layout;
   std::vector<std::uint64_t> checksums(layout.panels());
@@ -101,8 +114,7 @@ Matrix WeightLoader::PackPanels(const std::string& name, bool is_whole, const Ma
                                 matrix.data.Slice(panel * layout.panel_bytes(), layout.panel_bytes()));
     *destination_.loaded += layout.panel_bytes();
   });
-  Digested(name, checksums, is_whole);
-  return matrix;
+  return Checksum(std::as_bytes(std::span(checksums)));
 }
 
 Matrix WeightLoader::Pack(std::span<const Part> parts, InputRounding rounding, bool inputs_in_order) {
@@ -112,7 +124,8 @@ Matrix WeightLoader::Pack(std::span<const Part> parts, InputRounding rounding, b
   for (const Part& part : parts) {
     layout.rows += Count(part.rows);
     if (!name.ends_with(part.site.name)) name += (name.empty() ? "" : " or ") + part.site.name;
-    if (loading()) readers.emplace_back(part.stored, part.plan, part.RowSpan());
+    if (packing() || (loading() && !part.stored.smoothing.empty()))
+      readers.emplace_back(part.stored, part.plan, part.RowSpan());
   }
   const auto is_bf16 = [](const Part& part) { return part.stored.encoding == Encoding::kBF16; };
   const bool widens = parts[0].rounded_to && !std::ranges::all_of(parts, is_bf16);
@@ -205,7 +218,9 @@ Ffn WeightLoader::LoadFfn(const std::optional<WeightSlice>& gate, const WeightSl
   Part last = Describe(down.Cols(width).WithBias(down.has_bias && split.part == 0), /*quantized=*/true, role);
   // Gate and up put their rows in the order of down's columns, so nothing is shuffled at run time.
   if (!last.rounded_to) last.plan = ColumnPlan::For(last.stored, width, /*sorted=*/true);
+  extents_.clear();
   const auto pack = [&](const Part& part, bool inputs_in_order) {
+    AppendExtents(part.stored, part.plan, part.RowSpan(), extents_);
     // An outlier takes most of the 8 bits from its group of activations. That is borne where a rotation
     // spreads it, and by GGUF's blocks, whose groups are small and which are made for 8-bit inputs.
     const bool is_fast = part.rounded_to || part.stored.blocks != nullptr;
@@ -246,8 +261,8 @@ Matrix WeightLoader::LoadTransposed(const WeightSlice& rows) {
   const int inputs = rows.rows.count;
   const int outputs = rows.cols.count;
   const bool exact = options_.precision == Precision::kFloat32;
-  std::vector<float> values(loading() ? inputs * outputs : 0);
-  if (loading()) {
+  std::vector<float> values(packing() ? inputs * outputs : 0);
+  if (packing()) {
     const MatrixReader reader(stored, part.plan, part.RowSpan());
     for (int first = 0; first < inputs; first += kPanelRows) {
       reader.ReadWidened(std::span(part.rows).subspan(first, std::min(kPanelRows, inputs - first)),

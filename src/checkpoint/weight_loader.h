@@ -26,7 +26,8 @@ class WeightLoader {
   struct Destination {
     Device* device = nullptr;
     ThreadPool* pool = nullptr;
-    std::atomic<std::int64_t>* loaded = nullptr;  // A progress counter, in bytes of packed matrices.
+    std::atomic<std::int64_t>* loaded = nullptr;   // A progress counter, in bytes of packed matrices.
+    std::atomic<std::int64_t>* written = nullptr;  // An optional one, in bytes added to the weight cache.
   };
 
   WeightLoader(Checkpoint& checkpoint, const WeightOptions& options)
@@ -35,6 +36,11 @@ class WeightLoader {
   WeightLoader(Checkpoint& checkpoint, const WeightOptions& options, const Destination& destination,
                DeviceBytes memory)
       : checkpoint_(checkpoint), options_(options), destination_(destination), arena_(memory) {}
+
+  // Declares that the memory has the matrices already, as a loader with these matrix_checksums() left them.
+  void AssumePacked(std::span<const std::uint64_t> checksums) { packed_checksums_ = checksums; }
+  // Has the matrices read from there, as far as it holds them.
+  void ReadFrom(const ReadAhead& read_ahead) { read_ahead_ = &read_ahead; }
 
   bool Has(const std::string& name) const { return checkpoint_.Contains(name); }
   // Returns whether the checkpoint has this matrix, in any format.
@@ -47,6 +53,10 @@ class WeightLoader {
   bool has_integer_experts() const { return has_integer_experts_; }
   // The digests of all that has been loaded from the checkpoint.
   const WeightDigests& digests() const { return digests_; }
+  // The checksums of the matrices among them.
+  const std::vector<std::uint64_t>& matrix_checksums() const { return matrix_checksums_; }
+  // The extents of the checkpoint's files that hold the last FFN's matrices, also when only counting.
+  const std::vector<FileExtent>& extents() const { return extents_; }
   // Returns the unit for slicing a width: a cut at a multiple of it splits no group of weights or of
   // activations that share a scale.
   int granule() const;
@@ -112,12 +122,16 @@ class WeightLoader {
   };
 
   bool loading() const { return destination_.device != nullptr; }
+  bool packing() const { return loading() && !packed_checksums_; }
   Part Describe(const WeightSlice& rows, bool quantized = true, WeightRole role = WeightRole::kDense);
   Matrix Pack(std::span<const Part> parts, InputRounding rounding, bool inputs_in_order = false);
   // Allocates a matrix and packs it panel by panel. `fill` gives rows in the encoding `given`, which are
   // quantised if the layout has another.
   Matrix PackPanels(const std::string& name, bool is_whole, const MatrixLayout& layout,
                     InputRounding rounding, Encoding given, FunctionRef<void(Range rows, PanelRows&)> fill);
+  // Fills a matrix, and returns the checksum of its weights.
+  std::uint64_t FillPanels(const Matrix& matrix, Encoding given,
+                           FunctionRef<void(Range rows, PanelRows&)> fill);
   DeviceSpan<float> LoadBias(std::span<const Part> parts);
   // Adds the digest of values that have been read, and returns them.
   template <class T>
@@ -132,6 +146,10 @@ class WeightLoader {
   std::int64_t mapped_parameters_ = 0;
   bool has_integer_experts_ = false;
   WeightDigests digests_;
+  std::vector<std::uint64_t> matrix_checksums_;
+  std::optional<std::span<const std::uint64_t>> packed_checksums_;
+  const ReadAhead* read_ahead_ = nullptr;
+  std::vector<FileExtent> extents_;
 };
 
 }  // namespace moiety

@@ -182,7 +182,8 @@ void Cluster::OnHello(WorkerHandle& worker, const Hello& hello) {
                                    MOIETY_VERSION));
   }
   const double heartbeat_ms = std::min(plan_.options.heartbeat_timeout * 1000 / 4, 100.0);
-  Send(worker, Welcome{plan_.source, plan_.fingerprint, static_cast<int>(heartbeat_ms)});
+  Send(worker, Welcome{plan_.source, plan_.fingerprint, static_cast<int>(heartbeat_ms),
+                       /*wants_build=*/plan_.options.kv_cache_dir.has_value()});
 }
 
 void Cluster::OnOffer(WorkerHandle& worker, Offer offer) {

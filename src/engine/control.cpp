@@ -10,6 +10,7 @@
 #include <cstring>
 #include <deque>
 #include <map>
+#include <tuple>
 #include <zmq.hpp>
 
 #include "base/error.h"
@@ -24,6 +25,8 @@ using namespace std::chrono_literals;
 constexpr int kHandshakeMs = 5'000;
 constexpr int kOutOfReachMs = 30'000;
 constexpr int kFarewellMs = 200;
+// ZeroMQ drops what exceeds this. It is far above the KV pages that may be on their way.
+constexpr int kMostQueuedMessages = 1 << 16;
 
 // Repeats a call that a signal interrupted, as a debugger or a profiler does.
 template <class Call>
@@ -69,7 +72,17 @@ zmq::socket_t NewSocket(zmq::context_t& context, zmq::socket_type type) {
   zmq::socket_t socket(context, type);
   socket.set(zmq::sockopt::linger, 0);
   socket.set(zmq::sockopt::handshake_ivl, kHandshakeMs);
+  socket.set(zmq::sockopt::sndhwm, kMostQueuedMessages);
   return socket;
+}
+
+// Returns a message as ZeroMQ takes it without a copy.
+zmq::message_t Packed(const Message& message) {
+  auto bytes = std::make_unique<std::string>(Encode(message));
+  const auto release = [](void*, void* owner) { delete static_cast<std::string*>(owner); };
+  zmq::message_t packed(bytes->data(), bytes->size(), release, bytes.get());
+  std::ignore = bytes.release();
+  return packed;
 }
 
 // A reader of a ZeroMQ socket's connection events, such as handshakes and disconnects.
@@ -165,9 +178,9 @@ void ControlServer::Listen(const std::string& host, int port) {
 
 void ControlServer::Send(const Client& client, const Message& message) {
   zmq::socket_t& socket = client.remote ? sockets_->remote : sockets_->local;
-  const std::string bytes = Encode(message);
+  zmq::message_t packed = Packed(message);
   Uninterrupted([&] { return socket.send(zmq::buffer(client.name), zmq::send_flags::sndmore); });
-  Uninterrupted([&] { return socket.send(zmq::buffer(bytes)); });
+  Uninterrupted([&] { return socket.send(packed, zmq::send_flags::none); });
 }
 
 std::optional<ControlServer::Envelope> ControlServer::Receive(std::chrono::milliseconds timeout,
@@ -260,8 +273,8 @@ bool ControlClient::Closed() {
 
 // The queue fills only with heartbeats to a coordinator that is suspended, and those may be dropped.
 void ControlClient::Send(const Message& message) {
-  const std::string bytes = Encode(message);
-  Uninterrupted([&] { return sockets_->socket.send(zmq::buffer(bytes), zmq::send_flags::dontwait); });
+  zmq::message_t packed = Packed(message);
+  Uninterrupted([&] { return sockets_->socket.send(packed, zmq::send_flags::dontwait); });
 }
 
 std::optional<Message> ControlClient::Receive(std::chrono::milliseconds timeout, int wake_fd) {

@@ -1,10 +1,13 @@
 #include "engine/driver.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "engine/cache_keys.h"
 
 namespace moiety {
 namespace {
@@ -13,6 +16,7 @@ using namespace std::chrono_literals;
 
 constexpr Seconds kTick = 10ms;
 constexpr int kKeptFailures = 20;
+constexpr auto kLastSavesTimeout = 3s;
 
 std::string Describe(int rank, const Role& role) {
   if (!role.attends()) return fmt::format("rank {}: stage {}, experts only", rank, role.stage);
@@ -25,18 +29,20 @@ WorkerInfo::Kind KindOf(const WorkerHandle& worker) {
 }
 
 CoordinatorConfig CoordinatorConfigFor(const ParallelPlan& plan, const Layout& layout,
-                                       const MemoryPlan& memory) {
+                                       const MemoryPlan& memory, KvTransferConfig transfers) {
   const EngineOptions& options = plan.options;
-  const Overlap overlap = options.overlap == "on"    ? Overlap::kOn
-                          : options.overlap == "off" ? Overlap::kOff
-                                                     : Overlap::kAuto;
+  // Each half of a step would read its experts from disk by itself.
+  const Overlap overlap = options.overlap == "on"                                   ? Overlap::kOn
+                          : options.overlap == "off" || options.expert_memory_bytes ? Overlap::kOff
+                                                                                    : Overlap::kAuto;
   const PrefixCaching prefix_caching = !options.enable_prefix_caching  ? PrefixCaching::kNothing
                                        : plan.config.has_prompt_form() ? PrefixCaching::kPrompts
                                                                        : PrefixCaching::kEverything;
   SupervisorConfig supervisor = SupervisorConfig::For(options);
   supervisor.extra_role = std::bind_front(&ParallelPlan::NextExpertOnlyRole, &plan);
   return {.steps = {layout, memory.max_model_len, plan.config.end_tokens, overlap, prefix_caching,
-                    plan.config.lookback(), plan.draft_method, options.speculative_config.adaptive},
+                    plan.config.lookback(), plan.draft_method, options.speculative_config.adaptive,
+                    std::move(transfers)},
           .experts = {layout.stages, plan.shard_bytes, options.expert_copies, options.num_redundant_experts},
           .supervisor = std::move(supervisor),
           .roles = plan.roles,
@@ -63,6 +69,7 @@ void Driver::Run() {
     StartCoordinator();
     while (RunOnce()) {
     }
+    FinishSaves();
   } catch (const std::exception& error) {
     cluster_.DismissAll({fmt::format("is dismissed, since the engine has failed: {}", error.what())});
     throw;
@@ -110,13 +117,41 @@ void Driver::StartCoordinator() {
   const MemoryPlan memory = PlanMemory(plan_, resources);
   layout_.cache.blocks = memory.blocks;
   max_model_len_ = memory.max_model_len;
-  coordinator_ = std::make_unique<Coordinator>(CoordinatorConfigFor(plan_, layout_, memory));
+  coordinator_ =
+      std::make_unique<Coordinator>(CoordinatorConfigFor(plan_, layout_, memory, OpenKvFolder(workers)));
   const std::vector<std::vector<ExpertShard>> shards = memory.placement.ShardsByRank(Count(workers));
   for (int rank = 0; rank < Count(workers); ++rank) {
-    first_load_bytes_ += plan_.BytesOf(plan_.roles[rank]).weights + plan_.BytesOf(shards[rank]);
+    first_load_bytes_ += plan_.BytesOf(plan_.roles[rank]).weights +
+                         (plan_.source.expert_memory ? 0 : plan_.BytesOf(shards[rank]));
     SetUp(*workers[rank], resources[rank], memory.expert_room[rank]);  // PlanMemory has checked the room.
   }
   cluster_.MarkHandshakeProgress();  // Workers beyond those that were needed may be waiting.
+}
+
+KvTransferConfig Driver::OpenKvFolder(std::span<WorkerHandle* const> workers) {
+  const EngineOptions& options = plan_.options;
+  if (!options.kv_cache_dir) return {};
+  std::set<std::string> kernels;
+  for (const WorkerHandle* worker : workers) {
+    kernels.insert(worker->probed.kernels);
+    builds_.insert(worker->offer.build);
+  }
+  KvTransferConfig config{
+      &kv_folder_.emplace(plan_.kv_cache_dir, options.kv_cache_dir_bytes,
+                          [&mailbox = mailbox_] { mailbox.Wake(); }),
+      fmt::format("{} {} {} {} ", plan_.checkpoint_identity, builds_, kernels, options.allow_mixed_isa) +
+          KvCacheTerms(plan_.source, layout_)};
+  for (const Role& role : layout_.ReplicaRoles(0)) config.block_bytes.push_back(plan_.BytesOf(role).block);
+  return config;
+}
+
+void Driver::FinishSaves() {
+  for (const Deadline end = Clock::now() + kLastSavesTimeout;
+       coordinator_->is_saving() && Clock::now() < end;) {
+    std::optional<Cluster::Event> event = cluster_.Poll(-1);
+    if (event && event->message && std::holds_alternative<CacheRead>(*event->message))
+      Handle(std::move(*event));
+  }
 }
 
 bool Driver::RunOnce() {
@@ -132,7 +167,9 @@ bool Driver::RunOnce() {
   std::vector<Output> outputs = coordinator_->TakeOutputs();
   // The caller of a finished request may look at the ranks next.
   if (std::ranges::any_of(outputs, &Output::finished)) PublishStatus();
-  mailbox_.Deliver(std::move(outputs), coordinator_->stats());
+  EngineStats stats = coordinator_->stats();
+  if (kv_folder_) kv_folder_->AddTo(stats);
+  mailbox_.Deliver(std::move(outputs), stats);
   if (coordinator_->started() && cluster_.TakeHandshakeProgress()) AdvanceNewcomers();
   if (std::optional<Cluster::Event> event = cluster_.Poll(mailbox_.wake_fd())) Handle(std::move(*event));
   return true;
@@ -205,6 +242,11 @@ bool Driver::SetUp(WorkerHandle& worker, const Resources& resources, std::int64_
                         .threads = worker.probed.threads,
                         .kernels = worker.probed.kernels};
   if (!coordinator_->Arrive(rank, info)) return false;
+  if (kv_folder_ && !builds_.contains(worker.offer.build)) {
+    LogWarning(fmt::format(
+        "rank {} is another build than the first workers, so no more pages go to kv_cache_dir", rank));
+    kv_folder_->RefuseNewItems();
+  }
   if (trace_) trace_->NameRank(rank, Describe(rank, role));
   worker.stage = WorkerHandle::Stage::kSetUp;
   cluster_.Send(worker,
@@ -227,19 +269,20 @@ void Driver::PublishStatus() {
     if (slot.retired && !slot.is_leaving()) continue;
     const WorkerInfo worker = slot.worker.value_or(WorkerInfo());
     const RoleBytes bytes = plan_.BytesOf(slot.role);
-    status.ranks.push_back({.rank = rank,
-                            .role = Published(slot.role),
-                            .host = worker.host_name,
-                            .pid = worker.pid,
-                            .state = slot.state == RankSlot::State::kUp ? RankState::kUp
-                                     : slot.has_arrived()               ? RankState::kLoading
-                                                                        : RankState::kDown,
-                            .threads = worker.threads,
-                            .kernels = worker.kernels,
-                            .speed = worker.capacity.speed,
-                            .weight_bytes = bytes.weights + coordinator_->ExpertBytes(rank),
-                            .kv_cache_bytes = slot.worker ? layout_.cache.blocks * bytes.block : 0,
-                            .expert_rows = slot.expert_rows});
+    status.ranks.push_back(
+        {.rank = rank,
+         .role = Published(slot.role),
+         .host = worker.host_name,
+         .pid = worker.pid,
+         .state = slot.state == RankSlot::State::kUp ? RankState::kUp
+                  : slot.has_arrived()               ? RankState::kLoading
+                                                     : RankState::kDown,
+         .threads = worker.threads,
+         .kernels = worker.kernels,
+         .speed = worker.capacity.speed,
+         .weight_bytes = bytes.weights + plan_.ResidentBytes(coordinator_->ExpertBytes(rank)),
+         .kv_cache_bytes = slot.worker ? layout_.cache.blocks * bytes.block : 0,
+         .expert_rows = slot.expert_rows});
     status.loaded_bytes += slot.loaded_bytes;
   }
   if (status.started) status.loaded_bytes = status.total_bytes;

@@ -2,9 +2,11 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "engine/coordinator/coordinator.h"
+#include "engine/kv_folder.h"
 #include "engine/mailbox.h"
 #include "engine/trace_file.h"
 #include "engine/worker_probe.h"
@@ -28,6 +30,10 @@ class Driver {
   bool GatherWorkers();
   // Fits the model to the gathered workers, and constructs the coordinator.
   void StartCoordinator();
+  // Opens kv_cache_dir for pages as these workers compute them.
+  KvTransferConfig OpenKvFolder(std::span<WorkerHandle* const> workers);
+  // Takes in the pages that are still on their way to kv_cache_dir, for a short while.
+  void FinishSaves();
   // Runs one round of the event loop. Returns false if the engine has been closed.
   bool RunOnce();
 
@@ -48,6 +54,8 @@ class Driver {
   std::optional<TraceFile> trace_;
   Cluster cluster_;
   WorkerProbe probe_;
+  std::optional<KvFolder> kv_folder_;
+  std::set<std::uint64_t> builds_;            // Those of the first workers, which the folder's keys include.
   std::unique_ptr<Coordinator> coordinator_;  // Null until the first workers are gathered.
   Layout layout_;
   Deadline last_tick_ = Clock::now();

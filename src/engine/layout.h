@@ -29,6 +29,9 @@ struct ModelSource {
   DType dispatch_type = DType::kBF16;
   bool unties_head = false;   // The stored LM head is used although config.json ties it to the embedding.
   bool has_mtp_head = false;  // Whether the checkpoint's MTP head is loaded too.
+  std::optional<std::int64_t>
+      expert_memory;             // If set, a rank loads its experts on demand, and keeps this much.
+  std::string weight_cache_dir;  // Absolute, or empty.
 
   DType cache_type() const { return weights.fp8_cache ? DType::kF8E4M3 : result_type(); }
   DType result_type() const { return StorageType(weights.precision); }

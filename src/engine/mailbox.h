@@ -60,6 +60,8 @@ class Mailbox {
 
   // Returns a descriptor that is readable while the inbox is not empty.
   int wake_fd() const { return wake_.fd(); }
+  // Makes that descriptor readable, for news from elsewhere. Any thread may call it.
+  void Wake() { wake_.Set(); }
   Inbox TakeInbox();
   bool closing() const;
   void Deliver(std::vector<Output> outputs, const EngineStats& stats);

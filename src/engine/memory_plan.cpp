@@ -15,7 +15,6 @@ namespace {
 constexpr std::int64_t kMaxBlocks = 1 << 22;
 // The limit on a sequence's length, which keeps an indexer's scores within the devices' scratch memory.
 constexpr int kMaxLength = ((1 << 17) - 1) * kPageTokens;
-constexpr std::int64_t kEndless = std::int64_t{1} << 52;
 
 // Returns the most blocks that a sequence of `length` holds at once, with `steps` of its chunks in flight and
 // room for `resume_points`.
@@ -118,10 +117,14 @@ std::optional<Placement> Place(const ParallelPlan& plan, std::span<const Resourc
   return placement;
 }
 
-std::vector<std::int64_t> ExpertBytes(const ParallelPlan& plan, const Placement& placement) {
+// Returns the memory that each rank's experts take when every rank has enough.
+std::vector<std::int64_t> ExpertBytes(const ParallelPlan& plan, std::span<const Resources> ranks) {
   std::vector<std::int64_t> bytes;
-  for (const std::vector<ExpertShard>& shards : placement.ShardsByRank(Count(plan.roles))) {
-    bytes.push_back(plan.BytesOf(shards));
+  for (const std::vector<ExpertShard>& shards : PlaceFreely(plan, ranks).ShardsByRank(Count(plan.roles))) {
+    const Role& role = plan.roles[bytes.size()];
+    const bool may_own_all = plan.source.expert_memory && plan.HoldsExperts(role);
+    bytes.push_back(may_own_all ? plan.ResidentBytes(plan.ExpertBytes(plan.layout.stages[role.stage]))
+                                : plan.BytesOf(shards));
   }
   return bytes;
 }
@@ -144,6 +147,27 @@ std::vector<std::int64_t> Budgets(const ParallelPlan& plan, std::span<const Reso
   return budgets;
 }
 
+// Returns an expert_memory_bytes with which the model fits, if there is one.
+std::optional<std::int64_t> AdvisedExpertMemory(const ParallelPlan& plan, std::span<const Resources> ranks) {
+  if (plan.source.weights.experts_on_gpu) return std::nullopt;
+  const std::vector<std::int64_t> budgets = Budgets(plan, ranks, std::vector<std::int64_t>(ranks.size()));
+  std::int64_t least = kEndlessBytes;
+  for (int rank = 0; rank < Count(ranks); ++rank) {
+    const Role& role = plan.roles[rank];
+    const std::int64_t cache =
+        plan.options.kv_cache_memory_bytes.value_or(LeastBlocks(plan) * plan.BytesOf(role).block);
+    const std::int64_t left = budgets[rank] - (role.attends() ? cache : 0);
+    if (left < 0) return std::nullopt;
+    if (plan.HoldsExperts(role))
+      least = std::min(least, left - (plan.source.expert_memory ? 0 : plan.ReadAheadBytes()));
+  }
+  // A quarter is left for a longer context and for other programs. Two digits are easier to copy.
+  std::int64_t unit = 1;
+  while (least / 4 * 3 / unit >= 100) unit *= 10;
+  const std::int64_t advised = least / 4 * 3 / unit * unit;
+  return advised >= plan.LargestShardBytes() ? std::optional(advised) : std::nullopt;
+}
+
 [[noreturn]] void RefuseWeights(const ParallelPlan& plan, std::span<const Resources> ranks,
                                 const std::vector<std::int64_t>& expert_bytes) {
   RoleBytes total{std::reduce(expert_bytes.begin(), expert_bytes.end())};
@@ -162,18 +186,24 @@ std::vector<std::int64_t> Budgets(const ParallelPlan& plan, std::span<const Reso
   std::int64_t available = 0;
   for (const auto& pool : pools) available += pool.second;
   const bool can_shrink = !plan.source.weights.quantization && plan.config.storage.quantization.empty();
+  const std::optional<std::int64_t> advised = AdvisedExpertMemory(plan, ranks);
   Fail<OutOfMemoryError>(
       "{} does not fit in memory: on {} rank{} it needs at least {} for weights and {} to work in, and {} is "
-      "available{}{}",
+      "available{}{}{}",
       plan.source.path, ranks.size(), ranks.size() == 1 ? "" : "s", FormatBytes(total.weights),
       FormatBytes(total.working), FormatBytes(available), cramped,
-      can_shrink ? "; int8 quantization would halve 16-bit weights" : "");
+      can_shrink ? "; int8 quantization would halve 16-bit weights" : "",
+      advised
+          ? fmt::format("; with expert_memory_bytes={0} (--expert-memory-bytes {0}) it runs, and reads the "
+                        "other experts from disk",
+                        *advised)
+          : "");
 }
 
 }  // namespace
 
 Placement PlaceFreely(const ParallelPlan& plan, std::span<const Resources> ranks) {
-  return Place(plan, ranks, std::vector(ranks.size(), kEndless)).value_or(Placement());
+  return Place(plan, ranks, std::vector(ranks.size(), kEndlessBytes)).value_or(Placement());
 }
 
 std::int64_t AmpleBlocks(const ParallelPlan& plan, int length) {
@@ -213,11 +243,12 @@ MemoryPlan PlanMemory(const ParallelPlan& plan, std::span<const Resources> ranks
   std::vector<std::int64_t> block_bytes;
   for (const Role& role : plan.roles) block_bytes.push_back(plan.BytesOf(role).block);
   const std::int64_t largest_block = std::ranges::max(block_bytes);
-  const std::vector<std::int64_t> free_bytes = ExpertBytes(plan, PlaceFreely(plan, ranks));
+  const std::vector<std::int64_t> free_bytes = ExpertBytes(plan, ranks);
   const std::vector<std::int64_t> budgets = Budgets(plan, ranks, free_bytes);
   const auto room_beside = [&](std::int64_t blocks) {
     std::vector<std::int64_t> room = budgets;
-    for (int rank = 0; rank < Count(room); ++rank) room[rank] -= blocks * block_bytes[rank];
+    for (int rank = 0; rank < Count(room); ++rank)
+      room[rank] = plan.ExpertRoom(plan.roles[rank], room[rank] - blocks * block_bytes[rank]);
     return room;
   };
 
@@ -235,7 +266,7 @@ MemoryPlan PlanMemory(const ParallelPlan& plan, std::span<const Resources> ranks
 
   MemoryPlan memory_plan{.blocks = static_cast<int>(blocks), .expert_room = room_beside(blocks)};
   std::optional<Placement> placement = Place(plan, ranks, memory_plan.expert_room);
-  if (!placement && !Place(plan, ranks, budgets)) RefuseWeights(plan, ranks, free_bytes);
+  if (!placement && !Place(plan, ranks, room_beside(0))) RefuseWeights(plan, ranks, free_bytes);
   if (!placement) {
     Fail<OutOfMemoryError>("a KV cache of {} per rank does not fit in memory: the weights leave {}; lower {}",
                            FormatBytes(blocks * largest_block), FormatBytes(spare / Count(ranks)),

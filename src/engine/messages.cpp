@@ -28,6 +28,7 @@ MOIETY_FIELDS(Interval, activity, micro_batch, layer, start_ns, duration_ns)
 MOIETY_FIELDS(Fingerprint::Sample, tensor, shape, digest)
 MOIETY_FIELDS(Fingerprint, config, samples)
 MOIETY_FIELDS(WeightDigest, tensor, checksum, is_whole)
+MOIETY_FIELDS(WeightReads, expert_hits, expert_misses, expert_bytes, cache_hits, cache_misses, cache_bytes)
 MOIETY_FIELDS(ExpertShard, layer, expert, slice)
 MOIETY_FIELDS(LayerRoutes, ways, ranks)
 MOIETY_FIELDS(ModelLimits, max_tokens, max_sequences, max_draft)
@@ -38,7 +39,8 @@ MOIETY_FIELDS(StateSlot, position, blocks)
 MOIETY_FIELDS(ChunkCache, tables, states, replayed_inputs, draft_inputs)
 MOIETY_FIELDS(WeightOptions, precision, quantization, fp8_cache, fp8_activations, dense_on_gpu,
               experts_on_gpu)
-MOIETY_FIELDS(ModelSource, path, dummy, layers, routing, weights, dispatch_type, unties_head, has_mtp_head)
+MOIETY_FIELDS(ModelSource, path, dummy, layers, routing, weights, dispatch_type, unties_head, has_mtp_head,
+              expert_memory, weight_cache_dir)
 MOIETY_FIELDS(Role, stage, replica, slice)
 MOIETY_FIELDS(Layout, stages, tensor_slices, expert_slices, limits, cache)
 MOIETY_FIELDS(SamplingParams, MOIETY_SAMPLING_PARAMS(MOIETY_NAME))
@@ -52,14 +54,14 @@ MOIETY_FIELDS(Draw, token, logprobs)
 MOIETY_FIELDS(ChunkResult, draws, logits, scores, mtp_draft)
 MOIETY_FIELDS(Hello, version)
 MOIETY_FIELDS(Dismissal, reason, is_error)
-MOIETY_FIELDS(Welcome, source, fingerprint, heartbeat_ms)
+MOIETY_FIELDS(Welcome, source, fingerprint, heartbeat_ms, wants_build)
 MOIETY_FIELDS(Offer, host_name, host, machine, cores, pid, launcher_rank, expert_only, kernels, free_memory,
-              memory_limit)
+              memory_limit, build)
 MOIETY_FIELDS(Probe, cores, threads, measures_speed, local_gpu_index, owns_cores)
 MOIETY_FIELDS(Probed, threads, speed, kernels, gpu, free_gpu_memory)
 MOIETY_FIELDS(Setup, rank, role, layout, meeting_host, traces)
 MOIETY_FIELDS(Load, shards, urgent, reopens)
-MOIETY_FIELDS(Loaded, role, shards)
+MOIETY_FIELDS(Loaded, role, shards, reads)
 MOIETY_FIELDS(LoadVerdict, accepted)
 MOIETY_FIELDS(LoadFailed, error)
 MOIETY_FIELDS(Form, epoch, roles)
@@ -69,11 +71,15 @@ MOIETY_FIELDS(Routes, layers, unneeded)
 MOIETY_FIELDS(StepPlan, id, chunks, sample_requests, micro_batches, reports_load, mtp_passes, requests,
               left_out)
 MOIETY_FIELDS(StepResult, id, chunks, shards_touched, expert_rows, step_us, waiting_us, expert_load,
-              intervals)
+              intervals, loaded_shards, reads)
+MOIETY_FIELDS(ReadCache, ticket, blocks)
+MOIETY_FIELDS(CacheRead, ticket, bytes)
+MOIETY_FIELDS(WriteCache, ticket, blocks, bytes)
+MOIETY_FIELDS(CacheWritten, ticket)
 MOIETY_FIELDS(Abandon, epoch)
 MOIETY_FIELDS(Broken, epoch, lost_rank, error)
 MOIETY_FIELDS(Corrupted, epoch, sender)
-MOIETY_FIELDS(Heartbeat, loaded_bytes, tasks, waits, epoch, awaited_rank, silence_ms)
+MOIETY_FIELDS(Heartbeat, loaded_bytes, tasks, waits, epoch, awaited_rank, silence_ms, cached_bytes)
 MOIETY_FIELDS(Failure, kind, message)
 
 inline std::tuple<> Fields(const Rejoin&) { return {}; }
@@ -174,7 +180,9 @@ Message Decode(std::string_view bytes) {
     // No container can have more items than the message has bytes.
     const std::size_t most = bytes.size();
     const msgpack::unpack_limit limits(most, most, most, most, most, /*depth=*/16);
-    const msgpack::object_handle root = msgpack::unpack(bytes.data(), bytes.size(), nullptr, nullptr, limits);
+    // The unpacked object refers to `bytes`, which saves a copy of a KV page.
+    const auto refers = [](msgpack::type::object_type, std::size_t, void*) { return true; };
+    const msgpack::object_handle root = msgpack::unpack(bytes.data(), bytes.size(), refers, nullptr, limits);
     if (root->type != msgpack::type::ARRAY || root->via.array.size != 2) throw msgpack::type_error();
     return DecodeBody(root->via.array.ptr[0].as<std::size_t>(), root->via.array.ptr[1]);
   } catch (const std::exception& error) {

@@ -18,6 +18,7 @@
 //   Loading    <- Load, then LoadFailed ->, or Loaded -> and <- LoadVerdict; at any time, beside the steps
 //   An epoch   <- Form, some rounds of Gather, Formed ->
 //   Serving    <- Routes, whenever they change; <- StepPlan, StepResult, Broken or Corrupted ->
+//   KV on disk <- ReadCache, CacheRead ->; <- WriteCache, CacheWritten ->; between the steps, in any epoch
 //
 // Heartbeats flow from Welcome on. Abandon ends an epoch, and Dismissal, Rejoin or Failure the worker.
 
@@ -49,6 +50,7 @@ struct Welcome {
   ModelSource source;
   Fingerprint fingerprint;
   int heartbeat_ms = 0;
+  bool wants_build = false;
 };
 
 // A worker's description of its host, sent once it has verified the checkpoint.
@@ -63,6 +65,7 @@ struct Offer {
   std::string kernels;
   std::int64_t free_memory = 0;
   std::optional<std::int64_t> memory_limit;
+  std::uint64_t build = 0;  // BuildIdentity, if Welcome asked for it.
 };
 
 // The command to claim cores, threads and a device, and to report on them.
@@ -103,8 +106,9 @@ struct Load {
 
 // A worker's reply to Load, once the weights are in memory. It does not use them before the LoadVerdict.
 struct Loaded {
-  WeightDigests role;  // The role's weights, apart from routed experts. Empty unless this load had them.
-  std::vector<std::pair<ExpertShard, WeightDigests>> shards;
+  WeightDigests role;   // The role's weights, apart from routed experts. Empty unless this load had them.
+  ShardDigests shards;  // Empty if experts are loaded on demand.
+  WeightReads reads;
 };
 
 // The command to use the weights of the last load, or to free them.
@@ -143,6 +147,30 @@ struct Routes {
   std::vector<ExpertShard> unneeded;  // The shards to free.
 };
 
+// The command to send the contents of some of the cache's blocks.
+struct ReadCache {
+  std::uint64_t ticket = 0;
+  std::vector<std::int32_t> blocks;
+};
+
+// The reply to ReadCache.
+struct CacheRead {
+  std::uint64_t ticket = 0;
+  std::string bytes;
+};
+
+// The command to fill some of the cache's blocks with what a CacheRead has had.
+struct WriteCache {
+  std::uint64_t ticket = 0;
+  std::vector<std::int32_t> blocks;
+  std::string bytes;
+};
+
+// The reply to WriteCache.
+struct CacheWritten {
+  std::uint64_t ticket = 0;
+};
+
 // The command to drop an epoch's steps and links.
 struct Abandon {
   std::uint32_t epoch = 0;
@@ -169,7 +197,8 @@ struct Heartbeat {
   // The worker's epoch, and its latest long wait for a peer.
   std::uint32_t epoch = 0;
   int awaited_rank = -1;
-  int silence_ms = 0;  // The time for which nothing has come from `awaited_rank`.
+  int silence_ms = 0;             // The time for which nothing has come from `awaited_rank`.
+  std::int64_t cached_bytes = 0;  // Rises while a load writes to the weight cache.
 };
 
 // A worker's exception, in serialisable form.
@@ -183,9 +212,10 @@ struct Failure {
   [[noreturn]] void Throw(const std::string& who) const;
 };
 
-using Message = std::variant<Hello, Dismissal, Welcome, Offer, Probe, Probed, Setup, Load, Loaded, Form,
-                             Gather, Formed, Routes, StepPlan, StepResult, Abandon, Broken, Heartbeat,
-                             Failure, Rejoin, LoadVerdict, LoadFailed, Corrupted>;
+using Message =
+    std::variant<Hello, Dismissal, Welcome, Offer, Probe, Probed, Setup, Load, Loaded, Form, Gather, Formed,
+                 Routes, StepPlan, StepResult, Abandon, Broken, Heartbeat, Failure, Rejoin, LoadVerdict,
+                 LoadFailed, Corrupted, ReadCache, CacheRead, WriteCache, CacheWritten>;
 
 std::string Encode(const Message& message);
 Message Decode(std::string_view bytes);

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/cache_folder.h"
 #include "base/error.h"
+#include "engine/coordinator/cache_manager.h"
 #include "engine/memory_plan.h"
 #include "moiety/engine.h"
 
@@ -78,6 +80,40 @@ WireBytes WireBytesPerToken(const ParallelPlan& plan, const Placement& placement
   return wire;
 }
 
+// Sets the expected hit rate of the experts and the reads for a token, assuming uniform routing.
+void AddDiskReads(const ParallelPlan& plan, const Placement& placement,
+                  const std::vector<std::vector<ExpertShard>>& shards_by_rank, ModelPlan& result) {
+  const RouterConfig& router = plan.config.moe.router;
+  const auto& read_bytes = plan.source.weight_cache_dir.empty() ? plan.stored_shard_bytes : plan.shard_bytes;
+  double uses = 0;
+  double misses = 0;
+  for (const std::vector<ExpertShard>& shards : shards_by_rank) {
+    const std::int64_t owned = plan.BytesOf(shards);
+    for (const ExpertShard& shard : shards) {
+      const double use = 1.0 * router.top_k / router.experts / Count(placement.Copies(shard));
+      const double miss = use * (1 - 1.0 * plan.ResidentBytes(owned) / owned);
+      uses += use;
+      misses += miss;
+      result.disk_bytes_per_token += miss * read_bytes[shard.layer][shard.slice];
+    }
+  }
+  if (uses > 0) result.expert_hit_rate = 1 - misses / uses;
+}
+
+// Returns the positions of long prompts that kv_cache_dir_bytes holds.
+std::int64_t TokensOnDisk(const ParallelPlan& plan) {
+  const CacheLayout& cache = plan.layout.cache;
+  std::int64_t block_bytes = 0;
+  for (const Role& role : plan.layout.ReplicaRoles(0)) block_bytes += plan.BytesOf(role).block;
+  const int interval = ResumePoints::Interval(cache);
+  std::int64_t bytes = 0;
+  for (const CacheGroup& group : cache.groups) {
+    const int positions = group.kind == CacheKind::kFull ? interval : group.is_paged() ? group.window : 1;
+    bytes += CeilDiv(positions, kPageTokens) * CacheFolder::FileBytes(group.blocks * block_bytes);
+  }
+  return static_cast<std::int64_t>(1.0 * plan.options.kv_cache_dir_bytes / bytes * interval);
+}
+
 // A GGUF file counts as having none, since its dummy weights have the types of the real ones.
 bool HasWeights(const std::filesystem::path& folder) {
   std::error_code ignored;
@@ -119,7 +155,8 @@ ModelPlan Engine::Plan(EngineOptions options, int hosts) {
                    .kv_cache_tokens = tokens,
                    .wire_bytes_per_token = WireBytesPerToken(plan, placement),
                    .survives_loss_of_host = Survivable(plan, placement, host_of),
-                   .mapped_parameters = plan.mapped_parameters};
+                   .mapped_parameters = plan.mapped_parameters,
+                   .expert_bytes = plan.ExpertBytes({0, plan.config.layers()})};
   const std::vector<std::vector<ExpertShard>> shards = placement.ShardsByRank(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     const Role& role = plan.roles[rank];
@@ -131,11 +168,13 @@ ModelPlan Engine::Plan(EngineOptions options, int hosts) {
                             .first_layer = layers.first,
                             .last_layer = layers.end() - 1,
                             .expert_slices = Count(shards[rank]),
-                            .weight_bytes = bytes.weights + plan.BytesOf(shards[rank]),
+                            .weight_bytes = bytes.weights + plan.ResidentBytes(plan.BytesOf(shards[rank])),
                             .kv_cache_bytes = blocks * bytes.block,
                             .working_bytes = bytes.working,
                             .loss_is_survivable = by_rank[rank]});
   }
+  AddDiskReads(plan, placement, shards, result);
+  if (options.kv_cache_dir) result.kv_cache_dir_tokens = TokensOnDisk(plan);
   return result;
 }
 

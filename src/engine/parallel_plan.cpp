@@ -12,6 +12,7 @@
 #include "engine/validation.h"
 #include "ep/exchange.h"
 #include "model/workspace.h"
+#include "moe/expert_cache.h"
 #include "moe/ffn_weights.h"
 #include "moiety/group.h"
 
@@ -58,7 +59,9 @@ ModelSource SourceFor(const EngineOptions& options) {
           .routing = routing,
           .weights = weights,
           .dispatch_type = ParseDispatchType(options.dispatch_dtype, weights.precision),
-          .has_mtp_head = DraftMethodOf(options) == DraftMethod::kMtp};
+          .has_mtp_head = DraftMethodOf(options) == DraftMethod::kMtp,
+          .expert_memory = options.expert_memory_bytes,
+          .weight_cache_dir = options.weight_cache_dir ? absolute(*options.weight_cache_dir).string() : ""};
 }
 
 // Stages are balanced for a decode step of kTypicalTokens. A CPU does about four multiply-adds in the time
@@ -95,6 +98,13 @@ std::vector<Range> CutEvenly(const std::vector<double>& costs, int parts) {
   return cut(high);
 }
 
+std::int64_t Largest(const std::vector<std::vector<std::int64_t>>& by_layer) {
+  std::int64_t largest = 0;
+  for (const std::vector<std::int64_t>& slices : by_layer)
+    largest = std::max(largest, std::ranges::max(slices));
+  return largest;
+}
+
 }  // namespace
 
 ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
@@ -126,6 +136,10 @@ ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
   CutLayers(checkpoint);
   AssignRoles();
   Measure(checkpoint);
+  if (inspect == Inspect::kTensors && source.expert_memory && *source.expert_memory < LargestShardBytes()) {
+    Fail<InvalidArgumentError>("expert_memory_bytes is {}, but it must hold one expert, which takes {}",
+                               *source.expert_memory, LargestShardBytes());
+  }
   if (has_files || config.storage.spare_tensors) {
     for (const ExpertShard& shard : Placement(config.experts_per_layer(), 1).Shards({0, config.layers()})) {
       LoadExpert(counter, config.moe, shard, 1);
@@ -140,6 +154,9 @@ ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
   checkpoint.CheckAllRequired(
       [&](const std::string& name) { return config.moe.LayerOf(name) < config.layers(); });
   fingerprint = Fingerprint::Of(source.path, checkpoint);
+  if (!options.kv_cache_dir) return;
+  kv_cache_dir = absolute(*options.kv_cache_dir);
+  checkpoint_identity = checkpoint.Identity();
 }
 
 void ParallelPlan::CheckDevice() const {
@@ -298,10 +315,12 @@ void ParallelPlan::Measure(Checkpoint& checkpoint) {
   }
   for (int layer = 0; layer < config.layers(); ++layer) {
     std::vector<std::int64_t>& slices = shard_bytes.emplace_back(layout.expert_slices);
+    std::vector<std::int64_t>& stored = stored_shard_bytes.emplace_back(layout.expert_slices);
     for (int slice = 0; slice < Count(slices) && config.specs[layer].experts > 0; ++slice) {
       WeightLoader counter(checkpoint, source.weights);
       LoadExpert(counter, config.moe, {layer, 0, slice}, Count(slices));
       slices[slice] = counter.bytes();
+      stored[slice] = ReadAhead(counter.extents()).bytes();
     }
   }
 }
@@ -323,7 +342,28 @@ RoleBytes ParallelPlan::BytesOf(const Role& role) const {
   const std::int64_t rows = std::int64_t{2} * CeilDiv(layout.limits.max_tokens, layout.tensor_slices) *
                             config.moe.router.top_k * layout.expert_slices;
   bytes.working += kProcessBytes + rows * RowBytes(source.result_type(), config.hidden);
+  if (source.expert_memory && HoldsExperts(role)) bytes.working += ReadAheadBytes();
   return bytes;
+}
+
+std::int64_t ParallelPlan::ExpertBytes(Range layers) const {
+  std::int64_t bytes = 0;
+  for (int layer = layers.first; layer < layers.end(); ++layer)
+    bytes += config.specs[layer].experts * std::reduce(shard_bytes[layer].begin(), shard_bytes[layer].end());
+  return bytes;
+}
+
+// On demand, a rank can own any number of experts, and may come to own all of its stage's.
+std::int64_t ParallelPlan::ExpertRoom(const Role& role, std::int64_t memory) const {
+  if (!source.expert_memory || !HoldsExperts(role)) return memory;
+  const std::int64_t left = memory - ResidentBytes(ExpertBytes(layout.stages[role.stage]));
+  return left < 0 ? left : kEndlessBytes;
+}
+
+std::int64_t ParallelPlan::LargestShardBytes() const { return Largest(shard_bytes); }
+
+std::int64_t ParallelPlan::ReadAheadBytes() const {
+  return ExpertCache::kMissesInFlight * Largest(stored_shard_bytes);
 }
 
 std::int64_t ParallelPlan::BytesOf(std::span<const ExpertShard> shards) const {

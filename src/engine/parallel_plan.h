@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -10,6 +11,9 @@
 #include "moiety/engine.h"
 
 namespace moiety {
+
+// More bytes than any rank has.
+inline constexpr std::int64_t kEndlessBytes = std::int64_t{1} << 52;
 
 // A rank's memory in bytes, apart from its routed experts.
 struct RoleBytes {
@@ -36,6 +40,19 @@ struct ParallelPlan {
 
   RoleBytes BytesOf(const Role& role) const;
   std::int64_t BytesOf(std::span<const ExpertShard> shards) const;
+  // Returns how much of the experts that a rank owns it has in memory.
+  std::int64_t ResidentBytes(std::int64_t owned) const {
+    return std::min(owned, source.expert_memory.value_or(owned));
+  }
+  // Returns the bytes of one copy of some layers' experts.
+  std::int64_t ExpertBytes(Range layers) const;
+  // Returns the bytes of experts that a rank can own, if it has `memory` for them. Negative if that is too
+  // little.
+  std::int64_t ExpertRoom(const Role& role, std::int64_t memory) const;
+  // Returns the least expert_memory_bytes that holds any one shard.
+  std::int64_t LargestShardBytes() const;
+  // Returns the memory into which a rank reads the experts that it loads on demand.
+  std::int64_t ReadAheadBytes() const;
   // Returns the role for one more expert-only rank: in the stage that has the most experts per rank.
   Role NextExpertOnlyRole(std::span<const Role> present) const;
   // Throws if the engine cannot have `count` replicas.
@@ -46,6 +63,9 @@ struct ParallelPlan {
   ModelSource source;
   ModelConfig config;
   Fingerprint fingerprint;
+  // These two are set only with a kv_cache_dir. The path is absolute, since the caller may change directory.
+  std::filesystem::path kv_cache_dir;
+  std::uint64_t checkpoint_identity = 0;
 
   Layout layout;  // `cache.blocks` is not set: the MemoryPlan decides it.
   int replicas = 1;
@@ -58,6 +78,8 @@ struct ParallelPlan {
   std::int64_t active_parameters = 0;
   std::int64_t mapped_parameters = 0;
   std::vector<std::vector<std::int64_t>> shard_bytes;  // By layer, then by slice.
+  std::vector<std::vector<std::int64_t>>
+      stored_shard_bytes;  // Likewise, as they are read from the checkpoint.
 
  private:
   void CheckDevice() const;

@@ -8,6 +8,7 @@
 
 #include "base/timeline.h"
 #include "model/batch.h"
+#include "moe/loaded_shards.h"
 #include "moiety/request.h"
 
 // The plan that a rank gets for a step, and its result. A plan is self-contained: a worker needs nothing
@@ -94,6 +95,9 @@ struct StepResult {
   std::int64_t waiting_us = 0;  // The part of `step_us` spent waiting for other ranks.
   std::vector<std::int32_t> expert_load;
   std::vector<Interval> intervals;
+  // The experts that the rank has loaded on demand since its last result, also in steps that broke off.
+  ShardDigests loaded_shards;
+  WeightReads reads;
 };
 
 }  // namespace moiety

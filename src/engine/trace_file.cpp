@@ -12,9 +12,9 @@ namespace {
 
 // The name of each Activity.
 constexpr std::array kNames = {
-    "step",     "attention", "linear attention", "indexer", "compressor", "residual streams",
-    "n-grams",  "dense FFN", "dispatch",         "experts", "combine",    "all-reduce",
-    "pipeline", "head",      "waiting"};
+    "step",    "attention",  "linear attention", "indexer", "compressor", "residual streams",
+    "n-grams", "dense FFN",  "dispatch",         "experts", "disk",       "packing",
+    "combine", "all-reduce", "pipeline",         "head",    "waiting"};
 static_assert(kNames.size() == kActivities);
 
 }  // namespace

@@ -23,6 +23,20 @@ void RequireToken(TokenId token, int vocab_size, std::string_view place) {
   }
 }
 
+void ValidateDiskOptions(const EngineOptions& options) {
+  const std::int64_t expert_bytes = options.expert_memory_bytes.value_or(1);
+  Require(expert_bytes > 0, "expert_memory_bytes", expert_bytes, "positive");
+  Require(options.kv_cache_dir_bytes > 0, "kv_cache_dir_bytes", options.kv_cache_dir_bytes, "positive");
+  if (options.expert_memory_bytes && options.device == "cuda" && !options.cpu_moe)
+    Fail<InvalidArgumentError>(
+        "expert_memory_bytes is for experts on CPUs, so with device 'cuda' it needs cpu_moe");
+  if (options.kv_cache_dir && !options.enable_prefix_caching)
+    Fail<InvalidArgumentError>("kv_cache_dir keeps prefixes, so it needs enable_prefix_caching");
+  Require(!options.weight_cache_dir.value_or("unset").empty(), "weight_cache_dir", "empty",
+          "a folder's path");
+  Require(!options.kv_cache_dir.value_or("unset").empty(), "kv_cache_dir", "empty", "a folder's path");
+}
+
 }  // namespace
 
 void ValidateOptions(const EngineOptions& options) {
@@ -55,6 +69,7 @@ void ValidateOptions(const EngineOptions& options) {
   Require(kv_bytes > 0, "kv_cache_memory_bytes", kv_bytes, "positive");
   Require(options.heartbeat_timeout >= 0.05, "heartbeat_timeout", options.heartbeat_timeout,
           "at least 0.05 seconds");
+  ValidateDiskOptions(options);
 }
 
 void ValidateParams(const SamplingParams& params, int vocab_size) {

@@ -130,12 +130,14 @@ WorkerProbe::Room WorkerProbe::RoomOf(const WorkerHandle& worker, const Resource
     const bool is_up = slots[other->rank.value_or(0)].state == RankSlot::State::kUp;
     return other == &worker || (nearby && !worker.offer.memory_limit && !is_up);
   });
-  const RoleBytes bytes = plan_.BytesOf(slots[worker.rank.value_or(0)].role);
+  const Role& role = slots[worker.rank.value_or(0)].role;
+  const RoleBytes bytes = plan_.BytesOf(role);
   const std::int64_t cache = blocks * bytes.block;
-  return {(resources.memory - cache) / sharers - bytes.weights - bytes.working,
-          fmt::format("has {} of memory{}, but needs {} before any expert", FormatBytes(resources.memory),
+  return {plan_.ExpertRoom(role, (resources.memory - cache) / sharers - bytes.weights - bytes.working),
+          fmt::format("has {} of memory{}, but needs {} {}", FormatBytes(resources.memory),
                       sharers > 1 ? fmt::format(" with {} others", sharers - 1) : "",
-                      FormatBytes(bytes.weights + bytes.working + cache))};
+                      FormatBytes(bytes.weights + bytes.working + cache),
+                      plan_.source.expert_memory ? "beside expert_memory_bytes" : "before any expert")};
 }
 
 }  // namespace moiety

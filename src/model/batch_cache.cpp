@@ -6,6 +6,27 @@
 
 namespace moiety {
 
+DeviceBytes CachePool::Block(std::int32_t block) const {
+  if (block < 0 || block >= blocks) Fail("the cache has no block {}", block);
+  return memory.bytes.Slice(block * map.block_bytes, map.block_bytes);
+}
+
+std::string CachePool::Read(Device& device, std::span<const std::int32_t> some_blocks) const {
+  std::string bytes(some_blocks.size() * map.block_bytes, '\0');
+  for (int i = 0; i < Count(some_blocks); ++i)
+    device.Download(Block(some_blocks[i]), reinterpret_cast<std::byte*>(bytes.data()) + i * map.block_bytes);
+  return bytes;
+}
+
+void CachePool::Write(Device& device, std::span<const std::int32_t> some_blocks,
+                      std::string_view bytes) const {
+  if (std::ssize(bytes) != Count(some_blocks) * map.block_bytes)
+    Fail("{} bytes do not fit {} blocks of the cache", bytes.size(), some_blocks.size());
+  for (int i = 0; i < Count(some_blocks); ++i)
+    device.Upload(reinterpret_cast<const std::byte*>(bytes.data()) + i * map.block_bytes,
+                  Block(some_blocks[i]));
+}
+
 BatchCache::BatchCache(const CacheLayout& layout, const ModelLimits& limits, int max_positions,
                        Arena& arena) {
   const std::int64_t sequences = limits.max_sequences;

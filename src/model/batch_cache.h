@@ -1,6 +1,8 @@
 #pragma once
 
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "model/batch.h"
@@ -18,6 +20,11 @@ struct CachePool {
         blocks(layout.blocks),
         map(specs, dtype, layout),
         memory(device.Allocate(blocks * map.block_bytes)) {}
+
+  // Copy some blocks, end to end, to and from the host.
+  std::string Read(Device& device, std::span<const std::int32_t> some_blocks) const;
+  void Write(Device& device, std::span<const std::int32_t> some_blocks, std::string_view bytes) const;
+  DeviceBytes Block(std::int32_t block) const;
 
   const CacheSpecs& specs;
   DType dtype;

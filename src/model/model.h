@@ -34,6 +34,12 @@ class Model {
   // Computes this rank's logit columns for up to `max_logit_rows` outputs, for the tensor group to gather.
   Tensor Logits(int first_output, int count, AllReduce& tensor);
 
+  // Return and replace the contents of some of the cache's blocks, end to end.
+  std::string ReadBlocks(std::span<const std::int32_t> blocks) { return cache_.Read(device_, blocks); }
+  void WriteBlocks(std::span<const std::int32_t> blocks, std::string_view bytes) {
+    cache_.Write(device_, blocks, bytes);
+  }
+
   // Returns how many tokens this rank has routed since the last call, by layer of the stage, then by expert.
   std::vector<std::int32_t> TakeExpertLoad();
 

@@ -1,29 +1,12 @@
 #include "moe/experts.h"
 
-#include "moe/ffn_weights.h"
-
 namespace moiety {
 
-LoadedShards LoadShards(const ExpertSource& source, std::span<const ExpertShard> shards,
-                        const WeightLoader::Destination& destination) {
-  // All shards are allocated before any is touched, so that huge pages can span neighbours.
-  LoadedShards loaded;
-  for (const ExpertShard& shard : shards) {
-    WeightLoader counter(source.checkpoint, source.options);
-    LoadExpert(counter, source.config, shard, source.slices);
-    loaded[shard].memory = destination.device->Allocate(counter.bytes());
-  }
-  for (auto& [shard, held] : loaded) {
-    WeightLoader loader(source.checkpoint, source.options, destination, held.memory.bytes);
-    held.ffn = LoadExpert(loader, source.config, shard, source.slices);
-    held.digests = loader.digests();
-  }
-  return loaded;
-}
-
 Experts::Experts(Device& device, const LoadedShards& shards, const std::vector<LayerRoutes>& routes,
-                 int slices)
-    : device_(device), layers_(routes.size()) {
+                 int slices, ExpertCache* cache)
+    : device_(device),
+      cached_(cache == nullptr ? nullptr : std::make_unique<CachedFfns>(device, *cache)),
+      layers_(routes.size()) {
   std::vector<std::vector<Ffn>> ffns(routes.size());
   std::vector<std::vector<std::int32_t>> local_index;
   local_index.reserve(routes.size());
@@ -31,12 +14,13 @@ Experts::Experts(Device& device, const LoadedShards& shards, const std::vector<L
   for (const auto& [shard, held] : shards) {
     local_index.at(shard.layer).at(shard.expert * slices + shard.slice) = Count(ffns[shard.layer]);
     ffns[shard.layer].push_back(held.ffn);
+    layers_[shard.layer].shards.push_back(shard);
   }
   memory_ = device.LayOut([&](Arena& arena) {
     for (int i = 0; i < Count(layers_); ++i) {
-      layers_[i] = {{arena.Take<std::int32_t>(Count(routes[i].ranks)), routes[i].ways},
-                    arena.Take<std::int32_t>(Count(local_index[i])),
-                    arena.Take<Ffn>(Count(ffns[i]))};
+      layers_[i].routes = {arena.Take<std::int32_t>(Count(routes[i].ranks)), routes[i].ways};
+      layers_[i].local_index = arena.Take<std::int32_t>(Count(local_index[i]));
+      layers_[i].ffns = arena.Take<Ffn>(Count(ffns[i]));
     }
   });
   for (int i = 0; i < Count(layers_); ++i) {
@@ -51,13 +35,17 @@ void Experts::Serve(int layer, Exchange& exchange, int micro_batch, const DenseR
   const auto timed = exchange.comm().timeline().Time(Activity::kExperts);
   const Layer& own = layers_[layer];
   const ExpertWork work = exchange.ReceiveTokens(micro_batch, own.local_index, Count(own.ffns));
-  device_.GroupedFfn(work.inputs, work.groups.awaited, own.ffns, work.results,
-                     has_own_tokens ? DenseRows() : dense);
+  Run(own, work, work.groups.awaited, has_own_tokens ? DenseRows() : dense);
   exchange.SendResults(micro_batch);
   // The shards with only local rows run while the results travel. A shard is in just one of the two groups,
   // so no weights are read twice.
-  device_.GroupedFfn(work.inputs, work.groups.local, own.ffns, work.results,
-                     has_own_tokens ? dense : DenseRows());
+  Run(own, work, work.groups.local, has_own_tokens ? dense : DenseRows());
+}
+
+void Experts::Run(const Layer& layer, const ExpertWork& work, const RowGroups& groups,
+                  const DenseRows& dense) const {
+  if (cached_) return cached_->Run(layer.shards, work, groups, layer.ffns, dense);
+  device_.GroupedFfn(work.inputs, groups, layer.ffns, work.results, dense);
 }
 
 }  // namespace moiety

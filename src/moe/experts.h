@@ -1,42 +1,24 @@
 #pragma once
 
-#include <map>
+#include <memory>
 #include <span>
 #include <vector>
 
-#include "checkpoint/weight_loader.h"
 #include "ep/exchange.h"
 #include "moe/balance.h"
-#include "moe/moe_config.h"
+#include "moe/cached_ffns.h"
 
 namespace moiety {
-
-// An expert shard's weights on a device. Each has its own memory, so that it can be loaded and freed alone.
-struct LoadedShard {
-  Ffn ffn;
-  DeviceMemory memory;
-  WeightDigests digests;
-};
-using LoadedShards = std::map<ExpertShard, LoadedShard>;
-
-// The checkpoint that expert shards are loaded from, and how to convert and slice them.
-struct ExpertSource {
-  Checkpoint& checkpoint;
-  WeightOptions options;
-  const MoeConfig& config;
-  int slices;
-};
-
-LoadedShards LoadShards(const ExpertSource& source, std::span<const ExpertShard> shards,
-                        const WeightLoader::Destination& destination);
 
 // One rank's view of the routed experts: the routes to all shards, and the weights of its own. It is valid
 // until an expert moves.
 class Experts {
  public:
   // `routes` is by layer, and empty for a layer that is dense or of another stage. Routes name ranks by their
-  // index in the exchange's communicator. The shards must outlive this object.
-  Experts(Device& device, const LoadedShards& shards, const std::vector<LayerRoutes>& routes, int slices);
+  // index in the exchange's communicator. The shards must outlive this object. With a `cache`, they only
+  // say what the rank owns, and their weights come from there.
+  Experts(Device& device, const LoadedShards& shards, const std::vector<LayerRoutes>& routes, int slices,
+          ExpertCache* cache = nullptr);
 
   bool InLayer(int layer) const { return !layers_[layer].local_index.empty(); }
   const ShardRoutes& routes(int layer) const { return layers_[layer].routes; }
@@ -53,9 +35,13 @@ class Experts {
     ShardRoutes routes;
     DeviceInts local_index;  // By shard: its index in `ffns`, or -1.
     DeviceSpan<Ffn> ffns;
+    std::vector<ExpertShard> shards;  // Those of `ffns`.
   };
 
+  void Run(const Layer& layer, const ExpertWork& work, const RowGroups& groups, const DenseRows& dense) const;
+
   Device& device_;
+  std::unique_ptr<CachedFfns> cached_;
   std::vector<Layer> layers_;
   DeviceMemory memory_;
 };

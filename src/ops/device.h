@@ -65,6 +65,10 @@ class Device {
   virtual std::string_view kernels() const = 0;
   // Returns this device as an Accelerator, or null if its memory is the host's.
   virtual Accelerator* accelerator() { return nullptr; }
+  // Returns the bytes for the host to read and write, or nothing if they are an accelerator's.
+  std::span<std::byte> InHostMemory(DeviceBytes bytes) {
+    return accelerator() == nullptr ? std::span(bytes.address(), bytes.size()) : std::span<std::byte>();
+  }
 
   // Allocates zeroed memory. Safe to call from any thread.
   virtual DeviceMemory Allocate(std::int64_t bytes) = 0;

@@ -77,7 +77,8 @@ class Rank {
       routes[layer] = {1, std::vector<std::int32_t>(config_.moe.router.experts)};
       for (int expert = 0; expert < config_.moe.router.top_k; ++expert) shards.push_back({layer, expert, 0});
     }
-    shards_ = LoadShards({checkpoint, source.weights, config_.moe, 1}, shards, destination);
+    WeightSource weights{checkpoint, source.weights};
+    shards_ = LoadShards({weights, config_.moe, 1}, shards, destination);
     const auto all_gather = [](const std::string& message, std::span<const int>) {
       return std::vector{message};
     };

@@ -92,14 +92,18 @@ CoordinatorConfig Simulation::MakeConfig() {
       capacities.push_back({role.stage == stage, Count(capacities) % 3, 1, /*room=*/100});
     LayerBalancer(placement, stage, capacities, shard_bytes).AddCopies(copies, 0);
   }
+  const auto prefix_caching = static_cast<PrefixCaching>(Below(3));
+  KvTransferConfig transfers{prefix_caching != PrefixCaching::kNothing && Below(3) > 0 ? &store_ : nullptr};
+  for (const Role& role : layout.ReplicaRoles(0)) transfers.block_bytes.push_back(BlockBytes(role));
   return {.steps = {layout,
                     kMaxLength,
                     {kEnd},
                     Overlap::kAuto,
-                    static_cast<PrefixCaching>(Below(3)),
+                    prefix_caching,
                     /*lookback=*/0,
                     static_cast<DraftMethod>(Below(3)),
-                    /*adapts_drafts=*/Below(2) == 0},
+                    /*adapts_drafts=*/Below(2) == 0,
+                    transfers},
           .experts = {layout.stages, std::vector(stages, shard_bytes), copies, /*redundant=*/Below(3)},
           .supervisor = {.restart_workers = Below(8) > 0,
                          .start_timeout = kStartTimeout * kTick,
@@ -157,6 +161,10 @@ std::string Simulation::Run(Tally& tally) {
   tally.cached_tokens += stats.cached_tokens;
   tally.resumed_from_snapshots +=
       config_.steps.layout.cache.has_state() ? stats.cached_tokens / kPageTokens : 0;
+  tally.restored_tokens += stats.restored_tokens;
+  tally.restored_with_snapshots +=
+      config_.steps.layout.cache.has_state() ? stats.restored_tokens / kPageTokens : 0;
+  tally.lost_items += store_.lost;
   tally.dropped_slots += std::ranges::count_if(
       coordinator_->slots(), [](const RankSlot& slot) { return slot.retired && !slot.role.attends(); });
   return violation_;

@@ -11,6 +11,7 @@
 
 #include "base/mix.h"
 #include "engine/coordinator/coordinator.h"
+#include "simulated_store.h"
 
 namespace moiety::test {
 
@@ -41,6 +42,7 @@ enum class Bug {
   kStateInPlace,           // A worker also writes a chunk's new state over the one that it read.
   kWindowTooWide,          // A worker's window is wider than the coordinator thinks.
   kLookaheadInPlace,       // An MTP head drafts in the state at the chunk's end, and not in one of its own.
+  kRestoreIsSkipped,       // A worker claims to have filled blocks that it has left as they were.
 };
 
 // A simulation that runs the real Coordinator among fake callers, workers, links and faults. A seed fixes all
@@ -72,6 +74,9 @@ class Simulation {
     std::int64_t rejected_tokens = 0;
     std::int64_t replayed_inputs = 0;
     std::int64_t mtp_drafts = 0;
+    std::int64_t restored_tokens = 0;
+    std::int64_t restored_with_snapshots = 0;
+    std::int64_t lost_items = 0;
   };
 
   Simulation(int seed, Bug bug);
@@ -170,6 +175,12 @@ class Simulation {
   void FinishLoad(Worker& worker, const Load& load);
   // Handles a message from the coordinator. Returns false if the worker has to wait for a peer.
   bool Handle(int rank, Worker& worker, const Message& message);
+  // Returns the bytes of a block on a rank with this role. They differ, so that a mix-up of ranks shows.
+  static std::int64_t BlockBytes(const Role& role) {
+    return sizeof(KvEntry) * kPageTokens + 2 * role.stage + role.slice;
+  }
+  void ReadBlocks(Worker& worker, const ReadCache& read);
+  void WriteBlocks(Worker& worker, const WriteCache& write);
   bool Compute(int rank, Worker& worker, const StepPlan& plan);
   // Reads and writes the worker's cache as a chunk's layers would. Returns the context after each position.
   std::vector<std::uint64_t> ComputeChunk(Worker& worker, const Chunk& chunk);
@@ -182,10 +193,11 @@ class Simulation {
   std::mt19937 random_;
   Bug bug_;
   int replicas_ = 1;
+  int now_ = 0;
+  SimulatedStore store_{now_, [this](int end) { return Below(end); }};
   CoordinatorConfig config_;
   std::unique_ptr<Coordinator> coordinator_;
   bool resizing_ = false;
-  int now_ = 0;
   std::uint32_t epoch_ = 0;
   std::uint64_t latest_step_ = 0;
   std::int64_t steps_at_corruption_ = 0;

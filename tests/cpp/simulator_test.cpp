@@ -42,7 +42,10 @@ TEST_P(Simulated, EveryTokenComesOnceWhateverFails) {
                              tally.accepted_tokens,
                              tally.rejected_tokens,
                              tally.replayed_inputs,
-                             tally.mtp_drafts};
+                             tally.mtp_drafts,
+                             tally.restored_tokens,
+                             tally.restored_with_snapshots,
+                             tally.lost_items};
   EXPECT_GT(std::ranges::min(counts), kSeedsPerTest / 10) << testing::PrintToString(counts);
 }
 
@@ -57,8 +60,9 @@ TEST(Simulation, EveryTokenComesOnceForAFewSeeds) {
 }
 
 TEST(Simulation, FindsPlantedBugs) {
-  for (const Bug bug : {Bug::kNoEpochCheckOnResults, Bug::kNoEpochCheckOnReports, Bug::kEarlyLoadedAck,
-                        Bug::kNoDigests, Bug::kStateInPlace, Bug::kWindowTooWide, Bug::kLookaheadInPlace}) {
+  for (const Bug bug :
+       {Bug::kNoEpochCheckOnResults, Bug::kNoEpochCheckOnReports, Bug::kEarlyLoadedAck, Bug::kNoDigests,
+        Bug::kStateInPlace, Bug::kWindowTooWide, Bug::kLookaheadInPlace, Bug::kRestoreIsSkipped}) {
     Simulation::Tally tally;
     int seed = 0;
     while (seed < 100 && Simulation(seed, bug).Run(tally).empty()) ++seed;

@@ -1,6 +1,7 @@
 // What a simulated worker does with the coordinator's messages, and what it checks in them.
 
 #include <algorithm>
+#include <cstring>
 
 #include "simulator.h"
 
@@ -64,12 +65,35 @@ bool Simulation::Handle(int rank, Worker& worker, const Message& message) {
     worker.beat.epoch = form->epoch;
     worker.routes.clear();
     worker.out.Put(now_ + Below(3), Formed{form->epoch});
+  } else if (const auto* read = std::get_if<ReadCache>(&message)) {
+    ReadBlocks(worker, *read);
+  } else if (const auto* write = std::get_if<WriteCache>(&message)) {
+    WriteBlocks(worker, *write);
   } else if (const auto* routes = std::get_if<Routes>(&message)) {
     worker.routes = routes->layers;
     for (const ExpertShard& shard : routes->unneeded)
       tally_.freed_shards += static_cast<int>(worker.shards.erase(shard));
   }
   return true;
+}
+
+void Simulation::ReadBlocks(Worker& worker, const ReadCache& read) {
+  std::string bytes(read.blocks.size() * BlockBytes(worker.role), '\0');
+  for (int i = 0; i < Count(read.blocks); ++i) {
+    std::memcpy(&bytes[i * BlockBytes(worker.role)], &worker.cache.at(read.blocks[i] * kPageTokens),
+                sizeof(KvEntry) * kPageTokens);
+  }
+  worker.out.Put(now_, CacheRead{read.ticket, std::move(bytes)});
+}
+
+void Simulation::WriteBlocks(Worker& worker, const WriteCache& write) {
+  if (std::ssize(write.bytes) != Count(write.blocks) * BlockBytes(worker.role))
+    return Require(false, "a rank gets its own part of a page");
+  for (int i = 0; i < Count(write.blocks) && bug_ != Bug::kRestoreIsSkipped; ++i) {
+    std::memcpy(&worker.cache.at(write.blocks[i] * kPageTokens), &write.bytes[i * BlockBytes(worker.role)],
+                sizeof(KvEntry) * kPageTokens);
+  }
+  worker.out.Put(now_, CacheWritten{write.ticket});
 }
 
 // A rank can finish a step only when the others of its stage, and those before it, have begun it.

@@ -21,6 +21,7 @@ from checkpoints import (
     reference_logits,
     write,
 )
+from disks import least_expert_bytes, same_bits
 from formats import FORMATS, by_module, by_writer, quantise_copy
 from moiety import LLM
 
@@ -117,6 +118,12 @@ def test_a_format_matches_its_floats(name, kind, wide, tmp_path):
     assert np.array_equal(
         logits_of(packed, data_parallel_size=2, threads=1, max_num_batched_tokens=7), logits
     )
+    # With room for one or two experts: from the checkpoint, and then all weights from their cache.
+    budget = least_expert_bytes(model=packed) * 2
+    for _ in range(2):
+        assert same_bits(
+            logits_of(packed, expert_memory_bytes=budget, weight_cache_dir=tmp_path / "cache"), logits
+        )
 
 
 def _with_sides_of_eight(writer):

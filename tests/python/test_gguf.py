@@ -126,16 +126,18 @@ def test_every_block_type_is_close_with_rounded_activations(every_type):
         )
 
 
-def test_the_bits_do_not_depend_on_the_layout(every_type):
+def test_the_bits_do_not_depend_on_the_layout(every_type, tmp_path):
     results = []
     for layout in (
         {"threads": 1},
+        {"expert_memory_bytes": 500_000},
+        *[{"expert_memory_bytes": 500_000, "weight_cache_dir": tmp_path, "data_parallel_size": 2}] * 2,
         {"data_parallel_size": 2, "max_num_batched_tokens": 7},
         {"pipeline_parallel_size": 2, "overlap": "on"},
     ):
         with LLM(every_type[0], **layout) as llm:
             results.append(llm.generate(PROMPTS, PARAMS))
-    assert results[1:] == [results[0]] * 2
+    assert results[1:] == results[:-1]
 
 
 def test_a_type_that_a_gpu_has_no_kernel_for_is_refused_by_name(every_type):

@@ -17,6 +17,7 @@ from moiety._core import CheckpointError
 from moiety.engine import hub
 
 _WIRE = ("dispatch", "combine", "all_reduce", "pipeline")
+_DISK = ("expert_bytes", "expert_hit_rate", "disk_bytes_per_token", "kv_cache_dir_tokens")
 _RANK = (
     "rank",
     "host",
@@ -68,6 +69,7 @@ def as_dict(plan: _core.ModelPlan) -> dict[str, Any]:
         **fields(
             plan, "parameters", "active_parameters", "mapped_parameters", "expert_slices", "kv_cache_tokens"
         ),
+        **fields(plan, *_DISK),
         "wire_bytes_per_token": wire | {"total": sum(wire.values())},
         "survives_loss_of_host": plan.survives_loss_of_host,
         "ranks": [
@@ -81,6 +83,17 @@ def _which(kind: str, survivable: list[bool]) -> str:
         return f"any one {kind}"
     numbers = [str(number) for number, survives in enumerate(survivable) if survives]
     return f"{kind} {' or '.join(numbers)}" if numbers else f"no {kind}"
+
+
+def _experts_advice(plan: _core.ModelPlan) -> str:
+    experts = f"Routed experts: {decimal(plan.expert_bytes)}"
+    if not plan.disk_bytes_per_token:
+        return f"{experts}. With a smaller --expert-memory-bytes, the rest is read from disk"
+    read = round(plan.disk_bytes_per_token)
+    return (
+        f"{experts}. With even routing, {plan.expert_hit_rate:.0%} of a token's experts are in memory\n"
+        f"From disk, per token: {decimal(read)}, so each GB/s allows {1e9 / read:.2f} tokens/s"
+    )
 
 
 def show(plan: _core.ModelPlan) -> None:
@@ -115,6 +128,8 @@ def show(plan: _core.ModelPlan) -> None:
     print(f"Slices per expert: {plan.expert_slices}")
     if plan.mapped_parameters:
         print(f"Read from the files, in no rank's total: {plan.mapped_parameters / 1e9:.2f} B parameters")
-    print(f"KV cache: {plan.kv_cache_tokens:,} tokens per replica")
+    print(_experts_advice(plan))
+    on_disk = f", and {plan.kv_cache_dir_tokens:,} on disk" if plan.kv_cache_dir_tokens else ""
+    print(f"KV cache: {plan.kv_cache_tokens:,} tokens per replica{on_disk}")
     print(f"Between ranks, per token: {', '.join(parts) or 'nothing'}")
     print(f"Goes on without loading after the loss of: {', '.join(losses)}")

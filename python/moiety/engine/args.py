@@ -18,6 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # The panels of `--help`.
 LAYOUT = "Layout"
 ENGINE = "Engine"
+DISK = "Disk"
 HOSTS = "Hosts"
 FAILURES = "Failures and balance"
 MEASURING = "Measuring"
@@ -89,6 +90,26 @@ class EngineArgs(TypedDict, total=False):
         ),
     ]
 
+    expert_memory_bytes: Annotated[
+        int | None,
+        Flag(
+            DISK, "Routed experts that a rank keeps in memory. It reads the others from disk. Default: all."
+        ),
+    ]
+    weight_cache_dir: Annotated[
+        str | os.PathLike[str] | None,
+        Flag(DISK, "Keep packed weights in this folder, so that they load sooner.", type=str | None),
+    ]
+    kv_cache_dir: Annotated[
+        str | os.PathLike[str] | None,
+        Flag(
+            DISK,
+            "Keep KV pages in this folder, for failures and restarts. They reveal the prompts.",
+            type=str | None,
+        ),
+    ]
+    kv_cache_dir_bytes: Annotated[int, Flag(DISK, "What that folder may hold.")]
+
     master_addr: Annotated[
         str | None,
         Flag(HOSTS, "Where workers join. Beyond loopback, the default, it needs MOIETY_CLUSTER_KEY."),
@@ -136,6 +157,9 @@ def engine_options(args: Mapping[str, Any]) -> _core.EngineOptions:
     fields = dict(args)
     if (drafts := fields.pop("speculative_config", None)) is not None:
         fields["speculative_config"] = speculation.read_config(drafts)
+    for name in ("weight_cache_dir", "kv_cache_dir"):
+        if isinstance(fields.get(name), str | os.PathLike):
+            fields[name] = os.path.expanduser(fields[name])  # noqa: PTH111  (Path would make "." of "")
     return fill(_core.EngineOptions(), **fields)
 
 

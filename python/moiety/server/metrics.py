@@ -101,11 +101,21 @@ class Metrics(Collector):
             ("moiety:failovers", "Ranks that were lost while they served.", stats.failovers),
             ("moiety:checksum_errors", "Corrupted messages between hosts.", stats.checksum_errors),
             ("moiety:replayed_requests", "Requests that lost their replica.", stats.replayed_requests),
+            ("moiety:expert_hits", "Experts that a step found in memory.", stats.expert_hits),
+            ("moiety:expert_misses", "Experts that a step read from disk.", stats.expert_misses),
+            ("moiety:expert_read_bytes", "What those reads took.", stats.expert_bytes_read),
+            ("moiety:weight_cache_hits", "Parts that the weight cache had.", stats.weight_cache_hits),
+            ("moiety:weight_cache_misses", "Parts that it lacked.", stats.weight_cache_misses),
+            ("moiety:weight_cache_read_bytes", "What was read from it.", stats.weight_cache_bytes_read),
+            ("moiety:restored_tokens", "Positions that came from kv_cache_dir.", stats.restored_tokens),
+            ("moiety:kv_read_bytes", "What was read from kv_cache_dir.", stats.kv_bytes_read),
+            ("moiety:kv_written_bytes", "What was written to kv_cache_dir.", stats.kv_bytes_written),
         ]
         gauges = [
             ("vllm:num_requests_running", "Requests that hold KV pages.", stats.running_requests),
             ("vllm:num_requests_waiting", "Requests that wait for a replica.", stats.waiting_requests),
             ("vllm:kv_cache_usage_perc", "The share of KV pages in use, up to 1.", stats.kv_cache_usage),
+            ("moiety:kv_disk_bytes", "What kv_cache_dir holds.", stats.kv_bytes_on_disk),
             ("moiety:uncovered_experts", "Experts that no rank has.", engine.health().uncovered_experts),
             ("moiety:expert_imbalance", "The busiest rank's rows over the mean.", self._status.imbalance()),
         ]

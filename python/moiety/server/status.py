@@ -6,6 +6,11 @@ from typing import Any, Literal, NamedTuple
 from moiety import _core
 
 _WINDOW_SECONDS = 30
+_DISK_STATS = (
+    *("expert_hits", "expert_misses", "expert_bytes_read"),
+    *("weight_cache_hits", "weight_cache_misses", "weight_cache_bytes_read"),
+    *("restored_tokens", "kv_bytes_read", "kv_bytes_written", "kv_bytes_on_disk"),
+)
 
 
 class _Rows(NamedTuple):
@@ -53,7 +58,7 @@ class Status:
             "clock": time.monotonic(),
             "health": self.health(),
             "imbalance": self.imbalance(),
-            "stats": _fields(stats, *totals, *drafts, *gauges),
+            "stats": _fields(stats, *totals, *drafts, *gauges, *_DISK_STATS),
             "ranks": [
                 _fields(
                     rank, "rank", "state", "host", "pid", "threads", "kernels", "weight_bytes", "expert_rows"

@@ -47,30 +47,43 @@ int SequenceCache::LongestDraft(int position) const {
   return states.empty() ? std::numeric_limits<int>::max() : resume_points.After(position) - position;
 }
 
-CacheManager::Hit CacheManager::Match(std::span<const TokenId> tokens) const {
-  Hit hit{trie_.Find(tokens)};
-  const int known = hit.positions();
-  const bool forks = !hit.path.empty() && hit.path.back()->children > 0;
+int CacheManager::DeepestResume(int pages, HasItem has) const {
   int deepest = 0;
-  std::vector<int> last_missing(layout_.groups.size(), -1);  // By group: the last page that the path lacks.
-  for (int page = 0; page < Count(hit.path); ++page) {
+  std::vector<int> last_missing(layout_.groups.size(), -1);  // By group.
+  for (int page = 0; page < pages; ++page) {
     bool can_resume = true;
     for (int g = 0; g < Count(layout_.groups); ++g) {
       const CacheGroup& group = layout_.groups[g];
-      if (hit.path[page]->items[g] == kNoItem) last_missing[g] = page;
+      if (!has(page, g)) last_missing[g] = page;
+      if (last_missing[g] >= 0 && group.kind == CacheKind::kFull) return deepest;
       can_resume &= last_missing[g] < (group.is_paged() ? group.FirstPage((page + 1) * kPageTokens) : page);
     }
     if (can_resume) deepest = page + 1;
   }
-  hit.path.resize(deepest);
+  return deepest;
+}
+
+CacheManager::Hit CacheManager::Match(std::span<const TokenId> tokens) const {
+  Hit hit{trie_.Find(tokens)};
+  const int known = hit.positions();
+  const bool forks = !hit.path.empty() && hit.path.back()->children > 0;
+  hit.path.resize(DeepestResume(
+      Count(hit.path), [&](int page, int group) { return hit.path[page]->items[group] != kNoItem; }));
   if (forks && known > hit.positions()) hit.fork = known;
   return hit;
 }
 
+void CacheManager::Extend(Hit& hit, int pages, HasItem is_stored) const {
+  const auto has = [&](int page, int group) {
+    return page < Count(hit.path) ? hit.path[page]->items[group] != kNoItem : is_stored(page, group);
+  };
+  hit.stored_pages = DeepestResume(pages, has) - Count(hit.path);
+}
+
 bool CacheManager::CanAdmit(const Hit& hit, int length, int chunk_tokens) const {
   // A sequence holds two states from the start, as in every later step, or it would soon be preempted.
-  const bool shares_state =
-      state_blocks() > 0 && !hit.path.empty() && !pool_.IsIdle(hit.path.back()->items.back());
+  const bool shares_state = state_blocks() > 0 && !hit.path.empty() && hit.stored_pages == 0 &&
+                            !pool_.IsIdle(hit.path.back()->items.back());
   std::int64_t blocks = (shares_state ? 1 : 2) * state_blocks();
   for (int g = 0; g < layout_.paged_groups(); ++g) {
     const CacheGroup& group = layout_.groups[g];
@@ -86,23 +99,40 @@ bool CacheManager::CanAdmit(const Hit& hit, int length, int chunk_tokens) const 
   return blocks <= pool_.available();
 }
 
-void CacheManager::Admit(SequenceCache& cache, const Hit& hit, int prompt_len, int most_shareable) {
-  cache = {
-      .pages = std::vector(layout_.paged_groups(), std::vector(hit.path.size(), kNoItem)),
-      .committed = hit.positions(),
-      .resume_points = ResumePoints(prompt_len, hit.fork, most_shareable, ResumePoints::Interval(layout_)),
-      .shared_pages = Count(hit.path)};
+std::vector<CacheManager::Unfilled> CacheManager::Admit(SequenceCache& cache, const Hit& hit, int prompt_len,
+                                                        int most_kept) {
+  cache = {.pages = std::vector(layout_.paged_groups(), std::vector(hit.pages(), kNoItem)),
+           .committed = hit.positions(),
+           .resume_points = ResumePoints(prompt_len, hit.fork, most_kept, ResumePoints::Interval(layout_)),
+           .shared_pages = Count(hit.path)};
+  const auto first_page = [&](int group) { return layout_.groups[group].FirstPage(hit.positions()); };
   for (int page = 0; page < Count(hit.path); ++page) {
     cache.node = trie_.Descend(cache.node, hit.path[page]->tokens);
     for (int g = 0; g < layout_.paged_groups(); ++g) {
-      if (page >= layout_.groups[g].FirstPage(hit.positions()))
-        pool_.Ref(cache.pages[g][page] = cache.node->items[g]);
+      if (page >= first_page(g)) pool_.Ref(cache.pages[g][page] = cache.node->items[g]);
     }
   }
-  if (!layout_.has_state()) return;
-  if (cache.node != nullptr) pool_.Ref(cache.node->items.back());
-  cache.states.push_back(
-      {hit.positions(), cache.node != nullptr ? cache.node->items.back() : Allocate(state_blocks())});
+
+  std::vector<Unfilled> unfilled;
+  const auto take = [&](int page, int group) {
+    const CacheItem item = Allocate(layout_.groups[group].blocks);
+    pool_.AppendBlocks(item, unfilled.emplace_back(Unfilled{page, group}).blocks);
+    return item;
+  };
+  for (int g = 0; g < layout_.paged_groups(); ++g) {
+    for (int page = std::max(Count(hit.path), first_page(g)); page < hit.pages(); ++page)
+      cache.pages[g][page] = take(page, g);
+  }
+  if (!layout_.has_state()) return unfilled;
+  if (hit.stored_pages > 0) {
+    cache.states.push_back({hit.positions(), take(hit.pages() - 1, layout_.paged_groups())});
+  } else if (cache.node != nullptr) {
+    pool_.Ref(
+        cache.states.emplace_back(SequenceCache::State{hit.positions(), cache.node->items.back()}).item);
+  } else {
+    cache.states.push_back({0, Allocate(state_blocks())});
+  }
+  return unfilled;
 }
 
 std::int64_t CacheManager::MissingBlocks(const SequenceCache& cache, int length, int end) const {
@@ -184,7 +214,10 @@ void CacheManager::Commit(SequenceCache& cache, int computed, std::span<const To
   while (cache.shared_pages < Count(shareable) / kPageTokens) {
     const int page = cache.shared_pages++;
     cache.node = trie_.Descend(cache.node, shareable.subspan(page * kPageTokens).first<kPageTokens>());
-    for (int g = 0; g < layout_.paged_groups(); ++g) Share(*cache.node, g, cache.pages[g][page]);
+    for (int g = 0; g < layout_.paged_groups(); ++g) {
+      // A restored window lacks its passed pages.
+      if (cache.pages[g][page] != kNoItem) Share(*cache.node, g, cache.pages[g][page]);
+    }
     const auto state =
         std::ranges::find(cache.states, (page + 1) * kPageTokens, &SequenceCache::State::position);
     if (state != cache.states.end() && cache.resume_points.Has(state->position))
@@ -241,6 +274,26 @@ void CacheManager::Release(SequenceCache& cache) {
   }
   trie_.Unpin(cache.node);
   cache = {};
+}
+
+std::vector<std::int32_t> CacheManager::BlocksToSave(const SequenceCache& cache, int prompt_len, int page,
+                                                     int group) const {
+  const CacheGroup& kind = layout_.groups[group];
+  const int start = page * kPageTokens;
+  const int end = start + kPageTokens;
+  CacheItem item = kNoItem;
+  if (kind.is_paged()) {
+    // A window's generated pages are few, and with all of them a replay can resume at any.
+    const bool is_useful = kind.kind == CacheKind::kFull || start < kAlwaysResumable || end >= prompt_len ||
+                           kind.FirstPage(std::min(cache.resume_points.After(start), prompt_len)) <= page;
+    if (is_useful) item = cache.pages[group][page];
+  } else if (cache.resume_points.Has(end)) {
+    const auto state = std::ranges::find(cache.states, end, &SequenceCache::State::position);
+    if (state != cache.states.end()) item = state->item;
+  }
+  std::vector<std::int32_t> blocks;
+  if (item != kNoItem) pool_.AppendBlocks(item, blocks);
+  return blocks;
 }
 
 void CacheManager::Unref(CacheItem item, bool protects) {

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "base/function_ref.h"
 #include "base/split.h"
 #include "engine/coordinator/prefix_trie.h"
 #include "model/cache_layout.h"
@@ -63,6 +64,7 @@ struct SequenceCache {
   // How many leading pages have been entered into the prefix cache, and the node of the last.
   int shared_pages = 0;
   PrefixTrie::Node* node = nullptr;
+  int saved_pages = 0;  // How many leading pages have been offered to the KvStore.
 };
 
 // The cache of one replica: the pages and states of its sequences, and its prefix cache, in one pool of
@@ -80,20 +82,33 @@ class CacheManager {
   struct Hit {
     std::vector<const PrefixTrie::Node*> path;
     int fork = 0;  // Where the tokens part from those of an earlier sequence, if that is beyond the hit.
+    int stored_pages = 0;  // The pages after the path that a KvStore has.
 
-    int positions() const { return Count(path) * kPageTokens; }
+    int pages() const { return Count(path) + stored_pages; }
+    int positions() const { return pages() * kPageTokens; }
   };
+
+  // An item that has been taken for the KvStore's part of a hit: a page, or the state after it.
+  struct Unfilled {
+    int page = 0;
+    int group = 0;
+    std::vector<std::int32_t> blocks;
+  };
+  using HasItem = FunctionRef<bool(int page, int group)>;
 
   explicit CacheManager(const CacheLayout& layout)
       : layout_(layout), pool_(layout.blocks), trie_(Count(layout.groups)) {}
 
   // Returns the longest hit among the prefixes of `tokens`. It is valid until the cache changes.
   Hit Match(std::span<const TokenId> tokens) const;
+  // Lengthens a hit with what a KvStore has, up to `pages` in all.
+  void Extend(Hit& hit, int pages, HasItem is_stored) const;
   // Returns whether a sequence that starts from the hit can compute its `length` tokens, in chunks of up to
   // `chunk_tokens`.
   bool CanAdmit(const Hit& hit, int length, int chunk_tokens) const;
-  // Starts a sequence from the hit. The prefix cache may take its first `most_shareable` positions.
-  void Admit(SequenceCache& cache, const Hit& hit, int prompt_len, int most_shareable);
+  // Starts a sequence from the hit. A cache may take its first `most_kept` positions. Returns the items that
+  // must be filled before the sequence runs or commits: the pages in order of group, and then any state.
+  std::vector<Unfilled> Admit(SequenceCache& cache, const Hit& hit, int prompt_len, int most_kept);
 
   // Returns whether a running sequence of `length` tokens can go on up to `end`.
   bool CanReserve(const SequenceCache& cache, int length, int end) const;
@@ -113,6 +128,11 @@ class CacheManager {
   void Abort(SequenceCache& cache);
   void Release(SequenceCache& cache);
 
+  // Returns the blocks of a complete page, or of the state after it, if the sequence has them and a later one
+  // could resume from them.
+  std::vector<std::int32_t> BlocksToSave(const SequenceCache& cache, int prompt_len, int page,
+                                         int group) const;
+
   int used_blocks() const { return pool_.used(); }
 
  private:
@@ -122,6 +142,8 @@ class CacheManager {
   }
   int state_blocks() const { return layout_.has_state() ? layout_.groups.back().blocks : 0; }
 
+  // Returns the most pages, up to `pages`, after which every group can resume.
+  int DeepestResume(int pages, HasItem has) const;
   // Returns the blocks of the pages that a sequence lacks.
   std::int64_t MissingBlocks(const SequenceCache& cache, int length, int end) const;
 

@@ -48,7 +48,14 @@ void Coordinator::Receive(int rank, Message message) {
   } else if (auto* result = std::get_if<StepResult>(&message)) {
     slot.backoff = {};
     slot.expert_rows += result->expert_rows;
+    reads_.Add(result->reads);
+    // Also for an abandoned step, since the rank keeps what it has loaded.
+    if (const std::string mismatch = ledger_.Check(rank, result->loaded_shards); !mismatch.empty())
+      return Lose(rank, "is refused: " + mismatch);
     if (steps_.Awaits(rank, result->id)) OnResult(rank, std::move(*result));
+  } else if (std::holds_alternative<CacheRead>(message) || std::holds_alternative<CacheWritten>(message)) {
+    if (!steps_.OnTransfer(slot.role, std::move(message)))
+      Lose(rank, "gave an answer that does not fit its pages");
   } else if (const auto* loaded = std::get_if<Loaded>(&message)) {
     if (slot.has_arrived()) OnLoaded(rank, *loaded);
   } else if (const auto* failed = std::get_if<LoadFailed>(&message)) {
@@ -68,6 +75,7 @@ void Coordinator::Receive(int rank, Message message) {
 
 void Coordinator::OnLoaded(int rank, const Loaded& loaded) {
   RankSlot& slot = membership_[rank];
+  reads_.Add(loaded.reads);
   const std::string mismatch = ledger_.Check(rank, slot.role, loaded);
   Send(rank, LoadVerdict{mismatch.empty()});
   if (!mismatch.empty()) return OnLoadFailed(rank, mismatch);
@@ -161,6 +169,8 @@ void Coordinator::Vacate(int rank, const std::string& reason, Message farewell) 
 void Coordinator::Release(int rank) {
   const Dismissal dismissal{"is no longer needed", /*is_error=*/false};
   Vacate(rank, dismissal.reason, dismissal);
+  if (const Role role = slots()[rank].role; role.attends() && phase_ == Phase::kDown)
+    steps_.LoseReplica(role.replica);
 }
 
 bool Coordinator::Retire(std::span<const int> ranks) {
@@ -281,6 +291,7 @@ std::vector<Coordinator::Command> Coordinator::TakeCommands() {
     steps_.FailAll(fmt::format("the model cannot be served, and no replacement has come within {:g} s: {}{}",
                                config_.recovery_timeout.count(), shortfall_, membership_.Faults()));
   }
+  for (auto& [rank, message] : steps_.TakeTransfers()) Send(rank, std::move(message));
   PlanSteps();
   return std::exchange(commands_, {});
 }
@@ -395,6 +406,12 @@ EngineStats Coordinator::stats() const {
   EngineStats stats = steps_.stats();
   stats.failovers = failovers_;
   stats.checksum_errors = checksum_errors_;
+  stats.expert_hits = reads_.expert_hits;
+  stats.expert_misses = reads_.expert_misses;
+  stats.expert_bytes_read = reads_.expert_bytes;
+  stats.weight_cache_hits = reads_.cache_hits;
+  stats.weight_cache_misses = reads_.cache_misses;
+  stats.weight_cache_bytes_read = reads_.cache_bytes;
   return stats;
 }
 

@@ -95,6 +95,8 @@ class Coordinator {
   bool settled() const;
   // Whether an epoch serves, or is being formed.
   bool can_serve() const { return phase_ != Phase::kDown; }
+  // Whether KV pages are on their way from the ranks to the KvStore.
+  bool is_saving() const { return steps_.is_saving(); }
   int uncovered_experts() const { return uncovered_experts_; }
   const LoadCounter& expert_load() const { return expert_load_; }
   std::int64_t ExpertBytes(int rank) const { return experts_.HeldBytes(rank); }
@@ -166,6 +168,7 @@ class Coordinator {
   std::string shortfall_;  // Why no epoch can form. Empty if loads in progress will fix that.
   Seconds outage_{0};      // The time with a shortfall since the last epoch served.
   std::int64_t failovers_ = 0;
+  WeightReads reads_;
   std::int64_t checksum_errors_ = 0;
   int uncovered_experts_ = 0;
 

@@ -35,7 +35,9 @@ int Scheduler::SetRunning(int replica, bool running) {
     waiting_.push_front(sequences.back());
     Evict(*sequences.back());
   }
-  if (!running) replicas_[replica].cache = CacheManager(cache_layout_);
+  if (running) return evicted;
+  replicas_[replica].cache = CacheManager(cache_layout_);
+  transfers_.DropReplica(replica);
   return evicted;
 }
 
@@ -94,9 +96,7 @@ void Scheduler::Admit() {
   for (; !waiting_.empty(); waiting_.pop_front()) {
     Sequence& sequence = *waiting_.front();
     const int length = Count(sequence.tokens);
-    // A position whose logits are wanted has to be computed.
-    const std::span reusable =
-        Shareable(sequence, sequence.reports_positions() ? sequence.furthest : length - 1);
+    const std::span reusable = Shareable(sequence, MostReusable(sequence));
     Replica* best = nullptr;
     CacheManager::Hit best_hit;
     int least_cost = 0;
@@ -106,8 +106,7 @@ void Scheduler::Admit() {
       // A replica whose step is full is worth waiting for only if it has some of the prefix, and if decoding
       // alone does not keep it full.
       const bool worth_a_wait = hit.positions() > 0 && Count(replica.running) < limits_.max_tokens;
-      if ((replica.step_is_full() && !worth_a_wait) ||
-          !replica.cache.CanAdmit(hit, length, limits_.max_tokens))
+      if ((IsBusy(replica) && !worth_a_wait) || !replica.cache.CanAdmit(hit, length, limits_.max_tokens))
         continue;
       int cost = Count(replica.running) * kSequenceCost - hit.positions();
       for (const Sequence* other : replica.running) cost += replica.step_is_full() ? other->unplanned() : 0;
@@ -116,15 +115,54 @@ void Scheduler::Admit() {
       best_hit = std::move(hit);
       least_cost = cost;
     }
-    if (best == nullptr || best->step_is_full() ||
-        AwaitsSnapshot(best->running, reusable, best_hit.positions()))
+    if (best == nullptr || IsBusy(*best) || AwaitsSnapshot(best->running, reusable, best_hit.positions()) ||
+        !Start(*best, sequence, std::move(best_hit)))
       return;
-    sequence.replica = static_cast<int>(best - replicas_.data());
-    sequence.computed = sequence.planned = best_hit.positions();
-    best->cache.Admit(sequence.cache, best_hit, sequence.prompt_len, MostShareable(sequence));
-    best->running.push_back(&sequence);
-    Assign(*best, sequence);
   }
+}
+
+bool Scheduler::Start(Replica& replica, Sequence& sequence, CacheManager::Hit hit) {
+  const bool has_store = transfers_.Serves(sequence);
+  if (has_store && sequence.restores_left > 0) {
+    replica.cache.Extend(hit, MostReusable(sequence) / kPageTokens,
+                         [&](int page, int group) { return transfers_.Has(sequence, page, group); });
+    if (!replica.cache.CanAdmit(hit, Count(sequence.tokens), limits_.max_tokens)) return false;
+  }
+  sequence.replica = static_cast<int>(&replica - replicas_.data());
+  sequence.computed = sequence.planned = hit.positions();
+  // The store keeps generated positions even where the prefix cache cannot.
+  std::vector<CacheManager::Unfilled> unfilled =
+      replica.cache.Admit(sequence.cache, hit, sequence.prompt_len,
+                          has_store ? std::numeric_limits<int>::max() : MostShareable(sequence));
+  replica.running.push_back(&sequence);
+  sequence.is_restoring = !unfilled.empty();
+  if (sequence.is_restoring) transfers_.Restore(sequence, std::move(unfilled));
+  Assign(replica, sequence);
+  return true;
+}
+
+void Scheduler::FinishRestores() {
+  for (const auto& [sequence, is_whole] : transfers_.Advance()) {
+    sequence->is_restoring = false;
+    if (is_whole) {
+      restored_tokens_ += sequence->computed - sequence->cache.shared_pages * kPageTokens;
+      replicas_[sequence->replica.value()].cache.Commit(sequence->cache, sequence->computed,
+                                                        Shareable(*sequence, sequence->computed));
+    } else {
+      --sequence->restores_left;
+      Evict(*sequence);
+      waiting_.push_front(sequence);
+    }
+  }
+}
+
+bool Scheduler::IsBusy(const Replica& replica) const {
+  return replica.step_is_full() || transfers_.IsRestoring(static_cast<int>(&replica - replicas_.data()));
+}
+
+// A position whose logits are wanted has to be computed.
+int Scheduler::MostReusable(const Sequence& sequence) {
+  return sequence.reports_positions() ? sequence.furthest : Count(sequence.tokens) - 1;
 }
 
 int Scheduler::ChunkLength(const Replica& replica, const Sequence& sequence) {
@@ -188,6 +226,7 @@ void Scheduler::OnCommit(const ScheduledChunk& chunk) {
     sequence.planned = sequence.computed;
     cache.FreeBeyond(sequence.cache, sequence.computed);
   }
+  transfers_.Save(sequence, cache);
   cache.Commit(sequence.cache, sequence.computed, Shareable(sequence, sequence.computed));
 }
 
@@ -210,6 +249,8 @@ void Scheduler::Evict(Sequence& sequence) {
   Replica& replica = replicas_[sequence.replica.value()];
   std::erase(replica.running, &sequence);
   replica.cache.Release(sequence.cache);
+  transfers_.Forget(sequence);
+  sequence.is_restoring = false;
   sequence.replica.reset();
   sequence.computed = sequence.planned = 0;
 }

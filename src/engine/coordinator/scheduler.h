@@ -7,6 +7,7 @@
 
 #include "base/split.h"
 #include "engine/coordinator/cache_manager.h"
+#include "engine/coordinator/kv_transfers.h"
 #include "engine/coordinator/sequence.h"
 #include "model/limits.h"
 
@@ -34,12 +35,18 @@ enum class PrefixCaching { kNothing, kPrompts, kEverything };
 // Older sequences come first, for tokens and for room. When the cache is full, the youngest sequence is
 // preempted: it loses its place there and waits to be recomputed from its tokens. One sequence always fits,
 // so the oldest always ends. A new sequence goes where it is cheapest to start, which is mostly where its
-// prefix is cached.
+// prefix is cached. If a KvStore has more of its prefix, it takes the room for that, and runs once it is
+// filled.
 class Scheduler {
  public:
   // A replica's sequences are spread over `stages` steps, so that every pipeline stage has a step to run.
-  Scheduler(const ModelLimits& limits, const CacheLayout& cache, int stages, PrefixCaching prefix_caching)
-      : limits_(limits), cache_layout_(cache), stages_(stages), prefix_caching_(prefix_caching) {}
+  Scheduler(const ModelLimits& limits, const CacheLayout& cache, int stages, PrefixCaching prefix_caching,
+            KvTransferConfig transfers)
+      : limits_(limits),
+        cache_layout_(cache),
+        stages_(stages),
+        prefix_caching_(prefix_caching),
+        transfers_(std::move(transfers), cache, prefix_caching == PrefixCaching::kPrompts) {}
 
   // Starts or stops a replica. One that stops loses its KV cache, and its sequences, none of which may be in
   // flight, wait for another. Returns the number of those sequences.
@@ -63,6 +70,12 @@ class Scheduler {
   // Takes back a sequence's planned positions, whose steps are abandoned.
   void OnAbandon(Sequence& sequence);
 
+  KvTransfers& transfers() { return transfers_; }
+  const KvTransfers& transfers() const { return transfers_; }
+  // Lets the sequences run whose prefixes have been restored, and queues those again whose restores failed.
+  void FinishRestores();
+
+  std::int64_t restored_tokens() const { return restored_tokens_; }
   std::int64_t preemptions() const { return preemptions_; }
   int waiting() const { return Count(waiting_); }
   double cache_usage() const;
@@ -87,6 +100,13 @@ class Scheduler {
   // Preempts the youngest sequences until `sequence` has room. Returns false if it cannot run in this step.
   bool MakeRoom(Replica& replica, Sequence& sequence);
   void Admit();
+  // Starts a sequence from its hit and from what the KvStore adds to it. Returns false if that has to wait.
+  bool Start(Replica& replica, Sequence& sequence, CacheManager::Hit hit);
+  // Returns whether a replica can begin no sequence in this step. A restore counts like the prefill that it
+  // replaces, so that later sequences find its prefix in memory.
+  bool IsBusy(const Replica& replica) const;
+  // Returns how many of a sequence's leading positions need not be computed, if a cache has them.
+  static int MostReusable(const Sequence& sequence);
   // Returns how many of a sequence's leading positions the prefix cache may ever hold.
   int MostShareable(const Sequence& sequence) const;
   // Returns the tokens, among a sequence's first `positions`, that the prefix cache may hold.
@@ -100,9 +120,11 @@ class Scheduler {
   CacheLayout cache_layout_;
   int stages_;
   PrefixCaching prefix_caching_;
+  KvTransfers transfers_;
   std::vector<Replica> replicas_;
   std::deque<Sequence*> waiting_;
   std::int64_t preemptions_ = 0;
+  std::int64_t restored_tokens_ = 0;
 };
 
 }  // namespace moiety

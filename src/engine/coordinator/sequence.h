@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "engine/coordinator/cache_manager.h"
+#include "engine/coordinator/kv_store.h"
 #include "moiety/request.h"
 
 namespace moiety {
@@ -40,12 +41,18 @@ struct Sequence {
   double arrival_seconds = 0;
   std::optional<PromptReport> report;  // Set from the sequence's first step on.
 
+  // For the KvStore.
+  std::vector<KvKey> page_keys;  // Of the leading pages, as far as they have been needed.
+  std::int64_t store_time = 0;   // The time that its first page has there.
+  bool is_restoring = false;     // The positions before `computed` are still on their way.
+  int restores_left = 3;         // The restores that may fail before the store is no longer asked.
+
   bool in_flight() const { return planned > computed; }
   bool awaits_mask() const { return masks && masks->empty(); }
   // Whether the caller gets an output for each position, and not only for the last.
   bool reports_positions() const { return !params || (params->prompt_logprobs && furthest < prompt_len); }
   // Returns how many positions can be planned now. The last one samples, so it needs the mask.
-  int unplanned() const { return Count(tokens) - planned - (awaits_mask() ? 1 : 0); }
+  int unplanned() const { return is_restoring ? 0 : Count(tokens) - planned - (awaits_mask() ? 1 : 0); }
   int uncomputed() const { return Count(tokens) - computed; }
 };
 

@@ -63,7 +63,7 @@ void AddToPlan(ScheduledChunk& work, int lookback, StepPlan& plan) {
 StepManager::StepManager(StepManagerConfig config)
     : config_(std::move(config)),
       scheduler_(config_.layout.limits, config_.layout.cache, Count(config_.layout.stages),
-                 config_.prefix_caching),
+                 config_.prefix_caching, config_.transfers),
       overlap_(config_.overlap),
       stops_{config_.max_model_len, config_.end_tokens},
       drafts_(config_.draft_method, config_.layout.limits.max_draft, config_.adapts_drafts, stops_) {
@@ -86,6 +86,7 @@ void StepManager::Allow(RequestId id, Allowance allowance) {
 
 void StepManager::Tick(Seconds elapsed) {
   now_ += elapsed;
+  scheduler_.transfers().Tick(elapsed, /*is_idle=*/!in_flight());
   std::erase_if(masks_due_, [&](const auto& entry) { return entry.second <= now_; });
 }
 
@@ -116,6 +117,9 @@ void StepManager::FailAll(const std::string& reason) {
 void StepManager::Begin(std::uint32_t epoch, const Roles& roles) {
   epoch_ = epoch;
   roles_ = roles;
+  for (int rank = 0; rank < Count(roles); ++rank) {
+    if (const std::optional<Role>& role = roles[rank]) rank_of_part_[{role->replica, PartOf(*role)}] = rank;
+  }
   for (std::vector<int>& ranks : answering_ranks_) ranks.clear();
   for (const int rank : RanksWhere(roles, [&](const Role& role) { return Answers(role); })) {
     const int replica = roles[rank].value_or(Role()).replica;
@@ -188,6 +192,21 @@ std::vector<std::optional<StepPlan>> StepManager::Plan(bool reports_load) {
   step.results.resize(roles_.size());
   in_flight_.push_back(std::move(step));
   return plans;
+}
+
+std::vector<std::pair<int, Message>> StepManager::TakeTransfers() {
+  scheduler_.FinishRestores();
+  std::vector<std::pair<int, Message>> messages;
+  for (KvTransfers::Outgoing& each : scheduler_.transfers().TakeMessages())
+    messages.emplace_back(rank_of_part_.at({each.replica, each.part}), std::move(each.message));
+  return messages;
+}
+
+bool StepManager::OnTransfer(const Role& role, Message answer) {
+  KvTransfers& transfers = scheduler_.transfers();
+  if (auto* read = std::get_if<CacheRead>(&answer))
+    return transfers.Receive(role.replica, PartOf(role), std::move(*read));
+  return transfers.Receive(role.replica, std::get<CacheWritten>(answer));
 }
 
 void StepManager::OnFirstStep(const ScheduledChunk& work) {
@@ -317,6 +336,7 @@ void StepManager::PrepareNextTokens(const ScheduledChunk& work, std::span<const 
 EngineStats StepManager::stats() const {
   EngineStats stats = stats_;
   stats.preemptions = scheduler_.preemptions();
+  stats.restored_tokens = scheduler_.restored_tokens();
   stats.waiting_requests = scheduler_.waiting();
   stats.running_requests = Count(sequences_) - stats.waiting_requests;
   stats.kv_cache_usage = scheduler_.cache_usage();

@@ -26,6 +26,7 @@ struct StepManagerConfig {
   int lookback = 0;  // As in ModelConfig.
   DraftMethod draft_method = DraftMethod::kNgram;
   bool adapts_drafts = true;  // As SpeculativeConfig::adaptive.
+  KvTransferConfig transfers;
 };
 
 // The owner of the requests, which turns them into steps and commits the results.
@@ -58,6 +59,12 @@ class StepManager {
   // Records an awaited result, and commits any finished steps. Returns false if it does not fit its plan.
   bool OnResult(int rank, StepResult result);
 
+  // Returns the messages, with their ranks, that save and restore KV pages. Send them before any later plan.
+  std::vector<std::pair<int, Message>> TakeTransfers();
+  // Records a rank's CacheRead or CacheWritten. Returns false if it does not fit its question.
+  bool OnTransfer(const Role& role, Message answer);
+  bool is_saving() const { return scheduler_.transfers().is_saving(); }
+
   bool in_flight() const { return !in_flight_.empty(); }
   std::int64_t committed() const { return stats_.steps; }
   std::vector<Output> TakeOutputs() { return std::exchange(outputs_, {}); }
@@ -77,6 +84,8 @@ class StepManager {
   bool Answers(const Role& role) const {
     return role.attends() && role.stage + 1 == Count(config_.layout.stages);
   }
+  // Returns a rank's index within its replica.
+  int PartOf(const Role& role) const { return role.stage * config_.layout.tensor_slices + role.slice; }
   void OnFirstStep(const ScheduledChunk& work);
   void Commit(Step& step);
   void RecordTime(const Step& step);
@@ -96,7 +105,8 @@ class StepManager {
   DraftPlanner drafts_;
   std::uint32_t epoch_ = 0;
   Roles roles_;
-  std::vector<std::vector<int>> answering_ranks_;  // By replica, then by slice.
+  std::vector<std::vector<int>> answering_ranks_;    // By replica, then by slice.
+  std::map<std::pair<int, int>, int> rank_of_part_;  // By replica and PartOf.
   std::deque<Step> in_flight_;
   std::uint64_t planned_ = 0;
   Seconds now_{0};

@@ -23,7 +23,8 @@ Watchdog::Watchdog(Seconds heartbeat_timeout)
 void Watchdog::Hear(int rank, const Heartbeat& beat, std::optional<std::uint32_t> epoch) {
   Rank& state = ranks_.at(rank);
   const Heartbeat before = std::exchange(state.last, beat);
-  if (beat.loaded_bytes != before.loaded_bytes) state.stalled_load = {};
+  if (beat.loaded_bytes != before.loaded_bytes || beat.cached_bytes != before.cached_bytes)
+    state.stalled_load = {};
   if (beat.tasks != before.tasks) state.stalled = state.idle = {};
   if (beat.epoch != epoch) state.last.awaited_rank = -1;
   if (beat.waits != before.waits && beat.epoch == epoch) state.stalled = state.not_waiting = {};

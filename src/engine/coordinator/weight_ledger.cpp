@@ -29,10 +29,14 @@ std::string WeightLedger::Check(int rank, const Role& role, const Loaded& loaded
     if (mismatch.empty() && seen.insert(digest.tensor).second && digest.is_whole)
       mismatch = CheckPart(whole_tensors_, {role.stage, digest.tensor}, rank, {digest});
   }
-  for (const auto& [shard, digests] : loaded.shards) {
-    if (mismatch.empty()) mismatch = CheckPart(shards_, shard, rank, digests);
+  return mismatch.empty() ? Check(rank, loaded.shards) : mismatch;
+}
+
+std::string WeightLedger::Check(int rank, const ShardDigests& shards) {
+  for (const auto& [shard, digests] : shards) {
+    if (std::string mismatch = CheckPart(shards_, shard, rank, digests); !mismatch.empty()) return mismatch;
   }
-  return mismatch;
+  return "";
 }
 
 }  // namespace moiety

@@ -17,6 +17,7 @@ class WeightLedger {
  public:
   // Records the parts that are new. Returns the load's first mismatch, or an empty string if it has none.
   std::string Check(int rank, const Role& role, const Loaded& loaded);
+  std::string Check(int rank, const ShardDigests& shards);
 
  private:
   // The first load of a part.

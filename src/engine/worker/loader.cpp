@@ -3,10 +3,11 @@
 #include <sstream>
 #include <utility>
 
-namespace moiety {
-namespace {
+#include "engine/cache_keys.h"
 
-// Gives the digests the names by which a mismatch is reported. A digest of several tensors lists them all.
+namespace moiety {
+
+// A digest of several tensors lists them all.
 void ShowNames(const Checkpoint& checkpoint, WeightDigests& digests) {
   for (WeightDigest& digest : digests) {
     std::istringstream words(std::exchange(digest.tensor, ""));
@@ -15,11 +16,9 @@ void ShowNames(const Checkpoint& checkpoint, WeightDigests& digests) {
   }
 }
 
-}  // namespace
-
 Loader::Loader(const ModelSource& source, const ModelConfig& config, Device& device,
-               std::atomic<std::int64_t>& loaded)
-    : source_(source), config_(config), device_(device), loaded_(loaded) {}
+               std::atomic<std::int64_t>& loaded, std::atomic<std::int64_t>& cached)
+    : source_(source), config_(config), device_(device), loaded_(loaded), cached_(cached) {}
 
 void Loader::Start(Job job) {
   thread_ = std::jthread([this, job = std::move(job)] {
@@ -33,24 +32,56 @@ void Loader::Start(Job job) {
   });
 }
 
-Loader::Result Loader::Run(const Job& job) {
-  Checkpoint& checkpoint =
-      checkpoint_ && !job.reopens ? *checkpoint_ : checkpoint_.emplace(source_.Open(config_));
-  ThreadPool pool(job.threads);
-  const WeightLoader::Destination destination{&device_, &pool, &loaded_};
-  Result result;
-  if (job.share) {
-    WeightLoader counter(checkpoint, source_.weights);
-    const ModelWeights counted(config_, *job.share, counter);
-    result.memory = device_.Allocate(counter.bytes());
-    WeightLoader loader(checkpoint, source_.weights, destination, result.memory.bytes);
-    result.weights = std::make_unique<ModelWeights>(config_, *job.share, loader);
-    result.report.role = loader.digests();
+WeightSource& Loader::Open(bool reopens) {
+  if (weights_ && !reopens) return *weights_;
+  weights_.reset();
+  Checkpoint& checkpoint = checkpoint_.emplace(source_.Open(config_));
+  const bool has_cache = !source_.weight_cache_dir.empty();
+  // Experts on demand need all files opened now, since a later open might find another model's.
+  const std::uint64_t identity = has_cache || source_.expert_memory ? checkpoint.Identity() : 0;
+  WeightSource& weights = weights_.emplace(checkpoint, source_.weights);
+  if (has_cache) {
+    weights.cache = std::make_shared<CacheFolder>(WeightCacheFolder(source_, device_.kernels()),
+                                                  CacheFolder::Access::kDirect);
+    weights.cache_key = WeightCacheKey(source_, device_.kernels(), identity);
   }
-  result.shards = LoadShards({checkpoint, source_.weights, config_.moe, job.slices}, job.shards, destination);
-  for (auto& [shard, held] : result.shards) result.report.shards.emplace_back(shard, std::move(held.digests));
-  ShowNames(checkpoint, result.report.role);
-  for (auto& [shard, digests] : result.report.shards) ShowNames(checkpoint, digests);
+  return weights;
+}
+
+Loader::Result Loader::Run(const Job& job) {
+  Result result;
+  if (source_.expert_memory) {
+    for (const ExpertShard& shard : job.shards) result.shards.try_emplace(shard);
+    if (weights_) return result;
+  }
+  WeightSource& weights = Open(job.reopens);
+  ThreadPool pool(job.threads);
+  const WeightLoader::Destination destination{&device_, &pool, &loaded_, &cached_};
+  std::optional<PartLoad> dense;
+  if (const std::optional<ModelShare>& share = job.share) {
+    // Its read from the weight cache is the longest, so it starts first.
+    WeightLoader counter(weights.checkpoint, weights.options);
+    const ModelWeights counted(config_, *share, counter);
+    result.memory = PartLoad::Allocate(device_, counter.bytes());
+    dense.emplace(weights, destination, DenseWeightsName(source_, share->layers, share->split),
+                  result.memory);
+  }
+  if (source_.expert_memory) {
+    result.expert_source = &weights;
+  } else {
+    result.shards = LoadShards({weights, config_.moe, job.slices}, job.shards, destination);
+    for (auto& [shard, held] : result.shards)
+      result.report.shards.emplace_back(shard, std::move(held.digests));
+  }
+  if (dense) {
+    result.report.role = dense->Finish([&](WeightLoader& loader) {
+      result.weights = std::make_unique<ModelWeights>(config_, job.share.value(), loader);
+    });
+    dense->AwaitWrite();
+  }
+  ShowNames(weights.checkpoint, result.report.role);
+  for (auto& [shard, digests] : result.report.shards) ShowNames(weights.checkpoint, digests);
+  result.report.reads = std::exchange(weights.reads, {});
   return result;
 }
 

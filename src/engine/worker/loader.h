@@ -10,9 +10,12 @@
 #include "base/wake_signal.h"
 #include "engine/messages.h"
 #include "model/weights.h"
-#include "moe/experts.h"
+#include "moe/loaded_shards.h"
 
 namespace moiety {
+
+// Gives the digests the names by which a mismatch is reported.
+void ShowNames(const Checkpoint& checkpoint, WeightDigests& digests);
 
 // A background loader of weights. It has threads of its own, so that a rank serves meanwhile, and runs one
 // job at a time.
@@ -30,12 +33,15 @@ class Loader {
   struct Result {
     std::unique_ptr<ModelWeights> weights;
     DeviceMemory memory;  // Backs `weights`.
-    LoadedShards shards;
-    Loaded report;  // The digests of all of the above.
+    LoadedShards shards;  // Without weights, if experts are loaded on demand.
+    Loaded report;        // The digests of all of the above.
+    // Set by the first job if experts are loaded on demand. No later job uses it.
+    WeightSource* expert_source = nullptr;
   };
 
+  // The counters rise with the bytes that are loaded, and with those written to the weight cache.
   Loader(const ModelSource& source, const ModelConfig& config, Device& device,
-         std::atomic<std::int64_t>& loaded);
+         std::atomic<std::int64_t>& loaded, std::atomic<std::int64_t>& cached);
 
   void Start(Job job);
   // Returns a file descriptor that is readable while a result is waiting.
@@ -45,12 +51,15 @@ class Loader {
 
  private:
   Result Run(const Job& job);
+  WeightSource& Open(bool reopens);
 
   const ModelSource& source_;
   const ModelConfig& config_;
   std::optional<Checkpoint> checkpoint_;  // Kept between jobs: an open file survives its removal.
+  std::optional<WeightSource> weights_;
   Device& device_;
   std::atomic<std::int64_t>& loaded_;
+  std::atomic<std::int64_t>& cached_;
 
   WakeSignal wake_;
   std::atomic<bool> done_{false};

@@ -39,7 +39,7 @@ class Service {
 
  private:
   void CheckModel(const Welcome& welcome);
-  Offer MakeOffer() const;
+  Offer MakeOffer(const Welcome& welcome) const;
   Probed Prepare(const Probe& probe);
   [[noreturn]] void Work(const Setup& setup);
   // Reports on the load, if it has ended.
@@ -79,6 +79,7 @@ class Service {
   std::atomic<const ThreadPool*> running_pool_{nullptr};
   std::atomic<const Accelerator*> running_gpu_{nullptr};
   std::atomic<std::int64_t> loaded_bytes_{0};
+  std::atomic<std::int64_t> cached_bytes_{0};
   std::atomic<std::uint64_t> waits_{0};
   std::atomic<int> awaited_rank_{-1};
   std::atomic<int> silence_ms_{0};
@@ -133,7 +134,8 @@ void Service::SendHeartbeats(std::chrono::milliseconds interval) {
       const Accelerator* gpu = running_gpu_;
       const std::uint64_t tasks =
           (pool != nullptr ? pool->progress() : 0) + (gpu != nullptr ? gpu->progress() : 0);
-      control.Send(Heartbeat{loaded_bytes_, tasks, waits_, epoch_, awaited_rank_, silence_ms_});
+      control.Send(
+          Heartbeat{loaded_bytes_, tasks, waits_, epoch_, awaited_rank_, silence_ms_, cached_bytes_});
       closed = control.Closed();
       if (const auto message = control.Receive(interval)) ExitIfTold(*message);
     }
@@ -150,7 +152,7 @@ void Service::Run() {
   std::thread(&Service::SendHeartbeats, this, std::chrono::milliseconds(welcome.heartbeat_ms)).detach();
   try {
     CheckModel(welcome);
-    control_.Send(MakeOffer());
+    control_.Send(MakeOffer(welcome));
     control_.Send(Prepare(Await<Probe>()));
     auto setup = Await<Setup>();
     // The coordinator may know itself only as 0.0.0.0.
@@ -179,7 +181,7 @@ void Service::CheckModel(const Welcome& welcome) {
   welcome.fingerprint.CheckTensors(checkpoint);
 }
 
-Offer Service::MakeOffer() const {
+Offer Service::MakeOffer(const Welcome& welcome) const {
   return {.host_name = HostName(),
           .host = HostIdentity(),
           .machine = KernelIdentity() + HostName(),
@@ -189,7 +191,8 @@ Offer Service::MakeOffer() const {
           .expert_only = options_.expert_only,
           .kernels = std::string(cpu::Name(cpu::ChooseIsa())),
           .free_memory = AvailableMemory(),
-          .memory_limit = options_.memory_limit};
+          .memory_limit = options_.memory_limit,
+          .build = welcome.wants_build ? BuildIdentity() : 0};
 }
 
 Probed Service::Prepare(const Probe& probe) {
@@ -227,7 +230,7 @@ void Service::Work(const Setup& setup) {
                                 std::bind_front(&Service::ReportCorruption, this)};
   // The worker and the loader are never destroyed: a failure's report must not wait for a load to end.
   auto& worker = *new Worker(config_, source_, setup, *device_, *pool_, contact);
-  auto& loader = *new Loader(source_, config_, *device_, loaded_bytes_);
+  auto& loader = *new Loader(source_, config_, *device_, loaded_bytes_, cached_bytes_);
   for (;;) {
     if (queue_.empty()) Fetch(1s, loader.wake_fd());
     ReportLoad(loader);
@@ -255,6 +258,10 @@ void Service::Handle(Message message, Worker& worker, Loader& loader) {
   if (auto* plan = std::get_if<StepPlan>(&message)) {
     received_plans_.Restore(*plan);
     if (plan->id.epoch == epoch_ && epoch_ > abandoned_) control_.Send(worker.Run(*plan));
+  } else if (const auto* read = std::get_if<ReadCache>(&message)) {
+    control_.Send(worker.Run(*read));
+  } else if (const auto* write = std::get_if<WriteCache>(&message)) {
+    control_.Send(worker.Run(*write));
   } else if (auto* routes = std::get_if<Routes>(&message)) {
     worker.SetRoutes(std::move(*routes));
   } else if (auto* load = std::get_if<Load>(&message)) {

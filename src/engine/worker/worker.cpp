@@ -31,6 +31,12 @@ Loader::Job Worker::JobFor(Load load) const {
 
 void Worker::Add(Loader::Result loaded) {
   shards_.merge(loaded.shards);
+  if (loaded.expert_source != nullptr) {
+    expert_source_ = loaded.expert_source;
+    expert_cache_ =
+        std::make_unique<ExpertCache>(ExpertSource{*expert_source_, config_.moe, setup_.layout.expert_slices},
+                                      source_.expert_memory.value(), device_, pool_, timeline_);
+  }
   if (!loaded.weights) return;
   weight_memory_ = std::move(loaded.memory);
   model_ = std::make_unique<Model>(config_, std::move(*loaded.weights), setup_.layout.limits,
@@ -102,7 +108,8 @@ void Worker::SetRoutes(Routes routes) {
   for (LayerRoutes& layer : routes.layers) {
     for (std::int32_t& rank : layer.ranks) rank = place_in_stage_.at(rank);
   }
-  links_.experts = std::make_unique<Experts>(device_, shards_, routes.layers, setup_.layout.expert_slices);
+  links_.experts = std::make_unique<Experts>(device_, shards_, routes.layers, setup_.layout.expert_slices,
+                                             expert_cache_.get());
 }
 
 Message Worker::Run(const StepPlan& plan) {
@@ -127,7 +134,17 @@ Message Worker::Run(const StepPlan& plan) {
   result.waiting_us = beyond_pipeline(timeline_.Total(Activity::kWaiting) - waited_before);
   if (plan.reports_load && role_.attends()) result.expert_load = model_->TakeExpertLoad();
   result.intervals = timeline_.TakeIntervals();
+  if (expert_cache_) {
+    result.loaded_shards = expert_cache_->TakeDigests();
+    for (auto& [shard, digests] : result.loaded_shards) ShowNames(expert_source_->checkpoint, digests);
+    result.reads = std::exchange(expert_source_->reads, {});
+  }
   return result;
+}
+
+Model& Worker::model() {
+  if (!model_) Fail("a rank without a KV cache was asked for its pages");
+  return *model_;
 }
 
 std::vector<ChunkResult> Worker::Compute(const StepPlan& plan) {

@@ -38,9 +38,16 @@ class Worker {
   // Runs one step. Returns a StepResult, or Broken if a peer was lost.
   Message Run(const StepPlan& plan);
 
+  CacheRead Run(const ReadCache& read) { return {read.ticket, model().ReadBlocks(read.blocks)}; }
+  CacheWritten Run(const WriteCache& write) {
+    model().WriteBlocks(write.blocks, write.bytes);
+    return {write.ticket};
+  }
+
  private:
   CommunicatorOptions CommunicatorOptionsFor(const Form& form, FunctionRef<bool(const Role&)> is_member);
   std::vector<ChunkResult> Compute(const StepPlan& plan);
+  Model& model();
 
   const ModelConfig& config_;
   const ModelSource& source_;
@@ -53,6 +60,9 @@ class Worker {
   DeviceMemory weight_memory_;
   std::unique_ptr<Model> model_;
   LoadedShards shards_;
+  // Set if experts are loaded on demand.
+  WeightSource* expert_source_ = nullptr;
+  std::unique_ptr<ExpertCache> expert_cache_;
 
   Role role_;                        // This rank's role in the current epoch.
   std::vector<int> place_in_stage_;  // By rank: its index in the stage's communicator, or -1.

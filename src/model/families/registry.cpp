@@ -89,6 +89,13 @@ void AddFolderSettings(const std::filesystem::path& folder, const ConfigReader& 
   }
 }
 
+ModelConfig ReadFolder(const ModelFiles& files) {
+  const ConfigReader config = files.Settings();
+  ModelConfig model = ReadFamily(config);
+  AddFolderSettings(files.path(), config, model);
+  return model;
+}
+
 }  // namespace
 
 ModelConfig ReadFamily(const ConfigReader& config) {
@@ -107,10 +114,9 @@ ModelConfig ReadFamily(const ConfigReader& config) {
 
 ModelConfig ReadModelConfig(const std::filesystem::path& path) {
   const std::unique_ptr<ModelFiles> files = ModelFiles::Open(path);
-  if (files->format() == ModelFiles::Format::kGguf) return ReadGguf(*files);
-  const ConfigReader config = files->Settings();
-  ModelConfig model = ReadFamily(config);
-  AddFolderSettings(path, config, model);
+  const std::uint64_t identity = files->SettingsIdentity();
+  ModelConfig model = files->format() == ModelFiles::Format::kGguf ? ReadGguf(*files) : ReadFolder(*files);
+  model.storage.settings_identity = identity;
   return model;
 }
 

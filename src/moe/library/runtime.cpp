@@ -122,7 +122,8 @@ std::shared_ptr<const Layer::Impl> Runtime::Load(std::shared_ptr<Runtime> runtim
   DeviceMemory memory = self.device_->Allocate(counter.bytes());
   WeightLoader loader(checkpoint, options, destination, memory.bytes);
   const MoeLayer moe(config, layer, shared_split, loader);
-  LoadedShards shards = LoadShards({checkpoint, options, config, slices}, own, destination);
+  WeightSource source{checkpoint, options};
+  LoadedShards shards = LoadShards({source, config, slices}, own, destination);
   Experts experts(*self.device_, shards, routes, slices);
   auto weights = std::make_shared<LayerWeights>(
       LayerWeights{config, layer, std::move(memory), moe, std::move(shards), std::move(experts)});

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/function_ref.h"
+
+namespace moiety {
+
+// A folder of entries that can be computed again, private to the user. An entry is a file that is read back
+// exactly as it was written, or not at all. No fault of the disk is an error: each kind is logged once.
+//
+// A file has a header, a note of 64-bit words, zeros up to a multiple of kDirectAlignment, and the payload.
+// It is written under another name and then renamed, but not synced, since its checksum finds a torn one.
+//
+// Thread-safe, and any number of processes may share a folder.
+class CacheFolder {
+ public:
+  static constexpr std::uint32_t kFormatVersion = 1;
+
+  // kDirect bypasses the page cache, and needs payloads that are aligned to kDirectAlignment.
+  enum class Access { kBuffered, kDirect };
+  using Note = std::vector<std::uint64_t>;
+
+  // An entry's file name, and a digest of everything that decides its bytes.
+  struct Id {
+    std::string name;
+    std::uint64_t key = 0;
+  };
+
+  // What a listing says of an entry.
+  struct Listed {
+    std::string name;
+    std::int64_t bytes = 0;
+    std::int64_t time_ns = 0;
+  };
+
+  // The folder is made when it is written to, also after it has been deleted.
+  CacheFolder(std::filesystem::path path, Access access) : path_(std::move(path)), access_(access) {}
+
+  // Returns the size of the file that has such a payload and note.
+  static std::int64_t FileBytes(std::int64_t payload_bytes, std::int64_t note_words = 0);
+
+  // Returns whether the entry has been stored. `progress` counts the bytes, here and in Read.
+  bool Write(const Id& id, std::span<const std::span<const std::byte>> payload, const Note& note = {},
+             std::atomic<std::int64_t>* progress = nullptr);
+  // Fills the payload's parts, which must have the sizes that they were written with, and returns the note.
+  // Returns nothing, and may leave anything in them, if the entry is missing, damaged or has another key.
+  std::optional<Note> Read(const Id& id, std::span<const std::span<std::byte>> payload,
+                           std::atomic<std::int64_t>* progress = nullptr);
+
+  bool Has(const std::string& name) const;
+  // Sets the time of an entry. Returns false if it is missing.
+  bool SetTime(const std::string& name, std::int64_t time_ns) const;
+  void Remove(const std::string& name) const;
+  // Lists the entries whose names are `ours`, and removes those that a killed process has left unfinished.
+  std::vector<Listed> List(FunctionRef<bool(const std::string& name)> ours) const;
+
+ private:
+  void Warn(const std::string& kind, const std::string& message);
+
+  std::filesystem::path path_;
+  Access access_;
+  std::mutex mutex_;
+  std::set<std::string> warned_;
+};
+
+}  // namespace moiety
