@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Print what kv_cache_dir saves on a long prompt, after a killed rank and after a restart, and what it costs."""
+"""Print what kv_cache_dir saves on a long prompt, after a kill and after a restart, and what it costs."""
 
 import argparse
 import os
@@ -61,8 +61,9 @@ def show_gains(args: argparse.Namespace, cache: str) -> None:
         with engine(args, cache, **replicas) as llm:
             tokens, first, pause = answer(llm, prompt, kills=True)
             print(
-                f"after a restart: {first:.2f} s, {computed / first:.0f} times sooner; pause after a kill: {pause:.2f} s; "
-                f"replayed requests: {llm.stats().replayed_requests}; same tokens: {tokens == expected}",
+                f"after a restart: {first:.2f} s, {computed / first:.0f} times sooner; "
+                f"pause after a kill: {pause:.2f} s; replayed requests: {llm.stats().replayed_requests}; "
+                f"same tokens: {tokens == expected}",
                 flush=True,
             )
 

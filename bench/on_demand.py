@@ -68,9 +68,8 @@ def main() -> None:
         for row in [*rows, [statistics.median(column) for column in zip(*rows, strict=True)]]:
             print("| {:.2f} | {:.0%} | {:.2f} | {:.2f} | {:.0%} |".format(*row))
         planned = plan.weight_bytes + plan.kv_cache_bytes + plan.working_bytes
-        print(
-            f"The last row has the medians. Peak memory: {peak_bytes(llm.ranks()[0].pid) / 1e6:.0f} MB, planned {planned / 1e6:.0f}"
-        )
+        peak = peak_bytes(llm.ranks()[0].pid)
+        print(f"The last row has the medians. Peak memory: {peak / 1e6:.0f} MB, planned {planned / 1e6:.0f}")
 
 
 if __name__ == "__main__":

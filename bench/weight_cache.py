@@ -28,9 +28,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory(dir=args.folder) as cache:
         plain = min(start_seconds(args.model) for _ in range(2))
-        print(
-            f"start without the cache {plain:.2f} s, filling it {start_seconds(args.model, weight_cache_dir=cache):.2f} s"
-        )
+        filling = start_seconds(args.model, weight_cache_dir=cache)
+        print(f"start without the cache {plain:.2f} s, filling it {filling:.2f} s")
         files = list(Path(cache).glob("*/*"))
         pairs = [
             (start_seconds(args.model, weight_cache_dir=cache), direct_read_seconds(places_in(files)))
@@ -38,10 +37,7 @@ def main() -> None:
         ]
         warm, read = (statistics.median(column) for column in zip(*pairs, strict=True))
         size = sum(path.stat().st_size for path in files)
-        print(
-            f"start from it {warm:.2f} s, reading its {size / 1e9:.2f} GB {read:.2f} s, ratio {warm / read:.2f}",
-            flush=True,
-        )
+        print(f"start from it {warm:.2f} s, reading its {size / 1e9:.2f} GB {read:.2f} s: {warm / read:.2f}")
 
     with (
         tempfile.TemporaryDirectory(dir=args.folder) as cache,

@@ -12,7 +12,12 @@ namespace moiety {
 
 // `before` is no XXH3 seed, since a seed costs a set-up for each call, and a row is short.
 std::uint64_t Checksum(std::span<const std::byte> bytes, std::uint64_t before) {
-  return Mix(before) ^ XXH3_64bits(bytes.data(), bytes.size());
+  const std::uint64_t checksum = XXH3_64bits(bytes.data(), bytes.size());
+#ifdef __x86_64__
+  // Debian's xxHash leaves the wide registers' upper halves in use, which halves the speed of later SSE code.
+  if (__builtin_cpu_supports("avx")) asm volatile("vzeroupper");
+#endif
+  return Mix(before) ^ checksum;
 }
 
 }  // namespace moiety

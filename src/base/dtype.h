@@ -44,7 +44,15 @@ constexpr std::int64_t RowBytes(DType dtype, int cols) {
 std::string_view Name(DType dtype);
 
 inline float FromBF16(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
-float FromF16(std::uint16_t bits);
+inline float FromF16(std::uint16_t bits) {
+  // Free of branches, so that loops over it vectorise.
+  const std::int32_t magnitude = bits & 0x7FFF;
+  const auto small = std::bit_cast<std::int32_t>(static_cast<float>(magnitude) * 0x1p-24F);
+  const std::int32_t large =
+      ((magnitude << 13) + ((127 - 15) << 23)) | (magnitude >= 0x7C00 ? 0x7F800000 : 0);
+  const std::int32_t is_small = -static_cast<std::int32_t>(magnitude < 0x0400);
+  return std::bit_cast<float>((small & is_small) | (large & ~is_small) | (bits & 0x8000U) << 16);
+}
 float FromF8E4M3(std::uint8_t bits);
 float FromF8E8M0(std::uint8_t bits);
 

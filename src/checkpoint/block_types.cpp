@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 #include <cstring>
+#include <type_traits>
 
 #include "checkpoint/block_grids.h"
 
@@ -13,6 +14,8 @@ namespace moiety {
 namespace {
 
 using Bytes = const std::uint8_t*;
+
+constexpr int kPrefetchBytes = 4096;
 
 template <class T>
 T Load(Bytes bytes) {
@@ -27,11 +30,19 @@ float Half(Bytes bytes) { return FromF16(Load<std::uint16_t>(bytes)); }
 // come first, then the next ones. With kShift, they are the top bits of codes that have their others already.
 template <int kBits, int kRun, int kShift = 0>
 void Spread(Bytes __restrict source, int bytes, std::uint8_t* __restrict codes) {
+  // Vectors are spelled out, since compilers leave such short loops scalar.
+  using SixteenBytes = std::uint8_t __attribute__((vector_size(16)));
+  using Unit = std::conditional_t<kRun % 16 == 0, SixteenBytes, std::uint8_t>;
+  constexpr std::uint8_t kMask = (1 << kBits) - 1;
   for (Bytes run = source; run < source + bytes; run += kRun) {
 #pragma GCC unroll 8
     for (int bit = 0; bit < 8; bit += kBits, codes += kRun) {
-      for (int i = 0; i < kRun; ++i)
-        codes[i] = (kShift > 0 ? codes[i] : 0) | (run[i] >> bit & ((1 << kBits) - 1)) << kShift;
+#pragma GCC unroll 8
+      for (std::size_t i = 0; i < kRun; i += sizeof(Unit)) {
+        Unit spread = (Load<Unit>(run + i) >> bit & kMask) << kShift;
+        if (kShift > 0) spread |= Load<Unit>(codes + i);
+        std::memcpy(codes + i, &spread, sizeof(Unit));
+      }
     }
   }
 }
@@ -88,13 +99,13 @@ template <int kBits>
 void UnpackKWithMins(Bytes block, const CodedRow& group) {
   *group.scales = Half(block);
   *group.mins = -Half(block + 2);
-  const Bytes factors = block + 4;
-  for (int i = 0; i < 4; ++i) {
-    group.sub_scales[i] = factors[i] & 63;
-    group.sub_mins[i] = factors[i + 4] & 63;
-    group.sub_scales[i + 4] = (factors[i + 8] & 15) | factors[i] >> 6 << 4;
-    group.sub_mins[i + 4] = factors[i + 8] >> 4 | factors[i + 4] >> 6 << 4;
-  }
+  // The first four factors of each kind have bytes of their own, whose top bits complete the other four.
+  const auto factors = [](std::uint64_t first, std::uint64_t nibbles) {
+    return (first & 0x3F3F3F3F) | ((nibbles & 0x0F0F0F0F) | (first >> 2 & 0x30303030)) << 32;
+  };
+  const auto nibbles = Load<std::uint32_t>(block + 12);
+  StoreEight(factors(Load<std::uint32_t>(block + 4), nibbles), group.sub_scales);
+  StoreEight(factors(Load<std::uint32_t>(block + 8), nibbles >> 4), group.sub_mins);
   Spread<4, 32>(block + (kBits == 5 ? 48 : 16), 128, group.codes);
   if (kBits == 5) Spread<1, 32, 4>(block + 16, 32, group.codes);
 }
@@ -218,6 +229,22 @@ void UnpackIq1M(Bytes block, const CodedRow& group) {
   }
 }
 
+// BlockType::unpack, from a function that takes one block apart. A call for each block would cost more than
+// it.
+template <void (&kUnpack)(Bytes, const CodedRow&)>
+[[gnu::flatten]] void Each(const BlockType& type, Bytes blocks, int count, CodedRow row) {
+  const std::int64_t bytes = type.bytes;
+  const std::int64_t cols = type.cols;
+  const std::int64_t subgroups = type.layout.subgroups_per_group();
+  for (int i = 0; i < count; ++i) {
+    // Blocks that a disk has written to memory are in no cache.
+    for (int line = 0; line < bytes; line += kLineBytes)
+      __builtin_prefetch(blocks + i * bytes + line + kPrefetchBytes);
+    kUnpack(blocks + i * bytes, {row.codes + i * cols, row.scales + i, row.mins + i, nullptr,
+                                 row.sub_scales + i * subgroups, row.sub_mins + i * subgroups});
+  }
+}
+
 constexpr MatrixLayout Plain(Encoding encoding, bool has_mins = false, DType scale_type = DType::kF16) {
   return {.encoding = encoding, .group_cols = 32, .scale_type = scale_type, .has_mins = has_mins};
 }
@@ -235,43 +262,35 @@ constexpr MatrixLayout Subdivided(Encoding encoding, int subgroup_cols, bool has
 constexpr bool kMins = true;
 
 constexpr BlockType kBlockTypes[] = {
-    {2, "Q4_0", 32, 18, Plain(Encoding::kInt4), UnpackNibbles<4, false>},
-    {3, "Q4_1", 32, 20, Plain(Encoding::kInt4, kMins), UnpackNibbles<4, kMins>},
-    {6, "Q5_0", 32, 22, Plain(Encoding::kInt5), UnpackNibbles<5, false>},
-    {7, "Q5_1", 32, 24, Plain(Encoding::kInt5, kMins), UnpackNibbles<5, kMins>},
-    {8, "Q8_0", 32, 34, Plain(Encoding::kInt8), UnpackQ8},
-    {10, "Q2_K", 256, 84, Subdivided(Encoding::kInt2, 16, kMins, SubScales::kNibbles), UnpackQ2K},
-    {11, "Q3_K", 256, 110, Subdivided(Encoding::kInt3, 16), UnpackQ3K},
-    {12, "Q4_K", 256, 144, Subdivided(Encoding::kInt4, 32, kMins), UnpackKWithMins<4>},
-    {13, "Q5_K", 256, 176, Subdivided(Encoding::kInt5, 32, kMins), UnpackKWithMins<5>},
-    {14, "Q6_K", 256, 210, Subdivided(Encoding::kInt6, 16), UnpackQ6K},
-    {16, "IQ2_XXS", 256, 66, Subdivided(Encoding::kIq2, 32), UnpackIq2Xxs},
-    {17, "IQ2_XS", 256, 74, Subdivided(Encoding::kIq2, 16), UnpackIq2Xs},
-    {18, "IQ3_XXS", 256, 98, Subdivided(Encoding::kIq3Xxs, 32), UnpackIq3Xxs},
-    {19, "IQ1_S", 256, 50, Subdivided(Encoding::kIq1, 32), UnpackIq1S},
-    {20, "IQ4_NL", 32, 18, Plain(Encoding::kIq4), UnpackNibbles<4, false>},
-    {21, "IQ3_S", 256, 110, Subdivided(Encoding::kIq3S, 32), UnpackIq3S},
-    {22, "IQ2_S", 256, 82, Subdivided(Encoding::kIq2, 16), UnpackIq2S},
-    {23, "IQ4_XS", 256, 136, Subdivided(Encoding::kIq4, 32), UnpackIq4Xs},
-    {29, "IQ1_M", 256, 56, Subdivided(Encoding::kIq1, 16), UnpackIq1M},
-    {39, "MXFP4", 32, 17, Plain(Encoding::kFp4, !kMins, DType::kBF16), UnpackMxfp4},
+    {2, "Q4_0", 32, 18, Plain(Encoding::kInt4), Each<UnpackNibbles<4, false>>},
+    {3, "Q4_1", 32, 20, Plain(Encoding::kInt4, kMins), Each<UnpackNibbles<4, kMins>>},
+    {6, "Q5_0", 32, 22, Plain(Encoding::kInt5), Each<UnpackNibbles<5, false>>},
+    {7, "Q5_1", 32, 24, Plain(Encoding::kInt5, kMins), Each<UnpackNibbles<5, kMins>>},
+    {8, "Q8_0", 32, 34, Plain(Encoding::kInt8), Each<UnpackQ8>},
+    {10, "Q2_K", 256, 84, Subdivided(Encoding::kInt2, 16, kMins, SubScales::kNibbles), Each<UnpackQ2K>},
+    {11, "Q3_K", 256, 110, Subdivided(Encoding::kInt3, 16), Each<UnpackQ3K>},
+    {12, "Q4_K", 256, 144, Subdivided(Encoding::kInt4, 32, kMins), Each<UnpackKWithMins<4>>},
+    {13, "Q5_K", 256, 176, Subdivided(Encoding::kInt5, 32, kMins), Each<UnpackKWithMins<5>>},
+    {14, "Q6_K", 256, 210, Subdivided(Encoding::kInt6, 16), Each<UnpackQ6K>},
+    {16, "IQ2_XXS", 256, 66, Subdivided(Encoding::kIq2, 32), Each<UnpackIq2Xxs>},
+    {17, "IQ2_XS", 256, 74, Subdivided(Encoding::kIq2, 16), Each<UnpackIq2Xs>},
+    {18, "IQ3_XXS", 256, 98, Subdivided(Encoding::kIq3Xxs, 32), Each<UnpackIq3Xxs>},
+    {19, "IQ1_S", 256, 50, Subdivided(Encoding::kIq1, 32), Each<UnpackIq1S>},
+    {20, "IQ4_NL", 32, 18, Plain(Encoding::kIq4), Each<UnpackNibbles<4, false>>},
+    {21, "IQ3_S", 256, 110, Subdivided(Encoding::kIq3S, 32), Each<UnpackIq3S>},
+    {22, "IQ2_S", 256, 82, Subdivided(Encoding::kIq2, 16), Each<UnpackIq2S>},
+    {23, "IQ4_XS", 256, 136, Subdivided(Encoding::kIq4, 32), Each<UnpackIq4Xs>},
+    {29, "IQ1_M", 256, 56, Subdivided(Encoding::kIq1, 16), Each<UnpackIq1M>},
+    {39, "MXFP4", 32, 17, Plain(Encoding::kFp4, !kMins, DType::kBF16), Each<UnpackMxfp4>},
 };
 
 }  // namespace
-
-void BlockType::Unpack(Bytes blocks, int count, CodedRow row) const {
-  const int subgroups = layout.subgroups_per_group();
-  for (int i = 0; i < count; ++i) {
-    unpack(blocks + i * bytes, {row.codes + i * cols, row.scales + i, row.mins + i, nullptr,
-                                row.sub_scales + i * subgroups, row.sub_mins + i * subgroups});
-  }
-}
 
 void BlockType::Dequantize(Bytes blocks, std::int64_t count, float* values) const {
   thread_local PanelRows rows;
   rows.Reset(layout.Sized(1, cols), 1);
   for (std::int64_t i = 0; i < count; ++i) {
-    unpack(blocks + i * bytes, rows[0]);
+    Unpack(blocks + i * bytes, 1, rows[0]);
     rows[0].Dequantize(layout, cols, values + i * cols);
   }
 }

@@ -16,11 +16,12 @@ struct BlockType {
   int cols = 0;
   int bytes = 0;
   MatrixLayout layout;  // Without rows or columns.
-  // Takes one block apart, into the first group of `group`.
-  void (*unpack)(const std::uint8_t* block, const CodedRow& group) = nullptr;
+  void (*unpack)(const BlockType& type, const std::uint8_t* blocks, int count, CodedRow row) = nullptr;
 
   // Takes consecutive blocks apart, into the first `count` groups of `row`.
-  void Unpack(const std::uint8_t* blocks, int count, CodedRow row) const;
+  void Unpack(const std::uint8_t* blocks, int count, CodedRow row) const {
+    unpack(*this, blocks, count, row);
+  }
   void Dequantize(const std::uint8_t* blocks, std::int64_t count, float* values) const;
 };
 

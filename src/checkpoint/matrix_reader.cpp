@@ -1,6 +1,7 @@
 #include "checkpoint/matrix_reader.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -30,8 +31,10 @@ Range GroupsOf(const StoredMatrix& matrix, Range cols) {
 DType ScaleType(const Grid& scales) { return scales.bits == 8 ? DType::kF8E8M0 : scales.tensor.dtype; }
 
 void CheckFinite(std::span<const float> scales, const Grid& source) {
-  const auto is_finite = [](float scale) { return std::isfinite(scale); };
-  if (!std::ranges::all_of(scales, is_finite)) source.tensor.Reject("holds a scale that is not finite");
+  // With no early exit, so that the loop vectorises.
+  std::int32_t largest = 0;
+  for (const float scale : scales) largest = std::max(largest, std::bit_cast<std::int32_t>(std::abs(scale)));
+  if (!std::isfinite(std::bit_cast<float>(largest))) source.tensor.Reject("holds a scale that is not finite");
 }
 
 // The kernels would read E4M3's NaN as 480.
@@ -149,7 +152,7 @@ void MatrixReader::ReadBlocks(std::span<const int> rows, PanelRows& panel, int p
   const int skipped_cols = plan_.span.first - stored_groups_.first * type.cols;
   const bool takes_whole_blocks =
       plan_.order.empty() && skipped_cols == 0 && plan_.span.count == blocks * type.cols;
-  thread_local std::vector<std::uint8_t> stored;
+  thread_local std::vector<std::uint8_t> room;
   thread_local PanelRows cut;
   if (!takes_whole_blocks) cut.Reset(type.layout.Sized(1, blocks * type.cols), 1);
 
@@ -163,16 +166,15 @@ void MatrixReader::ReadBlocks(std::span<const int> rows, PanelRows& panel, int p
       ++i;
       continue;
     }
-    stored.resize(count * blocks * type.bytes);
-    matrix_.codes.tensor.ReadBlocks(
+    const std::uint8_t* stored = matrix_.codes.tensor.ReadBlocks(
         matrix_.codes.first / type.cols + std::int64_t{rows[i]} * row_blocks + stored_groups_.first,
-        count * blocks, stored.data());
+        count * blocks, room);
     for (int done = 0; done < count; ++done, ++i) {
       const CodedRow target = panel[panel_row + i];
       const CodedRow whole = takes_whole_blocks ? target : cut[0];
-      type.Unpack(stored.data() + done * blocks * type.bytes, blocks, whole);
+      type.Unpack(stored + done * blocks * type.bytes, blocks, whole);
       CheckFinite({whole.scales, whole.scales + blocks}, matrix_.codes);
-      CheckFinite({whole.mins, whole.mins + blocks}, matrix_.codes);
+      if (type.layout.has_mins) CheckFinite({whole.mins, whole.mins + blocks}, matrix_.codes);
       if (takes_whole_blocks) continue;
       const std::uint8_t* codes = whole.codes + skipped_cols;
       if (plan_.order.empty()) std::copy_n(codes, plan_.span.count, target.codes);

@@ -1,7 +1,6 @@
 #include "checkpoint/read_ahead.h"
 
 #include <algorithm>
-#include <cstring>
 #include <functional>
 #include <utility>
 
@@ -12,7 +11,7 @@ namespace moiety {
 namespace {
 
 // Large enough for a disk's full speed, and small enough that several threads share one expert.
-constexpr std::int64_t kMostBytesPerRead = 2 << 20;
+constexpr std::int64_t kMostBytesPerRead = 4 << 20;
 
 }  // namespace
 
@@ -52,17 +51,15 @@ std::vector<std::future<void>> ReadAhead::Start(IoQueue& disk, std::shared_ptr<c
   return reads;
 }
 
-bool ReadAhead::Copy(const FileExtent& extent, void* target) const {
+const std::byte* ReadAhead::Find(const FileExtent& extent) const {
   const std::byte* held_bytes = buffer_->data();
   for (const FileExtent& held : extents_) {
     if (held.file == extent.file && held.offset <= extent.offset &&
-        extent.end() <= std::min(held.end(), held.file->size())) {
-      std::memcpy(target, held_bytes + (extent.offset - held.offset), extent.bytes);
-      return true;
-    }
+        extent.end() <= std::min(held.end(), held.file->size()))
+      return held_bytes + (extent.offset - held.offset);
     held_bytes += held.bytes;
   }
-  return false;
+  return nullptr;
 }
 
 void ReadAhead::CheckUnchanged() const {

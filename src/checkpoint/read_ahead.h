@@ -22,8 +22,8 @@ class ReadAhead {
 
   // Starts the reads, and returns their futures. The files must outlive them.
   std::vector<std::future<void>> Start(IoQueue& disk, std::shared_ptr<const Mapping> buffer);
-  // Copies from the buffer, once the reads are done. Returns false if it lacks some of the extent.
-  bool Copy(const FileExtent& extent, void* target) const;
+  // Returns an extent's bytes, once the reads are done, or null if the buffer lacks some of them.
+  const std::byte* Find(const FileExtent& extent) const;
   // Throws if one of the files has been written to since it was opened.
   void CheckUnchanged() const;
 

@@ -20,14 +20,24 @@ FileExtent StoredTensor::ExtentOf(std::int64_t first, std::int64_t count) const 
   return {file, offset + first / cols * bytes, (CeilDiv(first + count, cols) - first / cols) * bytes};
 }
 
-void StoredTensor::ReadBytes(std::int64_t first, std::int64_t count, void* target) const {
-  if (read_ahead != nullptr && read_ahead->Copy({file, offset + first, count}, target)) return;
-  if (file != nullptr) return file->Read(offset + first, count, target);
-  std::copy_n(memory + first, count, static_cast<std::byte*>(target));
+const std::byte* StoredTensor::BytesInMemory(std::int64_t first, std::int64_t count) const {
+  if (file == nullptr) return memory + first;
+  return read_ahead != nullptr ? read_ahead->Find({file, offset + first, count}) : nullptr;
 }
 
-void StoredTensor::ReadBlocks(std::int64_t first, std::int64_t count, std::uint8_t* target) const {
-  ReadBytes(first * blocks->bytes, count * blocks->bytes, target);
+void StoredTensor::ReadBytes(std::int64_t first, std::int64_t count, void* target) const {
+  const std::byte* bytes = BytesInMemory(first, count);
+  if (bytes == nullptr) return file->Read(offset + first, count, target);
+  std::copy_n(bytes, count, static_cast<std::byte*>(target));
+}
+
+const std::uint8_t* StoredTensor::ReadBlocks(std::int64_t first, std::int64_t count,
+                                             std::vector<std::uint8_t>& room) const {
+  if (const std::byte* bytes = BytesInMemory(first * blocks->bytes, count * blocks->bytes))
+    return reinterpret_cast<const std::uint8_t*>(bytes);
+  room.resize(count * blocks->bytes);
+  ReadBytes(first * blocks->bytes, std::ssize(room), room.data());
+  return room.data();
 }
 
 void StoredTensor::Read(std::int64_t first, std::int64_t count, void* target) const {
@@ -37,10 +47,8 @@ void StoredTensor::Read(std::int64_t first, std::int64_t count, void* target) co
   const std::int64_t whole_blocks = CeilDiv(skipped + count, blocks->cols);
   thread_local std::vector<std::uint8_t> stored;
   thread_local std::vector<float> values;
-  stored.resize(whole_blocks * blocks->bytes);
   values.resize(whole_blocks * blocks->cols);
-  ReadBlocks(first / blocks->cols, whole_blocks, stored.data());
-  blocks->Dequantize(stored.data(), whole_blocks, values.data());
+  blocks->Dequantize(ReadBlocks(first / blocks->cols, whole_blocks, stored), whole_blocks, values.data());
   std::copy_n(values.begin() + skipped, count, static_cast<float*>(target));
 }
 

@@ -34,12 +34,16 @@ struct StoredTensor {
   // Reads `count` elements from element `first` on: as stored, or widened to fp32.
   void Read(std::int64_t first, std::int64_t count, void* target) const;
   void ReadWidened(std::int64_t first, std::int64_t count, float* target) const;
-  // Reads `count` blocks from block `first` on, as stored.
-  void ReadBlocks(std::int64_t first, std::int64_t count, std::uint8_t* target) const;
+  // Returns `count` blocks from block `first` on, as stored. They are read into `room` unless they are in
+  // memory.
+  const std::uint8_t* ReadBlocks(std::int64_t first, std::int64_t count,
+                                 std::vector<std::uint8_t>& room) const;
   // Throws "FILE: tensor NAME PROBLEM".
   [[noreturn]] void Reject(std::string_view problem) const;
 
  private:
+  // Returns null if the bytes have to be read from the file.
+  const std::byte* BytesInMemory(std::int64_t first, std::int64_t count) const;
   void ReadBytes(std::int64_t first, std::int64_t count, void* target) const;
 };
 

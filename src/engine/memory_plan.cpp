@@ -185,7 +185,9 @@ std::optional<std::int64_t> AdvisedExpertMemory(const ParallelPlan& plan, std::s
   }
   std::int64_t available = 0;
   for (const auto& pool : pools) available += pool.second;
-  const bool can_shrink = !plan.source.weights.quantization && plan.config.storage.quantization.empty();
+  // An expert has at least two matrices.
+  const bool can_shrink = plan.LargestShardBytes() * plan.layout.expert_slices >=
+                          2 * SizeOf(DType::kBF16) * plan.config.hidden * plan.config.moe.width;
   const std::optional<std::int64_t> advised = AdvisedExpertMemory(plan, ranks);
   Fail<OutOfMemoryError>(
       "{} does not fit in memory: on {} rank{} it needs at least {} for weights and {} to work in, and {} is "

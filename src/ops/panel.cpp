@@ -11,53 +11,7 @@
 namespace moiety {
 namespace {
 
-using FourWords = std::uint32_t __attribute__((vector_size(16)));
-
-// Interleaves the rows of a 4 x 4 square of words. Two calls transpose the square.
-void Shuffle(FourWords (&square)[4]) {
-  const auto [a, b, c, d] = square;
-  square[0] = __builtin_shufflevector(a, c, 0, 4, 1, 5);
-  square[1] = __builtin_shufflevector(a, c, 2, 6, 3, 7);
-  square[2] = __builtin_shufflevector(b, d, 0, 4, 1, 5);
-  square[3] = __builtin_shufflevector(b, d, 2, 6, 3, 7);
-}
-
-// Loads four words of each of four rows, transposed.
-void LoadSquare(const std::byte* rows, std::int64_t row_bytes, FourWords (&square)[4]) {
-  for (int i = 0; i < 4; ++i) std::memcpy(&square[i], rows + i * row_bytes, sizeof(FourWords));
-  Shuffle(square);
-  Shuffle(square);
-}
-
-// Packs `words` words of each row into lines, 32 bytes of four rows at a time. Each byte keeps kBits bits.
-template <int kBits>
-void Interleave(const std::byte* rows, std::int64_t row_bytes, int words, std::byte* lines) {
-  // Works in blocks of words, since 16 rows a power of two apart would evict each other from an 8-way cache.
-  constexpr int kBlock = 16;
-  for (int block = 0; block < words; block += kBlock) {
-    for (int row = 0; row < kPanelRows; row += 4) {
-      for (std::int64_t word = block; word < std::min(block + kBlock, words); word += kStepParts) {
-        FourWords parts[2][4];
-        for (int half = 0; half < 2; ++half)
-          LoadSquare(rows + row * row_bytes + 4 * (word + 4 * half), row_bytes, parts[half]);
-        FourWords packed[kBits] = {};
-#pragma GCC unroll 8
-        for (int part = 0; part < kStepParts; ++part) {
-          const CodePlace place(kBits, part);
-          const FourWords codes = parts[part / 4][part % 4];
-          packed[place.line] |= (codes & place.LowMask()) << place.shift;
-          if (place.straddles()) packed[place.line + 1] |= (codes & place.HighMask()) >> place.low_bits;
-        }
-        for (int line = 0; line < kBits; ++line) {
-          std::memcpy(lines + (word / kStepParts * kBits + line) * kLineBytes + 4 * row, &packed[line],
-                      sizeof(FourWords));
-        }
-      }
-    }
-  }
-}
-
-// Reverses Interleave for one row.
+// Unpacks one row's codes from their lines.
 void Gather(const std::byte* lines, int bits, int words, std::uint8_t* row) {
   for (int word = 0; word < words; ++word) {
     const CodePlace place(bits, word);
@@ -70,15 +24,6 @@ void Gather(const std::byte* lines, int bits, int words, std::uint8_t* row) {
     if (place.straddles()) codes |= at(place.line + 1) << place.low_bits & place.HighMask();
     std::memcpy(row + sizeof(codes) * word, &codes, sizeof(codes));
   }
-}
-
-void StoreScale(float scale, DType type, std::byte* target) {
-  if (type == DType::kF32) {
-    std::memcpy(target, &scale, sizeof(scale));
-    return;
-  }
-  const std::uint16_t bits = type == DType::kF16 ? ToF16(scale) : ToBF16(scale);
-  std::memcpy(target, &bits, sizeof(bits));
 }
 
 // Writes the values of codes, without their scale.
@@ -125,13 +70,14 @@ void CodedRow::Dequantize(const MatrixLayout& layout, int cols, float* values) c
 
 void PanelRows::Reset(const MatrixLayout& layout, int rows) {
   layout_ = layout;
-  row_bytes_ = std::int64_t{layout.padded_cols()} * CeilDiv(BitsOf(layout.encoding), 8);
+  row_bytes_ = CodeBytes(layout);
   groups_ = layout.groups();
   subgroups_ = groups_ * layout.subgroups_per_group();
-  codes_.assign(rows * row_bytes_, std::byte{0});
-  for (std::vector<float>* table : {&scales_, &mins_}) table->assign(rows * groups_, 0);
-  zeros_.assign(rows * groups_, 0);
-  for (std::vector<std::uint8_t>* table : {&sub_scales_, &sub_mins_}) table->assign(rows * subgroups_, 0);
+  codes_.assign(rows * row_bytes_ + kSlackBytes, std::byte{0});
+  for (std::vector<float>* table : {&scales_, &mins_}) table->assign(rows * groups_ + kSlackBytes, 0);
+  zeros_.assign(rows * groups_ + kSlackBytes, 0);
+  for (std::vector<std::uint8_t>* table : {&sub_scales_, &sub_mins_})
+    table->assign(rows * subgroups_ + kSlackBytes, 0);
 }
 
 CodedRow PanelRows::operator[](int row) {
@@ -141,37 +87,6 @@ CodedRow PanelRows::operator[](int row) {
           zeros_.data() + row * groups_,
           sub_scales_.data() + row * subgroups_,
           sub_mins_.data() + row * subgroups_};
-}
-
-void PanelRows::PackHeader(int group, std::byte* header) const {
-  const int subgroups = layout_.subgroups_per_group();
-  const int subgroup_bytes = layout_.subgroup_bytes();
-  std::byte* const after_scales = header + layout_.scale_bytes();
-  std::byte* const factors = header + layout_.first_subgroup_byte();
-  for (int row = 0; row < kPanelRows; ++row) {
-    const int index = row * groups_ + group;
-    const std::int64_t offset = row * SizeOf(layout_.scale_type);
-    StoreScale(scales_[index], layout_.scale_type, header + offset);
-    if (layout_.has_mins) StoreScale(mins_[index], layout_.scale_type, after_scales + offset);
-    if (layout_.has_zeros) after_scales[row] = std::byte{zeros_[index]};
-    for (int i = 0; i < subgroups; ++i) {
-      factors[i * subgroup_bytes + row] = std::byte{sub_scales_[index * subgroups + i]};
-      if (subgroup_bytes > kPanelRows)
-        factors[i * subgroup_bytes + kPanelRows + row] = std::byte{sub_mins_[index * subgroups + i]};
-    }
-  }
-}
-
-void PanelRows::Pack(std::byte* panel) const {
-  const auto words = static_cast<int>(row_bytes_ / 4);
-  if (groups_ == 0) return Interleave<8>(codes_.data(), row_bytes_, words, panel);
-  const auto interleave = WithCodeBits(layout_.encoding, []<int kBits> { return &Interleave<kBits>; });
-  const int group_words = layout_.group_cols / 4;
-  for (int group = 0; group < groups_; ++group, panel += layout_.group_bytes()) {
-    PackHeader(group, panel);
-    interleave(codes_.data() + group * layout_.group_cols, row_bytes_,
-               std::min(group_words, words - group * group_words), panel + layout_.header_bytes());
-  }
 }
 
 void UnpackRow(const MatrixLayout& layout, const std::byte* panel, int row, float* values) {

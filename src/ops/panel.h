@@ -26,20 +26,26 @@ struct CodedRow {
   void Dequantize(const MatrixLayout& layout, int cols, float* values) const;
 };
 
-// The 16 rows of a panel before they are packed.
+// The 16 rows of a panel before they are packed. In each table, a row directly follows the one before.
 class PanelRows {
  public:
+  // What may be read past the end of each table.
+  static constexpr int kSlackBytes = 64;
+
+  // Returns the bytes of a row's codes.
+  static std::int64_t CodeBytes(const MatrixLayout& layout) {
+    return std::int64_t{layout.padded_cols()} * CeilDiv(BitsOf(layout.encoding), 8);
+  }
+
   // Starts a panel of this layout, with every weight zero. Reuses the memory of the last panel.
   void Reset(const MatrixLayout& layout, int rows = kPanelRows);
 
   CodedRow operator[](int row);
   std::byte* codes(int row) { return codes_.data() + row * row_bytes_; }
 
-  void Pack(std::byte* panel) const;
+  void Pack(std::byte* panel);
 
  private:
-  void PackHeader(int group, std::byte* header) const;
-
   MatrixLayout layout_;
   std::int64_t row_bytes_ = 0;
   int groups_ = 0;

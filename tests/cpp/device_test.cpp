@@ -5,11 +5,23 @@
 #include <cstring>
 
 #include "ops/cpu/cpu_device.h"
+#include "ops/cpu/pack_kernel.h"
 #include "ops/gpus.h"
 #include "ops/panel.h"
 
 namespace moiety::test {
 namespace {
+
+// Packs a panel, and expects the same bytes from every instruction set that this processor has.
+void PackWithEveryIsa(const MatrixLayout& layout, PanelRows& rows, std::byte* panel) {
+  rows.Pack(panel);
+  for (const cpu::Isa isa : cpu::kIsas) {
+    if (!cpu::IsSupported(isa)) continue;
+    std::vector<std::byte> other(layout.panel_bytes(), std::byte{0x55});
+    cpu::GetPackKernel(isa)(layout, rows[0], other.data());
+    EXPECT_TRUE(std::equal(other.begin(), other.end(), panel)) << Name(isa);
+  }
+}
 
 // Decodes a float from the definition of a binary floating-point format.
 float FloatOf(unsigned bits, int exponent_bits, int mantissa_bits) {
@@ -172,7 +184,8 @@ TestMatrix DeviceTest::RandomMatrix(MatrixLayout format, int rows, int cols) {
       std::memcpy(panel.codes(r) + col * CeilDiv(bits, 8), &code, CeilDiv(bits, 8));
       values[row * padded + col] = scale * ValueOf(encoding, code, zero) + min;
     }
-    if (r == kPanelRows - 1) panel.Pack(packed.data() + row / kPanelRows * format.panel_bytes());
+    if (r == kPanelRows - 1)
+      PackWithEveryIsa(format, panel, &packed[row / kPanelRows * format.panel_bytes()]);
   }
   return {{format, PutArray(packed)}, values};
 }

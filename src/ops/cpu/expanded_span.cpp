@@ -29,22 +29,22 @@ StagedLatents::StagedLatents(const Context& context, const AttentionArgs& args,
   const std::int64_t block_bytes = kBlockKeys * form.row_bytes();
   const std::span segments = Segments(args);
   const std::int64_t list_bytes =
-      Arena::Measure([&](Arena& counter) { counter.Take<Prefix>(Count(segments)); });
+      Arena::Measure([&](Arena& counter) { counter.Take<StagedBlocks>(Count(segments)); });
   const auto most =
       static_cast<int>((context.shared_scratch_bytes() - shared.used() - list_bytes) / block_bytes);
   if (most <= 0 || !stage_alike(expansion.keys) || !stage_alike(expansion.values)) return;
 
-  prefixes_ = {shared.Take<Prefix>(Count(segments)).address(), segments.size()};
+  staged_ = {shared.Take<StagedBlocks>(Count(segments)).address(), segments.size()};
   int blocks = 0;
   for (int i = 0; i < Count(segments); ++i) {
-    prefixes_[i].tasks = {blocks, std::min(CeilDiv(KeysOf(segments[i]), kBlockKeys), most - blocks)};
-    blocks = prefixes_[i].tasks.end();
+    staged_[i].tasks = {blocks, std::min(CeilDiv(KeysOf(segments[i]), kBlockKeys), most - blocks)};
+    blocks = staged_[i].tasks.end();
   }
   data_ = shared.Take<std::byte>(blocks * block_bytes).address();
   context.pool.ParallelFor(blocks, [&](int task, int thread) {
-    const Prefix& prefix = OwnerOfTask(prefixes_, task);
-    const AttentionSegment& segment = segments[&prefix - prefixes_.data()];
-    const int block = task - prefix.tasks.first;
+    const StagedBlocks& owner = OwnerOfTask(staged_, task);
+    const AttentionSegment& segment = segments[&owner - staged_.data()];
+    const int block = task - owner.tasks.first;
     Stage(segment, block, weights, {data_ + task * block_bytes, KeysIn(segment, block), form},
           context.ThreadScratch(thread));
   });
@@ -53,7 +53,7 @@ StagedLatents::StagedLatents(const Context& context, const AttentionArgs& args,
 StagedRows StagedLatents::Block(const AttentionSegment& segment, int block, const Matrix& weights,
                                 const InputForm& form, Arena scratch) const {
   const std::int64_t block_bytes = kBlockKeys * form.row_bytes();
-  const Range staged = prefixes_.empty() ? Range() : prefixes_[&segment - args_.segments.address()].tasks;
+  const Range staged = staged_.empty() ? Range() : staged_[&segment - args_.segments.address()].tasks;
   if (block < staged.count)
     return {data_ + (staged.first + block) * block_bytes, KeysIn(segment, block), form};
   const StagedRows rows{scratch.Take<std::byte>(block_bytes).address(), KeysIn(segment, block), form};
@@ -74,7 +74,14 @@ void StagedLatents::Stage(const AttentionSegment& segment, int block, const Matr
 
 ExpandedSpan::ExpandedSpan(const Context& context, const AttentionArgs& args, const StagedLatents& latents,
                            const Matrix& to_key, const Matrix& to_value, Arena& scratch)
-    : context_(context), args_(args), latents_(latents), to_key_(to_key), to_value_(to_value) {
+    : context_(context),
+      args_(args),
+      latents_(latents),
+      to_key_(to_key),
+      to_value_(to_value),
+      of_keys_(context.ProductFor(to_key)),
+      of_values_(context.ProductFor(to_value)),
+      stages_once_(context.StagesAlike(to_key, to_value)) {
   const bool in_pairs = TakesPairs(context, args.cache);
   const int key_cols = to_key.rows + args.cache.key_cols - args.cache.value_cols;
   format_ = {
@@ -89,18 +96,15 @@ void ExpandedSpan::Expand(const AttentionSegment& segment, Range positions, cons
   const CacheReader cache(context_, args_, segment, 0);
   const Range rotary{args_.cache.value_cols, format_.key_cols - to_key_.rows};
   const Range rotary_bytes = rotary * static_cast<int>(SizeOf(args_.cache.rows.dtype()));
-  const Product of_keys = context_.ProductFor(to_key_);
-  const Product of_values = context_.ProductFor(to_value_);
-  const bool stages_once = context_.StagesAlike(to_key_, to_value_);
   for (int first = positions.first; first < positions.end(); first += kBlockKeys) {
     const int count = std::min(kBlockKeys, positions.end() - first);
     for (int i = 0; i < count; ++i)
       PrefetchBytes(cache.Row(first + i) + rotary_bytes.first, rotary_bytes.count);
-    StagedRows staged = latents_.Block(segment, first / kBlockKeys, to_key_, of_keys.form, scratch);
-    context_.Multiply(of_keys, staged, to_key_, {0, to_key_.rows}, products_, nullptr);
-    if (!stages_once)
-      staged = latents_.Block(segment, first / kBlockKeys, to_value_, of_values.form, scratch);
-    context_.Multiply(of_values, staged, to_value_, {0, to_value_.rows},
+    StagedRows staged = latents_.Block(segment, first / kBlockKeys, to_key_, of_keys_.form, scratch);
+    context_.Multiply(of_keys_, staged, to_key_, {0, to_key_.rows}, products_, nullptr);
+    if (!stages_once_)
+      staged = latents_.Block(segment, first / kBlockKeys, to_value_, of_values_.form, scratch);
+    context_.Multiply(of_values_, staged, to_value_, {0, to_value_.rows},
                       {products_.data + format_.key_cols, products_.stride}, nullptr);
     for (int i = 0; i < count; ++i) {
       cache.Read(first + i, rotary, products_[i] + to_key_.rows);

@@ -16,15 +16,15 @@ class StagedLatents {
   StagedLatents(const Context& context, const AttentionArgs& args, const LatentExpansion& expansion,
                 Arena shared);
 
-  // Returns one block of a segment. A block that was not staged ahead is staged in `scratch`, and lasts until
-  // that is next used.
+  // Returns one block of a segment, which must be one of `args` and no copy. A block that was not staged
+  // ahead is staged in `scratch`, and lasts until that is next used.
   StagedRows Block(const AttentionSegment& segment, int block, const Matrix& weights, const InputForm& form,
                    Arena scratch) const;
 
  private:
   // The blocks of a segment that are staged ahead, from its first on. A block's task is also its index in
   // `data_`.
-  struct Prefix {
+  struct StagedBlocks {
     Range tasks;
   };
 
@@ -33,7 +33,7 @@ class StagedLatents {
 
   const Context& context_;
   const AttentionArgs& args_;
-  std::span<Prefix> prefixes_;  // By segment. Empty if nothing is staged ahead.
+  std::span<StagedBlocks> staged_;  // By segment. Empty if nothing is staged ahead.
   std::byte* data_ = nullptr;
 };
 
@@ -56,6 +56,9 @@ class ExpandedSpan {
   const StagedLatents& latents_;
   const Matrix& to_key_;
   const Matrix& to_value_;
+  Product of_keys_;
+  Product of_values_;
+  bool stages_once_;
   RowFormat format_;
   FloatRows products_;
   Tensor rows_;

@@ -1,9 +1,15 @@
-// Quantisation of weights while they load: the layouts, and the call into the CPU kernel.
+// Packing and quantising weights while they load: the layouts, and the calls into the CPU kernels.
 
 #include "ops/cpu/kernels.h"
+#include "ops/cpu/pack_kernel.h"
 #include "ops/panel.h"
 
 namespace moiety {
+
+void PanelRows::Pack(std::byte* panel) {
+  static const cpu::PackKernel pack = cpu::GetPackKernel(cpu::ChooseIsa());
+  pack(layout_, (*this)[0], panel);
+}
 
 MatrixLayout QuantizedLayout(Encoding encoding, InputRounding rounding) {
   if (encoding == Encoding::kFp8)
