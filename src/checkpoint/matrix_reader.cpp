@@ -169,12 +169,14 @@ void MatrixReader::ReadBlocks(std::span<const int> rows, PanelRows& panel, int p
     const std::uint8_t* stored = matrix_.codes.tensor.ReadBlocks(
         matrix_.codes.first / type.cols + std::int64_t{rows[i]} * row_blocks + stored_groups_.first,
         count * blocks, room);
-    for (int done = 0; done < count; ++done, ++i) {
+    // Whole rows follow each other in the panel too, so they are taken apart as one.
+    const int at_once = takes_whole_blocks ? count : 1;
+    for (int done = 0; done < count; done += at_once, i += at_once) {
       const CodedRow target = panel[panel_row + i];
       const CodedRow whole = takes_whole_blocks ? target : cut[0];
-      type.Unpack(stored + done * blocks * type.bytes, blocks, whole);
-      CheckFinite({whole.scales, whole.scales + blocks}, matrix_.codes);
-      if (type.layout.has_mins) CheckFinite({whole.mins, whole.mins + blocks}, matrix_.codes);
+      type.Unpack(stored + done * blocks * type.bytes, at_once * blocks, whole);
+      CheckFinite({whole.scales, whole.scales + at_once * blocks}, matrix_.codes);
+      if (type.layout.has_mins) CheckFinite({whole.mins, whole.mins + at_once * blocks}, matrix_.codes);
       if (takes_whole_blocks) continue;
       const std::uint8_t* codes = whole.codes + skipped_cols;
       if (plan_.order.empty()) std::copy_n(codes, plan_.span.count, target.codes);

@@ -19,8 +19,8 @@ namespace moiety {
 // Where the parts of a model are loaded from: a checkpoint, and optionally a cache of packed weights. One
 // thread at a time may use it.
 struct WeightSource {
-  // Enough that the disk has work queued while they wait for a core.
-  static constexpr int kDiskThreads = 12;
+  // Enough that the disk has work while some wait for a core, and so few that the first miss arrives first.
+  static constexpr int kDiskThreads = 6;
 
   WeightSource(Checkpoint& files, const WeightOptions& chosen) : checkpoint(files), options(chosen) {}
 

@@ -11,7 +11,7 @@ namespace moiety {
 namespace {
 
 // Large enough for a disk's full speed, and small enough that several threads share one expert.
-constexpr std::int64_t kMostBytesPerRead = 4 << 20;
+constexpr std::int64_t kMostBytesPerRead = 2 << 20;
 
 }  // namespace
 

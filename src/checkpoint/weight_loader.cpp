@@ -74,8 +74,7 @@ const std::vector<T>& WeightLoader::Digested(const std::string& name, const std:
 }
 
 Matrix WeightLoader::PackPanels(const std::string& name, bool is_whole, const MatrixLayout& layout,
-                                InputRounding rounding, Encoding given,
-                                FunctionRef<void(Range, PanelRows&)> fill) {
+                                InputRounding rounding, const PanelSource& source) {
   const bool to_fp8 =
       options_.fp8_activations && layout.encoding == Encoding::kFp8 && rounding != InputRounding::kNone;
   const Matrix matrix{layout, arena_.Take<std::byte>(layout.bytes()),
@@ -83,14 +82,13 @@ Matrix WeightLoader::PackPanels(const std::string& name, bool is_whole, const Ma
   if (!loading() || matrix.data.empty()) return matrix;
   const std::size_t index = matrix_checksums_.size();
   if (packed_checksums_ && index >= packed_checksums_->size()) Fail("the cached weights lack {}", name);
-  matrix_checksums_.push_back(packed_checksums_ ? (*packed_checksums_)[index]
-                                                : FillPanels(matrix, given, fill));
+  matrix_checksums_.push_back(packed_checksums_ ? (*packed_checksums_)[index] : FillPanels(matrix, source));
   digests_.push_back({name, matrix_checksums_.back(), is_whole});
   return matrix;
 }
 
-std::uint64_t WeightLoader::FillPanels(const Matrix& matrix, Encoding given,
-                                       FunctionRef<void(Range, PanelRows&)> fill) {
+std::uint64_t WeightLoader::FillPanels(const Matrix& matrix, const PanelSource& source) {
+  const Encoding given = source.encoding;
   const MatrixLayout& layout = matrix;
   const bool rounds = given != layout.encoding;
   const MatrixLayout filled = rounds ? MatrixLayout{given, layout.rows, layout.padded_cols()} : layout;
@@ -100,8 +98,10 @@ std::uint64_t WeightLoader::FillPanels(const Matrix& matrix, Encoding given,
     thread_local PanelRows rows;
     thread_local std::vector<std::byte> packed;
     thread_local std::vector<std::byte> rounded;
-    rows.Reset(filled);
-    fill({panel * kPanelRows, std::min(kPanelRows, layout.rows - panel * kPanelRows)}, rows);
+    const bool is_full =
+        !source.has_gaps && layout.cols == filled.padded_cols() && (panel + 1) * kPanelRows <= layout.rows;
+    is_full ? rows.ResetTables(filled) : rows.Reset(filled);
+    source.fill({panel * kPanelRows, std::min(kPanelRows, layout.rows - panel * kPanelRows)}, rows);
     packed.resize(filled.panel_bytes());
     rows.Pack(packed.data());
     // Hashed before it is quantised, since that may round differently on another instruction set.
@@ -134,7 +134,9 @@ Matrix WeightLoader::Pack(std::span<const Part> parts, InputRounding rounding, b
     return part.site.shape.size() == 2 && part.site.rows.count == part.stored.rows &&
            part.site.cols.count == part.stored.cols;
   });
-  Matrix matrix = PackPanels(name, is_whole, layout, rounding, given, [&](Range wanted, PanelRows& panel) {
+  const bool has_gaps =
+      std::ranges::any_of(parts, [](const Part& part) { return std::ranges::count(part.rows, -1) > 0; });
+  const auto fill = [&](Range wanted, PanelRows& panel) {
     for (int p = 0, before = 0; p < Count(parts); before += Count(parts[p++].rows)) {
       const int first = std::max(wanted.first, before);
       const int count = std::min(wanted.end(), before + Count(parts[p].rows)) - first;
@@ -151,7 +153,8 @@ Matrix WeightLoader::Pack(std::span<const Part> parts, InputRounding rounding, b
         std::memcpy(panel.codes(first - wanted.first + i), &values[i * layout.cols],
                     layout.cols * sizeof(float));
     }
-  });
+  };
+  Matrix matrix = PackPanels(name, is_whole, layout, rounding, {given, fill, has_gaps});
   if (!parts[0].rounded_to && !inputs_in_order)
     matrix.input_order = Store(Digested(name, parts[0].plan.order));
   if (!parts[0].rounded_to && !parts[0].stored.smoothing.empty()) {
@@ -273,14 +276,14 @@ Matrix WeightLoader::LoadTransposed(const WeightSlice& rows) {
       exact && !part.rounded_to
           ? MatrixLayout{Encoding::kF32, outputs, inputs}
           : QuantizedLayout(Encoding::kInt8, InputRounding::kFine).Sized(outputs, inputs);
-  return PackPanels(rows.name, /*is_whole=*/false, layout, InputRounding::kFine, Encoding::kF32,
-                    [&](Range wanted, PanelRows& panel) {
-                      std::vector<float> column(inputs);
-                      for (int row = 0; row < wanted.count; ++row) {
-                        for (int i = 0; i < inputs; ++i) column[i] = values[i * outputs + wanted.first + row];
-                        std::memcpy(panel.codes(row), column.data(), inputs * sizeof(float));
-                      }
-                    });
+  const auto fill = [&](Range wanted, PanelRows& panel) {
+    std::vector<float> column(inputs);
+    for (int row = 0; row < wanted.count; ++row) {
+      for (int i = 0; i < inputs; ++i) column[i] = values[i * outputs + wanted.first + row];
+      std::memcpy(panel.codes(row), column.data(), inputs * sizeof(float));
+    }
+  };
+  return PackPanels(rows.name, /*is_whole=*/false, layout, InputRounding::kFine, {Encoding::kF32, fill});
 }
 
 MappedTable WeightLoader::MapTable(const std::string& module, std::int64_t rows, int cols) {

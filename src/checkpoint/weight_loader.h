@@ -121,17 +121,22 @@ class WeightLoader {
     Range RowSpan() const;
   };
 
+  // The rows of a matrix that is to be packed. They are quantised if its layout has another encoding.
+  struct PanelSource {
+    Encoding encoding;
+    FunctionRef<void(Range rows, PanelRows&)> fill;
+    bool has_gaps = false;  // Whether `fill` leaves some rows as they are, for zeros.
+  };
+
   bool loading() const { return destination_.device != nullptr; }
   bool packing() const { return loading() && !packed_checksums_; }
   Part Describe(const WeightSlice& rows, bool quantized = true, WeightRole role = WeightRole::kDense);
   Matrix Pack(std::span<const Part> parts, InputRounding rounding, bool inputs_in_order = false);
-  // Allocates a matrix and packs it panel by panel. `fill` gives rows in the encoding `given`, which are
-  // quantised if the layout has another.
+  // Allocates a matrix, and packs it unless that has been done.
   Matrix PackPanels(const std::string& name, bool is_whole, const MatrixLayout& layout,
-                    InputRounding rounding, Encoding given, FunctionRef<void(Range rows, PanelRows&)> fill);
-  // Fills a matrix, and returns the checksum of its weights.
-  std::uint64_t FillPanels(const Matrix& matrix, Encoding given,
-                           FunctionRef<void(Range rows, PanelRows&)> fill);
+                    InputRounding rounding, const PanelSource& source);
+  // Packs a matrix panel by panel, and returns the checksum of its weights.
+  std::uint64_t FillPanels(const Matrix& matrix, const PanelSource& source);
   DeviceSpan<float> LoadBias(std::span<const Part> parts);
   // Adds the digest of values that have been read, and returns them.
   template <class T>

@@ -69,11 +69,16 @@ void CodedRow::Dequantize(const MatrixLayout& layout, int cols, float* values) c
 }
 
 void PanelRows::Reset(const MatrixLayout& layout, int rows) {
+  codes_.clear();
+  ResetTables(layout, rows);
+}
+
+void PanelRows::ResetTables(const MatrixLayout& layout, int rows) {
   layout_ = layout;
   row_bytes_ = CodeBytes(layout);
   groups_ = layout.groups();
   subgroups_ = groups_ * layout.subgroups_per_group();
-  codes_.assign(rows * row_bytes_ + kSlackBytes, std::byte{0});
+  codes_.resize(std::max(std::ssize(codes_), rows * row_bytes_ + kSlackBytes));
   for (std::vector<float>* table : {&scales_, &mins_}) table->assign(rows * groups_ + kSlackBytes, 0);
   zeros_.assign(rows * groups_ + kSlackBytes, 0);
   for (std::vector<std::uint8_t>* table : {&sub_scales_, &sub_mins_})

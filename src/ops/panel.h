@@ -39,6 +39,8 @@ class PanelRows {
 
   // Starts a panel of this layout, with every weight zero. Reuses the memory of the last panel.
   void Reset(const MatrixLayout& layout, int rows = kPanelRows);
+  // As Reset, for a caller that writes every code, also of the padding.
+  void ResetTables(const MatrixLayout& layout, int rows = kPanelRows);
 
   CodedRow operator[](int row);
   std::byte* codes(int row) { return codes_.data() + row * row_bytes_; }
