@@ -16,10 +16,16 @@ from typing import Any
 import numpy as np
 
 from moiety import LLM, SamplingParams
-from moiety.cli.benchmark import NO_DRAFTS, Workload, measure
+from moiety.cli.benchmark import NO_DRAFTS
 
 PARAMS = SamplingParams(max_tokens=48, ignore_eos=True, seed=0)
+LONG_ANSWER = SamplingParams(max_tokens=128, ignore_eos=True, seed=0)
 KILL_AFTER = 24
+REPLICAS = {"data_parallel_size": 2, "expert_copies": 2}
+
+
+def random_prompt(llm: LLM, tokens: int, seed: int = 0) -> list[int]:
+    return list(np.random.default_rng(seed).integers(llm.engine.vocab_size, size=tokens))
 
 
 def answer(llm: LLM, prompt: list[int], kills: bool = False) -> tuple[list[int], float, float]:
@@ -51,14 +57,13 @@ def engine(args: argparse.Namespace, cache: str | None, **options: Any) -> Itera
 
 
 def show_gains(args: argparse.Namespace, cache: str) -> None:
-    replicas = {"data_parallel_size": 2, "expert_copies": 2}
-    with engine(args, cache, **replicas) as llm:
-        prompt = np.random.default_rng(0).integers(llm.engine.vocab_size, size=args.tokens).tolist()
+    with engine(args, cache, **REPLICAS) as llm:
+        prompt = random_prompt(llm, args.tokens)
         expected, computed, _ = answer(llm, prompt)
     print(f"first token when computed: {computed:.1f} s")
     for _ in range(args.rounds):
         forget(cache)
-        with engine(args, cache, **replicas) as llm:
+        with engine(args, cache, **REPLICAS) as llm:
             tokens, first, pause = answer(llm, prompt, kills=True)
             print(
                 f"after a restart: {first:.2f} s, {computed / first:.0f} times sooner; "
@@ -68,18 +73,22 @@ def show_gains(args: argparse.Namespace, cache: str) -> None:
             )
 
 
+def speeds(llm: LLM, prompt: list[int]) -> np.ndarray:
+    """Returns the tokens/s of prefill and of decode."""
+    times = [time.perf_counter()]
+    times += (time.perf_counter() for _ in llm.stream({"prompt_token_ids": prompt}, LONG_ANSWER))
+    return np.array([len(prompt) / (times[1] - times[0]), (len(times) - 2) / (times[-1] - times[1])])
+
+
 def show_costs(args: argparse.Namespace, cache: str) -> None:
-    with engine(args, cache) as keeping, engine(args, None) as plain:
+    with engine(args, cache, **REPLICAS) as keeping, engine(args, None, **REPLICAS) as plain:
         ratios = []
         for seed in range(1, args.pairs + 1):
-            order = (keeping, plain) if seed % 2 else (plain, keeping)
-            speeds = {llm: measure(llm.engine, Workload(512, 48, 1), seed, warm_up=False) for llm in order}
-            ratios.append(
-                (
-                    speeds[keeping].prefill_tokens_per_s / speeds[plain].prefill_tokens_per_s,
-                    speeds[keeping].decode_tokens_per_s / speeds[plain].decode_tokens_per_s,
-                )
-            )
+            prompt = random_prompt(plain, args.tokens, seed)
+            measured = {
+                llm: speeds(llm, prompt) for llm in ((keeping, plain) if seed % 2 else (plain, keeping))
+            }
+            ratios.append(measured[keeping] / measured[plain])
     for name, column in zip(("prefill", "decode"), zip(*ratios, strict=True), strict=True):
         low, middle, high = statistics.quantiles(column)
         print(f"{name} with the folder, over without: {middle:.3f} (quartiles {low:.3f} and {high:.3f})")
@@ -91,7 +100,7 @@ def main() -> None:
     parser.add_argument("folder", help="on the disk to measure; the cache is made in it, and removed")
     parser.add_argument("--tokens", type=int, default=8000)
     parser.add_argument("--rounds", type=int, default=3, help="of a restart and a kill")
-    parser.add_argument("--pairs", type=int, default=40, help="of short runs with and without the folder")
+    parser.add_argument("--pairs", type=int, default=6, help="of runs with and without the folder")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as cache:
         if args.rounds:

@@ -16,6 +16,16 @@ from moiety import LLM
 from moiety.cli import benchmark
 
 
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    return {**json.loads(text)}
+
+
 def describe_processor() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     return next(
@@ -37,15 +47,18 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("model", help="a folder, a GGUF file, or a name on the hub")
-    parser.add_argument("--threads", type=int, nargs="+", help="for each rank; by default 1, 2, 4 and so on")
     parser.add_argument(
-        "--context", type=int, default=8192, help="the tokens before the last column's decode"
+        "--threads",
+        type=positive,
+        nargs="+",
+        help="for each rank, after the model; by default 1, 2, 4 and so on",
     )
-    parser.add_argument("--options", type=json.loads, default={}, help="a JSON object of keywords for LLM")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--context", type=positive, default=8192, help="tokens before the last column's decode (%(default)s)"
+    )
+    parser.add_argument("--options", type=json_object, default={}, help="a JSON object of keywords for LLM")
+    parser.add_argument("--rounds", type=positive, default=3, help="of which the median counts (%(default)s)")
     args = parser.parse_args()
-    if args.rounds < 1:
-        parser.error("--rounds must be at least 1")
 
     options: dict[str, Any] = {"speculative_config": benchmark.NO_DRAFTS} | args.options
     with LLM(args.model, **options) as llm:

@@ -30,14 +30,20 @@ def main() -> None:
         plain = min(start_seconds(args.model) for _ in range(2))
         filling = start_seconds(args.model, weight_cache_dir=cache)
         print(f"start without the cache {plain:.2f} s, filling it {filling:.2f} s")
-        files = list(Path(cache).glob("*/*"))
-        pairs = [
-            (start_seconds(args.model, weight_cache_dir=cache), direct_read_seconds(places_in(files)))
+        places = places_in(Path(cache).glob("*/*"))
+        rounds = [
+            (
+                start_seconds(args.model, weight_cache_dir=cache),
+                direct_read_seconds(places),
+                direct_read_seconds(places, keeps=True),
+            )
             for _ in range(args.rounds)
         ]
-        warm, read = (statistics.median(column) for column in zip(*pairs, strict=True))
-        size = sum(path.stat().st_size for path in files)
-        print(f"start from it {warm:.2f} s, reading its {size / 1e9:.2f} GB {read:.2f} s: {warm / read:.2f}")
+        warm, read, kept = (statistics.median(column) for column in zip(*rounds, strict=True))
+        print(f"start from it: {warm:.2f} s")
+        print(
+            f"reading it: {read:.2f} s, ratio {warm / read:.2f}; into new memory: {kept:.2f} s, ratio {warm / kept:.2f}"
+        )
 
     with (
         tempfile.TemporaryDirectory(dir=args.folder) as cache,

@@ -24,8 +24,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kUnfinishedSuffix = ".part";
-// A payload is hashed in pieces, each while it is in the processor's cache.
-constexpr std::int64_t kPieceBytes = 1 << 20;
+// A payload is read and hashed in pieces. Smaller ones leave a fast disk idle.
+constexpr std::int64_t kPieceBytes = 4 << 20;
 constexpr std::int64_t kNanoseconds = 1'000'000'000;
 // O_NONBLOCK, so that a named pipe is not waited for.
 constexpr int kOpenFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;

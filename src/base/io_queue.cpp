@@ -1,6 +1,7 @@
 #include "base/io_queue.h"
 
 #include <condition_variable>
+#include <csignal>
 #include <deque>
 #include <mutex>
 #include <thread>
@@ -11,6 +12,10 @@ namespace moiety {
 
 struct IoQueue::Shared {
   void Work() {
+    // A limit on the size of files then fails the write, where SIGXFSZ would end the process.
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_BLOCK, &all, nullptr);
     std::unique_lock lock(mutex);
     for (;;) {
       has_work.wait(lock, [&] { return closing || !tasks.empty(); });

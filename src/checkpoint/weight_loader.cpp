@@ -33,13 +33,14 @@ MatrixLayout WeightLoader::Part::Layout(InputRounding rounding) const {
 }
 
 Range WeightLoader::Part::RowSpan() const {
-  int first = stored.rows;
+  // As unsigned, a row of -1 is the largest. That keeps the loop free of branches.
+  auto first = static_cast<unsigned>(stored.rows);
   int end = 0;
   for (const int row : rows) {
-    if (row >= 0) first = std::min(first, row);
+    first = std::min(first, static_cast<unsigned>(row));
     end = std::max(end, row + 1);
   }
-  return {first, std::max(0, end - first)};
+  return {static_cast<int>(first), std::max(0, end - static_cast<int>(first))};
 }
 
 WeightLoader::Part WeightLoader::Describe(const WeightSlice& rows, bool quantized, WeightRole role) {

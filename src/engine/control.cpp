@@ -211,8 +211,10 @@ std::optional<ControlServer::Envelope> ControlServer::Receive(std::chrono::milli
   Uninterrupted([&] { return socket.recv(part); });
   Envelope envelope{{part.to_string(), remote}};
   while (part.more()) Uninterrupted([&] { return socket.recv(part); });
-  envelope.bytes = part.to_string();
   if (remote) own.name_of_fd[zmq_msg_get(part.handle(), ZMQ_SRCFD)] = envelope.sender.name;
+  const auto body = std::make_shared<zmq::message_t>(std::move(part));
+  envelope.bytes = body->to_string_view();
+  envelope.owner = body;
   return envelope;
 }
 

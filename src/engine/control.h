@@ -31,7 +31,8 @@ class ControlServer {
   struct Envelope {
     Client sender;
     // The message, not decoded since the sender may be unknown. Unset if a remote client has disconnected.
-    std::optional<std::string> bytes;
+    std::optional<std::string_view> bytes;
+    std::shared_ptr<const void> owner;  // Of `bytes`.
   };
 
   ControlServer();

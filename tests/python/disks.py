@@ -1,5 +1,7 @@
 """Faults of a disk and of the files on it, for the tests of the caches there."""
 
+import ctypes
+import mmap
 import os
 import shutil
 import subprocess
@@ -15,6 +17,14 @@ from moiety.engine import client
 
 def files_in(folder):
     return sorted(path for path in Path(folder).rglob("*") if path.is_file())
+
+
+def cached_bytes(path):
+    """How much of a file is in the page cache."""
+    data = np.memmap(path, mode="r")
+    pages = np.zeros(-(-data.size // mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mincore(data.ctypes, ctypes.c_size_t(data.size), pages.ctypes) == 0
+    return int((pages & 1).sum()) * mmap.PAGESIZE
 
 
 def same_bits(first, second):

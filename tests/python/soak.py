@@ -40,6 +40,8 @@ class Setting:
     copies: int = 1
     family: str = "deepseek_v3"
     drafts: str = "suffix"
+    disk: bool = False
+    """Experts are read on demand, and packed weights and KV pages are kept on disk."""
     apart: bool = False
     """Each rank has a host of its own, and links between them are cut too."""
 
@@ -59,7 +61,8 @@ SETTINGS = [
     Setting(pp=2, family="glm5_next", drafts="mtp"),
     Setting(dp=2, tp=2, family="deepseek_v4", drafts="ngram"),
     Setting(dp=2, pp=2, family="gemma4"),
-    Setting(dp=2, copies=2, apart=True),
+    Setting(dp=2, tp=2, family="qwen3_5_moe", drafts="mtp", disk=True),
+    Setting(dp=2, copies=2, apart=True, disk=True),
     Setting(tp=2, apart=True),
     Setting(pp=2, apart=True),
 ]
@@ -146,6 +149,9 @@ def soak(folder, setting, faults, seed=0):
         else drafting.fixed(3, method=setting.drafts),
     }
     with ExitStack() as stack:
+        if setting.disk:
+            cache = stack.enter_context(tempfile.TemporaryDirectory())
+            options |= {"expert_memory_bytes": 1 << 20, "weight_cache_dir": cache, "kv_cache_dir": cache}
         network = stack.enter_context(hosts.Hosts(3)) if setting.apart else None
         llm = network.start_engine(**options) if network else LLM(**options)
         pool = stack.enter_context(ThreadPoolExecutor(len(STREAMS)))

@@ -181,6 +181,17 @@ def test_a_killed_rank_costs_no_token(layout, victim, written, gpu):
         assert "cpu_moe" not in layout or llm.ranks()[0].expert_rows == 0
 
 
+def test_pages_of_a_gpu_and_experts_of_a_cpu_come_from_disk(written, gpu, tmp_path):
+    options = {"model": written("deepseek_v3")[0], "cpu_moe": True, **SMALL}
+    prompt, params = {"prompt_token_ids": random_tokens(35)}, SamplingParams(seed=1, max_tokens=3, logprobs=2)
+    with LLM(**options, kv_cache_dir=tmp_path, weight_cache_dir=tmp_path) as llm:
+        expected = llm.generate(prompt, params)
+    with LLM(**options, kv_cache_dir=tmp_path, weight_cache_dir=tmp_path, expert_memory_bytes=200_000) as llm:
+        assert llm.generate(prompt, params) == expected
+        assert llm.stats().restored_tokens == 32
+        assert llm.stats().weight_cache_hits == llm.stats().expert_misses > 0
+
+
 def test_a_draw_on_the_host_agrees_with_one_on_the_gpu(written, expected):
     params = SamplingParams(seed=1, max_tokens=12, ignore_eos=True, top_p=0.9, logit_bias={0: 0})
     with LLM(written("deepseek_v3")[0], **SMALL) as llm:

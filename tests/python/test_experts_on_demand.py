@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +13,7 @@ import pytest
 import hosts
 import moiety
 from checkpoints import edit_config, edit_tensors, random_tokens, write
-from disks import least_expert_bytes, same_bits
+from disks import cached_bytes, least_expert_bytes, same_bits
 from moiety import LLM, SamplingParams
 from ranks import free_address
 from soak import STREAMS, all_up, collect, wait_until
@@ -107,10 +106,6 @@ def test_memory_stays_within_the_plan_and_the_page_cache_stays_empty(tmp_path):
     assert cached_bytes(path) - before < budget / 10
     planned = rank["weight_bytes"] + rank["kv_cache_bytes"] + rank["working_bytes"]
     assert budget < 1024 * int(peak) < min(1.1 * planned, path.stat().st_size)
-
-
-def cached_bytes(path):
-    return int(subprocess.check_output(["fincore", "--bytes", "--noheadings", "--output", "RES", path]))
 
 
 def test_a_model_that_does_not_fit_is_refused_with_a_budget_that_works(written, tmp_path, monkeypatch):

@@ -133,6 +133,28 @@ def test_a_stream_survives_a_killed_rank_unchanged(server):
     assert server.metric("moiety:replayed_requests_total") >= 1
 
 
+def test_the_metrics_and_the_page_show_the_disk(text_model, tmp_path, browser):
+    flags = ["--expert-memory-bytes", 500_000, "--weight-cache-dir", tmp_path, "--kv-cache-dir", tmp_path]
+    with LLM(text_model, kv_cache_dir=tmp_path, weight_cache_dir=tmp_path) as llm:
+        llm.generate("m" * 40, SamplingParams(max_tokens=1))
+    with Server(text_model, *flags, "--served-model-name", NAME) as server:
+        completions(server).create(model=NAME, **LONG | {"prompt": "m" * 40, "max_tokens": 30})
+        wait_for(lambda: server.json("/status")["stats"]["kv_bytes_written"] > 0)
+        assert server.metric("moiety:restored_tokens_total") == 32
+        assert server.metric("moiety:weight_cache_misses_total") == 0
+        for name in (
+            "expert_hits",
+            "expert_misses",
+            "expert_read_bytes",
+            "weight_cache_read_bytes",
+            "kv_read_bytes",
+        ):
+            assert server.metric(f"moiety:{name}_total") > 0
+        browser.get(server.url)
+        wait_for(lambda: "KV pages 32 tokens" in browser.find_element(By.ID, "disk").text)
+        assert "Packed weights 100% of" in browser.find_element(By.ID, "disk").text
+
+
 def test_the_page_shows_the_ranks_and_a_failure(server, browser):
     def text_of(element):
         return browser.find_element(By.ID, element).get_attribute("textContent")
