@@ -40,11 +40,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
     parser.add_argument("--expert-memory-bytes", type=int, required=True)
+    parser.add_argument("--weight-cache-dir", help="which the prefill fills")
+    parser.add_argument("--layers", type=int, help="how many of its layers to run")
     parser.add_argument("--tokens", type=int, default=16)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     options: dict[str, Any] = {
         "expert_memory_bytes": args.expert_memory_bytes,
+        "weight_cache_dir": args.weight_cache_dir,
+        "num_layers": args.layers,
         "max_model_len": 1024,
         "max_num_seqs": 1,
     }

@@ -42,7 +42,8 @@ def main() -> None:
         warm, read, kept = (statistics.median(column) for column in zip(*rounds, strict=True))
         print(f"start from it: {warm:.2f} s")
         print(
-            f"reading it: {read:.2f} s, ratio {warm / read:.2f}; into new memory: {kept:.2f} s, ratio {warm / kept:.2f}"
+            f"reading it: {read:.2f} s, ratio {warm / read:.2f}; "
+            f"into new memory: {kept:.2f} s, ratio {warm / kept:.2f}"
         )
 
     with (

@@ -124,6 +124,8 @@ bool CacheFolder::Write(const Id& id, std::span<const std::span<const std::byte>
   try {
     fs::create_directories(path_.parent_path());
     CheckCall(mkdir(path_.c_str(), S_IRWXU) == 0 || errno == EEXIST);
+    // Even the names are private. Some file systems have no modes, so a refusal is no fault.
+    if (!is_private_.exchange(true)) chmod(path_.c_str(), S_IRWXU);
     file = FileDescriptor(open(unfinished.c_str(), O_WRONLY | O_CREAT | kOpenFlags, S_IRUSR | S_IWUSR));
     is_claimed = Claim(file, unfinished);
     if (!is_claimed) return false;

@@ -69,6 +69,7 @@ class CacheFolder {
 
   std::filesystem::path path_;
   Access access_;
+  std::atomic<bool> is_private_{false};
   std::mutex mutex_;
   std::set<std::string> warned_;
 };

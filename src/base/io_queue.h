@@ -9,7 +9,8 @@ namespace moiety {
 
 // Threads that wait for a disk, so that others need not. Tasks start in the order of their submission.
 //
-// A disk may hang, so a thread may outlive the queue. A task must therefore own all that it uses.
+// A disk may hang, so a thread may outlive the queue. A task must therefore own what it uses, unless that
+// lasts as long as the process.
 class IoQueue {
  public:
   // How long the destructor waits for the tasks that are left.

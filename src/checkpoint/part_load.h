@@ -58,6 +58,8 @@ class PartLoad {
   WeightDigests Finish(Build build);
 
   const DeviceMemory& memory() const { return memory_; }
+  bool has_extents() const { return extents_.has_value(); }
+  // Valid once the reads are done.
   bool was_cached() const { return note_->has_value(); }
   // Returns a future that is ready once the memory may be changed. Not valid unless Finish began a write.
   std::future<void> TakeWrite() { return std::move(write_); }

@@ -11,7 +11,8 @@ namespace {
 
 // Returns the options that decide how a matrix is packed.
 std::string PackingTerms(const ModelSource& source, std::string_view kernels) {
-  // The binding stops compiling when there is a new option to consider.
+  // The binding stops compiling when there is a new option. Those that are left out change no matrix: the
+  // cache's scales are read at every start, and `kernels` names the device.
   const auto& [precision, quantization, fp8_cache, fp8_activations, dense_on_gpu, experts_on_gpu] =
       source.weights;
   return fmt::format("{} {} {} {} {}", static_cast<int>(precision), quantization ? Name(*quantization) : "",

@@ -183,7 +183,7 @@ void Cluster::OnHello(WorkerHandle& worker, const Hello& hello) {
   }
   const double heartbeat_ms = std::min(plan_.options.heartbeat_timeout * 1000 / 4, 100.0);
   Send(worker, Welcome{plan_.source, plan_.fingerprint, static_cast<int>(heartbeat_ms),
-                       /*wants_build=*/plan_.options.kv_cache_dir.has_value()});
+                       /*wants_identities=*/plan_.options.kv_cache_dir || plan_.source.expert_memory});
 }
 
 void Cluster::OnOffer(WorkerHandle& worker, Offer offer) {
@@ -196,6 +196,14 @@ void Cluster::OnOffer(WorkerHandle& worker, Offer offer) {
                fmt::format("has the instruction set {}, but the cluster has {}; MOIETY_ISA can make them "
                            "equal, or allow_mixed_isa accepts results that depend on the layout",
                            Quoted(made.kernels), Quoted(kernels_)));
+  }
+  // The ledger cannot check experts that no rank has loaded yet.
+  if (plan_.source.expert_memory &&
+      checkpoints_.try_emplace({made.machine, made.model}, made.checkpoint).first->second !=
+          made.checkpoint) {
+    return End(worker, fmt::format("is refused: the files of {} have changed since the engine started, which "
+                                   "expert_memory_bytes does not allow",
+                                   made.model));
   }
   handshake_progressed_ = true;
 }

@@ -93,6 +93,8 @@ class Cluster {
   std::string endpoint_;
   std::string kernels_;      // The instruction set that all workers must share. Empty until it is known.
   std::string gpu_kernels_;  // The GPU kernels that all GPU workers must share. Empty until they are known.
+  // With experts on demand, the identity of each copy of the checkpoint as first seen. By machine and path.
+  std::map<std::pair<std::string, std::string>, std::uint64_t> checkpoints_;
   ControlServer server_;
 
   std::list<WorkerHandle> workers_;

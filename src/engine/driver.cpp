@@ -16,7 +16,7 @@ using namespace std::chrono_literals;
 
 constexpr Seconds kTick = 10ms;
 constexpr int kKeptFailures = 20;
-constexpr auto kLastSavesTimeout = 3s;
+constexpr auto kLastSavesTimeout = 5s;
 
 std::string Describe(int rank, const Role& role) {
   if (!role.attends()) return fmt::format("rank {}: stage {}, experts only", rank, role.stage);
@@ -135,21 +135,33 @@ KvTransferConfig Driver::OpenKvFolder(std::span<WorkerHandle* const> workers) {
   for (const WorkerHandle* worker : workers) {
     kernels.insert(worker->probed.kernels);
     builds_.insert(worker->offer.build);
+    checkpoints_.insert(worker->offer.checkpoint);
   }
   KvTransferConfig config{
       &kv_folder_.emplace(plan_.kv_cache_dir, options.kv_cache_dir_bytes,
                           [&mailbox = mailbox_] { mailbox.Wake(); }),
-      fmt::format("{} {} {} {} ", plan_.checkpoint_identity, builds_, kernels, options.allow_mixed_isa) +
+      fmt::format("{} {} {} {} ", checkpoints_, builds_, kernels, options.allow_mixed_isa) +
           KvCacheTerms(plan_.source, layout_)};
   for (const Role& role : layout_.ReplicaRoles(0)) config.block_bytes.push_back(plan_.BytesOf(role).block);
   return config;
 }
 
+void Driver::GuardKvFolder(int rank, const Offer& offer) {
+  // Unless experts are loaded on demand, the ledger checks all of another copy's weights.
+  const bool is_unchecked = plan_.source.expert_memory && !checkpoints_.contains(offer.checkpoint);
+  if (builds_.contains(offer.build) && !is_unchecked) return;
+  LogWarning(fmt::format("rank {} has another {} than the first workers, so no more pages go to kv_cache_dir",
+                         rank, is_unchecked ? "copy of the checkpoint" : "build"));
+  coordinator_->StopSaving();
+}
+
 void Driver::FinishSaves() {
   for (const Deadline end = Clock::now() + kLastSavesTimeout;
        coordinator_->is_saving() && Clock::now() < end;) {
+    for (Coordinator::Command& command : coordinator_->TakeTransfers()) Execute(std::move(command));
+    if (const std::optional<Seconds> elapsed = Elapsed()) cluster_.Tick(*elapsed);
     std::optional<Cluster::Event> event = cluster_.Poll(-1);
-    if (event && event->message && std::holds_alternative<CacheRead>(*event->message))
+    if (event && (!event->message || std::holds_alternative<CacheRead>(*event->message)))
       Handle(std::move(*event));
   }
 }
@@ -242,11 +254,7 @@ bool Driver::SetUp(WorkerHandle& worker, const Resources& resources, std::int64_
                         .threads = worker.probed.threads,
                         .kernels = worker.probed.kernels};
   if (!coordinator_->Arrive(rank, info)) return false;
-  if (kv_folder_ && !builds_.contains(worker.offer.build)) {
-    LogWarning(fmt::format(
-        "rank {} is another build than the first workers, so no more pages go to kv_cache_dir", rank));
-    kv_folder_->RefuseNewItems();
-  }
+  if (kv_folder_) GuardKvFolder(rank, worker.offer);
   if (trace_) trace_->NameRank(rank, Describe(rank, role));
   worker.stage = WorkerHandle::Stage::kSetUp;
   cluster_.Send(worker,

@@ -32,6 +32,8 @@ class Driver {
   void StartCoordinator();
   // Opens kv_cache_dir for pages as these workers compute them.
   KvTransferConfig OpenKvFolder(std::span<WorkerHandle* const> workers);
+  // Stops saving pages if this worker's could differ from the first workers'.
+  void GuardKvFolder(int rank, const Offer& offer);
   // Takes in the pages that are still on their way to kv_cache_dir, for a short while.
   void FinishSaves();
   // Runs one round of the event loop. Returns false if the engine has been closed.
@@ -55,7 +57,9 @@ class Driver {
   Cluster cluster_;
   WorkerProbe probe_;
   std::optional<KvFolder> kv_folder_;
-  std::set<std::uint64_t> builds_;            // Those of the first workers, which the folder's keys include.
+  // The identities of the first workers, which the folder's keys cover.
+  std::set<std::uint64_t> builds_;
+  std::set<std::uint64_t> checkpoints_;
   std::unique_ptr<Coordinator> coordinator_;  // Null until the first workers are gathered.
   Layout layout_;
   Deadline last_tick_ = Clock::now();

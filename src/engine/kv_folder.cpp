@@ -13,6 +13,8 @@
 #include <utility>
 
 #include "base/cache_folder.h"
+#include "base/error.h"
+#include "base/log.h"
 
 namespace moiety {
 namespace {
@@ -79,15 +81,28 @@ struct KvFolder::Index {
     const std::int64_t now = CalendarTime();
     for (const auto& [name, bytes, time] : files)
       listed[KeyNamed(name).value_or(KvKey())] = {std::min(time, now), bytes};
-    const std::lock_guard lock(mutex);
-    for (auto& [key, item] : items) {
-      if (item.unwritten || listed.contains(key))
-        listed[key] = {std::max(item.time, listed[key].time), item.bytes, std::move(item.unwritten)};
+    // The mutex is taken for one item at a time, since there may be a million.
+    for (const auto& [key, item] : listed) {
+      const std::lock_guard lock(mutex);
+      if (const std::optional<Item> known = Find(key);
+          !known || (!known->unwritten && known->time < item.time))
+        Add(key, item);
     }
-    items.clear();
-    by_time.clear();
-    backlog = stored_bytes = written_since_listing = 0;
-    for (auto& [key, item] : listed) Add(key, std::move(item));
+    for (KvKey key{};;) {
+      const std::lock_guard lock(mutex);
+      const auto next = items.upper_bound(key);
+      if (next == items.end()) break;
+      key = next->first;
+      if (!next->second.unwritten && !listed.contains(key)) Erase(key);
+    }
+    written_since_listing = 0;
+  }
+
+  void WarnOfExcess(const std::filesystem::path& dir) const {
+    const std::lock_guard lock(mutex);
+    if (stored_bytes <= most_bytes) return;
+    LogWarning(fmt::format("{} holds {} of pages, so the oldest are removed: kv_cache_dir_bytes is {}",
+                           dir.string(), FormatBytes(stored_bytes), most_bytes));
   }
 
   // Evicts the oldest items until the others fit, together with any that is about to be written.
@@ -181,8 +196,9 @@ KvFolder::KvFolder(const std::filesystem::path& dir, std::int64_t most_bytes,
     : index_(std::make_shared<Index>(dir, most_bytes, std::move(on_fetched))) {
   // The first request should find what is there, but a disk that hangs must not hold up the start.
   writer_
-      .Submit([index = index_] {
+      .Submit([index = index_, dir] {
         index->List();
+        index->WarnOfExcess(dir);
         index->Trim();
       })
       .wait_for(IoQueue::kPatience);
@@ -215,8 +231,14 @@ void KvFolder::Put(const KvKey& key, std::int64_t time, KvBytes bytes) {
   std::int64_t payload = 0;
   for (const std::string& part : bytes) payload += std::ssize(part);
   const std::int64_t file_bytes = CacheFolder::FileBytes(payload);
+  if (file_bytes > index_->most_bytes) {
+    if (!std::exchange(has_warned_, true))
+      LogWarning(fmt::format("kv_cache_dir_bytes is {}, but one page or state takes {}", index_->most_bytes,
+                             file_bytes));
+    return;
+  }
   const std::lock_guard lock(index_->mutex);
-  if (!takes_items_ || index_->items.contains(key) || file_bytes > index_->most_bytes) return;
+  if (index_->items.contains(key)) return;
   index_->Add(key, {time, file_bytes, std::make_shared<KvBytes>(std::move(bytes))});
   writer_.Submit([index = index_, key] { index->Write(key); });
 }

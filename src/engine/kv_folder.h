@@ -33,15 +33,13 @@ class KvFolder final : public KvStore {
   void Fetch(std::uint64_t ticket, const KvKey& key, std::vector<std::int64_t> sizes) override;
   std::vector<Fetched> TakeFetched() override;
 
-  // Makes Put do nothing from now on.
-  void RefuseNewItems() { takes_items_ = false; }
   void AddTo(EngineStats& stats) const;
 
  private:
   struct Index;
 
   std::shared_ptr<Index> index_;
-  bool takes_items_ = true;
+  bool has_warned_ = false;
   IoQueue writer_{1};  // One thread makes all changes to the folder, so they keep their order.
   IoQueue readers_{4};
 };

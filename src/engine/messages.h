@@ -50,7 +50,7 @@ struct Welcome {
   ModelSource source;
   Fingerprint fingerprint;
   int heartbeat_ms = 0;
-  bool wants_build = false;
+  bool wants_identities = false;
 };
 
 // A worker's description of its host, sent once it has verified the checkpoint.
@@ -65,7 +65,9 @@ struct Offer {
   std::string kernels;
   std::int64_t free_memory = 0;
   std::optional<std::int64_t> memory_limit;
-  std::uint64_t build = 0;  // BuildIdentity, if Welcome asked for it.
+  std::uint64_t build = 0;       // BuildIdentity, if Welcome asked for identities.
+  std::string model;             // The path of the worker's copy of the checkpoint.
+  std::uint64_t checkpoint = 0;  // Its Checkpoint::Identity, likewise.
 };
 
 // The command to claim cores, threads and a device, and to report on them.

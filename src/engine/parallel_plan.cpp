@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "base/require.h"
 #include "base/topology.h"
+#include "engine/coordinator/kv_transfers.h"
 #include "engine/validation.h"
 #include "ep/exchange.h"
 #include "model/workspace.h"
@@ -111,7 +112,8 @@ ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
     : options(chosen),
       draft_method(DraftMethodOf(chosen)),
       source(SourceFor(chosen)),
-      config(source.ReadConfig()) {
+      config(source.ReadConfig()),
+      kv_cache_dir(chosen.kv_cache_dir ? absolute(*chosen.kv_cache_dir) : "") {
   CheckDevice();
   ChooseGrid();
   const bool has_files = inspect == Inspect::kTensors && !source.dummy;
@@ -154,9 +156,6 @@ ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
   checkpoint.CheckAllRequired(
       [&](const std::string& name) { return config.moe.LayerOf(name) < config.layers(); });
   fingerprint = Fingerprint::Of(source.path, checkpoint);
-  if (!options.kv_cache_dir) return;
-  kv_cache_dir = absolute(*options.kv_cache_dir);
-  checkpoint_identity = checkpoint.Identity();
 }
 
 void ParallelPlan::CheckDevice() const {
@@ -343,6 +342,7 @@ RoleBytes ParallelPlan::BytesOf(const Role& role) const {
                             config.moe.router.top_k * layout.expert_slices;
   bytes.working += kProcessBytes + rows * RowBytes(source.result_type(), config.hidden);
   if (source.expert_memory && HoldsExperts(role)) bytes.working += ReadAheadBytes();
+  if (options.kv_cache_dir && role.attends()) bytes.working += KvTransfers::kSavingBytes;
   return bytes;
 }
 

@@ -63,9 +63,7 @@ struct ParallelPlan {
   ModelSource source;
   ModelConfig config;
   Fingerprint fingerprint;
-  // These two are set only with a kv_cache_dir. The path is absolute, since the caller may change directory.
-  std::filesystem::path kv_cache_dir;
-  std::uint64_t checkpoint_identity = 0;
+  std::filesystem::path kv_cache_dir;  // Absolute, since the caller may change its directory. Or empty.
 
   Layout layout;  // `cache.blocks` is not set: the MemoryPlan decides it.
   int replicas = 1;

@@ -32,6 +32,8 @@ void ValidateDiskOptions(const EngineOptions& options) {
         "expert_memory_bytes is for experts on CPUs, so with device 'cuda' it needs cpu_moe");
   if (options.kv_cache_dir && !options.enable_prefix_caching)
     Fail<InvalidArgumentError>("kv_cache_dir keeps prefixes, so it needs enable_prefix_caching");
+  if (!options.kv_cache_dir && options.kv_cache_dir_bytes != EngineOptions().kv_cache_dir_bytes)
+    Fail<InvalidArgumentError>("kv_cache_dir_bytes is set, but kv_cache_dir is not");
   Require(!options.weight_cache_dir.value_or("unset").empty(), "weight_cache_dir", "empty",
           "a folder's path");
   Require(!options.kv_cache_dir.value_or("unset").empty(), "kv_cache_dir", "empty", "a folder's path");

@@ -61,16 +61,23 @@ bool ExpertCache::Start(int index, const ExpertShard& shard) {
 
   // Dummy weights are made, and not read.
   ReadAhead extents(source_.weights.checkpoint.is_dummy() ? std::vector<FileExtent>() : counter.extents());
-  in_flight_.push_back(
-      {index, entry, extents, {source_.weights, destination_, source_.NameOf(shard), *memory}});
-  PartLoad& load = in_flight_.back().load;
-  if (extents.bytes() > 0 && !load.SeemsCached()) load.ReadExtents(extents, NextBuffer(extents.bytes()));
+  in_flight_.push_back({index,
+                        entry,
+                        std::move(extents),
+                        buffers_[misses_++ % kMissesInFlight],
+                        {source_.weights, destination_, source_.NameOf(shard), *memory}});
+  if (!in_flight_.back().load.SeemsCached()) ReadCheckpoint(in_flight_.back());
   return true;
 }
 
 ExpertCache::Resident ExpertCache::Finish(Miss& miss) {
   Entry& entry = miss.entry;
-  AwaitDisk([&] { return miss.load.AwaitReads(kDiskPoll); });
+  const auto has_arrived = [&] { return miss.load.AwaitReads(kDiskPoll); };
+  AwaitDisk(has_arrived);
+  if (!miss.load.was_cached() && !miss.load.has_extents()) {
+    ReadCheckpoint(miss);
+    AwaitDisk(has_arrived);
+  }
   const auto timed = timeline_.Time(Activity::kPacking);
   digests_.emplace_back(entry.shard, miss.load.Finish([&](WeightLoader& loader) {
     entry.ffn = LoadExpert(loader, source_.config, entry.shard, source_.slices);
@@ -112,11 +119,11 @@ ExpertCache::Layer* ExpertCache::FullestLayer(int layer) {
   return fullest;
 }
 
-// Misses finish in order, so the buffer that was taken longest ago is free.
-std::shared_ptr<const Mapping> ExpertCache::NextBuffer(std::int64_t bytes) {
-  std::shared_ptr<const Mapping>& buffer = buffers_[buffers_taken_++ % kMissesInFlight];
-  if (!buffer || buffer->size() < bytes) buffer = std::make_shared<Mapping>(Mapping::Private(bytes));
-  return buffer;
+void ExpertCache::ReadCheckpoint(Miss& miss) {
+  const std::int64_t bytes = miss.extents.bytes();
+  if (!miss.buffer || miss.buffer->size() < bytes)
+    miss.buffer = std::make_shared<Mapping>(Mapping::Private(bytes));
+  miss.load.ReadExtents(miss.extents, miss.buffer);
 }
 
 void ExpertCache::AwaitDisk(FunctionRef<bool()> is_done) {

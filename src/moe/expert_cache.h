@@ -59,6 +59,7 @@ class ExpertCache {
     int index;
     Entry& entry;
     ReadAhead extents;
+    std::shared_ptr<const Mapping>& buffer;  // One of `buffers_`, which misses take in turn.
     PartLoad load;
   };
 
@@ -69,7 +70,7 @@ class ExpertCache {
   std::optional<DeviceMemory> MakeRoom(int layer, std::int64_t bytes);
   // Returns the layer that is to give up a shard for one of `layer`, or null if all shards are in use.
   Layer* FullestLayer(int layer);
-  std::shared_ptr<const Mapping> NextBuffer(std::int64_t bytes);
+  static void ReadCheckpoint(Miss& miss);
   // Waits until `is_done`, which itself waits briefly.
   void AwaitDisk(FunctionRef<bool()> is_done);
 
@@ -85,7 +86,7 @@ class ExpertCache {
 
   std::deque<Miss> in_flight_;
   std::array<std::shared_ptr<const Mapping>, kMissesInFlight> buffers_;
-  std::uint64_t buffers_taken_ = 0;
+  std::uint64_t misses_ = 0;
   ShardDigests digests_;
   // Kept between calls for their memory.
   std::vector<Resident> ready_;

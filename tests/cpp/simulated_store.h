@@ -18,7 +18,7 @@ class SimulatedStore final : public KvStore {
   bool Has(const KvKey& key) const override { return items_.contains(key); }
   bool Touch(const KvKey& key, std::int64_t) override { return Has(key); }
   void Put(const KvKey& key, std::int64_t, KvBytes bytes) override { items_.emplace(key, std::move(bytes)); }
-  std::int64_t backlog() const override { return now_ % 50 < 3 ? std::int64_t{1} << 40 : 0; }
+  std::int64_t backlog() const override { return now_ % 50 < 15 ? std::int64_t{1} << 40 : 0; }
 
   void Fetch(std::uint64_t ticket, const KvKey& key, std::vector<std::int64_t>) override {
     if (below_(2000) == 0) return;

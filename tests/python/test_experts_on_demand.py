@@ -5,7 +5,6 @@ import os
 import re
 import shutil
 import signal
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -177,16 +176,26 @@ def test_a_checkpoint_that_is_deleted_goes_on_serving(copy_of):
         assert same_bits(llm.logits(TOKENS), expected)
 
 
-def test_a_replacement_that_reads_other_experts_is_refused_by_name(copy_of):
+def test_a_replacement_is_refused_if_the_files_are_others(copy_of, tmp_path):
     folder = copy_of("mixtral")
-    with LLM(folder, expert_memory_bytes=1 << 30, recovery_timeout=5) as llm:
-        llm.logits(TOKENS)
-        edit_tensors(folder, flip_a_weight_of("w2.weight"))
+    edit_tensors(other := shutil.copytree(folder, tmp_path / "other"), flip_a_weight_of("w2.weight"))
+    (link := tmp_path / "current").symlink_to(folder)
+    with LLM(link, expert_memory_bytes=1 << 30, recovery_timeout=0.5) as llm:
+        link.unlink()
+        link.symlink_to(other)
         os.kill(llm.ranks()[0].pid, signal.SIGKILL)
-        chunks = llm.stream({"prompt_token_ids": TOKENS}, PARAMS)
-        with ThreadPoolExecutor() as pool:
-            first = pool.submit(next, chunks)
-            wait_until(lambda: any("w2.weight differs" in each.reason for each in llm.health().failures))
-            assert llm.stats().generated_tokens == 0
-            edit_tensors(folder, flip_a_weight_of("w2.weight"))
-            assert first.result().token_ids
+        with pytest.raises(moiety.RankError, match="have changed since the engine started"):
+            llm.logits(TOKENS)
+
+
+def test_a_damaged_copy_is_evicted_before_its_step_commits(written, copy_of, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("MOIETY_CLUSTER_KEY", hosts.KEY)
+    folder, damaged, port = written("mixtral")[0], copy_of("mixtral"), int(free_address().split(":")[1])
+    edit_tensors(damaged, flip_a_weight_of("w1.weight"))
+    with LLM(folder, master_port=port, expert_memory_bytes=1 << 30, kv_cache_dir=tmp_path) as llm:
+        expected = llm.logits(TOKENS)
+        with hosts.worker(damaged, "--master-port", port):
+            wait_until(lambda: len(llm.ranks()) == 2 and all_up(llm))
+            assert same_bits(llm.logits(TOKENS), expected)
+        assert "w1.weight differs from what rank 0 loaded first" in llm.health().failures[0].reason
+    assert "another copy of the checkpoint" in capfd.readouterr().err

@@ -10,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from checkpoints import HYBRIDS, edit_config, least_cache_bytes, random_tokens, write
+import hosts
+from checkpoints import HYBRIDS, edit_config, edit_tensors, least_cache_bytes, random_tokens, write
 from disks import DAMAGE, another_build, files_in, small_disk
 from moiety import LLM, InvalidArgumentError, SamplingParams
+from ranks import free_address
 from soak import wait_until
 from test_integrity import flip_a_weight_of, overwrite
 
@@ -237,6 +239,31 @@ def test_nothing_is_taken_from_another_checkpoint_quantisation_layout_or_build(
     assert run(folder, cache)[1] == 0
 
 
+def test_nothing_is_taken_from_a_worker_that_had_a_damaged_copy(mixtral, copy_of, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOIETY_CLUSTER_KEY", hosts.KEY)
+    (folder, expected), damaged = mixtral, copy_of("mixtral")
+    edit_tensors(damaged, flip_a_weight_of("w2.weight"))
+    results = []
+    for copy in (damaged, folder):
+        port = int(free_address().split(":")[1])
+        with hosts.worker(copy, "--master-port", port):
+            results.append(run(folder, tmp_path / "cache", master_port=port, local_ranks=0))
+    assert results[0][0] != expected
+    assert results[1] == (expected, 0)
+
+
+def test_a_step_with_more_pages_than_may_be_on_their_way_loses_none(written, tmp_path):
+    shutil.copy(written("mixtral")[0] / "config.json", tmp_path)
+    edit_config(tmp_path, num_attention_heads=48, num_key_value_heads=48, head_dim=256, num_hidden_layers=2)
+    prompts = [{"prompt_token_ids": random_tokens(33, seed=seed)} for seed in range(60)]
+    options = {"load_format": "dummy", "kv_cache_dir": tmp_path / "cache", "max_num_batched_tokens": 2048}
+    with LLM(tmp_path, **options) as llm:
+        llm.generate(prompts, SamplingParams(max_tokens=1))
+    files = files_in(tmp_path / "cache")
+    assert len(files) == 2 * len(prompts)
+    assert sum(path.stat().st_size for path in files) > 128 << 20
+
+
 def test_a_replacement_of_another_build_adds_no_pages(mixtral, tmp_path, monkeypatch, capfd):
     folder, expected = mixtral
     with another_build(tmp_path, monkeypatch), LLM(folder, kv_cache_dir=tmp_path / "cache") as llm:
@@ -256,6 +283,7 @@ def test_a_replacement_of_another_build_adds_no_pages(mixtral, tmp_path, monkeyp
         ({"weight_cache_dir": ""}, "weight_cache_dir is empty"),
         ({"kv_cache_dir": "cache", "enable_prefix_caching": False}, "needs enable_prefix_caching"),
         ({"kv_cache_dir_bytes": 0}, "kv_cache_dir_bytes is 0"),
+        ({"kv_cache_dir_bytes": 1 << 30}, "kv_cache_dir is not"),
         ({"expert_memory_bytes": -1}, "expert_memory_bytes is -1"),
         ({"expert_memory_bytes": 1 << 30, "device": "cuda"}, "needs cpu_moe"),
     ],

@@ -88,7 +88,7 @@ def _which(kind: str, survivable: list[bool]) -> str:
 def _experts_advice(plan: _core.ModelPlan) -> str:
     experts = f"Routed experts: {decimal(plan.expert_bytes)}"
     if not plan.disk_bytes_per_token:
-        return f"{experts}. With a smaller --expert-memory-bytes, the rest is read from disk"
+        return f"{experts}, all in memory. --expert-memory-bytes can leave some on disk"
     read = round(plan.disk_bytes_per_token)
     return (
         f"{experts}. With even routing, {plan.expert_hit_rate:.0%} of a token's experts are in memory\n"

@@ -92,9 +92,7 @@ class EngineArgs(TypedDict, total=False):
 
     expert_memory_bytes: Annotated[
         int | None,
-        Flag(
-            DISK, "Routed experts that a rank keeps in memory. It reads the others from disk. Default: all."
-        ),
+        Flag(DISK, "Bytes of routed experts that a rank keeps in memory. It reads the others from disk."),
     ]
     weight_cache_dir: Annotated[
         str | os.PathLike[str] | None,
@@ -108,7 +106,7 @@ class EngineArgs(TypedDict, total=False):
             type=str | None,
         ),
     ]
-    kv_cache_dir_bytes: Annotated[int, Flag(DISK, "What that folder may hold.")]
+    kv_cache_dir_bytes: Annotated[int, Flag(DISK, "The most bytes that --kv-cache-dir may hold.")]
 
     master_addr: Annotated[
         str | None,

@@ -22,12 +22,13 @@ CacheItem BlockPool::Allocate(int blocks, FunctionRef<void(CacheItem)> on_evict)
     Free(evicted);
   }
   CacheItem item = kNoItem;
+  ++allocations_;
   for (int i = 0; i < blocks; ++i) {
     if (free_.empty()) {
       free_.push_back(Count(blocks_));
       blocks_.emplace_back();
     }
-    blocks_[free_.back()] = {.next = item, .length = i + 1, .users = 1};
+    blocks_[free_.back()] = {.next = item, .allocation = allocations_, .length = i + 1, .users = 1};
     item = free_.back();
     free_.pop_back();
   }

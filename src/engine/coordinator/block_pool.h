@@ -25,6 +25,12 @@ class BlockPool {
   int available() const { return capacity_ - used_; }
   bool IsIdle(CacheItem item) const { return blocks_[item].users == 0; }
   void AppendBlocks(CacheItem item, std::vector<std::int32_t>& blocks) const;
+  // The number of allocations so far. A block keeps its contents, also when it is free, until it is
+  // allocated.
+  std::uint64_t allocations() const { return allocations_; }
+  bool IsAllocatedSince(std::int32_t block, std::uint64_t then) const {
+    return blocks_[block].allocation > then;
+  }
 
   // Returns a new item with one user. Calls `on_evict` for each idle item that it frees to make room.
   CacheItem Allocate(int blocks, FunctionRef<void(CacheItem)> on_evict);
@@ -36,9 +42,10 @@ class BlockPool {
   void Unprotect(CacheItem item);
 
  private:
-  // A block. Apart from `next`, only an item's first has fields that count.
+  // A block. Apart from `next` and `allocation`, only an item's first has fields that count.
   struct Block {
     std::int32_t next = kNoItem;
+    std::uint64_t allocation = 0;
     int length = 0;
     int users = 0;
     bool is_kept = false;
@@ -50,6 +57,7 @@ class BlockPool {
 
   int capacity_;
   int used_ = 0;
+  std::uint64_t allocations_ = 0;
   std::vector<Block> blocks_;  // Those that have ever been used.
   std::vector<std::int32_t> free_;
   std::list<CacheItem> idle_;

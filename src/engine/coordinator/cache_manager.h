@@ -133,6 +133,7 @@ class CacheManager {
   std::vector<std::int32_t> BlocksToSave(const SequenceCache& cache, int prompt_len, int page,
                                          int group) const;
 
+  const BlockPool& pool() const { return pool_; }
   int used_blocks() const { return pool_.used(); }
 
  private:

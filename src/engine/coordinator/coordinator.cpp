@@ -291,9 +291,15 @@ std::vector<Coordinator::Command> Coordinator::TakeCommands() {
     steps_.FailAll(fmt::format("the model cannot be served, and no replacement has come within {:g} s: {}{}",
                                config_.recovery_timeout.count(), shortfall_, membership_.Faults()));
   }
-  for (auto& [rank, message] : steps_.TakeTransfers()) Send(rank, std::move(message));
+  std::ranges::move(TakeTransfers(), std::back_inserter(commands_));
   PlanSteps();
   return std::exchange(commands_, {});
+}
+
+std::vector<Coordinator::Command> Coordinator::TakeTransfers() {
+  std::vector<Command> commands;
+  for (auto& [rank, message] : steps_.TakeTransfers()) commands.push_back({rank, std::move(message)});
+  return commands;
 }
 
 void Coordinator::Reconcile() {

@@ -63,6 +63,7 @@ class Coordinator {
   void Add(Sequence sequence) { steps_.Add(std::move(sequence)); }
   void Allow(RequestId id, Allowance allowance) { steps_.Allow(id, std::move(allowance)); }
   void Cancel(RequestId id) { steps_.Cancel(id); }
+  void StopSaving() { steps_.StopSaving(); }
   // Adds replicas, or retires the last ones. The next resize must wait for this one's result.
   void Resize(int replicas);
 
@@ -82,6 +83,8 @@ class Coordinator {
   // Commands, outputs and state.
 
   std::vector<Command> TakeCommands();
+  // Returns only those that move KV pages, for an engine that is closing.
+  std::vector<Command> TakeTransfers();
   std::vector<Output> TakeOutputs() { return steps_.TakeOutputs(); }
   // Returns each resize's outcome once: a null pointer for success, else the error.
   std::optional<std::exception_ptr> TakeResizeResult() { return std::exchange(resize_result_, {}); }

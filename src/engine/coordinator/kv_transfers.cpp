@@ -9,9 +9,9 @@
 namespace moiety {
 namespace {
 
-// Saves pause while this much waits for the ranks or the disk, and catch up with later steps.
-constexpr std::int64_t kMostBacklogBytes = 512 << 20;
 constexpr int kMostSaves = 4096;
+// With this many items queued, running sequences hold theirs back, and catch up with later steps.
+constexpr int kMostQueuedSaves = 1 << 18;
 // What a restore has on its way. A rank that computes takes that much between two steps.
 constexpr std::int64_t kMostRestoringBytes = 32 << 20;
 constexpr int kMostRestoringItems = 256;
@@ -58,27 +58,49 @@ bool KvTransfers::Has(Sequence& sequence, int page, int group) const {
 }
 
 void KvTransfers::Save(Sequence& sequence, const CacheManager& cache) {
-  if (!Serves(sequence)) return;
-  KvStore& store = *config_.store;
-  const int replica = sequence.replica.value();
+  if (!Serves(sequence) || !takes_items_) return;
   int& page = sequence.cache.saved_pages;
-  if (page == 0) sequence.store_time = store.Now();
-  for (; page < sequence.computed / kPageTokens; ++page) {
-    if (saving_bytes_ + store.backlog() > kMostBacklogBytes || Count(saves_) > kMostSaves) return;
-    // A page is of no use without those before it, so it is evicted first.
-    const std::int64_t time = sequence.store_time - page;
+  if (page == 0) sequence.store_time = config_.store->Now();
+  for (; page < sequence.computed / kPageTokens && Count(queued_) < kMostQueuedSaves; ++page) {
     for (int group = 0; group < Count(groups_); ++group) {
-      const KvKey key = KeyOf(sequence, page, group);
-      if (store.Touch(key, time)) continue;
-      const std::vector<std::int32_t> blocks =
-          cache.BlocksToSave(sequence.cache, sequence.prompt_len, page, group);
-      if (blocks.empty()) continue;
-      saves_.emplace(++last_ticket_, Saving{replica, group, key, time, KvBytes(parts()), parts()});
-      saving_bytes_ += ItemBytes(group);
-      for (int part = 0; part < parts(); ++part)
-        outgoing_.push_back({replica, part, ReadCache{last_ticket_, blocks}});
+      // A page is of no use without those before it, so it is evicted first.
+      Saving save{sequence.replica.value(), group, KeyOf(sequence, page, group), sequence.store_time - page};
+      if (config_.store->Touch(save.key, save.time)) continue;
+      save.blocks = cache.BlocksToSave(sequence.cache, sequence.prompt_len, page, group);
+      if (save.blocks.empty()) continue;
+      save.allocations = cache.pool().allocations();
+      // The next step may reuse the blocks of a state or a window, so those may exceed the usual room.
+      if (groups_[group].kind != CacheKind::kFull && HasRoom(2 * kSavingBytes)) {
+        Ask(std::move(save));
+      } else {
+        queued_.push_back(std::move(save));
+      }
     }
   }
+}
+
+void KvTransfers::SaveMore(FunctionRef<const CacheManager&(int replica)> cache_of) {
+  for (; !queued_.empty() && HasRoom(kSavingBytes); queued_.pop_front()) {
+    Saving& save = queued_.front();
+    const BlockPool& pool = cache_of(save.replica).pool();
+    const auto is_reused = [&](std::int32_t block) { return pool.IsAllocatedSince(block, save.allocations); };
+    if (!config_.store->Touch(save.key, save.time) && std::ranges::none_of(save.blocks, is_reused))
+      Ask(std::move(save));
+  }
+}
+
+bool KvTransfers::HasRoom(std::int64_t most_bytes) const {
+  return saving_bytes_ + config_.store->backlog() < most_bytes && Count(saves_) < kMostSaves;
+}
+
+void KvTransfers::Ask(Saving save) {
+  ++last_ticket_;
+  for (int part = 0; part < parts(); ++part)
+    outgoing_.push_back({save.replica, part, ReadCache{last_ticket_, save.blocks}});
+  saving_bytes_ += ItemBytes(save.group);
+  save.bytes.resize(parts());
+  save.awaited_parts = parts();
+  saves_.emplace(last_ticket_, std::move(save));
 }
 
 bool KvTransfers::Receive(int replica, int part, CacheRead read) {
@@ -153,7 +175,7 @@ void KvTransfers::Tick(Seconds elapsed, bool is_idle) {
   }
 }
 
-std::vector<KvTransfers::Restored> KvTransfers::Advance() {
+std::vector<KvTransfers::Restored> KvTransfers::RestoreMore() {
   if (config_.store == nullptr) return {};
   for (KvStore::Fetched& fetched : config_.store->TakeFetched()) Fill(std::move(fetched));
   std::vector<Restored> ended;
@@ -173,6 +195,7 @@ void KvTransfers::Forget(const Sequence& sequence) {
 
 void KvTransfers::DropReplica(int replica) {
   restores_.erase(replica);
+  std::erase_if(queued_, [&](const Saving& save) { return save.replica == replica; });
   std::erase_if(outgoing_, [&](const Outgoing& each) { return each.replica == replica; });
   for (const auto& [ticket, save] : saves_)
     saving_bytes_ -= save.replica == replica ? ItemBytes(save.group) : 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <string>
 #include <vector>
@@ -22,10 +23,14 @@ struct KvTransferConfig {
 // The traffic between the replicas' caches and a KvStore. Committed items are saved in the background, and a
 // sequence that finds its prefix in the store waits until that has been restored.
 //
-// Ranks take their messages in order. So a save needs no hold on its blocks, provided that it is sent before
-// the next plan, and a restore that is given up can free its blocks at once.
+// Ranks take their messages in order. So a save needs no hold on its blocks: it is good if it is sent before
+// they are allocated again, and is dropped otherwise. Likewise a restore that is given up can free its blocks
+// at once.
 class KvTransfers {
  public:
+  // What may be on its way from the ranks to the disk, and so in memory. Further pages wait in their blocks.
+  static constexpr std::int64_t kSavingBytes = 128 << 20;
+
   // A message for one rank of a replica.
   struct Outgoing {
     int replica;
@@ -48,8 +53,12 @@ class KvTransfers {
   }
   bool Has(Sequence& sequence, int page, int group) const;
 
-  // Saves the items that a sequence has completed. Call it before they are committed, which may free some.
+  // Queues the items that a sequence has completed. Call it before they are committed, which may free some.
   void Save(Sequence& sequence, const CacheManager& cache);
+  // Asks the ranks for queued items, as far as there is room.
+  void SaveMore(FunctionRef<const CacheManager&(int replica)> cache_of);
+  // Queues no further item.
+  void StopSaving() { takes_items_ = false; }
   // Starts to fill items of a sequence that has just been admitted. A replica has one restore at a time.
   void Restore(Sequence& sequence, std::vector<CacheManager::Unfilled> items);
   bool IsRestoring(int replica) const { return restores_.contains(replica); }
@@ -65,19 +74,21 @@ class KvTransfers {
   void Tick(Seconds elapsed, bool is_idle);
 
   // Passes on what the store has read, and returns the restores that have ended.
-  std::vector<Restored> Advance();
+  std::vector<Restored> RestoreMore();
   std::vector<Outgoing> TakeMessages() { return std::exchange(outgoing_, {}); }
-  bool is_saving() const { return !saves_.empty(); }
+  bool is_saving() const { return !saves_.empty() || !queued_.empty(); }
 
  private:
-  // An item that is on its way from the ranks to the store.
+  // An item that is to go from the ranks to the store.
   struct Saving {
     int replica;
     int group;
     KvKey key;
     std::int64_t time;
+    std::vector<std::int32_t> blocks;
+    std::uint64_t allocations;  // Of the replica's pool, when the blocks were known to hold the item.
     KvBytes bytes;
-    int awaited_parts;
+    int awaited_parts = 0;
   };
 
   // An item that is on its way from the store to the ranks.
@@ -101,6 +112,8 @@ class KvTransfers {
   }
   std::int64_t ItemBytes(int group) const;
   KvKey KeyOf(Sequence& sequence, int page, int group) const;
+  bool HasRoom(std::int64_t most_bytes) const;
+  void Ask(Saving save);
   void FetchMore(Restoring& restore);
   void Fill(KvStore::Fetched fetched);
 
@@ -109,7 +122,9 @@ class KvTransfers {
   bool has_prompt_form_;
   KvKey root_;
   std::uint64_t last_ticket_ = 0;
-  std::map<std::uint64_t, Saving> saves_;  // By ticket.
+  bool takes_items_ = true;
+  std::deque<Saving> queued_;
+  std::map<std::uint64_t, Saving> saves_;  // Those that have been asked for, by ticket.
   std::int64_t saving_bytes_ = 0;
   std::map<int, Restoring> restores_;  // By replica.
   std::vector<Outgoing> outgoing_;

@@ -141,8 +141,9 @@ bool Scheduler::Start(Replica& replica, Sequence& sequence, CacheManager::Hit hi
   return true;
 }
 
-void Scheduler::FinishRestores() {
-  for (const auto& [sequence, is_whole] : transfers_.Advance()) {
+void Scheduler::AdvanceTransfers() {
+  transfers_.SaveMore([&](int replica) -> const CacheManager& { return replicas_[replica].cache; });
+  for (const auto& [sequence, is_whole] : transfers_.RestoreMore()) {
     sequence->is_restoring = false;
     if (is_whole) {
       restored_tokens_ += sequence->computed - sequence->cache.shared_pages * kPageTokens;

@@ -72,8 +72,9 @@ class Scheduler {
 
   KvTransfers& transfers() { return transfers_; }
   const KvTransfers& transfers() const { return transfers_; }
-  // Lets the sequences run whose prefixes have been restored, and queues those again whose restores failed.
-  void FinishRestores();
+  // Goes on with the saves and restores. A sequence whose restore has ended runs, or is queued again if that
+  // failed.
+  void AdvanceTransfers();
 
   std::int64_t restored_tokens() const { return restored_tokens_; }
   std::int64_t preemptions() const { return preemptions_; }

@@ -195,7 +195,7 @@ std::vector<std::optional<StepPlan>> StepManager::Plan(bool reports_load) {
 }
 
 std::vector<std::pair<int, Message>> StepManager::TakeTransfers() {
-  scheduler_.FinishRestores();
+  scheduler_.AdvanceTransfers();
   std::vector<std::pair<int, Message>> messages;
   for (KvTransfers::Outgoing& each : scheduler_.transfers().TakeMessages())
     messages.emplace_back(rank_of_part_.at({each.replica, each.part}), std::move(each.message));

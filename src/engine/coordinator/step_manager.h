@@ -63,6 +63,7 @@ class StepManager {
   std::vector<std::pair<int, Message>> TakeTransfers();
   // Records a rank's CacheRead or CacheWritten. Returns false if it does not fit its question.
   bool OnTransfer(const Role& role, Message answer);
+  void StopSaving() { scheduler_.transfers().StopSaving(); }
   bool is_saving() const { return scheduler_.transfers().is_saving(); }
 
   bool in_flight() const { return !in_flight_.empty(); }

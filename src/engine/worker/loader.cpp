@@ -16,9 +16,14 @@ void ShowNames(const Checkpoint& checkpoint, WeightDigests& digests) {
   }
 }
 
-Loader::Loader(const ModelSource& source, const ModelConfig& config, Device& device,
+Loader::Loader(const ModelSource& source, const ModelConfig& config, Checkpoint checkpoint, Device& device,
                std::atomic<std::int64_t>& loaded, std::atomic<std::int64_t>& cached)
-    : source_(source), config_(config), device_(device), loaded_(loaded), cached_(cached) {}
+    : source_(source),
+      config_(config),
+      checkpoint_(std::move(checkpoint)),
+      device_(device),
+      loaded_(loaded),
+      cached_(cached) {}
 
 void Loader::Start(Job job) {
   thread_ = std::jthread([this, job = std::move(job)] {
@@ -35,15 +40,12 @@ void Loader::Start(Job job) {
 WeightSource& Loader::Open(bool reopens) {
   if (weights_ && !reopens) return *weights_;
   weights_.reset();
-  Checkpoint& checkpoint = checkpoint_.emplace(source_.Open(config_));
-  const bool has_cache = !source_.weight_cache_dir.empty();
-  // Experts on demand need all files opened now, since a later open might find another model's.
-  const std::uint64_t identity = has_cache || source_.expert_memory ? checkpoint.Identity() : 0;
-  WeightSource& weights = weights_.emplace(checkpoint, source_.weights);
-  if (has_cache) {
+  if (reopens) checkpoint_ = source_.Open(config_);
+  WeightSource& weights = weights_.emplace(checkpoint_, source_.weights);
+  if (!source_.weight_cache_dir.empty()) {
     weights.cache = std::make_shared<CacheFolder>(WeightCacheFolder(source_, device_.kernels()),
                                                   CacheFolder::Access::kDirect);
-    weights.cache_key = WeightCacheKey(source_, device_.kernels(), identity);
+    weights.cache_key = WeightCacheKey(source_, device_.kernels(), checkpoint_.Identity());
   }
   return weights;
 }

@@ -40,7 +40,7 @@ class Loader {
   };
 
   // The counters rise with the bytes that are loaded, and with those written to the weight cache.
-  Loader(const ModelSource& source, const ModelConfig& config, Device& device,
+  Loader(const ModelSource& source, const ModelConfig& config, Checkpoint checkpoint, Device& device,
          std::atomic<std::int64_t>& loaded, std::atomic<std::int64_t>& cached);
 
   void Start(Job job);
@@ -55,7 +55,7 @@ class Loader {
 
   const ModelSource& source_;
   const ModelConfig& config_;
-  std::optional<Checkpoint> checkpoint_;  // Kept between jobs: an open file survives its removal.
+  Checkpoint checkpoint_;  // Kept between jobs: an open file survives its removal.
   std::optional<WeightSource> weights_;
   Device& device_;
   std::atomic<std::int64_t>& loaded_;

@@ -39,7 +39,7 @@ class Service {
 
  private:
   void CheckModel(const Welcome& welcome);
-  Offer MakeOffer(const Welcome& welcome) const;
+  Offer MakeOffer(const Welcome& welcome);
   Probed Prepare(const Probe& probe);
   [[noreturn]] void Work(const Setup& setup);
   // Reports on the load, if it has ended.
@@ -70,6 +70,8 @@ class Service {
 
   ModelSource source_;
   ModelConfig config_;
+  std::optional<Checkpoint>
+      checkpoint_;  // Until the loader takes it, so that it loads the files that were offered.
   std::unique_ptr<ThreadPool> pool_;
   std::unique_ptr<Device> device_;
   Loader::Result pending_load_;  // The last load, until its LoadVerdict comes.
@@ -177,11 +179,10 @@ void Service::CheckModel(const Welcome& welcome) {
   }
   welcome.fingerprint.CheckConfig(source_.path);
   config_ = source_.ReadConfig();
-  Checkpoint checkpoint = source_.Open(config_);
-  welcome.fingerprint.CheckTensors(checkpoint);
+  welcome.fingerprint.CheckTensors(checkpoint_.emplace(source_.Open(config_)));
 }
 
-Offer Service::MakeOffer(const Welcome& welcome) const {
+Offer Service::MakeOffer(const Welcome& welcome) {
   return {.host_name = HostName(),
           .host = HostIdentity(),
           .machine = KernelIdentity() + HostName(),
@@ -192,7 +193,9 @@ Offer Service::MakeOffer(const Welcome& welcome) const {
           .kernels = std::string(cpu::Name(cpu::ChooseIsa())),
           .free_memory = AvailableMemory(),
           .memory_limit = options_.memory_limit,
-          .build = welcome.wants_build ? BuildIdentity() : 0};
+          .build = welcome.wants_identities ? BuildIdentity() : 0,
+          .model = source_.path,
+          .checkpoint = welcome.wants_identities ? checkpoint_.value().Identity() : 0};
 }
 
 Probed Service::Prepare(const Probe& probe) {
@@ -230,7 +233,8 @@ void Service::Work(const Setup& setup) {
                                 std::bind_front(&Service::ReportCorruption, this)};
   // The worker and the loader are never destroyed: a failure's report must not wait for a load to end.
   auto& worker = *new Worker(config_, source_, setup, *device_, *pool_, contact);
-  auto& loader = *new Loader(source_, config_, *device_, loaded_bytes_, cached_bytes_);
+  auto& loader =
+      *new Loader(source_, config_, std::move(checkpoint_.value()), *device_, loaded_bytes_, cached_bytes_);
   for (;;) {
     if (queue_.empty()) Fetch(1s, loader.wake_fd());
     ReportLoad(loader);

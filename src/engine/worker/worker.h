@@ -41,6 +41,7 @@ class Worker {
   CacheRead Run(const ReadCache& read) { return {read.ticket, model().ReadBlocks(read.blocks)}; }
   CacheWritten Run(const WriteCache& write) {
     model().WriteBlocks(write.blocks, write.bytes);
+    pool_.CountProgress();
     return {write.ticket};
   }
 
