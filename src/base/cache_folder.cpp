@@ -8,7 +8,6 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
-#include <functional>
 #include <system_error>
 
 #include "base/arithmetic.h"
@@ -24,8 +23,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::string_view kUnfinishedSuffix = ".part";
-// A payload is read and hashed in pieces. Smaller ones leave a fast disk idle.
-constexpr std::int64_t kPieceBytes = 4 << 20;
+// A payload is hashed in pieces of this size, so it is part of the format.
+constexpr std::int64_t kPieceBytes = 2 << 20;
 constexpr std::int64_t kNanoseconds = 1'000'000'000;
 // O_NONBLOCK, so that a named pipe is not waited for.
 constexpr int kOpenFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
@@ -36,7 +35,7 @@ struct EntryHeader {
   std::uint32_t version = CacheFolder::kFormatVersion;
   std::uint32_t note_words = 0;
   std::uint64_t key = 0;
-  std::uint64_t checksum = 0;  // Of the note and then the payload, starting from the key.
+  std::uint64_t checksum = 0;  // Of the key, the note, and the checksums of the payload's pieces.
 };
 
 // Memory for the header and the note, which direct reads and writes can use.
@@ -59,28 +58,30 @@ class Head {
 };
 
 template <class Byte>
-std::int64_t TotalBytes(std::span<const std::span<Byte>> parts) {
-  std::int64_t bytes = 0;
-  for (const std::span<Byte> part : parts) bytes += std::ssize(part);
-  return bytes;
+std::vector<std::span<Byte>> PiecesOf(std::span<const std::span<Byte>> parts) {
+  std::vector<std::span<Byte>> pieces;
+  for (const std::span<Byte> part : parts) {
+    for (std::int64_t first = 0; first < std::ssize(part); first += kPieceBytes)
+      pieces.push_back(part.subspan(first, std::min(kPieceBytes, std::ssize(part) - first)));
+  }
+  return pieces;
 }
 
-// Calls transfer(offset, piece) for each piece of a payload, and returns the checksum continued over them.
-template <class Byte, class Transfer>
-std::uint64_t ForEachPiece(std::span<const std::span<Byte>> parts, std::int64_t offset,
-                           std::uint64_t checksum, std::atomic<std::int64_t>* progress,
-                           const Transfer& transfer) {
-  for (std::span<Byte> rest : parts) {
-    while (!rest.empty()) {
-      const std::span<Byte> piece = rest.first(std::min<std::size_t>(kPieceBytes, rest.size()));
-      transfer(offset, piece);
-      checksum = Checksum(piece, checksum);
-      offset += std::ssize(piece);
-      rest = rest.subspan(piece.size());
-      if (progress != nullptr) *progress += std::ssize(piece);
-    }
-  }
-  return checksum;
+// Returns the offset of each piece in the file, and then the file's size.
+template <class Byte>
+std::vector<std::int64_t> OffsetsOf(const std::vector<std::span<Byte>>& pieces, std::int64_t note_words) {
+  std::vector<std::int64_t> offsets = {CacheFolder::FileBytes(0, note_words)};
+  for (const std::span<Byte> piece : pieces) offsets.push_back(offsets.back() + std::ssize(piece));
+  return offsets;
+}
+
+std::uint64_t EntryChecksum(std::uint64_t key, const CacheFolder::Note& note,
+                            std::span<const std::uint64_t> of_pieces) {
+  return Checksum(std::as_bytes(of_pieces), Checksum(std::as_bytes(std::span(note)), key));
+}
+
+void ReadWhole(const FileDescriptor& file, std::int64_t offset, std::span<std::byte> target) {
+  if (!ReadAt(file.get(), offset, target)) Fail("it is cut short");
 }
 
 // Returns a file's status. Throws unless it is a plain file of this user, which no other can have planted.
@@ -131,17 +132,22 @@ bool CacheFolder::Write(const Id& id, std::span<const std::span<const std::byte>
     if (!is_claimed) return false;
     if (access_ == Access::kDirect) MakeDirect(file.get());
     // A full disk fails here, before any work.
-    const std::int64_t bytes = FileBytes(TotalBytes(payload), Count(note));
-    CheckCall(ftruncate(file.get(), bytes) == 0);
-    CheckCall(fallocate(file.get(), 0, 0, bytes) == 0 || errno != ENOSPC);
+    const std::vector pieces = PiecesOf(payload);
+    const std::vector offsets = OffsetsOf(pieces, Count(note));
+    CheckCall(ftruncate(file.get(), offsets.back()) == 0);
+    CheckCall(fallocate(file.get(), 0, 0, offsets.back()) == 0 || errno != ENOSPC);
 
+    std::vector<std::uint64_t> checksums(pieces.size());
+    for (int i = 0; i < Count(pieces); ++i) {
+      WriteAt(file.get(), offsets[i], pieces[i]);
+      checksums[i] = Checksum(pieces[i]);
+      if (progress != nullptr) *progress += std::ssize(pieces[i]);
+    }
     Head head(Count(note));
     std::ranges::copy(std::as_bytes(std::span(note)), head.note(Count(note)).begin());
-    const EntryHeader header{
-        .note_words = static_cast<std::uint32_t>(note.size()),
-        .key = id.key,
-        .checksum = ForEachPiece(payload, std::ssize(head.bytes()), Checksum(head.note(Count(note)), id.key),
-                                 progress, std::bind_front(WriteAt, file.get()))};
+    const EntryHeader header{.note_words = static_cast<std::uint32_t>(note.size()),
+                             .key = id.key,
+                             .checksum = EntryChecksum(id.key, note, checksums)};
     std::memcpy(head.bytes().data(), &header, sizeof(header));
     WriteAt(file.get(), 0, head.bytes());
     CheckCall(rename(unfinished.c_str(), (path_ / id.name).c_str()) == 0);
@@ -155,43 +161,73 @@ bool CacheFolder::Write(const Id& id, std::span<const std::span<const std::byte>
   }
 }
 
-std::optional<CacheFolder::Note> CacheFolder::Read(const Id& id,
-                                                   std::span<const std::span<std::byte>> payload,
-                                                   std::atomic<std::int64_t>* progress) {
-  const fs::path path = path_ / id.name;
-  try {
-    const FileDescriptor file(open(path.c_str(), O_RDONLY | kOpenFlags));
-    if (!file.valid() && (errno == ENOENT || errno == ENOTDIR)) return std::nullopt;
-    const std::int64_t file_bytes = OwnStatus(file).st_size;
-    if (access_ == Access::kDirect) MakeDirect(file.get());
-    const auto read = [&](std::int64_t offset, std::span<std::byte> target) {
-      if (offset + std::ssize(target) > file_bytes || !ReadAt(file.get(), offset, target))
-        Fail("it is cut short");
-    };
+CacheFolder::Reading::Reading(CacheFolder& folder, Id id, std::span<const std::span<std::byte>> payload,
+                              std::atomic<std::int64_t>* progress)
+    : folder_(folder),
+      id_(std::move(id)),
+      progress_(progress),
+      pieces_(PiecesOf(payload)),
+      checksums_(pieces_.size()),
+      unread_(pieces()) {}
 
-    Head head(0);
-    read(0, head.bytes());
-    EntryHeader header;
-    std::memcpy(&header, head.bytes().data(), sizeof(header));
-    if (header.magic != EntryHeader().magic) Fail("its header is damaged");
-    if (header.version != kFormatVersion || header.key != id.key) return std::nullopt;
-    if (FileBytes(TotalBytes(payload), header.note_words) != file_bytes) Fail("it has the wrong size");
-    if (FileBytes(0, header.note_words) > std::ssize(head.bytes())) {
-      head = Head(header.note_words);
-      read(0, head.bytes());
-    }
+void CacheFolder::Reading::Open() {
+  FileDescriptor file(open((folder_.path_ / id_.name).c_str(), O_RDONLY | kOpenFlags));
+  if (!file.valid() && (errno == ENOENT || errno == ENOTDIR)) return;
+  const std::int64_t file_bytes = OwnStatus(file).st_size;
+  if (folder_.access_ == Access::kDirect) MakeDirect(file.get());
 
-    Note note(header.note_words);
-    std::ranges::copy(head.note(Count(note)), std::as_writable_bytes(std::span(note)).begin());
-    const std::uint64_t of_note = Checksum(head.note(Count(note)), id.key);
-    if (ForEachPiece(payload, std::ssize(head.bytes()), of_note, progress, read) != header.checksum)
-      Fail("it fails its checksum");
-    return note;
-  } catch (const std::exception& error) {
-    Warn(std::string("read: ") + error.what(),
-         fmt::format("the cached {} is not used, and is computed again: {}", path.string(), error.what()));
-    return std::nullopt;
+  Head head(0);
+  if (file_bytes < std::ssize(head.bytes())) Fail("it is cut short");
+  ReadWhole(file, 0, head.bytes());
+  EntryHeader header;
+  std::memcpy(&header, head.bytes().data(), sizeof(header));
+  if (header.magic != EntryHeader().magic) Fail("its header is damaged");
+  if (header.version != kFormatVersion || header.key != id_.key) return;
+  offsets_ = OffsetsOf(pieces_, header.note_words);
+  if (offsets_.back() != file_bytes) Fail("it has the wrong size");
+  if (offsets_.front() > std::ssize(head.bytes())) {
+    head = Head(header.note_words);
+    ReadWhole(file, 0, head.bytes());
   }
+  Note& note = note_.emplace(header.note_words);
+  std::ranges::copy(head.note(Count(note)), std::as_writable_bytes(std::span(note)).begin());
+  expected_checksum_ = header.checksum;
+  file_ = std::move(file);
+}
+
+void CacheFolder::Reading::ReadPiece(int piece) {
+  std::call_once(opened_, [&] { Try([&] { Open(); }); });
+  Try([&] {
+    if (!file_.valid()) return;
+    ReadWhole(file_, offsets_[piece], pieces_[piece]);
+    checksums_[piece] = Checksum(pieces_[piece]);
+    if (progress_ != nullptr) *progress_ += std::ssize(pieces_[piece]);
+  });
+  if (--unread_ > 0) return;
+  Try([&] {
+    if (note_ && EntryChecksum(id_.key, *note_, checksums_) != expected_checksum_)
+      Fail("it fails its checksum");
+  });
+  if (has_failed_) note_.reset();
+  file_ = {};
+}
+
+void CacheFolder::Reading::Try(FunctionRef<void()> work) {
+  try {
+    if (!has_failed_) work();
+  } catch (const std::exception& error) {
+    has_failed_ = true;
+    folder_.Warn(std::string("read: ") + error.what(),
+                 fmt::format("the cached {} is not used, and is computed again: {}",
+                             (folder_.path_ / id_.name).string(), error.what()));
+  }
+}
+
+std::optional<CacheFolder::Note> CacheFolder::Read(const Id& id,
+                                                   std::span<const std::span<std::byte>> payload) {
+  Reading reading(*this, id, payload);
+  for (int piece = 0; piece < reading.pieces(); ++piece) reading.ReadPiece(piece);
+  return reading.note();
 }
 
 bool CacheFolder::Has(const std::string& name) const { return access((path_ / name).c_str(), F_OK) == 0; }

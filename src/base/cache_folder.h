@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "base/file_descriptor.h"
 #include "base/function_ref.h"
 
 namespace moiety {
@@ -43,19 +44,51 @@ class CacheFolder {
     std::int64_t time_ns = 0;
   };
 
+  // The read of an entry, in pieces that several threads can read at once.
+  class Reading {
+   public:
+    // The payload's parts must have the sizes that they were written with. `progress` counts their bytes.
+    Reading(CacheFolder& folder, Id id, std::span<const std::span<std::byte>> payload,
+            std::atomic<std::int64_t>* progress = nullptr);
+
+    int pieces() const { return static_cast<int>(pieces_.size()); }
+    void ReadPiece(int piece);
+    // Returns the note, once all pieces have been read. There is none, and the payload may hold anything, if
+    // the entry is missing, damaged or has another key.
+    const std::optional<Note>& note() const { return note_; }
+
+   private:
+    // Opens the file and reads its head. Leaves `file_` closed if the entry is missing or has another key.
+    void Open();
+    // Runs a part of the work. If that throws, warns, and gives up the rest.
+    void Try(FunctionRef<void()> work);
+
+    CacheFolder& folder_;
+    Id id_;
+    std::atomic<std::int64_t>* progress_;
+    std::vector<std::span<std::byte>> pieces_;
+    std::vector<std::uint64_t> checksums_;  // By piece.
+    std::atomic<int> unread_;
+    std::atomic<bool> has_failed_{false};
+
+    std::once_flag opened_;
+    FileDescriptor file_;
+    std::vector<std::int64_t> offsets_;  // By piece.
+    std::uint64_t expected_checksum_ = 0;
+    std::optional<Note> note_;
+  };
+
   // The folder is made when it is written to, also after it has been deleted.
   CacheFolder(std::filesystem::path path, Access access) : path_(std::move(path)), access_(access) {}
 
   // Returns the size of the file that has such a payload and note.
   static std::int64_t FileBytes(std::int64_t payload_bytes, std::int64_t note_words = 0);
 
-  // Returns whether the entry has been stored. `progress` counts the bytes, here and in Read.
+  // Returns whether the entry has been stored. `progress` counts the bytes.
   bool Write(const Id& id, std::span<const std::span<const std::byte>> payload, const Note& note = {},
              std::atomic<std::int64_t>* progress = nullptr);
-  // Fills the payload's parts, which must have the sizes that they were written with, and returns the note.
-  // Returns nothing, and may leave anything in them, if the entry is missing, damaged or has another key.
-  std::optional<Note> Read(const Id& id, std::span<const std::span<std::byte>> payload,
-                           std::atomic<std::int64_t>* progress = nullptr);
+  // Does a whole Reading on this thread, and returns its note.
+  std::optional<Note> Read(const Id& id, std::span<const std::span<std::byte>> payload);
 
   bool Has(const std::string& name) const;
   // Sets the time of an entry. Returns false if it is missing.

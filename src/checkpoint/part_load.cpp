@@ -19,9 +19,12 @@ PartLoad::PartLoad(WeightSource& source, const WeightLoader::Destination& destin
   if (source.cache) image_ = destination.device->InHostMemory(memory_.bytes);
   if (image_.empty()) return;
   id_.key = Checksum(std::as_bytes(std::span(id_.name)), source.cache_key);
-  reads_.push_back(source.disk.Submit(
-      [cache = source.cache, id = id_, image = image_, owner = memory_.owner, note = note_,
-       loaded = destination.loaded] { *note = cache->Read(id, std::array{image}, loaded); }));
+  reading_ =
+      std::make_shared<CacheFolder::Reading>(*source.cache, id_, std::array{image_}, destination.loaded);
+  for (int piece = 0; piece < reading_->pieces(); ++piece) {
+    reads_.push_back(source.disk.Submit([reading = reading_, piece, cache = source.cache,
+                                         owner = memory_.owner] { reading->ReadPiece(piece); }));
+  }
 }
 
 void PartLoad::ReadExtents(ReadAhead extents, std::shared_ptr<const Mapping> buffer) {
@@ -39,7 +42,7 @@ bool PartLoad::AwaitReads(std::chrono::milliseconds timeout) const {
 WeightDigests PartLoad::Finish(Build build) {
   for (std::future<void>& read : std::exchange(reads_, {})) read.get();
   WeightLoader loader(source_.checkpoint, source_.options, destination_, memory_.bytes);
-  if (const std::optional<CacheFolder::Note>& checksums = *note_) loader.AssumePacked(*checksums);
+  if (was_cached()) loader.AssumePacked(reading_->note().value());
   if (extents_) loader.ReadFrom(*extents_);
   build(loader);
 

@@ -60,7 +60,7 @@ class PartLoad {
   const DeviceMemory& memory() const { return memory_; }
   bool has_extents() const { return extents_.has_value(); }
   // Valid once the reads are done.
-  bool was_cached() const { return note_->has_value(); }
+  bool was_cached() const { return reading_ && reading_->note(); }
   // Returns a future that is ready once the memory may be changed. Not valid unless Finish began a write.
   std::future<void> TakeWrite() { return std::move(write_); }
   void AwaitWrite() {
@@ -72,10 +72,8 @@ class PartLoad {
   WeightLoader::Destination destination_;
   CacheFolder::Id id_;
   DeviceMemory memory_;
-  std::span<std::byte> image_;  // The memory, if it is to be cached.
-  // The checksums of the matrices, once their image has been read.
-  std::shared_ptr<std::optional<CacheFolder::Note>> note_ =
-      std::make_shared<std::optional<CacheFolder::Note>>();
+  std::span<std::byte> image_;                     // The memory, if it is to be cached.
+  std::shared_ptr<CacheFolder::Reading> reading_;  // Its note has the checksums of the matrices.
   std::optional<ReadAhead> extents_;
   std::vector<std::future<void>> reads_;
   std::future<void> write_;

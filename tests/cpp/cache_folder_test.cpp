@@ -23,7 +23,7 @@ namespace fs = std::filesystem;
 class CacheFolderTest : public testing::TestWithParam<CacheFolder::Access> {
  protected:
   // More than one piece of the checksum, and a note of more than one block.
-  static constexpr std::int64_t kBytes = (4 << 20) + kDirectAlignment;
+  static constexpr std::int64_t kBytes = (2 << 20) + kDirectAlignment;
 
   CacheFolderTest() {
     for (std::int64_t i = 0; i < kBytes; ++i) written_.data()[i] = static_cast<std::byte>(i * i >> 7);

@@ -336,9 +336,23 @@ void Coordinator::Reconcile() {
   }
 }
 
+// Streams wait for the survivors and not for the newcomer, so it leaves them the host's disk and memory bus.
+bool Coordinator::GivesWay(const RankSlot& newcomer) const {
+  if (!started_ || phase_ != Phase::kDown || !shortfall_.empty() ||
+      newcomer.state != RankSlot::State::kLoading)
+    return false;
+  for (int rank = 0; rank < Count(slots()); ++rank) {
+    const RankSlot& slot = slots()[rank];
+    if (slot.state >= RankSlot::State::kReady && experts_.IsLoading(rank) &&
+        slot.worker.value().capacity.host == newcomer.worker.value().capacity.host)
+      return true;
+  }
+  return false;
+}
+
 void Coordinator::StartLoads() {
   for (int rank = 0; rank < Count(slots()); ++rank) {
-    if (!slots()[rank].has_arrived()) continue;
+    if (!slots()[rank].has_arrived() || GivesWay(slots()[rank])) continue;
     std::optional<std::vector<ExpertShard>> shards = experts_.StartLoad(rank);
     if (!shards) continue;
     Send(rank,

@@ -142,6 +142,8 @@ class Coordinator {
 
   // Brings the loads, the epoch and the routes in line with the slots.
   void Reconcile();
+  // Returns whether a rank's first load is to wait for the survivors' loads.
+  bool GivesWay(const RankSlot& newcomer) const;
   void StartLoads();
   void FormEpoch(Roles roles);
   void SendRoutes();

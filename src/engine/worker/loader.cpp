@@ -59,14 +59,16 @@ Loader::Result Loader::Run(const Job& job) {
   WeightSource& weights = Open(job.reopens);
   ThreadPool pool(job.threads);
   const WeightLoader::Destination destination{&device_, &pool, &loaded_, &cached_};
-  std::optional<PartLoad> dense;
   if (const std::optional<ModelShare>& share = job.share) {
-    // Its read from the weight cache is the longest, so it starts first.
     WeightLoader counter(weights.checkpoint, weights.options);
     const ModelWeights counted(config_, *share, counter);
     result.memory = PartLoad::Allocate(device_, counter.bytes());
-    dense.emplace(weights, destination, DenseWeightsName(source_, share->layers, share->split),
+    PartLoad load(weights, destination, DenseWeightsName(source_, share->layers, share->split),
                   result.memory);
+    result.report.role = load.Finish([&](WeightLoader& loader) {
+      result.weights = std::make_unique<ModelWeights>(config_, *share, loader);
+    });
+    load.AwaitWrite();
   }
   if (source_.expert_memory) {
     result.expert_source = &weights;
@@ -74,12 +76,6 @@ Loader::Result Loader::Run(const Job& job) {
     result.shards = LoadShards({weights, config_.moe, job.slices}, job.shards, destination);
     for (auto& [shard, held] : result.shards)
       result.report.shards.emplace_back(shard, std::move(held.digests));
-  }
-  if (dense) {
-    result.report.role = dense->Finish([&](WeightLoader& loader) {
-      result.weights = std::make_unique<ModelWeights>(config_, job.share.value(), loader);
-    });
-    dense->AwaitWrite();
   }
   ShowNames(weights.checkpoint, result.report.role);
   for (auto& [shard, digests] : result.report.shards) ShowNames(weights.checkpoint, digests);
