@@ -51,6 +51,8 @@ class ScriptedCluster {
   std::deque<Start> next_starts;  // The outcomes of the next starts. Any further ones succeed.
   std::vector<double> start_times;
   std::set<int> cannot_load;
+  bool holds_loads = false;  // Workers then do not answer a Load, and are listed in `loading`.
+  std::vector<int> loading;
   std::vector<std::pair<int, int>> corruptions;  // The receiver and the sender in each of the next steps.
   std::vector<std::string> faults;
 
@@ -95,6 +97,7 @@ class ScriptedCluster {
     } else if (!alive_.contains(rank)) {
       return;
     } else if (std::holds_alternative<Load>(*message)) {
+      if (holds_loads) return loading.push_back(rank);
       coordinator.Receive(rank, cannot_load.contains(rank) ? Message(LoadFailed{"no file"}) : Loaded{});
     } else if (const auto* form = std::get_if<Form>(message)) {
       coordinator.Receive(rank, Formed{form->epoch});
@@ -135,6 +138,18 @@ TEST(Coordinator, KeepsTheOnlyReplicaThatServesWhenTheOtherStaysDead) {
     EXPECT_EQ(cluster.alive(), std::set{1});
     EXPECT_TRUE(cluster.coordinator.can_serve());
   }
+}
+
+TEST(Coordinator, LetsASurvivorLoadBeforeANewcomerOfItsHost) {
+  ScriptedCluster cluster(2);
+  cluster.holds_loads = true;
+  cluster.Kill(1);
+  cluster.Run(Seconds(1));
+  ASSERT_EQ(cluster.start_times.size(), 1U);
+  EXPECT_EQ(cluster.loading, std::vector{0});
+  cluster.coordinator.Receive(0, Loaded{});
+  cluster.Run(Seconds(0.1));
+  EXPECT_EQ(cluster.loading, (std::vector{0, 1}));
 }
 
 TEST(Coordinator, RefusesToShrinkWhenTheExpertsReallyDoNotFit) {
