@@ -19,6 +19,7 @@ namespace moiety {
 
 inline constexpr int kDefaultMasterPort = 29501;
 inline constexpr double kDefaultJoinTimeout = 60;
+inline constexpr double kDefaultPrefillStepSeconds = 0.3;
 
 /// The settings of speculative decoding. They change no token and no log-probability, only the speed.
 struct SpeculativeConfig {
@@ -58,11 +59,13 @@ struct EngineOptions {
   /// is 0, each stage gets one for each NUMA node.
   bool cpu_moe = false;
 
-  std::string dtype = "auto";               ///< "auto" or "float32".
-  std::optional<std::string> quantization;  ///< "int3", "int4", "int5", "int8" or "fp8", while loading.
-  std::string activation_dtype = "auto";    ///< "fp8" rounds the inputs of FP8 weights to FP8.
-  std::string dispatch_dtype = "auto";      ///< "fp8" or "int8" halves the rows that go to the experts.
-  std::string kv_cache_dtype = "auto";      ///< "fp8" halves the cache.
+  std::string dtype = "auto";  ///< "auto" or "float32".
+  /// "int3", "int4", "int5", "int8" or "fp8", while loading. The name of a stored format, such as "awq", only
+  /// requires a checkpoint that is quantised.
+  std::optional<std::string> quantization;
+  std::string activation_dtype = "auto";  ///< "fp8" rounds the inputs of FP8 weights to FP8.
+  std::string dispatch_dtype = "auto";    ///< "fp8" or "int8" halves the rows that go to the experts.
+  std::string kv_cache_dtype = "auto";    ///< "fp8" halves the cache.
 
   std::optional<int> max_model_len;  ///< Unset: the model's limit, or what the KV cache holds if less.
   int max_num_seqs = 64;             ///< Per replica.
@@ -104,6 +107,13 @@ struct EngineOptions {
   /// A folder that keeps KV pages beyond the life of a rank and of the engine. Its files reveal the prompts.
   std::optional<std::filesystem::path> kv_cache_dir;
   std::int64_t kv_cache_dir_bytes = 20'000'000'000;  ///< What that folder may hold.
+
+  /// The time that a step should take at most while it has a prompt's chunk and another request's stream
+  /// waits for it. 0 keeps whole chunks. Unset: kDefaultPrefillStepSeconds, or 0 with `expert_memory_bytes`.
+  std::optional<double> prefill_step_seconds;
+  /// Requests without a seed get theirs from this one, by their order. Unset: at random.
+  std::optional<std::uint64_t> seed;
+  std::string hf_overrides;  ///< A JSON object whose members replace those of config.json. Or empty.
 };
 
 /// Every field of EngineOptions. The Python bindings are made from this list, and do not compile if it lacks
@@ -117,7 +127,7 @@ struct EngineOptions {
       X(recovery_timeout), X(restart_workers), X(expert_copies), X(num_redundant_experts), X(enable_eplb),   \
       X(eplb_interval), X(trace), X(routing), X(load_format), X(num_layers), X(worker_path),                 \
       X(extra_end_tokens), X(speculative_config), X(expert_memory_bytes), X(weight_cache_dir),               \
-      X(kv_cache_dir), X(kv_cache_dir_bytes)
+      X(kv_cache_dir), X(kv_cache_dir_bytes), X(prefill_step_seconds), X(seed), X(hf_overrides)
 
 /// Called at least ten times a second while weights load, on the thread that constructs the engine.
 /// An exception from it stops the load and leaves the constructor.
@@ -244,6 +254,16 @@ struct ModelPlan {
   double expert_hit_rate = 1;
   double disk_bytes_per_token = 0;
   std::int64_t kv_cache_dir_tokens = 0;  ///< The positions that `kv_cache_dir` can hold.
+
+  /// What the ranks' `kv_cache_bytes` are for: this many sequences of this length on each replica.
+  int sequences = 0;
+  int context = 0;
+  /// Why the model does not fit in the hosts' memory. Empty if it does, or if that memory was not given.
+  std::string shortfall;
+  std::optional<std::int64_t> advised_expert_memory_bytes;  ///< With a shortfall: a value that ends it.
+  /// A host's memory bandwidth over this is the tokens/s of one stream at a short context. It sums what the
+  /// busiest rank of each stage reads for a token, times the ranks that share its host.
+  double decode_bytes_per_token = 0;
 };
 
 /// A prompt to continue, and how to sample the continuation.
@@ -257,6 +277,11 @@ struct Request {
   std::optional<TokenMask> allowed;
   /// For checking an MTP head: `Output::logits` gets the head's row for each token that it drafts.
   bool draft_logits = false;
+  /// The tokens of `prompt` from this one on count as generated, so that a reply is scored or resumed with
+  /// the bits that it was sampled with. `max_tokens` and `min_tokens` count only new tokens.
+  std::optional<int> prompt_len;
+  /// Requests share cached prefixes, and draft from each other's replies, only if their salts are equal.
+  std::string cache_salt;
 };
 
 /// An inference engine that runs a model on worker processes: token ids in, token ids out. Every method is
@@ -275,13 +300,20 @@ class Engine {
 
   /// Returns what the layout needs on equal workers, with the ranks shared out in order over `hosts`. Needs
   /// only config.json, or a GGUF file's headers. The KV cache is `kv_cache_memory_bytes`, else
-  /// `max_num_seqs` times `max_model_len`, else one sequence as long as the model allows.
-  static ModelPlan Plan(EngineOptions options, int hosts = 1);
+  /// `max_num_seqs` times `max_model_len`, else one sequence as long as the model allows. With `host_memory`,
+  /// it is no more than the engine would take there, and if the model does not fit, it is one sequence.
+  static ModelPlan Plan(EngineOptions options, int hosts = 1, std::optional<std::int64_t> host_memory = {});
+  /// Returns the bytes of memory that ranks on this host could use now.
+  static std::int64_t HostMemory();
+  /// Returns the bytes a second at which this host's CPUs read weights in decode. Takes about a second.
+  /// `threads` defaults to all cores.
+  static double MeasureBandwidth(std::optional<int> threads = {});
 
   /// Throws the InvalidArgumentError that Submit would throw for a request with these parameters.
   void CheckParams(const SamplingParams& params) const;
 
-  /// Queues all of the requests, or throws InvalidArgumentError and queues none.
+  /// Queues all of the requests, or throws InvalidArgumentError and queues none. When requests have to wait,
+  /// each call's get an equal share of the places.
   std::vector<RequestId> Submit(std::vector<Request> requests);
 
   /// Queues a request for the logits at every position of `tokens`. Positions from `prompt_len` on are
@@ -307,6 +339,9 @@ class Engine {
 
   /// Drops a request and its unread output. An id that is no longer valid is ignored.
   void Cancel(RequestId id);
+
+  /// Has later requests find nothing in memory that earlier ones have left. `kv_cache_dir` stays as it is.
+  void ResetPrefixCache();
 
   /// Submits one request and waits for all of its output.
   Output Generate(Request request);

@@ -39,6 +39,11 @@ struct SamplingParams {
   /// Report the log-probability of each prompt token but the first, and of this many most likely ones. Such a
   /// prompt is not taken from the prefix cache.
   std::optional<int> prompt_logprobs;
+
+  int min_tokens = 0;  ///< No token that would end the request is sampled before it has this many.
+  std::vector<TokenId> allowed_token_ids;  ///< The only tokens that may be sampled. Empty allows all.
+  /// Runs of tokens that must not be generated: a run's last token is never sampled after its others.
+  std::vector<std::vector<TokenId>> bad_words_token_ids;
 };
 
 /// Every field of SamplingParams, in order. The wire format and the Python bindings are made from this list,
@@ -46,7 +51,8 @@ struct SamplingParams {
 #define MOIETY_SAMPLING_PARAMS(X)                                                                  \
   X(temperature), X(top_k), X(top_p), X(min_p), X(repetition_penalty), X(presence_penalty),        \
       X(frequency_penalty), X(logit_bias), X(seed), X(sample_index), X(max_tokens), X(ignore_eos), \
-      X(stop_token_ids), X(logprobs), X(prompt_logprobs)
+      X(stop_token_ids), X(logprobs), X(prompt_logprobs), X(min_tokens), X(allowed_token_ids),     \
+      X(bad_words_token_ids)
 
 /// A bit mask of the tokens that may be sampled: token `t` if bit `t % 8` of byte `t / 8` is set. The mask
 /// may be shorter than the vocabulary.

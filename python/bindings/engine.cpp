@@ -44,7 +44,9 @@ void BindRequests(nb::module_& module) {
       .def(
           "allow", [](Request& request, const nb::bytes& allowed) { request.allowed = MaskOf(allowed); },
           "allowed"_a)
-      .def_rw("draft_logits", &Request::draft_logits);
+      .def_rw("draft_logits", &Request::draft_logits)
+      .def_rw("prompt_len", &Request::prompt_len)
+      .def_rw("cache_salt", &Request::cache_salt);
 
   nb::class_<Logprob>(module, "Logprob")
       .def_ro("token", &Logprob::token)
@@ -80,8 +82,10 @@ void BindRequests(nb::module_& module) {
 }
 
 void BindSettings(nb::module_& module) {
+  module.attr("VERSION") = MOIETY_VERSION;
   module.attr("DEFAULT_MASTER_PORT") = kDefaultMasterPort;
   module.attr("DEFAULT_JOIN_TIMEOUT") = kDefaultJoinTimeout;
+  module.attr("DEFAULT_PREFILL_STEP_SECONDS") = kDefaultPrefillStepSeconds;
   nb::class_<SpeculativeConfig>(module, "SpeculativeConfig")
       .def(nb::init())
       .def_rw("method", &SpeculativeConfig::method)
@@ -190,6 +194,11 @@ void BindPlans(nb::module_& module) {
       .def_ro("expert_hit_rate", &ModelPlan::expert_hit_rate)
       .def_ro("disk_bytes_per_token", &ModelPlan::disk_bytes_per_token)
       .def_ro("kv_cache_dir_tokens", &ModelPlan::kv_cache_dir_tokens)
+      .def_ro("sequences", &ModelPlan::sequences)
+      .def_ro("context", &ModelPlan::context)
+      .def_prop_ro("shortfall", [](const ModelPlan& plan) { return TextOf(plan.shortfall); })
+      .def_ro("advised_expert_memory_bytes", &ModelPlan::advised_expert_memory_bytes)
+      .def_ro("decode_bytes_per_token", &ModelPlan::decode_bytes_per_token)
       .def_ro("ranks", &ModelPlan::ranks)
       .def_ro("survives_loss_of_host", &ModelPlan::survives_loss_of_host);
 }
@@ -209,7 +218,9 @@ void BindEngineClass(nb::module_& module) {
           nb::sig("def __init__(self, options: EngineOptions, "
                   "on_progress: collections.abc.Callable[[int, int], None]) -> None"))
       .def_static("check_config", &Engine::CheckConfig, "options"_a, WithoutGil())
-      .def_static("plan", &Engine::Plan, "options"_a, "hosts"_a, WithoutGil())
+      .def_static("plan", &Engine::Plan, "options"_a, "hosts"_a, "host_memory"_a = nb::none(), WithoutGil())
+      .def_static("host_memory", &Engine::HostMemory)
+      .def_static("measure_bandwidth", &Engine::MeasureBandwidth, "threads"_a = nb::none(), WithoutGil())
       .def("check_params", &Engine::CheckParams, "params"_a)
       .def("submit", &Engine::Submit, "requests"_a)
       .def("submit_logits", &Engine::SubmitLogits, "tokens"_a, "prompt_len"_a)
@@ -234,6 +245,7 @@ void BindEngineClass(nb::module_& module) {
             engine.AllowDraft(id, std::move(masks), std::move(draft));
           },
           "id"_a, "allowed"_a, "draft"_a = nb::tuple(), "masks"_a = nb::tuple())
+      .def("reset_prefix_cache", &Engine::ResetPrefixCache)
       .def("cancel", &Engine::Cancel, "id"_a)
       .def(
           "resize",

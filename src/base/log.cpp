@@ -2,6 +2,7 @@
 
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
+#include <unistd.h>
 
 #include <cstdlib>
 #include <memory>
@@ -13,7 +14,8 @@ namespace {
 spdlog::logger& Logger() {
   static spdlog::logger logger = [] {
     spdlog::logger made("moiety", std::make_shared<spdlog::sinks::stderr_sink_mt>());
-    made.set_pattern("[moiety %l] %v");
+    // On a terminal, a progress bar may stand to the right of the cursor.
+    made.set_pattern(isatty(STDERR_FILENO) != 0 ? "\033[K[moiety %l] %v" : "[moiety %l] %v");
     if (const char* level = std::getenv("MOIETY_LOG_LEVEL")) made.set_level(spdlog::level::from_str(level));
     return made;
   }();

@@ -17,6 +17,8 @@ using namespace std::chrono_literals;
 constexpr Seconds kTick = 10ms;
 constexpr int kKeptFailures = 20;
 constexpr auto kLastSavesTimeout = 5s;
+// In a prefill chunk. With fewer, an expert takes longer to read than to compute.
+constexpr int kLeastRowsPerExpert = 4;
 
 std::string Describe(int rank, const Role& role) {
   if (!role.attends()) return fmt::format("rank {}: stage {}, experts only", rank, role.stage);
@@ -26,6 +28,15 @@ std::string Describe(int rank, const Role& role) {
 WorkerInfo::Kind KindOf(const WorkerHandle& worker) {
   if (worker.process) return WorkerInfo::Kind::kLocal;
   return worker.offer.expert_only ? WorkerInfo::Kind::kExpertOnly : WorkerInfo::Kind::kRemote;
+}
+
+ChunkPolicy::Config ChunkPolicyFor(const ParallelPlan& plan) {
+  const RouterConfig& router = plan.config.moe.router;
+  // On demand, each chunk reads the experts from disk again.
+  const double usual = plan.options.expert_memory_bytes ? 0 : kDefaultPrefillStepSeconds;
+  // A stream waits for every stage in turn.
+  return {Seconds(plan.options.prefill_step_seconds.value_or(usual) / Count(plan.layout.stages)),
+          CeilDiv(kLeastRowsPerExpert * router.experts, router.top_k)};
 }
 
 CoordinatorConfig CoordinatorConfigFor(const ParallelPlan& plan, const Layout& layout,
@@ -42,7 +53,7 @@ CoordinatorConfig CoordinatorConfigFor(const ParallelPlan& plan, const Layout& l
   supervisor.extra_role = std::bind_front(&ParallelPlan::NextExpertOnlyRole, &plan);
   return {.steps = {layout, memory.max_model_len, plan.config.end_tokens, overlap, prefix_caching,
                     plan.config.lookback(), plan.draft_method, options.speculative_config.adaptive,
-                    std::move(transfers)},
+                    std::move(transfers), ChunkPolicyFor(plan), plan.config.vocab_size},
           .experts = {layout.stages, plan.shard_bytes, options.expert_copies, options.num_redundant_experts},
           .supervisor = std::move(supervisor),
           .roles = plan.roles,
@@ -57,9 +68,9 @@ CoordinatorConfig CoordinatorConfigFor(const ParallelPlan& plan, const Layout& l
 
 }  // namespace
 
-Driver::Driver(const ParallelPlan& plan, Mailbox& mailbox)
-    : plan_(plan), mailbox_(mailbox), cluster_(plan), probe_(plan, cluster_), layout_(plan.layout) {
-  if (plan.options.trace) trace_.emplace(*plan.options.trace);
+Driver::Driver(ParallelPlan plan, Mailbox& mailbox)
+    : plan_(std::move(plan)), mailbox_(mailbox), cluster_(plan_), probe_(plan_, cluster_) {
+  if (plan_.options.trace) trace_.emplace(*plan_.options.trace);
 }
 
 void Driver::Run() {
@@ -114,7 +125,8 @@ bool Driver::GatherWorkers() {
 void Driver::StartCoordinator() {
   const std::vector<WorkerHandle*> workers = cluster_.Assigned();
   const std::vector<Resources> resources = probe_.ResourcesOf(workers);
-  const MemoryPlan memory = PlanMemory(plan_, resources);
+  const MemoryPlan memory = FitToMemory(plan_, resources);
+  layout_ = plan_.layout;
   layout_.cache.blocks = memory.blocks;
   max_model_len_ = memory.max_model_len;
   coordinator_ =

@@ -17,7 +17,7 @@ namespace moiety {
 // the callers: it gathers the first workers, and from then on only feeds in events and executes commands.
 class Driver {
  public:
-  Driver(const ParallelPlan& plan, Mailbox& mailbox);
+  Driver(ParallelPlan plan, Mailbox& mailbox);
 
   // Runs until the engine is closed. Throws if the engine cannot start.
   void Run();
@@ -51,7 +51,7 @@ class Driver {
   void ReportFailure(int rank, const std::string& reason);
   void PublishStatus();
 
-  const ParallelPlan& plan_;
+  ParallelPlan plan_;  // A copy, since the first workers' memory may move its stages.
   Mailbox& mailbox_;
   std::optional<TraceFile> trace_;
   Cluster cluster_;

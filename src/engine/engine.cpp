@@ -2,6 +2,7 @@
 
 #include "moiety/engine.h"
 
+#include <atomic>
 #include <csignal>
 #include <mutex>
 #include <thread>
@@ -12,6 +13,8 @@
 #include "base/host.h"
 #include "base/log.h"
 #include "base/random.h"
+#include "engine/coordinator/kv_key.h"
+#include "engine/coordinator/token_masks.h"
 #include "engine/driver.h"
 #include "engine/mailbox.h"
 #include "engine/validation.h"
@@ -64,8 +67,13 @@ class Engine::Impl {
     });
   }
 
+  std::uint64_t NextSeed() {
+    return plan.options.seed ? Mix(Mix(*plan.options.seed) + seeds_given_++) : RandomBits();
+  }
+
   const ParallelPlan plan;
   int max_model_len = 0;
+  std::atomic<std::uint64_t> cache_resets = 0;
 
  private:
   void Run() {
@@ -83,6 +91,7 @@ class Engine::Impl {
     }
   }
 
+  std::atomic<std::uint64_t> seeds_given_ = 0;
   ForkCheck process_;
   Mailbox mailbox_;
   std::once_flag closed_;
@@ -130,13 +139,18 @@ std::vector<RequestId> Engine::Submit(std::vector<Request> requests) {
     if (request.allowed) ValidateMask(*request.allowed, vocab_size());
     if (request.draft_logits && !impl_->plan.config.has_mtp_head)
       Fail<InvalidArgumentError>("draft_logits needs an engine whose speculative method is 'mtp'");
-    if (!request.params.seed) request.params.seed = RandomBits();
-    const int prompt_len = Count(request.prompt);
+    const int prompt_len = CheckedPromptLen(request.prompt_len, Count(request.prompt));
+    if (!request.params.seed) request.params.seed = impl_->NextSeed();
+    TokenMask candidates = MaskOf(std::exchange(request.params.allowed_token_ids, {}));
+    const KvKey salt = request.cache_salt.empty() ? KvKey{} : Chained({}, request.cache_salt);
     sequences.push_back({.tokens = std::move(request.prompt),
                          .prompt_len = prompt_len,
-                         .params = request.params,
+                         .params = std::move(request.params),
                          .embeddings = std::move(request.prompt_embeds),
-                         .draft_logits = request.draft_logits});
+                         .draft_logits = request.draft_logits,
+                         .resumed = static_cast<int>(length) - prompt_len,
+                         .candidates = std::move(candidates),
+                         .scope = {salt, impl_->cache_resets}});
     if (request.allowed) sequences.back().masks = {{std::move(*request.allowed)}};
   }
   return impl_->mailbox().Submit(std::move(sequences));
@@ -145,11 +159,10 @@ std::vector<RequestId> Engine::Submit(std::vector<Request> requests) {
 RequestId Engine::SubmitLogits(std::vector<TokenId> tokens, std::optional<int> prompt_len) {
   ValidateLength(std::ssize(tokens), max_model_len(), /*room=*/0);
   ValidateTokens(tokens, vocab_size());
-  const int length = prompt_len.value_or(Count(tokens));
-  if (length < 0 || length > Count(tokens)) {
-    Fail<InvalidArgumentError>("prompt_len is {}, but it must be from 0 to {}", length, tokens.size());
-  }
-  return impl_->mailbox().Submit({{.tokens = std::move(tokens), .prompt_len = length}}).front();
+  const int length = CheckedPromptLen(prompt_len, Count(tokens));
+  return impl_->mailbox()
+      .Submit({{.tokens = std::move(tokens), .prompt_len = length, .scope = {.resets = impl_->cache_resets}}})
+      .front();
 }
 
 std::vector<Output> Engine::Poll(std::span<const RequestId> ids, std::chrono::milliseconds timeout) {
@@ -171,6 +184,8 @@ void Engine::AllowDraft(RequestId id, std::vector<TokenMask> masks, std::vector<
 }
 
 void Engine::Cancel(RequestId id) { impl_->mailbox().Cancel(id); }
+
+void Engine::ResetPrefixCache() { ++impl_->cache_resets; }
 
 Output Engine::Generate(Request request) {
   if (request.allowed) Fail<InvalidArgumentError>("a request with a token mask needs Submit, Poll and Allow");

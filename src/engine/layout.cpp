@@ -8,7 +8,7 @@
 namespace moiety {
 
 ModelConfig ModelSource::ReadConfig() const {
-  ModelConfig config = ReadModelConfig(path);
+  ModelConfig config = ReadModelConfig(path, overrides);
   if (layers > config.layers()) {
     Fail<InvalidArgumentError>("num_layers is {}, but the model has {}", layers.value_or(0), config.layers());
   }

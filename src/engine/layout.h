@@ -32,6 +32,7 @@ struct ModelSource {
   std::optional<std::int64_t>
       expert_memory;             // If set, a rank loads its experts on demand, and keeps this much.
   std::string weight_cache_dir;  // Absolute, or empty.
+  std::string overrides;         // As EngineOptions::hf_overrides.
 
   DType cache_type() const { return weights.fp8_cache ? DType::kF8E4M3 : result_type(); }
   DType result_type() const { return StorageType(weights.precision); }

@@ -17,6 +17,7 @@ std::vector<RequestId> Mailbox::Submit(std::vector<Sequence> sequences) {
   std::vector<RequestId> ids;
   for (Sequence& sequence : sequences) {
     sequence.id = ids.emplace_back(++last_id_);
+    sequence.submission = ids.front();
     unread_[sequence.id].id = sequence.id;
     inbox_.added.push_back(std::move(sequence));
   }

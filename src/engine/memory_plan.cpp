@@ -16,22 +16,6 @@ constexpr std::int64_t kMaxBlocks = 1 << 22;
 // The limit on a sequence's length, which keeps an indexer's scores within the devices' scratch memory.
 constexpr int kMaxLength = ((1 << 17) - 1) * kPageTokens;
 
-// Returns the most blocks that a sequence of `length` holds at once, with `steps` of its chunks in flight and
-// room for `resume_points`.
-std::int64_t SequenceBlocks(const ParallelPlan& plan, int length, int steps = 1, int resume_points = 0) {
-  std::int64_t blocks = 0;
-  for (const CacheGroup& group : plan.layout.cache.groups) {
-    std::int64_t items = CeilDiv(length, kPageTokens);
-    if (group.kind == CacheKind::kWindow) {
-      items = std::min(items, group.WindowPages(steps * plan.layout.limits.max_tokens) +
-                                  std::int64_t{resume_points} * group.WindowPages(0));
-    }
-    if (group.kind == CacheKind::kState) items = 1 + steps + resume_points;
-    blocks += items * group.blocks;
-  }
-  return blocks;
-}
-
 // Returns the further states and inputs, in blocks, that drafts take. A sequence runs without them too.
 std::int64_t DraftBlocks(const ParallelPlan& plan) {
   const CacheLayout& cache = plan.layout.cache;
@@ -147,32 +131,27 @@ std::vector<std::int64_t> Budgets(const ParallelPlan& plan, std::span<const Reso
   return budgets;
 }
 
-// Returns an expert_memory_bytes with which the model fits, if there is one.
-std::optional<std::int64_t> AdvisedExpertMemory(const ParallelPlan& plan, std::span<const Resources> ranks) {
-  if (plan.source.weights.experts_on_gpu) return std::nullopt;
-  const std::vector<std::int64_t> budgets = Budgets(plan, ranks, std::vector<std::int64_t>(ranks.size()));
-  std::int64_t least = kEndlessBytes;
-  for (int rank = 0; rank < Count(ranks); ++rank) {
-    const Role& role = plan.roles[rank];
-    const std::int64_t cache =
-        plan.options.kv_cache_memory_bytes.value_or(LeastBlocks(plan) * plan.BytesOf(role).block);
-    const std::int64_t left = budgets[rank] - (role.attends() ? cache : 0);
-    if (left < 0) return std::nullopt;
-    if (plan.HoldsExperts(role))
-      least = std::min(least, left - (plan.source.expert_memory ? 0 : plan.ReadAheadBytes()));
-  }
-  // A quarter is left for a longer context and for other programs. Two digits are easier to copy.
-  std::int64_t unit = 1;
-  while (least / 4 * 3 / unit >= 100) unit *= 10;
-  const std::int64_t advised = least / 4 * 3 / unit * unit;
-  return advised >= plan.LargestShardBytes() ? std::optional(advised) : std::nullopt;
+// Names the rank that lacks the most for its share and `blocks` of cache. Ranks of one pool are short
+// together, and then it names none.
+std::string ShortestRank(const ParallelPlan& plan, std::span<const Resources> ranks,
+                         const std::vector<std::int64_t>& expert_bytes, std::int64_t blocks) {
+  if (std::ranges::count(ranks, ranks.front().memory_pool, &Resources::memory_pool) == std::ssize(ranks))
+    return "";
+  std::vector<std::int64_t> spare = Budgets(plan, ranks, expert_bytes);
+  for (int rank = 0; rank < Count(ranks); ++rank)
+    spare[rank] -= expert_bytes[rank] + blocks * plan.BytesOf(plan.roles[rank]).block;
+  const auto rank = std::ranges::min_element(spare) - spare.begin();
+  if (spare[rank] >= 0) return "";
+  const Range layers = plan.layout.stages[plan.roles[rank].stage];
+  return fmt::format("; rank {} is {} short for its share of layers {} to {}", rank,
+                     FormatBytes(-spare[rank]), layers.first, layers.end() - 1);
 }
 
 [[noreturn]] void RefuseWeights(const ParallelPlan& plan, std::span<const Resources> ranks,
                                 const std::vector<std::int64_t>& expert_bytes) {
   RoleBytes total{std::reduce(expert_bytes.begin(), expert_bytes.end())};
   std::map<int, std::int64_t> pools;
-  std::string cramped;
+  std::string cramped = ShortestRank(plan, ranks, expert_bytes, 0);
   for (int rank = 0; rank < Count(ranks); ++rank) {
     const RoleBytes bytes = plan.BytesOf(plan.roles[rank]);
     total.weights += bytes.weights;
@@ -203,6 +182,40 @@ std::optional<std::int64_t> AdvisedExpertMemory(const ParallelPlan& plan, std::s
 }
 
 }  // namespace
+
+std::int64_t SequenceBlocks(const ParallelPlan& plan, int length, int steps, int resume_points) {
+  std::int64_t blocks = 0;
+  for (const CacheGroup& group : plan.layout.cache.groups) {
+    std::int64_t items = CeilDiv(length, kPageTokens);
+    if (group.kind == CacheKind::kWindow) {
+      items = std::min(items, group.WindowPages(steps * plan.layout.limits.max_tokens) +
+                                  std::int64_t{resume_points} * group.WindowPages(0));
+    }
+    if (group.kind == CacheKind::kState) items = 1 + steps + resume_points;
+    blocks += items * group.blocks;
+  }
+  return blocks;
+}
+
+std::optional<std::int64_t> AdvisedExpertMemory(const ParallelPlan& plan, std::span<const Resources> ranks) {
+  if (plan.source.weights.experts_on_gpu) return std::nullopt;
+  const std::vector<std::int64_t> budgets = Budgets(plan, ranks, std::vector<std::int64_t>(ranks.size()));
+  std::int64_t least = kEndlessBytes;
+  for (int rank = 0; rank < Count(ranks); ++rank) {
+    const Role& role = plan.roles[rank];
+    const std::int64_t cache =
+        plan.options.kv_cache_memory_bytes.value_or(LeastBlocks(plan) * plan.BytesOf(role).block);
+    const std::int64_t left = budgets[rank] - (role.attends() ? cache : 0);
+    if (left < 0) return std::nullopt;
+    if (plan.HoldsExperts(role))
+      least = std::min(least, left - (plan.source.expert_memory ? 0 : plan.ReadAheadBytes()));
+  }
+  // A quarter is left for a longer context and for other programs. Two digits are easier to copy.
+  std::int64_t unit = 1;
+  while (least / 4 * 3 / unit >= 100) unit *= 10;
+  const std::int64_t advised = least / 4 * 3 / unit * unit;
+  return advised >= plan.LargestShardBytes() ? std::optional(advised) : std::nullopt;
+}
 
 Placement PlaceFreely(const ParallelPlan& plan, std::span<const Resources> ranks) {
   return Place(plan, ranks, std::vector(ranks.size(), kEndlessBytes)).value_or(Placement());
@@ -270,13 +283,33 @@ MemoryPlan PlanMemory(const ParallelPlan& plan, std::span<const Resources> ranks
   std::optional<Placement> placement = Place(plan, ranks, memory_plan.expert_room);
   if (!placement && !Place(plan, ranks, room_beside(0))) RefuseWeights(plan, ranks, free_bytes);
   if (!placement) {
-    Fail<OutOfMemoryError>("a KV cache of {} per rank does not fit in memory: the weights leave {}; lower {}",
-                           FormatBytes(blocks * largest_block), FormatBytes(spare / Count(ranks)),
-                           plan.options.kv_cache_memory_bytes ? "kv_cache_memory_bytes" : "max_model_len");
+    Fail<OutOfMemoryError>(
+        "a KV cache of {} per rank does not fit in memory: the weights leave {}{}; lower {}",
+        FormatBytes(blocks * largest_block), FormatBytes(spare / Count(ranks)),
+        ShortestRank(plan, ranks, free_bytes, blocks),
+        plan.options.kv_cache_memory_bytes ? "kv_cache_memory_bytes" : "max_model_len");
   }
   memory_plan.placement = std::move(*placement);
   memory_plan.max_model_len = LongestSequence(plan, blocks);
   return memory_plan;
+}
+
+MemoryPlan FitToMemory(ParallelPlan& plan, std::span<const Resources> ranks) {
+  try {
+    return PlanMemory(plan, ranks);
+  } catch (const OutOfMemoryError&) {
+    if (plan.layout.stages.size() == 1) throw;
+  }
+  std::vector<double> stage_memory(plan.layout.stages.size(), 1);
+  for (int rank = 0; rank < Count(ranks); ++rank) {
+    const auto sharers = std::ranges::count(ranks, ranks[rank].memory_pool, &Resources::memory_pool);
+    const Role& role = plan.roles[rank];
+    const std::int64_t fixed =
+        plan.BytesOf(role).working + (plan.HoldsExperts(role) ? plan.source.expert_memory.value_or(0) : 0);
+    stage_memory[role.stage] += std::max<std::int64_t>(0, ranks[rank].memory / sharers - fixed);
+  }
+  plan.CutByMemory(stage_memory);
+  return PlanMemory(plan, ranks);
 }
 
 }  // namespace moiety

@@ -34,6 +34,16 @@ Placement PlaceFreely(const ParallelPlan& plan, std::span<const Resources> ranks
 // what is needed.
 MemoryPlan PlanMemory(const ParallelPlan& plan, std::span<const Resources> ranks);
 
+// As PlanMemory. But if the stages do not fit as they are cut for speed, cuts them by the ranks' memory.
+MemoryPlan FitToMemory(ParallelPlan& plan, std::span<const Resources> ranks);
+
+// Returns an expert_memory_bytes with which the model fits, if there is one.
+std::optional<std::int64_t> AdvisedExpertMemory(const ParallelPlan& plan, std::span<const Resources> ranks);
+
+// Returns the most blocks that a sequence of `length` holds at once, with `steps` of its chunks in flight and
+// room for `resume_points`.
+std::int64_t SequenceBlocks(const ParallelPlan& plan, int length, int steps = 1, int resume_points = 0);
+
 // Returns the cache blocks with which a sequence of `length` runs at full speed and leaves its resume points.
 std::int64_t AmpleBlocks(const ParallelPlan& plan, int length);
 

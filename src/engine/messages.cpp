@@ -40,7 +40,7 @@ MOIETY_FIELDS(ChunkCache, tables, states, replayed_inputs, draft_inputs)
 MOIETY_FIELDS(WeightOptions, precision, quantization, fp8_cache, fp8_activations, dense_on_gpu,
               experts_on_gpu)
 MOIETY_FIELDS(ModelSource, path, dummy, layers, routing, weights, dispatch_type, unties_head, has_mtp_head,
-              expert_memory, weight_cache_dir)
+              expert_memory, weight_cache_dir, overrides)
 MOIETY_FIELDS(Role, stage, replica, slice)
 MOIETY_FIELDS(Layout, stages, tensor_slices, expert_slices, limits, cache)
 MOIETY_FIELDS(SamplingParams, MOIETY_SAMPLING_PARAMS(MOIETY_NAME))

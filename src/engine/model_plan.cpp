@@ -1,16 +1,24 @@
-// Engine::Plan: estimates a layout's memory, traffic and fault tolerance without starting a worker.
+// Engine::Plan: estimates a layout's memory, speed, traffic and fault tolerance without starting a worker.
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "base/cache_folder.h"
 #include "base/error.h"
+#include "base/host.h"
+#include "base/require.h"
 #include "engine/coordinator/cache_manager.h"
 #include "engine/memory_plan.h"
+#include "engine/validation.h"
+#include "engine/worker/speed.h"
 #include "moiety/engine.h"
 
 namespace moiety {
 namespace {
+
+// The context at which decode is estimated, which is that of `moiety bench`.
+constexpr int kShortContext = 512;
 
 // Returns, for each group of ranks, whether serving goes on at once if only that group is lost. That takes a
 // whole replica and a copy of every shard.
@@ -114,6 +122,58 @@ std::int64_t TokensOnDisk(const ParallelPlan& plan) {
   return static_cast<std::int64_t>(1.0 * plan.options.kv_cache_dir_bytes / bytes * interval);
 }
 
+// Returns ModelPlan::decode_bytes_per_token. The ranks of a host have equal shares of its bandwidth, and a
+// stage takes as long as its slowest rank, first for attention and then for the experts.
+double DecodeBytesPerToken(const ParallelPlan& plan, const Placement& placement,
+                           const std::vector<std::vector<ExpertShard>>& shards_by_rank,
+                           const std::vector<int>& host_of) {
+  const RouterConfig& router = plan.config.moe.router;
+  const std::int64_t blocks = SequenceBlocks(plan, std::min(kShortContext, plan.config.max_positions));
+  std::vector<double> dense(plan.layout.stages.size());
+  std::vector<double> routed(plan.layout.stages.size());
+  for (int rank = 0; rank < Count(plan.roles); ++rank) {
+    const Role& role = plan.roles[rank];
+    const RoleBytes bytes = plan.BytesOf(role);
+    const auto sharers = static_cast<double>(std::ranges::count(host_of, host_of[rank]));
+    double experts = 0;
+    for (const ExpertShard& shard : shards_by_rank[rank])
+      experts += 1.0 * plan.shard_bytes[shard.layer][shard.slice] / Count(placement.Copies(shard));
+    dense[role.stage] =
+        std::max(dense[role.stage], sharers * (bytes.weights - bytes.looked_up + blocks * bytes.block));
+    routed[role.stage] = std::max(routed[role.stage], sharers * experts * router.top_k / router.experts);
+  }
+  return std::reduce(dense.begin(), dense.end()) + std::reduce(routed.begin(), routed.end());
+}
+
+// Returns how the engine would use the hosts' memory. If it would refuse the model, says why in `result`.
+std::optional<MemoryPlan> TryToFit(ParallelPlan& plan, std::span<const Resources> ranks, ModelPlan& result) {
+  try {
+    return FitToMemory(plan, ranks);
+  } catch (const OutOfMemoryError& error) {
+    result.shortfall = error.what();
+    result.advised_expert_memory_bytes = AdvisedExpertMemory(plan, ranks);
+    return std::nullopt;
+  }
+}
+
+// Sets what the KV cache is planned for, within `most_blocks`. Returns its blocks.
+std::int64_t PlanCache(const ParallelPlan& plan, std::int64_t most_blocks, ModelPlan& result) {
+  const EngineOptions& options = plan.options;
+  std::int64_t largest_block = 0;
+  for (const Role& role : plan.roles) largest_block = std::max(largest_block, plan.BytesOf(role).block);
+  const int length = options.max_model_len.value_or(plan.config.max_positions);
+  const std::int64_t sequences = options.max_model_len && result.shortfall.empty() ? options.max_num_seqs : 1;
+  const std::int64_t per_sequence = AmpleBlocks(plan, length);
+  const std::int64_t blocks =
+      std::min(most_blocks, WantedBlocks(plan, largest_block, sequences * per_sequence));
+  // As many sequences of that length as fit, or else the longest that does.
+  result.context = LongestSequence(plan, blocks);
+  result.sequences = static_cast<int>(std::max<std::int64_t>(1, blocks / per_sequence));
+  result.kv_cache_tokens = std::max<std::int64_t>(
+      result.context, blocks < per_sequence ? 0 : blocks * RoundUp(length, kPageTokens) / per_sequence);
+  return blocks;
+}
+
 // A GGUF file counts as having none, since its dummy weights have the types of the real ones.
 bool HasWeights(const std::filesystem::path& folder) {
   std::error_code ignored;
@@ -123,40 +183,41 @@ bool HasWeights(const std::filesystem::path& folder) {
 
 }  // namespace
 
-ModelPlan Engine::Plan(EngineOptions options, int hosts) {
+std::int64_t Engine::HostMemory() { return AvailableMemory(); }
+
+double Engine::MeasureBandwidth(std::optional<int> threads) {
+  ValidateOptions({.threads = threads});
+  return MeasureHostBandwidth(threads);
+}
+
+ModelPlan Engine::Plan(EngineOptions options, int hosts, std::optional<std::int64_t> host_memory) {
   if (!HasWeights(options.model) && options.load_format == "auto") options.load_format = "dummy";
-  const ParallelPlan plan(options, ParallelPlan::Inspect::kTensors);
+  ParallelPlan plan(options, ParallelPlan::Inspect::kTensors);
   const int ranks = Count(plan.roles);
-  if (hosts < 1 || hosts > ranks)
-    Fail<InvalidArgumentError>("hosts is {}, but it must be from 1 to {}", hosts, ranks);
+  RequireRange("hosts", hosts, 1, ranks);
+  RequireRange("host_memory", host_memory.value_or(1), 1, kEndlessBytes);
+  if (host_memory && options.device == "cuda")
+    Fail<InvalidArgumentError>("host_memory is for ranks on CPUs, but device is 'cuda'");
   std::vector<int> own(ranks);
   std::vector<int> host_of(ranks);
   std::vector<Resources> resources(ranks);
-  std::int64_t largest_block = 0;
   for (int rank = 0; rank < ranks; ++rank) {
     own[rank] = rank;
-    resources[rank].host = host_of[rank] = rank * hosts / ranks;
-    largest_block = std::max(largest_block, plan.BytesOf(plan.roles[rank]).block);
+    host_of[rank] = rank * hosts / ranks;
+    resources[rank] = {host_of[rank], host_of[rank], host_memory.value_or(0)};
   }
-  const Placement placement = PlaceFreely(plan, resources);
-  const int length = options.max_model_len.value_or(plan.config.max_positions);
-  const std::int64_t sequences = options.max_model_len ? options.max_num_seqs : 1;
-  const std::int64_t per_sequence = AmpleBlocks(plan, length);
-  const std::int64_t blocks = WantedBlocks(plan, largest_block, sequences * per_sequence);
-  // As many sequences of that length as fit, or else the longest that does.
-  const std::int64_t tokens = std::max<std::int64_t>(
-      LongestSequence(plan, blocks),
-      blocks < per_sequence ? 0 : blocks * RoundUp(length, kPageTokens) / per_sequence);
 
-  const std::vector<bool> by_rank = Survivable(plan, placement, own);
   ModelPlan result{.parameters = plan.parameters,
                    .active_parameters = plan.active_parameters,
                    .expert_slices = plan.layout.expert_slices,
-                   .kv_cache_tokens = tokens,
-                   .wire_bytes_per_token = WireBytesPerToken(plan, placement),
-                   .survives_loss_of_host = Survivable(plan, placement, host_of),
                    .mapped_parameters = plan.mapped_parameters,
                    .expert_bytes = plan.ExpertBytes({0, plan.config.layers()})};
+  std::optional<MemoryPlan> fitted = host_memory ? TryToFit(plan, resources, result) : std::nullopt;
+  const std::int64_t blocks = PlanCache(plan, fitted ? fitted->blocks : kEndlessBytes, result);
+  const Placement placement = fitted ? std::move(fitted->placement) : PlaceFreely(plan, resources);
+  result.wire_bytes_per_token = WireBytesPerToken(plan, placement);
+  result.survives_loss_of_host = Survivable(plan, placement, host_of);
+  const std::vector<bool> by_rank = Survivable(plan, placement, own);
   const std::vector<std::vector<ExpertShard>> shards = placement.ShardsByRank(ranks);
   for (int rank = 0; rank < ranks; ++rank) {
     const Role& role = plan.roles[rank];
@@ -173,6 +234,7 @@ ModelPlan Engine::Plan(EngineOptions options, int hosts) {
                             .working_bytes = bytes.working,
                             .loss_is_survivable = by_rank[rank]});
   }
+  result.decode_bytes_per_token = DecodeBytesPerToken(plan, placement, shards, host_of);
   AddDiskReads(plan, placement, shards, result);
   if (options.kv_cache_dir) result.kv_cache_dir_tokens = TokensOnDisk(plan);
   return result;

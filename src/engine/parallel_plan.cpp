@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 
@@ -43,13 +44,31 @@ DraftMethod DraftMethodOf(const EngineOptions& options) {
   return config.num_speculative_tokens == 0 ? DraftMethod::kNgram : method;
 }
 
+// Returns whether `quantization` has one of vLLM's names for a stored format, which ask for no conversion.
+bool NamesStoredFormat(const EngineOptions& options) {
+  constexpr std::array kPrefixes = {"auto-round",         "auto_round", "awq",   "compressed-tensors",
+                                    "compressed_tensors", "fbgemm_fp8", "gguf",  "gptq",
+                                    "modelopt",           "moe_wna16",  "mxfp4", "mxfp8"};
+  return std::ranges::any_of(
+      kPrefixes, [&](const char* prefix) { return options.quantization.value_or("").starts_with(prefix); });
+}
+
+// Tells GGUF from the other formats, but not those from each other: vLLM has several names for most of them.
+bool IsStoredAs(bool wants_gguf, const ModelSource& source, const ModelConfig& config) {
+  std::error_code ignored;
+  const bool is_gguf = !std::filesystem::is_directory(source.path, ignored);
+  return is_gguf ? wants_gguf : !wants_gguf && !config.storage.quantization.empty();
+}
+
 ModelSource SourceFor(const EngineOptions& options) {
   ValidateOptions(options);
   const auto routing = ParseChoice<ForcedRouting>("routing", options.routing,
                                                   {{"model", ForcedRouting::kNone},
                                                    {"balanced", ForcedRouting::kBalanced},
                                                    {"random", ForcedRouting::kRandom}});
-  auto weights = WeightOptions::Parse(options.dtype, options.quantization, options.activation_dtype);
+  auto weights =
+      WeightOptions::Parse(options.dtype, NamesStoredFormat(options) ? std::nullopt : options.quantization,
+                           options.activation_dtype);
   weights.fp8_cache = ParseChoice<bool>("kv_cache_dtype", options.kv_cache_dtype,
                                         {{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}});
   weights.dense_on_gpu = options.device == "cuda";
@@ -62,7 +81,8 @@ ModelSource SourceFor(const EngineOptions& options) {
           .dispatch_type = ParseDispatchType(options.dispatch_dtype, weights.precision),
           .has_mtp_head = DraftMethodOf(options) == DraftMethod::kMtp,
           .expert_memory = options.expert_memory_bytes,
-          .weight_cache_dir = options.weight_cache_dir ? absolute(*options.weight_cache_dir).string() : ""};
+          .weight_cache_dir = options.weight_cache_dir ? absolute(*options.weight_cache_dir).string() : "",
+          .overrides = options.hf_overrides};
 }
 
 // Stages are balanced for a decode step of kTypicalTokens. A CPU does about four multiply-adds in the time
@@ -77,14 +97,16 @@ double StepCost(double weights, double share_per_token = 1) {
   return weights * std::max(read, kTypicalTokens * share_per_token / kProductsPerRead);
 }
 
-// Cuts `costs` into `parts` consecutive, non-empty ranges so that the largest sum is minimal.
-std::vector<Range> CutEvenly(const std::vector<double>& costs, int parts) {
+// Cuts `costs` into a consecutive, non-empty range for each of `shares`, so that the largest ratio of a
+// range's sum to its share is minimal.
+std::vector<Range> CutEvenly(const std::vector<double>& costs, std::span<const double> shares) {
+  const int parts = Count(shares);
   const auto cut = [&](double limit) {
     std::vector<Range> runs = {{0, 0}};
     double sum = 0;
     for (int i = 0; i < Count(costs); ++i) {
       const bool needed_later = Count(costs) - i <= parts - Count(runs);
-      if (i > 0 && (sum + costs[i] > limit || needed_later)) {
+      if (i > 0 && (sum + costs[i] > limit * shares[std::min(Count(runs), parts) - 1] || needed_later)) {
         runs.push_back({i, 0});
         sum = 0;
       }
@@ -94,7 +116,8 @@ std::vector<Range> CutEvenly(const std::vector<double>& costs, int parts) {
     return runs;
   };
   double low = 0;
-  double high = 2 * std::reduce(costs.begin(), costs.end());
+  double high = 2 * std::reduce(costs.begin(), costs.end()) / std::ranges::max(shares);
+  while (Count(cut(high)) > parts) high *= 2;
   for (int i = 0; i < 50; ++i) (Count(cut((low + high) / 2)) > parts ? low : high) = (low + high) / 2;
   return cut(high);
 }
@@ -115,6 +138,11 @@ ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
       config(source.ReadConfig()),
       kv_cache_dir(chosen.kv_cache_dir ? absolute(*chosen.kv_cache_dir) : "") {
   CheckDevice();
+  if (NamesStoredFormat(options) && !IsStoredAs(options.quantization == "gguf", source, config)) {
+    Fail<InvalidArgumentError>(
+        "quantization is {}, but {} is not stored in that format; int8 or int4 quantises it while loading",
+        Quoted(options.quantization.value_or("")), source.path);
+  }
   ChooseGrid();
   const bool has_files = inspect == Inspect::kTensors && !source.dummy;
   Storage smallest = config.storage;
@@ -147,11 +175,11 @@ ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
       LoadExpert(counter, config.moe, shard, 1);
     }
   }
-  if (has_files && options.quantization && counter.has_integer_experts()) {
+  if (has_files && source.weights.quantization && counter.has_integer_experts()) {
     LogWarning(
         fmt::format("{}: the experts are quantised already, so quantization '{}' applies only to weights "
                     "that are stored as floats",
-                    source.path, *options.quantization));
+                    source.path, options.quantization.value_or("")));
   }
   checkpoint.CheckAllRequired(
       [&](const std::string& name) { return config.moe.LayerOf(name) < config.layers(); });
@@ -227,8 +255,6 @@ void ParallelPlan::CutLayers(Checkpoint& checkpoint) {
   WeightLoader head_counter(checkpoint, source.weights);
   ResidualLink::Load(config, 0, Sublayer::kHead, head_counter);
   parameters = active_parameters = (config.tied_embeddings ? 1 : 2) * table + head_counter.parameters();
-  // The runs of layers that must stay in one stage: where each starts, and its cost.
-  std::vector<int> starts;
   std::vector<double> costs;
   for (int layer = 0; layer < config.layers(); ++layer) {
     WeightLoader counter(checkpoint, source.weights);
@@ -240,20 +266,42 @@ void ParallelPlan::CutLayers(Checkpoint& checkpoint) {
     parameters += counter.parameters() + experts * expert;
     mapped_parameters += counter.mapped_parameters();
     active_parameters += always_read + std::min(experts, router.top_k) * expert;
+    costs.push_back(StepCost(always_read) + StepCost(experts * expert, 1.0 * router.top_k / router.experts));
+    dense_bytes_.push_back(counter.bytes());
+  }
+  costs.back() += StepCost(1.0 * config.vocab_size * (config.hidden + kSamplingInputs));
+  CutStages(costs, std::vector(layout.stages.size(), 1.0));
+}
+
+void ParallelPlan::CutByMemory(std::span<const double> stage_memory) {
+  std::vector<double> bytes(config.layers());
+  // On demand, experts take the same memory in a stage of any length.
+  const int copies = source.expert_memory ? 0 : options.expert_copies;
+  for (int layer = 0; layer < config.layers(); ++layer)
+    bytes[layer] = 1.0 * replicas * dense_bytes_[layer] + 1.0 * copies * ExpertBytes({layer, 1});
+  CutStages(bytes, stage_memory);
+  Checkpoint checkpoint = source.Open(config);
+  MeasureRoles(checkpoint);
+}
+
+void ParallelPlan::CutStages(std::span<const double> layer_costs, std::span<const double> shares) {
+  // The runs of layers that must stay in one stage: where each starts, and its cost.
+  std::vector<int> starts;
+  std::vector<double> costs;
+  for (int layer = 0; layer < config.layers(); ++layer) {
     if (config.CanBeginStage(layer)) {
       starts.push_back(layer);
       costs.push_back(0);
     }
-    costs.back() += StepCost(always_read) + StepCost(experts * expert, 1.0 * router.top_k / router.experts);
+    costs.back() += layer_costs[layer];
   }
-  costs.back() += StepCost(1.0 * config.vocab_size * (config.hidden + kSamplingInputs));
   if (layout.stages.size() > costs.size()) {
     Fail<InvalidArgumentError>(
         "pipeline_parallel_size is {}, but layers that share an indexer stay together, which allows only {}",
         layout.stages.size(), costs.size());
   }
   starts.push_back(config.layers());
-  layout.stages = CutEvenly(costs, Count(layout.stages));
+  layout.stages = CutEvenly(costs, shares);
   for (Range& stage : layout.stages) stage = {starts[stage.first], starts[stage.end()] - starts[stage.first]};
 }
 
@@ -287,15 +335,31 @@ void ParallelPlan::AssignRoles() {
   listens = has_address || local_ranks < Count(roles);
 }
 
-// Measures memory by building each kind of rank's model without its data.
+// Measures memory by building the model without its data.
 void ParallelPlan::Measure(Checkpoint& checkpoint) {
-  const ModelLimits& limits = layout.limits;
-  const std::int64_t float_row = SizeOf(DType::kF32) * config.hidden;
   // The first slice has the most heads.
   WeightLoader all_layers(checkpoint, source.weights);
-  layout.cache =
-      GroupCaches(ModelWeights(config, {{0, config.layers()}, {0, layout.tensor_slices}}, all_layers).caches,
-                  source.cache_type());
+  const ModelWeights first_slice(config, {{0, config.layers()}, {0, layout.tensor_slices}}, all_layers);
+  layout.cache = GroupCaches(first_slice.caches, source.cache_type());
+  dense_bytes_.front() += first_slice.embedding.bytes() * layout.tensor_slices;
+  dense_bytes_.back() += first_slice.head.bytes() * layout.tensor_slices;
+  MeasureRoles(checkpoint);
+  for (int layer = 0; layer < config.layers(); ++layer) {
+    std::vector<std::int64_t>& slices = shard_bytes.emplace_back(layout.expert_slices);
+    std::vector<std::int64_t>& stored = stored_shard_bytes.emplace_back(layout.expert_slices);
+    for (int slice = 0; slice < Count(slices) && config.specs[layer].experts > 0; ++slice) {
+      WeightLoader counter(checkpoint, source.weights);
+      LoadExpert(counter, config.moe, {layer, 0, slice}, Count(slices));
+      slices[slice] = counter.bytes();
+      stored[slice] = ReadAhead(counter.extents()).bytes();
+    }
+  }
+}
+
+void ParallelPlan::MeasureRoles(Checkpoint& checkpoint) {
+  const ModelLimits& limits = layout.limits;
+  const std::int64_t float_row = SizeOf(DType::kF32) * config.hidden;
+  role_bytes_.clear();
   for (const Range& layers : layout.stages) {
     std::vector<RoleBytes>& stage = role_bytes_.emplace_back();
     for (int slice = 0; slice < layout.tensor_slices; ++slice) {
@@ -309,17 +373,9 @@ void ParallelPlan::Measure(Checkpoint& checkpoint) {
           weights.last_stage ? 2 * SizeOf(DType::kF32) * limits.max_logit_rows() * weights.vocabulary.count
                              : 0;
       const CacheMap cache(weights.caches, source.cache_type(), layout.cache);
-      stage.push_back({counter.bytes(), arena.used() + rows + logits, cache.block_bytes});
-    }
-  }
-  for (int layer = 0; layer < config.layers(); ++layer) {
-    std::vector<std::int64_t>& slices = shard_bytes.emplace_back(layout.expert_slices);
-    std::vector<std::int64_t>& stored = stored_shard_bytes.emplace_back(layout.expert_slices);
-    for (int slice = 0; slice < Count(slices) && config.specs[layer].experts > 0; ++slice) {
-      WeightLoader counter(checkpoint, source.weights);
-      LoadExpert(counter, config.moe, {layer, 0, slice}, Count(slices));
-      slices[slice] = counter.bytes();
-      stored[slice] = ReadAhead(counter.extents()).bytes();
+      const bool has_own_embedding = weights.first_stage && !(weights.last_stage && config.tied_embeddings);
+      stage.push_back({counter.bytes(), arena.used() + rows + logits, cache.block_bytes,
+                       has_own_embedding ? weights.embedding.bytes() : 0});
     }
   }
 }

@@ -19,7 +19,8 @@ inline constexpr std::int64_t kEndlessBytes = std::int64_t{1} << 52;
 struct RoleBytes {
   std::int64_t weights = 0;
   std::int64_t working = 0;
-  std::int64_t block = 0;  // The size of one block of the cache.
+  std::int64_t block = 0;      // The size of one block of the cache.
+  std::int64_t looked_up = 0;  // The part of `weights` of which a token reads only a row.
 };
 
 // The parallel layout and memory needs that follow from the options and the checkpoint, before any worker is
@@ -57,6 +58,8 @@ struct ParallelPlan {
   Role NextExpertOnlyRole(std::span<const Role> present) const;
   // Throws if the engine cannot have `count` replicas.
   void CheckReplicas(int count) const;
+  // Cuts the stages anew, so that the bytes of their weights are in proportion to `stage_memory`.
+  void CutByMemory(std::span<const double> stage_memory);
 
   EngineOptions options;
   DraftMethod draft_method;
@@ -83,11 +86,16 @@ struct ParallelPlan {
   void CheckDevice() const;
   void ChooseGrid();
   void CutLayers(Checkpoint& checkpoint);
+  // Cuts the layers where a stage can begin, so that the costs are in proportion to `shares`.
+  void CutStages(std::span<const double> layer_costs, std::span<const double> shares);
   void AssignRoles();
   void Measure(Checkpoint& checkpoint);
+  void MeasureRoles(Checkpoint& checkpoint);
   std::int64_t GpuExchangeBytes() const;
 
   std::vector<std::vector<RoleBytes>> role_bytes_;  // By stage, then by slice.
+  // By layer, without routed experts. The first has the embedding too, and the last the LM head.
+  std::vector<std::int64_t> dense_bytes_;
 };
 
 }  // namespace moiety

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <limits>
 
 #include "base/arithmetic.h"
 #include "base/require.h"
@@ -15,6 +16,9 @@ namespace {
 // Keeps a StepResult small, since it has this many logprobs for every prompt position.
 constexpr int kMaxPromptLogprobs = 128;
 constexpr int kMaxDraftTokens = 63;
+// The coordinator looks at every bad word for every draw.
+constexpr int kMaxBadWords = 2048;
+constexpr int kMaxBadWordTokens = 128;
 
 void RequireToken(TokenId token, int vocab_size, std::string_view place) {
   if (token < 0 || token >= vocab_size) {
@@ -71,6 +75,7 @@ void ValidateOptions(const EngineOptions& options) {
   Require(kv_bytes > 0, "kv_cache_memory_bytes", kv_bytes, "positive");
   Require(options.heartbeat_timeout >= 0.05, "heartbeat_timeout", options.heartbeat_timeout,
           "at least 0.05 seconds");
+  RequireRange("prefill_step_seconds", options.prefill_step_seconds.value_or(0), 0, 3600);
   ValidateDiskOptions(options);
 }
 
@@ -86,10 +91,18 @@ void ValidateParams(const SamplingParams& params, int vocab_size) {
   RequireRange("frequency_penalty", params.frequency_penalty, -2, 2);
   const int max_tokens = params.max_tokens.value_or(1);
   Require(max_tokens > 0, "max_tokens", max_tokens, "positive");
+  RequireRange("min_tokens", params.min_tokens, 0,
+               params.max_tokens.value_or(std::numeric_limits<int>::max()));
   RequireRange("logprobs", params.logprobs.value_or(0), 0, vocab_size);
   RequireRange("prompt_logprobs", params.prompt_logprobs.value_or(0), 0,
                std::min(vocab_size, kMaxPromptLogprobs));
   for (const TokenId token : params.stop_token_ids) RequireToken(token, vocab_size, "stop_token_ids");
+  for (const TokenId token : params.allowed_token_ids) RequireToken(token, vocab_size, "allowed_token_ids");
+  RequireRange("the number of bad words", Count(params.bad_words_token_ids), 0, kMaxBadWords);
+  for (const std::vector<TokenId>& word : params.bad_words_token_ids) {
+    RequireRange("the number of tokens in a bad word", Count(word), 1, kMaxBadWordTokens);
+    for (const TokenId token : word) RequireToken(token, vocab_size, "bad_words");
+  }
   for (const auto& [token, bias] : params.logit_bias) {
     RequireToken(token, vocab_size, "logit_bias");
     RequireRange("a value of logit_bias", bias, -100, 100);
@@ -102,6 +115,11 @@ void ValidateLength(std::int64_t tokens, int max_model_len, int room) {
     Fail<InvalidArgumentError>("the prompt is too long: it has {} tokens, and max_model_len is {}{}", tokens,
                                max_model_len, room > 0 ? " with the answer" : "");
   }
+}
+
+int CheckedPromptLen(std::optional<int> prompt_len, int tokens) {
+  RequireRange("prompt_len", prompt_len.value_or(0), 0, tokens);
+  return prompt_len.value_or(tokens);
 }
 
 void ValidateTokens(std::span<const TokenId> prompt, int vocab_size) {
@@ -125,6 +143,7 @@ void ValidateDraft(std::span<const TokenId> draft, std::span<const TokenMask> ma
 void ValidateEmbeddings(const Request& request, int hidden) {
   if (request.params.prompt_logprobs)
     Fail<InvalidArgumentError>("prompt_logprobs needs a prompt of token ids");
+  if (request.prompt_len) Fail<InvalidArgumentError>("prompt_len needs a prompt of token ids");
   if (!request.prompt.empty()) Fail<InvalidArgumentError>("a request has both token ids and prompt_embeds");
   if (request.prompt_embeds.size() % hidden != 0) {
     Fail<InvalidArgumentError>("prompt_embeds has {} values, but it must have rows of {}",

@@ -105,7 +105,7 @@ struct ModelConfig {
 };
 
 // Reads a folder's config.json and any generation_config.json, or a GGUF file's headers. Of a multimodal
-// model, reads the text model.
-ModelConfig ReadModelConfig(const std::filesystem::path& path);
+// model, reads the text model. `overrides` is as EngineOptions::hf_overrides.
+ModelConfig ReadModelConfig(const std::filesystem::path& path, std::string_view overrides = {});
 
 }  // namespace moiety

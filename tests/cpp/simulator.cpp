@@ -103,7 +103,8 @@ CoordinatorConfig Simulation::MakeConfig() {
                     /*lookback=*/0,
                     static_cast<DraftMethod>(Below(3)),
                     /*adapts_drafts=*/Below(2) == 0,
-                    transfers},
+                    transfers,
+                    {/*target=*/Below(2) * Seconds(1e-6), /*least_tokens=*/1 + Below(4)}},
           .experts = {layout.stages, std::vector(stages, shard_bytes), copies, /*redundant=*/Below(3)},
           .supervisor = {.restart_workers = Below(8) > 0,
                          .start_timeout = kStartTimeout * kTick,
@@ -181,6 +182,8 @@ void Simulation::AddRequest() {
   const int max_tokens = 1 + Below(20);
   const std::vector<TokenId>& answer = missing_[++last_request_] = Continuation(prompt, max_tokens);
   Sequence sequence{last_request_, prompt, Count(prompt), SamplingParams{.max_tokens = max_tokens}};
+  sequence.submission = last_request_ / 4;
+  sequence.scope.resets = Below(8) == 0 ? 1 : 0;
   if (Below(4) == 0) {
     sequence.masks = {{Only(answer.front())}};
     masks_[last_request_] = kNever;

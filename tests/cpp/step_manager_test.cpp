@@ -87,6 +87,22 @@ TEST(StepManager, KeepEveryStageBusy) {
   }
 }
 
+TEST(StepManager, LetAShortPromptPassALongOneInAPipeline) {
+  StepManager steps = Running(1, 2);
+  Add(steps, 1, 150);
+  steps.Plan(false);
+  Add(steps, 2, 5);
+  EXPECT_EQ(Lengths(steps.Plan(false).at(0)), (std::vector{kStepLimits.max_tokens - 5, 5}));
+}
+
+TEST(StepManager, KeepNoTokensForAPromptThatHasNoRoom) {
+  StepManager steps = Running(1, 1);
+  Add(steps, 1, kStepPages * kPageTokens - 1);
+  Answer(steps, steps.Plan(false));
+  Add(steps, 2, 5);
+  EXPECT_EQ(Lengths(steps.Plan(false).at(0)), std::vector{kStepLimits.max_tokens});
+}
+
 TEST(StepManager, WaitForAMaskOnlyBriefly) {
   StepManager steps = Running(1, 1);
   steps.Add(

@@ -63,8 +63,8 @@ int CacheManager::DeepestResume(int pages, HasItem has) const {
   return deepest;
 }
 
-CacheManager::Hit CacheManager::Match(std::span<const TokenId> tokens) const {
-  Hit hit{trie_.Find(tokens)};
+CacheManager::Hit CacheManager::Match(std::span<const TokenId> tokens, const CacheScope& scope) const {
+  Hit hit{.path = trie_.Find(tokens, scope), .scope = scope};
   const int known = hit.positions();
   const bool forks = !hit.path.empty() && hit.path.back()->children > 0;
   hit.path.resize(DeepestResume(
@@ -104,10 +104,11 @@ std::vector<CacheManager::Unfilled> CacheManager::Admit(SequenceCache& cache, co
   cache = {.pages = std::vector(layout_.paged_groups(), std::vector(hit.pages(), kNoItem)),
            .committed = hit.positions(),
            .resume_points = ResumePoints(prompt_len, hit.fork, most_kept, ResumePoints::Interval(layout_)),
-           .shared_pages = Count(hit.path)};
+           .shared_pages = Count(hit.path),
+           .scope = hit.scope};
   const auto first_page = [&](int group) { return layout_.groups[group].FirstPage(hit.positions()); };
   for (int page = 0; page < Count(hit.path); ++page) {
-    cache.node = trie_.Descend(cache.node, hit.path[page]->tokens);
+    cache.node = trie_.Descend(cache.node, hit.path[page]->tokens, cache.scope);
     for (int g = 0; g < layout_.paged_groups(); ++g) {
       if (page >= first_page(g)) pool_.Ref(cache.pages[g][page] = cache.node->items[g]);
     }
@@ -213,7 +214,8 @@ void CacheManager::FreeBeyond(SequenceCache& cache, int computed) {
 void CacheManager::Commit(SequenceCache& cache, int computed, std::span<const TokenId> shareable) {
   while (cache.shared_pages < Count(shareable) / kPageTokens) {
     const int page = cache.shared_pages++;
-    cache.node = trie_.Descend(cache.node, shareable.subspan(page * kPageTokens).first<kPageTokens>());
+    cache.node =
+        trie_.Descend(cache.node, shareable.subspan(page * kPageTokens).first<kPageTokens>(), cache.scope);
     for (int g = 0; g < layout_.paged_groups(); ++g) {
       // A restored window lacks its passed pages.
       if (cache.pages[g][page] != kNoItem) Share(*cache.node, g, cache.pages[g][page]);

@@ -64,6 +64,7 @@ struct SequenceCache {
   // How many leading pages have been entered into the prefix cache, and the node of the last.
   int shared_pages = 0;
   PrefixTrie::Node* node = nullptr;
+  CacheScope scope;
   int saved_pages = 0;  // How many leading pages have been offered to the KvStore.
 };
 
@@ -83,6 +84,7 @@ class CacheManager {
     std::vector<const PrefixTrie::Node*> path;
     int fork = 0;  // Where the tokens part from those of an earlier sequence, if that is beyond the hit.
     int stored_pages = 0;  // The pages after the path that a KvStore has.
+    CacheScope scope;
 
     int pages() const { return Count(path) + stored_pages; }
     int positions() const { return pages() * kPageTokens; }
@@ -100,7 +102,7 @@ class CacheManager {
       : layout_(layout), pool_(layout.blocks), trie_(Count(layout.groups)) {}
 
   // Returns the longest hit among the prefixes of `tokens`. It is valid until the cache changes.
-  Hit Match(std::span<const TokenId> tokens) const;
+  Hit Match(std::span<const TokenId> tokens, const CacheScope& scope = {}) const;
   // Lengthens a hit with what a KvStore has, up to `pages` in all.
   void Extend(Hit& hit, int pages, HasItem is_stored) const;
   // Returns whether a sequence that starts from the hit can compute its `length` tokens, in chunks of up to

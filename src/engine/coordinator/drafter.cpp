@@ -16,6 +16,9 @@ namespace {
 // The latest tokens that are searched, of a request and of all earlier replies together. A token takes 19
 // bytes.
 constexpr int kSearchedTokens = 1 << 18;
+// Replies are kept for the scopes that were used last. Salts may be many, so each has fewer tokens.
+constexpr int kKeptScopes = 32;
+constexpr int kSaltedTokens = 1 << 15;
 
 // A proposal ends with the first token whose chance, with those before it, is too low to pay for a position.
 constexpr double kLeastChance = 0.08;
@@ -52,8 +55,18 @@ void FollowCopy(std::span<const Candidate> candidates, TokenId token,
 }  // namespace
 
 Drafter::Drafter(DraftMethod method, int max_draft, int max_model_len)
-    : method_(method), max_draft_(max_draft), max_model_len_(max_model_len) {
-  if (method == DraftMethod::kSuffix) replies_ = std::make_unique<SuffixIndex>(kSearchedTokens);
+    : method_(method), max_draft_(max_draft), max_model_len_(max_model_len) {}
+
+std::shared_ptr<SuffixIndex> Drafter::RepliesOf(const CacheScope& scope) {
+  const auto found = std::ranges::find_if(replies_, [&](const auto& each) { return each.first == scope; });
+  if (found != replies_.end()) {
+    replies_.splice(replies_.begin(), replies_, found);
+  } else {
+    const bool is_salted = scope.salt != KvKey{};
+    replies_.emplace_front(scope, std::make_shared<SuffixIndex>(is_salted ? kSaltedTokens : kSearchedTokens));
+    if (Count(replies_) > kKeptScopes) replies_.pop_back();
+  }
+  return replies_.front().second;
 }
 
 void Drafter::Advance(const Sequence& sequence, int added, std::span<const Logprob> mtp_draft) {
@@ -80,11 +93,12 @@ bool Drafter::Learn(std::span<const TokenId> drawn, History& history) {
   return true;
 }
 
-void Drafter::ProposeMatches(const Sequence& sequence, History& history) const {
+void Drafter::ProposeMatches(const Sequence& sequence, History& history) {
+  if (method_ == DraftMethod::kSuffix && !history.replies) history.replies = RepliesOf(sequence.scope);
   SuffixMatcher& matcher = history.matcher
                                ? *history.matcher
                                : history.matcher.emplace(std::min(max_model_len_, kSearchedTokens),
-                                                         sequence.prompt_len, replies_.get());
+                                                         sequence.prompt_len, history.replies.get());
   const std::vector<TokenId>& tokens = sequence.tokens;
   matcher.Update(tokens);
   std::vector<TokenId> context(tokens.end() - std::min(Count(tokens), SuffixIndex::kLongestMatch),
@@ -129,9 +143,10 @@ void Drafter::Adopt(const Sequence& sequence, std::span<const TokenId> draft) {
 }
 
 void Drafter::Forget(const Sequence& sequence) {
-  if (histories_.erase(sequence.id) == 0 || !replies_) return;
-  replies_->Append(std::span(sequence.tokens).subspan(sequence.prompt_len));
-  replies_->Append(std::array{kNoToken});
+  if (histories_.erase(sequence.id) == 0 || method_ != DraftMethod::kSuffix) return;
+  const std::shared_ptr<SuffixIndex> replies = RepliesOf(sequence.scope);
+  replies->Append(std::span(sequence.tokens).subspan(sequence.prompt_len));
+  replies->Append(std::array{kNoToken});
 }
 
 std::span<const Guess> Drafter::Proposal(const Sequence& sequence) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -41,13 +42,16 @@ class Drafter {
   struct History {
     std::vector<Guess> proposal;
     AcceptanceModel::Weights own_weights{};
+    std::shared_ptr<SuffixIndex> replies;  // Of the sequence's scope. Null unless the method is kSuffix.
     std::optional<SuffixMatcher> matcher;
     std::optional<std::int64_t> copied_to;  // As Candidate::copies_to, for the latest token that had it.
   };
 
+  // Returns the index of a scope's replies, and marks it as used.
+  std::shared_ptr<SuffixIndex> RepliesOf(const CacheScope& scope);
   // Returns whether the proposal foresaw all of the tokens.
   bool Learn(std::span<const TokenId> drawn, History& history);
-  void ProposeMatches(const Sequence& sequence, History& history) const;
+  void ProposeMatches(const Sequence& sequence, History& history);
   Guess Likeliest(std::vector<Candidate> candidates, const History& history) const;
 
   DraftMethod method_;
@@ -55,7 +59,7 @@ class Drafter {
   int max_model_len_;
   AcceptanceModel model_;
   std::map<RequestId, History> histories_;
-  std::unique_ptr<SuffixIndex> replies_;
+  std::list<std::pair<CacheScope, std::shared_ptr<SuffixIndex>>> replies_;  // The latest to be used first.
 };
 
 }  // namespace moiety

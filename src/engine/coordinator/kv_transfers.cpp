@@ -1,10 +1,10 @@
 #include "engine/coordinator/kv_transfers.h"
 
-#include <sodium.h>
-
 #include <algorithm>
 #include <numeric>
 #include <utility>
+
+#include "engine/coordinator/kv_key.h"
 
 namespace moiety {
 namespace {
@@ -17,16 +17,6 @@ constexpr std::int64_t kMostRestoringBytes = 32 << 20;
 constexpr int kMostRestoringItems = 256;
 // After this long without an answer, computing is the surer way.
 constexpr Seconds kRestoreTimeout{30};
-
-// Returns BLAKE2b of a value, keyed with the hash of what precedes it.
-template <class Values>
-KvKey Chained(const KvKey& before, const Values& values) {
-  const std::span bytes = std::as_bytes(std::span(values));
-  KvKey key;
-  crypto_generichash(key.data(), key.size(), reinterpret_cast<const unsigned char*>(bytes.data()),
-                     bytes.size(), before.data(), before.size());
-  return key;
-}
 
 }  // namespace
 
@@ -48,7 +38,7 @@ KvKey KvTransfers::KeyOf(Sequence& sequence, int page, int group) const {
     std::array<std::int32_t, kPageTokens + 1> contents{};
     std::copy_n(sequence.tokens.begin() + end - kPageTokens, kPageTokens, contents.begin());
     contents.back() = has_prompt_form_ ? std::min(end, sequence.prompt_len) : 0;
-    keys.push_back(Chained(keys.empty() ? root_ : keys.back(), contents));
+    keys.push_back(Chained(keys.empty() ? Chained(root_, sequence.scope.salt) : keys.back(), contents));
   }
   return Chained(keys[page], std::array{group});
 }

@@ -4,23 +4,25 @@
 
 namespace moiety {
 
-std::vector<const PrefixTrie::Node*> PrefixTrie::Find(std::span<const TokenId> tokens) const {
+std::vector<const PrefixTrie::Node*> PrefixTrie::Find(std::span<const TokenId> tokens,
+                                                      const CacheScope& scope) const {
   std::vector<const Node*> path;
-  for (Key key{}; tokens.size() >= kPageTokens; tokens = tokens.subspan(kPageTokens)) {
-    std::ranges::copy(tokens.first<kPageTokens>(), key.second.begin());
-    const auto found = nodes_.find(key);
+  for (Page page; tokens.size() >= kPageTokens; tokens = tokens.subspan(kPageTokens)) {
+    std::ranges::copy(tokens.first<kPageTokens>(), page.begin());
+    const auto found = nodes_.find({path.empty() ? nullptr : path.back(), page, scope});
     if (found == nodes_.end()) break;
-    key.first = path.emplace_back(&found->second);
+    path.push_back(&found->second);
   }
   return path;
 }
 
-PrefixTrie::Node* PrefixTrie::Descend(Node* from, std::span<const TokenId, kPageTokens> tokens) {
-  Key key{from, {}};
-  std::ranges::copy(tokens, key.second.begin());
-  const auto [entry, is_new] = nodes_.try_emplace(key);
+PrefixTrie::Node* PrefixTrie::Descend(Node* from, std::span<const TokenId, kPageTokens> tokens,
+                                      const CacheScope& scope) {
+  Page page;
+  std::ranges::copy(tokens, page.begin());
+  const auto [entry, is_new] = nodes_.try_emplace({from, page, scope});
   Node& node = entry->second;
-  if (is_new) node = {from, key.second, std::vector(groups_, kNoItem)};
+  if (is_new) node = {from, page, scope, std::vector(groups_, kNoItem)};
   if (is_new && from != nullptr) ++from->children;
   ++node.pins;
   Unpin(from);
@@ -49,7 +51,7 @@ void PrefixTrie::Prune(Node* node) {
   while (node != nullptr && node->children == 0 && node->pins == 0 &&
          std::ranges::count(node->items, kNoItem) == groups_) {
     Node* parent = node->parent;
-    nodes_.erase(Key{parent, node->tokens});
+    nodes_.erase(Key{parent, node->tokens, node->scope});
     if (parent != nullptr) --parent->children;
     node = parent;
   }

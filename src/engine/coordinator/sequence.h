@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "engine/coordinator/cache_manager.h"
+#include "engine/coordinator/cache_scope.h"
 #include "engine/coordinator/kv_store.h"
 #include "moiety/request.h"
 
@@ -27,6 +28,10 @@ struct Sequence {
   // The next token's mask, and one for each token of the caller's draft. Empty until the caller sends them.
   std::optional<std::vector<TokenMask>> masks;
   bool draft_logits = false;
+  int resumed = 0;       // Tokens after `prompt_len` that came with the request, and count as generated.
+  TokenMask candidates;  // SamplingParams::allowed_token_ids, or empty.
+  CacheScope scope;
+  RequestId submission = 0;  // Equal for the requests of one Engine::Submit.
 
   // The replica and what the sequence holds in its cache, set while the sequence is running.
   std::optional<int> replica;
@@ -47,10 +52,12 @@ struct Sequence {
   bool is_restoring = false;     // The positions before `computed` are still on their way.
   int restores_left = 3;         // The restores that may fail before the store is no longer asked.
 
+  int given_len() const { return prompt_len + resumed; }
+  int new_tokens() const { return Count(tokens) - given_len(); }
   bool in_flight() const { return planned > computed; }
   bool awaits_mask() const { return masks && masks->empty(); }
   // Whether the caller gets an output for each position, and not only for the last.
-  bool reports_positions() const { return !params || (params->prompt_logprobs && furthest < prompt_len); }
+  bool reports_positions() const { return !params || (params->prompt_logprobs && furthest < given_len()); }
   // Returns how many positions can be planned now. The last one samples, so it needs the mask.
   int unplanned() const { return is_restoring ? 0 : Count(tokens) - planned - (awaits_mask() ? 1 : 0); }
   int uncomputed() const { return Count(tokens) - computed; }

@@ -7,6 +7,8 @@
 #include <set>
 #include <utility>
 
+#include "engine/coordinator/token_masks.h"
+
 namespace moiety {
 namespace {
 
@@ -44,12 +46,12 @@ void AddToPlan(ScheduledChunk& work, int lookback, StepPlan& plan) {
   }
   if (!sequence.params || chunk.outputs == 0) return;
   request = SampleRequest{*sequence.params, end, sequence.prompt_len};
+  request->params.bad_words_token_ids.clear();  // The masks stand for them.
   request->scored.assign(sequence.tokens.begin() + end - chunk.outputs + 1,
                          sequence.tokens.begin() + std::min(end + 1, Count(sequence.tokens)));
   if (!work.samples()) return;
   if (HasPenalties(*sequence.params)) request->history = sequence.tokens;
-  if (sequence.masks)
-    request->allowed.assign(sequence.masks->begin(), sequence.masks->begin() + Count(work.draft) + 1);
+  request->allowed = work.masks;
   request->draft = work.draft;
   request->mtp_drafts = work.mtp_drafts;
   request->draft_logits = sequence.draft_logits;
@@ -63,7 +65,7 @@ void AddToPlan(ScheduledChunk& work, int lookback, StepPlan& plan) {
 StepManager::StepManager(StepManagerConfig config)
     : config_(std::move(config)),
       scheduler_(config_.layout.limits, config_.layout.cache, Count(config_.layout.stages),
-                 config_.prefix_caching, config_.transfers),
+                 config_.prefix_caching, config_.transfers, config_.chunks),
       overlap_(config_.overlap),
       stops_{config_.max_model_len, config_.end_tokens},
       drafts_(config_.draft_method, config_.layout.limits.max_draft, config_.adapts_drafts, stops_) {
@@ -164,6 +166,7 @@ std::vector<std::optional<StepPlan>> StepManager::Plan(bool reports_load) {
     int tokens = 0;
     for (ScheduledChunk& work : step.work[replica]) {
       if (!work.sequence->report) OnFirstStep(work);
+      if (work.samples()) work.masks = MasksFor(*work.sequence, work.draft, stops_, config_.vocab_size);
       AddToPlan(work, config_.lookback, by_replica[replica]);
       tokens += work.positions.count + Count(work.draft);
     }
@@ -212,7 +215,7 @@ bool StepManager::OnTransfer(const Role& role, Message answer) {
 void StepManager::OnFirstStep(const ScheduledChunk& work) {
   Sequence& sequence = *work.sequence;
   sequence.report = {work.positions.first, now_.count() - sequence.arrival_seconds};
-  stats_.prompt_tokens += sequence.prompt_len;
+  stats_.prompt_tokens += sequence.given_len();
   stats_.cached_tokens += work.positions.first;
 }
 
@@ -275,6 +278,7 @@ void StepManager::RecordTime(const Step& step) {
   }
   overlap_.Record(step.most_tokens, step.micro_batches, step_us, step_us - computing_us);
   drafts_.RecordTime(step.work, step_us);
+  scheduler_.RecordTime(step.work, std::chrono::microseconds(step_us));
 }
 
 Output StepManager::Advance(const ScheduledChunk& work, ChunkResult result) {
@@ -283,7 +287,7 @@ Output StepManager::Advance(const ScheduledChunk& work, ChunkResult result) {
   PromptReport& report = sequence.report.value();
   std::ranges::move(result.scores, std::back_inserter(report.logprobs));
   if (work.samples() && std::ranges::none_of(report.logprobs, &std::vector<Logprob>::empty)) {
-    const bool is_first = Count(sequence.tokens) == sequence.prompt_len;
+    const bool is_first = sequence.new_tokens() == 0;
     TakeDraws(work, result.draws, output);
     if (is_first && !output.token_ids.empty()) output.prompt = std::exchange(report, {});
   }
@@ -309,6 +313,15 @@ void StepManager::TakeDraws(const ScheduledChunk& work, std::span<Draw> draws, O
   const SamplingParams& params = sequence.params.value();
   for (Draw& draw : draws.first(Accepted(work.draft, draws) + 1)) {
     if (!draw.token || output.finished()) break;
+    // A draw from an empty mask gives some token all the same.
+    if (!work.masks.empty() && !Allows(work.masks[output.token_ids.size()], *draw.token)) {
+      output.finish_reason = FinishReason::kError;
+      output.error = fmt::format(
+          "no token is allowed after {} new ones: allowed_token_ids, bad_words, min_tokens and the grammar "
+          "together rule out all",
+          sequence.new_tokens());
+      break;
+    }
     sequence.tokens.push_back(*draw.token);
     output.token_ids.push_back(*draw.token);
     if (params.logprobs) output.logprobs.push_back(std::move(draw.logprobs));

@@ -27,6 +27,8 @@ struct StepManagerConfig {
   DraftMethod draft_method = DraftMethod::kNgram;
   bool adapts_drafts = true;  // As SpeculativeConfig::adaptive.
   KvTransferConfig transfers;
+  ChunkPolicy::Config chunks;
+  int vocab_size = 0;
 };
 
 // The owner of the requests, which turns them into steps and commits the results.

@@ -16,8 +16,8 @@ struct StopRules {
 
   // Returns how many more tokens a sequence may have.
   int TokensLeft(const Sequence& sequence, const SamplingParams& params) const {
-    const int room = max_model_len - sequence.prompt_len;
-    return std::min(room, params.max_tokens.value_or(room)) - (Count(sequence.tokens) - sequence.prompt_len);
+    const int room = max_model_len - sequence.given_len();
+    return std::min(room, params.max_tokens.value_or(room)) - sequence.new_tokens();
   }
 
   FinishReason ReasonToFinish(const Sequence& sequence, const SamplingParams& params) const {

@@ -4,6 +4,9 @@
 #include <array>
 #include <limits>
 
+#include "base/error.h"
+#include "base/random.h"
+#include "checkpoint/config_overrides.h"
 #include "model/families/families.h"
 
 namespace moiety {
@@ -89,8 +92,9 @@ void AddFolderSettings(const std::filesystem::path& folder, const ConfigReader& 
   }
 }
 
-ModelConfig ReadFolder(const ModelFiles& files) {
-  const ConfigReader config = files.Settings();
+ModelConfig ReadFolder(const ModelFiles& files, std::string_view overrides) {
+  const ConfigReader config =
+      overrides.empty() ? files.Settings() : OverriddenConfig(files.settings_path(), overrides);
   ModelConfig model = ReadFamily(config);
   AddFolderSettings(files.path(), config, model);
   return model;
@@ -112,11 +116,14 @@ ModelConfig ReadFamily(const ConfigReader& config) {
   return model;
 }
 
-ModelConfig ReadModelConfig(const std::filesystem::path& path) {
+ModelConfig ReadModelConfig(const std::filesystem::path& path, std::string_view overrides) {
   const std::unique_ptr<ModelFiles> files = ModelFiles::Open(path);
   const std::uint64_t identity = files->SettingsIdentity();
-  ModelConfig model = files->format() == ModelFiles::Format::kGguf ? ReadGguf(*files) : ReadFolder(*files);
-  model.storage.settings_identity = identity;
+  const bool is_gguf = files->format() == ModelFiles::Format::kGguf;
+  if (is_gguf && !overrides.empty())
+    Fail<InvalidArgumentError>("hf_overrides changes config.json, which a GGUF model does not have");
+  ModelConfig model = is_gguf ? ReadGguf(*files) : ReadFolder(*files, overrides);
+  model.storage.settings_identity = Mix(identity) + Digest(overrides);
   return model;
 }
 
