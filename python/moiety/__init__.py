@@ -1,6 +1,6 @@
 """Mixture-of-Experts inference from published checkpoints, with the same bits on any expert layout."""
 
-from moiety import _moved
+from moiety import _core, _moved
 from moiety._core import (
     CheckpointError,
     EngineHealth,
@@ -11,6 +11,7 @@ from moiety._core import (
     RankError,
     RankInfo,
 )
+from moiety.inputs import EmbedsPrompt, TextPrompt, TokensPrompt
 from moiety.llm import LLM
 from moiety.moe import MoE, route
 from moiety.outputs import CompletionOutput, Logprob, RequestOutput
@@ -21,6 +22,7 @@ __all__ = [
     "LLM",
     "CheckpointError",
     "CompletionOutput",
+    "EmbedsPrompt",
     "EngineHealth",
     "EngineStats",
     "Error",
@@ -33,7 +35,10 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "route",
 ]
+__version__: str = _core.VERSION
 
 _moved.install()

@@ -17,6 +17,8 @@ class Flag:
     """The flag's type, where typer cannot read the option's own."""
     default: Any = None
     """The flag's default, where it is not the option's own."""
+    is_size: bool = False
+    """Whether the value may have a suffix, as in "32k"."""
 
     def __repr__(self) -> str:
         """Short, since `help` prints it for each parameter of a signature."""

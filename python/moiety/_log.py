@@ -14,4 +14,6 @@ def level() -> int:
 
 def info(message: str) -> None:
     if level() <= logging.INFO:
-        print(f"[moiety info] {message}", file=sys.stderr)
+        # On a terminal, a progress bar may stand to the right of the cursor.
+        erase = "\x1b[K" if sys.stderr.isatty() else ""
+        print(f"{erase}[moiety info] {message}", file=sys.stderr)

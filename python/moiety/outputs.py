@@ -59,3 +59,6 @@ class RequestOutput:
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
     """If asked for, an entry for each prompt token. The first is None."""
     num_cached_tokens: int = field(default=0, compare=False)
+    request_id: str = field(default="", compare=False)
+    """The number of prompts that the LLM has completed before this one."""
+    finished: bool = True

@@ -3,9 +3,10 @@
 A parameter that the engine uses is a field of SamplingParams in include/moiety/request.h, with its default.
 """
 
+import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import numpy as np
 
@@ -21,13 +22,31 @@ MODEL_MAY_SET = "model may set"
 _PANEL = "Sampling"
 _MAX_SAMPLES = 4096
 # The parameters that Python applies. All others go to the engine.
-_PYTHON_ONLY = {"n", "stop", "include_stop_str_in_output", "skip_special_tokens", "structured_outputs"}
+_PYTHON_ONLY = {
+    "n",
+    "stop",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "structured_outputs",
+    "bad_words",
+    "truncate_prompt_tokens",
+}
 
 
 def _default(name: str) -> Any:
     """The C++ struct's default. A float32 is given as it is written there: 0.9, not 0.8999999761581421."""
     value = getattr(_core.SamplingParams(), name)
     return float(str(np.float32(value))) if isinstance(value, float) else value
+
+
+def _texts(name: str, value: str | Sequence[str] | None) -> list[str]:
+    items = [] if value is None else value if isinstance(value, list | tuple) else [value]
+    texts = [item for item in items if isinstance(item, str) and item]
+    if len(texts) != len(items):
+        raise InvalidArgumentError(
+            f"{name} is {reprlib.repr(value)}, but it must hold strings that are not empty"
+        )
+    return texts
 
 
 @dataclass(kw_only=True)
@@ -85,26 +104,68 @@ class SamplingParams:
     logprobs: int | None = _default("logprobs")
     prompt_logprobs: int | None = _default("prompt_logprobs")
     structured_outputs: StructuredOutputsParams | None = None
+    min_tokens: Annotated[int, Flag(_PANEL, "Shortest answer.")] = _default("min_tokens")
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    truncate_prompt_tokens: int | None = None
 
     def stop_strings(self) -> list[str]:
-        stops = [] if self.stop is None else self.stop if isinstance(self.stop, list | tuple) else [self.stop]
-        strings = [stop for stop in stops if isinstance(stop, str) and stop]
-        if len(strings) != len(stops):
-            raise InvalidArgumentError(f"stop is {self.stop!r}, but it must hold strings that are not empty")
-        return strings
+        return _texts("stop", self.stop)
 
-    def per_sample(self) -> list[_core.SamplingParams]:
+    def bad_spellings(self) -> list[str]:
+        """Each bad word as it starts a text, and after a space."""
+        return [
+            space + word.lstrip(" ")
+            for word in _texts("bad_words", self.bad_words)
+            for space in ("", " ")
+            if space or word.lstrip(" ")
+        ]
+
+    def kept_prompt_tokens(self, max_model_len: int) -> int | None:
+        """How many of a prompt's last tokens are kept. None is all."""
+        kept = self.truncate_prompt_tokens
+        if kept is not None and (not isinstance(kept, int) or not (kept == -1 or 1 <= kept <= max_model_len)):
+            raise InvalidArgumentError(
+                f"truncate_prompt_tokens is {kept!r}, but it must be from 1 to {max_model_len}, "
+                "or -1 for what fits"
+            )
+        answer = (
+            self.max_tokens if isinstance(self.max_tokens, int) and self.max_tokens < max_model_len else 1
+        )
+        return max_model_len - answer if kept == -1 else kept
+
+    def per_sample(self, bad_words_token_ids: Sequence[Sequence[int]] = ()) -> list[_core.SamplingParams]:
         """The engine's parameters for each of the `n` completions. Only the first scores the prompt."""
         if not isinstance(self.n, int) or not 1 <= self.n <= _MAX_SAMPLES:
             raise InvalidArgumentError(f"n is {self.n!r}, but it must be from 1 to {_MAX_SAMPLES}")
+        allowed = None if self.allowed_token_ids is None else convert.token_ids(self.allowed_token_ids)
+        if allowed == []:
+            raise InvalidArgumentError("allowed_token_ids is empty; leave it out to allow all tokens")
         names = [field.name for field in fields(SamplingParams) if field.name not in _PYTHON_ONLY]
         values = {name: getattr(self, name) for name in names} | {
             "logit_bias": self.logit_bias or {},
             "seed": self.seed % 2**64 if isinstance(self.seed, int) else self.seed,
             "stop_token_ids": [] if self.stop_token_ids is None else convert.token_ids(self.stop_token_ids),
+            "allowed_token_ids": sorted(set(allowed or ())),
+            "bad_words_token_ids": bad_words_token_ids,
         }
         later = values | {"prompt_logprobs": None}
         return [
             convert.fill(_core.SamplingParams(), **(later if index else values), sample_index=index)
             for index in range(self.n)
         ]
+
+
+MODEL_PARAMS = [field.name for field in fields(SamplingParams) if MODEL_MAY_SET in get_args(field.type)]
+"""The sampling parameters whose defaults generation_config.json may set."""
+
+
+def generation_overrides(value: Mapping[str, Any] | str | None) -> dict[str, Any]:
+    """The sampling parameters that `override_generation_config` sets. The engine checks their ranges."""
+    names = {name: name for name in MODEL_PARAMS} | {"max_new_tokens": "max_tokens"}
+    given = convert.json_object("override_generation_config", value) if value else {}
+    for key in given.keys() - names.keys():
+        raise InvalidArgumentError(
+            f"override_generation_config has the key {reprlib.repr(key)}; it takes {', '.join(names)}"
+        )
+    return {names[key]: item for key, item in given.items() if item is not None}

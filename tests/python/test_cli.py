@@ -9,6 +9,7 @@ import pytest
 
 from checkpoints import edit_config
 from moiety import LLM, SamplingParams
+from moiety.engine import progress
 
 MOIETY = [sys.executable, "-m", "moiety"]
 
@@ -78,3 +79,9 @@ def test_a_terminal_gets_a_progress_bar_and_ctrl_c_ends(copy_of):
         finally:
             process.kill()
             os.close(ours)
+
+
+def test_a_log_file_shows_the_progress_of_a_load(text_model, monkeypatch, capfd):
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    LLM(text_model).close()
+    assert "[moiety info] loading: 100% of " in capfd.readouterr().err

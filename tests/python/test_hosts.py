@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import checkpoints
 import hosts
 import moiety
 from checkpoints import edit_config, edit_tensors
@@ -124,6 +125,29 @@ def test_shares_follow_speed_and_memory(model, port):
     with hosts.worker(*flags, "--memory-bytes", limit), LLM(folder, **settings) as llm:
         assert 0 < llm.ranks()[1].weight_bytes <= planned.weight_bytes // 2
         assert llm.generate(PROMPTS, PARAMS) == expected
+
+
+def test_stages_follow_memory_and_an_error_names_the_rank_that_is_short(tmp_path, port):
+    checkpoints.write("mixtral", tmp_path, changes={"num_hidden_layers": 8})
+    settings = {"pipeline_parallel_size": 2, "max_model_len": 400, "max_num_seqs": 1}
+    even = moiety._core.Engine.plan(fill(moiety._core.EngineOptions(), model=tmp_path, **settings), 1).ranks[
+        1
+    ]
+    with LLM(tmp_path) as llm:
+        expected = llm.generate(PROMPTS, PARAMS)
+    settings |= {"master_port": port, "local_ranks": 1}
+    flags = ("--master-port", port, "--memory-bytes")
+    with (
+        hosts.worker(*flags, even.working_bytes + even.weight_bytes * 3 // 4),
+        LLM(tmp_path, **settings) as llm,
+    ):
+        assert llm.ranks()[1].weight_bytes < even.weight_bytes * 3 // 4
+        assert llm.generate(PROMPTS, PARAMS) == expected
+    with (
+        hosts.worker(*flags, even.working_bytes + even.weight_bytes // 4),
+        pytest.raises(moiety.OutOfMemoryError, match=r"rank 1 is .* short for its share of layers 7 to 7"),
+    ):
+        LLM(tmp_path, **settings)
 
 
 def test_strangers_are_told_why_and_harm_nobody(model, port, tmp_path, monkeypatch):

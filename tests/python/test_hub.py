@@ -45,6 +45,8 @@ class Hub(BaseHTTPRequestHandler):
         files = {str(file.relative_to(folder)): file for file in folder.rglob("*") if file.is_file()}
         if "/private" in path:
             self.answer(401, b"{}", X_Error_Code="RepoNotFound")
+        elif "/revision/absent" in path:
+            self.answer(404, b"{}", X_Error_Code="RevisionNotFound")
         elif "/tree/" in path:
             entries = [
                 {"type": "file", "path": name, "size": file.stat().st_size, "oid": COMMIT}
@@ -291,7 +293,9 @@ def split_model(repository, monkeypatch):
 
 
 def test_plans_refusals_and_dummy_weights_take_only_the_headers(split_model):
-    assert plan("owner/name:q4_0", "--tp 2") == plan(split_model, "--tp 2")
+    flags = "--tp 2 --host-memory 1G --memory-bandwidth 1G"
+    commands = ["moiety serve owner/name:q4_0 --tensor-parallel-size 2"]
+    assert plan("owner/name:q4_0", flags) == plan(split_model, flags) | {"commands": commands}
     with pytest.raises(InvalidArgumentError, match="max_model_len"):
         LLM("owner/name:q4_0", max_model_len=10**6)
     with LLM("owner/name:q4_0", load_format="dummy") as llm:
@@ -318,3 +322,18 @@ def test_a_worker_with_a_cache_of_its_own_downloads_the_same_set(split_model, tm
         assert np.array_equal(llm.logits([1, 2, 3]), alone.logits([1, 2, 3]))
         assert llm.path.is_relative_to(tmp_path / "cache") and llm.tokenizer
     assert len([*(tmp_path / "other cache").rglob("*.gguf")]) == len(SENT) > 1
+
+
+def test_a_revision_goes_to_the_download_dir_and_a_cached_model_shows_no_bar(
+    published, tmp_path, monkeypatch, capfd
+):
+    options = {"revision": "v2", "download_dir": tmp_path / "models"}
+    with LLM("owner/name", **options) as llm:
+        assert llm.folder.is_relative_to(tmp_path / "models")
+    assert [ref.name for ref in (tmp_path / "models").glob("*/refs/*")] == ["v2"]
+    with pytest.raises(CheckpointError, match="no such revision"):
+        LLM("owner/name", revision="absent")
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    capfd.readouterr()
+    hub.find_weights("owner/name", how=hub.Download("v2", tmp_path / "models"))
+    assert capfd.readouterr().err == ""

@@ -120,17 +120,22 @@ def without(defaults, *names):
 def test_engine_options_agree():
     defaults = without(struct_defaults(_core.EngineOptions), "model", "worker_path", "extra_end_tokens")
     defaults["speculative_config"] = None  # In Python, None stands for a nested struct's defaults.
+    python_only = ("tokenizer", "trust_remote_code", "skip_tokenizer_init", "revision", "download_dir")
     assert EngineArgs.__annotations__.keys() == defaults.keys()
-    assert without(keyword_defaults(LLM), "tokenizer", "trust_remote_code", "skip_tokenizer_init") == defaults
+    assert without(keyword_defaults(LLM), *python_only, "override_generation_config") == defaults
     for command in ("generate", "chat", "serve", "bench", "plan"):
         assert defaults.items() <= flag_defaults(command).items()
 
 
 def test_sampling_parameters_agree():
     defaults = dataclasses.asdict(SamplingParams())
-    struct = without(struct_defaults(_core.SamplingParams), "sample_index")
+    struct = without(struct_defaults(_core.SamplingParams), "sample_index", "bad_words_token_ids")
     # In Python, an empty container is None.
-    assert (struct.pop("logit_bias"), struct.pop("stop_token_ids")) == ({}, [])
+    assert (struct.pop("logit_bias"), struct.pop("stop_token_ids"), struct.pop("allowed_token_ids")) == (
+        {},
+        [],
+        [],
+    )
     assert {name: defaults[name] for name in struct} == pytest.approx(struct)
 
     flags = without(struct, "logprobs", "prompt_logprobs").keys()
@@ -139,7 +144,7 @@ def test_sampling_parameters_agree():
             command
         ).items()
     for body in (CompletionBody, ChatBody):
-        assert without(defaults, "prompt_logprobs", "structured_outputs").keys() <= body.model_fields.keys()
+        assert defaults.keys() <= body.model_fields.keys()
         for name in PLAIN_PARAMS:
             assert body.model_fields[name].default == (None if name in MODEL_PARAMS else defaults[name])
 

@@ -1,7 +1,9 @@
 """`moiety plan`."""
 
 import json
+from collections import Counter
 
+import psutil
 import pytest
 from typer.testing import CliRunner
 
@@ -113,3 +115,49 @@ def test_bytes_on_the_wire(written):
 )
 def test_the_failures_that_a_layout_survives(written, flags, survives):
     assert run(written("mixtral")[0], flags).endswith(f"after the loss of: {survives}\n")
+
+
+@pytest.fixture
+def v3(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK_V3))
+    return tmp_path
+
+
+def host_totals(result):
+    totals = Counter()
+    for rank in result["ranks"]:
+        totals[rank["host"]] += rank["weight_bytes"] + rank["kv_cache_bytes"] + rank["working_bytes"]
+    return totals.values()
+
+
+def test_it_chooses_a_layout_and_a_cache_that_fit_the_hosts(v3):
+    flags = "--hosts 8 --host-memory 128G --memory-bandwidth 80GB --max-model-len 32K"
+    result = plan(v3, flags)
+    assert result["fits"] and max(host_totals(result)) < 128 << 30
+    assert result["context"] == 32768 and 1 < result["sequences"] <= 64
+    # A token reads its 37 B parameters at a byte each, and the hosts take turns.
+    assert result["decode_tokens_per_s"] == pytest.approx(80 / 37, rel=0.2)
+    serve, worker = result["commands"]
+    assert serve == (
+        f"moiety serve {v3} --pipeline-parallel-size 8 --max-model-len 32768 "
+        "--master-addr FIRST_HOST --local-ranks 1"
+    )
+    assert worker == f"moiety worker {v3} --master-addr FIRST_HOST"
+    assert f"with {result['sequences']} sequences of 32,768 tokens.\n    {serve}\n" in run(v3, flags)
+
+
+def test_a_model_that_does_not_fit_gets_remedies(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(DEEPSEEK_V3 | {"quantization_config": None}))
+    result = plan(tmp_path, "--host-memory 512GB --memory-bandwidth 400GB --max-model-len 32K")
+    assert (result["fits"], result["sequences"]) == (False, 1)
+    smaller, on_disk = (each["commands"][0].split(maxsplit=3)[3] for each in result["remedies"])
+    assert "--quantization int4" in smaller and "--expert-memory-bytes" in on_disk
+    for flags in (smaller, on_disk):
+        assert plan(tmp_path, f"--host-memory 512GB --memory-bandwidth 400GB {flags}")["fits"]
+    assert "rank 1 has" in run(tmp_path, "--host-memory 1GB --hosts 2 --memory-bandwidth 1G")
+
+
+def test_this_machine_is_the_default(written):
+    result = plan(written("mixtral")[0])
+    assert result["fits"] and result["decode_tokens_per_s"] > 0
+    assert 0 < result["host_memory_bytes"] <= psutil.virtual_memory().total

@@ -135,6 +135,29 @@ def test_the_grammar_admits_the_models_own_spelling(name, special):
     assert admits(output_parser, text.lstrip(), special, **wanted, parallel=False) == (name == "openai")
 
 
+@both_tokenizers
+@pytest.mark.parametrize("name", CALL_FORMATS)
+def test_free_text_holds_only_the_calls_to_their_schemas(name, special):
+    output_parser, rng = output_parser_of(name), random.Random(name)
+    preamble = "<|start|>assistant<|channel|>commentary<|message|>Let me look.<|end|>"
+    text = SAMPLES[name][0].replace(preamble, "").lstrip()
+    wanted = {"prompt": "<|think|>", "tools": SAMPLE_TOOLS, "free_text": True}
+    assert admits(output_parser, text, special, **wanted)
+    assert not admits(output_parser, text.replace("city", "town"), special, **wanted)
+    loose = [Tool(tool.name, tool.parameters, is_strict=False) for tool in SAMPLE_TOOLS]
+    assert admits(output_parser, text.replace("city", "town"), special, **wanted | {"tools": loose})
+    plain = "<|channel|>final<|message|>" * (name == "openai") + 'No <call> is {"due"}.\n'
+    assert admits(output_parser, plain, special, **wanted)
+
+    calls = CALL_FORMATS[name]
+    phrases = [*output_parser.markers, *calls.opens, *calls.closes, calls.first, *'""]}>', '":', "\n"]
+    phrases += calls.tags.value_ends if calls.tags else ()
+    matcher, vocabulary = matcher_of(output_parser, special, tools=TOOLS[:1], free_text=True)
+    for _ in range(4):
+        for call in read_pieces(output_parser, [walk(matcher, vocabulary, phrases, rng)], TOOLS).calls:
+            assert (call[0], strict_json(call[1])) == ("get", {})
+
+
 def test_glm_47_writes_no_newlines():
     text = "</think><tool_call>get_weather<arg_key>city</arg_key><arg_value>Bern</arg_value></tool_call>"
     for name in (None, "glm45", "glm47"):

@@ -72,7 +72,7 @@ def test_after_preemption(baseline, ranks):
     with LLM(
         **options, data_parallel_size=ranks, kv_cache_memory_bytes=cache_bytes, max_num_batched_tokens=50
     ) as llm:
-        assert llm.generate(PROMPTS * 2, PARAMS * 2) == results * 2
+        assert llm.generate(PROMPTS * 4, PARAMS * 4) == results * 4
         assert llm.stats().preemptions > 0
 
 

@@ -131,6 +131,55 @@ def test_echo_scores_a_prompt_as_harnesses_need(client, llm):
         assert answer.usage.completion_tokens == max_tokens
 
 
+def test_vllms_fields_reach_the_engine(server, llm):
+    fields = {
+        "seed": 2,
+        "min_tokens": 4,
+        "max_tokens": 9,
+        "allowed_token_ids": [1, 70, 71],
+        "prompt_logprobs": 1,
+    }
+    fields |= {"truncate_prompt_tokens": 20, "bad_words": ["ee"]}
+    (expected,) = llm.chat(HELLO, SamplingParams(**fields))
+    scores = [e and {str(token): vars(each) for token, each in e.items()} for e in expected.prompt_logprobs]
+    chat = server.json("/v1/chat/completions", fields | {"messages": HELLO})
+    assert (chat["choices"][0]["message"]["content"], chat["prompt_logprobs"]) == (
+        expected.outputs[0].text,
+        scores,
+    )
+    first, second = server.json("/v1/completions", fields | {"prompt": expected.prompt, "n": 2})["choices"]
+    assert (first["text"], first["prompt_logprobs"], second["prompt_logprobs"]) == (
+        expected.outputs[0].text,
+        scores,
+        scores,
+    )
+
+    def cached(salt):
+        usage = server.json("/v1/completions", {"prompt": "s" * 40, "cache_salt": salt, "max_tokens": 1})[
+            "usage"
+        ]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached("a"), cached("a"), cached("b")] == [0, 32, 0]
+    for structure in ({"choice": ["a/b"]}, {"regex": "a/b"}):
+        assert (
+            server.json("/v1/completions", {"prompt": "x", "structured_outputs": structure})["choices"][0][
+                "text"
+            ]
+            == "a/b"
+        )
+        chat = server.json("/v1/chat/completions", {"messages": HELLO, "structured_outputs": structure})
+        assert chat["choices"][0]["message"]["content"] == "a/b"
+
+
+def test_a_reply_resumes_on_another_server(server, text_model):
+    fields = DRAWS | {"presence_penalty": 1, "ignore_eos": True, "return_token_ids": True}
+    ids = server.json("/v1/completions", fields | {"prompt": [5, 6]})["choices"][0]["token_ids"]
+    with Server(text_model, "--override-generation-config", '{"max_new_tokens": 25}') as other:
+        rest = other.json("/v1/completions", fields | {"prompt": [5, 6, *ids[:20]], "prompt_len": 2})
+    assert rest["choices"][0]["token_ids"] == ids[20:45]
+
+
 def test_a_prompt_is_scored_once_for_all_of_its_choices(client, server):
     fields = {
         "model": "tiny",
@@ -276,8 +325,16 @@ def test_models_are_listed_and_others_not_found(client):
 def test_the_key_guards_all_but_the_monitors(server):
     with pytest.raises(openai.AuthenticationError):
         client_of(server, "sesam").models.list()
-    for headers in ({}, {"Authorization": "sesame"}, {"Authorization": "Bearer sés"}):
-        for path in ("/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"):
+    for headers in ({}, {"Authorization": "sesame"}, {"Authorization": "Bearer sés"}, {"x-api-key": "sés"}):
+        for path in (
+            "/v1/completions",
+            "/v1/chat/completions",
+            "/v1/responses",
+            "/v1/messages",
+            "/v1/messages/count_tokens",
+            "/tokenize",
+            "/detokenize",
+        ):
             assert server.request(path, {"prompt": "x"}, headers)[0] == 401
         assert server.request("/status", None, headers)[0] == 401
     assert [server.request(path, None, {})[0] for path in ("/", "/health", "/metrics")] == [200] * 3

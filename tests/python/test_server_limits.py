@@ -12,14 +12,27 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from moiety.server.messages_body import MessagesBody
 from moiety.server.protocol import ChatBody, CompletionBody, TokenizeBody
+from moiety.server.responses_body import ResponsesBody
 from server_process import Server, wait_for
 
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+COUNT = "/v1/messages/count_tokens"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 2}
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}
-VALID = {CHAT: HELLO, TEXT: {"prompt": "x"}, "/tokenize": {"prompt": "x"}, "/detokenize": {"tokens": [5]}}
+VALID = {
+    CHAT: HELLO,
+    TEXT: {"prompt": "x"},
+    "/tokenize": {"prompt": "x"},
+    "/detokenize": {"tokens": [5]},
+    RESPONSES: {"input": "Hello", "max_output_tokens": 2},
+    MESSAGES: HELLO,
+    COUNT: HELLO,
+}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +47,7 @@ def server(text_model):
 def refusal(server, path, body):
     status, answer = server.request(path, body)
     error = json.loads(answer)["error"]
-    assert error.keys() == {"message", "type", "param", "code"}
+    assert error.keys() == {"message", "type", *(() if path in (MESSAGES, COUNT) else ("param", "code"))}
     assert len(error["message"]) < 500
     return status, error["message"]
 
@@ -84,7 +97,16 @@ def test_a_malformed_body(server, body, words):
         (TEXT, {"prompt": ["a"] * 7}, "queue takes 6"),
         (TEXT, {"best_of": 3}, "best_of is not supported"),
         (TEXT, {"suffix": "x"}, "suffix is not supported"),
-        (TEXT, {"prompt_logprobs": 0}, "prompt_logprobs is not supported"),
+        (TEXT, {"prompt_logprobs": 0, "stream": True}, "prompt_logprobs cannot be streamed"),
+        (TEXT, {"prompt_logprobs": 21}, "max_logprobs"),
+        (TEXT, {"prompt_len": 1}, "needs a prompt of token ids"),
+        (TEXT, {"prompt": [5, 2**20], "prompt_len": 1}, "outside the vocabulary"),
+        (TEXT, {"return_routed_experts": True}, "return_routed_experts is not supported"),
+        (TEXT, {"bad_words": ["x"] * 1025}, "bad_words"),
+        (TEXT, {"allowed_token_ids": [5] * 259}, "longer than the vocabulary"),
+        (TEXT, {"allowed_token_ids": [1], "min_tokens": 1}, "no token is allowed"),
+        (TEXT, {"structured_outputs": {"grammar": "x"}}, "structured_outputs.grammar"),
+        (TEXT, {"structured_outputs": {"regex": "("}}, "grammar"),
         (TEXT, {"logprobs": 21}, "max_logprobs"),
         (TEXT, {"temperature": 1e300}, "temperature"),
         (TEXT, {"max_tokens": 0}, "max_tokens"),
@@ -101,7 +123,40 @@ def test_a_malformed_body(server, body, words):
         (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages.0.content"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "'image_url' are not"),
         (CHAT, {"modalities": ["audio"]}, "modalities is not supported"),
-        (CHAT, {"min_tokens": 5}, "min_tokens is not supported"),
+        (CHAT, {"min_tokens": 5}, "min_tokens is 5"),
+        (CHAT, {"prompt_len": 0}, "prompt_len is not supported"),
+        (CHAT, {"structured_outputs": {"regex": "a/\n"}, **schema({})}, "not both"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "'web_search'"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "'item_reference'"),
+        (
+            RESPONSES,
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "'input_image' are not",
+        ),
+        (RESPONSES, {"input": [{}] * 32_769}, "more than 32768 messages"),
+        (RESPONSES, {"input": "x" * 300_000}, "too long"),
+        (RESPONSES, {"truncation": "auto"}, "truncation"),
+        (RESPONSES, {"max_output_tokens": 0}, "max_output_tokens"),
+        (RESPONSES, {"n": 2}, "n is not supported"),
+        (RESPONSES, {"best_of": 2}, "best_of is not supported"),
+        (
+            RESPONSES,
+            {
+                "text": {
+                    "format": {"type": "json_schema", "schema": nested(65, lambda inner: {"items": inner})}
+                }
+            },
+            "more than 64",
+        ),
+        (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'image' are not"),
+        (MESSAGES, {"messages": [{"role": "user", "content": [{"type": "thinking"}]}]}, "wrong role"),
+        (MESSAGES, {"messages": [{"role": "user", "content": "x" * 300_000}]}, "prompt is too long"),
+        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "'web_search_20250305'"),
+        (MESSAGES, {"tools": [{"name": "f", "input_schema": {"enum": [0] * 40_000}}]}, "32768 values"),
+        (MESSAGES, {"stop_sequences": ["x"] * 65}, "stop"),
+        (MESSAGES, {"mcp_servers": [{}]}, "mcp_servers is not supported"),
+        (COUNT, {"messages": [{"content": [{"content": [{}] * 32_768}]}]}, "more than 32768 messages"),
         (CHAT, {"chat_template_kwargs": {"chat_template": "{{ 7 * 7 }}"}}, "cannot set chat_template"),
         (CHAT, {"top_logprobs": 2}, "needs logprobs"),
         (CHAT, {"tool_choice": "required"}, "no tools"),
@@ -152,7 +207,8 @@ def test_what_clients_commonly_send_is_accepted(server):
     assert "\x1b" not in server.log()
 
 
-NAMES = sorted({*ChatBody.model_fields, *CompletionBody.model_fields, *TokenizeBody.model_fields, "tokens"})
+BODIES = (ChatBody, CompletionBody, TokenizeBody, ResponsesBody, MessagesBody)
+NAMES = sorted({"tokens", *(name for body in BODIES for name in body.model_fields)})
 WORDS = [
     "role",
     "content",
@@ -166,6 +222,7 @@ WORDS = [
     "schema",
 ]
 WORDS += ["tool_calls", "arguments", "assistant", "tool", "json_object", "$ref", "enum", "5", ""]
+WORDS += ["user", "input", "output", "call_id", "tool_result", "tool_use", "reasoning", "choice", "format"]
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4) | st.sampled_from(WORDS),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS), inner, max_size=3),
@@ -174,6 +231,9 @@ VALUES = st.recursive(
 SHAPED = st.one_of(
     st.dictionaries(st.sampled_from(NAMES), VALUES, min_size=1, max_size=2),
     VALUES.map(schema),
+    st.lists(st.dictionaries(st.sampled_from(WORDS), VALUES), max_size=2).map(
+        lambda items: {"input": items, "messages": [{"role": "user", "content": items}]}
+    ),
     st.dictionaries(st.sampled_from(WORDS), VALUES, max_size=3).map(
         lambda value: {"tool_choice": "required", "tools": [{"function": {"name": "f", "parameters": value}}]}
     ),
@@ -190,23 +250,24 @@ SHAPED = st.one_of(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=700)
 @given(st.sampled_from([CHAT, CHAT, *VALID]), SHAPED)
 def test_no_value_in_any_field_gives_a_500(server, path, fields):
     status, answer = server.request(path, VALID[path] | fields)
     assert status in (200, 400, 404), answer
 
 
-def status_of(server, data):
+def status_of(server, data, path=TEXT):
     with socket.create_connection(("127.0.0.1", server.port), timeout=30) as connection:
-        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\n" + data)
+        connection.sendall(f"POST {path} HTTP/1.1\r\nHost: localhost\r\n".encode() + data)
         return int(connection.recv(100).split()[1])
 
 
-def test_a_large_or_slow_body_is_refused_before_it_ends(server):
-    assert status_of(server, b"Content-Length: 400001\r\n\r\n") == 413
-    assert status_of(server, b"Transfer-Encoding: chunked\r\n\r\nfffff\r\n" + b" " * 400_001) == 413
-    assert status_of(server, b"Content-Length: 10\r\n\r\n{") == 408
+@pytest.mark.parametrize("path", [TEXT, RESPONSES, MESSAGES])
+def test_a_large_or_slow_body_is_refused_before_it_ends(server, path):
+    assert status_of(server, b"Content-Length: 400001\r\n\r\n", path) == 413
+    assert status_of(server, b"Transfer-Encoding: chunked\r\n\r\nfffff\r\n" + b" " * 400_001, path) == 413
+    assert status_of(server, b"Content-Length: 10\r\n\r\n{", path) == 408
 
 
 def test_headers_have_a_limit(server):
@@ -240,7 +301,7 @@ def test_a_full_queue_refuses_until_a_client_that_never_reads_is_dropped(server)
     long = {"prompt": "x", "n": 6, "max_tokens": 1000, "ignore_eos": True, "logprobs": 20, "stream": True}
     with contextlib.closing(server.post(long)) as connection:
         connection.recv(1, socket.MSG_PEEK)
-        assert refusal(server, CHAT, HELLO)[0] == 429
+        assert {refusal(server, path, VALID[path])[0] for path in (CHAT, RESPONSES, MESSAGES)} == {429}
         wait_for(lambda: server.request(CHAT, HELLO | {"n": 6})[0] == 200)
         ends = (("127.0.0.1", server.port), connection.getsockname())
         wait_for(lambda: all((each.laddr, each.raddr) != ends for each in psutil.net_connections("tcp4")))

@@ -105,7 +105,10 @@ def test_slow_work_needs_neither_the_loop_nor_the_threads_that_parse(
             answer = CompletionAnswer(model, {"prompt": "abc", "n": 3, "seed": 1} | fields)
             dispatcher.submit(job, answer.take_samples(), answer.is_slow_to_read)
             await asyncio.wait_for(
-                JobResponse(dispatcher, job, answer)({"type": "http"}, asyncio.Event().wait, send), 60
+                JobResponse(dispatcher, job, answer)(
+                    {"type": "http", "path": "/"}, asyncio.Event().wait, send
+                ),
+                60,
             )
         finally:
             dispatcher.stop()

@@ -32,6 +32,15 @@ def write_byte_model(folder, name="mixtral", template=_TEMPLATE, changes=None):
     _write_tokenizer(folder, _BYTES, template)
 
 
+def keep_to_letters(folder):
+    """Makes a byte model's likeliest token a letter."""
+
+    def edit(tensors):
+        tensors["lm_head.weight"][[not (token.isascii() and token.isalpha()) for token in _BYTES]] = 0
+
+    checkpoints.edit_tensors(folder, edit)
+
+
 def write_reciter(folder, reply, template, special=()):
     """A model that answers any prompt with `reply`, in tokens of a few bytes that fall anywhere.
 

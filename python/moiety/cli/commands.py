@@ -1,12 +1,10 @@
 """The subcommands of `moiety`. Answers go to standard output, and everything else to standard error."""
 
+import functools
 import json
 import os
-import re
 import signal
 import sys
-import time
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Annotated, Any
 
@@ -15,11 +13,12 @@ from typer import Argument, Option
 
 from moiety import _core
 from moiety._core import Error, InvalidArgumentError
-from moiety.cli import benchmark, planning
-from moiety.cli.flags import engine_flags, sampling_flags, server_flags
+from moiety.cli import advice, answers, benchmark, planning
+from moiety.cli.conversation import Conversation
+from moiety.cli.flags import engine_flags, sampling_flags, server_flags, size_option
+from moiety.cli.spellings import ForgivingCommand
 from moiety.engine import client, hub
-from moiety.engine.args import engine_options
-from moiety.llm import LLM, Prompt
+from moiety.llm import LLM
 from moiety.sampling_params import SamplingParams
 from moiety.server.options import ServerOptions
 
@@ -35,35 +34,25 @@ Model = Annotated[
 ]
 Flags = dict[str, Any]
 
-# A model's text must not be able to steer the terminal.
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SPELLINGS = "vLLM's spellings and its --config FILE work too, as do llama-server's common flags."
 
 
-def _print_answer(llm: LLM, prompt: Prompt, params: SamplingParams) -> str:
-    """Stream the answer, then report its speed."""
-    text, tokens, first_tokens = "", 0, 0
-    before = llm.stats()
-    start = first = time.perf_counter()
-    for chunk in llm.stream(prompt, params):
-        if not tokens:
-            first, first_tokens = time.perf_counter(), len(chunk.token_ids)
-        tokens += len(chunk.token_ids)
-        text += chunk.text
-        print(
-            _CONTROL_CHARACTERS.sub("", chunk.text) if sys.stdout.isatty() else chunk.text, end="", flush=True
-        )
-    report = f"{tokens} tokens, the first after {first - start:.2f} s"
-    if tokens > first_tokens:
-        report += f", then {(tokens - first_tokens) / (time.perf_counter() - first):.1f} tokens/s"
-    after = llm.stats()
-    if drafted := after.draft_tokens - before.draft_tokens:
-        report += f"; {after.accepted_tokens - before.accepted_tokens} of {drafted} draft tokens accepted"
-    print(flush=True)
-    print(f"[{report}]", file=sys.stderr)
-    return text
+def _show_version(is_wanted: bool) -> None:
+    if is_wanted:
+        print(_core.VERSION)
+        raise typer.Exit
 
 
-@app.command()
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, Option("--version", "-v", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command(cls=ForgivingCommand, epilog=_SPELLINGS)
 @sampling_flags
 @engine_flags
 def generate(
@@ -80,22 +69,18 @@ def generate(
     params = SamplingParams(**sampling)
     with LLM(model, **engine) as llm:
         if chat and llm.tokenizer and not llm.tokenizer.has_chat_template:
-            print("[this model has no chat template, so it continues the prompt]", file=sys.stderr)
+            answers.note("this model has no chat template, so it continues the prompt")
             chat = False
-        _print_answer(llm, llm.chat_prompt([{"role": "user", "content": prompt}]) if chat else prompt, params)
+        text = llm.chat_prompt([{"role": "user", "content": prompt}]) if chat else prompt
+        stopwatch = answers.Stopwatch(llm)
+        for chunk in llm.stream(text, params):
+            stopwatch.count(chunk)
+            answers.write(chunk.text, sys.stdout)
+        print(flush=True)
+        answers.note(stopwatch.report())
 
 
-def _user_lines() -> Iterator[str]:
-    while True:
-        if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.buffer.readline()):
-            return
-        if text := line.decode("utf-8-sig", errors="replace").strip():
-            yield text
-
-
-@app.command()
+@app.command(cls=ForgivingCommand, epilog=_SPELLINGS)
 @sampling_flags
 @engine_flags
 def chat(
@@ -105,39 +90,22 @@ def chat(
     engine: Flags,
     sampling: Flags,
 ) -> None:
-    """Talk to a model, a line at a time. Ctrl-D ends."""
-    messages = [{"role": "system", "content": system}] if system else []
+    """Talk to a model. From a pipe, each line is a turn."""
     with LLM(model, **engine) as llm:
-        for line in _user_lines():
-            messages.append({"role": "user", "content": line})
-            answer = _print_answer(llm, llm.chat_prompt(messages), SamplingParams(**sampling))
-            messages.append({"role": "assistant", "content": answer})
+        Conversation(llm, SamplingParams(**sampling), system).run()
 
 
-# vLLM's switches for what moiety always does.
-_ALWAYS_ON = Option(
-    "--enable-auto-tool-choice",
-    "--enable-chunked-prefill",
-    "--enable-expert-parallel",
-    "--enable-fault-tolerance",
-    "--enable-prompt-tokens-details",
-    hidden=True,
-)
-
-
-@app.command()
+@app.command(cls=ForgivingCommand, epilog=_SPELLINGS)
 @engine_flags
 @server_flags
-def serve(
-    model: Model, *, always_on: Annotated[bool, _ALWAYS_ON] = False, server: Flags, engine: Flags
-) -> None:
-    """Serve the OpenAI API, metrics and a status page."""
+def serve(model: Model, *, server: Flags, engine: Flags) -> None:
+    """Serve OpenAI's and Anthropic's APIs, metrics and a status page."""
     from moiety.server import run
 
     run.serve(model, ServerOptions(**server), engine)
 
 
-@app.command()
+@app.command(cls=ForgivingCommand, epilog=_SPELLINGS)
 @engine_flags
 def bench(
     model: Model,
@@ -165,24 +133,49 @@ def bench(
         print(f"experts  {speeds.experts_touched_per_step:9.1f} touched per decode step")
 
 
-@app.command()
+@app.command(cls=ForgivingCommand, epilog=_SPELLINGS)
 @engine_flags
 def plan(
     model: Model,
     *,
     hosts: Annotated[int, Option(min=1, max=1024, help="Hosts that share the ranks out, in order.")] = 1,
+    host_memory: Annotated[
+        int | None,
+        Option(help="Each host's memory. Default: what is free here.", **size_option("host_memory")),
+    ] = None,
+    memory_bandwidth: Annotated[
+        int | None,
+        Option(
+            help="The bytes a second that each host reads. Default: measured here.",
+            **size_option("memory_bandwidth"),
+        ),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     engine: Flags,
 ) -> None:
-    """Show a layout's memory, traffic and survivable failures, without reading a model's weights."""
-    del engine["tokenizer"], engine["trust_remote_code"]  # A plan loads no tokenizer.
-    options = engine_options(engine)
-    with planning.folder_of(model) as options.model:
-        result = _core.Engine.plan(options, hosts)
-    if as_json:
-        print(json.dumps(planning.as_dict(result)))
-    else:
-        planning.show(result)
+    """Say whether a model fits, how to run it and how fast it will be, without reading its weights."""
+    if memory_bandwidth is not None and memory_bandwidth <= 0:
+        raise InvalidArgumentError(f"memory_bandwidth is {memory_bandwidth}, but it must be positive")
+    if host_memory is None and engine["device"] != "cuda":
+        host_memory = _core.Engine.host_memory()
+
+    @functools.cache
+    def bandwidth(ranks: int) -> float:
+        return memory_bandwidth or _core.Engine.measure_bandwidth(
+            engine["threads"] and min(engine["threads"] * ranks, 1024)
+        )
+
+    with planning.folder_of(model, hub.Download(engine["revision"], engine["download_dir"])) as path:
+        is_config = os.path.isfile(model) and not hub.is_gguf(model)  # noqa: PTH113
+        advisor = advice.Advisor(
+            "MODEL" if is_config else model, path, advice.Hosts(hosts, host_memory, bandwidth)
+        )
+        proposal = advisor.propose(engine)
+        if as_json:
+            print(json.dumps(advisor.verdict(proposal) | planning.as_dict(proposal.plan)))
+        else:
+            print(*advisor.lines(proposal), "", sep="\n")
+            planning.show(proposal.plan)
 
 
 @app.command()
@@ -198,15 +191,20 @@ def worker(
         int | None, Option(help="Default: the coordinator's, else a share of the cores.")
     ] = None,
     memory_bytes: Annotated[
-        int | None, Option(help="The most to use. Default: a share of what is free.")
+        int | None,
+        Option(help="The most to use. Default: a share of what is free.", **size_option("memory_bytes")),
     ] = None,
     join_timeout: Annotated[
         float, Option(help="Seconds to wait for the coordinator.")
     ] = _core.DEFAULT_JOIN_TIMEOUT,
+    revision: Annotated[str | None, Option(help="A branch, tag or commit of the model on the hub.")] = None,
+    download_dir: Annotated[str | None, Option(help="The cache of downloads.")] = None,
 ) -> None:
     """Be one rank of a coordinator on another host. MOIETY_CLUSTER_KEY must be the coordinator's."""
     values = {
-        "--model": None if model is None else hub.find_weights(model),
+        "--model": None
+        if model is None
+        else hub.find_weights(model, how=hub.Download(revision, download_dir)),
         "--master-addr": master_addr,
         "--master-port": master_port,
         "--threads": threads,

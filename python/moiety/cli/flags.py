@@ -5,9 +5,11 @@ import inspect
 from collections.abc import Callable
 from typing import Annotated, Any, get_args
 
-from typer import Option
+from typer import BadParameter, Option
 
+from moiety._core import InvalidArgumentError
 from moiety._flag import Flag
+from moiety.engine import convert
 from moiety.llm import LLM
 from moiety.sampling_params import SamplingParams
 from moiety.server.options import ServerOptions
@@ -15,11 +17,33 @@ from moiety.server.options import ServerOptions
 Command = Callable[..., None]
 
 
+def size_option(name: str) -> dict[str, Any]:
+    """The settings of an option that takes a size such as 32k."""
+
+    def parse(text: object) -> int | None:
+        if name == "max_model_len" and text in ("auto", "-1"):
+            return None
+        try:
+            return convert.size("it", str(text))
+        except InvalidArgumentError as error:
+            raise BadParameter(str(error)) from None
+
+    return {"parser": parse, "metavar": "<size>"}
+
+
 def _for_typer(parameter: inspect.Parameter, flag: Flag) -> inspect.Parameter:
     name = parameter.name.replace("_", "-")
     switch = f"--{name}/--no-{name}" if parameter.default is True else f"--{name}"
-    option = Option(switch, *([flag.short] if flag.short else []), help=flag.help, rich_help_panel=flag.panel)
-    annotation: Any = Annotated[flag.type or get_args(parameter.annotation)[0], option]
+    spellings = [switch, *([flag.short] if flag.short else [])]
+    option = Option(
+        *spellings,
+        help=flag.help,
+        rich_help_panel=flag.panel,
+        **(size_option(parameter.name) if flag.is_size else {}),
+    )
+    annotation: Any = Annotated[
+        int | None if flag.is_size else flag.type or get_args(parameter.annotation)[0], option
+    ]
     default = parameter.default if flag.default is None else flag.default
     return parameter.replace(annotation=annotation, default=default)
 
@@ -28,6 +52,7 @@ def _flags(group: str, source: Callable[..., Any], first: str = "") -> Callable[
     """A decorator that replaces a command's parameter `group` with the flags of `source`'s parameters.
 
     The command gets their values as a dict. The help lists them as they are declared, but `first` first.
+    A flag that the command has already, as --seed may be, goes to both.
     """
     parameters = sorted(inspect.signature(source).parameters.values(), key=lambda each: each.name != first)
     flags = [
@@ -38,14 +63,17 @@ def _flags(group: str, source: Callable[..., Any], first: str = "") -> Callable[
     ]
 
     def decorate(command: Command) -> Command:
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != group]
+        shared = {parameter.name for parameter in own}
+        added = [flag for flag in flags if flag.name not in shared]
+
         @functools.wraps(command)
         def wrapper(**arguments: Any) -> None:
-            values = {flag.name: arguments.pop(flag.name) for flag in flags}
-            command(**arguments, **{group: values})
+            values = {flag.name: arguments[flag.name] for flag in flags}
+            command(**{name: value for name, value in arguments.items() if name in shared}, **{group: values})
 
-        own = [p for p in inspect.signature(command).parameters.values() if p.name != group]
-        wrapper.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *flags]}
+        wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *added]}
         return wrapper
 
     return decorate

@@ -14,6 +14,7 @@ from rich.table import Table
 
 from moiety import _core
 from moiety._core import CheckpointError
+from moiety.cli.advice import cache_purpose
 from moiety.engine import hub
 
 _WIRE = ("dispatch", "combine", "all_reduce", "pipeline")
@@ -32,10 +33,10 @@ _RANK = (
 
 
 @contextmanager
-def folder_of(model: str) -> Iterator[Path]:
+def folder_of(model: str, how: hub.Download = hub.USUAL) -> Iterator[Path]:
     """The model's folder or GGUF file, or a folder that stands in for it if `model` is a config file."""
     if not os.path.isfile(model) or hub.is_gguf(model):  # noqa: PTH113
-        with hub.preview(model) as path:
+        with hub.preview(model, how=how) as path:
             yield _checked(path, model)
     elif (path := Path(model).absolute()).name == "config.json":
         yield _checked(path.parent, str(path.parent))
@@ -67,7 +68,14 @@ def as_dict(plan: _core.ModelPlan) -> dict[str, Any]:
     wire = {name: round(value) for name, value in fields(plan.wire_bytes_per_token, *_WIRE).items()}
     return {
         **fields(
-            plan, "parameters", "active_parameters", "mapped_parameters", "expert_slices", "kv_cache_tokens"
+            plan,
+            "parameters",
+            "active_parameters",
+            "mapped_parameters",
+            "expert_slices",
+            "kv_cache_tokens",
+            "sequences",
+            "context",
         ),
         **fields(plan, *_DISK),
         "wire_bytes_per_token": wire | {"total": sum(wire.values())},
@@ -130,6 +138,6 @@ def show(plan: _core.ModelPlan) -> None:
         print(f"Read from the files, in no rank's total: {plan.mapped_parameters / 1e9:.2f} B parameters")
     print(_experts_advice(plan))
     on_disk = f", and {plan.kv_cache_dir_tokens:,} on disk" if plan.kv_cache_dir_tokens else ""
-    print(f"KV cache: {plan.kv_cache_tokens:,} tokens per replica{on_disk}")
+    print(f"KV cache: {plan.kv_cache_tokens:,} tokens per replica, for {cache_purpose(plan)}{on_disk}")
     print(f"Between ranks, per token: {', '.join(parts) or 'nothing'}")
     print(f"Goes on without loading after the loss of: {', '.join(losses)}")

@@ -4,14 +4,15 @@ Each option is a field of EngineOptions in include/moiety/engine.h, which has it
 """
 
 import inspect
+import json
 import os
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any, TypedDict, TypeVar
+from typing import Annotated, Any, TypedDict, TypeVar, get_args
 
 from moiety import _core
+from moiety._core import InvalidArgumentError
 from moiety._flag import Flag
-from moiety.engine import speculation
-from moiety.engine.convert import fill
+from moiety.engine import convert, speculation, vllm_options
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -70,12 +71,24 @@ class EngineArgs(TypedDict, total=False):
     dispatch_dtype: Annotated[str, Flag(ENGINE, "fp8 or int8 halves the rows that go to the experts.")]
     kv_cache_dtype: Annotated[str, Flag(ENGINE, "fp8 halves the KV cache.")]
     max_model_len: Annotated[
-        int | None, Flag(ENGINE, "Longest prompt plus answer. Default: the model's limit.")
+        int | str | None,
+        Flag(ENGINE, "Longest prompt plus answer. Default: the model's limit.", is_size=True),
     ]
     max_num_seqs: Annotated[int, Flag(ENGINE, "Requests that a replica runs at once.")]
-    max_num_batched_tokens: Annotated[int, Flag(ENGINE, "Tokens that a replica computes in one step.")]
+    max_num_batched_tokens: Annotated[
+        int | str, Flag(ENGINE, "Tokens that a replica computes in one step.", is_size=True)
+    ]
+    prefill_step_seconds: Annotated[
+        float | None,
+        Flag(
+            ENGINE,
+            "Cut a prompt's chunks to this time while other streams wait. 0 keeps them whole. "
+            f"Default: {_core.DEFAULT_PREFILL_STEP_SECONDS}.",
+        ),
+    ]
     kv_cache_memory_bytes: Annotated[
-        int | None, Flag(ENGINE, "KV cache per rank. Default: up to half of the free memory.")
+        int | str | None,
+        Flag(ENGINE, "KV cache per rank. Default: up to half of the free memory.", is_size=True),
     ]
     enable_prefix_caching: Annotated[
         bool, Flag(ENGINE, "Keep KV pages for later requests that start with the same tokens.")
@@ -89,10 +102,19 @@ class EngineArgs(TypedDict, total=False):
             type=str | None,
         ),
     ]
+    hf_overrides: Annotated[
+        Mapping[str, Any] | str | None,
+        Flag(ENGINE, "A JSON object whose members replace those of config.json.", type=str | None),
+    ]
+    seed: Annotated[int | None, Flag(ENGINE, "Makes the answers repeatable, for requests in the same order.")]
 
     expert_memory_bytes: Annotated[
-        int | None,
-        Flag(DISK, "Bytes of routed experts that a rank keeps in memory. It reads the others from disk."),
+        int | str | None,
+        Flag(
+            DISK,
+            "Bytes of routed experts that a rank keeps in memory. It reads the others from disk.",
+            is_size=True,
+        ),
     ]
     weight_cache_dir: Annotated[
         str | os.PathLike[str] | None,
@@ -106,7 +128,9 @@ class EngineArgs(TypedDict, total=False):
             type=str | None,
         ),
     ]
-    kv_cache_dir_bytes: Annotated[int, Flag(DISK, "The most bytes that --kv-cache-dir may hold.")]
+    kv_cache_dir_bytes: Annotated[
+        int | str, Flag(DISK, "The most bytes that --kv-cache-dir may hold.", is_size=True)
+    ]
 
     master_addr: Annotated[
         str | None,
@@ -149,16 +173,32 @@ class EngineArgs(TypedDict, total=False):
 
 def engine_options(args: Mapping[str, Any]) -> _core.EngineOptions:
     """The C++ options for keywords of `LLM`, with no model yet. A name with no binding raises."""
-    for name in args:
-        if name not in EngineArgs.__annotations__:
+    others = [name for name in args if name not in EngineArgs.__annotations__]
+    for name in others:
+        if not vllm_options.is_ignored(name, args[name]):
             raise TypeError(f"LLM.__init__() got an unexpected keyword argument {name!r}")
-    fields = dict(args)
+    vllm_options.report_ignored(others)
+    fields = vllm_options.respelled({name: value for name, value in args.items() if name not in others})
+    for name, value in fields.items():
+        if isinstance(value, str) and get_args(EngineArgs.__annotations__[name])[-1].is_size:
+            fields[name] = convert.size(name, value)
     if (drafts := fields.pop("speculative_config", None)) is not None:
         fields["speculative_config"] = speculation.read_config(drafts)
+    fields["hf_overrides"] = _overrides_text(fields.get("hf_overrides"))
+    if isinstance(fields.get("seed"), int):
+        fields["seed"] %= 2**64
     for name in ("weight_cache_dir", "kv_cache_dir"):
         if isinstance(fields.get(name), str | os.PathLike):
             fields[name] = os.path.expanduser(fields[name])  # noqa: PTH111  (Path would make "." of "")
-    return fill(_core.EngineOptions(), **fields)
+    return convert.fill(_core.EngineOptions(), **fields)
+
+
+def _overrides_text(overrides: object) -> str:
+    members = convert.json_object("hf_overrides", overrides) if overrides else {}
+    try:
+        return json.dumps(members) if members else ""
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArgumentError(f"hf_overrides must hold only JSON's types: {error}") from None
 
 
 def shows_engine_args(function: Function) -> Function:

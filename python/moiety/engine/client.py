@@ -4,11 +4,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
 
-from rich.console import Console
-from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
-
 from moiety import _core
-from moiety._core import Error, RankError
+from moiety._core import Error, InvalidArgumentError, RankError
+from moiety.engine import progress
 
 WORKER = Path(_core.__file__).with_name("moiety-worker")
 
@@ -17,16 +15,15 @@ POLL_MS = 50
 
 
 def start(options: _core.EngineOptions) -> _core.Engine:
-    """Start the ranks, with a progress bar if standard error is a terminal."""
+    """Start the ranks, and show how far their weights have loaded."""
     options.worker_path = WORKER
-    console = Console(stderr=True)
-    columns = ("Loading", BarColumn(), DownloadColumn(binary_units=True), TimeRemainingColumn())
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=None)
-        return _core.Engine(options, lambda done, total: progress.update(task, completed=done, total=total))
+    with progress.loading() as show:
+        return _core.Engine(options, show)
 
 
 def raise_if_failed(output: _core.Output) -> None:
+    if output.finish_reason == "error" and output.error.startswith("no token is allowed"):
+        raise InvalidArgumentError(output.error)
     if output.finish_reason in ("error", "unavailable"):
         raise (Error if output.finish_reason == "error" else RankError)(output.error)
 

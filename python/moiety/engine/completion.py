@@ -11,12 +11,15 @@ from moiety.text.grammar import GrammarMatcher
 from moiety.text.parsers import AnswerFinder
 from moiety.text.tokenizer import Tokenizer
 
+_CHARACTER_TOKENS = 4
+
 
 class Completion:
     """The state of one running completion: its detokenizer, its stop strings and its grammar.
 
     `kept_tokens` are special tokens that stay in the text despite `skip_special_tokens`. With an
-    `answer_finder`, stop strings do not apply to the reasoning.
+    `answer_finder`, stop strings do not apply to the reasoning. The last `resumed` tokens of `prompt` are the
+    completion's start.
     """
 
     def __init__(
@@ -28,6 +31,7 @@ class Completion:
         guide: GrammarMatcher | None = None,
         kept_tokens: Collection[int] = (),
         answer_finder: AnswerFinder | None = None,
+        resumed: int = 0,
     ) -> None:
         self._index = index
         self._params = params
@@ -35,9 +39,22 @@ class Completion:
         self._matcher = guide
         self._skipped = tokenizer.special_tokens if tokenizer and params.skip_special_tokens else ()
         self._kept = kept_tokens
-        self._prompt = prompt
         self._stop_checker = StopChecker(params.stop_strings(), params.include_stop_str_in_output)
         self._answer_finder = answer_finder
+        self._new_tokens = 0
+        # Only so many tokens can be part of an open character or stop string.
+        recent = min(resumed, _CHARACTER_TOKENS * (1 + max(map(len, params.stop_strings()), default=0)))
+        self._prompt = prompt[: len(prompt) - recent] if recent else prompt
+        self._resume(prompt[len(prompt) - recent :])
+
+    def _resume(self, tokens: Sequence[int]) -> None:
+        """Hold back what a stream would have held back after these tokens."""
+        for token in filter(self._is_text, tokens):
+            self._stop_checker.add(self._detokenizer.add(token))
+        self._stop_checker.match = None
+
+    def _is_text(self, token: int) -> bool:
+        return token not in self._skipped or token in self._kept
 
     @cached_property
     def _detokenizer(self) -> Detokenizer:
@@ -70,11 +87,11 @@ class Completion:
         tokens = output.token_ids
         for token in tokens:
             chunk.token_ids.append(token)
+            self._new_tokens += 1
             is_stop_token = chunk.finish_reason == "stop" and len(chunk.token_ids) == len(tokens)
             if is_stop_token and token in (self._params.stop_token_ids or ()):
                 chunk.stop_reason = token
-            is_text = token not in self._skipped or token in self._kept
-            if is_text and (not is_stop_token or self._params.include_stop_str_in_output):
+            if self._is_text(token) and (not is_stop_token or self._params.include_stop_str_in_output):
                 chunk.text += self._until_stop(self._detokenizer.add(token))
             if self._stop_checker.match:
                 break
@@ -84,10 +101,11 @@ class Completion:
 
     def _until_stop(self, text: str, is_last: bool = False) -> str:
         """Pass new text through the stop checker."""
-        if not (finder := self._answer_finder):
-            return self._stop_checker.add(text)
-        reasoning, answer = finder.split(text, is_last)
-        passed = self._stop_checker.add(reasoning, only=finder.has_marker) if reasoning else ""
+        finder = self._answer_finder
+        reasoning, answer = finder.split(text, is_last) if finder else ("", text)
+        if self._new_tokens <= self._params.min_tokens:
+            return self._stop_checker.add(reasoning + answer, only=lambda _: False)
+        passed = self._stop_checker.add(reasoning, only=finder.has_marker) if finder and reasoning else ""
         return passed + (self._stop_checker.add(answer) if answer and not self._stop_checker.match else "")
 
     def report(self, output: _core.Output) -> PromptReport | None:

@@ -1,6 +1,5 @@
 """Reading `speculative_config`, whose keys are vLLM's."""
 
-import json
 import reprlib
 from collections.abc import Mapping
 from numbers import Integral
@@ -8,7 +7,7 @@ from typing import Any
 
 from moiety import _core, _log
 from moiety._core import InvalidArgumentError
-from moiety.engine.convert import fill
+from moiety.engine.convert import fill, json_object
 
 # The fields of the C++ struct, with their types. The engine checks the method's name and the range.
 _FIELDS = {
@@ -26,12 +25,15 @@ _TUNING_KEYS = (
     "disable_padded_drafter_batch",
     "draft_tensor_parallel_size",
     "enforce_eager",
+    "attention_backend",
+    "moe_backend",
 )
 
 
 def read_config(value: Mapping[str, Any] | str) -> "_core.SpeculativeConfig":
     """The C++ settings for a mapping, or for its JSON. A key whose value is None keeps its default."""
-    given = {key: item for key, item in _as_mapping(value).items() if item is not None}
+    members = json_object("speculative_config", value, f"; {_HOW_TO_TURN_OFF}")
+    given = {key: item for key, item in members.items() if item is not None}
     fields = {key: given.pop(key) for key in _FIELDS if key in given}
     for key, item in fields.items():
         kind, description = _FIELDS[key]
@@ -59,22 +61,6 @@ def read_config(value: Mapping[str, Any] | str) -> "_core.SpeculativeConfig":
     if given:
         _log.info(f"ignoring {', '.join(given)}: moiety tunes its drafts by measurement")
     return config
-
-
-def _as_mapping(value: object) -> Mapping[str, Any]:
-    if isinstance(value, str):
-        try:
-            value = json.loads(value)
-        except (ValueError, RecursionError) as error:
-            raise InvalidArgumentError(
-                f"speculative_config is not valid JSON: {error}; {_HOW_TO_TURN_OFF}"
-            ) from None
-    if not isinstance(value, Mapping):
-        raise InvalidArgumentError(
-            f"speculative_config is {reprlib.repr(value)}, but it must be a dict or a JSON object; "
-            + _HOW_TO_TURN_OFF
-        )
-    return value
 
 
 def _method_of_model(model: object, method: str) -> str:

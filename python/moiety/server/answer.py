@@ -12,29 +12,35 @@ from typing import Any, ClassVar
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from moiety.outputs import PromptReport
 from moiety.server.errors import ApiError
 from moiety.server.jobs import Dispatcher, Job, Sample, Update
 from moiety.server.model import ServedModel
+from moiety.server.options import MAX_ECHOED_LOGPROBS, MAX_SCORED_LOGPROBS
 from moiety.server.protocol import Generation, Object
 
 # JSON is written in ASCII, since some clients take U+2028 and its kin for the end of an event's line.
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_DONE = "data: [DONE]\n\n"
+_KEEP_ALIVE_SECONDS = 10
 _WRITERS = ThreadPoolExecutor(8, "moiety-writer")
 LEAST_LOGPROB = -9999.0
 """The logprob that stands for minus infinity, which JSON lacks."""
 
 
 class Answer(ABC):
-    """The base of both endpoints' responses: a checked request, and the format of its output."""
+    """The base of all generating routes' responses: a checked request, and the format of its output."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     streamed_object: ClassVar[str]
+    keep_alive: ClassVar[str] = ""
+    """What a stream sends while it has nothing else, as during a long prefill."""
 
     def __init__(self, model: ServedModel, body: Generation) -> None:
         self.model = model
@@ -68,11 +74,28 @@ class Answer(ABC):
     def whole(self, updates: list[Update]) -> bytes:
         # Choices are encoded one by one, since the encoder holds the GIL.
         body = io.BytesIO()
-        body.write(f'{_encode(self._head)[:-1]},"choices":['.encode())
+        body.write(f'{encode(self._head)[:-1]},"choices":['.encode())
         for number, update in enumerate(updates):
-            body.write(f"{',' if number else ''}{_encode(self._choice(update))}".encode())
-        body.write(f'],"usage":{_encode(self._usage())}}}'.encode())
+            body.write(f"{',' if number else ''}{encode(self._choice(update))}".encode())
+        body.write(f"],{encode(self._tail(updates))[1:]}".encode())
         return body.getvalue()
+
+    def _tail(self, updates: list[Update]) -> Object:
+        """The fields of a whole response that follow its choices."""
+        return {"usage": self._usage()}
+
+    def check_scored(self, logprobs: int | None, param: str) -> None:
+        """Raise if the prompts so far, with that many logprobs for each token, make too large a response."""
+        scored = 0 if logprobs is None else self.prompt_tokens * (logprobs + 1)
+        if scored > MAX_SCORED_LOGPROBS or scored * self._n > MAX_ECHOED_LOGPROBS:
+            raise ApiError(
+                f"{param} asks for too many logprobs: prompt tokens x (logprobs + 1) may be "
+                f"{MAX_SCORED_LOGPROBS}, and n times that may be {MAX_ECHOED_LOGPROBS}",
+                param,
+            )
+
+    def first_events(self) -> str:
+        return ""
 
     def events(self, updates: list[Update]) -> bytes:
         return b"".join(self._event(update).encode() for update in updates)
@@ -83,12 +106,12 @@ class Answer(ABC):
             fields["usage"] = self._usage() if self._options.continuous_usage_stats else None
         return _event(fields)
 
-    def last_event(self) -> str:
-        return (
-            _event(self._head | {"choices": [], "usage": self._usage()})
-            if self._options.include_usage
-            else ""
-        )
+    def last_events(self) -> str:
+        usage = self._head | {"choices": [], "usage": self._usage()}
+        return (_event(usage) if self._options.include_usage else "") + _DONE
+
+    def failure_events(self, error: ApiError) -> str:
+        return _event(error.body()) + _DONE
 
     def _choice(self, update: Update) -> Object:
         choice = {"index": update.choice, **self.describe(update)}
@@ -98,10 +121,13 @@ class Answer(ABC):
             choice["stop_reason"] = chunk.stop_reason
         if self._with_token_ids:
             choice["token_ids"] = chunk.token_ids
-        self._completion_tokens += len(chunk.token_ids)
+        self._count(update)
+        return choice
+
+    def _count(self, update: Update) -> None:
+        self._completion_tokens += len(update.chunk.token_ids)
         if update.report and update.choice % self._n == 0:
             self._cached_tokens += update.report.cached_tokens
-        return choice
 
     def _usage(self) -> Object:
         return {
@@ -112,8 +138,21 @@ class Answer(ABC):
         }
 
 
+def prompt_logprobs(report: PromptReport | None) -> list[Object | None]:
+    """The field `prompt_logprobs`, in vLLM's form."""
+    return [
+        {
+            str(token): vars(each) | {"logprob": max(each.logprob, LEAST_LOGPROB)}
+            for token, each in entry.items()
+        }
+        if entry
+        else None
+        for entry in (report and report.logprobs) or ()
+    ]
+
+
 def _event(fields: Any) -> str:
-    return f"data: {_encode(fields)}\n\n"
+    return f"data: {encode(fields)}\n\n"
 
 
 class JobResponse(Response):
@@ -134,29 +173,43 @@ class JobResponse(Response):
             if self._answer.stream:
                 await self._stream(send)
             else:
-                await (await self._whole())(scope, receive, send)
+                await (await self._whole(scope["path"]))(scope, receive, send)
         finally:
             watcher.cancel()
             self._dispatcher.close(self._job)
 
-    async def _whole(self) -> Response:
+    async def _whole(self, path: str) -> Response:
         try:
             updates = await self._job.take(until_finished=True)
             body = await asyncio.wrap_future(_WRITERS.submit(self._answer.whole, updates))
             return Response(body, media_type="application/json")
         except Exception as error:
-            return ApiError.of(error).response()
+            return ApiError.of(error).response(path)
 
     async def _stream(self, send: Send) -> None:
+        async def write(events: bytes) -> None:
+            await send({"type": "http.response.body", "body": events, "more_body": True})
+
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            while updates := await self._job.take(until_finished=False):
-                if self._answer.is_slow_to_write:
-                    events = await asyncio.wrap_future(_WRITERS.submit(self._answer.events, updates))
-                else:
-                    events = self._answer.events(updates)
-                await send({"type": "http.response.body", "body": events, "more_body": True})
-            last = self._answer.last_event()
+            await write(self._answer.first_events().encode())
+            while (events := await self._next_events()) is not None:
+                await write(events)
+            last = self._answer.last_events()
         except Exception as error:  # The status has been sent, so the error goes as an event.
-            last = _event(ApiError.of(error).body())
-        await send({"type": "http.response.body", "body": f"{last}data: [DONE]\n\n".encode()})
+            last = self._answer.failure_events(ApiError.of(error))
+        await send({"type": "http.response.body", "body": last.encode()})
+
+    async def _next_events(self) -> bytes | None:
+        """None at the end."""
+        answer = self._answer
+        try:
+            async with asyncio.timeout(_KEEP_ALIVE_SECONDS if answer.keep_alive else None):
+                updates = await self._job.take(until_finished=False)
+        except TimeoutError:
+            return answer.keep_alive.encode()
+        if not updates:
+            return None
+        if answer.is_slow_to_write:
+            return await asyncio.wrap_future(_WRITERS.submit(answer.events, updates))
+        return answer.events(updates)

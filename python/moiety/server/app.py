@@ -15,8 +15,8 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 
-from moiety._core import Error
-from moiety.server import body, tokens
+from moiety._core import VERSION, Error
+from moiety.server import body, messages, tokens
 from moiety.server.answer import Answer, JobResponse
 from moiety.server.chat import ChatAnswer
 from moiety.server.completions import CompletionAnswer
@@ -26,6 +26,7 @@ from moiety.server.metrics import Metrics
 from moiety.server.model import ServedModel
 from moiety.server.preparation import Preparer, Result
 from moiety.server.protocol import Object
+from moiety.server.responses import ResponsesAnswer
 from moiety.server.status import Status
 
 
@@ -39,8 +40,11 @@ def create(model: ServedModel, dispatcher: Dispatcher, status: Status, metrics: 
     if origins := model.options.allowed_origins:
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
 
-    async def refuse(_: Request, error: Exception) -> Response:
-        return ApiError.of(error).response()
+    async def refuse(request: Request, error: Exception) -> Response:
+        path = request.scope["path"]
+        if isinstance(error, HTTPException) and error.status_code in (404, 405):
+            error = ApiError(f"there is no route {request.method} {path[:200]!r}", status=error.status_code)
+        return ApiError.of(error).response(path)
 
     for kind in (ApiError, Error, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
@@ -51,9 +55,12 @@ def _key_check(keys: list[str] | None) -> Callable[[Request], object]:
     wanted = [os.fsencode(key) for key in keys or ()]
 
     async def check(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").encode("latin-1").partition(b" ")
-        known = any(secrets.compare_digest(given.strip(), key) for key in wanted)
-        if wanted and not (known and scheme.lower() == b"bearer"):
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        given = [token if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        known = any(
+            secrets.compare_digest(each.encode("latin-1").strip(), key) for each in given for key in wanted
+        )
+        if wanted and not known:
             raise ApiError("the API key is missing or wrong", status=401, code="invalid_api_key")
 
     return check
@@ -77,6 +84,10 @@ def _open_routes(status: Status, metrics: Metrics) -> APIRouter:
     async def show_health() -> Response:
         health = status.health()
         return JSONResponse(health, 503 if health["status"] == "down" else 200)
+
+    @routes.get("/version")
+    async def show_version() -> Response:
+        return JSONResponse({"version": VERSION})
 
     @routes.get("/metrics")
     async def show_metrics() -> Response:
@@ -125,6 +136,22 @@ def _api_routes(model: ServedModel, dispatcher: Dispatcher, status: Status) -> A
     @routes.post("/v1/completions")
     async def complete(request: Request) -> Response:
         return await generate(request, CompletionAnswer)
+
+    @routes.post("/v1/responses")
+    async def respond(request: Request) -> Response:
+        return await generate(request, ResponsesAnswer)
+
+    @routes.post("/v1/messages")
+    async def message(request: Request) -> Response:
+        return await generate(request, messages.MessagesAnswer)
+
+    @routes.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        return await convert(request, messages.count_tokens)
+
+    @routes.get("/tokenizer_info")
+    async def show_tokenizer() -> Response:
+        return JSONResponse(tokens.tokenizer_info(model))
 
     @routes.post("/tokenize")
     async def tokenize(request: Request) -> Response:

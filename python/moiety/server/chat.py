@@ -2,9 +2,10 @@
 
 import reprlib
 import secrets
+from dataclasses import replace
 
 from moiety.outputs import CompletionOutput, Logprob
-from moiety.server.answer import LEAST_LOGPROB, Answer
+from moiety.server.answer import LEAST_LOGPROB, Answer, prompt_logprobs
 from moiety.server.body import check_schema
 from moiety.server.errors import ApiError
 from moiety.server.jobs import Update
@@ -26,44 +27,49 @@ class _Reply:
     def awaits_results(self) -> bool:
         return self.calls > 0 and not self._parser.is_cut_in_call
 
-    def read(self, chunk: CompletionOutput) -> Object:
-        """The fields of the message that the chunk adds to."""
+    def events(self, chunk: CompletionOutput) -> list[parsers.Event]:
+        """What the chunk adds to the reply, without the parts that the request has turned down."""
         events = self._parser.add(chunk.text)
         if chunk.finish_reason == "length" or chunk.stop_reason is not None:
             events += self._parser.cut(chunk.stop_reason if isinstance(chunk.stop_reason, str) else "")
         elif chunk.finish_reason:
             events += self._parser.finish()
+        return list(filter(self._is_wanted, events))
+
+    def _is_wanted(self, event: parsers.Event) -> bool:
+        if isinstance(event, parsers.Content | parsers.Reasoning):
+            return self._body.include_reasoning or isinstance(event, parsers.Content)
+        self.calls += isinstance(event, parsers.CallStart)
+        return self.calls == 1 or self._body.parallel_tool_calls
+
+    def read(self, chunk: CompletionOutput) -> Object:
+        """The fields of the message that the chunk adds to."""
         fields: Object = {}
         calls: dict[int, Object] = {}
-        for event in events:
+        index = self.calls - 1
+        for event in self.events(chunk):
             if isinstance(event, parsers.Content):
                 fields["content"] = fields.get("content", "") + event.text
             elif isinstance(event, parsers.Reasoning):
-                if self._body.include_reasoning:
-                    # Clients know the reasoning by either name.
-                    fields["reasoning"] = fields["reasoning_content"] = (
-                        fields.get("reasoning", "") + event.text
-                    )
+                # Clients know the reasoning by either name.
+                fields["reasoning"] = fields["reasoning_content"] = fields.get("reasoning", "") + event.text
+            elif isinstance(event, parsers.CallStart):
+                index += 1
+                function = {"arguments": "", "name": event.name}
+                calls[index] = {
+                    "function": function,
+                    "id": f"call_{secrets.token_hex(12)}",
+                    "type": "function",
+                }
             else:
-                self._add_to_calls(event, calls)
+                calls.setdefault(index, {"function": {"arguments": ""}})["function"]["arguments"] += (
+                    event.text
+                )
         if calls:
             fields["tool_calls"] = [
                 {"index": i, **call} if self._body.stream else call for i, call in calls.items()
             ]
         return fields
-
-    def _add_to_calls(
-        self, event: parsers.CallStart | parsers.CallArguments, calls: dict[int, Object]
-    ) -> None:
-        self.calls += isinstance(event, parsers.CallStart)
-        if self.calls > 1 and not self._body.parallel_tool_calls:
-            return
-        call = calls.setdefault(self.calls - 1, {"function": {"arguments": ""}})
-        if isinstance(event, parsers.CallStart):
-            call.update(id=f"call_{secrets.token_hex(12)}", type="function")
-            call["function"]["name"] = event.name
-        else:
-            call["function"]["arguments"] += event.text
 
 
 def _usable_tools(body: ChatBody) -> list[parsers.Tool]:
@@ -99,30 +105,39 @@ class ChatAnswer(Answer):
         params = model.sampling(body, body.token_limit, body.top_logprobs if body.logprobs else None)
         tools = _usable_tools(body)
         must_call = body.tool_choice not in ("none", "auto")
-        schema = None if must_call else body.response_format.required_schema()
-        if schema is not None:
-            check_schema(schema, "response_format")
+        wanted = None if must_call else body.constraint()
+        strict = {tool.function.name for tool in body.tools if tool.function.strict}
+        # The model is free, but for the arguments of strict tools.
+        is_free = not must_call and wanted is None
         output_parser = self._output_parser(needs_tools=bool(tools), forces_them=must_call)
 
         prompt = model.render(body)
         begun = (body.messages[-1].plain()["content"] or "") if body.continue_final_message else ""
-        ids = model.encode(prompt, bool(body.add_special_tokens))
-        if must_call or schema is not None:
-            parallel = body.parallel_tool_calls and not isinstance(body.tool_choice, ToolSpec)
+        ids = model.encode(prompt, bool(body.add_special_tokens), params)
+        if not is_free or (tools and strict):
             grammar = output_parser.grammar(
-                prompt, model.llm.vocabulary, answer=schema, tools=tools, parallel=parallel, begun=begun
+                prompt,
+                model.llm.vocabulary,
+                answer=wanted,
+                tools=[replace(tool, is_strict=not is_free or tool.name in strict) for tool in tools],
+                parallel=body.parallel_tool_calls and not isinstance(body.tool_choice, ToolSpec),
+                begun=begun,
+                free_text=is_free,
             )
             params.structured_outputs = StructuredOutputsParams(grammar=grammar)
         markers = model.llm.need_tokenizer("a chat").special_ids(output_parser.markers_to_read(tools))
         self.samples = model.llm.prepare(
-            {"prompt_token_ids": ids},
+            {"prompt_token_ids": ids, "cache_salt": body.cache_salt},
             params,
             markers,
             lambda: output_parser.answer_finder(prompt, tools, begun),
         )
         self.prompt_tokens = len(ids)
+        self.check_scored(body.prompt_logprobs, "prompt_logprobs")
         self.is_slow_to_write = body.logprobs
-        self.is_slow_to_read = body.logprobs or params.structured_outputs is not None
+        self.is_slow_to_read = body.logprobs or any(
+            each is not None for each in (params.structured_outputs, body.prompt_logprobs)
+        )
         self._replies = [_Reply(output_parser.parser(prompt, tools, begun), body) for _ in range(body.n)]
 
     def _output_parser(self, needs_tools: bool, forces_them: bool) -> parsers.OutputParser:
@@ -134,6 +149,12 @@ class ChatAnswer(Answer):
             "this model has no known format for tools; force a call with tool_choice, "
             "or start the server with --tool-call-parser",
             "tools",
+        )
+
+    def _tail(self, updates: list[Update]) -> Object:
+        is_scored = self._body.prompt_logprobs is not None
+        return super()._tail(updates) | (
+            {"prompt_logprobs": prompt_logprobs(updates[0].report)} if is_scored else {}
         )
 
     def describe(self, update: Update) -> Object:

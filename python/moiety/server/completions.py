@@ -4,12 +4,10 @@ import codecs
 from typing import Any
 
 from moiety.outputs import CompletionOutput, Logprob
-from moiety.server.answer import LEAST_LOGPROB, Answer
-from moiety.server.body import check_schema
+from moiety.server.answer import LEAST_LOGPROB, Answer, prompt_logprobs
 from moiety.server.errors import ApiError
 from moiety.server.jobs import Update
 from moiety.server.model import ServedModel
-from moiety.server.options import MAX_ECHOED_LOGPROBS, MAX_SCORED_LOGPROBS
 from moiety.server.protocol import CompletionBody, Object
 from moiety.text.grammar import StructuredOutputsParams
 
@@ -61,35 +59,37 @@ class CompletionAnswer(Answer):
         # The engine always samples, so a request that only scores its prompt has that token dropped.
         self._scores_only = body.echo and body.token_limit == 0
         params = model.sampling(body, 1 if self._scores_only else body.token_limit, body.logprobs)
-        if (schema := body.response_format.required_schema()) is not None:
-            check_schema(schema, "response_format")
-            params.structured_outputs = StructuredOutputsParams(json=schema)
-        params.prompt_logprobs = body.logprobs if body.echo else None
+        if (wanted := body.constraint()) is not None:
+            params.structured_outputs = (
+                StructuredOutputsParams(regex=wanted)
+                if isinstance(wanted, str)
+                else StructuredOutputsParams(json=wanted)
+            )
+        if body.echo and body.prompt_logprobs is None:
+            params.prompt_logprobs = body.logprobs
         self.is_slow_to_write = body.echo or body.logprobs is not None
-        self.is_slow_to_read = body.logprobs is not None or schema is not None
+        self.is_slow_to_read = any(each is not None for each in (body.logprobs, body.prompt_logprobs, wanted))
+        if body.prompt_len is not None and any(isinstance(prompt, str) for prompt in prompts):
+            raise ApiError("prompt_len needs a prompt of token ids", "prompt_len")
 
         for prompt in prompts[1:]:  # A refusal must not wait for the prompts before it to be tokenized.
-            model.check_prompt(prompt)
+            model.check_prompt(prompt, params)
         self._prompts: list[tuple[str | None, list[int]]] = []
         for prompt in prompts:
-            ids = model.encode(prompt, body.add_special_tokens)
-            self._prompts.append((prompt if isinstance(prompt, str) else None, ids))
+            ids = model.encode(prompt, body.add_special_tokens, params)
+            is_whole_text = isinstance(prompt, str) and params.truncate_prompt_tokens is None
+            self._prompts.append((str(prompt) if is_whole_text else None, ids))
             self.prompt_tokens += len(ids)
-            if params.prompt_logprobs is not None:
-                self._check_echo_size(self.prompt_tokens * (params.prompt_logprobs + 1))
+            self.check_scored(
+                params.prompt_logprobs, "echo" if body.prompt_logprobs is None else "prompt_logprobs"
+            )
         for _, ids in self._prompts:
-            self.samples += model.llm.prepare({"prompt_token_ids": ids}, params)
+            given = {"prompt_token_ids": ids, "prompt_len": body.prompt_len, "cache_salt": body.cache_salt}
+            self.samples += model.llm.prepare(given, params)
         self._offsets: dict[int, _Offsets] = {}
         self._echoes: dict[int, tuple[str, _Columns]] = {}  # By prompt.
+        self._scores: list[Object | None] = []  # Of the prompt whose choices are being written.
         self._early: list[Update] = []
-
-    def _check_echo_size(self, scored: int) -> None:
-        if scored > MAX_SCORED_LOGPROBS or scored * self._body.n > MAX_ECHOED_LOGPROBS:
-            raise ApiError(
-                f"echo asks for too many logprobs: prompt tokens x (logprobs + 1) may be "
-                f"{MAX_SCORED_LOGPROBS}, and n times that may be {MAX_ECHOED_LOGPROBS}",
-                "echo",
-            )
 
     def events(self, updates: list[Update]) -> bytes:
         """Only a prompt's first choice scores it, so with `echo` the other choices wait for that one."""
@@ -102,6 +102,13 @@ class CompletionAnswer(Answer):
         return super().events(sorted(ready, key=lambda update: update.choice))
 
     def describe(self, update: Update) -> Object:
+        if self._body.prompt_logprobs is None:
+            return self._text_and_logprobs(update)
+        if update.choice % self._body.n == 0:
+            self._scores = prompt_logprobs(update.report)
+        return self._text_and_logprobs(update) | {"prompt_logprobs": self._scores}
+
+    def _text_and_logprobs(self, update: Update) -> Object:
         if self._scores_only:
             update.chunk = CompletionOutput(finish_reason="length", logprobs=[])
         chunk = update.chunk

@@ -1,4 +1,4 @@
-"""Errors as OpenAI's clients expect them."""
+"""Errors as OpenAI's and Anthropic's clients expect them."""
 
 import logging
 from typing import Any
@@ -11,6 +11,7 @@ from moiety._core import Error, InvalidArgumentError, RankError
 log = logging.getLogger("moiety.server")
 
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_ANTHROPIC_TYPES = _TYPES | {413: "request_too_large", 503: "overloaded_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 
 
@@ -44,5 +45,13 @@ class ApiError(Exception):
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> JSONResponse:
-        return JSONResponse(self.body(), self.status, _HEADERS.get(self.status))
+    def anthropic_body(self) -> dict[str, Any]:
+        kind = _ANTHROPIC_TYPES.get(
+            self.status, "api_error" if self.status >= 500 else "invalid_request_error"
+        )
+        return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+    def response(self, path: str = "") -> JSONResponse:
+        """The error in the protocol of the route at `path`."""
+        body = self.anthropic_body() if path.startswith("/v1/messages") else self.body()
+        return JSONResponse(body, self.status, _HEADERS.get(self.status))

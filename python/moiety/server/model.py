@@ -11,8 +11,8 @@ from moiety.sampling_params import SamplingParams
 from moiety.server.errors import ApiError, log
 from moiety.server.options import ServerOptions
 from moiety.server.protocol import Body, Conversation, Generation
-from moiety.server.settings import ChatSettings, read_sampling_defaults
-from moiety.text.chat import render, with_thinking_switch
+from moiety.server.settings import ChatSettings, read_sampling_defaults, read_sampling_overrides
+from moiety.text.chat import ending_options, render, with_thinking_switch
 
 __all__ = ["ChatSettings", "ServedModel"]
 
@@ -29,6 +29,8 @@ class ServedModel:
         self.created = int(time.time())
         self._template_kwargs = chat.template_kwargs
         self._defaults = read_sampling_defaults(llm) if options.generation_config == "auto" else {}
+        self._defaults |= read_sampling_overrides(llm, options)
+        self._most_tokens: int | None = self._defaults.pop("max_tokens", None)
         self._token_bytes: Callable[[list[int]], bytes] | None = None
 
         tokenizer = llm.tokenizer
@@ -63,10 +65,14 @@ class ServedModel:
 
     def sampling(self, body: Generation, max_tokens: int | None, logprobs: int | None) -> SamplingParams:
         """A request's sampling parameters. -1 is llama.cpp's way to ask for no limit, or a random seed."""
-        if logprobs is not None and not 0 <= logprobs <= self.options.max_logprobs:
-            raise ApiError(
-                f"logprobs must be from 0 to {self.options.max_logprobs} (max_logprobs)", "logprobs"
-            )
+        for name, count in (("logprobs", logprobs), ("prompt_logprobs", body.prompt_logprobs)):
+            if count is not None and not 0 <= count <= self.options.max_logprobs:
+                raise ApiError(f"{name} must be from 0 to {self.options.max_logprobs} (max_logprobs)", name)
+        if body.prompt_logprobs is not None and body.stream:
+            raise ApiError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+        if len(body.allowed_token_ids or ()) > self.llm.engine.vocab_size:
+            raise ApiError("allowed_token_ids is longer than the vocabulary", "allowed_token_ids")
+        limits = [limit for limit in (max_tokens, self._most_tokens) if limit is not None and limit != -1]
         try:
             bias = {int(token): value for token, value in body.logit_bias.items()}
         except ValueError:
@@ -76,10 +82,13 @@ class ServedModel:
             n=body.n,
             logit_bias=bias,
             seed=None if body.seed == -1 else body.seed,
-            max_tokens=None if max_tokens == -1 else max_tokens,
+            max_tokens=min(limits, default=None),
             stop=[stop for stop in body.stop if stop],
             stop_token_ids=body.stop_token_ids,
             logprobs=logprobs,
+            prompt_logprobs=body.prompt_logprobs,
+            allowed_token_ids=body.allowed_token_ids,
+            bad_words=body.bad_words,
         )
 
     def render(self, body: Conversation) -> str:
@@ -90,24 +99,27 @@ class ServedModel:
         options = body.model_dump(include={"documents", "reasoning_effort"}, exclude_none=True)
         if body.tools:
             options["tools"] = [tool.model_dump() for tool in body.tools]
-        opens_answer = body.add_generation_prompt
-        options["add_generation_prompt"] = (
-            not body.continue_final_message if opens_answer is None else opens_answer
-        )
-        options["continue_final_message"] = body.continue_final_message
+        options |= ending_options(body.add_generation_prompt, body.continue_final_message)
         # The request's effort overrides the server's default for the switch.
         options = self._template_kwargs | with_thinking_switch(options | body.chat_template_kwargs)
         return render(tokenizer, self.dialect, [message.model_dump() for message in body.messages], options)
 
-    def check_prompt(self, prompt: str | list[int]) -> None:
+    def check_prompt(self, prompt: str | list[int], params: SamplingParams | None = None) -> None:
         if isinstance(prompt, str):
-            self.llm.need_tokenizer("a text prompt").check_prompt(prompt, self.llm.engine.max_model_len)
+            longest = self.llm.longest_text(params or SamplingParams())
+            self.llm.need_tokenizer("a text prompt").check_prompt(prompt, longest)
 
-    def encode(self, prompt: str | list[int], add_special: bool) -> list[int]:
+    def encode(
+        self, prompt: str | list[int], add_special: bool, params: SamplingParams | None = None
+    ) -> list[int]:
         """A prompt's token ids. Checks the length before each sample gets a copy; the engine does after."""
-        most = self.llm.engine.max_model_len
+        most, params = self.llm.engine.max_model_len, params or SamplingParams()
+        kept = params.kept_prompt_tokens(most)
         if isinstance(prompt, str):
-            prompt = self.llm.need_tokenizer("a text prompt").encode(prompt, most, add_special)
+            prompt = self.llm.need_tokenizer("a text prompt").encode(
+                prompt, self.llm.longest_text(params), add_special
+            )
+        prompt = prompt[-kept:] if kept else prompt
         if len(prompt) >= most:
             raise InvalidArgumentError(
                 f"the prompt is too long: it has {len(prompt)} tokens, "

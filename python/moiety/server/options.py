@@ -8,6 +8,7 @@ from typing import Annotated, Self
 
 from moiety._core import InvalidArgumentError
 from moiety._flag import Flag
+from moiety.sampling_params import generation_overrides
 
 MAX_JSON_DEPTH = 128
 MAX_JSON_VALUES = 1 << 21
@@ -16,6 +17,8 @@ MAX_SCHEMA_VALUES = 1 << 15
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_BIASED_TOKENS = 4096
+MAX_BAD_WORDS = 1024
+MAX_SALT_LENGTH = 1024
 MAX_SAMPLES = 128
 MAX_CHAT_ITEMS = 1 << 15
 # Clients count tokens to learn how much to cut, so the limit of /tokenize is not the context's.
@@ -49,7 +52,7 @@ class ServerOptions:
     ] = None
     served_model_name: Annotated[
         list[str] | None,
-        Flag(_SERVER, "The model's name in the API. May be given several times. Default: MODEL."),
+        Flag(_SERVER, "The model's name in the API, or several. Default: MODEL."),
     ] = None
     allowed_origins: Annotated[
         list[str] | None,
@@ -70,6 +73,9 @@ class ServerOptions:
     generation_config: Annotated[
         str, Flag(_CHAT, "auto takes the default sampling from the model's files; vllm does not.")
     ] = "auto"
+    override_generation_config: Annotated[
+        str | None, Flag(_CHAT, "A JSON object of default sampling, with the keys of generation_config.json.")
+    ] = None
     max_logprobs: Annotated[int, Flag(_LIMITS, "The most alternatives that a request may ask for.")] = 20
     max_body_bytes: Annotated[int, Flag(_LIMITS, "The largest request.")] = 16 << 20
     max_num_queued_reqs: Annotated[
@@ -109,6 +115,7 @@ class ServerOptions:
         for name, (least, most) in ranges.items():
             if not least <= (value := getattr(self, name)) <= most:
                 raise InvalidArgumentError(f"{name} is {value}, but it must be from {least} to {most}")
+        generation_overrides(self.override_generation_config)
         if self.generation_config not in ("auto", "vllm"):
             raise InvalidArgumentError(
                 f"generation_config is {self.generation_config!r}, but it must be auto or vllm"

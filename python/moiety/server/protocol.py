@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import reprlib
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar, get_args
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -15,45 +16,49 @@ from pydantic import (
     model_validator,
 )
 
-from moiety.sampling_params import MODEL_MAY_SET, SamplingParams
+from moiety.sampling_params import MODEL_PARAMS as MODEL_PARAMS
+from moiety.sampling_params import SamplingParams
+from moiety.server.body import check_schema
 from moiety.server.errors import ApiError, log
 from moiety.server.options import (
+    MAX_BAD_WORDS,
     MAX_BIASED_TOKENS,
     MAX_CHAT_ITEMS,
+    MAX_SALT_LENGTH,
     MAX_SAMPLES,
     MAX_STOP_LENGTH,
     MAX_STOP_STRINGS,
 )
 from moiety.text import chat, media
+from moiety.text.grammar import StructuredOutputsParams
 
 Item = TypeVar("Item")
 # A list that fails at its first wrong item: reporting all could take longer than any valid request.
 Items = Annotated[list[Item], Field(fail_fast=True)]
 Object = dict[str, Any]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 
 # The sampling parameters whose request fields, if they have any, are declared and converted by hand.
 _SPECIAL_PARAMS = frozenset(
     """
-    logit_bias logprobs max_tokens n prompt_logprobs seed stop stop_token_ids structured_outputs
+    allowed_token_ids bad_words logit_bias logprobs max_tokens n prompt_logprobs seed stop stop_token_ids
+    structured_outputs
     """.split()  # noqa: SIM905
 )
 PLAIN_PARAMS = {f.name: f for f in dataclasses.fields(SamplingParams) if f.name not in _SPECIAL_PARAMS}
 """The sampling parameters that are request fields of the same name and type, and pass through unchanged."""
-MODEL_PARAMS = [name for name, field in PLAIN_PARAMS.items() if MODEL_MAY_SET in get_args(field.type)]
-"""The sampling parameters whose defaults generation_config.json may set."""
 
 # Fields of OpenAI, vLLM and llama.cpp that would change the result. A client may still send one with the
 # value that turns it off: the value here, or an empty one.
 _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(
         """
-        allowed_token_ids bad_words cache_salt chat_template dry_multiplier dynatemp_range echo
-        functions grammar guided_choice guided_grammar guided_json guided_regex json_schema
-        logits_processors lora min_tokens mirostat mm_processor_kwargs n_probs prompt_embeds
-        response_format return_tokens_as_token_ids samplers structural_tag structured_outputs suffix
-        thinking_token_budget tools truncate_prompt_tokens use_beam_search vllm_xargs web_search_options
-        logprob_token_ids n_indent post_sampling_probs repetition_detection response_fields top_logprobs
-        xtc_probability
+        chat_template dry_multiplier dynatemp_range echo functions grammar guided_choice guided_grammar
+        guided_json guided_regex json_schema logits_processors logprob_token_ids lora mirostat
+        mm_processor_kwargs n_indent n_probs post_sampling_probs prompt_embeds repetition_detection
+        response_fields response_format return_routed_experts return_tokens_as_token_ids samplers
+        structural_tag structured_outputs suffix thinking_token_budget tools top_logprobs
+        truncate_prompt_tokens use_beam_search vllm_xargs web_search_options xtc_probability
         """.split()  # noqa: SIM905
     ),
     **dict.fromkeys(["best_of", "length_penalty", "n_cmpl", "repeat_penalty", "tfs_z", "typical_p"], 1),
@@ -66,9 +71,10 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),  # There are no `functions` to call.
     "n_predict": (-1,),
     "parse_special": (True,),
-    "prompt_logprobs": (),
+    "prompt_len": (),
     "reasoning_format": ("auto", "deepseek"),
     "repeat_last_n": (-1,),
+    "truncation_side": ("left",),
 }
 # Fields that cannot change the result, and are ignored without a warning.
 _HARMLESS = frozenset(
@@ -79,7 +85,7 @@ _HARMLESS = frozenset(
 )
 
 
-class _Fields(BaseModel):
+class Fields(BaseModel):
     """A JSON object with strict types, in which null is the same as an absent field."""
 
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
@@ -91,8 +97,42 @@ class _Fields(BaseModel):
             return fields
         return {name: value for name, value in fields.items() if value is not None}
 
+    @classmethod
+    def checked(cls, fields: Object) -> Self:
+        """Validate the fields, and name the one at fault."""
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            # Of the errors from a union's alternatives, report the one that got furthest.
+            problem = max(error.errors(include_url=False), key=lambda problem: len(problem["loc"]))
+            path = [str(part)[:40] for part in problem["loc"] if isinstance(part, int) or part.isidentifier()]
+            reason = problem["msg"].removeprefix("Value error, ")[:300]
+            raise ApiError(f"{'.'.join(path)}: {reason}", path[0] if path else None) from None
 
-class Body(_Fields):
+
+def unsupported(name: str, reason: str = "") -> ApiError:
+    return ApiError(f"{name} is not supported{reason}", name, code="unsupported_parameter")
+
+
+def check_item_count(fields: Object, messages: str, *others: str) -> None:
+    """Count a chat's items first: checking and rendering all that a body can hold would take many seconds."""
+
+    def items(within: list[Any], *names: str) -> list[Any]:
+        found = (each.get(name) for each in within if isinstance(each, dict) for name in names)
+        return [item for each in found if isinstance(each, list) for item in each]
+
+    level = items([fields], messages, *others)
+    count = len(level)
+    while level and count <= MAX_CHAT_ITEMS:
+        level = items(level, "content", "output", "summary", "tool_calls", "tools")
+        count += len(level)
+    if count > MAX_CHAT_ITEMS:
+        raise ApiError(
+            f"there are more than {MAX_CHAT_ITEMS} messages, parts, calls, tools and documents", messages
+        )
+
+
+class Body(Fields):
     """A request's body. Refuses fields that moiety does not support, and ignores unknown ones."""
 
     _unknown_fields: ClassVar[set[str]] = set()
@@ -102,46 +142,39 @@ class Body(_Fields):
     @classmethod
     def read(cls, fields: Object) -> Self:
         if name := media.media_field(fields):
-            raise ApiError(f"{name} is not supported; {media.TEXT_ONLY}", name, code="unsupported_parameter")
+            raise unsupported(name, f"; {media.TEXT_ONLY}")
         for name in fields.keys() - cls.model_fields.keys() - _HARMLESS:
             cls._check_other(name, fields[name])
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            # Of the errors from a union's alternatives, report the one that got furthest.
-            problem = max(error.errors(include_url=False), key=lambda problem: len(problem["loc"]))
-            path = [str(part)[:40] for part in problem["loc"] if isinstance(part, int) or part.isidentifier()]
-            reason = problem["msg"].removeprefix("Value error, ")
-            raise ApiError(f"{'.'.join(path)}: {reason}", path[0] if path else None) from None
+        return cls.checked(fields)
 
     @classmethod
     def _check_other(cls, name: str, value: Any) -> None:
         if name in _FIXED:
             if value is not None and value not in _FIXED[name]:
                 but = f", except as {' or '.join(map(json.dumps, _FIXED[name]))}" if _FIXED[name] else ""
-                raise ApiError(f"{name} is not supported{but}", name, code="unsupported_parameter")
+                raise unsupported(name, but)
         elif name in _UNSUPPORTED:
             if value and value != _UNSUPPORTED[name]:
-                raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
+                raise unsupported(name)
         elif len(cls._unknown_fields) < 100 and name[:100] not in cls._unknown_fields:
             cls._unknown_fields.add(name[:100])
             log.warning("requests have an unknown field, which is ignored: %s", reprlib.repr(name))
 
 
-class StreamOptions(_Fields):
+class StreamOptions(Fields):
     """The field `stream_options`."""
 
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class JsonSchema(_Fields):
+class JsonSchema(Fields):
     """The field `response_format.json_schema`."""
 
     schema_: Object = Field({}, alias="schema")
 
 
-class ResponseFormat(_Fields):
+class ResponseFormat(Fields):
     """The field `response_format`."""
 
     type: Literal["text", "json_object", "json_schema"]
@@ -156,6 +189,17 @@ class ResponseFormat(_Fields):
         if self.type == "json_schema" and self.schema_ is None:
             raise ApiError("response_format.json_schema is missing", "response_format")
         return self.schema_ or {"type": "object"}
+
+
+class StructuredOutputs(Fields):
+    """The field `structured_outputs`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    json_: Object | str | None = Field(default=None, alias="json")
+    regex: str | None = None
+    choice: Items[str] | None = None
+    json_object: bool | None = None
 
 
 def _one_or_more(value: Any) -> Any:
@@ -190,18 +234,38 @@ class Generation(Body):
     stop_token_ids: Annotated[Items[int], Field(max_length=MAX_STOP_STRINGS)] = []
     spaces_between_special_tokens: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
     return_token_ids: bool = False
+    prompt_logprobs: int | None = None
+    allowed_token_ids: Items[int] | None = None
+    bad_words: Annotated[
+        Items[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_BAD_WORDS)
+    ] = []
+    cache_salt: str = Field("", max_length=MAX_SALT_LENGTH)
 
     @model_validator(mode="after")
     def _adds_no_spaces(self) -> Self:
         if self.spaces_between_special_tokens and not self.plain_params()["skip_special_tokens"]:
-            name = "spaces_between_special_tokens"
-            raise ApiError(f"{name} is not supported", name, code="unsupported_parameter")
+            raise unsupported("spaces_between_special_tokens")
         return self
 
     def plain_params(self) -> Object:
         """The values of PLAIN_PARAMS, without those that are left to the model's defaults."""
         return {name: value for name in PLAIN_PARAMS if (value := getattr(self, name)) is not None}
+
+    def constraint(self) -> Mapping[str, Any] | str | None:
+        """The JSON schema or the regular expression that the answer must fit."""
+        wanted: Mapping[str, Any] | str | None = self.response_format.required_schema()
+        name = "response_format"
+        if self.structured_outputs and (
+            given := self.structured_outputs.model_dump(by_alias=True, exclude_none=True)
+        ):
+            if wanted is not None:
+                raise ApiError("give response_format or structured_outputs, and not both", name)
+            wanted, name = StructuredOutputsParams(**given).schema_or_regex(), "structured_outputs"
+        if isinstance(wanted, Mapping):
+            check_schema(wanted, name)
+        return wanted
 
     @property
     def token_limit(self) -> int | None:
@@ -212,13 +276,14 @@ class CompletionBody(Generation):
     """The body of /v1/completions."""
 
     prompt: Any
+    prompt_len: int | None = None
     max_tokens: int | None = 16
     echo: bool = False
     logprobs: Annotated[int | None, BeforeValidator(lambda value: None if value is False else value)] = None
     add_special_tokens: bool = True
 
 
-class Part(_Fields):
+class Part(Fields):
     """One part of a message's content."""
 
     type: str
@@ -233,14 +298,14 @@ class Part(_Fields):
         return fields
 
 
-class CalledFunction(_Fields):
+class CalledFunction(Fields):
     """The name and the arguments of a tool call."""
 
     name: str
     arguments: str = "{}"
 
 
-class ToolCall(_Fields):
+class ToolCall(Fields):
     """A tool call in an earlier message."""
 
     id: str = ""
@@ -248,15 +313,19 @@ class ToolCall(_Fields):
     function: CalledFunction
 
 
-def _as_parts(content: Any) -> Any:
+def as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-class Message(_Fields):
+Parts = Annotated[Items[Part], BeforeValidator(as_parts)]
+"""A message's content: parts, or one text."""
+
+
+class Message(Fields):
     """One message of a chat."""
 
     role: str = Field(min_length=1, max_length=64)
-    content: Annotated[Items[Part], BeforeValidator(_as_parts)] | None = None
+    content: Parts | None = None
     name: str | None = None
     tool_calls: Items[ToolCall] = []
     tool_call_id: str | None = None
@@ -280,15 +349,16 @@ class Message(_Fields):
         return chat.plain_message(self.model_dump())
 
 
-class Function(_Fields):
+class Function(Fields):
     """The name and the schema of a tool."""
 
-    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    name: ToolName
     description: str = ""
     parameters: Object = {}
+    strict: bool = False
 
 
-class ToolSpec(_Fields):
+class ToolSpec(Fields):
     """An item of `tools`, or a `tool_choice` that names a tool."""
 
     type: Literal["function"] = "function"
@@ -309,22 +379,7 @@ class Conversation(Body):
 
     @classmethod
     def read(cls, fields: Object) -> Self:
-        """Count the items first: checking and rendering all that a body can hold would take many seconds."""
-
-        def lists(within: Any, *names: str) -> list[list[Any]]:
-            found = map(within.get, names) if isinstance(within, dict) else ()
-            return [each for each in found if isinstance(each, list)]
-
-        count = sum(map(len, lists(fields, "messages", "tools", "documents")))
-        for messages in lists(fields, "messages") if count <= MAX_CHAT_ITEMS else ():
-            count += sum(
-                len(each) for message in messages for each in lists(message, "content", "tool_calls")
-            )
-        if count > MAX_CHAT_ITEMS:
-            raise ApiError(
-                f"there are more than {MAX_CHAT_ITEMS} messages, parts, calls, tools and documents",
-                "messages",
-            )
+        check_item_count(fields, "messages", "tools", "documents")
         return super().read(fields)
 
 

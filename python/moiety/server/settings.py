@@ -14,10 +14,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from moiety._core import CheckpointError, InvalidArgumentError, read_gguf_metadata
 from moiety.llm import LLM
-from moiety.sampling_params import SamplingParams
+from moiety.sampling_params import MODEL_PARAMS, SamplingParams, generation_overrides
 from moiety.server.errors import log
 from moiety.server.options import ServerOptions
-from moiety.server.protocol import MODEL_PARAMS, PLAIN_PARAMS
+from moiety.server.protocol import PLAIN_PARAMS
 from moiety.text import chat, parsers
 from moiety.text.tokenizer import Tokenizer, check_template_syntax, decode_text
 
@@ -91,23 +91,31 @@ def _gguf_sampling(file: Path) -> dict[str, Any]:
     return {name: float(f"{v:.7g}") if isinstance(v, float) else v for name, v in values.items()}
 
 
+def _checked_defaults(llm: LLM, values: dict[str, Any]) -> dict[str, Any]:
+    """Sampling parameters with their own types. 20.0 and "20" do for an integer."""
+    defaults = {}
+    for name, value in values.items():
+        kind: Any = PLAIN_PARAMS[name].type if name in PLAIN_PARAMS else int
+        try:
+            defaults[name] = TypeAdapter(kind).validate_python(value)
+        except ValidationError as error:
+            reason = error.errors()[0]["msg"].lower()
+            raise InvalidArgumentError(f"{name} is {reprlib.repr(value)}: {reason}") from None
+    llm.engine.check_params(SamplingParams(**defaults).per_sample()[0])
+    return defaults
+
+
 def read_sampling_defaults(llm: LLM) -> dict[str, Any]:
-    """The sampling that generation_config.json or the GGUF file sets. 20.0 and "20" do for an integer."""
+    """The sampling that generation_config.json or the GGUF file sets."""
     if (path := llm.path).is_file():
         config = _gguf_sampling(path)
     else:
         path /= "generation_config.json"
         config = json.loads(decode_text(path.read_bytes())) if path.is_file() else {}
-    defaults = {}
     try:
-        for name in (name for name in MODEL_PARAMS if config.get(name) is not None):
-            kind: Any = PLAIN_PARAMS[name].type
-            try:
-                defaults[name] = TypeAdapter(kind).validate_python(config[name])
-            except ValidationError as error:
-                reason = error.errors()[0]["msg"].lower()
-                raise InvalidArgumentError(f"{name} is {reprlib.repr(config[name])}: {reason}") from None
-        llm.engine.check_params(SamplingParams(**defaults).per_sample()[0])
+        defaults = _checked_defaults(
+            llm, {name: config[name] for name in MODEL_PARAMS if config.get(name) is not None}
+        )
     except InvalidArgumentError as error:
         raise CheckpointError(
             f"{path}: {error}; --generation-config vllm ignores the file's sampling"
@@ -115,3 +123,10 @@ def read_sampling_defaults(llm: LLM) -> dict[str, Any]:
     if defaults:
         log.info("default sampling, from %s: %r", path.name, defaults)
     return defaults
+
+
+def read_sampling_overrides(llm: LLM, options: ServerOptions) -> dict[str, Any]:
+    try:
+        return _checked_defaults(llm, generation_overrides(options.override_generation_config))
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"override_generation_config: {error}") from None

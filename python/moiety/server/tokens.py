@@ -1,4 +1,4 @@
-"""The endpoints /tokenize and /detokenize."""
+"""The endpoints /tokenize, /detokenize and /tokenizer_info."""
 
 from moiety._core import InvalidArgumentError
 from moiety.server.errors import ApiError
@@ -55,3 +55,14 @@ def detokenize(model: ServedModel, fields: Object) -> Object:
         raise ApiError(f"tokens must be from 0 to {size - 1}", "tokens")
     text = model.llm.need_tokenizer("/detokenize").decode(tokens)
     return {"prompt": text, "content": text}  # vLLM's name, and llama.cpp's.
+
+
+def tokenizer_info(model: ServedModel) -> Object:
+    tokenizer = model.llm.need_tokenizer("/tokenizer_info")
+    own = tokenizer.hf_tokenizer
+    return {
+        "tokenizer_class": type(own).__name__,
+        "chat_template": tokenizer.chat_template or None,
+        "model_max_length": model.llm.engine.max_model_len,
+        **{name: getattr(own, name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")},
+    }

@@ -14,7 +14,7 @@ from moiety.text.tokenizer import TemplateRefusal, Tokenizer
 Message = dict[str, Any]
 
 # The variables with which templates turn reasoning on and off.
-_THINKING_SWITCHES = ("enable_thinking", "thinking")
+THINKING_SWITCHES = ("enable_thinking", "thinking")
 # Roles that few templates know, and the ones that mean the same.
 _COMMON_ROLES = {"developer": "system", "function": "tool"}
 # The stand-in for a message's text in a probe. Digits survive trimming, escaping and changes of case.
@@ -55,12 +55,18 @@ def _plain_call(call: Mapping[str, Any]) -> Message:
     return {"id": call.get("id") or "", "type": "function", "function": function}
 
 
+def ending_options(add_generation_prompt: bool | None, continue_final_message: bool) -> dict[str, Any]:
+    """The options by which a prompt ends. By default it opens an answer, unless it continues a message."""
+    opens_answer = not continue_final_message if add_generation_prompt is None else add_generation_prompt
+    return {"add_generation_prompt": opens_answer, "continue_final_message": continue_final_message}
+
+
 def with_thinking_switch(options: Mapping[str, Any]) -> dict[str, Any]:
     """Options in which `reasoning_effort` also sets the thinking switch, unless they set that themselves."""
     if (effort := options.get("reasoning_effort")) is None:
         return dict(options)
-    thinks = next((options[switch] for switch in _THINKING_SWITCHES if switch in options), effort != "none")
-    return {**dict.fromkeys(_THINKING_SWITCHES, thinks), **options}
+    thinks = next((options[switch] for switch in THINKING_SWITCHES if switch in options), effort != "none")
+    return {**dict.fromkeys(THINKING_SWITCHES, thinks), **options}
 
 
 def render(

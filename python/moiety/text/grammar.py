@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +12,7 @@ from typing import Any, Self
 from llguidance import LLMatcher, LLTokenizer
 
 from moiety._core import InvalidArgumentError
+from moiety.engine.convert import json_object
 from moiety.text import budget
 from moiety.text.schema import simplified
 
@@ -31,19 +33,43 @@ class StructuredOutputsParams:
     regex: str | None = None
     grammar: str | None = None
     """A grammar in llguidance's Lark syntax."""
+    choice: Sequence[str] | None = None
+    """Texts of which the completion is one."""
+    json_object: bool | None = None
+    """True asks for any JSON object."""
+
+    def schema_or_regex(self) -> Mapping[str, Any] | str | None:
+        """The JSON schema, or the regular expression, that the fields amount to. None for a `grammar`."""
+        fields = (self.json, self.regex, self.grammar, self.choice, self.json_object or None)
+        if sum(field is not None for field in fields) != 1:
+            raise InvalidArgumentError(
+                "structured_outputs needs exactly one of json, regex, grammar, choice and json_object"
+            )
+        if self.choice is not None:
+            return _one_of(self.choice)
+        if self.json is not None:
+            return json_object("structured_outputs.json", self.json)
+        return {"type": "object"} if self.json_object else self.regex
 
     def as_grammar(self) -> str:
-        if sum(field is not None for field in (self.json, self.regex, self.grammar)) != 1:
-            raise InvalidArgumentError("structured_outputs needs exactly one of json, regex and grammar")
+        wanted = self.schema_or_regex()
         try:
-            if self.json is not None:
-                schema = simplified(json.loads(self.json) if isinstance(self.json, str) else self.json)
-                return LLMatcher.grammar_from_json_schema(json.dumps(schema), overrides=JSON_LAYOUT)
-            if self.regex is not None:
-                return LLMatcher.grammar_from_regex(self.regex)
+            if isinstance(wanted, Mapping):
+                return LLMatcher.grammar_from_json_schema(
+                    json.dumps(simplified(wanted)), overrides=JSON_LAYOUT
+                )
+            if wanted is not None:
+                return LLMatcher.grammar_from_regex(wanted)
             return LLMatcher.grammar_from_lark(self.grammar or "")
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidArgumentError(f"structured_outputs cannot be read: {error}") from None
+
+
+def _one_of(texts: Sequence[str]) -> str:
+    if not isinstance(texts, list | tuple) or not texts or not all(isinstance(text, str) for text in texts):
+        raise InvalidArgumentError("structured_outputs.choice must be a list of strings, not empty")
+    check_length(sum(map(len, texts)))
+    return "|".join(re.sub(r"\W", lambda found: f"\\x{{{ord(found[0]):x}}}", text) for text in texts)
 
 
 def check_length(characters: int) -> None:
@@ -88,6 +114,12 @@ class GrammarMatcher:
 
     def copy(self) -> Self:
         return type(self)(self._matcher.deep_copy())
+
+    def after(self, tokens: list[int]) -> Self:
+        """A copy that has taken these tokens."""
+        matcher = self._matcher.deep_copy()
+        matcher.consume_tokens(tokens)
+        return type(self)(matcher)
 
     @property
     def complete(self) -> bool:

@@ -27,6 +27,9 @@ _NEEDS_TRUST = "it is code that comes with the model; set trust_remote_code to l
 _PIECE_LENGTH = 1 << 13
 _TOKENS_PER_CUT = 8
 
+MAX_TRUNCATED_TOKENS = 1 << 20
+"""The longest text, in tokens, from which `truncate_prompt_tokens` takes the end."""
+
 
 class TemplateRefusal(InvalidArgumentError):
     """The chat template cannot show a conversation as it is."""
@@ -192,6 +195,11 @@ class Tokenizer:
         self._start_token: int | None = (
             self._tokenizer.bos_token_id if settings.get("add_bos_token") else None
         )
+
+    @property
+    def hf_tokenizer(self) -> Any:
+        """transformers' own object."""
+        return self._tokenizer
 
     def check_fits(self, file: Path, name: str) -> None:
         """Raise unless this tokenizer has the ordinary tokens that a GGUF file lists. `name` is its own."""

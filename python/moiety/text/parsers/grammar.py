@@ -20,13 +20,14 @@ from moiety.text.parsers.quoted_grammar import QuotedArguments
 
 _GAP = r"/[ \n]{1,3}/?"
 _NO_ARGUMENTS = {"additionalProperties": False}
+_ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
+_ANY_KEY = "/[A-Za-z0-9_.$-]{1,64}/"
 
 
 def reply(
-    lark: Lark, reasoning: ReasoningFormat | None, prompt: str, answer: Schema | None, calls: str | None
+    lark: Lark, reasoning: ReasoningFormat | None, prompt: str, content: str | None, calls: str | None
 ) -> str:
-    """A reply's expression: reasoning where the prompt allows it, and then the answer or the calls."""
-    content = None if answer is None else lark.json(answer)
+    """A reply's expression: reasoning where the prompt allows it, and then the content or the calls."""
     if reasoning is HARMONY_REASONING:
         return _harmony_reply(lark, prompt, content, calls)
     body = either(filter(None, [content, calls]))
@@ -52,20 +53,47 @@ def _harmony_reply(lark: Lark, prompt: str, content: str | None, calls: str | No
     )
 
 
-def tool_calls(lark: Lark, calls: CallFormat, tools: Sequence[Tool], parallel: bool) -> str:
+def free_text(lark: Lark, calls: CallFormat) -> str:
+    """Any content in which the parser finds no call."""
+    return lark.without(calls.opens or calls.tokens)
+
+
+def _start_after_text(lark: Lark, calls: CallFormat) -> str:
+    """Content, and then the start of the first call, from any marker at which the parser would see one."""
+    rest = calls.first.partition(calls.opens[0])[2]
+    starts = dict.fromkeys([calls.first, *(marker + rest for marker in calls.opens)])
+    return either(lark.until(start, calls.opens) for start in starts)
+
+
+def _arguments(lark: Lark, calls: CallFormat, tool: Tool) -> str:
+    if tags := calls.tags:
+        return _TaggedArguments(lark, tags, tool).expression() if tool.is_strict else _any_tagged(lark, tags)
+    if not tool.is_strict:
+        tool = Tool(tool.name, _ANY_ARGUMENTS)
+    if calls.quote:
+        return QuotedArguments(lark, calls.quote, tool).expression()
+    return lark.json({**(tool.parameters or _NO_ARGUMENTS), "type": "object"})
+
+
+def _any_tagged(lark: Lark, tags: Tags) -> str:
+    """Any arguments between tags. The parser tells a value's type, so here each is any text."""
+    starts = either(map(lark.text, dict.fromkeys([tags.before_text, tags.before_json])))
+    value = lark.until(tags.end, (*tags.value_ends, tags.key))
+    return f"({lark.text(tags.key)} {_ANY_KEY} {starts} {value})*"
+
+
+def tool_calls(
+    lark: Lark, calls: CallFormat, tools: Sequence[Tool], parallel: bool, after_text: bool = False
+) -> str:
     options = []
     for tool in tools:
         number = '":" /[0-9]{1,4}/' if calls.numbered else ""
-        if calls.tags:
-            arguments = _TaggedArguments(lark, calls.tags, tool).expression()
-        elif calls.quote:
-            arguments = QuotedArguments(lark, calls.quote, tool).expression()
-        else:
-            arguments = lark.json({**(tool.parameters or _NO_ARGUMENTS), "type": "object"})
+        arguments = _arguments(lark, calls, tool)
         options.append(f"{quote(tool.name)} {number} {lark.text(calls.after_name)} {arguments}")
     call = lark.rule(either(options))
     more = f"({lark.text(calls.between)} {call})*" if parallel and calls.between else ""
-    return f"{lark.text(calls.first)} {call} {more} {lark.text(calls.last)}"
+    first = _start_after_text(lark, calls) if after_text and calls.opens else lark.text(calls.first)
+    return f"{first} {call} {more} {lark.text(calls.last)}"
 
 
 class _TaggedArguments:
@@ -102,7 +130,7 @@ class _TaggedArguments:
                 member = self._member(quote(key), schema, self._signature.parameter(key))
                 members.append(member if key in required else f"{member}?")
         if not members and shape.get("additionalProperties"):
-            return self._member("/[A-Za-z0-9_-]{1,64}/", others, self._signature.parameter("")) + "*"
+            return self._member(_ANY_KEY, others, self._signature.parameter("")) + "*"
         return " ".join(members) or '""'
 
     def _member(self, key: str, schema: Any, read_as: Parameter) -> str:

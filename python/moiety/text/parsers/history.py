@@ -24,13 +24,17 @@ def _dumps(value: Any) -> str:
 
 
 def _object(call: Message) -> dict[str, Any]:
-    """An earlier call's arguments as an object, whatever the model wrote.
+    return arguments_object(call["function"]["arguments"])
+
+
+def arguments_object(text: str) -> dict[str, Any]:
+    """A call's arguments as an object, whatever the model wrote.
 
     A call that was cut short keeps what it has. To refuse it would end the conversation for good.
     """
-    text = call["function"]["arguments"].strip() or "{}"
+    text = text.strip() or "{}"
     try:
-        arguments = from_json(text, allow_partial="trailing-strings")
+        arguments = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
     except ValueError:
         arguments = None
     return arguments if isinstance(arguments, dict) else {"arguments": text}

@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from llguidance import regex_to_lark
+
 from moiety._core import InvalidArgumentError
 from moiety.text import budget
 from moiety.text.grammar import JSON_LAYOUT, check_length
@@ -20,6 +22,10 @@ ANY_TEXT = "/(?s:.*)/"
 
 def either(options: Iterable[str]) -> str:
     return f"({' | '.join(options)})"
+
+
+def _without(allowed: str, forbidden: Sequence[str]) -> str:
+    return f"({allowed} & ~({ANY_TEXT} {either(map(quote, forbidden))} {ANY_TEXT}))"
 
 
 def bare_string(schema: Schema) -> str:
@@ -62,19 +68,26 @@ class Lark:
         pieces = filter(None, self._splitter.split(text))
         return " ".join(f"<[{self._special[p]}]>" if p in self._special else quote(p) for p in pieces)
 
+    def without(self, forbidden: Sequence[str]) -> str:
+        """Any text that has none of `forbidden`."""
+        return self._define("TEXT", _without(ANY_TEXT, forbidden))
+
     def until(self, end: str, forbidden: Sequence[str], allowed: str = ANY_TEXT) -> str:
         """Text that is `allowed` and has none of `forbidden`, and then `end`.
 
         Markers are forbidden as text, since the parser sees one even if it is spelled out of ordinary tokens.
         """
         plain = self._splitter.split(end)[0]
-        free = f"({allowed} & ~({ANY_TEXT} {either(map(quote, forbidden))} {ANY_TEXT}))"
+        free = _without(allowed, forbidden)
         # The text and the start of `end` are one terminal: the lexer is greedy, and would not give it back.
         terminal = self._define("TEXT", f"{free} {quote(plain)}" if plain else free)
         return f"{terminal} {self.text(end[len(plain) :])}"
 
     def json(self, schema: Schema) -> str:
         return self.rule("%json " + json.dumps({**simplified(schema), "x-guidance": JSON_LAYOUT}))
+
+    def regex(self, pattern: str) -> str:
+        return self._define("TEXT", f"/{regex_to_lark(pattern, '')}/") if pattern else '""'
 
     def grammar(self, start: str) -> str:
         lines = [f"{name}: {expression}" for expression, name in self._names.items()]

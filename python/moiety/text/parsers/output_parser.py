@@ -146,23 +146,33 @@ class OutputParser:
         prompt: str,
         vocabulary: "LLTokenizer",
         *,
-        answer: Mapping[str, Any] | None = None,
+        answer: Mapping[str, Any] | str | None = None,
         tools: Sequence[Tool] = (),
         parallel: bool = True,
         begun: str = "",
+        free_text: bool = False,
     ) -> str:
-        """A grammar for a reply that, after any reasoning, is JSON that fits `answer`, or tool calls."""
+        """A grammar for a reply that, after any reasoning, fits `answer` or is tool calls.
+
+        `answer` is a JSON schema or a regular expression. In its place, `free_text` allows any content, alone
+        or before the calls.
+        """
         if answer is None and not tools:
             raise InvalidArgumentError("a grammar needs a schema for the answer, or tools")
         if tools and not self._calls:
             raise InvalidArgumentError("this model has no known format for tool calls")
         lark = Lark(vocabulary, self.markers)
-        calls = grammar.tool_calls(lark, self._calls, tools, parallel) if self._calls and tools else None
+        content = calls = None
+        if self._calls and tools:
+            calls = grammar.tool_calls(lark, self._calls, tools, parallel, after_text=free_text)
+            content = grammar.free_text(lark, self._calls) if free_text else None
+        if answer is not None:
+            content = lark.regex(answer) if isinstance(answer, str) else lark.json(answer)
         reasoning = self._reasoning
         prompt = reasoning.rewind(prompt, begun) if reasoning else prompt
         if reasoning and not self._reasons and reasoning.phase(prompt) is Phase.BEFORE_REASONING:
             reasoning = None  # A model that never learnt to close the block could open it to escape.
-        return lark.grammar(grammar.reply(lark, reasoning, prompt, answer, calls))
+        return lark.grammar(grammar.reply(lark, reasoning, prompt, content, calls))
 
 
 def _recognise(template: str, signs: Mapping[str, tuple[str, ...]]) -> str | None:

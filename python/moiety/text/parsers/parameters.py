@@ -100,6 +100,7 @@ class Tool:
 
     name: str
     parameters: Mapping[str, Any]  # A JSON schema, or {} for no arguments.
+    is_strict: bool = True  # Whether a grammar holds the arguments to the schema.
 
 
 class Signature:
