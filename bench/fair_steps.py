@@ -30,7 +30,7 @@ def beside_a_stream(llm: LLM, tokens: int, seed: int) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    parser.add_argument("--quantization", default="int8")
+    parser.add_argument("--quantization")
     parser.add_argument("--tokens", type=int, default=8000)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()

@@ -19,7 +19,7 @@ namespace moiety {
 
 inline constexpr int kDefaultMasterPort = 29501;
 inline constexpr double kDefaultJoinTimeout = 60;
-inline constexpr double kDefaultPrefillStepSeconds = 0.3;
+inline constexpr double kDefaultPrefillStepSeconds = 0.35;
 
 /// The settings of speculative decoding. They change no token and no log-probability, only the speed.
 struct SpeculativeConfig {

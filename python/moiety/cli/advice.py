@@ -21,7 +21,7 @@ _LAYOUT = ("data_parallel_size", "tensor_parallel_size", "pipeline_parallel_size
 # The keywords of LLM that the engine never sees.
 _PYTHON_ONLY = ("tokenizer", "trust_remote_code", "revision", "download_dir")
 # The share of a step in which decode reads weights at the full bandwidth.
-_EFFICIENCY = 0.9
+_EFFICIENCY = 0.85
 
 
 @dataclass(frozen=True)
