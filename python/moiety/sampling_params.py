@@ -132,7 +132,7 @@ class SamplingParams:
         answer = (
             self.max_tokens if isinstance(self.max_tokens, int) and self.max_tokens < max_model_len else 1
         )
-        return max_model_len - answer if kept == -1 else kept
+        return max_model_len - answer if kept == -1 else kept and min(kept, max_model_len - 1)
 
     def per_sample(self, bad_words_token_ids: Sequence[Sequence[int]] = ()) -> list[_core.SamplingParams]:
         """The engine's parameters for each of the `n` completions. Only the first scores the prompt."""
@@ -164,8 +164,8 @@ def generation_overrides(value: Mapping[str, Any] | str | None) -> dict[str, Any
     """The sampling parameters that `override_generation_config` sets. The engine checks their ranges."""
     names = {name: name for name in MODEL_PARAMS} | {"max_new_tokens": "max_tokens"}
     given = convert.json_object("override_generation_config", value) if value else {}
-    for key in given.keys() - names.keys():
+    if unknown := [key for key in given if key not in names]:
         raise InvalidArgumentError(
-            f"override_generation_config has the key {reprlib.repr(key)}; it takes {', '.join(names)}"
+            f"override_generation_config has the key {reprlib.repr(unknown[0])}; it takes {', '.join(names)}"
         )
     return {names[key]: item for key, item in given.items() if item is not None}

@@ -135,8 +135,8 @@ def test_it_chooses_a_layout_and_a_cache_that_fit_the_hosts(v3):
     result = plan(v3, flags)
     assert result["fits"] and max(host_totals(result)) < 128 << 30
     assert result["context"] == 32768 and 1 < result["sequences"] <= 64
-    # A token reads its 37 B parameters at a byte each, and the hosts take turns.
-    assert result["decode_tokens_per_s"] == pytest.approx(80 / 37, rel=0.2)
+    # A token reads its 37 B parameters at a byte each and at 85% of the bandwidth. The hosts take turns.
+    assert result["decode_tokens_per_s"] == pytest.approx(0.85 * 80 / 37, rel=0.1)
     serve, worker = result["commands"]
     assert serve == (
         f"moiety serve {v3} --pipeline-parallel-size 8 --max-model-len 32768 "
@@ -155,6 +155,14 @@ def test_a_model_that_does_not_fit_gets_remedies(tmp_path):
     for flags in (smaller, on_disk):
         assert plan(tmp_path, f"--host-memory 512GB --memory-bandwidth 400GB {flags}")["fits"]
     assert "rank 1 has" in run(tmp_path, "--host-memory 1GB --hosts 2 --memory-bandwidth 1G")
+
+
+def test_the_commands_start_the_expert_only_ranks_too(v3):
+    def commands(hosts):
+        return plan(v3, f"--expert-only-ranks 1 --hosts {hosts} --memory-bandwidth 1G")["commands"]
+
+    assert commands(1) == [f"moiety serve {v3} --expert-only-ranks 1"]
+    assert commands(2)[1:] == [f"moiety worker {v3} --master-addr FIRST_HOST --expert-only"]
 
 
 def test_this_machine_is_the_default(written):

@@ -202,7 +202,7 @@ def test_a_tool_loop_in_messages(agent):
         agent, history([use.id for use in uses]), usage.input_tokens + usage.cache_read_input_tokens
     )
     for cut in both_messages(agent, messages=HELLO, **fields, stop_sequences=["rich"]):
-        assert (cut.content[-1].input, cut.stop_reason) == ({"city": "Zü"}, "stop_sequence")
+        assert (cut.content[-1].input, cut.stop_reason) == ({"arguments": '{"city": "Zü'}, "stop_sequence")
 
 
 def test_a_call_names_its_namespace(server):

@@ -144,8 +144,9 @@ def test_free_text_holds_only_the_calls_to_their_schemas(name, special):
     wanted = {"prompt": "<|think|>", "tools": SAMPLE_TOOLS, "free_text": True}
     assert admits(output_parser, text, special, **wanted)
     assert not admits(output_parser, text.replace("city", "town"), special, **wanted)
+    key = "town" if CALL_FORMATS[name].quote else "@名[0]"
     loose = [Tool(tool.name, tool.parameters, is_strict=False) for tool in SAMPLE_TOOLS]
-    assert admits(output_parser, text.replace("city", "town"), special, **wanted | {"tools": loose})
+    assert admits(output_parser, text.replace("city", key), special, **wanted | {"tools": loose})
     plain = "<|channel|>final<|message|>" * (name == "openai") + 'No <call> is {"due"}.\n'
     assert admits(output_parser, plain, special, **wanted)
 

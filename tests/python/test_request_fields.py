@@ -46,7 +46,7 @@ def test_a_reply_is_scored_and_resumed_with_the_bits_that_it_was_drawn_with(name
 
 
 def test_a_resumed_stream_goes_on_in_its_grammar_its_character_and_its_stop_string(llm):
-    structure = StructuredOutputsParams(regex="[a-z]{3}€ STO[a-z]€ STOP!")
+    structure = StructuredOutputsParams(regex="[a-z]{3}€€€ STO[a-z]€ STOP!")
     params = SamplingParams(seed=1, max_tokens=40, structured_outputs=structure, stop="STOP")
     whole = reply(llm, params=params)
     assert (whole.text[-2:], whole.stop_reason) == ("€ ", "STOP")
@@ -60,6 +60,13 @@ def test_a_resumed_stream_goes_on_in_its_grammar_its_character_and_its_stop_stri
             else said
         )
         assert (said + rest.text, rest.token_ids) == (whole.text, ids[cut:])
+
+
+def test_a_reply_is_resumed_within_a_run_of_wide_characters(llm):
+    params = SamplingParams(max_tokens=40, structured_outputs=StructuredOutputsParams(regex="€{4}"))
+    ids = reply(llm, params=params).token_ids
+    for cut in range(1, 12):
+        assert reply(llm, PROMPT + ids[:cut], params, prompt_len=len(PROMPT)).text == "€" * (4 - cut // 3)
 
 
 def plain_greedy(llm, count, is_allowed):
@@ -99,6 +106,15 @@ def test_min_tokens_holds_off_every_kind_of_stop(llm):
         for least in (0, 7):
             output = reply(llm, params=SamplingParams(min_tokens=least, logit_bias={eager: 100}, **stop))
             assert (len(output.token_ids), output.finish_reason) == (least + 1, "stop")
+
+
+@pytest.mark.parametrize(("least", "text"), [(3, "a"), (4, "aENDb")])
+def test_a_stop_string_counts_if_it_ends_after_min_tokens(llm, least, text):
+    structure = StructuredOutputsParams(choice=["aENDbENDc"])
+    assert (
+        reply(llm, params=SamplingParams(min_tokens=least, stop="END", structured_outputs=structure)).text
+        == text
+    )
 
 
 def test_a_choice_is_one_of_its_texts(llm):

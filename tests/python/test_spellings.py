@@ -45,7 +45,12 @@ def parsed(line):
             "M --kv-cache-memory-bytes 4G --expert-memory-bytes 1.5GB",
             "M --kv-cache-memory-bytes 4294967296 --expert-memory-bytes 1500000000",
         ),
-        ("M --max-model-len auto", "M"),
+        ("M --max-model-len auto --cudagraph-capture-sizes 1 2 4", "M"),
+        ("--api-key a M --api-key b", "M --api-key a b"),
+        (
+            """M --rope-theta 5 --hf-overrides '{"a": 1}'""",
+            """M --hf-overrides '{"a": 1, "rope_theta": 5}'""",
+        ),
         ("M --max-model-len -1 -c 0", "M"),
         ("M --served-model-name a b --port 1", "M --served-model-name a --served-model-name b --port 1"),
         ("--served-model-name a M --port 1", "M --served-model-name a --port 1"),
@@ -119,6 +124,7 @@ def test_a_config_file_gives_way_to_the_command_line(encoding, newline, tmp_path
     same = """--tp 2 -c 32768 --no-enable-prefix-caching --no-restart-workers -sc '{"method": "mtp"}'"""
     assert parsed(f"--config {path}") == parsed(f"owner/name --port 9000 -a é b {same}")
     assert parsed(f"M --port 1 -a c --config {path}") == parsed(f"M --port 1 -a c {same}")
+    assert parsed(f"--config {path} -sc.a 1")["speculative_config"] == '{"method": "mtp", "a": 1}'
 
 
 @pytest.mark.parametrize("text", ["[1]", "a: [", "config: other.yaml"])

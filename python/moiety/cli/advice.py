@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import shlex
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,19 @@ Flags = dict[str, Any]
 _LAYOUT = ("data_parallel_size", "tensor_parallel_size", "pipeline_parallel_size", "expert_parallel_size")
 # The keywords of LLM that the engine never sees.
 _PYTHON_ONLY = ("tokenizer", "trust_remote_code", "revision", "download_dir")
+_WORKER_FLAGS = ("revision", "download_dir", "master_addr", "master_port")
 # The share of a step in which decode reads weights at the full bandwidth.
 _EFFICIENCY = 0.85
+
+
+def _words(flags: Flags) -> Iterator[str]:
+    """A command's words for the flags that differ from their defaults."""
+    parameters = inspect.signature(LLM).parameters
+    for name, value in flags.items():
+        if value != parameters[name].default:
+            yield f"--{'no-' if value is False else ''}{name.replace('_', '-')}"
+            if not isinstance(value, bool):
+                yield str(value)
 
 
 @dataclass(frozen=True)
@@ -93,31 +104,15 @@ class Advisor:
         )
 
     def commands(self, proposal: Proposal) -> list[str]:
-        """The server's command, and with several hosts the one for each of the other ranks."""
-        flags, defaults = proposal.flags, inspect.signature(LLM).parameters
+        """The server's command, and one for each kind of rank on the other hosts."""
+        flags, ranks = proposal.flags, proposal.plan.ranks
         if self._hosts.count > 1:
             address = flags["master_addr"] or "FIRST_HOST"
             flags = flags | {"master_addr": address, "local_ranks": proposal.ranks_per_host}
-
-        def words(names: Iterable[str]) -> Iterator[str]:
-            for name in (name for name in names if flags[name] != defaults[name].default):
-                flag, value = name.replace("_", "-"), flags[name]
-                yield from (
-                    [f"--no-{flag}"]
-                    if value is False
-                    else [f"--{flag}"]
-                    if value is True
-                    else [f"--{flag}", str(value)]
-                )
-
-        serve = ["moiety", "serve", self._model, *words(flags)]
-        worker = [
-            "moiety",
-            "worker",
-            self._model,
-            *words(["revision", "download_dir", "master_addr", "master_port"]),
-        ]
-        return list(map(shlex.join, [serve, worker] if self._hosts.count > 1 else [serve]))
+        worker = ["worker", self._model, *_words({name: flags[name] for name in _WORKER_FLAGS})]
+        kinds = dict.fromkeys(rank.role.replica is None for rank in ranks if rank.host > 0)
+        workers = [[*worker, "--expert-only"] if is_expert_only else worker for is_expert_only in kinds]
+        return [shlex.join(["moiety", *each]) for each in (["serve", self._model, *_words(flags)], *workers)]
 
     def verdict(self, proposal: Proposal) -> Flags:
         """The answer for `--json`."""
@@ -162,7 +157,7 @@ class Advisor:
         serve, *workers = self.commands(proposal)
         yield f"    {serve}"
         for worker in workers:
-            yield f"    {worker}  # for each rank of the other hosts; all need one MOIETY_CLUSTER_KEY"
+            yield f"    {worker}  # for each such rank of the other hosts; all need one MOIETY_CLUSTER_KEY"
         if speed := self.tokens_per_s(proposal):
             bandwidth = decimal(round(self._hosts.bandwidth(proposal.ranks_per_host)))
             line = f"    One stream decodes at about {speed:.1f} tokens/s, with {bandwidth}/s from memory"

@@ -154,8 +154,9 @@ def plan(
     engine: Flags,
 ) -> None:
     """Say whether a model fits, how to run it and how fast it will be, without reading its weights."""
-    if memory_bandwidth is not None and memory_bandwidth <= 0:
-        raise InvalidArgumentError(f"memory_bandwidth is {memory_bandwidth}, but it must be positive")
+    for name, size in (("host_memory", host_memory), ("memory_bandwidth", memory_bandwidth)):
+        if size is not None and not 0 < size <= 1 << 50:
+            raise InvalidArgumentError(f"{name} is {size}, but it must be from 1 to 1024T")
     if host_memory is None and engine["device"] != "cuda":
         host_memory = _core.Engine.host_memory()
 

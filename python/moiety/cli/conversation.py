@@ -11,6 +11,7 @@ from moiety.cli.answers import Stopwatch, note, write
 from moiety.llm import LLM
 from moiety.sampling_params import SamplingParams
 from moiety.text import parsers
+from moiety.text.tokenizer import is_too_long
 
 _HELP = (
     "Alt-Enter adds a line. Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D or /exit ends"
@@ -97,7 +98,7 @@ class Conversation:
                     self._answer({"role": "user", "content": turn})
                 except KeyboardInterrupt:
                     note("stopped")
-                except RankError as error:
+                except (InvalidArgumentError, RankError) as error:
                     if not is_typed:
                         raise
                     note(f"error: {error}")
@@ -107,7 +108,7 @@ class Conversation:
         try:
             prompt = self._llm.chat_prompt(self._system + turns)
         except InvalidArgumentError as error:
-            if not str(error).startswith("the prompt is too long"):
+            if not is_too_long(error):
                 raise
             return None
         assert isinstance(prompt, Mapping)
@@ -144,7 +145,7 @@ class Conversation:
             reply.show(parser.finish())
         finally:
             reply.end()
-            if stopwatch.tokens:  # What an interrupted answer has said stays in the conversation.
+            if reply.message["content"]:  # What an interrupted answer has said stays in the conversation.
                 self._turns += [question, reply.message]
         if chunk.finish_reason == "length":
             is_limit = stopwatch.tokens == self._params.max_tokens

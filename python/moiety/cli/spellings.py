@@ -39,13 +39,14 @@ _ALIASES = {
     "--repeat-penalty": "--repetition-penalty",
     "--temp": "--temperature",
 }
-# llama-server's flags that cannot change a result, by what their value looks like if they have one.
-_LLAMA_IGNORED = {
-    **dict.fromkeys(
-        ["--jinja", "--metrics", "--mlock", "--no-mmap", "--no-webui", "-cb", "--cont-batching"], "(?!)"
-    ),
-    **dict.fromkeys(["-b", "--batch-size", "-tb", "--threads-batch", "--cache-reuse", "--numa"], r"\w+"),
+# llama-server's switches that cannot change a result.
+_LLAMA_SWITCHES = ("--jinja", "--metrics", "--mlock", "--no-mmap", "--no-webui", "-cb", "--cont-batching")
+# Such flags that take any number of values, by what a value looks like.
+_IGNORED_WITH_VALUES = {
+    **dict.fromkeys(["-b", "--batch-size", "-tb", "--threads-batch", "--cache-reuse"], r"\d+"),
     **dict.fromkeys(["-fa", "--flash-attn"], "on|off|auto|0|1"),
+    "--numa": "distribute|isolate|numactl",
+    **dict.fromkeys(["--cuda-graph-sizes", "--cudagraph-capture-sizes"], r"\d+"),  # These two are vLLM's.
 }
 _LLAMA_REFUSED = {
     **dict.fromkeys(["-ngl", "--gpu-layers", "--n-gpu-layers"], "--device cuda puts all layers on GPUs"),
@@ -63,6 +64,9 @@ _LLAMA_REFUSED = {
     "--reasoning-format": "reasoning always comes apart from the content; see --reasoning-parser",
 }
 _FLAG = re.compile(r"--?[A-Za-z].*", re.DOTALL)
+
+_Values = dict[TyperOption, list[tuple[str, str | None]]]
+"""Each option's spellings and values, in order."""
 
 
 def _read_config(path: str) -> list[str]:
@@ -90,19 +94,30 @@ def _json_value(text: str) -> Any:
         return text
 
 
+def _set_member(values: _Values, option: TyperOption, path: list[str], value: str) -> None:
+    flag = option.opts[0]
+    inner = whole = convert.json_object(flag, values[option][-1][1]) if option in values else {}
+    for key in path[:-1]:
+        inner[key] = convert.json_object(f"{flag}.{key}", inner.get(key, {}))
+        inner = inner[key]
+    inner[path[-1].replace("-", "_")] = _json_value(value)
+    values[option] = [(flag, json.dumps(whole))]
+
+
 class _CommandLine:
     """A command's words, sorted into its options, its arguments and what is ignored."""
 
     def __init__(self, options: Mapping[str, TyperOption], words: Sequence[str]) -> None:
         self._options = options
         self._words = deque(words)
-        self.values: dict[TyperOption, list[tuple[str, str | None]]] = {}
-        """Each option's spellings and values, in order."""
+        self.values: _Values = {}
+        self.members: list[tuple[TyperOption, list[str], str]] = []
+        """Members of options that are JSON objects, each with its path."""
         self.arguments: list[str] = []
         self.unknown: list[str] = []
         self.ignored: list[str] = []
         self.configs: list[str] = []
-        self._last_list: TyperOption | None = None
+        self._last_listed: tuple[TyperOption, int] | None = None
         while self._words:
             word = self._words.popleft()
             if word == "--":
@@ -115,8 +130,9 @@ class _CommandLine:
 
     def take_model_from_list(self) -> None:
         """Read `--served-model-name NAME MODEL` so, where nothing else names a model."""
-        if self._last_list and not self.arguments:
-            self.arguments.append(self.values[self._last_list].pop()[1] or "")
+        if self._last_listed and not self.arguments:
+            option, index = self._last_listed
+            self.arguments.append(self.values[option].pop(index)[1] or "")
 
     def _read_flag(self, word: str) -> None:
         spelled, has_value, text = re.sub(r"^-O(\d)$", r"-O=\1", word).partition("=")
@@ -131,8 +147,10 @@ class _CommandLine:
         if option := self._options.get(flag):
             if option.is_flag:
                 self._set_switch(option, flag, inline)
+            elif start or path:
+                self.members.append((option, [*start, *path], self._value(spelled, inline)))
             else:
-                self._set(option, flag, [*start, *path], self._value(spelled, inline))
+                self._set(option, flag, self._value(spelled, inline))
         elif flag in ("--model", "--config"):
             (self.arguments if flag == "--model" else self.configs).append(self._value(spelled, inline))
         elif self._skip(flag, name, inline):
@@ -155,34 +173,26 @@ class _CommandLine:
         opposite = option.opts if flag in option.secondary_opts else option.secondary_opts
         self.values[option] = [(each, None) for each in ([flag] if is_on else opposite[:1])]
 
-    def _set(self, option: TyperOption, flag: str, path: list[str], value: str) -> None:
-        values = self.values.setdefault(option, [])
-        if path:
-            members = convert.json_object(flag, values[-1][1]) if values else {}
-            inner = members
-            for key in path[:-1]:
-                inner[key] = convert.json_object(f"{flag}.{key}", inner.get(key, {}))
-                inner = inner[key]
-            inner[path[-1].replace("-", "_")] = _json_value(value)
-            value = json.dumps(members)
+    def _set(self, option: TyperOption, flag: str, value: str) -> None:
         if flag == "--max-model-len" and value == "0":  # llama-server's way to ask for the model's own.
             value = "auto"
+        values = self.values.setdefault(option, [])
         values.append((flag, value))
         while option.multiple and self._has_value():
+            self._last_listed = option, len(values)
             values.append((flag, self._words.popleft()))
-            self._last_list = option
 
     def _skip(self, flag: str, name: str, inline: str | None) -> bool:
         """Pass over a flag of another server that cannot change a result. Raise for one that can."""
         if reason := _LLAMA_REFUSED.get(flag) or (inline != "false" and vllm_options.REFUSED.get(name)):
             raise InvalidArgumentError(f"{flag} is not supported: {reason}")
-        if pattern := _LLAMA_IGNORED.get(flag):
-            if inline is None and self._words and re.fullmatch(pattern, self._words[0]):
+        if pattern := _IGNORED_WITH_VALUES.get(flag):
+            while inline is None and self._words and re.fullmatch(pattern, self._words[0]):
                 self._words.popleft()
             return True
         if name in vllm_options.IGNORED_VALUES or name in vllm_options.IGNORED_CHOICES:
-            return vllm_options.is_ignored(name, self._value(flag, inline))
-        return vllm_options.is_ignored(name.removeprefix("no_"), None)
+            vllm_options.check_ignorable(name, self._value(flag, inline))
+        return flag in _LLAMA_SWITCHES or name.removeprefix("no_") in vllm_options.KNOWN
 
 
 class ForgivingCommand(TyperCommand):
@@ -196,7 +206,11 @@ class ForgivingCommand(TyperCommand):
         lines = [*(_CommandLine(options, _read_config(path)) for path in given.configs), given]
         if not any(line.arguments for line in lines):
             given.take_model_from_list()
-        values = {option: pairs for line in lines for option, pairs in line.values.items()}
+        values: _Values = {}
+        for line in lines:
+            values |= line.values
+            for member in line.members:
+                _set_member(values, *member)
         words = [word for pairs in values.values() for pair in pairs for word in pair if word is not None]
         arguments = next((line.arguments for line in reversed(lines) if line.arguments), [])
         unknown = [word for line in lines for word in line.unknown]

@@ -175,8 +175,9 @@ def engine_options(args: Mapping[str, Any]) -> _core.EngineOptions:
     """The C++ options for keywords of `LLM`, with no model yet. A name with no binding raises."""
     others = [name for name in args if name not in EngineArgs.__annotations__]
     for name in others:
-        if not vllm_options.is_ignored(name, args[name]):
+        if name not in vllm_options.KNOWN:
             raise TypeError(f"LLM.__init__() got an unexpected keyword argument {name!r}")
+        vllm_options.check_ignorable(name, args[name])
     vllm_options.report_ignored(others)
     fields = vllm_options.respelled({name: value for name, value in args.items() if name not in others})
     for name, value in fields.items():

@@ -6,7 +6,7 @@ from functools import cached_property
 from moiety import _core
 from moiety.outputs import CompletionOutput, Logprob, PromptReport
 from moiety.sampling_params import SamplingParams
-from moiety.text.detokenizer import Detokenizer, StopChecker
+from moiety.text.detokenizer import MOST_PENDING_TOKENS, Detokenizer, StopChecker, ends_within_character
 from moiety.text.grammar import GrammarMatcher
 from moiety.text.parsers import AnswerFinder
 from moiety.text.tokenizer import Tokenizer
@@ -42,16 +42,25 @@ class Completion:
         self._stop_checker = StopChecker(params.stop_strings(), params.include_stop_str_in_output)
         self._answer_finder = answer_finder
         self._new_tokens = 0
-        # Only so many tokens can be part of an open character or stop string.
-        recent = min(resumed, _CHARACTER_TOKENS * (1 + max(map(len, params.stop_strings()), default=0)))
-        self._prompt = prompt[: len(prompt) - recent] if recent else prompt
-        self._resume(prompt[len(prompt) - recent :])
+        self._prompt = prompt
+        if resumed:
+            self._resume(len(prompt) - resumed)
 
-    def _resume(self, tokens: Sequence[int]) -> None:
-        """Hold back what a stream would have held back after these tokens."""
-        for token in filter(self._is_text, tokens):
-            self._stop_checker.add(self._detokenizer.add(token))
-        self._stop_checker.match = None
+    def _resume(self, reply_start: int) -> None:
+        """Hold back what a stream would have held back after the reply so far."""
+        tokens = self._prompt
+        # Only so many tokens can be part of an open character or stop string.
+        recent = _CHARACTER_TOKENS * (1 + max(map(len, self._params.stop_strings()), default=0))
+        start = max(reply_start, len(tokens) - recent)
+        earliest = max(reply_start, start - MOST_PENDING_TOKENS)
+        while start > earliest and ends_within_character(self._decode, tokens[:start]):
+            start -= 1
+        self._prompt = tokens[:start]
+        for token in filter(self._is_text, tokens[start:]):
+            self._stop_checker.add(self._detokenizer.add(token), may_stop=False)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens) if self._tokenizer else ""
 
     def _is_text(self, token: int) -> bool:
         return token not in self._skipped or token in self._kept
@@ -59,7 +68,7 @@ class Completion:
     @cached_property
     def _detokenizer(self) -> Detokenizer:
         """The detokenizer, made only once the engine has checked the prompt's ids."""
-        return Detokenizer(self._tokenizer.decode if self._tokenizer else lambda _: "", self._prompt)
+        return Detokenizer(self._decode, self._prompt)
 
     def advance(self, engine: _core.Engine, output: _core.Output) -> CompletionOutput:
         """Return the new output, and tell the engine to stop or which tokens the grammar allows next."""
@@ -103,10 +112,9 @@ class Completion:
         """Pass new text through the stop checker."""
         finder = self._answer_finder
         reasoning, answer = finder.split(text, is_last) if finder else ("", text)
-        if self._new_tokens <= self._params.min_tokens:
-            return self._stop_checker.add(reasoning + answer, only=lambda _: False)
-        passed = self._stop_checker.add(reasoning, only=finder.has_marker) if finder and reasoning else ""
-        return passed + (self._stop_checker.add(answer) if answer and not self._stop_checker.match else "")
+        checker, may_stop = self._stop_checker, self._new_tokens > self._params.min_tokens
+        passed = checker.add(reasoning, finder.has_marker, may_stop) if finder and reasoning else ""
+        return passed + (checker.add(answer, may_stop=may_stop) if answer and not checker.match else "")
 
     def report(self, output: _core.Output) -> PromptReport | None:
         if (report := output.prompt) is None:

@@ -73,18 +73,21 @@ _SYNONYMS: dict[str, dict[str | int, str | None]] = {
     "dtype": {"bfloat16": "auto", "torch.bfloat16": "auto", "float": "float32", "torch.float32": "float32"},
     "load_format": dict.fromkeys(_SAME_FILES, "auto"),
     "max_model_len": {"auto": None, -1: None},
+    "seed": {-1: None},  # llama-server's way to ask for a random one.
 }
 
 
-def is_ignored(name: str, value: object) -> bool:
-    """Whether vLLM has this option, and moiety can do without it. Raises if it cannot."""
+KNOWN = IGNORED_SWITCHES.union(IGNORED_VALUES, IGNORED_CHOICES, REFUSED)
+
+
+def check_ignorable(name: str, value: object) -> None:
+    """Raise unless moiety can do without one of the KNOWN options, at this value."""
     if name in REFUSED and value is not None and value is not False:
         raise InvalidArgumentError(f"{name} is not supported: {REFUSED[name]}")
     if name in IGNORED_CHOICES and str(value) not in IGNORED_CHOICES[name]:
         raise InvalidArgumentError(
             f"{name} is {reprlib.repr(value)}, but it can only be {' or '.join(IGNORED_CHOICES[name])}"
         )
-    return any(name in names for names in (IGNORED_SWITCHES, IGNORED_VALUES, IGNORED_CHOICES, REFUSED))
 
 
 def report_ignored(names: Iterable[str]) -> None:

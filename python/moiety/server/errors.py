@@ -7,6 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 
 from moiety._core import Error, InvalidArgumentError, RankError
+from moiety.text.tokenizer import is_too_long
 
 log = logging.getLogger("moiety.server")
 
@@ -34,7 +35,7 @@ class ApiError(Exception):
             return cls(error.detail, status=error.status_code)
         if isinstance(error, InvalidArgumentError):
             # Agents look for this code, to shorten their history and try again.
-            too_long = str(error).startswith("the prompt is too long")
+            too_long = is_too_long(error)
             return cls(str(error), code="context_length_exceeded" if too_long else None)
         if isinstance(error, Error):
             return cls(str(error), status=503 if isinstance(error, RankError) else 500)

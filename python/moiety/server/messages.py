@@ -22,6 +22,11 @@ def count_tokens(model: ServedModel, fields: Object) -> Object:
     return {"input_tokens": tokens.tokenize(model, _read(fields).prompt_fields(fields))["count"]}
 
 
+def _input(call: Block) -> Object:
+    """A call that was cut short is not completed, since a client might run it with half a value."""
+    return arguments_object(call.text, allow_partial=False)
+
+
 def _content(block: Block) -> Object:
     if block.kind == "content":
         return {"type": "text", "text": block.text}
@@ -32,7 +37,7 @@ def _content(block: Block) -> Object:
         "type": "tool_use",
         "id": f"toolu_{block.id}",
         "name": block.name,
-        "input": arguments_object(block.text),
+        "input": _input(block),
     }
 
 
@@ -64,7 +69,7 @@ class MessagesAnswer(BlockAnswer):
 
     def on_close(self, block: Block) -> Iterator[Object]:
         if block.kind == "call":
-            yield _delta(block, "input_json", partial_json=encode(arguments_object(block.text)))
+            yield _delta(block, "input_json", partial_json=encode(_input(block)))
         if block.kind == "reasoning":
             yield _delta(block, "signature", signature=block.id)
         yield {"type": "content_block_stop", "index": block.index}
@@ -81,19 +86,19 @@ class MessagesAnswer(BlockAnswer):
         return head | {"content": list(map(_content, self.blocks)), **self._stop(), "usage": self._usage()}
 
     def _stop(self) -> Object:
-        reason, stop = self.ending.finish_reason, self.ending.stop_reason
-        if reason == "length":
+        reason = self._stop_reason()
+        sequence = self.ending.stop_reason if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": sequence}
+
+    def _stop_reason(self) -> str | None:
+        if not self.ending.finish_reason:
+            return None
+        if self.ending.finish_reason == "length":
             is_full = self.prompt_tokens + self._completion_tokens == self.model.llm.engine.max_model_len
-            reason = "model_context_window_exceeded" if is_full else "max_tokens"
-        elif reason:
-            reason = (
-                "tool_use"
-                if self.awaits_results
-                else "stop_sequence"
-                if isinstance(stop, str)
-                else "end_turn"
-            )
-        return {"stop_reason": reason, "stop_sequence": stop if reason == "stop_sequence" else None}
+            return "model_context_window_exceeded" if is_full else "max_tokens"
+        if self.awaits_results:
+            return "tool_use"
+        return "stop_sequence" if isinstance(self.ending.stop_reason, str) else "end_turn"
 
     def _usage(self) -> Object:
         return {

@@ -87,8 +87,9 @@ class ServedModel:
             stop_token_ids=body.stop_token_ids,
             logprobs=logprobs,
             prompt_logprobs=body.prompt_logprobs,
-            allowed_token_ids=body.allowed_token_ids,
+            allowed_token_ids=body.allowed_token_ids or None,
             bad_words=body.bad_words,
+            truncate_prompt_tokens=body.truncate_prompt_tokens or None,
         )
 
     def render(self, body: Conversation) -> str:

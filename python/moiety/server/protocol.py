@@ -42,7 +42,7 @@ ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 _SPECIAL_PARAMS = frozenset(
     """
     allowed_token_ids bad_words logit_bias logprobs max_tokens n prompt_logprobs seed stop stop_token_ids
-    structured_outputs
+    structured_outputs truncate_prompt_tokens
     """.split()  # noqa: SIM905
 )
 PLAIN_PARAMS = {f.name: f for f in dataclasses.fields(SamplingParams) if f.name not in _SPECIAL_PARAMS}
@@ -237,6 +237,7 @@ class Generation(Body):
     structured_outputs: StructuredOutputs | None = None
     return_token_ids: bool = False
     prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
     allowed_token_ids: Items[int] | None = None
     bad_words: Annotated[
         Items[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]], Field(max_length=MAX_BAD_WORDS)

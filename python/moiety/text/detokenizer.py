@@ -3,7 +3,11 @@
 from collections.abc import Callable, Sequence
 
 _CONTEXT_TOKENS = 4
-_MOST_PENDING_TOKENS = 32
+MOST_PENDING_TOKENS = 32
+
+
+def ends_within_character(decode: Callable[[list[int]], str], tokens: Sequence[int]) -> bool:
+    return decode(list(tokens[-_CONTEXT_TOKENS:])).endswith("\ufffd")
 
 
 class Detokenizer:
@@ -15,9 +19,8 @@ class Detokenizer:
 
     def __init__(self, decode: Callable[[list[int]], str], prompt: Sequence[int]) -> None:
         self._decode = decode
-        self._context = list(prompt[-_CONTEXT_TOKENS:])
-        if decode(self._context).endswith("\ufffd"):
-            self._context = []  # A character that the prompt left open would swallow the next one.
+        # A character that the prompt left open would swallow the next one.
+        self._context = [] if ends_within_character(decode, prompt) else list(prompt[-_CONTEXT_TOKENS:])
         self._pending: list[int] = []
 
     def add(self, token: int) -> str:
@@ -26,7 +29,7 @@ class Detokenizer:
         if text and not text.endswith("\ufffd"):
             self._context, self._pending = self._pending, []
             return text
-        return self._release_early(text) if len(self._pending) > _MOST_PENDING_TOKENS else ""
+        return self._release_early(text) if len(self._pending) > MOST_PENDING_TOKENS else ""
 
     def _release_early(self, text: str) -> str:
         """Release all but the last few of a long run of bytes that form no character."""
@@ -51,17 +54,20 @@ class StopChecker:
         self.held = ""
         self.match: str | None = None
 
-    def add(self, text: str, only: Callable[[str], bool] | None = None) -> str:
-        """Return the text that passes. `only` selects the stop strings that apply to it."""
+    def add(self, text: str, only: Callable[[str], bool] | None = None, may_stop: bool = True) -> str:
+        """Return the text that passes. `only` selects the stop strings that apply to it.
+
+        Unless it `may_stop`, a stop string can begin in this text, but not end in it.
+        """
         text, self.held = self.held + text, ""
         stops = list(filter(only, self._stops))
         # The stop string that ends first wins, so that the result does not depend on how the text was cut.
         ends = [(at + len(stop), at, stop) for stop in stops if (at := text.find(stop)) >= 0]
-        if ends:
+        if ends and may_stop:
             end, start, self.match = min(ends)
             return text[: end if self._include_stop else start]
         for start in range(len(text)):
-            if any(stop.startswith(text[start:]) for stop in stops):
+            if any(len(stop) > len(text) - start and stop.startswith(text[start:]) for stop in stops):
                 text, self.held = text[:start], text[start:]
                 break
         return text

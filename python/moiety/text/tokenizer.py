@@ -31,6 +31,11 @@ MAX_TRUNCATED_TOKENS = 1 << 20
 """The longest text, in tokens, from which `truncate_prompt_tokens` takes the end."""
 
 
+def is_too_long(error: Exception) -> bool:
+    """Whether a prompt was refused for its length, here or by the engine."""
+    return str(error).startswith("the prompt is too long")
+
+
 class TemplateRefusal(InvalidArgumentError):
     """The chat template cannot show a conversation as it is."""
 

@@ -21,7 +21,6 @@ from moiety.text.parsers.quoted_grammar import QuotedArguments
 _GAP = r"/[ \n]{1,3}/?"
 _NO_ARGUMENTS = {"additionalProperties": False}
 _ANY_ARGUMENTS = {"type": "object", "additionalProperties": True}
-_ANY_KEY = "/[A-Za-z0-9_.$-]{1,64}/"
 
 
 def reply(
@@ -79,7 +78,8 @@ def _any_tagged(lark: Lark, tags: Tags) -> str:
     """Any arguments between tags. The parser tells a value's type, so here each is any text."""
     starts = either(map(lark.text, dict.fromkeys([tags.before_text, tags.before_json])))
     value = lark.until(tags.end, (*tags.value_ends, tags.key))
-    return f"({lark.text(tags.key)} {_ANY_KEY} {starts} {value})*"
+    key = r'/[^<>"\n]{1,128}/'
+    return f"({lark.text(tags.key)} {key} {starts} {value})*"
 
 
 def tool_calls(
@@ -130,7 +130,7 @@ class _TaggedArguments:
                 member = self._member(quote(key), schema, self._signature.parameter(key))
                 members.append(member if key in required else f"{member}?")
         if not members and shape.get("additionalProperties"):
-            return self._member(_ANY_KEY, others, self._signature.parameter("")) + "*"
+            return self._member("/[A-Za-z0-9_-]{1,64}/", others, self._signature.parameter("")) + "*"
         return " ".join(members) or '""'
 
     def _member(self, key: str, schema: Any, read_as: Parameter) -> str:

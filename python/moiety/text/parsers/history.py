@@ -24,17 +24,17 @@ def _dumps(value: Any) -> str:
 
 
 def _object(call: Message) -> dict[str, Any]:
-    return arguments_object(call["function"]["arguments"])
+    """An earlier call that was cut short keeps what it has. To refuse it would end the conversation."""
+    return arguments_object(call["function"]["arguments"], allow_partial=True)
 
 
-def arguments_object(text: str) -> dict[str, Any]:
-    """A call's arguments as an object, whatever the model wrote.
-
-    A call that was cut short keeps what it has. To refuse it would end the conversation for good.
-    """
+def arguments_object(text: str, allow_partial: bool) -> dict[str, Any]:
+    """A call's arguments as an object, whatever the model wrote."""
     text = text.strip() or "{}"
     try:
-        arguments = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
+        arguments = from_json(
+            text, allow_inf_nan=False, allow_partial="trailing-strings" if allow_partial else False
+        )
     except ValueError:
         arguments = None
     return arguments if isinstance(arguments, dict) else {"arguments": text}
