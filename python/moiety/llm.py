@@ -142,6 +142,10 @@ class LLM:
         """The model's tokenizer, as transformers' object."""
         return self.need_tokenizer("get_tokenizer").hf_tokenizer
 
+    def get_default_sampling_params(self) -> SamplingParams:
+        """A copy of the parameters of a call that gives none."""
+        return self._default_params.clone()
+
     def reset_prefix_cache(self) -> bool:
         """Have later requests find no prefix in memory, and no reply to draft from. Always succeeds."""
         self.engine.reset_prefix_cache()

@@ -3,10 +3,11 @@
 A parameter that the engine uses is a field of SamplingParams in include/moiety/request.h, with its default.
 """
 
+import copy
 import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Self, get_args
 
 import numpy as np
 
@@ -108,6 +109,9 @@ class SamplingParams:
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
     truncate_prompt_tokens: int | None = None
+
+    def clone(self) -> Self:
+        return copy.deepcopy(self)
 
     def stop_strings(self) -> list[str]:
         return _texts("stop", self.stop)

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
-#include <limits>
 
 #include "base/arithmetic.h"
 #include "base/require.h"
@@ -91,8 +90,8 @@ void ValidateParams(const SamplingParams& params, int vocab_size) {
   RequireRange("frequency_penalty", params.frequency_penalty, -2, 2);
   const int max_tokens = params.max_tokens.value_or(1);
   Require(max_tokens > 0, "max_tokens", max_tokens, "positive");
-  RequireRange("min_tokens", params.min_tokens, 0,
-               params.max_tokens.value_or(std::numeric_limits<int>::max()));
+  Require(params.min_tokens >= 0 && params.min_tokens <= params.max_tokens.value_or(params.min_tokens),
+          "min_tokens", params.min_tokens, "from 0 to max_tokens");
   RequireRange("logprobs", params.logprobs.value_or(0), 0, vocab_size);
   RequireRange("prompt_logprobs", params.prompt_logprobs.value_or(0), 0,
                std::min(vocab_size, kMaxPromptLogprobs));
@@ -113,7 +112,7 @@ void ValidateLength(std::int64_t tokens, int max_model_len, int room) {
   if (tokens == 0) Fail<InvalidArgumentError>("the prompt is empty");
   if (tokens + room > max_model_len) {
     Fail<InvalidArgumentError>("the prompt is too long: it has {} tokens, and max_model_len is {}{}", tokens,
-                               max_model_len, room > 0 ? " with the answer" : "");
+                               max_model_len, room > 0 ? ", for the prompt and the answer together" : "");
   }
 }
 

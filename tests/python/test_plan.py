@@ -1,6 +1,7 @@
 """`moiety plan`."""
 
 import json
+import re
 from collections import Counter
 
 import psutil
@@ -155,6 +156,13 @@ def test_a_model_that_does_not_fit_gets_remedies(tmp_path):
     for flags in (smaller, on_disk):
         assert plan(tmp_path, f"--host-memory 512GB --memory-bandwidth 400GB {flags}")["fits"]
     assert "rank 1 has" in run(tmp_path, "--host-memory 1GB --hosts 2 --memory-bandwidth 1G")
+
+
+def test_a_cache_that_is_too_large_is_cut_and_a_servers_line_is_taken(v3):
+    flags = "--host-memory 705GB --memory-bandwidth 1G --max-model-len 160K --port 1 -a x y --temp 0"
+    found = re.search(r"\nIt fits with a smaller KV cache: .* of ([\d,]+) tokens.\n +(.*)", run(v3, flags))
+    assert 0 < int(found[1].replace(",", "")) < 160 << 10
+    assert found[2] == f"moiety serve {v3}"
 
 
 def test_the_commands_start_the_expert_only_ranks_too(v3):

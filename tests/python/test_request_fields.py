@@ -117,6 +117,11 @@ def test_a_stop_string_counts_if_it_ends_after_min_tokens(llm, least, text):
     )
 
 
+def test_the_default_parameters_come_as_a_copy(llm):
+    llm.get_default_sampling_params().max_tokens = 3
+    assert llm.get_default_sampling_params() == SamplingParams()
+
+
 def test_a_choice_is_one_of_its_texts(llm):
     texts = ["a.b", "a|b", "", "é/\n\\", "a.b and more"]
     params = SamplingParams(

@@ -174,10 +174,12 @@ def test_vllms_fields_reach_the_engine(server, llm):
 
 def test_a_reply_resumes_on_another_server(server, text_model):
     fields = DRAWS | {"presence_penalty": 1, "ignore_eos": True, "return_token_ids": True}
-    ids = server.json("/v1/completions", fields | {"prompt": [5, 6]})["choices"][0]["token_ids"]
+    chat = server.json("/v1/chat/completions", fields | {"messages": [{"role": "user", "content": "Hi"}]})
+    prompt, ids = chat["prompt_token_ids"], chat["choices"][0]["token_ids"]
     with Server(text_model, "--override-generation-config", '{"max_new_tokens": 25}') as other:
-        rest = other.json("/v1/completions", fields | {"prompt": [5, 6, *ids[:20]], "prompt_len": 2})
-    assert rest["choices"][0]["token_ids"] == ids[20:45]
+        begun = {"prompt": prompt + ids[:20], "prompt_len": len(prompt)}
+        (rest,) = other.json("/v1/completions", fields | begun)["choices"]
+    assert (rest["prompt_token_ids"], rest["token_ids"]) == (begun["prompt"], ids[20:45])
 
 
 def test_a_prompt_is_scored_once_for_all_of_its_choices(client, server):
@@ -271,10 +273,13 @@ def test_an_agent_gets_reasoning_and_several_calls(name, signs, special, tmp_pat
     with Server(tmp_path, "--served-model-name", "agent") as server:
         fields = {"model": "agent", "messages": HELLO, "tools": TOOLS, "temperature": 0}
         chat = client_of(server).chat.completions
-        with chat.stream(**fields) as stream:
-            pieces = [event for event in stream if event.type == "tool_calls.function.arguments.delta"]
-            streamed = stream.get_final_completion()
-        assert len(pieces) > 2 * len(calls)
+        for _ in range(10):  # A server that falls behind its engine merges the pieces.
+            with chat.stream(**fields) as stream:
+                pieces = [event for event in stream if event.type == "tool_calls.function.arguments.delta"]
+                streamed = stream.get_final_completion()
+            if is_in_pieces := len(pieces) > 2 * len(calls):
+                break
+        assert is_in_pieces
         for answer in (streamed, chat.create(**fields)):
             (choice,) = answer.choices
             message = choice.message

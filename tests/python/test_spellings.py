@@ -51,7 +51,7 @@ def parsed(line):
             """M --rope-theta 5 --hf-overrides '{"a": 1}'""",
             """M --hf-overrides '{"a": 1, "rope_theta": 5}'""",
         ),
-        ("M --max-model-len -1 -c 0", "M"),
+        ("M --max-model-len -1 -c 0 -t -1", "M"),
         ("M --served-model-name a b --port 1", "M --served-model-name a --served-model-name b --port 1"),
         ("--served-model-name a M --port 1", "M --served-model-name a --port 1"),
         ("--enforce-eager M -O3 --block-size=16 -cc.mode 3 --no-async-scheduling -ep", "M"),

@@ -83,6 +83,10 @@ class Advisor:
     def remedies(self, short: Proposal) -> Iterator[tuple[str, Proposal]]:
         """Ways to run a model that does not fit, each with what it changes."""
         flags = short.flags
+        if flags["max_model_len"] or flags["kv_cache_memory_bytes"]:
+            shorter = self._plan(flags | {"max_model_len": None, "kv_cache_memory_bytes": None})
+            if not shorter.plan.shortfall:
+                yield "with a smaller KV cache", shorter
         for bits in () if flags["quantization"] else ("int8", "int4"):
             with contextlib.suppress(_core.Error):
                 if not (smaller := self._plan(flags | {"quantization": bits})).plan.shortfall:
@@ -131,38 +135,43 @@ class Advisor:
 
     def lines(self, proposal: Proposal) -> Iterator[str]:
         """The answer in words."""
-        plan, memory, count = proposal.plan, self._hosts.memory_bytes, self._hosts.count
-        if memory is None:
+        plan = proposal.plan
+        if self._hosts.memory_bytes is None:
             yield "Compare each rank's total with a GPU's memory."
             yield from self._how_to_run(proposal)
-            return
+        elif not plan.shortfall:
+            yield f"It fits: {self._memory(plan)}."
+            yield from self._how_to_run(proposal)
+        else:
+            yield f"It does not fit: it would take {self._memory(plan)}."
+            remedies = list(self.remedies(proposal))
+            for change, remedy in remedies:
+                yield f"It fits {change}: {self._memory(remedy.plan)}."
+                yield from self._how_to_run(remedy)
+            if not remedies:
+                yield self._shortfall(plan)
+
+    def _memory(self, plan: _core.ModelPlan) -> str:
+        count = self._hosts.count
         totals = [0] * count
         for rank in plan.ranks:
             totals[rank.host] += rank.weight_bytes + rank.kv_cache_bytes + rank.working_bytes
         where = "" if count == 1 else f" on the fullest of {count} hosts"
-        need = f"{decimal(max(totals))} of {decimal(memory)}{where}, with {cache_purpose(plan)}"
-        if not plan.shortfall:
-            yield f"It fits: {need}."
-            yield from self._how_to_run(proposal)
-            return
-        yield f"It does not fit: it needs {need}."
-        remedies = list(self.remedies(proposal))
-        for change, remedy in remedies:
-            yield f"It fits {change}:"
-            yield from self._how_to_run(remedy)
-        if not remedies:
-            yield self._shortfall(plan)
+        share = f"{decimal(max(totals))} of {decimal(self._hosts.memory_bytes or 0)}"
+        return f"{share}{where}, with {cache_purpose(plan)}"
 
     def _how_to_run(self, proposal: Proposal) -> Iterator[str]:
         serve, *workers = self.commands(proposal)
         yield f"    {serve}"
         for worker in workers:
-            yield f"    {worker}  # for each such rank of the other hosts; all need one MOIETY_CLUSTER_KEY"
+            yield f"    {worker}  # on the other hosts, once for each rank; all need one MOIETY_CLUSTER_KEY"
         if speed := self.tokens_per_s(proposal):
             bandwidth = decimal(round(self._hosts.bandwidth(proposal.ranks_per_host)))
             line = f"    One stream decodes at about {speed:.1f} tokens/s, with {bandwidth}/s from memory"
             read = round(proposal.plan.disk_bytes_per_token)
-            yield line + (f", but at no more than the disk's speed over {decimal(read)}" if read else "")
+            yield line + (
+                f", unless the disk is slower: each token reads {decimal(read)} from it" if read else ""
+            )
 
 
 def cache_purpose(plan: _core.ModelPlan) -> str:

@@ -16,7 +16,7 @@ from moiety._core import Error, InvalidArgumentError
 from moiety.cli import advice, answers, benchmark, planning
 from moiety.cli.conversation import Conversation
 from moiety.cli.flags import engine_flags, sampling_flags, server_flags, size_option
-from moiety.cli.spellings import ForgivingCommand
+from moiety.cli.spellings import ForgivingCommand, PlanCommand
 from moiety.engine import client, hub
 from moiety.llm import LLM
 from moiety.sampling_params import SamplingParams
@@ -133,7 +133,7 @@ def bench(
         print(f"experts  {speeds.experts_touched_per_step:9.1f} touched per decode step")
 
 
-@app.command(cls=ForgivingCommand, epilog=_SPELLINGS)
+@app.command(cls=PlanCommand, epilog=_SPELLINGS)
 @engine_flags
 def plan(
     model: Model,

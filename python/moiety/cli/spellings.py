@@ -49,7 +49,10 @@ _IGNORED_WITH_VALUES = {
     **dict.fromkeys(["--cuda-graph-sizes", "--cudagraph-capture-sizes"], r"\d+"),  # These two are vLLM's.
 }
 _LLAMA_REFUSED = {
-    **dict.fromkeys(["-ngl", "--gpu-layers", "--n-gpu-layers"], "--device cuda puts all layers on GPUs"),
+    **dict.fromkeys(
+        ["-ngl", "--gpu-layers", "--n-gpu-layers"],
+        "all layers run on CPUs, or with --device cuda all on GPUs",
+    ),
     **dict.fromkeys(
         ["-ot", "--override-tensor", "-ncmoe", "--n-cpu-moe"], "--cpu-moe keeps the experts on CPUs"
     ),
@@ -60,9 +63,12 @@ _LLAMA_REFUSED = {
     **dict.fromkeys(
         ["-n", "--n-predict"], "give --max-tokens, or max_new_tokens in --override-generation-config"
     ),
+    **dict.fromkeys(["--frequency-penalty", "--presence-penalty"], "send it with each request"),
     "--mmproj": "moiety runs only the text model",
     "--reasoning-format": "reasoning always comes apart from the content; see --reasoning-parser",
 }
+# llama-server's ways to ask for the default.
+_DEFAULTS = {("--max-model-len", "0"), ("--threads", "-1")}
 _FLAG = re.compile(r"--?[A-Za-z].*", re.DOTALL)
 
 _Values = dict[TyperOption, list[tuple[str, str | None]]]
@@ -174,8 +180,9 @@ class _CommandLine:
         self.values[option] = [(each, None) for each in ([flag] if is_on else opposite[:1])]
 
     def _set(self, option: TyperOption, flag: str, value: str) -> None:
-        if flag == "--max-model-len" and value == "0":  # llama-server's way to ask for the model's own.
-            value = "auto"
+        if (flag, value) in _DEFAULTS:
+            self.values.pop(option, None)
+            return
         values = self.values.setdefault(option, [])
         values.append((flag, value))
         while option.multiple and self._has_value():
@@ -195,12 +202,24 @@ class _CommandLine:
         return flag in _LLAMA_SWITCHES or name.removeprefix("no_") in vllm_options.KNOWN
 
 
+def _options_of(command: TyperCommand, ctx: Any) -> list[TyperOption]:
+    return [each for each in command.get_params(ctx) if isinstance(each, TyperOption)]
+
+
 class ForgivingCommand(TyperCommand):
     """A command that also takes the spellings of vLLM and llama-server, and vLLM's --config FILE."""
 
+    def ignored_options(self, ctx: Any) -> list[TyperOption]:
+        """Another command's options, which this one passes over."""
+        return []
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        declared = [each for each in self.get_params(ctx) if isinstance(each, TyperOption)]
-        options = {word: option for option in declared for word in [*option.opts, *option.secondary_opts]}
+        own = _options_of(self, ctx)
+        options = {
+            word: option
+            for option in [*self.ignored_options(ctx), *own]
+            for word in [*option.opts, *option.secondary_opts]
+        }
         given = _CommandLine(options, args)
         # The command line overrides the files.
         lines = [*(_CommandLine(options, _read_config(path)) for path in given.configs), given]
@@ -211,9 +230,19 @@ class ForgivingCommand(TyperCommand):
             values |= line.values
             for member in line.members:
                 _set_member(values, *member)
-        words = [word for pairs in values.values() for pair in pairs for word in pair if word is not None]
+        words = [
+            word for option in own for pair in values.get(option, ()) for word in pair if word is not None
+        ]
+        others = [option.opts[0] for option in values if option not in own]
         arguments = next((line.arguments for line in reversed(lines) if line.arguments), [])
         unknown = [word for line in lines for word in line.unknown]
         rest = super().parse_args(ctx, [*unknown, *words, "--", *arguments])
-        vllm_options.report_ignored(flag for line in lines for flag in line.ignored)
+        vllm_options.report_ignored([*(flag for line in lines for flag in line.ignored), *others])
         return rest
+
+
+class PlanCommand(ForgivingCommand):
+    """A command that takes a whole line of `moiety serve`."""
+
+    def ignored_options(self, ctx: Any) -> list[TyperOption]:
+        return _options_of(ctx.parent.command.get_command(ctx, "serve"), ctx)

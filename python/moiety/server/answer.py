@@ -53,6 +53,8 @@ class Answer(ABC):
         self._options = body.stream_options
         self._n = body.n
         self._with_token_ids = body.return_token_ids or model.llm.tokenizer is None
+        self._once: Object = {}
+        """Fields that a whole response has, or the first event of a stream."""
         self._cached_tokens = 0
         self._completion_tokens = 0
         self._head = {
@@ -82,7 +84,7 @@ class Answer(ABC):
 
     def _tail(self, updates: list[Update]) -> Object:
         """The fields of a whole response that follow its choices."""
-        return {"usage": self._usage()}
+        return {"usage": self._usage()} | self._once
 
     def check_scored(self, logprobs: int | None, param: str) -> None:
         """Raise if the prompts so far, with that many logprobs for each token, make too large a response."""
@@ -101,7 +103,7 @@ class Answer(ABC):
         return b"".join(self._event(update).encode() for update in updates)
 
     def _event(self, update: Update) -> str:
-        fields = self._head | {"choices": [self._choice(update)]}
+        fields, self._once = self._head | {"choices": [self._choice(update)]} | self._once, {}
         if self._options.include_usage:
             fields["usage"] = self._usage() if self._options.continuous_usage_stats else None
         return _event(fields)

@@ -133,6 +133,8 @@ class ChatAnswer(Answer):
             lambda: output_parser.answer_finder(prompt, tools, begun),
         )
         self.prompt_tokens = len(ids)
+        if body.return_token_ids:
+            self._once = {"prompt_token_ids": ids}
         self.check_scored(body.prompt_logprobs, "prompt_logprobs")
         self.is_slow_to_write = body.logprobs
         self.is_slow_to_read = body.logprobs or any(

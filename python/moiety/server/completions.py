@@ -102,11 +102,15 @@ class CompletionAnswer(Answer):
         return super().events(sorted(ready, key=lambda update: update.choice))
 
     def describe(self, update: Update) -> Object:
-        if self._body.prompt_logprobs is None:
-            return self._text_and_logprobs(update)
-        if update.choice % self._body.n == 0:
-            self._scores = prompt_logprobs(update.report)
-        return self._text_and_logprobs(update) | {"prompt_logprobs": self._scores}
+        fields = self._text_and_logprobs(update)
+        prompt, sample = divmod(update.choice, self._body.n)
+        if self._body.return_token_ids and update.report and sample == 0:
+            fields["prompt_token_ids"] = self._prompts[prompt][1]
+        if self._body.prompt_logprobs is not None:
+            if sample == 0:
+                self._scores = prompt_logprobs(update.report)
+            fields["prompt_logprobs"] = self._scores
+        return fields
 
     def _text_and_logprobs(self, update: Update) -> Object:
         if self._scores_only:

@@ -124,7 +124,7 @@ class ServedModel:
         if len(prompt) >= most:
             raise InvalidArgumentError(
                 f"the prompt is too long: it has {len(prompt)} tokens, "
-                f"and max_model_len is {most} with the answer"
+                f"and max_model_len is {most}, for the prompt and the answer together"
             )
         return prompt
 

@@ -76,6 +76,11 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "repeat_last_n": (-1,),
     "truncation_side": ("left",),
 }
+# What to send in the place of an unsupported field.
+_INSTEAD = {
+    **dict.fromkeys(["guided_choice", "guided_json", "guided_regex"], "; use structured_outputs"),
+    "prompt_len": " here, but on /v1/completions",
+}
 # Fields that cannot change the result, and are ignored without a warning.
 _HARMLESS = frozenset(
     """
@@ -83,6 +88,10 @@ _HARMLESS = frozenset(
     safety_identifier service_tier store user
     """.split()  # noqa: SIM905
 )
+
+
+# Plainer words for some of pydantic's errors.
+_REASONS = {"model_type": "Input should be an object", "extra_forbidden": "This field is not supported"}
 
 
 class Fields(BaseModel):
@@ -106,7 +115,7 @@ class Fields(BaseModel):
             # Of the errors from a union's alternatives, report the one that got furthest.
             problem = max(error.errors(include_url=False), key=lambda problem: len(problem["loc"]))
             path = [str(part)[:40] for part in problem["loc"] if isinstance(part, int) or part.isidentifier()]
-            reason = problem["msg"].removeprefix("Value error, ")[:300]
+            reason = _REASONS.get(problem["type"], problem["msg"].removeprefix("Value error, ")[:300])
             raise ApiError(f"{'.'.join(path)}: {reason}", path[0] if path else None) from None
 
 
@@ -152,10 +161,10 @@ class Body(Fields):
         if name in _FIXED:
             if value is not None and value not in _FIXED[name]:
                 but = f", except as {' or '.join(map(json.dumps, _FIXED[name]))}" if _FIXED[name] else ""
-                raise unsupported(name, but)
+                raise unsupported(name, _INSTEAD.get(name, but))
         elif name in _UNSUPPORTED:
             if value and value != _UNSUPPORTED[name]:
-                raise unsupported(name)
+                raise unsupported(name, _INSTEAD.get(name, ""))
         elif len(cls._unknown_fields) < 100 and name[:100] not in cls._unknown_fields:
             cls._unknown_fields.add(name[:100])
             log.warning("requests have an unknown field, which is ignored: %s", reprlib.repr(name))

@@ -67,11 +67,13 @@ class _Namespace(Fields):
     tools: Items[_Function]
 
 
-def _refuse_hosted(tool: Any) -> Any:
+def _check_tool(tool: Any) -> Any:
     if isinstance(tool, dict) and tool.get("type") not in ("function", "namespace"):
         raise unsupported(
             "tools", f" with the type {reprlib.repr(tool.get('type'))}: the server takes only functions"
         )
+    if isinstance(tool, dict) and "function" in tool and "name" not in tool:
+        raise ValueError("here a tool has its name and parameters at its top level, and not in `function`")
     return tool
 
 
@@ -139,9 +141,9 @@ class ResponsesBody(Translated):
     input: Annotated[Items[_Item], BeforeValidator(_as_items)] = Field(min_length=1)
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: Items[
-        Annotated[_Function | _Namespace, Discriminator("type"), BeforeValidator(_refuse_hosted)]
-    ] = Field([])
+    tools: Items[Annotated[_Function | _Namespace, Discriminator("type"), BeforeValidator(_check_tool)]] = (
+        Field([])
+    )
     tool_choice: Literal["none", "auto", "required"] | _NamedTool = "auto"
     text: _Text = _Text()
     reasoning: _Effort = _Effort()

@@ -12,7 +12,7 @@ struct CacheScope {
   KvKey salt{};              // The hash of Request::cache_salt, or zeros for none.
   std::uint64_t resets = 0;  // The calls of Engine::ResetPrefixCache before the request.
 
-  auto operator<=>(const CacheScope&) const = default;
+  auto operator<=>(const CacheScope&) const = default;  // NOLINT: clang-tidy 14 misreads it
 };
 
 }  // namespace moiety
