@@ -273,8 +273,9 @@ def test_an_agent_gets_reasoning_and_several_calls(name, signs, special, tmp_pat
     with Server(tmp_path, "--served-model-name", "agent") as server:
         fields = {"model": "agent", "messages": HELLO, "tools": TOOLS, "temperature": 0}
         chat = client_of(server).chat.completions
-        for _ in range(10):  # A server that falls behind its engine merges the pieces.
-            with chat.stream(**fields) as stream:
+        # A server that falls behind its engine merges the pieces. Salts keep the tries' drafts apart.
+        for salt in "0123456789":
+            with chat.stream(**fields, extra_body={"cache_salt": salt}) as stream:
                 pieces = [event for event in stream if event.type == "tool_calls.function.arguments.delta"]
                 streamed = stream.get_final_completion()
             if is_in_pieces := len(pieces) > 2 * len(calls):
