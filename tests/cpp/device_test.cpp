@@ -185,7 +185,7 @@ TestMatrix DeviceTest::RandomMatrix(MatrixLayout format, int rows, int cols) {
       values[row * padded + col] = scale * ValueOf(encoding, code, zero) + min;
     }
     if (r == kPanelRows - 1)
-      PackWithEveryIsa(format, panel, &packed[row / kPanelRows * format.panel_bytes()]);
+      PackWithEveryIsa(format, panel, packed.data() + row / kPanelRows * format.panel_bytes());
   }
   return {{format, PutArray(packed)}, values};
 }
