@@ -124,6 +124,8 @@ def test_a_config_file_gives_way_to_the_command_line(encoding, newline, tmp_path
     same = """--tp 2 -c 32768 --no-enable-prefix-caching --no-restart-workers -sc '{"method": "mtp"}'"""
     assert parsed(f"--config {path}") == parsed(f"owner/name --port 9000 -a é b {same}")
     assert parsed(f"M --port 1 -a c --config {path}") == parsed(f"M --port 1 -a c {same}")
+    for default in ("auto", "-1", "0"):
+        assert parsed(f"--config {path} -c {default}")["max_model_len"] is None
     assert parsed(f"--config {path} -sc.a 1")["speculative_config"] == '{"method": "mtp", "a": 1}'
 
 

@@ -15,7 +15,7 @@ from moiety import _core
 from moiety._core import Error, InvalidArgumentError
 from moiety.cli import advice, answers, benchmark, planning
 from moiety.cli.conversation import Conversation
-from moiety.cli.flags import engine_flags, sampling_flags, server_flags, size_option
+from moiety.cli.flags import SIZE_OPTION, engine_flags, sampling_flags, server_flags
 from moiety.cli.spellings import ForgivingCommand, PlanCommand
 from moiety.engine import client, hub
 from moiety.llm import LLM
@@ -141,13 +141,13 @@ def plan(
     hosts: Annotated[int, Option(min=1, max=1024, help="Hosts that share the ranks out, in order.")] = 1,
     host_memory: Annotated[
         int | None,
-        Option(help="Each host's memory. Default: what is free here.", **size_option("host_memory")),
+        Option(help="Each host's memory. Default: what is free here.", **SIZE_OPTION),
     ] = None,
     memory_bandwidth: Annotated[
         int | None,
         Option(
             help="The bytes a second that each host reads. Default: measured here.",
-            **size_option("memory_bandwidth"),
+            **SIZE_OPTION,
         ),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
@@ -167,10 +167,8 @@ def plan(
         )
 
     with planning.folder_of(model, hub.Download(engine["revision"], engine["download_dir"])) as path:
-        is_config = os.path.isfile(model) and not hub.is_gguf(model)  # noqa: PTH113
-        advisor = advice.Advisor(
-            "MODEL" if is_config else model, path, advice.Hosts(hosts, host_memory, bandwidth)
-        )
+        name = "MODEL" if planning.is_config_file(model) else model
+        advisor = advice.Advisor(name, path, advice.Hosts(hosts, host_memory, bandwidth))
         proposal = advisor.propose(engine)
         if as_json:
             print(json.dumps(advisor.verdict(proposal) | planning.as_dict(proposal.plan)))
@@ -193,7 +191,7 @@ def worker(
     ] = None,
     memory_bytes: Annotated[
         int | None,
-        Option(help="The most to use. Default: a share of what is free.", **size_option("memory_bytes")),
+        Option(help="The most to use. Default: a share of what is free.", **SIZE_OPTION),
     ] = None,
     join_timeout: Annotated[
         float, Option(help="Seconds to wait for the coordinator.")

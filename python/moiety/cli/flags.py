@@ -17,18 +17,15 @@ from moiety.server.options import ServerOptions
 Command = Callable[..., None]
 
 
-def size_option(name: str) -> dict[str, Any]:
-    """The settings of an option that takes a size such as 32k."""
+def _parse_size(text: object) -> int:
+    try:
+        return convert.size("it", str(text))
+    except InvalidArgumentError as error:
+        raise BadParameter(str(error)) from None
 
-    def parse(text: object) -> int | None:
-        if name == "max_model_len" and text in ("auto", "-1"):
-            return None
-        try:
-            return convert.size("it", str(text))
-        except InvalidArgumentError as error:
-            raise BadParameter(str(error)) from None
 
-    return {"parser": parse, "metavar": "<size>"}
+SIZE_OPTION: dict[str, Any] = {"parser": _parse_size, "metavar": "<size>"}
+"""The settings of an option that takes a size such as 32k."""
 
 
 def _for_typer(parameter: inspect.Parameter, flag: Flag) -> inspect.Parameter:
@@ -39,7 +36,7 @@ def _for_typer(parameter: inspect.Parameter, flag: Flag) -> inspect.Parameter:
         *spellings,
         help=flag.help,
         rich_help_panel=flag.panel,
-        **(size_option(parameter.name) if flag.is_size else {}),
+        **(SIZE_OPTION if flag.is_size else {}),
     )
     annotation: Any = Annotated[
         int | None if flag.is_size else flag.type or get_args(parameter.annotation)[0], option

@@ -32,10 +32,14 @@ _RANK = (
 )
 
 
+def is_config_file(model: str) -> bool:
+    return os.path.isfile(model) and not hub.is_gguf(model)  # noqa: PTH113
+
+
 @contextmanager
 def folder_of(model: str, how: hub.Download = hub.USUAL) -> Iterator[Path]:
     """The model's folder or GGUF file, or a folder that stands in for it if `model` is a config file."""
-    if not os.path.isfile(model) or hub.is_gguf(model):  # noqa: PTH113
+    if not is_config_file(model):
         with hub.preview(model, how=how) as path:
             yield _checked(path, model)
     elif (path := Path(model).absolute()).name == "config.json":

@@ -41,7 +41,7 @@ _ALIASES = {
 }
 # llama-server's switches that cannot change a result.
 _LLAMA_SWITCHES = ("--jinja", "--metrics", "--mlock", "--no-mmap", "--no-webui", "-cb", "--cont-batching")
-# Such flags that take any number of values, by what a value looks like.
+# Ignored flags that take any number of values, each with the pattern of a value.
 _IGNORED_WITH_VALUES = {
     **dict.fromkeys(["-b", "--batch-size", "-tb", "--threads-batch", "--cache-reuse"], r"\d+"),
     **dict.fromkeys(["-fa", "--flash-attn"], "on|off|auto|0|1"),
@@ -67,8 +67,8 @@ _LLAMA_REFUSED = {
     "--mmproj": "moiety runs only the text model",
     "--reasoning-format": "reasoning always comes apart from the content; see --reasoning-parser",
 }
-# llama-server's ways to ask for the default.
-_DEFAULTS = {("--max-model-len", "0"), ("--threads", "-1")}
+# The values with which vLLM and llama-server ask for a flag's default.
+_DEFAULTS = {"--max-model-len": ("auto", "-1", "0"), "--threads": ("-1",)}
 _FLAG = re.compile(r"--?[A-Za-z].*", re.DOTALL)
 
 _Values = dict[TyperOption, list[tuple[str, str | None]]]
@@ -180,8 +180,8 @@ class _CommandLine:
         self.values[option] = [(each, None) for each in ([flag] if is_on else opposite[:1])]
 
     def _set(self, option: TyperOption, flag: str, value: str) -> None:
-        if (flag, value) in _DEFAULTS:
-            self.values.pop(option, None)
+        if value in _DEFAULTS.get(flag, ()):
+            self.values[option] = []
             return
         values = self.values.setdefault(option, [])
         values.append((flag, value))
