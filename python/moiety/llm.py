@@ -377,12 +377,8 @@ class LLM:
             if fields.get("prompt_token_ids") is not None:
                 raise InvalidArgumentError("a prompt has both prompt_token_ids and prompt_embeds")
             types, shape = [*_arrays.FLOATS, "float64"], [None, self.engine.hidden_size]
-            ids, rows = (
-                [],
-                _arrays.read("prompt_embeds", fields["prompt_embeds"], types, shape)
-                .converted("float32")
-                .data,
-            )
+            array = _arrays.read("prompt_embeds", fields["prompt_embeds"], types, shape)
+            ids, rows = [], array.converted("float32").data
         elif "prompt_token_ids" in fields:
             ids = convert.token_ids(fields["prompt_token_ids"])
         elif isinstance(text, str):

@@ -60,5 +60,5 @@ class RequestOutput:
     """If asked for, an entry for each prompt token. The first is None."""
     num_cached_tokens: int = field(default=0, compare=False)
     request_id: str = field(default="", compare=False)
-    """The number of prompts that the LLM has completed before this one."""
+    """The prompt's number, from 0, among all that `generate` and `chat` were given."""
     finished: bool = True

@@ -128,15 +128,17 @@ class SamplingParams:
     def kept_prompt_tokens(self, max_model_len: int) -> int | None:
         """How many of a prompt's last tokens are kept. None is all."""
         kept = self.truncate_prompt_tokens
-        if kept is not None and (not isinstance(kept, int) or not (kept == -1 or 1 <= kept <= max_model_len)):
+        if kept is None:
+            return None
+        if not isinstance(kept, int) or not (kept == -1 or 1 <= kept <= max_model_len):
             raise InvalidArgumentError(
                 f"truncate_prompt_tokens is {kept!r}, but it must be from 1 to {max_model_len}, "
                 "or -1 for what fits"
             )
-        answer = (
-            self.max_tokens if isinstance(self.max_tokens, int) and self.max_tokens < max_model_len else 1
-        )
-        return max_model_len - answer if kept == -1 else kept and min(kept, max_model_len - 1)
+        if kept != -1:
+            return min(kept, max_model_len - 1)
+        limit = self.max_tokens
+        return max_model_len - (limit if isinstance(limit, int) and limit < max_model_len else 1)
 
     def per_sample(self, bad_words_token_ids: Sequence[Sequence[int]] = ()) -> list[_core.SamplingParams]:
         """The engine's parameters for each of the `n` completions. Only the first scores the prompt."""

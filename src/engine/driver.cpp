@@ -17,7 +17,7 @@ using namespace std::chrono_literals;
 constexpr Seconds kTick = 10ms;
 constexpr int kKeptFailures = 20;
 constexpr auto kLastSavesTimeout = 5s;
-// In a prefill chunk. With fewer, an expert takes longer to read than to compute.
+// The fewest rows for each expert in a prefill chunk. With fewer, it takes longer to read than to compute.
 constexpr int kLeastRowsPerExpert = 4;
 
 std::string Describe(int rank, const Role& role) {

@@ -141,7 +141,7 @@ std::vector<RequestId> Engine::Submit(std::vector<Request> requests) {
       Fail<InvalidArgumentError>("draft_logits needs an engine whose speculative method is 'mtp'");
     const int prompt_len = CheckedPromptLen(request.prompt_len, Count(request.prompt));
     if (!request.params.seed) request.params.seed = impl_->NextSeed();
-    TokenMask candidates = MaskOf(std::exchange(request.params.allowed_token_ids, {}));
+    TokenMask allowed_tokens = MaskOf(std::exchange(request.params.allowed_token_ids, {}));
     const KvKey salt = request.cache_salt.empty() ? KvKey{} : Chained({}, request.cache_salt);
     sequences.push_back({.tokens = std::move(request.prompt),
                          .prompt_len = prompt_len,
@@ -149,7 +149,7 @@ std::vector<RequestId> Engine::Submit(std::vector<Request> requests) {
                          .embeddings = std::move(request.prompt_embeds),
                          .draft_logits = request.draft_logits,
                          .resumed = static_cast<int>(length) - prompt_len,
-                         .candidates = std::move(candidates),
+                         .allowed_tokens = std::move(allowed_tokens),
                          .scope = {salt, impl_->cache_resets}});
     if (request.allowed) sequences.back().masks = {{std::move(*request.allowed)}};
   }

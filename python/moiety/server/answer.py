@@ -203,7 +203,7 @@ class JobResponse(Response):
         await send({"type": "http.response.body", "body": last.encode()})
 
     async def _next_events(self) -> bytes | None:
-        """None at the end."""
+        """The next events of the stream, or its keep-alive. None at the end."""
         answer = self._answer
         try:
             async with asyncio.timeout(_KEEP_ALIVE_SECONDS if answer.keep_alive else None):

@@ -14,6 +14,8 @@ from moiety.server.model import ServedModel
 from moiety.server.protocol import Fields, Object, unsupported
 from moiety.text import parsers
 
+_Kind = Literal["reasoning", "content", "call"]
+
 
 class Translated(Fields):
     """A protocol's own fields. Its request's others go to the chat as they are."""
@@ -46,7 +48,7 @@ def given(**fields: object) -> Object:
 class Block:
     """A run of a reply's reasoning or content, or one call with its arguments."""
 
-    kind: Literal["reasoning", "content", "call"]
+    kind: _Kind
     index: int
     name: str = ""
     pieces: list[str] = field(default_factory=list)
@@ -84,7 +86,8 @@ class BlockAnswer(ChatAnswer):
         return self.ending.finish_reason == "stop" and self._replies[0].awaits_results
 
     def whole(self, updates: list[Update]) -> bytes:
-        self.events(updates)
+        for update in updates:
+            list(self._advance(update))  # For the blocks that it builds. Its events are not needed.
         return encode(self.result()).encode()
 
     def events(self, updates: list[Update]) -> bytes:
@@ -97,24 +100,22 @@ class BlockAnswer(ChatAnswer):
         self._count(update)
         for event in self._replies[0].events(update.chunk):
             if isinstance(event, parsers.CallStart):
-                yield from self._open(Block("call", len(self.blocks), event.name))
+                yield from self._open("call", event.name)
                 continue
             if not isinstance(event, parsers.CallArguments):
-                block = Block(
-                    "content" if isinstance(event, parsers.Content) else "reasoning", len(self.blocks)
-                )
-                if not self.blocks or self.blocks[-1].kind != block.kind:
-                    yield from self._open(block)
+                kind: _Kind = "content" if isinstance(event, parsers.Content) else "reasoning"
+                if not self.blocks or self.blocks[-1].kind != kind:
+                    yield from self._open(kind)
             self.blocks[-1].pieces.append(event.text)
             yield from self.on_text(self.blocks[-1], event.text)
         if update.chunk.finish_reason:
             self.ending = update.chunk
             if not self.blocks:  # Clients take a reply with no block for a fault.
-                yield from self._open(Block("content", 0))
+                yield from self._open("content")
             yield from self.on_close(self.blocks[-1])
 
-    def _open(self, block: Block) -> Iterator[Object]:
+    def _open(self, kind: _Kind, name: str = "") -> Iterator[Object]:
         if self.blocks:
             yield from self.on_close(self.blocks[-1])
-        self.blocks.append(block)
+        self.blocks.append(block := Block(kind, len(self.blocks), name))
         yield from self.on_open(block)

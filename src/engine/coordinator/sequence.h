@@ -28,8 +28,8 @@ struct Sequence {
   // The next token's mask, and one for each token of the caller's draft. Empty until the caller sends them.
   std::optional<std::vector<TokenMask>> masks;
   bool draft_logits = false;
-  int resumed = 0;       // Tokens after `prompt_len` that came with the request, and count as generated.
-  TokenMask candidates;  // SamplingParams::allowed_token_ids, or empty.
+  int resumed = 0;           // Tokens after `prompt_len` that came with the request, and count as generated.
+  TokenMask allowed_tokens;  // SamplingParams::allowed_token_ids, or empty.
   CacheScope scope;
   RequestId submission = 0;  // Equal for the requests of one Engine::Submit.
 

@@ -52,7 +52,7 @@ std::vector<TokenMask> MasksFor(const Sequence& sequence, std::span<const TokenI
   std::vector<std::vector<TokenId>> banned(draft.size() + 1);
   for (int draw = 0; draw < Count(banned); ++draw)
     banned[draw] = BannedTokens(sequence, draft.first(draw), stops);
-  if (!sequence.masks && sequence.candidates.empty() &&
+  if (!sequence.masks && sequence.allowed_tokens.empty() &&
       std::ranges::all_of(banned, &std::vector<TokenId>::empty))
     return {};
 
@@ -60,7 +60,7 @@ std::vector<TokenMask> MasksFor(const Sequence& sequence, std::span<const TokenI
   for (int draw = 0; draw < Count(banned); ++draw) {
     TokenMask& mask = masks.emplace_back(sequence.masks ? sequence.masks->at(draw)
                                                         : TokenMask(CeilDiv(vocab_size, 8), 0xff));
-    if (!sequence.candidates.empty()) Intersect(mask, sequence.candidates);
+    if (!sequence.allowed_tokens.empty()) Intersect(mask, sequence.allowed_tokens);
     for (const TokenId token : banned[draw]) {
       if (Allows(mask, token)) mask[token / 8] ^= 1U << token % 8;
     }

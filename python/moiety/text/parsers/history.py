@@ -24,7 +24,7 @@ def _dumps(value: Any) -> str:
 
 
 def _object(call: Message) -> dict[str, Any]:
-    """An earlier call that was cut short keeps what it has. To refuse it would end the conversation."""
+    """An earlier call's arguments. A cut call keeps what it has, since a refusal would end the chat."""
     return arguments_object(call["function"]["arguments"], allow_partial=True)
 
 
