@@ -29,9 +29,11 @@ void CudaDevice::Route(Tensor logits, const RouterConfig& config, const RouterTa
 void CudaDevice::ForceRouting(ForcedRouting kind, int experts, const Routing& routing) {
   if (kind == ForcedRouting::kNone) return;
   const int tokens = routing.weights.rows();
+  const bool is_fixed = context_.queue->InCallersGraph();
   context_.queue->Launch({CeilDiv(tokens, kRowThreads)},
                          ForceRoutingArgs{kind, experts, tokens, routing.weights.cols(),
-                                          PutFirstToken(context_, routing), routing.experts.address()});
+                                          is_fixed ? nullptr : PutFirstToken(context_, routing),
+                                          is_fixed ? routing.first_token : 0, routing.experts.address()});
 }
 
 void CudaDevice::CountTokens(const Routing& routing, DeviceInts counts) {

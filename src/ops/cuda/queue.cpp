@@ -217,6 +217,11 @@ bool Queue::IsCapturing(CUstream stream) const {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
+bool Queue::InCallersGraph() {
+  const std::lock_guard lock(mutex_);
+  return stream_ != own_stream_ && IsCapturing(stream_);
+}
+
 void Queue::Synchronize() {
   if (const std::lock_guard lock(mutex_); is_idle_) return;
   const StreamLock stream_lock(*this);

@@ -67,6 +67,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
 
   // Sends work to a caller's stream for as long as the result lives, as in Accelerator::Follow.
   std::shared_ptr<void> Follow(CUstream stream);
+  // Returns whether work now goes into a caller's CUDA graph, which can hold no Upload or Download.
+  bool InCallersGraph();
   // Returns a counter that shows the GPU is not hung, as in Accelerator::progress.
   std::uint64_t progress() const;
 

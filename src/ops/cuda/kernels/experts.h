@@ -28,6 +28,7 @@ struct ForceRoutingArgs {
   int tokens;
   int top_k;
   const std::uint64_t* first_token;
+  std::uint64_t fixed_first_token;  // Read only if first_token is null.
   std::int32_t* chosen;
 };
 

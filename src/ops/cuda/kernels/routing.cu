@@ -111,7 +111,8 @@ MOIETY_KERNEL(Route) {
 MOIETY_KERNEL(ForceRouting) {
   const int row = Block() * Threads() + Thread();
   if (row >= args.tokens) return;
-  const std::uint64_t token = *args.first_token + row;
+  const std::uint64_t token =
+      (args.first_token != nullptr ? *args.first_token : args.fixed_first_token) + row;
   std::int32_t* chosen = args.chosen + row * args.top_k;
   std::uint64_t hash = Mix(token);
   for (int slot = 0; slot < args.top_k; hash = Mix(hash)) {
