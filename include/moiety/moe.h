@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <chrono>
 #include <cstdint>
 #include <filesystem>
@@ -21,7 +22,8 @@
 
 namespace moiety::moe {
 
-enum class Type { kF32, kF16, kBF16 };
+/// The type of an array's elements. Those after kBF16 are only for the tensors of quantised weights.
+enum class Type { kF32, kF16, kBF16, kF8E4M3, kF8E8M0, kI8, kU8, kI32 };
 
 /// A view of a caller's dense array. An Array without a shape is absent.
 struct Array {
@@ -118,7 +120,28 @@ struct Activation {
 ///     shared_down              [H, S]
 ///     shared_router            [1, H]: the sigmoid of its product multiplies the shared experts' output
 ///     NAME_bias                for any of these but the last: its shape without the last axis
+///
+/// A quantised matrix is the tensors that a checkpoint has for it, stacked over the experts. A module's
+/// `weight` is NAME, and its `weight_PART` or `PART` is NAME_PART: `up_scale`, `up_packed`, `up_qweight`, ...
 using Tensors = std::map<std::string, Array>;
+
+/// The format of the quantised matrices among a layer's Tensors. With neither member, they are kF8E4M3 or
+/// kI8, and NAME_scale has a scale for each row or for each matrix.
+struct TensorFormat {
+  /// A checkpoint's `quantization_config`, as JSON. Packed codes need it.
+  std::string quantization_config;
+  /// The rows and the columns that share a scale, for kF8E4M3 or kI8 weights without a quantization_config.
+  std::optional<std::array<int, 2>> block_shape;
+};
+
+/// A choice of experts in place of the router's, for benchmarks. A token's experts are distinct, and depend
+/// only on the seed and the token's number. The weights stay the router's, or without one are 1 / top_k.
+struct SimulatedRouting {
+  /// "balanced" gives all experts the same number of any run of tokens, to within one. "random" is uniform.
+  std::string kind = "balanced";
+  std::uint64_t seed = 0;
+  std::int64_t first_token = 0;  ///< The number of the batch's first token.
+};
 
 /// The input of one call of a layer.
 struct Batch {
@@ -130,7 +153,8 @@ struct Batch {
   std::span<const std::int32_t> ids;
   /// False gives this rank's partial sum, in "all_reduce" mode. Rank 0's partial sum includes the residual.
   bool reduce = true;
-  void* stream = nullptr;  ///< On a GPU: the cudaStream_t on which the work is queued.
+  void* stream = nullptr;                     ///< On a GPU: the cudaStream_t on which the work is queued.
+  std::optional<SimulatedRouting> simulated;  ///< Not together with `weights` and `ids`.
 };
 
 /// A handle to a batch in flight. If the handle is dropped, the batch is finished and discarded when its
@@ -151,15 +175,20 @@ class Pending {
 class Layer {
  public:
   Layer(std::shared_ptr<Runtime> runtime, const Tensors& tensors, const RouterOptions& router,
-        const Activation& activation = {}, const Quantization& quantization = {});
+        const Activation& activation = {}, const Quantization& quantization = {},
+        const TensorFormat& format = {});
   /// Loads a layer of a checkpoint, in any family and format that the engine supports. `folder` may also be a
   /// GGUF file.
   static Layer FromCheckpoint(std::shared_ptr<Runtime> runtime, const std::filesystem::path& folder,
                               int layer, const Quantization& quantization = {});
 
-  /// Runs the layer. `out` gets [T, H] of the input's type. T is limited only where several ranks are in
+  /// Runs the layer. `out` gets [T, H] of the input's type. It may be the array `hidden`, or a `residual` of
+  /// that type, but must overlap no input in any other way. T is limited only where several ranks are in
   /// "all_to_all" mode.
   void Forward(const Batch& batch, void* out) const;
+  /// Writes the weights and the expert ids that Forward would use, [T][top_k] each. No other rank takes part,
+  /// and batches may be in flight.
+  void Route(const Batch& batch, float* weights, std::int32_t* ids) const;
   /// Starts the batch, and keeps none of its arrays. Two batches can be in flight among a runtime's layers of
   /// one shape.
   Pending Begin(const Batch& batch) const;

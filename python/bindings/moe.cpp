@@ -1,6 +1,7 @@
 // Bindings of moiety/moe.h: the MoE layer on numpy arrays and CUDA tensors. An array of int16 holds the bits
 // of BF16, which numpy lacks.
 
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -25,6 +26,22 @@ Array FloatsOf(const AnyInput& array) {
   const bool is_bits = array.dtype() == nb::dtype<std::int16_t>();
   const Type type = is_bits ? Type::kBF16 : array.itemsize() == 2 ? Type::kF16 : Type::kF32;
   return {array.data(), type, {array.shape_ptr(), array.shape_ptr() + array.ndim()}};
+}
+
+// A weight tensor and the name of its type, which numpy may lack.
+using NamedInput = std::pair<AnyInput, std::string>;
+
+Array WeightsOf(const NamedInput& input) {
+  static const std::map<std::string, Type> kTypes = {{"float32", Type::kF32},
+                                                     {"float16", Type::kF16},
+                                                     {"bfloat16", Type::kBF16},
+                                                     {"float8_e4m3fn", Type::kF8E4M3},
+                                                     {"float8_e8m0fnu", Type::kF8E8M0},
+                                                     {"int8", Type::kI8},
+                                                     {"uint8", Type::kU8},
+                                                     {"int32", Type::kI32}};
+  const AnyInput& array = input.first;
+  return {array.data(), kTypes.at(input.second), {array.shape_ptr(), array.shape_ptr() + array.ndim()}};
 }
 
 Array GpuFloatsOf(nb::handle tensor) {
@@ -84,6 +101,17 @@ void BindOptions(nb::module_& module) {
       .def(nb::init())
       .def_rw("quantization", &Quantization::weights)
       .def_rw("activation_dtype", &Quantization::activation_dtype);
+
+  nb::class_<TensorFormat>(module, "TensorFormat")
+      .def(nb::init())
+      .def_rw("quantization_config", &TensorFormat::quantization_config)
+      .def_rw("block_shape", &TensorFormat::block_shape);
+
+  nb::class_<SimulatedRouting>(module, "SimulatedRouting")
+      .def(nb::init())
+      .def_rw("kind", &SimulatedRouting::kind)
+      .def_rw("seed", &SimulatedRouting::seed)
+      .def_rw("first_token", &SimulatedRouting::first_token);
 
   nb::class_<RuntimeOptions>(module, "RuntimeOptions")
       .def(nb::init())
@@ -155,7 +183,11 @@ void Bind(nb::module_& module) {
                              nb::make_tuple(hidden, token_ids, residual, weights, ids)};
           },
           "hidden"_a, "token_ids"_a.none(), "residual"_a.none(), "weights"_a.none(), "ids"_a.none(),
-          "reduce"_a, "stream"_a);
+          "reduce"_a, "stream"_a)
+      .def(
+          "simulate",
+          [](HeldBatch& batch, const SimulatedRouting& routing) { batch.view.simulated = routing; },
+          "routing"_a);
 
   nb::class_<Pending>(module, "Pending")
       .def(
@@ -168,14 +200,15 @@ void Bind(nb::module_& module) {
   nb::class_<Layer>(module, "Layer")
       .def(
           "__init__",
-          [](Layer* self, const HeldRuntime& held, const std::map<std::string, AnyInput>& arrays,
-             const HeldRouter& router, const Activation& activation, const Quantization& quantization) {
+          [](Layer* self, const HeldRuntime& held, const std::map<std::string, NamedInput>& arrays,
+             const HeldRouter& router, const Activation& activation, const Quantization& quantization,
+             const TensorFormat& format) {
             Tensors tensors;
-            for (const auto& [name, array] : arrays) tensors[name] = FloatsOf(array);
+            for (const auto& [name, array] : arrays) tensors[name] = WeightsOf(array);
             const ReleasedGil released;
-            new (self) Layer(held.runtime, tensors, router.View(), activation, quantization);
+            new (self) Layer(held.runtime, tensors, router.View(), activation, quantization, format);
           },
-          "runtime"_a, "tensors"_a, "router"_a, "activation"_a, "quantization"_a)
+          "runtime"_a, "tensors"_a, "router"_a, "activation"_a, "quantization"_a, "format"_a)
       .def_static(
           "from_checkpoint",
           [](const HeldRuntime& held, const std::filesystem::path& folder, int layer,
@@ -189,6 +222,13 @@ void Bind(nb::module_& module) {
             layer.Forward(batch.view, PointerOf(out));
           },
           "batch"_a, "out"_a, WithoutGil())
+      .def(
+          "route",
+          [](const Layer& layer, const HeldBatch& batch, std::uintptr_t weights, std::uintptr_t ids) {
+            layer.Route(batch.view, static_cast<float*>(PointerOf(weights)),
+                        static_cast<std::int32_t*>(PointerOf(ids)));
+          },
+          "batch"_a, "weights"_a, "ids"_a, WithoutGil())
       .def(
           "begin", [](const Layer& layer, const HeldBatch& batch) { return layer.Begin(batch.view); },
           "batch"_a, WithoutGil())

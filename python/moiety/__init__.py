@@ -13,7 +13,7 @@ from moiety._core import (
 )
 from moiety.inputs import EmbedsPrompt, TextPrompt, TokensPrompt
 from moiety.llm import LLM
-from moiety.moe import MoE, route
+from moiety.moe import MoE, SimulatedRouting, route
 from moiety.outputs import CompletionOutput, Logprob, RequestOutput
 from moiety.sampling_params import SamplingParams
 from moiety.text.grammar import StructuredOutputsParams
@@ -34,6 +34,7 @@ __all__ = [
     "RankInfo",
     "RequestOutput",
     "SamplingParams",
+    "SimulatedRouting",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",

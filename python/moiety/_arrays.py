@@ -18,8 +18,9 @@ Tensor: TypeAlias = Any
 
 FLOATS = ("bfloat16", "float16", "float32")
 FP8 = "float8_e4m3fn"
+E8M0 = "float8_e8m0fnu"
 # numpy lacks these types, so their bits are held in integers.
-_CARRIERS = {"bfloat16": "int16", FP8: "uint8"}
+_CARRIERS = {"bfloat16": "int16", FP8: "uint8", E8M0: "uint8"}
 _LAZY_BYTES = 1 << 20
 
 

@@ -7,13 +7,23 @@ import sys
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from moiety import _arrays, _core, _cuda
+from moiety import _core, _cuda
 from moiety._arrays import FLOATS, Array, Tensor
 from moiety._core import InvalidArgumentError
+from moiety._moe_arguments import (
+    Output,
+    empty_like,
+    read,
+    read_floats,
+    read_format,
+    read_ids,
+    read_weights,
+    rows_of,
+)
 from moiety.engine import hub
 from moiety.engine.convert import fill
 from moiety.ep._group import native_group
@@ -37,8 +47,8 @@ def route(
         options = _router(top_k, scoring, renormalize, num_groups, top_groups, None, scale, None)
         return _route_on_gpu(gpu, logits, options, bias, token_ids, hash_table)
     options = _router(top_k, scoring, renormalize, num_groups, top_groups, bias, scale, hash_table)
-    scores = _floats("logits", logits)
-    weights, ids = _core.route(_rows(scores), options, _ids("token_ids", token_ids))
+    scores = read_floats("logits", logits)
+    weights, ids = _core.route(rows_of(scores), options, read_ids("token_ids", token_ids))
     shape = (*scores.shape[:-1], options.top_k)
     return (
         scores.like(weights.reshape(shape).copy()).export(),
@@ -54,22 +64,39 @@ def _route_on_gpu(
     token_ids: Tensor,
     hash_table: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    scores = _floats("logits", logits, gpu=gpu).converted("float32")
+    scores = read_floats("logits", logits, gpu=gpu).converted("float32")
     # The library refuses a top_k that is out of range, before it writes anything.
     shape = (*scores.shape[:-1], min(max(options.top_k, 0), scores.shape[-1]))
     weights, ids = scores.empty(*shape), scores.empty(*shape, dtype="int32")
     _core.route_on_gpu(
         gpu,
         _cuda.current_stream(gpu),
-        _rows(scores),
+        rows_of(scores),
         options,
-        None if bias is None else _floats("bias", bias, gpu=gpu).converted("float32").data,
-        _ids("hash_table", hash_table, options.top_k, gpu),
-        _ids("token_ids", token_ids, gpu=gpu),
+        None if bias is None else read_floats("bias", bias, gpu=gpu).converted("float32").data,
+        read_ids("hash_table", hash_table, options.top_k, gpu),
+        read_ids("token_ids", token_ids, gpu=gpu),
         weights.data,
         ids.data,
     )
     return weights.export(), ids.converted("int64").export()
+
+
+@dataclass(frozen=True)
+class SimulatedRouting:
+    """A choice of experts in place of the router's, for benchmarks. A call of `MoE` takes it as `routing`.
+
+    A token's experts are distinct, and depend only on `seed` and the token's number, which counts from
+    `first_token`. "balanced" gives all experts the same number of any run of tokens, to within one.
+    "random" is uniform.
+    """
+
+    kind: str = "balanced"
+    seed: int = 0
+    first_token: int = 0
+
+
+Routing: TypeAlias = tuple[Tensor, Tensor] | SimulatedRouting | str
 
 
 @dataclass(frozen=True)
@@ -128,11 +155,15 @@ class Pending:
     """A batch in flight, between `MoE.begin` and `MoE.finish`."""
 
     def __init__(self, native: _core.Pending, hidden: Array, runtime: _Runtime) -> None:
-        self._native, self._out, self._runtime = native, _empty_like(hidden), runtime
+        self._native, self._result, self._runtime = native, empty_like(hidden), runtime
 
-    def finish(self) -> Tensor:
-        self._native.finish(self._out.address, self._runtime.stream())
-        return self._out.export()
+    def finish(self, *, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            self._native.finish(self._result.address, self._runtime.stream())
+            return self._result.export()
+        output = Output(out, self._result, self._runtime.gpu)
+        self._native.finish(output.address, self._runtime.stream())
+        return output.result()
 
 
 class MoE:
@@ -142,6 +173,10 @@ class MoE:
     `down` [E, H, I]; `gate` and `up` [E, I, H], or `gate_up` [E, 2 I, H], or `up` alone for plain experts;
     `router` [E, H]; `shared_gate` and `shared_up` [S, H], `shared_down` [H, S], `shared_router` [1, H];
     and `NAME_bias` for each but the last. The router's keywords are those of `route`.
+
+    A quantised matrix is the tensors that a checkpoint has for it, stacked over the experts: `up` and
+    `up_scale`, or `up_qweight`, `up_scales` and `up_qzeros`, and so on. `quantization_config` is the
+    checkpoint's. FP8 and int8 weights need none, if they have a scale for each row, matrix or `block_shape`.
 
     Further keywords: dtype, threads, max_tokens, group, expert_parallel_size, mode, dispatch_dtype, timeout,
     and device, which is that of `down` unless it is given.
@@ -164,16 +199,19 @@ class MoE:
         up_offset: float = 0.0,
         quantization: str | None = None,
         activation_dtype: str = "auto",
+        quantization_config: Any = None,
+        block_shape: Sequence[int] | None = None,
         **tensors_and_settings: Any,
     ) -> None:
         settings = {name: value for name, value in tensors_and_settings.items() if name in _SETTINGS}
         tensors = {
-            name: _floats(name, _cuda.on_host(value)).data
+            name: read_weights(name, value)
             for name, value in tensors_and_settings.items()
             if name not in settings and value is not None
         }
-        if (gpu := _cuda.gpu_of(tensors_and_settings.get("down"))) is not None:
-            settings.setdefault("device", f"cuda:{gpu}")
+        for name in ("down", "down_packed", "down_qweight", "down_blocks"):
+            if (gpu := _cuda.gpu_of(tensors_and_settings.get(name))) is not None:
+                settings.setdefault("device", f"cuda:{gpu}")
         self._runtime = _Settings(**settings).runtime()
         bias, hash_table = _cuda.on_host(bias), _cuda.on_host(hash_table)
         self._layer = _core.Layer(
@@ -182,6 +220,7 @@ class MoE:
             _router(top_k, scoring, renormalize, num_groups, top_groups, bias, scale, hash_table),
             fill(_core.Activation(), activation=activation, alpha=alpha, limit=limit, up_offset=up_offset),
             fill(_core.Quantization(), quantization=quantization, activation_dtype=activation_dtype),
+            read_format(quantization_config, block_shape),
         )
 
     @classmethod
@@ -233,18 +272,34 @@ class MoE:
         token_ids: Tensor | None = None,
         *,
         residual: Tensor | None = None,
-        routing: tuple[Tensor, Tensor] | None = None,
+        routing: Routing | None = None,
         reduce: bool = True,
+        out: Tensor | None = None,
     ) -> Tensor:
         """Run the layer. The result has the shape, the type and the kind of `hidden`, which is [..., H].
 
-        `routing` is (weights, ids), in place of the router's choice; an id of -1 is no expert. `reduce=False`
-        gives this rank's part of the sum, in "all_reduce" mode.
+        `routing` replaces the router's choice: (weights, ids), where an id of -1 is no expert, or "balanced",
+        "random" or a `SimulatedRouting`. `reduce=False` gives this rank's part of the sum, in "all_reduce"
+        mode. `out` is filled and returned, and may be `hidden` or `residual`.
         """
-        rows = _floats("hidden", hidden, gpu=self._runtime.gpu)
-        out = _empty_like(rows)
-        self._layer.forward(self._batch(rows, token_ids, residual, routing, reduce), out.address)
-        return out.export()
+        rows = read_floats("hidden", hidden, gpu=self._runtime.gpu)
+        batch, inputs = self._batch(rows, token_ids, residual, routing, reduce)
+        output = Output(out, rows, self._runtime.gpu, inputs)
+        self._layer.forward(batch, output.address)
+        return output.result()
+
+    def route(
+        self, hidden: Tensor, token_ids: Tensor | None = None, *, routing: Routing | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The routing that a call would use: float32 weights and int64 ids, both [..., top_k].
+
+        No expert runs, and no other rank takes part.
+        """
+        rows = read_floats("hidden", hidden, gpu=self._runtime.gpu)
+        batch, _ = self._batch(rows, token_ids, None, routing, True)
+        weights, ids = (rows.empty(*rows.shape[:-1], self.top_k, dtype=each) for each in ("float32", "int32"))
+        self._layer.route(batch, weights.address, ids.address)
+        return weights.export(), ids.converted("int64").export()
 
     def begin(
         self,
@@ -252,39 +307,52 @@ class MoE:
         token_ids: Tensor | None = None,
         *,
         residual: Tensor | None = None,
-        routing: tuple[Tensor, Tensor] | None = None,
+        routing: Routing | None = None,
         reduce: bool = True,
     ) -> Pending:
         """Dispatch a batch. Two can be in flight, so that one's transfer overlaps the other's compute."""
-        rows = _floats("hidden", hidden, gpu=self._runtime.gpu)
-        return Pending(
-            self._layer.begin(self._batch(rows, token_ids, residual, routing, reduce)), rows, self._runtime
-        )
+        rows = read_floats("hidden", hidden, gpu=self._runtime.gpu)
+        batch, _ = self._batch(rows, token_ids, residual, routing, reduce)
+        return Pending(self._layer.begin(batch), rows, self._runtime)
 
-    def finish(self, pending: Pending) -> Tensor:
+    def finish(self, pending: Pending, *, out: Tensor | None = None) -> Tensor:
         if not isinstance(pending, Pending):
             raise InvalidArgumentError(f"finish takes what begin returned, not {type(pending).__name__}")
-        return pending.finish()
+        return pending.finish(out=out)
 
     def _batch(
         self,
         hidden: Array,
         token_ids: Tensor | None,
         residual: Tensor | None,
-        routing: tuple[Tensor, Tensor] | None,
+        routing: Routing | None,
         reduce: bool,
-    ) -> _core.Batch:
+    ) -> tuple[_core.Batch, list[Any]]:
+        """A call's batch, and the dense tensors that it points to."""
         added = weights = ids = None
         gpu = self._runtime.gpu
         if residual is not None:
-            added = _rows(_read("residual", residual, FLOATS, hidden.shape, gpu))
-        if routing is not None:
+            added = rows_of(read("residual", residual, FLOATS, hidden.shape, gpu))
+        if isinstance(routing, str):
+            routing = SimulatedRouting(routing)
+        if routing is not None and not isinstance(routing, SimulatedRouting):
             if not isinstance(routing, tuple | list) or len(routing) != 2:
-                raise InvalidArgumentError("routing must be (weights, ids), as route returns them")
-            weights = _floats("the routing's weights", routing[0], self.top_k, gpu).converted("float32").data
-            ids = _ids("the routing's ids", routing[1], self.top_k, gpu)
-        parts = (_rows(hidden), _ids("token_ids", token_ids, gpu=gpu), added, weights, ids, bool(reduce))
-        return _core.Batch(*parts) if gpu is None else _core.Batch.on_gpu(*parts, self._runtime.stream())
+                raise InvalidArgumentError(
+                    'routing must be (weights, ids), as route returns them, "balanced", "random" or a '
+                    "SimulatedRouting"
+                )
+            weights = (
+                read_floats("the routing's weights", routing[0], self.top_k, gpu).converted("float32").data
+            )
+            ids = read_ids("the routing's ids", routing[1], self.top_k, gpu)
+        parts = (rows_of(hidden), read_ids("token_ids", token_ids, gpu=gpu), added, weights, ids)
+        if gpu is None:
+            batch = _core.Batch(*parts, bool(reduce))
+        else:
+            batch = _core.Batch.on_gpu(*parts, bool(reduce), self._runtime.stream())
+        if isinstance(routing, SimulatedRouting):
+            batch.simulate(fill(_core.SimulatedRouting(), **vars(routing)))
+        return batch, [part for part in parts if part is not None]
 
 
 def _router(
@@ -307,54 +375,9 @@ def _router(
         scale=scale,
     )
     if bias is not None:
-        options.bias = _floats("bias", bias).data
-    if (table := _ids("hash_table", hash_table, options.top_k)) is not None:
+        options.bias = read_floats("bias", bias).data
+    if (table := read_ids("hash_table", hash_table, options.top_k)) is not None:
         if table.size == 0:
             raise InvalidArgumentError("hash_table is empty")
         options.hash_table = table
     return options
-
-
-def _any_shape(value: Tensor, last: int | None) -> list[int | None]:
-    return [*[None] * (getattr(value, "ndim", 1) - 1), last]
-
-
-def _read(
-    name: str, value: Tensor, dtypes: Sequence[str], shape: Sequence[int | None], gpu: int | None
-) -> Array:
-    return (
-        _arrays.read(name, value, dtypes, shape)
-        if gpu is None
-        else _cuda.read(gpu, name, value, dtypes, shape)
-    )
-
-
-def _floats(name: str, value: Tensor, last: int | None = None, gpu: int | None = None) -> Array:
-    # float64 is accepted because it is numpy's default type.
-    if isinstance(value, np.ndarray) and value.dtype == np.float64:
-        value = value.astype(np.float32)
-    return _read(name, value, FLOATS, _any_shape(value, last), gpu)
-
-
-def _ids(name: str, value: Tensor | None, last: int | None = None, gpu: int | None = None) -> Any:
-    if value is None:
-        return None
-    if isinstance(value, list | tuple):
-        value = np.array(value) if value else np.zeros(0, np.int32)
-    ids = _read(name, value, ("int64", "int32"), _any_shape(value, last), gpu).data
-    if gpu is not None:
-        return ids.clamp(-1, 2**31 - 1).int() if ids.itemsize > 4 else ids
-    narrow = ids.astype(np.int32, copy=False)
-    if narrow is not ids and not np.array_equal(narrow, ids):
-        raise InvalidArgumentError(f"a value of {name} is {ids[narrow != ids][0]}, which is far out of range")
-    return narrow
-
-
-def _rows(array: Array) -> Any:
-    return array.data.reshape(math.prod(array.shape[:-1]), array.shape[-1])
-
-
-def _empty_like(hidden: Array) -> Array:
-    if isinstance(hidden, _cuda.GpuArray):
-        return hidden.empty(*hidden.shape)
-    return hidden.like(np.empty_like(hidden.data), hidden.dtype)

@@ -59,8 +59,9 @@ Checkpoint Checkpoint::Dummy(const std::filesystem::path& path, Storage storage)
   return {ModelFiles::Open(path), std::move(storage), /*is_dummy=*/true};
 }
 
-Checkpoint::Checkpoint(const std::vector<StoredTensor>& tensors) {
-  for (const StoredTensor& tensor : tensors) required_.emplace(tensor.name, tensor);
+Checkpoint::Checkpoint(const std::vector<StoredTensor>& tensors, QuantScheme quantization)
+    : storage_{.quantization = std::move(quantization)} {
+  for (const StoredTensor& tensor : tensors) in_memory_.emplace(tensor.name, tensor);
 }
 
 std::uint64_t Checkpoint::Identity() {
@@ -78,6 +79,7 @@ std::string Checkpoint::ShownName(const std::string& name) const {
 
 std::optional<DType> Checkpoint::TypeOf(const std::string& name) {
   if (const auto known = required_.find(name); known != required_.end()) return known->second.dtype;
+  if (const auto given = in_memory_.find(name); given != in_memory_.end()) return given->second.dtype;
   return Describe(name).value_or(ModelFiles::Description()).dtype;
 }
 
@@ -90,7 +92,9 @@ Shape Checkpoint::ShapeOf(const std::string& name) {
 
 void Checkpoint::CheckTypeAndShape(const StoredTensor& tensor, const Shape& shape,
                                    const DTypes& types) const {
-  const char* source = is_gguf() ? "the file's keys imply" : "config.json implies";
+  const char* source = !files_     ? "the other arguments imply"
+                       : is_gguf() ? "the file's keys imply"
+                                   : "config.json implies";
   if (std::ranges::count(types, tensor.dtype) == 0) {
     std::vector<std::string_view> names;
     for (const DType type : types) names.push_back(Name(type));
@@ -103,8 +107,7 @@ void Checkpoint::CheckTypeAndShape(const StoredTensor& tensor, const Shape& shap
   const bool is_stack = is_gguf() && found.size() == 3 && shape == Shape{found[0] * found[1], found[2]};
   if (!is_stack && !SameButForOnes(found, shape)) {
     tensor.Reject(fmt::format("has shape [{:.200}], but {} [{}]",
-                              fmt::to_string(fmt::join(tensor.shape, ", ")),
-                              files_ ? source : "the other arguments imply", fmt::join(shape, ", ")));
+                              fmt::to_string(fmt::join(tensor.shape, ", ")), source, fmt::join(shape, ", ")));
   }
 }
 
@@ -114,10 +117,15 @@ StoredTensor Checkpoint::Require(const std::string& name, const Shape& shape, co
     CheckTypeAndShape(known->second, shape, types);
     return known->second;
   }
-  const auto stored = names_.find(name);
-  if (stored == names_.end()) {
-    Fail<CheckpointError>("{}: tensor {} is missing", files_ ? files_->path().string() : "", ShownName(name));
+  if (!files_) {
+    const auto given = in_memory_.find(name);
+    if (given == in_memory_.end()) Fail<InvalidArgumentError>("the tensor {} is missing", name);
+    CheckTypeAndShape(given->second, shape, types);
+    return required_.insert(*given).first->second;
   }
+  const auto stored = names_.find(name);
+  if (stored == names_.end())
+    Fail<CheckpointError>("{}: tensor {} is missing", files_->path().string(), ShownName(name));
   StoredTensor tensor = files_->Locate(stored->second);
   if (const auto fused = storage_.fused.find(name); fused != storage_.fused.end()) {
     const auto& [whole, rows, all_rows] = fused->second;

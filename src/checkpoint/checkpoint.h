@@ -54,7 +54,7 @@ class Checkpoint {
  public:
   Checkpoint(const std::filesystem::path& path, Storage storage);
   // Wraps tensors in the caller's memory.
-  explicit Checkpoint(const std::vector<StoredTensor>& tensors);
+  Checkpoint(const std::vector<StoredTensor>& tensors, QuantScheme quantization);
   // Returns a checkpoint of dummy weights. It gives a model's size, and its speed, before any weights are on
   // disk. For a GGUF file it has the tensors and types that the headers list, and for a folder any tensor
   // that is required of it.
@@ -65,7 +65,7 @@ class Checkpoint {
   // since it goes by the files' inodes and times. All files stay open from then on.
   std::uint64_t Identity();
   const QuantScheme& quantization() const { return storage_.quantization; }
-  bool Contains(const std::string& name) const { return names_.contains(name) || required_.contains(name); }
+  bool Contains(const std::string& name) const { return names_.contains(name) || in_memory_.contains(name); }
   // Returns the name to give a tensor in a message. GGUF's names are too unlike the usual ones to guess.
   std::string ShownName(const std::string& name) const;
   // Returns a tensor's type, or nothing if the tensor is missing or moiety does not know its type.
@@ -77,7 +77,7 @@ class Checkpoint {
   // ignored. A dummy tensor that no header lists gets the first of the types, or Storage::floats if they are
   // kFloatTypes.
   StoredTensor Require(const std::string& name, const Shape& shape, const DTypes& types);
-  // The tensors of the files that Require has returned.
+  // The tensors that Require has returned, apart from dummy ones that no header lists.
   const std::map<std::string, StoredTensor>& required() const { return required_; }
   // Applies Storage::spare_tensors: throws if a tensor whose usual name `matters` has not been required.
   void CheckAllRequired(FunctionRef<bool(const std::string&)> matters) const;
@@ -94,6 +94,7 @@ class Checkpoint {
   Storage storage_;
   bool is_dummy_ = false;
   ModelFiles::StoredNames names_;  // By usual name.
+  std::map<std::string, StoredTensor> in_memory_;
   std::map<std::string, StoredTensor> required_;
   std::map<std::pair<const BlockType*, std::int64_t>, File> dummy_blocks_;  // By type and columns.
 };

@@ -289,10 +289,10 @@ StoredMatrix StoredMatrix::Find(Checkpoint& checkpoint, const WeightSlice& rows)
                             suffix, Name(*type));
     return reader.Quantized(WeightFormat::Nvfp4(packing));
   }
-  const bool is_float = type ? std::ranges::count(kFloatTypes, *type) > 0
-                             : StaysFloat(module) && !scheme.only_targets &&
-                                   !checkpoint.Contains(rows.Beside("qweight")) &&
-                                   !checkpoint.Contains(rows.name + "_packed");
+  const bool is_float =
+      type ? std::ranges::count(kFloatTypes, *type) > 0
+           : StaysFloat(module) && !scheme.only_targets && !checkpoint.Contains(rows.Beside("qweight")) &&
+                 !checkpoint.Contains(rows.Beside("blocks")) && !checkpoint.Contains(rows.name + "_packed");
   if (is_float || scheme.empty() || (checkpoint.is_dummy() && scheme.Skips(module))) return reader.Floats();
 
   // A checkpoint may mix formats, so each is tried. If none fits, the likeliest one's error is thrown.

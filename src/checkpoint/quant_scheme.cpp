@@ -3,9 +3,11 @@
 #include <re2/re2.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "base/error.h"
 #include "checkpoint/file.h"
+#include "checkpoint/json.h"
 
 namespace moiety {
 namespace {
@@ -278,6 +280,10 @@ std::optional<ConfigReader> FindSettings(const std::filesystem::path& folder,
   return std::nullopt;
 }
 
+std::optional<ConfigReader> IfModelOpt(const std::optional<ConfigReader>& settings) {
+  return settings && (settings->Has("quant_algo") || IsOnlyModelOpt(*settings)) ? settings : std::nullopt;
+}
+
 // ModelOpt's settings have a file of their own, and config.json may omit or contradict them.
 std::optional<ConfigReader> FindModelOptSettings(const std::filesystem::path& folder,
                                                  const std::optional<ConfigReader>& settings) {
@@ -285,7 +291,21 @@ std::optional<ConfigReader> FindModelOptSettings(const std::filesystem::path& fo
     const ConfigReader file(path);
     return file.Object("quantization").value_or(file);
   }
-  return settings && (settings->Has("quant_algo") || IsOnlyModelOpt(*settings)) ? settings : std::nullopt;
+  return IfModelOpt(settings);
+}
+
+QuantScheme ReadScheme(const std::optional<ConfigReader>& settings,
+                       const std::optional<ConfigReader>& model_opt, const ConfigReader& config) {
+  QuantScheme scheme;
+  const bool has_method = settings && !(model_opt && IsOnlyModelOpt(*settings));
+  // What ModelOpt leaves alone is in the publisher's format. ModelOpt's rules must be the likelier ones: the
+  // first of those with targets, or the last of those without.
+  const bool has_targets = model_opt && !QuantizesAllModules(*model_opt);
+  if (has_targets) ReadModelOpt(*model_opt, scheme);
+  if (has_method) ReadMethod(*settings, config, scheme);
+  if (model_opt && !has_targets) ReadModelOpt(*model_opt, scheme);
+  scheme.only_targets = has_targets && !has_method;
+  return scheme;
 }
 
 }  // namespace
@@ -330,18 +350,15 @@ bool ModuleSet::Contains(const std::string& module) const {
 }
 
 QuantScheme QuantScheme::Read(const std::filesystem::path& folder, const std::vector<ConfigReader>& configs) {
-  QuantScheme scheme;
   const std::optional<ConfigReader> settings = FindSettings(folder, configs);
-  const std::optional<ConfigReader> model_opt = FindModelOptSettings(folder, settings);
-  const bool has_method = settings && !(model_opt && IsOnlyModelOpt(*settings));
-  // What ModelOpt leaves alone is in the publisher's format. ModelOpt's rules must be the likelier ones: the
-  // first of those with targets, or the last of those without.
-  const bool has_targets = model_opt && !QuantizesAllModules(*model_opt);
-  if (has_targets) ReadModelOpt(*model_opt, scheme);
-  if (has_method) ReadMethod(*settings, configs.back(), scheme);
-  if (model_opt && !has_targets) ReadModelOpt(*model_opt, scheme);
-  scheme.only_targets = has_targets && !has_method;
-  return scheme;
+  return ReadScheme(settings, FindModelOptSettings(folder, settings), configs.back());
+}
+
+QuantScheme QuantScheme::Parse(std::string_view json) {
+  const std::string name = "quantization_config";
+  const ConfigReader all(std::make_shared<nlohmann::json>(ParseJsonObject(json, name)), name);
+  const ConfigReader settings = all.Object("quantization").value_or(all);
+  return ReadScheme(settings, IfModelOpt(settings), settings);
 }
 
 void QuantScheme::AddSpellings(FunctionRef<std::string(const std::string&)> respell) {

@@ -4,6 +4,7 @@
 #include <memory>
 #include <set>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/function_ref.h"
@@ -72,6 +73,8 @@ struct QuantScheme {
   // Reads the settings, and throws an error that names any method that moiety does not support. `configs` are
   // config.json and its part for the text model, if it has one.
   static QuantScheme Read(const std::filesystem::path& folder, const std::vector<ConfigReader>& configs);
+  // Reads settings that come without a folder: the JSON of a `quantization_config`, or of a settings file.
+  static QuantScheme Parse(std::string_view json);
 
   bool empty() const { return rules.empty(); }
   void AddSpellings(FunctionRef<std::string(const std::string&)> respell);

@@ -10,6 +10,7 @@ from hypothesis import settings
 import checkpoints
 import gpus
 import hosts
+import quantised_layers
 import texts
 
 # The references are too small to gain from threads, which spin after each operation on the ranks' cores.
@@ -35,6 +36,18 @@ def written(tmp_path_factory):
     def write(name):
         folder = tmp_path_factory.mktemp(name)
         return folder, checkpoints.remember_logits(checkpoints.write(name, folder))
+
+    return write
+
+
+@pytest.fixture(scope="session")
+def quantised_layer(tmp_path_factory):
+    """format -> (folder, the floats that its layer stands for). The folder is shared: do not change it."""
+
+    @functools.cache
+    def write(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        return folder, quantised_layers.write(kind, folder)
 
     return write
 

@@ -33,8 +33,8 @@ def plain_route(
     return scale * (weights / weights.sum(-1, True) if renormalize else weights), ids
 
 
-def tensors(gated=True, shared=True, biases=True):
-    shapes = {"router": (EXPERTS, HIDDEN), "up": (EXPERTS, WIDTH, HIDDEN), "down": (EXPERTS, HIDDEN, WIDTH)}
+def tensors(gated=True, shared=True, biases=True, hidden=HIDDEN, width=WIDTH):
+    shapes = {"router": (EXPERTS, hidden), "up": (EXPERTS, width, hidden), "down": (EXPERTS, hidden, width)}
     if gated:
         shapes["gate"] = shapes["up"]
     if shared:
@@ -44,7 +44,7 @@ def tensors(gated=True, shared=True, biases=True):
     }
     if biases:
         made |= {f"{name}_bias": noise(len(name), *shape[:-1]) for name, shape in shapes.items()}
-    return made | ({"shared_router": noise(99, 1, HIDDEN) / 8} if shared else {})
+    return made | ({"shared_router": noise(99, 1, hidden) / 8} if shared else {})
 
 
 def plain_layer(x, given, routing=None, activation="silu", alpha=1.0, limit=torch.inf, up_offset=0.0):

@@ -64,6 +64,9 @@ def layers(group, mode):
     pending = [layer.begin(on_gpu(half)) for half in x.split(10)]
     result = torch.cat([each.finish() for each in pending]).cpu()
     assert error(result, expected) < 1e-5
+    rows = on_gpu(x.clone())
+    layer(rows, routing=layer.route(rows), out=rows)
+    assert torch.equal(rows.cpu(), result)
     return result.tolist()
 
 
@@ -99,6 +102,19 @@ def layer_in_a_graph(group):
     assert torch.equal(out, layer(x, routing=(weights, ids))) and not torch.equal(out, first)
     with pytest.raises(moiety.InvalidArgumentError, match="must be on cuda:0"):
         layer(noise(0, 5, HIDDEN).numpy())
+
+    # Without a router, on int8 tensors. A replay must still find the seed that the capture had.
+    codes, scales = torch.ones(EXPERTS, 8, 8, dtype=torch.int8), torch.arange(EXPERTS) / 8
+    given = {"up": codes, "up_scale": scales, "down": codes, "down_scale": scales}
+    layer = moiety.MoE(**{name: on_gpu(each) for name, each in given.items()}, top_k=TOP_K, dtype="float32")
+    on_cpu = moiety.MoE(**{name: each.numpy() for name, each in given.items()}, top_k=TOP_K, dtype="float32")
+    x, out = on_gpu(noise(0, 2, 5, 8))
+    routing = moiety.SimulatedRouting("random", seed=7)
+    layer(x, routing=routing)
+    _, replay = gpus.captured(lambda: layer(x, routing=routing, out=out))
+    layer(x, routing="random")
+    replay()
+    assert error(out.cpu(), torch.from_numpy(on_cpu(x.cpu().numpy(), routing=routing))) < 1e-5
 
 
 def test_moe_layer_in_a_graph():

@@ -21,7 +21,7 @@ from checkpoints import (
     load_reference,
     moe_output,
 )
-from moiety import MoE
+from moiety import MoE, SimulatedRouting
 from plain_moe import EXPERTS, HIDDEN, TOP_K, WIDTH, error, noise, plain_layer, plain_route, tensors
 
 
@@ -117,12 +117,95 @@ def test_two_batches_can_be_in_flight():
     assert torch.equal(second(y), expected[1])
 
 
+def test_a_layer_routes_as_its_call_does():
+    given, x = tensors(), noise(1, 2, 11, HIDDEN)
+    options = {
+        "scoring": "sigmoid",
+        "num_groups": 3,
+        "top_groups": 2,
+        "bias": noise(2, EXPERTS),
+        "scale": 2.5,
+    }
+    layer = MoE(**given, **options, top_k=TOP_K, max_tokens=8)
+    expected, pending = layer(x), [layer.begin(half) for half in x[0].split(8)]
+    weights, ids = layer.route(x)
+    assert torch.equal(torch.cat([each.finish() for each in pending]), expected[0])
+    assert torch.equal(layer(x, routing=(weights, ids)), expected)
+    logits = x @ given["router"].T + given["router_bias"]
+    torch.testing.assert_close((weights, ids), plain_route(logits, TOP_K, **options))
+    assert [each.shape for each in layer.route(x[:0])] == [(0, 11, TOP_K)] * 2
+
+    table = np.array([[0, 1, 2], [5, 3, 4]])
+    _, ids = MoE(**given, top_k=TOP_K, hash_table=table, max_tokens=2).route(x[0, :3].numpy(), [1, 1, 0])
+    assert (type(ids), ids.tolist()) == (np.ndarray, table[[1, 1, 0]].tolist())
+
+
+def test_out_is_filled_whatever_it_overlaps():
+    layer = MoE(**tensors(), top_k=TOP_K, max_tokens=4)
+    for dtype in (torch.float32, torch.bfloat16):
+        x, residual = noise(1, 2, 10, HIDDEN).to(dtype)
+        expected = layer(x, residual=residual)
+        for first in (0, 3, 10, 13, 20):  # The input, across both, the residual, across its end, and apart.
+            memory = torch.cat([x, residual, x])
+            out = memory[first : first + 10]
+            assert layer(memory[:10], residual=memory[10:20], out=out) is out
+            assert torch.equal(out, expected), first
+        wide = torch.zeros(10, HIDDEN, 2, dtype=dtype)
+        layer(x, residual=residual, out=wide[..., 1])
+        assert torch.equal(wide, torch.stack([0 * x, expected], -1))
+
+    x = noise(1, 4, HIDDEN)
+    for out in (np.zeros((4, HIDDEN), np.float32), np.zeros((HIDDEN, 4), np.float32).T):
+        pending = layer.begin(x)
+        with pytest.raises(moiety.InvalidArgumentError, match="out has shape"):
+            pending.finish(out=out[1:])
+        assert layer.finish(pending, out=out) is out
+        assert np.array_equal(out, layer(x))
+
+
+def without_a_router(experts, top_k):
+    return MoE(up=torch.ones(experts, 1, 1), down=torch.ones(experts, 1, 1), top_k=top_k, max_tokens=16)
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(1, 1), (6, 6), (7, 3), (12, 8), (16, 4)])
+def test_balanced_routing_is_even_after_every_token(experts, top_k):
+    routing = SimulatedRouting("balanced", seed=2**64 - experts, first_token=2**62)
+    weights, ids = without_a_router(experts, top_k).route(torch.ones(40, 1), routing=routing)
+    chosen = torch.nn.functional.one_hot(ids, experts).sum(1)
+    assert chosen.max() == 1
+    assert (chosen.cumsum(0).amax(1) - chosen.cumsum(0).amin(1)).max() <= 1
+    torch.testing.assert_close(weights, torch.full((40, top_k), 1 / top_k))
+
+
+def test_random_routing_is_uniform_and_follows_its_seed():
+    layer, x = without_a_router(6, 2), torch.ones(3000, 1)
+    ids = [layer.route(x, routing=SimulatedRouting("random", seed))[1] for seed in (0, 1)]
+    pairs = torch.bincount(ids[0] @ torch.tensor([6, 1]), minlength=36).view(6, 6)
+    assert pairs.trace() == 0
+    assert (pairs + 100 * torch.eye(6) - 100).abs().max() < 40  # Four standard deviations.
+    assert torch.equal(layer.route(x, routing="random")[1], ids[0])
+    assert all((ids[0][shift : shift + 99] == ids[1][:99]).float().mean() < 0.3 for shift in range(3))
+
+
+@pytest.mark.parametrize("kind", ["balanced", "random"])
+def test_a_simulated_call_matches_plain_torch(kind):
+    given, x = tensors(), noise(1, 11, HIDDEN)
+    layer, routing = MoE(**given, top_k=TOP_K, dtype="float32", max_tokens=8), SimulatedRouting(kind, seed=5)
+    weights, ids = layer.route(x, routing=routing)
+    assert torch.equal(weights, layer.route(x)[0])
+    out = layer(x, routing=routing)
+    assert error(out, plain_layer(x, given, (weights, ids))) < 1e-5
+    assert torch.equal(layer.begin(x[5:], routing=SimulatedRouting(kind, 5, first_token=5)).finish(), out[5:])
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_checkpoints_layer_matches_transformers(name, written):
     folder, model = written(name)
     layer, x = model.get_decoder().layers[2], noise(1, 1, 30, 84)
     expected = moe_output(layer, x)
-    assert error(MoE.from_checkpoint(folder, 2, dtype="float32")(x), expected) < 1e-5
+    ours = MoE.from_checkpoint(folder, 2, dtype="float32")
+    assert error(ours(x), expected) < 1e-5
+    assert torch.equal(ours(x, routing=ours.route(x)), ours(x))
 
 
 @pytest.fixture(scope="module")
@@ -212,6 +295,13 @@ X = noise(1, 2, HIDDEN)
         ({}, {"residual": X[:1]}, "residual has shape"),
         ({}, {"routing": (X[:, :3], torch.full((2, 3), 6))}, "an expert of the routing is 6"),
         ({}, {"routing": (X[:1, :3], torch.zeros(2, 3).int())}, "size of the routing is 3"),
+        ({}, {"routing": "even"}, "routing is 'even', but it must be balanced or random"),
+        ({}, {"routing": SimulatedRouting(seed=-1)}, "seed is -1"),
+        ({}, {"routing": SimulatedRouting(first_token=-1)}, "first_token is -1"),
+        ({}, {"out": X.half()}, "out is float16, but it must be float32"),
+        ({}, {"out": X[:1].clone().expand(2, -1)}, "out is broadcast"),
+        ({}, {"out": X.clone().requires_grad_()}, "out requires gradients"),
+        ({}, {"out": np.frombuffer(bytes(X.nbytes), np.float32).reshape(X.shape)}, "out is read-only"),
     ],
 )
 def test_bad_arguments_are_named(changes, call, words):

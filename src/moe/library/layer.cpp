@@ -2,6 +2,7 @@
 
 #include "base/require.h"
 #include "moe/library/arguments.h"
+#include "moe/library/given_layer.h"
 #include "moe/library/runtime.h"
 
 namespace moiety::moe {
@@ -15,12 +16,14 @@ int CheckBatch(const Layer::Impl& layer, const Batch& batch) {
   if (!batch.residual.shape.empty()) CheckRows("residual", batch.residual, tokens, config.hidden);
   Require(batch.reduce || !layer.runner->has_several_owners(), "reduce", "false", "true in all_to_all mode");
   if (batch.ids.empty() && batch.weights.empty()) {
-    if (tokens > 0 && !layer.weights->moe.has_router())
+    if (batch.simulated) ConfigOf(*batch.simulated);  // Throws here, before the ranks can fall out of step.
+    if (tokens > 0 && !batch.simulated && !layer.weights->moe.has_router())
       Fail<InvalidArgumentError>("the layer has no router, so it needs the routing");
     if (layer.weights->moe.needs_token_ids())
       CheckTokenIds(batch.token_ids, tokens, is_on_host ? std::optional(config.hashed_tokens) : std::nullopt);
     return tokens;
   }
+  if (batch.simulated) Fail<InvalidArgumentError>("the routing is both given and simulated");
   const std::int64_t slots = std::int64_t{tokens} * config.router.top_k;
   for (const std::int64_t size : {std::ssize(batch.ids), std::ssize(batch.weights)}) {
     Require(size == slots, "the size of the routing", size,
@@ -46,9 +49,9 @@ struct Pending::State {
 };
 
 Layer::Layer(std::shared_ptr<Runtime> runtime, const Tensors& tensors, const RouterOptions& router,
-             const Activation& activation, const Quantization& quantization) {
-  const GivenLayer given(tensors, router, activation);
-  Checkpoint checkpoint(given.stored);
+             const Activation& activation, const Quantization& quantization, const TensorFormat& format) {
+  const GivenLayer given(tensors, router, activation, format);
+  Checkpoint checkpoint(given.stored, given.quantization);
   impl_ = Runtime::Load(std::move(runtime), checkpoint, given.config, /*layer=*/0, quantization);
 }
 
@@ -63,6 +66,19 @@ void Layer::Forward(const Batch& batch, void* out) const {
   for (int first = 0; first == 0 || first < tokens; first += runner.max_tokens()) {
     const Range rows{first, std::min(runner.max_tokens(), tokens - first)};
     runner.Finish(runner.Begin(impl_->weights, batch, rows, impl_), ViewOf(target, rows));
+  }
+}
+
+void Layer::Route(const Batch& batch, float* weights, std::int32_t* ids) const {
+  MoeRunner& runner = *impl_->runner;
+  const int tokens = CheckBatch(*impl_, batch);
+  const Tensor all_weights(weights, DType::kF32, tokens, top_k());
+  const std::lock_guard lock(impl_->runtime->mutex);
+  const auto following = impl_->runtime->Follow(batch.stream);
+  for (int first = 0; first < tokens; first += runner.max_tokens()) {
+    const Range rows{first, std::min(runner.max_tokens(), tokens - first)};
+    runner.RouteOnly(impl_->weights->moe, batch, rows, all_weights.Rows(first, rows.count),
+                     ids + std::int64_t{first} * top_k());
   }
 }
 

@@ -7,6 +7,14 @@
 #include "ops/accelerator.h"
 
 namespace moiety::moe {
+namespace {
+
+Routing FirstTokens(const Routing& routing, int tokens) {
+  return {routing.experts.First(std::int64_t{tokens} * routing.weights.cols()),
+          routing.weights.FirstRows(tokens)};
+}
+
+}  // namespace
 
 CommunicatorOptions MoeRunner::CommunicatorOptionsFor(ep::Group group) {
   std::vector<int> members(group.size);
@@ -28,16 +36,19 @@ MoeRunner::MoeRunner(Device& device, const RuntimeOptions& options, const Exchan
         device, CommunicatorOptionsFor(options.group),
         AllReduce::Shape{.max_rows = shape.max_tokens, .cols = shape.hidden, .checks_rows = true});
   memory_ = device.LayOut([&](Arena& arena) {
-    const int tokens = shape.max_tokens;
-    for (InFlightBatch& in_flight : in_flight_) {
-      in_flight.x = arena.TakeTensor(DType::kF32, tokens, shape.hidden);
-      in_flight.sum = arena.TakeTensor(DType::kF32, tokens, shape.hidden);
-      in_flight.token_ids = arena.Take<std::int32_t>(tokens);
-      in_flight.given_routing = {arena.Take<std::int32_t>(tokens * shape.top_k),
-                                 arena.TakeTensor(DType::kF32, tokens, shape.top_k)};
-      in_flight.scratch = arena.Take<std::byte>(MoeLayer::ScratchBytes({shape.experts, shape.top_k}, tokens));
-    }
+    for (InFlightBatch& in_flight : in_flight_) LayOut(in_flight, arena);
+    equal_logits_ = arena.TakeTensor(DType::kF32, shape.max_tokens, shape.top_k);
   });
+}
+
+void MoeRunner::LayOut(Buffers& buffers, Arena& arena) const {
+  const int tokens = shape_.max_tokens;
+  buffers.x = arena.TakeTensor(DType::kF32, tokens, shape_.hidden);
+  buffers.sum = arena.TakeTensor(DType::kF32, tokens, shape_.hidden);
+  buffers.token_ids = arena.Take<std::int32_t>(tokens);
+  buffers.given_routing = {arena.Take<std::int32_t>(tokens * shape_.top_k),
+                           arena.TakeTensor(DType::kF32, tokens, shape_.top_k)};
+  buffers.scratch = arena.Take<std::byte>(MoeLayer::ScratchBytes({shape_.experts, shape_.top_k}, tokens));
 }
 
 void MoeRunner::Enter() {
@@ -74,20 +85,45 @@ void MoeRunner::Take(const std::int32_t* given, DeviceInts room) {
   gpu->CopyWithin(ViewOf(std::span(given, room.size())), room);
 }
 
-Routing MoeRunner::Route(InFlightBatch& in_flight, Tensor x, const Batch& batch, Range rows) {
-  const MoeLayer& moe = in_flight.weights->moe;
-  if (batch.ids.empty() && moe.has_router()) {
-    const DeviceInts token_ids = in_flight.token_ids.First(moe.needs_token_ids() ? rows.count : 0);
-    if (!token_ids.empty()) Take(&batch.token_ids[rows.first], token_ids);
-    return moe.Route(device_, moe.RouterInput(device_, x, in_flight.sum), token_ids, /*first_token=*/0,
-                     Arena(in_flight.scratch));
+Routing MoeRunner::RunRouter(const MoeLayer& moe, Buffers& buffers, const Batch& batch, Range rows) {
+  if (!moe.has_router()) {
+    const Routing equal = FirstTokens(buffers.given_routing, rows.count);
+    device_.Route(equal_logits_.FirstRows(rows.count), {shape_.top_k, shape_.top_k}, {}, equal);
+    return equal;
   }
-  const Range slots = rows * shape_.top_k;
-  const Routing given{in_flight.given_routing.experts.First(slots.count),
-                      in_flight.given_routing.weights.FirstRows(rows.count)};
-  Take(batch.ids.data() + slots.first, given.experts);
-  device_.Copy(ViewOf({batch.weights.data(), Type::kF32, {shape_.top_k}}, rows), given.weights);
-  return given;
+  const DeviceInts token_ids = buffers.token_ids.First(moe.needs_token_ids() ? rows.count : 0);
+  if (!token_ids.empty()) Take(&batch.token_ids[rows.first], token_ids);
+  return moe.Route(device_, moe.RouterInput(device_, buffers.x.FirstRows(rows.count), buffers.sum), token_ids,
+                   /*first_token=*/0, Arena(buffers.scratch));
+}
+
+Routing MoeRunner::Route(const MoeLayer& moe, Buffers& buffers, const Batch& batch, Range rows) {
+  device_.Copy(ViewOf(batch.hidden, rows), buffers.x.FirstRows(rows.count));
+  if (!batch.ids.empty()) {
+    const Routing given = FirstTokens(buffers.given_routing, rows.count);
+    Take(batch.ids.data() + std::int64_t{rows.first} * shape_.top_k, given.experts);
+    device_.Copy(ViewOf({batch.weights.data(), Type::kF32, {shape_.top_k}}, rows), given.weights);
+    return given;
+  }
+  // The router also runs where its choice is replaced, so that a benchmark counts its time.
+  Routing routing = RunRouter(moe, buffers, batch, rows);
+  if (batch.simulated) {
+    const Simulation simulation = ConfigOf(*batch.simulated);
+    routing.first_token = simulation.first_token + rows.first;
+    device_.ForceRouting(simulation.kind, shape_.experts, routing);
+  }
+  return routing;
+}
+
+void MoeRunner::RouteOnly(const MoeLayer& moe, const Batch& batch, Range rows, Tensor weights,
+                          std::int32_t* ids) {
+  if (routing_only_memory_.bytes.empty())
+    routing_only_memory_ = device_.LayOut([&](Arena& arena) { LayOut(routing_only_, arena); });
+  const Routing routing = Route(moe, routing_only_, batch, rows);
+  device_.Copy(routing.weights, weights);
+  Accelerator* gpu = device_.accelerator();
+  if (gpu == nullptr) return device_.Download(routing.experts, ids);
+  gpu->CopyWithin(routing.experts, {ids, routing.experts.size()});
 }
 
 // Computes the addend of the combine: the shared experts' output and the residual. Overwrites `x`.
@@ -121,9 +157,8 @@ int MoeRunner::Begin(std::shared_ptr<const LayerWeights> weights, const Batch& b
   in_flight.served = false;
   in_flight.sums_ranks = all_reduce_ && batch.reduce;
 
+  in_flight.routing = Route(in_flight.weights->moe, in_flight, batch, rows);
   const Tensor x = in_flight.x.FirstRows(rows.count);
-  device_.Copy(ViewOf(batch.hidden, rows), x);
-  in_flight.routing = Route(in_flight, x, batch, rows);
   exchange_.SendTokens(index, in_flight.weights->moe.ExpertInput(device_, x, in_flight.sum),
                        in_flight.routing, in_flight.weights->experts.routes(in_flight.weights->layer));
   AddLocalTerms(in_flight, x, batch, rows);

@@ -38,18 +38,12 @@ class MoeRunner {
             std::weak_ptr<const void> handle);
   // Completes the batch in slot `index`. `out` may be empty, to drop the result.
   void Finish(int index, Tensor out);
+  // Writes the routing that Begin would use for these rows into the caller's arrays. Needs no slot or peer.
+  void RouteOnly(const MoeLayer& moe, const Batch& batch, Range rows, Tensor weights, std::int32_t* ids);
 
  private:
-  // A slot for a batch between Begin and Finish: its state, then its buffers.
-  struct InFlightBatch {
-    std::shared_ptr<const LayerWeights> weights;  // Null while the slot is free.
-    std::weak_ptr<const void> handle;
-    Routing routing;
-    OwnedRows rows;
-    Tensor addend;
-    bool served = false;
-    bool sums_ranks = false;
-
+  // The working memory of one batch.
+  struct Buffers {
     Tensor x;
     Tensor sum;
     DeviceInts token_ids;
@@ -57,12 +51,27 @@ class MoeRunner {
     DeviceBytes scratch;
   };
 
+  // A slot for a batch between Begin and Finish.
+  struct InFlightBatch : Buffers {
+    std::shared_ptr<const LayerWeights> weights;  // Null while the slot is free.
+    std::weak_ptr<const void> handle;
+    Routing routing;
+    OwnedRows rows;
+    Tensor addend;
+    bool served = false;
+    bool sums_ranks = false;
+  };
+
   CommunicatorOptions CommunicatorOptionsFor(ep::Group group);
+  void LayOut(Buffers& buffers, Arena& arena) const;
   // Returns a free slot, finishing an abandoned batch if it must. Throws if all slots are in use.
   int FreeIndex();
   // Copies the caller's integers into `room`. With a GPU, they are in its memory already.
   void Take(const std::int32_t* given, DeviceInts room);
-  Routing Route(InFlightBatch& in_flight, Tensor x, const Batch& batch, Range rows);
+  // Copies the rows into `buffers.x`, and returns their routing: given, simulated or the router's.
+  Routing Route(const MoeLayer& moe, Buffers& buffers, const Batch& batch, Range rows);
+  // Runs the router. Without one, gives every slot of a token the same weight.
+  Routing RunRouter(const MoeLayer& moe, Buffers& buffers, const Batch& batch, Range rows);
   void AddLocalTerms(InFlightBatch& in_flight, Tensor x, const Batch& batch, Range rows);
   void Serve(int index);
   // Refuses to start if an earlier call has ended halfway, and marks this one as under way.
@@ -77,7 +86,12 @@ class MoeRunner {
   Exchange exchange_;
   std::optional<AllReduce> all_reduce_;
   std::array<InFlightBatch, kMaxMicroBatches> in_flight_;
+  Tensor equal_logits_;  // [max_tokens, top_k] zeros.
   DeviceMemory memory_;
+  // The buffers of RouteOnly. Allocated at first use, since a GPU's memory is taken even if it is not
+  // touched.
+  Buffers routing_only_;
+  DeviceMemory routing_only_memory_;
   bool halfway_ = false;
 };
 
