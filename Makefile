@@ -59,6 +59,7 @@ sweep: setup emulate
 	$(call cxx_build,fuzz)
 	build/fuzz/bin/readers-fuzzer -verbosity=0 -timeout=10 -max_total_time=120 build/fuzz/tests/fuzz/corpus tests/fuzz/seeds
 	$(BIN)/python tests/python/ep_faults.py 200
+	$(BIN)/python tests/python/ep_churn.py 200
 	PYTHONPATH=bench $(BIN)/python tests/python/soak.py 500
 
 # What `sanitize` and `emulate-neon` compile, without their tests.

@@ -31,6 +31,21 @@ enum class Order : std::int32_t {
   kByExpert,
   /// A row per token, by source rank and then by token.
   kByRank,
+  /// A row per top-k slot that names a local expert, with no gaps but those of `alignment`: by expert, then
+  /// by
+  /// source rank, token and slot.
+  kExpanded,
+};
+
+/// How a combine adds up a token's results, for kByRank and kExpanded. Each sum is in fp32.
+enum class Reduction : std::int32_t {
+  /// A rank sends one row for each token, which for kExpanded is the rounded sum of its slots. The owner adds
+  /// those by rank, and then the biases.
+  kByRank,
+  /// The same rows. The owner starts with the biases, and adds each rank's row at the rank's last slot.
+  kByLastSlot,
+  /// For kExpanded: every row travels. The owner starts with the biases, and adds the rows by slot.
+  kBySlot,
 };
 
 /// Quantisation to FP8 E4M3 while sending, with a scale for each 128 channels.
@@ -52,7 +67,10 @@ struct DispatchShape {
   Quantize quantize = Quantize::kNone;
   /// 4-byte scales that the caller sends with each row, if it has quantised the rows itself.
   int scale_words = 0;
-  int weight_cols = 0;  ///< Floats that travel with each token; for kByRank. 0 or top_k.
+  int weight_cols = 0;  ///< Floats that travel with each token; not for kByExpert. 0 or top_k.
+  int alignment = 1;    ///< For kExpanded: each expert's first row is a multiple of this.
+  /// R, if only that many of the buffer's first ranks hold experts. The others must not be active.
+  int expert_ranks = 0;
 
   bool operator==(const DispatchShape&) const = default;
 
@@ -81,11 +99,19 @@ struct Tokens {
 /// The arrays in which a dispatch puts what it receives. What lies past the received rows is left as it was.
 struct Received {
   Bytes rows;
-  /// kByExpert: [L][words][R * max_tokens], as GEMM kernels want them. kByRank: [rows][words].
+  /// kByExpert: [L][words][R * max_tokens], as GEMM kernels want them. Otherwise [rows][words], or
+  /// [words][scale_stride] if that is not 0.
   Bytes scales;
-  std::span<std::int32_t> source_tokens;  ///< For each row, its token's index at the source.
-  std::span<std::int64_t> expert_ids;     ///< kByRank: [rows][top_k], local ids, and -1 for the others.
-  std::span<float> weights;               ///< kByRank: [rows][weight_cols], 0 for experts that are not local.
+  /// For each row, its token's index at the source. kExpanded: for each token, in the order of kByRank.
+  std::span<std::int32_t> source_tokens;
+  /// Not for kByExpert: [tokens][top_k], local ids, and -1 for the others.
+  std::span<std::int64_t> expert_ids;
+  /// kByRank: [rows][weight_cols], 0 for experts that are not local. kExpanded: [rows], if there are weights.
+  std::span<float> weights;
+  std::int64_t scale_stride = 0;
+  /// Optional, and not for kByExpert: [tokens][2 + top_k]. For each token, source * max_tokens + token, then
+  /// source * top_k + its last local slot, and then for kExpanded each slot's row or -1.
+  std::span<std::int32_t> origins;
 };
 
 /// The experts' results, and where their sums go.
@@ -102,11 +128,13 @@ struct Results {
   /// kByExpert: [tokens][top_k]. Each id is -1, or one that the token was dispatched to.
   std::span<const std::int64_t> expert_ids;
   /// kByExpert: [tokens][top_k], multiplied in. kByRank: [rows][weight_cols], summed into `out_weights`.
+  /// kExpanded: [rows], each put at its slot of `out_weights`; `weight_cols` is then top_k.
   std::span<const float> weights;
   int weight_cols = 0;
   std::span<float> out_weights;
-  /// Arrays of [tokens][hidden], added last. They must stay valid until FinishCombine.
+  /// Arrays of [tokens][hidden] to add, for kByExpert last. They must stay valid until FinishCombine.
   std::vector<ConstBytes> biases;
+  Reduction reduction = Reduction::kByRank;
 };
 
 struct DispatchState;
@@ -143,6 +171,8 @@ class Buffer {
 
   /// Connects to the other ranks, which must be in this constructor too, or in UpdateMembers.
   explicit Buffer(Group group, std::int64_t max_message_bytes = kDefaultMessageBytes);
+  /// Starts alone, with room for `ranks` ranks that Connect adds.
+  Buffer(int rank, int ranks, std::int64_t max_message_bytes = kDefaultMessageBytes);
   ~Buffer();
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
@@ -153,10 +183,22 @@ class Buffer {
   /// How this rank reaches a peer.
   enum class Path { kNone, kSharedMemory, kUcx };
   Path PathTo(int peer) const;
+  /// Returns the lowest connected rank on the peer's host.
+  int HostOf(int peer) const;
 
   /// Connects afresh with the ranks that show up, replacements included. Earlier handles become invalid. The
   /// ranks meet through `group`, which has the same rank and size, or else as they did before.
   void UpdateMembers(std::optional<Group> group = {});
+
+  /// Connects with one peer, which makes the same call; only the two take part in the group's all_gather. No
+  /// other rank notices, and other calls may be made while all_gather waits. The two then rejoin.
+  void Connect(int peer, const Group& group);
+  /// Drops the connection, if there is one, so that another process can take the peer's place.
+  void Disconnect(int peer);
+  /// Gets back in step with a peer after either has made calls without the other. If both call Rejoin, then
+  /// the next calls in which each has the other active belong together. If only one does, nothing changes.
+  /// Rejoin does not wait; that next call does, as for a message.
+  void Rejoin(int peer);
 
   Dispatch StartDispatch(const DispatchShape& shape, const Tokens& tokens, const Peers& peers);
   /// Waits for the counts alone, so that the caller can size its arrays while the rows still travel.
@@ -183,9 +225,24 @@ class Buffer {
 /// The sizes of a RawBuffer. All ranks must agree on them.
 struct RawShape {
   int experts = 0;
-  int max_rows = 0;  ///< The most rows that one rank sends.
-  std::int64_t row_bytes = 0;
-  std::int64_t result_bytes = 0;  ///< The size of a row in the combine.
+  int max_rows = 0;               ///< The most rows that one rank sends.
+  std::int64_t row_bytes = 0;     ///< The largest size of a row in the dispatch.
+  std::int64_t result_bytes = 0;  ///< The largest size of a row in the combine.
+};
+
+/// The rows of one call of a RawBuffer. They lie one after the other, whatever their size.
+struct RawRows {
+  std::int64_t row_bytes = 0;  ///< The same on all ranks. 0 is the size in the RawShape.
+  /// The caller's own memory, in place of the buffer's array. Rows to send are copied over that array.
+  std::optional<ConstBytes> send;
+  std::optional<Bytes> received;
+};
+
+/// Where a dispatch's rows lie, and so its combine's results. By default there are no gaps.
+struct RawLayout {
+  std::span<const std::int64_t> send_starts;  ///< [experts]: the first of each expert's rows.
+  /// [L]: the first of each local expert's rows. Or [L][R]: the first of those from each source rank.
+  std::span<const std::int64_t> received_starts;
 };
 
 /// An all-to-all of opaque rows, over four arrays that keep their addresses. The caller fills and reads them
@@ -203,9 +260,10 @@ class RawBuffer {
   Bytes received_results() const;  ///< [max_rows][result_bytes], in the order of the sent rows.
 
   /// Sends `send_rows`, given the number of rows for each expert. Returns the received counts, [L][R].
-  std::span<const std::int32_t> Dispatch(std::span<const std::int64_t> rows_per_expert, const Peers& peers);
+  std::span<const std::int32_t> Dispatch(std::span<const std::int64_t> rows_per_expert, const Peers& peers,
+                                         const RawRows& rows = {}, const RawLayout& layout = {});
   /// Sends `send_results` back, reversing the last Dispatch. Results from a lost rank are zero bytes.
-  void Combine(const Peers& peers);
+  void Combine(const Peers& peers, const RawRows& rows = {});
 
  private:
   struct Impl;

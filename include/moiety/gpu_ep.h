@@ -9,7 +9,8 @@
 ///
 /// A call queues its work on the buffer's own stream, after the work already on the caller's stream, and
 /// returns. All calls but AwaitCounts can be captured in a CUDA graph. So an error that arises while the work
-/// runs is thrown by a later call, and an expert id out of range counts as -1.
+/// runs is thrown by a later call, and an expert id out of range counts as -1. These are refused:
+/// Order::kExpanded, a reduction by slot, `expert_ranks`, `scale_stride` and `origins`.
 
 namespace moiety::ep {
 
@@ -45,6 +46,8 @@ class GpuBuffer {
   /// Waits for the buffer's work, and for the caller's stream, on which a CUDA graph may be replaying such
   /// work.
   void Synchronize(void* stream);
+  /// Buffer::Rejoin. Call Synchronize first. The next call that is not being captured waits for the peers.
+  void Rejoin(int peer);
 
   /// Returns the size of a dispatch's state, in int32 words. The caller keeps the state in GPU memory for as
   /// long as the dispatch is used. Once the tokens are counted, the state starts with tokens_from (for

@@ -6,6 +6,7 @@
 #include <nanobind/ndarray.h>
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -69,6 +70,14 @@ class Guarded {
     const ReleasedGil released;
     const std::lock_guard lock(mutex_);
     return call(*object_);
+  }
+
+  // Lets other threads make calls while `wait` runs. For a callback from within a call.
+  template <class Wait>
+  auto Unlocked(const Wait& wait) {
+    mutex_.unlock();
+    const std::shared_ptr<std::mutex> relock(&mutex_, std::mem_fn(&std::mutex::lock));
+    return wait();
   }
 
   const std::shared_ptr<Object>& object() const { return object_; }

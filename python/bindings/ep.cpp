@@ -67,7 +67,14 @@ void BindTypes(nb::module_& module) {
       .value("float16", Element::kF16)
       .value("float32", Element::kF32)
       .value("float8_e4m3fn", Element::kFp8);
-  nb::enum_<Order>(module, "Order").value("by_expert", Order::kByExpert).value("by_rank", Order::kByRank);
+  nb::enum_<Order>(module, "Order")
+      .value("by_expert", Order::kByExpert)
+      .value("by_rank", Order::kByRank)
+      .value("expanded", Order::kExpanded);
+  nb::enum_<Reduction>(module, "Reduction")
+      .value("by_rank", Reduction::kByRank)
+      .value("by_last_slot", Reduction::kByLastSlot)
+      .value("by_slot", Reduction::kBySlot);
   nb::enum_<Quantize>(module, "Quantize")
       .value("none", Quantize::kNone)
       .value("fp8", Quantize::kFp8)
@@ -85,6 +92,8 @@ void BindTypes(nb::module_& module) {
       .def_rw("quantize", &DispatchShape::quantize)
       .def_rw("scale_words", &DispatchShape::scale_words)
       .def_rw("weight_cols", &DispatchShape::weight_cols)
+      .def_rw("alignment", &DispatchShape::alignment)
+      .def_rw("expert_ranks", &DispatchShape::expert_ranks)
       .def_prop_ro("received_scale_words", &DispatchShape::received_scale_words)
       .def("message_bytes", &DispatchShape::MessageBytes, "ranks"_a);
 
@@ -95,11 +104,29 @@ void BindTypes(nb::module_& module) {
   nb::class_<Combine>(module, "Combine").def("drop", [](Combine& combine) { combine = {}; });
 }
 
-void BindBuffer(nb::module_& module) {
+// Binds the calls that say who the buffer's peers are.
+void BindMembers(nb::class_<Guarded<Buffer>>& buffers) {
   using Self = Guarded<Buffer>;
-  module.attr("DEFAULT_MESSAGE_BYTES") = Buffer::kDefaultMessageBytes;
-  nb::class_<Self>(module, "Buffer")
-      .def(nb::init<const Group&, std::int64_t>(), "group"_a, "max_message_bytes"_a)
+  const auto about_peer = [](auto method) {
+    return [method](Self& self, int peer) {
+      return self([&](Buffer& buffer) { return (buffer.*method)(peer); });
+    };
+  };
+  buffers.def(nb::init<const Group&, std::int64_t>(), "group"_a, "max_message_bytes"_a)
+      .def(nb::init<int, int, std::int64_t>(), "rank"_a, "ranks"_a, "max_message_bytes"_a)
+      .def("host_of", about_peer(&Buffer::HostOf), "peer"_a)
+      .def("disconnect", about_peer(&Buffer::Disconnect), "peer"_a)
+      .def("rejoin", about_peer(&Buffer::Rejoin), "peer"_a)
+      .def(
+          "connect",
+          [](Self& self, int peer, const Group& group) {
+            Group yielding = group;
+            yielding.all_gather = [&](const std::string& message, std::span<const int> expected) {
+              return self.Unlocked([&] { return group.all_gather(message, expected); });
+            };
+            self([&](Buffer& buffer) { buffer.Connect(peer, yielding); });
+          },
+          "peer"_a, "group"_a)
       .def(
           "path_to",
           [](Self& self, int peer) {
@@ -112,7 +139,15 @@ void BindBuffer(nb::module_& module) {
       .def(
           "update_members",
           [](Self& self, const Group& group) { self([&](Buffer& buffer) { buffer.UpdateMembers(group); }); },
-          "group"_a)
+          "group"_a);
+}
+
+void BindBuffer(nb::module_& module) {
+  using Self = Guarded<Buffer>;
+  module.attr("DEFAULT_MESSAGE_BYTES") = Buffer::kDefaultMessageBytes;
+  nb::class_<Self> buffers(module, "Buffer");
+  BindMembers(buffers);
+  buffers
       .def(
           "start_dispatch",
           [](Self& self, const DispatchShape& shape, const Waiting& waiting, const AnyInput& rows,
@@ -142,13 +177,15 @@ void BindBuffer(nb::module_& module) {
           "finish_dispatch",
           [](Self& self, const Dispatch& dispatch, const Waiting& waiting, const AnyOutput& rows,
              const AnyOutput& scales, const ArrayOf<std::int32_t>& source_tokens,
-             const ArrayOf<std::int64_t>& expert_ids, const ArrayOf<float>& weights) {
-            const Received received{View(rows), View(scales), Items(source_tokens), Items(expert_ids),
-                                    Items(weights)};
+             const ArrayOf<std::int64_t>& expert_ids, const ArrayOf<float>& weights,
+             std::int64_t scale_stride, const ArrayOf<std::int32_t>& origins) {
+            const Received received{View(rows),     View(scales), Items(source_tokens), Items(expert_ids),
+                                    Items(weights), scale_stride, Items(origins)};
             self([&](Buffer& buffer) { buffer.FinishDispatch(dispatch, received, waiting.peers()); });
           },
           "dispatch"_a, "waiting"_a, "rows"_a, "scales"_a, "source_tokens"_a,
-          "expert_ids"_a.none() = nb::none(), "weights"_a.none() = nb::none())
+          "expert_ids"_a.none() = nb::none(), "weights"_a.none() = nb::none(), "scale_stride"_a = 0,
+          "origins"_a.none() = nb::none())
       .def(
           "next_results",
           [](Self& self, const Dispatch& dispatch, const Waiting& waiting, Element element, int hidden) {
@@ -163,7 +200,7 @@ void BindBuffer(nb::module_& module) {
           [](Self& self, const Dispatch& dispatch, const Waiting& waiting, Element element,
              const AnyInput& rows, bool borrow_rows, const AnyOutput& out,
              const ArrayOf<const std::int64_t>& expert_ids, const ArrayOf<const float>& weights,
-             const ArrayOf<float>& out_weights, const std::vector<AnyInput>& biases) {
+             const ArrayOf<float>& out_weights, const std::vector<AnyInput>& biases, Reduction reduction) {
             Results results{
                 element,           static_cast<int>(out.shape(1)),
                 View(rows),        borrow_rows,
@@ -171,18 +208,26 @@ void BindBuffer(nb::module_& module) {
                 Items(weights),    out_weights.is_valid() ? static_cast<int>(out_weights.shape(1)) : 0,
                 Items(out_weights)};
             for (const AnyInput& bias : biases) results.biases.push_back(View(bias));
+            results.reduction = reduction;
             return self(
                 [&](Buffer& buffer) { return buffer.StartCombine(dispatch, results, waiting.peers()); });
           },
           "dispatch"_a, "waiting"_a, "element"_a, "rows"_a, "borrow_rows"_a, "out"_a,
           "expert_ids"_a.none() = nb::none(), "weights"_a.none() = nb::none(),
-          "out_weights"_a.none() = nb::none(), "biases"_a = nb::tuple())
+          "out_weights"_a.none() = nb::none(), "biases"_a = nb::tuple(), "reduction"_a = Reduction::kByRank)
       .def(
           "finish_combine",
           [](Self& self, const Combine& combine, const Waiting& waiting) {
             self([&](Buffer& buffer) { buffer.FinishCombine(combine, waiting.peers()); });
           },
           "combine"_a, "waiting"_a);
+}
+
+RawRows RawRowsOf(std::int64_t row_bytes, const AnyInput& send, const AnyOutput& received) {
+  RawRows rows{row_bytes};
+  if (send.is_valid()) rows.send = View(send);
+  if (received.is_valid()) rows.received = View(received);
+  return rows;
 }
 
 void BindRawRows(nb::module_& module) {
@@ -205,17 +250,27 @@ void BindRawRows(nb::module_& module) {
       .def("received_results", array(&RawBuffer::received_results))
       .def(
           "dispatch",
-          [](Self& self, const ArrayOf<const std::int64_t>& rows_per_expert, const Waiting& waiting) {
-            return Copied(self(
-                [&](RawBuffer& buffer) { return buffer.Dispatch(Items(rows_per_expert), waiting.peers()); }));
+          [](Self& self, const ArrayOf<const std::int64_t>& rows_per_expert, const Waiting& waiting,
+             std::int64_t row_bytes, const AnyInput& send, const AnyOutput& received,
+             const ArrayOf<const std::int64_t>& send_starts,
+             const ArrayOf<const std::int64_t>& received_starts) {
+            return Copied(self([&](RawBuffer& buffer) {
+              return buffer.Dispatch(Items(rows_per_expert), waiting.peers(),
+                                     RawRowsOf(row_bytes, send, received),
+                                     {Items(send_starts), Items(received_starts)});
+            }));
           },
-          "rows_per_expert"_a, "waiting"_a)
+          "rows_per_expert"_a, "waiting"_a, "row_bytes"_a, "send"_a.none(), "received"_a.none(),
+          "send_starts"_a.none(), "received_starts"_a.none())
       .def(
           "combine",
-          [](Self& self, const Waiting& waiting) {
-            self([&](RawBuffer& buffer) { buffer.Combine(waiting.peers()); });
+          [](Self& self, const Waiting& waiting, std::int64_t row_bytes, const AnyInput& send,
+             const AnyOutput& received) {
+            self([&](RawBuffer& buffer) {
+              buffer.Combine(waiting.peers(), RawRowsOf(row_bytes, send, received));
+            });
           },
-          "waiting"_a);
+          "waiting"_a, "row_bytes"_a, "send"_a.none(), "received"_a.none());
 
   module.def(
       "permute",

@@ -66,6 +66,9 @@ void BindGpu(nb::module_& module) {
           },
           "stream"_a)
       .def(
+          "rejoin", [](Self& self, int peer) { self([&](GpuBuffer& buffer) { buffer.Rejoin(peer); }); },
+          "peer"_a)
+      .def(
           "state_words",
           [](const Self& self, const DispatchShape& shape, int tokens) {
             return self.object()->StateWords(shape, tokens);

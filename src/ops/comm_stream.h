@@ -26,6 +26,8 @@ class CommStream {
   // Returns a function that makes a native stream wait for the work queued on this one so far.
   virtual std::function<void(void* stream)> Mark() = 0;
   virtual void Synchronize() = 0;
+  // Returns whether a native stream is capturing a graph.
+  virtual bool IsCapturing(void* stream) const = 0;
 
   // Copies bytes. Each side may be GPU memory or pinned memory.
   virtual void Copy(const void* source, std::int64_t bytes, void* target) = 0;

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstdlib>
 #include <msgpack.hpp>
-#include <numeric>
 #include <optional>
 
 #include "base/arithmetic.h"
@@ -39,9 +38,8 @@ bool ForcesUcx() {
 // The ranks that are still present in a handshake, and a typed all-gather among them.
 class Participants {
  public:
-  explicit Participants(const ep::Group& group) : group_(group), present_(group.size) {
-    std::iota(present_.begin(), present_.end(), 0);
-  }
+  Participants(const ep::Group& group, const std::vector<int>& members)
+      : group_(group), members_(members), present_(members) {}
 
   const std::vector<int>& present() const { return present_; }
 
@@ -69,16 +67,20 @@ class Participants {
   }
 
   void RequireAll() const {
-    for (int rank = 0; rank < group_.size; ++rank) {
+    for (const int rank : members_) {
       if (std::ranges::count(present_, rank) == 0) {
         Fail<RankError>("rank {} did not join in time; {} of {} ranks did", rank, present_.size(),
-                        group_.size);
+                        members_.size());
       }
     }
   }
 
+  // Returns whether the handshake is for the whole group, so that no rank is left to connect later.
+  bool is_whole_group() const { return Count(members_) == group_.size; }
+
  private:
   const ep::Group& group_;
+  const std::vector<int>& members_;
   std::vector<int> present_;
 };
 
@@ -106,10 +108,10 @@ std::string AttachNeighbours(int rank, const std::vector<int>& present, const st
   return attached;
 }
 
-std::string DevicesFor(const ep::Group& group, const std::vector<int>& present,
+std::string DevicesFor(const ep::Group& group, const Participants& participants,
                        const std::vector<PeerInfo>& infos) {
-  if (std::ranges::all_of(present, [&](int peer) { return infos[peer].host == infos[group.rank].host; }))
-    return "lo";
+  const auto is_here = [&](int peer) { return infos[peer].host == infos[group.rank].host; };
+  if (participants.is_whole_group() && std::ranges::all_of(participants.present(), is_here)) return "lo";
   return ChooseNetworkDevices(ListNetworkDevices(), LocalAddressToward(group.meeting_host));
 }
 
@@ -135,8 +137,10 @@ void ConnectByUcx(const ep::Group& group, const TransportOptions& options, const
   const auto is_remote = [&](int peer) { return links.by_rank[peer] == nullptr; };
   const std::vector<std::string> addresses = RunOnAllRanks(participants, [&] {
     if (std::ranges::none_of(participants.present(), is_remote)) return std::string();
-    links.remote = std::make_unique<UcxLink>(group.rank, options.epoch, *links.local,
-                                             DevicesFor(group, participants.present(), infos));
+    if (!links.remote) {
+      links.remote = std::make_unique<UcxLink>(group.rank, options.epoch, *links.local,
+                                               DevicesFor(group, participants, infos));
+    }
     return links.remote->Address();
   });
   RunOnAllRanks(participants, [&] {
@@ -152,17 +156,34 @@ void ConnectByUcx(const ep::Group& group, const TransportOptions& options, const
 
 }  // namespace
 
-Links Handshake(const ep::Group& group, const TransportOptions& options) {
-  if (group.size < 1 || group.size > ep::kMaxRanks || group.rank < 0 || group.rank >= group.size) {
+Links::Links(int rank, int ranks, const TransportOptions& options) {
+  if (ranks < 1 || ranks > ep::kMaxRanks || rank < 0 || rank >= ranks) {
     Fail<InvalidArgumentError>("rank {} of {} is impossible: a group has 1 to {} ranks, numbered from 0",
-                               group.rank, group.size, ep::kMaxRanks);
+                               rank, ranks, ep::kMaxRanks);
   }
+  local = std::make_unique<SharedMemoryLink>(rank, options.channel_bytes);
+  by_rank.resize(ranks);
+  facts.resize(ranks);
+  by_rank[rank] = local.get();
+  facts[rank] = {local->address().channel_bytes, options.note, HostIdentity()};
+}
+
+void Links::Disconnect(int peer) {
+  local->Post(peer, {}, {});
+  local->Detach(peer);
+  if (remote) remote->Disconnect(peer);
+  by_rank[peer] = nullptr;
+  facts[peer] = {};
+}
+
+void Handshake(const ep::Group& group, const std::vector<int>& members, const TransportOptions& options,
+               Links& links) {
   if (group.size > 1 && !group.all_gather) Fail<InvalidArgumentError>("the group has no all_gather");
-  Links links{std::make_unique<SharedMemoryLink>(group.rank, options.channel_bytes)};
-  Participants participants(group);
+  Participants participants(group, members);
   const std::string terms = fmt::format("{} (moiety {})", options.terms, MOIETY_VERSION);
-  const std::vector<PeerInfo> infos = participants.Gather(
-      PeerInfo{terms, options.note, HostIdentity(), options.survivor, ForcesUcx(), links.local->address()});
+  const std::vector<PeerInfo> infos =
+      participants.Gather(PeerInfo{terms, options.note, links.facts[group.rank].host, options.survivor,
+                                   ForcesUcx(), links.local->address()});
   const bool needs_all = std::ranges::none_of(infos, &PeerInfo::survivor);
   if (needs_all) participants.RequireAll();
   for (const int peer : participants.present()) {
@@ -174,11 +195,9 @@ Links Handshake(const ep::Group& group, const TransportOptions& options) {
   const std::vector<std::string> attached =
       participants.Gather(AttachNeighbours(group.rank, participants.present(), infos, *links.local));
   const auto shares = [&](int a, int b) { return b < Count(attached[a]) && attached[a][b] == '1'; };
-  links.by_rank.resize(group.size);
   bool any_remote = false;
-  for (int peer = 0; peer < group.size; ++peer) {
-    links.channel_bytes.push_back(infos[peer].region.channel_bytes);
-    links.notes.push_back(infos[peer].note);
+  for (const int peer : members) {
+    links.facts[peer] = {infos[peer].region.channel_bytes, infos[peer].note, infos[peer].host};
     if (shares(group.rank, peer) && shares(peer, group.rank)) {
       links.by_rank[peer] = links.local.get();
     } else {
@@ -189,7 +208,6 @@ Links Handshake(const ep::Group& group, const TransportOptions& options) {
   }
   if (any_remote) ConnectByUcx(group, options, infos, participants, links);
   if (needs_all) participants.RequireAll();
-  return links;
 }
 
 }  // namespace moiety

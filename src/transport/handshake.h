@@ -33,17 +33,29 @@ class HandshakeError : public Error {
   std::string reason;
 };
 
-// The result of a handshake: this rank's links, and what it has learnt of each peer.
-struct Links {
-  std::unique_ptr<SharedMemoryLink> local;
-  std::unique_ptr<UcxLink> remote;  // Null unless some peer needs UCX.
-  std::vector<Link*> by_rank;       // Null for a rank that did not show up.
-  std::vector<std::int64_t> channel_bytes;
-  std::vector<std::string> notes;
+// What a rank has learnt of a peer in a handshake.
+struct PeerFacts {
+  std::int64_t channel_bytes = 0;
+  std::string note;
+  std::string host;
 };
 
-// Connects every pair of ranks: by shared memory if they can map each other's, else by UCX.
-// MOIETY_TRANSPORT=ucx rules out shared memory. Every rank of the group calls this.
-Links Handshake(const ep::Group& group, const TransportOptions& options);
+// A rank's links, and what it knows of each peer. At first it reaches only itself.
+struct Links {
+  Links(int rank, int ranks, const TransportOptions& options);
+
+  void Disconnect(int peer);
+
+  std::unique_ptr<SharedMemoryLink> local;
+  std::unique_ptr<UcxLink> remote;  // Null unless some peer has needed UCX.
+  std::vector<Link*> by_rank;       // Null for a rank that is not connected.
+  std::vector<PeerFacts> facts;
+};
+
+// Connects every pair of `members`: by shared memory if they can map each other's, else by UCX.
+// MOIETY_TRANSPORT=ucx rules out shared memory. Every member calls this with the same list, in ascending
+// order. `links` may be used while the group's all_gather waits.
+void Handshake(const ep::Group& group, const std::vector<int>& members, const TransportOptions& options,
+               Links& links);
 
 }  // namespace moiety

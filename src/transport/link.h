@@ -8,13 +8,9 @@
 #include "base/function_ref.h"
 #include "base/futex.h"
 #include "base/tensor.h"
+#include "transport/pairing.h"
 
 namespace moiety {
-
-inline constexpr int kMaxChannels = 4;
-
-// The number of a message on its channel, counted from 1.
-using SequenceNumber = std::uint64_t;
 
 // A list of the byte ranges of an outbox that one peer needs.
 class GatherList {
@@ -76,7 +72,8 @@ enum class Arrival {
 };
 
 // One way of reaching some of the peers: shared memory or UCX. A link never waits except in Wait, and decides
-// nothing about who is alive: Transport does both.
+// nothing about who is alive: Transport does both. Wherever a call names a peer, the channel and the sequence
+// number are that peer's.
 class Link {
  public:
   virtual ~Link() = default;
@@ -94,7 +91,11 @@ class Link {
   virtual void Release(int channel, SequenceNumber sequence) = 0;
   // Sends a keepalive, which tells the peers that this rank is alive and waiting.
   virtual void SendKeepalive() = 0;
+  // Makes `offer` this rank's offer to the peer, and expects the peer's messages under `numbering`.
+  virtual void Post(int peer, const RejoinOffer& offer, const Numbering& numbering) = 0;
 
+  // Returns the latest offer of the peer's that has arrived.
+  virtual RejoinOffer OfferFrom(int peer) = 0;
   virtual Arrival Check(int peer, int channel, SequenceNumber sequence) const = 0;
   // Returns the number of the last message that the peer has finished reading.
   virtual SequenceNumber Released(int peer, int channel) const = 0;

@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <bit>
 #include <cerrno>
 
 #include "base/arithmetic.h"
@@ -21,7 +22,12 @@ constexpr std::chrono::microseconds kPatience{200};
 // A region that shrank would kill its readers with SIGBUS.
 constexpr int kSeals = F_SEAL_SHRINK | F_SEAL_GROW;
 
-std::int64_t RegionBytes(std::int64_t channel_bytes) { return kPageBytes + kMaxChannels * channel_bytes; }
+constexpr std::int64_t kHeaderBytes = kPageBytes + ep::kMaxRanks * sizeof(RejoinOffer);
+
+// An offer as the words in which it is shared. The first is its version.
+using OfferWords = std::array<std::uint64_t, sizeof(RejoinOffer) / 8>;
+
+std::int64_t RegionBytes(std::int64_t channel_bytes) { return kHeaderBytes + kMaxChannels * channel_bytes; }
 
 bool MeasuresAt(int channel, SequenceNumber sequence) {
   return channel == 0 && (sequence < 8 || sequence % 8 == 0);
@@ -41,7 +47,7 @@ FileDescriptor CreateFile(std::int64_t bytes) {
 
 }  // namespace
 
-// The first page of a region: the protocol's state, which peers poll. A new region's zeros are a valid
+// The start of a region: the protocol's state, which peers poll. A new region's zeros are a valid
 // header.
 struct SharedMemoryLink::Header {
   struct alignas(64) ChannelState {
@@ -59,11 +65,13 @@ struct SharedMemoryLink::Header {
   ChannelState channels[kMaxChannels];
   // The cache line that MeasureDistances times. It lies apart, so that no prefetcher brings it along.
   alignas(2048) std::atomic<SequenceNumber> probe;
+  // By peer. An offer's version is 0 while it is being written.
+  alignas(kPageBytes) std::atomic<std::uint64_t> offers[ep::kMaxRanks][std::tuple_size_v<OfferWords>];
 };
 
 SharedMemoryLink::SharedMemoryLink(int rank, std::int64_t channel_bytes)
     : rank_(rank), address_{getpid(), -1, RandomBits(), RoundUp(channel_bytes, kPageBytes)} {
-  static_assert(sizeof(Header) <= kPageBytes);
+  static_assert(sizeof(Header) == kHeaderBytes);
   const std::int64_t bytes = RegionBytes(address_.channel_bytes);
   try {
     fd_ = CreateFile(bytes);
@@ -92,7 +100,7 @@ void SharedMemoryLink::Attach(int peer, const RegionAddress& address) {
 }
 
 std::byte* SharedMemoryLink::Channel(const Mapping& region, int channel) {
-  return region.data() + kPageBytes + channel * ((region.size() - kPageBytes) / kMaxChannels);
+  return region.data() + kHeaderBytes + channel * ((region.size() - kHeaderBytes) / kMaxChannels);
 }
 
 void SharedMemoryLink::Retract(int channel) {
@@ -139,6 +147,20 @@ void SharedMemoryLink::MeasureDistances() {
 }
 
 void SharedMemoryLink::SendKeepalive() { ++HeaderOf(*own_).keepalives; }
+
+void SharedMemoryLink::Post(int peer, const RejoinOffer& offer, const Numbering&) {
+  auto& shared = HeaderOf(*own_).offers[peer];
+  const auto words = std::bit_cast<OfferWords>(offer);
+  shared[0] = 0;
+  for (int i = Count(words) - 1; i >= 0; --i) shared[i] = words[i];
+}
+
+RejoinOffer SharedMemoryLink::OfferFrom(int peer) {
+  const auto& shared = HeaderOf(*regions_.at(peer)).offers[rank_];
+  OfferWords words;
+  std::ranges::copy(shared, words.begin());
+  return words[0] != 0 && words[0] == shared[0] ? std::bit_cast<RejoinOffer>(words) : RejoinOffer();
+}
 
 // Wakes the peers that sleep in Wait. A sleeper raises its flag and then reads `changes`; Announce raises
 // `changes` and then reads the flags, so one of the two sees the other.

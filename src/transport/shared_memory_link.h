@@ -51,6 +51,8 @@ class SharedMemoryLink final : public Link {
                FillGatherList) override;
   void Release(int channel, SequenceNumber sequence) override;
   void SendKeepalive() override;
+  void Post(int peer, const RejoinOffer& offer, const Numbering&) override;
+  RejoinOffer OfferFrom(int peer) override;
   Arrival Check(int peer, int channel, SequenceNumber sequence) const override;
   SequenceNumber Released(int peer, int channel) const override;
   std::uint64_t Keepalives(int peer) const override;

@@ -110,12 +110,23 @@ void StreamTransport::OnHost(const ep::GpuPeers& peers, std::function<void(const
   });
 }
 
+bool StreamTransport::Meet(const ep::GpuPeers& peers) {
+  Enter(peers);
+  OnHost(peers, [this](const ep::Peers& now) { MeetOnHost(now); });
+  Leave(peers);
+  comm_stream_->Synchronize();
+  return std::exchange(has_met_, false);
+}
+
 void StreamTransport::Send(int channel, const Label& label, const ep::GpuPeers& peers,
                            FunctionRef<void(std::byte*)> write) {
   if (label.size > label.most_size)
     Fail<InvalidArgumentError>("a message needs more than the buffer's {}", FormatBytes(box_bytes_));
   Enter(peers);
-  OnHost(peers, [=, this](const ep::Peers& now) { transport_.Acquire(channel, now); });
+  OnHost(peers, [=, this](const ep::Peers& now) {
+    MeetOnHost(now);
+    transport_.Acquire(channel, now);
+  });
   write(outboxes_.memory.bytes.address() + channel * box_bytes_);
   OnHost(peers, [channel, wire = ToWire(label), this](const ep::Peers& now) {
     std::memcpy(transport_.Outbox(channel).data(), &wire, sizeof(wire));
@@ -157,6 +168,15 @@ all_to_all::Inboxes StreamTransport::Receive(int channel, const Label& label, co
   auto* copied_sizes = reinterpret_cast<std::int32_t*>(boxes + kMaxChannels * ranks());
   comm_stream_->Copy(sizes().data(), sizes().size_bytes(), copied_sizes);
   return {boxes + channel * ranks(), copied_sizes};
+}
+
+void StreamTransport::Discard(int channel, const ep::GpuPeers& peers) {
+  Enter(peers);
+  OnHost(peers, [=, this](const ep::Peers& now) {
+    MeetOnHost(now);
+    transport_.Discard(channel, now);
+  });
+  Leave(peers);
 }
 
 ep::GpuEvent StreamTransport::Release(int channel, const ep::GpuPeers& peers) {

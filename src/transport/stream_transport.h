@@ -37,6 +37,11 @@ class StreamTransport {
   // Throws the first error that a host callback has met, if any, and clears it.
   void Rethrow();
 
+  // Transport::Rejoin, for when no work is queued. The next Send meets the peer, also in a graph's replay.
+  void Rejoin(int peer) { transport_.Rejoin(peer); }
+  // Meets the peers now and waits for that, unless a Send has done so. Returns what Transport::Meet did.
+  bool Meet(const ep::GpuPeers& peers);
+
   // Queues an Acquire, the work that fills the outbox (through `write`) and a Publish. The caller's stream
   // waits for all three.
   void Send(int channel, const Label& label, const ep::GpuPeers& peers,
@@ -44,6 +49,7 @@ class StreamTransport {
   // Queues a wait for the peers' messages, and returns their inboxes. May be repeated.
   all_to_all::Inboxes Receive(int channel, const Label& label, const ep::GpuPeers& peers);
   ep::GpuEvent Release(int channel, const ep::GpuPeers& peers);
+  void Discard(int channel, const ep::GpuPeers& peers);
 
  private:
   std::span<std::int32_t> active() const { return std::span(pinned_ints_, ranks()); }
@@ -53,6 +59,7 @@ class StreamTransport {
   void Leave(const ep::GpuPeers& peers);
   // Queues `step` as a host callback on the stream.
   void OnHost(const ep::GpuPeers& peers, std::function<void(const ep::Peers&)> step);
+  void MeetOnHost(const ep::Peers& peers) { has_met_ |= transport_.Meet(kPlainOrder, peers); }
   void ReadLabels(int channel, const Label& label);
 
   std::unique_ptr<CommStream> comm_stream_;
@@ -62,6 +69,7 @@ class StreamTransport {
   Transport transport_;
   std::vector<DeviceMemory> imported_;
   bool is_usable_ = false;
+  bool has_met_ = false;  // Set by host callbacks.
 
   // Pinned memory for the active ranks of the current call, the sizes of their messages, and `overflow`.
   std::shared_ptr<std::byte> pinned_;

@@ -1,7 +1,9 @@
 #include "transport/transport.h"
 
 #include <algorithm>
+#include <numeric>
 #include <tuple>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
@@ -13,36 +15,127 @@ using namespace std::chrono_literals;
 
 constexpr Clock::duration kForever = std::chrono::years(30);
 constexpr auto kLinger = 2s;
+// Offers are polled, at first this often.
+constexpr auto kFirstMeetingSlice = 100us;
 
 }  // namespace
 
+Transport::Transport(int rank, int ranks, const TransportOptions& options)
+    : rank_(rank), options_(options), links_(rank, ranks, options), pairings_(ranks), last_active_(ranks) {}
+
 Transport::Transport(const ep::Group& group, const TransportOptions& options)
-    : rank_(group.rank),
-      lingers_(options.lingers),
-      links_(Handshake(group, options)),
-      last_active_(group.size) {}
+    : Transport(group.rank, group.size, options) {
+  std::vector<int> everyone(ranks());
+  std::iota(everyone.begin(), everyone.end(), 0);
+  Handshake(group, everyone, options_, links_);
+}
 
 Transport::~Transport() {
   if (process_.forked()) std::ignore = links_.remote.release();
-  if (!links_.remote || !lingers_) return;
+  if (!links_.remote || !options_.lingers) return;
   const Deadline deadline = Clock::now() + kLinger;
   for (int peer = 0; peer < ranks(); ++peer) {
     if (last_active_[peer] == 0 || links_.by_rank[peer] != links_.remote.get()) continue;
     for (int channel = 0; channel < kMaxChannels; ++channel) {
       links_.remote->Wait(
-          peer, [&] { return links_.remote->Released(peer, channel) >= sequences_[channel]; }, deadline);
+          peer, [&] { return IsReleasedBy(peer, channel); }, deadline);
     }
   }
 }
 
+void Transport::Connect(int peer, const ep::Group& group) {
+  pairings_[peer] = Pairing(/*is_in_step=*/false);
+  try {
+    Handshake(group, {std::min(rank_, peer), std::max(rank_, peer)}, options_, links_);
+  } catch (...) {
+    Disconnect(peer);
+    throw;
+  }
+}
+
+void Transport::Disconnect(int peer) {
+  links_.Disconnect(peer);
+  last_active_[peer] = 0;
+}
+
+void Transport::Rejoin(int peer) {
+  if (peer != rank_) pairings_[peer].Rejoin();
+}
+
+bool Transport::Meet(const ChannelOrder& order, const ep::Peers& peers) {
+  RequireUsable(peers);
+  for (int peer = 0; peer < ranks(); ++peer) {
+    if (!pairings_[peer].rejoins() || peers.active[peer] == 0 || !IsConnected(peer)) continue;
+    pairings_[peer].Open(Positions(order));
+    PostOffer(peer);
+    meeting_.push_back(peer);
+  }
+  if (meeting_.empty()) return false;
+  // Ends the meeting, and returns whether all who answered have agreed.
+  const auto adjourn = [&] {
+    int agreed = 0;
+    int declined = 0;
+    for (const int peer : std::exchange(meeting_, {})) {
+      Pairing& pairing = pairings_[peer];
+      if (pairing.is_open()) {
+        pairing.Withdraw();
+        PostOffer(peer);
+      } else {
+        ++(pairing.offer().state == RejoinOffer::State::kAgreed ? agreed : declined);
+      }
+    }
+    return agreed > 0 && declined == 0;
+  };
+  try {
+    AwaitAll(peers, [&](int peer) { return !pairings_[peer].is_open(); });
+  } catch (...) {
+    adjourn();
+    throw;
+  }
+  return adjourn();
+}
+
+ChannelPositions Transport::Positions(const ChannelOrder& order) const {
+  ChannelPositions positions{sequences_, order};
+  for (int channel = 0; channel < kMaxChannels; ++channel) {
+    if (released_[channel] < sequences_[channel]) positions.in_flight |= 1U << channel;
+  }
+  return positions;
+}
+
+void Transport::PostOffer(int peer) {
+  links_.by_rank[peer]->Post(peer, pairings_[peer].offer(), pairings_[peer].numbering());
+}
+
+void Transport::Negotiate() {
+  const auto offer_of = [&](int peer) { return links_.by_rank[peer]->OfferFrom(peer); };
+  for (const int peer : meeting_) {
+    if (pairings_[peer].is_open() && pairings_[peer].Advance(offer_of(peer))) PostOffer(peer);
+  }
+  if (meeting_.empty() && pairings_[awaited_].Decline(offer_of(awaited_), Positions(kPlainOrder)))
+    PostOffer(awaited_);
+}
+
 std::span<std::byte> Transport::Inbox(int channel, int peer) const {
-  return std::span(const_cast<std::byte*>(links_.by_rank[peer]->Inbox(peer, channel)),
-                   links_.channel_bytes[peer]);
+  const std::byte* first = links_.by_rank[peer]->Inbox(peer, pairings_[peer].numbering().channels[channel]);
+  return std::span(const_cast<std::byte*>(first), links_.facts[peer].channel_bytes);
+}
+
+Arrival Transport::Check(int peer, int channel) const {
+  const Pairing& pairing = pairings_[peer];
+  const std::optional theirs = pairing.Counterpart(channel, sequences_[channel]);
+  return theirs ? links_.by_rank[peer]->Check(peer, pairing.numbering().channels[channel], *theirs)
+                : Arrival::kMissed;
+}
+
+bool Transport::IsReleasedBy(int peer, int channel) const {
+  const Pairing& pairing = pairings_[peer];
+  const std::optional theirs = pairing.Counterpart(channel, sequences_[channel]);
+  return !theirs || links_.by_rank[peer]->Released(peer, pairing.numbering().channels[channel]) >= *theirs;
 }
 
 void Transport::Acquire(int channel, const ep::Peers& peers) {
-  AwaitAll(peers,
-           [&](int peer) { return links_.by_rank[peer]->Released(peer, channel) >= sequences_[channel]; });
+  AwaitAll(peers, [&](int peer) { return IsReleasedBy(peer, channel); });
   links_.local->Retract(channel);
   if (links_.remote) links_.remote->Retract(channel);
 }
@@ -54,17 +147,14 @@ void Transport::Publish(int channel, const ep::Peers& peers, FillGatherList desc
 }
 
 void Transport::Receive(int channel, const ep::Peers& peers, Arrival needed) {
-  AwaitAll(peers, [&](int peer) {
-    return links_.by_rank[peer]->Check(peer, channel, sequences_[channel]) >= needed;
-  });
+  AwaitAll(peers, [&](int peer) { return Check(peer, channel) >= needed; });
   Confirm(channel, peers);
 }
 
 bool Transport::Confirm(int channel, const ep::Peers& peers) const {
   bool intact = true;
   for (int peer = 0; peer < ranks(); ++peer) {
-    if (peers.active[peer] != 0 &&
-        links_.by_rank[peer]->Check(peer, channel, sequences_[channel]) == Arrival::kMissed) {
+    if (peers.active[peer] != 0 && Check(peer, channel) == Arrival::kMissed) {
       peers.active[peer] = 0;
       intact = false;
     }
@@ -73,8 +163,15 @@ bool Transport::Confirm(int channel, const ep::Peers& peers) const {
 }
 
 void Transport::Release(int channel) {
+  released_[channel] = sequences_[channel];
   links_.local->Release(channel, sequences_[channel]);
   if (links_.remote) links_.remote->Release(channel, sequences_[channel]);
+}
+
+// Only whole messages are released: a peer takes a release to mean that it has nothing left to send.
+void Transport::Discard(int channel, const ep::Peers& peers) {
+  AwaitAll(peers, [&](int peer) { return Check(peer, channel) >= Arrival::kWhole; });
+  Release(channel);
 }
 
 void Transport::SendKeepalive() {
@@ -82,18 +179,23 @@ void Transport::SendKeepalive() {
   if (links_.remote) links_.remote->SendKeepalive();
 }
 
-// When a rank dies halfway through a send, some peers get its message and go on, and then wait for the
-// others, who are still waiting for the dead rank. Heartbeats keep the ranks that went on from giving up on
-// those that are behind.
-void Transport::AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> done) {
+void Transport::RequireUsable(const ep::Peers& peers) const {
   if (process_.forked()) Fail("a buffer cannot be used in a forked child");
   if (Count(peers.active) < ranks()) {
     Fail<InvalidArgumentError>("the list of active ranks has {} entries for {} ranks", peers.active.size(),
                                ranks());
   }
+}
+
+// When a rank dies halfway through a send, some peers get its message and go on, and then wait for the
+// others, who are still waiting for the dead rank. Heartbeats keep the ranks that went on from giving up on
+// those that are behind.
+void Transport::AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> done) {
+  RequireUsable(peers);
   const Clock::duration timeout =
       peers.timeout && *peers.timeout < std::chrono::years(30) ? *peers.timeout : kForever;
-  const Clock::duration slice = std::clamp<Clock::duration>(timeout / 4, 1ms, kLongestSlice);
+  const Clock::duration longest = std::clamp<Clock::duration>(timeout / 4, 1ms, kLongestSlice);
+  Clock::duration slice = meeting_.empty() ? longest : kFirstMeetingSlice;
   const Deadline start = Clock::now();
   std::vector<std::uint64_t> keepalives;  // Heartbeat counts by peer, read only once a wait proves long.
 
@@ -111,8 +213,10 @@ void Transport::AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> don
         keepalives[peer] = count;
         deadline = std::min(Clock::now() + timeout, start + 3 * timeout);
       }
-      if (Clock::now() >= deadline) peers.active[peer] = 0;
       awaited_ = peer;
+      Negotiate();
+      slice = std::min(slice + slice / 2, longest);
+      if (Clock::now() >= deadline && !ready()) peers.active[peer] = 0;
       if (peers.on_idle) peers.on_idle();
     }
     if (IsCorrupted(peer)) peers.active[peer] = 0;

@@ -19,21 +19,37 @@ namespace moiety {
 //
 // A peer's message lies in its inbox at the offsets that it had in the outbox, whatever link it came over.
 // Outboxes and inboxes keep their addresses. A lost peer is never an exception: its entry in `peers.active`
-// is cleared. For one thread at a time.
+// is cleared. Two ranks that have made calls without each other get back in step by Rejoin and Meet. For one
+// thread at a time.
 class Transport {
  public:
   // The longest time between two calls of `on_idle`.
   static constexpr std::chrono::milliseconds kLongestSlice{50};
 
   Transport(const ep::Group& group, const TransportOptions& options);
+  // Starts with no peers: Connect adds them.
+  Transport(int rank, int ranks, const TransportOptions& options);
   ~Transport();
+
+  // Connects with one peer, which makes the same call. The two rejoin. The transport may be used while the
+  // group's all_gather waits.
+  void Connect(int peer, const ep::Group& group);
+  void Disconnect(int peer);
+  // Has the next Meet in which the peer is active get in step with it.
+  void Rejoin(int peer);
+  // Gets in step with the active peers that this rank rejoins, before an Acquire. With a peer that rejoins
+  // too, the next messages of the two belong together, on the channels at the same places of `order`. With
+  // one that does not, nothing changes. Returns whether there was a peer of the first kind and none of the
+  // second.
+  bool Meet(const ChannelOrder& order, const ep::Peers& peers);
 
   int rank() const { return rank_; }
   int ranks() const { return static_cast<int>(links_.by_rank.size()); }
   bool IsConnected(int peer) const { return links_.by_rank[peer] != nullptr; }
   // Returns whether the peer reads this rank's outbox itself, and so needs no gather list.
   bool ReadsInPlace(int peer) const { return links_.by_rank[peer] == links_.local.get(); }
-  const std::string& note(int peer) const { return links_.notes[peer]; }
+  const std::string& note(int peer) const { return links_.facts[peer].note; }
+  const std::string& host(int peer) const { return links_.facts[peer].host; }
   // Returns whether a message from the peer has failed its checksum. From then on, the peer counts as lost.
   bool IsCorrupted(int peer) const { return IsConnected(peer) && links_.by_rank[peer]->IsCorrupted(peer); }
   bool IsDistant(int peer) const { return links_.local->IsDistant(peer); }
@@ -54,6 +70,8 @@ class Transport {
   // must be read again without them.
   bool Confirm(int channel, const ep::Peers& peers) const;
   void Release(int channel);
+  // Releases the peers' messages unread, once they have arrived.
+  void Discard(int channel, const ep::Peers& peers);
 
   // Sends a keepalive to the peers. A waiting rank does so by itself.
   void SendKeepalive();
@@ -63,17 +81,27 @@ class Transport {
   int awaited() const { return awaited_; }
 
  private:
+  Arrival Check(int peer, int channel) const;
+  bool IsReleasedBy(int peer, int channel) const;
+  ChannelPositions Positions(const ChannelOrder& order) const;
+  void PostOffer(int peer);
+  // Takes the open offers a step further, or else declines the offer of the peer that is awaited.
+  void Negotiate();
+  void RequireUsable(const ep::Peers& peers) const;
   // Waits until done(peer) for each active peer, and clears those that fall silent first, or whose link is
   // corrupted.
   void AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> done);
 
   int rank_;
-  bool lingers_;
+  TransportOptions options_;
   int awaited_ = 0;
   ForkCheck process_;
   Links links_;
-  // By channel: the number of the latest message that this rank published.
-  SequenceNumber sequences_[kMaxChannels] = {};
+  std::vector<Pairing> pairings_;  // By rank.
+  std::vector<int> meeting_;       // The peers of the Meet that is running.
+  // By channel: the number of the latest message that this rank has published, and has released.
+  std::array<SequenceNumber, kMaxChannels> sequences_{};
+  std::array<SequenceNumber, kMaxChannels> released_{};
   std::vector<std::int32_t> last_active_;
 };
 

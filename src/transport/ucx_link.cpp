@@ -53,11 +53,12 @@ class CallerLock {
 
 }  // namespace
 
-enum class UcxLink::Kind : std::uint8_t { kHead, kBody, kLeftOut, kRelease, kKeepalive };
+enum class UcxLink::Kind : std::uint8_t { kHead, kBody, kLeftOut, kRelease, kKeepalive, kOffer };
 
-// The header of every active message. In a fragment, a table of extents follows, and then their bytes.
+// The header of every active message. In a fragment, a table of extents follows, and then their bytes. An
+// offer follows as a trailer.
 struct UcxLink::Header {
-  std::uint64_t checksum;  // Of the header with this field at 0, the table, and each extent's bytes in turn.
+  std::uint64_t checksum;  // Of the header with this field at 0, and of each part that follows in turn.
   std::uint64_t incarnation;
   SequenceNumber sequence;
   std::int64_t head_bytes;  // Totals for the whole gather list: fragments may arrive in any order.
@@ -83,21 +84,33 @@ UcxLink::~UcxLink() {
   if (thread_.joinable()) thread_.join();
 }
 
-std::string UcxLink::Address() const { return worker_->Address(); }
+std::string UcxLink::Address() {
+  const CallerLock lock(mutex_, callers_);
+  return worker_->Address();
+}
 
 void UcxLink::Connect(int peer, const RegionAddress& region, const std::string& address) {
+  const CallerLock lock(mutex_, callers_);
+  Mapping image = Mapping::Sparse(kMaxChannels * region.channel_bytes);
   worker_->Connect(peer, address);
   peers_[peer].region = region;
-  peers_[peer].image = Mapping::Sparse(kMaxChannels * region.channel_bytes);
+  peers_[peer].image = std::move(image);
 }
 
 void UcxLink::Start() {
+  const CallerLock lock(mutex_, callers_);
   // The wait is short, since a peer may be behind a cut link.
   const Deadline deadline = Clock::now() + std::chrono::milliseconds(100);
   while (worker_->Greeting() && Clock::now() < deadline) {
     if (!worker_->Progress()) std::this_thread::yield();
   }
-  thread_ = std::thread(&UcxLink::ProgressLoop, this);
+  if (!thread_.joinable()) thread_ = std::thread(&UcxLink::ProgressLoop, this);
+  HandOver();
+}
+
+void UcxLink::Disconnect(int peer) {
+  const CallerLock lock(mutex_, callers_);
+  if (peers_.erase(peer) > 0) worker_->CutOff(peer);
 }
 
 void UcxLink::ProgressLoop() {
@@ -165,7 +178,8 @@ UcxLink::Header UcxLink::MakeHeader(Kind kind, int channel, SequenceNumber seque
           .kind = kind};
 }
 
-void UcxLink::Send(int peer, int tag, Header header, std::span<const Extent> extents) {
+void UcxLink::Send(int peer, int tag, Header header, std::span<const Extent> extents,
+                   std::span<const std::byte> trailer) {
   header.extents = extents.size();
   std::uint64_t checksum = Checksum(std::as_bytes(extents), Checksum(std::as_bytes(std::span(&header, 1))));
   std::vector<UcxWorker::Bytes> pieces;
@@ -173,16 +187,17 @@ void UcxLink::Send(int peer, int tag, Header header, std::span<const Extent> ext
     pieces.emplace_back(own_.Outbox(header.channel) + extent.offset, extent.bytes);
     checksum = Checksum(pieces.back(), checksum);
   }
-  header.checksum = checksum;
+  header.checksum = trailer.empty() ? checksum : Checksum(trailer, checksum);
   std::vector<std::byte> prefix;
   Append<Header>(prefix, {&header, 1});
   Append(prefix, extents);
+  Append(prefix, trailer);
   worker_->Send(peer, tag, std::move(prefix), pieces);
 }
 
-void UcxLink::Notify(int peer, const Header& header) {
+void UcxLink::Notify(int peer, const Header& header, std::span<const std::byte> trailer) {
   if (worker_->Backlog(peer) > kMaxBacklog) worker_->CutOff(peer);
-  Send(peer, kNoticeTag, header, {});
+  Send(peer, kNoticeTag, header, {}, trailer);
 }
 
 // Cuts off the peers that still have unsent fragments, which would reach them with the new bytes under the
@@ -243,12 +258,37 @@ void UcxLink::Release(int channel, SequenceNumber sequence) {
   HandOver();
 }
 
+// An offer is repeated in place of the keepalive, since it may have been lost with a closed connection.
 void UcxLink::SendKeepalive() {
   const CallerLock lock(mutex_, callers_);
   for (const auto& entry : peers_) {
-    if (worker_->Backlog(entry.first) == 0) Notify(entry.first, MakeHeader(Kind::kKeepalive, 0, 0));
+    if (worker_->Backlog(entry.first) > 0) continue;
+    if (entry.second.own_offer.state == RejoinOffer::State::kNone) {
+      Notify(entry.first, MakeHeader(Kind::kKeepalive, 0, 0));
+    } else {
+      SendOffer(entry.first);
+    }
   }
   HandOver();
+}
+
+void UcxLink::Post(int peer, const RejoinOffer& offer, const Numbering& numbering) {
+  const CallerLock lock(mutex_, callers_);
+  peers_.at(peer).numbering = numbering;
+  peers_.at(peer).own_offer = offer;
+  SendOffer(peer);
+  HandOver();
+}
+
+void UcxLink::SendOffer(int peer) {
+  const RejoinOffer& offer = peers_.at(peer).own_offer;
+  if (offer.state == RejoinOffer::State::kOpen) worker_->Reconnect(peer);
+  Notify(peer, MakeHeader(Kind::kOffer, 0, 0), std::as_bytes(std::span(&offer, 1)));
+}
+
+RejoinOffer UcxLink::OfferFrom(int peer) {
+  const CallerLock lock(mutex_, callers_);
+  return peers_.at(peer).their_offer;
 }
 
 // Closing an endpoint does not shut its peer out, so every message has to prove whose it is.
@@ -266,14 +306,26 @@ void UcxLink::OnMessage(std::span<const std::byte> message) {
   Channel& channel = peer.channels[header.channel];
   ++peer.keepalives;  // Any message counts as a keepalive, since keepalives cannot overtake a long send.
   if (header.kind == Kind::kKeepalive) return;
-  if (header.kind == Kind::kRelease) {
+  if (header.kind == Kind::kOffer) {
+    RejoinOffer offer;
+    if (message.size() != sizeof(header) + sizeof(offer)) return;
+    std::memcpy(&offer, &message[sizeof(header)], sizeof(offer));
+    if (offer.version > peer.their_offer.version) peer.their_offer = offer;
+  } else if (header.kind == Kind::kRelease) {
     channel.released = std::max(channel.released.load(), header.sequence);
   } else if (header.kind == Kind::kLeftOut) {
     channel.left_out = std::max(channel.left_out.load(), header.sequence);
-  } else if (header.sequence == released_[header.channel] + 1 && header.sequence > channel.whole) {
-    // Any other fragment is late, and the image may be in use.
+  } else if (IsExpected(peer, header)) {
     OnFragment(peer, header);
   }
+}
+
+// Only the next message that this rank will read is taken. Any other is late, and the image may be in use.
+bool UcxLink::IsExpected(const Peer& peer, const Header& fragment) const {
+  const Numbering& numbering = peer.numbering;
+  const auto own = std::ranges::find(numbering.channels, fragment.channel) - numbering.channels.begin();
+  return own < kMaxChannels && fragment.sequence > peer.channels[fragment.channel].whole &&
+         fragment.sequence == std::max(released_[own] + 1, numbering.firsts[own]) + numbering.shifts[own];
 }
 
 bool UcxLink::Verify(Header header, std::span<const std::byte> payload) {
@@ -291,7 +343,7 @@ bool UcxLink::Verify(Header header, std::span<const std::byte> payload) {
     checksum = Checksum(received_.back().bytes, checksum);
     data = data.subspan(extent.bytes);
   }
-  return checksum == expected;
+  return (data.empty() ? checksum : Checksum(data, checksum)) == expected;
 }
 
 // The header itself may be what is damaged, so either of the two ways in which it names the sender will do.

@@ -26,10 +26,12 @@ class UcxLink final : public Link {
   UcxLink(int rank, std::uint32_t epoch, const SharedMemoryLink& own, const std::string& devices);
   ~UcxLink() override;
 
-  std::string Address() const;
+  std::string Address();
   void Connect(int peer, const RegionAddress& region, const std::string& address);
-  // Starts the progress thread. Call it after the last Connect.
+  // Waits a moment for the new peers to be greeted, and starts the progress thread if it does not run yet.
   void Start();
+  // Forgets the peer, if it is one of this link's.
+  void Disconnect(int peer);
 
   const std::byte* Inbox(int peer, int channel) const override;
   void Retract(int channel) override;
@@ -37,6 +39,8 @@ class UcxLink final : public Link {
                FillGatherList describe) override;
   void Release(int channel, SequenceNumber sequence) override;
   void SendKeepalive() override;
+  void Post(int peer, const RejoinOffer& offer, const Numbering& numbering) override;
+  RejoinOffer OfferFrom(int peer) override;
   Arrival Check(int peer, int channel, SequenceNumber sequence) const override;
   SequenceNumber Released(int peer, int channel) const override;
   std::uint64_t Keepalives(int peer) const override;
@@ -69,17 +73,23 @@ class UcxLink final : public Link {
     Channel channels[kMaxChannels];
     std::atomic<std::uint64_t> keepalives{0};
     std::atomic<bool> corrupted{false};
+    Numbering numbering;
+    RejoinOffer own_offer;
+    RejoinOffer their_offer;
   };
 
   Header MakeHeader(Kind kind, int channel, SequenceNumber sequence) const;
-  // Sends one message: the header, and the extents of this rank's outbox if it is a fragment.
-  void Send(int peer, int tag, Header header, std::span<const GatherList::Extent> extents);
-  void Notify(int peer, const Header& header);
+  // Sends one message: the header, and then either extents of this rank's outbox or a trailer.
+  void Send(int peer, int tag, Header header, std::span<const GatherList::Extent> extents,
+            std::span<const std::byte> trailer = {});
+  void Notify(int peer, const Header& header, std::span<const std::byte> trailer = {});
+  void SendOffer(int peer);
   void SendFragments(int peer, const Header& header, std::span<const GatherList::Extent> extents);
   void OnMessage(std::span<const std::byte> message);
   // Cuts a message's payload into `received_`. Returns whether the message is intact.
   bool Verify(Header header, std::span<const std::byte> payload);
   void OnCorruption(const Header& header);
+  bool IsExpected(const Peer& peer, const Header& fragment) const;
   void OnFragment(Peer& peer, const Header& header);
   void ProgressLoop();
   void HandOver();

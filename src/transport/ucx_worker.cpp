@@ -23,8 +23,8 @@ ucs_status_t OnMessage(void* handler, const void*, std::size_t, void* data, std:
   return UCS_OK;
 }
 
-// UCX reports only some losses, and late. Deadlines notice them all, so the report is not needed.
-void OnPeerError(void*, ucp_ep_h, ucs_status_t) {}
+// UCX reports only some losses, and late. Deadlines notice them all, so the report serves only Reconnect.
+void OnPeerError(void* has_failed, ucp_ep_h, ucs_status_t) { *static_cast<bool*>(has_failed) = true; }
 
 }  // namespace
 
@@ -88,16 +88,32 @@ std::string UcxWorker::Address() const {
 }
 
 void UcxWorker::Connect(int peer, const std::string& address) {
+  peers_[peer].address = address;
+  Check(Open(peer), fmt::format("reach rank {}", peer).c_str());
+}
+
+void UcxWorker::Reconnect(int peer) {
+  const Peer& target = peers_.at(peer);
+  if ((target.endpoint != nullptr && !target.has_failed) || Clock::now() < target.next_try) return;
+  CutOff(peer);
+  Open(peer);
+}
+
+ucs_status_t UcxWorker::Open(int peer) {
+  Peer& target = peers_.at(peer);
+  target.has_failed = false;
+  target.next_try = Clock::now() + std::chrono::milliseconds(100);
   const ucp_ep_params_t params{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
                                              UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                              UCP_EP_PARAM_FIELD_ERR_HANDLER,
-                               .address = reinterpret_cast<const ucp_address_t*>(address.data()),
+                               .address = reinterpret_cast<const ucp_address_t*>(target.address.data()),
                                .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-                               .err_handler = {OnPeerError, nullptr}};
+                               .err_handler = {OnPeerError, &target.has_failed}};
   ucp_ep_h endpoint = nullptr;
-  Check(ucx_.ep_create(worker_.get(), &params, &endpoint), fmt::format("reach rank {}", peer).c_str());
-  peers_[peer].endpoint = endpoint;
+  const ucs_status_t status = ucx_.ep_create(worker_.get(), &params, &endpoint);
+  if (status == UCS_OK) target.endpoint = endpoint;
   Send(peer, kGreetingTag, {}, {});
+  return status;
 }
 
 bool UcxWorker::Greeting() const {

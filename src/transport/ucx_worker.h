@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "base/futex.h"
 #include "transport/ucx_library.h"
 
 namespace moiety {
@@ -43,6 +44,9 @@ class UcxWorker {
   int Backlog(int peer) const;
   // Closes the connection to the peer. Messages on their way to it are dropped, and so are all later ones.
   void CutOff(int peer);
+  // Connects to the peer again if either end has closed the connection. May be repeated: a dead peer is tried
+  // only a few times a second.
+  void Reconnect(int peer);
 
   // Moves data and calls the handler. Returns whether anything happened.
   bool Progress();
@@ -60,12 +64,16 @@ class UcxWorker {
     void* request = nullptr;
   };
   struct Peer {
+    std::string address;
     ucp_ep_h endpoint = nullptr;
+    bool has_failed = false;
+    Deadline next_try;
     std::deque<Outgoing> outgoing;
   };
 
   void Check(ucs_status_t status, const char* action) const;
   void CreateContext(const std::string& devices);
+  ucs_status_t Open(int peer);
   void Reap(Peer& peer) const;
 
   const UcxLibrary& ucx_ = UcxLibrary::Get();

@@ -1,15 +1,14 @@
 """Seeded cases for the dispatch/combine library, and plain loops that say what each rank must get.
 
-Every rank makes all ranks' inputs from the seed. As a script, this is one rank of the test across hosts.
+Every rank makes all ranks' inputs from the seed.
 """
 
 import random
-import sys
 
 import numpy as np
 import torch
 
-from moiety.ep import RawBuffer, Rendezvous, deepep, mooncake, permute, unpermute
+from moiety.ep import RawBuffer, deepep, mooncake, permute, unpermute
 
 TIMEOUT_US = 60_000_000
 
@@ -100,7 +99,8 @@ def finish(mode, event, hook=None):
 def check_low_latency(case, buffer):
     me, ranks = case.rank, case.ranks
     is_deepep = isinstance(buffer, deepep.Buffer)
-    fp8 = case.random.choice([None, "plain", *(["round", "ue8m0"] if is_deepep else [])])
+    is_joinable = isinstance(buffer, mooncake.JoinableBuffer)
+    fp8 = case.random.choice([None, "plain", *["round", "ue8m0"][: 2 if is_deepep else is_joinable]])
     zero_copy = case.random.random() < 0.5
     mode = case.random.choice([None, "async_finish", "return_recv_hook"])
     options, x, ids, active = (
@@ -109,8 +109,12 @@ def check_low_latency(case, buffer):
         case.ids[me],
         torch.ones(128).int(),
     )
-    if is_deepep:
-        totals = torch.ones(case.local).int()
+    totals = torch.ones(case.local).int()
+    if is_joinable:
+        sent = buffer.dispatch(
+            x, ids, case.max_tokens, None, totals, None, bool(fp8), fp8 == "round", **options
+        )
+    elif is_deepep:
         scaling = {
             "use_fp8": bool(fp8),
             "round_scale": fp8 in ("round", "ue8m0"),
@@ -121,17 +125,25 @@ def check_low_latency(case, buffer):
         )
     else:
         sent = buffer.dispatch(
-            x, ids, active, case.max_tokens, case.experts, TIMEOUT_US, bool(fp8), **options
+            x,
+            ids,
+            active,
+            case.max_tokens,
+            case.experts,
+            TIMEOUT_US,
+            bool(fp8),
+            topk_weights=case.weights[me],
+            **options,
         )
     x.zero_()  # The send is over when the call returns.
     received, counts, handle, event, hook = sent
     finish(mode, event, hook)
-    assert not is_deepep or torch.equal(totals, counts + 1)
+    assert not (is_deepep or is_joinable) or torch.equal(totals, counts + 1)
 
     rows, scales = received if fp8 else (received, None)
     block = ranks * case.max_tokens
     assert rows.shape == (case.local, block, case.hidden)
-    assert handle[2:] == (case.max_tokens, case.hidden, case.experts)
+    assert handle[2:] == (case.max_tokens, case.hidden, case.experts)[: 2 if is_joinable else 3]
     if fp8 and block > 1 and scales.shape[2] > 1:
         assert scales.stride()[1:] == (1, block)
     if fp8 == "ue8m0":
@@ -163,10 +175,9 @@ def check_low_latency(case, buffer):
     inputs = dequantized(*quantized(case.x[me], fp8 != "plain"), case.dtype) if fp8 else case.x[me]
     for out in [None] if zero_copy else [None, torch.empty_like(inputs)]:  # A handle serves several combines.
         given = (None if zero_copy else results, ids, case.weights[me])
-        if is_deepep:
-            y, event, hook = buffer.low_latency_combine(
-                *given, handle, zero_copy=zero_copy, out=out, **options
-            )
+        if is_deepep or is_joinable:
+            combine = buffer.combine if is_joinable else buffer.low_latency_combine
+            y, event, hook = combine(*given, handle, zero_copy=zero_copy, out=out, **options)
         else:
             y, event, hook = buffer.combine(*given, active, TIMEOUT_US, handle, zero_copy, out=out, **options)
         finish(mode, event, hook)
@@ -175,7 +186,7 @@ def check_low_latency(case, buffer):
     assert active.all()
 
 
-def check_normal(case, buffer):
+def check_normal(case, buffer, node_ranks=8):
     me, ranks, local = case.rank, case.ranks, case.local
     mode = case.random.choice([None, "async_finish"])
     options = {
@@ -184,7 +195,7 @@ def check_normal(case, buffer):
         "allocate_on_comm_stream": bool(mode),
     }
     worst, alignment = case.random.choice([0, ranks * case.max_tokens]), case.random.choice([1, 4])
-    per_rank, _, per_expert, in_rank, event = buffer.get_dispatch_layout(
+    per_rank, per_node, per_expert, in_rank, event = buffer.get_dispatch_layout(
         case.ids[me], case.experts, **options
     )
     finish(mode, event)
@@ -192,8 +203,15 @@ def check_normal(case, buffer):
     assert in_rank.tolist() == goes_to
     assert per_rank.tolist() == [sum(row[r] for row in goes_to) for r in range(ranks)]
     assert per_expert.tolist() == [(case.ids[me] == e).sum() for e in range(case.experts)]
+    nodes = [range(first, first + node_ranks) for first in range(0, ranks, node_ranks)]
+    if len(nodes) == 1:
+        assert per_node is None
+    else:
+        assert per_node.dtype == torch.int32
+        assert per_node.tolist() == [sum(any(row[n.start : n.stop]) for row in goes_to) for n in nodes]
 
     layout = {
+        "num_tokens_per_rdma_rank": per_node,
         "num_tokens_per_rank": per_rank,
         "is_token_in_rank": in_rank,
         "num_tokens_per_expert": per_expert,
@@ -219,6 +237,8 @@ def check_normal(case, buffer):
     assert (no_ids, plain_counts) == (None, [(ids == e).sum() for e in range(local)])
     assert counts == ([] if worst else [-(-n // alignment) * alignment for n in plain_counts])
     assert handle[0][:, me].tolist() == [sum(s <= source for s, _ in tokens) for source in range(ranks)]
+    assert len(handle) == (6 if per_node is None else 10)
+    assert per_node is None or torch.equal(handle[-4], handle[0][:, me])
     for got, expected in zip((got_codes, got_scales), quantized(rows[:count], False), strict=True):
         same(got, expected)
 
@@ -273,22 +293,60 @@ def check_raw(case, group):
         same(unpermute(results, positions), by_slot)
 
 
-def check_all(group, seeds):
-    """Returns the transports. The two Buffers live side by side, and each serves every shape."""
-    low_latency, both = mooncake.Buffer(group), deepep.Buffer(group)
-    for seed in seeds:
-        try:
-            check_low_latency(Case(seed, group.size, group.rank), low_latency)
-            check_low_latency(Case(seed + 1000, group.size, group.rank), both)
-            check_normal(Case(seed + 2000, group.size, group.rank), both)
-            if seed % 3 == 0:
-                check_raw(Case(seed + 3000, group.size, group.rank), group)
-        except Exception as error:
-            error.add_note(f"with seed {seed}")
-            raise
-    return both.transports()
+def check_raw_layouts(case, group):
+    """Rows of two sizes, in the caller's tensors or the buffer's arrays, with gaps and in another order."""
+    me, ranks, local = case.rank, case.ranks, case.local
+    block = case.max_tokens * case.top_k
+    buffer = RawBuffer(group, case.experts, case.experts * block, 4 * case.hidden + 3)
+    starts = torch.arange(case.experts).flip(0) * block
+    for width, own_tensors in ((case.hidden, True), (1, False), (-(-case.hidden // 2), True)):
+        x = [rows[:, :width].float() for rows in case.x]
 
+        def rows_for(source, expert, x=x):
+            return x[source][torch.where(case.ids[source] == expert)[0]]
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    print(*check_all(Rendezvous(sys.argv[1], int(sys.argv[2]), int(sys.argv[3])), range(9)), sep=",")
+        def tensor(array, rows, own_tensors=own_tensors, width=width):
+            given = (
+                torch.empty(rows, width)
+                if own_tensors
+                else torch.from_numpy(buffer.narrowed(array, 4 * width))
+            )
+            return given.view(torch.float32).fill_(7)
+
+        def arguments(rows, out, own_tensors=own_tensors, width=width):
+            return {"rows": rows, "out": out} if own_tensors else {"row_bytes": 4 * width}
+
+        by_source = case.random.choice([True, False])
+        places = torch.arange(local * ranks).view(local, ranks) * block
+        sent, received = (
+            tensor(buffer.send_rows, case.experts * block),
+            tensor(buffer.received_rows, local * ranks * block),
+        )
+        per_expert = torch.tensor([len(rows_for(me, expert)) for expert in range(case.experts)])
+        for expert in range(case.experts):
+            sent[starts[expert] :][: per_expert[expert]] = rows_for(me, expert)
+        counts = buffer.dispatch(
+            per_expert,
+            starts=starts,
+            out_starts=places if by_source else places[:, 0],
+            **arguments(sent, received),
+        )
+        expected = torch.full_like(received, 7)
+        for expert in range(local):
+            first = places[expert, 0]
+            for source in range(ranks):
+                rows = rows_for(source, me * local + expert)
+                first = places[expert, source] if by_source else first
+                expected[first:][: len(rows)] = rows
+                assert counts[expert, source] == len(rows)
+                first = first + len(rows)
+        same(received, expected)
+
+        results, returned = (
+            tensor(buffer.send_results, len(received)),
+            tensor(buffer.received_results, len(sent)),
+        )
+        results[:] = 14 - received
+        buffer.combine(**arguments(results, returned))
+        same(returned, 14 - sent)
+    buffer.destroy()

@@ -19,6 +19,23 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
+def tcp_store():
+    """A TCPStore that listens on loopback alone. Ranks reach it with `store_at(store.port)`."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    return TCPStore(
+        "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def store_at(port):
+    from torch.distributed import TCPStore
+
+    return TCPStore("127.0.0.1", port)
+
+
 def _serve(pipe, transport, function, arguments):
     import torch
 

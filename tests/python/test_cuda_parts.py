@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import ep_cases
+import ep_recovery
+import ep_v2_cases
 import gpus
 import moiety
 import ranks
@@ -123,13 +125,14 @@ def test_moe_layer_in_a_graph():
 
 def seeded_cases(group, seeds):
     gpus.stand_in()
-    low_latency, both = mooncake.Buffer(group), deepep.Buffer(group)
+    low_latency, both, elastic = mooncake.Buffer(group), deepep.Buffer(group), deepep.ElasticBuffer(group)
     for seed in seeds:
-        cases = [ep_cases.Case(seed + 1000 * i, group.size, group.rank, gpus.DEVICE) for i in range(3)]
+        cases = [ep_cases.Case(seed + 1000 * i, group.size, group.rank, gpus.DEVICE) for i in range(4)]
         with torch.device(gpus.DEVICE):
             ep_cases.check_low_latency(cases[0], low_latency)
             ep_cases.check_low_latency(cases[1], both)
             ep_cases.check_normal(cases[2], both)
+            ep_v2_cases.check_v2(cases[3], elastic)
     return both._gpu_buffer is not None
 
 
@@ -138,6 +141,16 @@ def test_buffers_pass_the_cpus_cases(size, transport):
     gpus.skip_without_ucx(transport)
     in_place = ranks.run(seeded_cases, size, range(100 * size, 100 * size + 12), transport=transport)
     assert in_place == [transport == "auto"] * size
+
+
+def recovers(group, port):
+    gpus.stand_in()
+    ep_recovery.recovers(group, port, gpus.DEVICE)
+
+
+def test_ranks_that_clean_their_masks_are_in_step_again():
+    store = ranks.tcp_store()
+    ranks.run(recovers, 3, store.port)
 
 
 def round_trips(group):

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import ep_all_cases
 import ep_cases
 import ep_faults
 import ranks
@@ -25,14 +26,15 @@ SHARED = "shared memory"
 @pytest.mark.parametrize("size", range(1, 9))
 def test_seeded_cases(size, transport):
     seeds = range(100 * size, 100 * size + 36 // size)
-    paths = ranks.run(ep_cases.check_all, size, seeds, transport=transport)
+    store = ranks.tcp_store()
+    paths = ranks.run(ep_all_cases.check_all, size, seeds, store.port, transport=transport)
     other = "ucx" if transport == "ucx" else SHARED
     assert paths == [[SHARED if peer == rank else other for peer in range(size)] for rank in range(size)]
 
 
 def portable(group):
     os.environ["MOIETY_ISA"] = "portable"
-    ep_cases.check_all(group, range(12))
+    ep_all_cases.check_all(group, range(12))
 
 
 def test_portable_kernels():
@@ -43,7 +45,7 @@ def test_two_hosts_of_two_ranks(three_hosts):
     with ExitStack() as cleanup:
         processes = []
         for rank in range(4):
-            command = [sys.executable, ep_cases.__file__, "10.77.0.2:29500", str(rank), "4"]
+            command = [sys.executable, ep_all_cases.__file__, "10.77.0.2:29500", str(rank), "4"]
             process = subprocess.Popen(
                 ["ip", "netns", "exec", three_hosts.names[rank // 2], *command], stdout=subprocess.PIPE
             )
@@ -57,7 +59,7 @@ def without_shared_memory_on_rank_1(group, log):
     if group.rank == 1:
         os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
-    return ep_cases.check_all(group, [1, 2])
+    return ep_all_cases.check_all(group, [1, 2])
 
 
 def test_falls_back_to_ucx_with_a_warning(tmp_path):

@@ -34,7 +34,27 @@ def bad_calls(group):
     foreign = other.dispatch(X, IDS, None, 4, 4, -1, False)[2]
     wide = torch.ones(3, 8 + group.rank, dtype=torch.bfloat16)
     combine = buffer.low_latency_combine
+    v2 = deepep.ElasticBuffer(group, num_max_tokens_per_rank=3)
+
+    def elastic(x=X, **options):
+        return v2.dispatch(x, **{"topk_idx": IDS, "num_experts": 4} | options)
+
+    v2_rows, _, _, v2_handle, _ = elastic()
     cases = [
+        (lambda: elastic(num_experts=None), "num_experts is None"),
+        (lambda: elastic(num_max_tokens_per_rank=2), "3 tokens, but num_max_tokens_per_rank is 2"),
+        (lambda: elastic(expert_alignment=0), "expert_alignment is 0"),
+        (lambda: elastic(topk_weights=WEIGHTS[:, :1]), r"topk_weights has shape \[3, 1\]"),
+        (lambda: elastic(handle=v2_handle), "must not be given with a handle"),
+        (
+            lambda: v2.dispatch(X, handle=v2_handle, do_expand=True),
+            "do_expand is True, but the handle's is False",
+        ),
+        (lambda: elastic(do_expand=group.rank == 0), "disagree.*expanded"),
+        (lambda: v2.combine(v2_rows.repeat(2, 1), v2_handle), "12 rows, but the dispatch gave 6"),
+        (lambda: v2.combine(v2_rows[1:], v2_handle), "must have at least"),
+        (lambda: v2.combine(v2_rows, handle), "what an ElasticBuffer's dispatch returned"),
+        (lambda: other.dispatch(X, IDS, None, 4, 4, -1, topk_weights=X), "topk_weights is bfloat16"),
         (lambda: dispatch(most=2), "3 tokens.* 2 per rank"),
         (lambda: dispatch(experts=3), "token 0 has expert id 3, but there are 3"),
         (lambda: dispatch(ids=IDS - 2), "expert id -2"),
@@ -72,6 +92,7 @@ def bad_calls(group):
             call()
         again, _, fresh, _, _ = dispatch()
         assert (combine(again, IDS, WEIGHTS, fresh)[0] == 2).all()
+        assert (v2.combine(v2_rows, v2_handle)[0] == 2).all()
 
     first, second = dispatch(return_recv_hook=True), dispatch(x=2 * X, async_finish=True)
     with pytest.raises(InvalidArgumentError, match="one dispatch too many: at most 2"):
@@ -89,9 +110,26 @@ def bad_calls(group):
     assert dispatch(async_finish=True)[1].sum() == 6  # Finished when its event is dropped.
 
     raw = RawBuffer(group, 4, 10, 16)
-    with pytest.raises(InvalidArgumentError, match="rows is 11"):
-        raw.dispatch(np.array([5, 6, 0, 0]))
-    assert raw.dispatch(np.array([1, 2, 1, 2])).tolist() == [[1, 1], [2, 2]]
+    counts, some = np.array([1, 2, 1, 2]), np.zeros((6, 4), np.int32)
+    for call, words in [
+        (lambda: raw.dispatch(np.array([5, 6, 0, 0])), "rows is 11"),
+        (lambda: raw.dispatch(counts, row_bytes=17), "row_bytes is 17, but it must be from 0 to 16"),
+        (lambda: raw.dispatch(counts, row_bytes=8 + group.rank), "disagree.*of 9"),
+        (lambda: raw.dispatch(counts, rows=some, row_bytes=8), "sizes of a row differ"),
+        (lambda: raw.dispatch(counts, rows=some[1:]), "rows to send need 6 rows, but their array has 5"),
+        (lambda: raw.dispatch(counts, rows=raw.send_rows[1:]), "must start where it starts"),
+        (lambda: raw.dispatch(counts, out=raw.send_rows), "sent from"),
+        (lambda: raw.dispatch(counts, out=some[1:]), "received rows need 6 rows, but their array has 5"),
+        (lambda: raw.dispatch(counts, starts=np.arange(4)), "rows to send overlap"),
+        (lambda: raw.dispatch(counts, out_starts=np.arange(2)), "received rows overlap"),
+        (lambda: raw.combine(out=some[1:]), "received results need 6 rows"),
+    ]:
+        with pytest.raises(InvalidArgumentError, match=words):
+            call()
+        assert raw.dispatch(counts).tolist() == [[1, 1], [2, 2]]
+    raw.destroy()
+    with pytest.raises(Error, match="destroyed"):
+        raw.dispatch(counts)
     ep_cases.check_normal(ep_cases.Case(1, 2, group.rank), buffer)
     buffer.destroy()
     with pytest.raises(Error, match="destroyed"):

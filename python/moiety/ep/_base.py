@@ -1,20 +1,27 @@
-"""The code that the DeepEP and Mooncake Buffers share: the connection, handles and low-latency mode."""
+"""What the DeepEP and Mooncake buffers share: the connection, masks, handles and low-latency mode."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from moiety import _core, _cuda
+from moiety import _arrays, _core, _cuda
 from moiety._arrays import FLOATS, FP8, Array, Tensor
 from moiety._core import Error, InvalidArgumentError
 from moiety.engine.convert import fill
 from moiety.ep._calls import EVERYONE, Call, GpuCall, HostStagedCall, WaitPolicy
 from moiety.ep._events import EventOverlap, Finish, Pending
 from moiety.ep._group import all_active, native_group
+from moiety.ep._scratch import Scratch
 
+Hook = Callable[[], None] | None
+
+# The size of a node to DeepEP V1, wherever its ranks run.
+_DEEPEP_NODE_RANKS = 8
 # The least size of each of a GPU buffer's four messages, since normal mode has no size hint to go by.
 _LEAST_GPU_MESSAGE_BYTES = 256 << 20
 
@@ -60,19 +67,45 @@ def size_hint(max_tokens: int, hidden: int, ranks: int, experts: int) -> int:
     return shape.message_bytes(ranks)
 
 
-class BufferBase:
-    """The base of both Buffers: the connections to the other ranks, and low-latency dispatch and combine."""
+def reserved_bytes(message_bytes: int) -> int:
+    """Sizes are only address space, so a generous one serves every shape."""
+    return max(min(int(message_bytes), 2**41), _core.DEFAULT_MESSAGE_BYTES)
 
-    def __init__(self, group: Any, message_bytes: int) -> None:
+
+def whole_number(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
+    try:
+        if least <= (number := operator.index(value)) <= most:
+            return number
+    except TypeError:
+        pass
+    raise InvalidArgumentError(f"{name} is {value!r}, but it must be from {least} to {most}")
+
+
+def quantization(use_fp8: bool, round_scale: bool = False, use_ue8m0: bool = False) -> _core.Quantize:
+    if use_fp8 and use_ue8m0 and not round_scale:
+        raise InvalidArgumentError("use_ue8m0 needs round_scale")
+    name = "none" if not use_fp8 else "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "fp8"
+    return _core.Quantize[name]
+
+
+class BufferBase:
+    """The base of all buffers: the connections to the other ranks, and low-latency dispatch and combine."""
+
+    _reads_gpu_memory = True
+    """Whether CUDA tensors can stay on their GPUs. If not, they are staged in host memory."""
+
+    def _join(self, group: Any, message_bytes: int) -> None:
         native = native_group(group)
-        self.group, self.rank, self.group_size = group, native.rank, native.size
-        # Sizes are only address space, so a generous one serves every shape.
-        self._connection: _core.Buffer | None = _core.Buffer(
-            native, max(min(int(message_bytes), 2**41), _core.DEFAULT_MESSAGE_BYTES)
-        )
-        self._active = all_active(self.group_size)
+        self.group, self.rank = group, native.rank
+        self._adopt(_core.Buffer(native, reserved_bytes(message_bytes)), native.size, message_bytes)
+
+    def _adopt(self, connection: _core.Buffer, ranks: int, message_bytes: int) -> None:
+        self._connection: _core.Buffer | None = connection
+        self.group_size = ranks
+        self._active = all_active(ranks)
         self._combine_buffer: Tensor = None
         self._message_bytes = message_bytes
+        self._scratch = Scratch()
         # Set by the first call with CUDA tensors. The buffer stays None if the ranks cannot share GPU memory.
         self._gpu: int | None = None
         self._gpu_buffer: _core.GpuBuffer | None = None
@@ -86,10 +119,22 @@ class BufferBase:
     def destroy(self) -> None:
         """Free the buffer now, and not when it is collected."""
         self._connection = self._combine_buffer = self._gpu_buffer = None
+        self._scratch = Scratch()
+
+    def get_comm_stream(self) -> None:
+        """None: the buffer's stream is private, and every call is ordered after the current stream."""
 
     def transports(self) -> list[str]:
-        """How each rank is reached: "shared memory", "ucx", or "none" if it missed the last meeting."""
+        """How each rank is reached: "shared memory", "ucx", or "none" if it is not connected."""
         return [self._native.path_to(peer) for peer in range(self.group_size)]
+
+    @cached_property
+    def _nodes(self) -> list[list[int]]:
+        """The ranks of each node. A node is a host, or eight ranks if all are on one host."""
+        ranks = range(self.group_size)
+        hosts = [self._native.host_of(rank) for rank in ranks]
+        nodes = hosts if any(hosts) else [rank // _DEEPEP_NODE_RANKS for rank in ranks]
+        return [[rank for rank in ranks if nodes[rank] == node] for node in sorted(set(nodes))]
 
     def _call(self, gpu: int | None, policy: WaitPolicy, finish: Finish) -> Call:
         connection = self._native
@@ -112,6 +157,9 @@ class BufferBase:
         )
 
     def _connect_gpu(self, gpu: int) -> None:
+        if not self._reads_gpu_memory:
+            self._gpu = gpu
+            return
         # The size hint has room for every result twice.
         size = max(min(int(self._message_bytes) // 2, 2**40), _LEAST_GPU_MESSAGE_BYTES)
         buffer = _core.GpuBuffer(native_group(self.group), gpu, size)
@@ -126,8 +174,37 @@ class BufferBase:
             self._gpu_buffer.synchronize(_cuda.current_stream(self._gpu))
         return self._active
 
+    def _checked_rank(self, name: str, rank: Any) -> int:
+        return whole_number(name, rank, 0, self.group_size - 1)
+
+    def _set_masked(self, rank: int, masked: bool) -> None:
+        active = self._synchronized_active()
+        for connection in (self._native, self._gpu_buffer):
+            if connection is not None and not masked:
+                connection.rejoin(rank)
+        active[rank] = not masked
+
+    def _query_mask(self, mask_status: Tensor) -> None:
+        masked = self._synchronized_active() == 0
+        if _cuda.gpu_of(mask_status) is None:
+            _arrays.read("mask_status", mask_status, ["int32"], masked.shape, writable=True).data[:] = masked
+        else:
+            _arrays.check("mask_status", mask_status, ["int32"], masked.shape)
+            mask_status.copy_(mask_status.new_tensor(masked))
+
+    def _barrier(self, policy: WaitPolicy) -> None:
+        nothing, call = np.zeros((0, 1), np.float32), self._call(None, policy, Finish(False))
+        self._dispatch_by_expert(nothing, nothing.astype(np.int64), 0, 1, _core.Quantize.none, call)
+
     def _local_experts(self, experts: int) -> int:
         return -(-experts // self.group_size)
+
+    @staticmethod
+    def _read_totals(call: Call, cumulative: Tensor, local_experts: int) -> Any:
+        if cumulative is None:
+            return None
+        name = "cumulative_local_expert_recv_stats"
+        return call.read(name, cumulative, ["int32"], [local_experts], writable=True).data
 
     def _dispatch_by_expert(
         self,
@@ -138,10 +215,12 @@ class BufferBase:
         quantize: _core.Quantize,
         call: Call,
         cumulative: Tensor = None,
+        expert_ranks: int = 0,
     ) -> tuple[Any, Tensor, Handle, EventOverlap, Pending | None]:
+        """With `expert_ranks`, only that many ranks hold experts, and the handle has four items."""
         rows = call.read("x", x, FLOATS, [None, None])
         ids = call.read_indices("topk_idx", topk_idx, [rows.shape[0], None])
-        hidden, ranks, connection = rows.shape[1], self.group_size, call.connection
+        hidden, ranks, connection = rows.shape[1], expert_ranks or self.group_size, call.connection
         shape = fill(
             _core.DispatchShape(),
             element=_core.Element[rows.dtype],
@@ -150,14 +229,11 @@ class BufferBase:
             top_k=ids.shape[1],
             max_tokens=max_tokens,
             quantize=quantize,
+            expert_ranks=expert_ranks,
         )
         shape.message_bytes(ranks)  # Checks the sizes before arrays are made from them.
-        local, block = self._local_experts(experts), ranks * max_tokens
-        totals = None
-        if cumulative is not None:
-            totals = call.read(
-                "cumulative_local_expert_recv_stats", cumulative, ["int32"], [local], writable=True
-            ).data
+        local, block = -(-experts // ranks), ranks * max_tokens
+        totals = self._read_totals(call, cumulative, local)
         quantized = quantize != _core.Quantize.none
         received = rows.empty(local, block, hidden, dtype=FP8 if quantized else None)
         scale_type = "int32" if quantize == _core.Quantize.ue8m0 else "float32"
@@ -179,7 +255,9 @@ class BufferBase:
                 totals[:] += counts.data
             call.after()
 
-        handle = Handle((sources.export(), ranges.export(), max_tokens, hidden, experts))
+        handle = Handle(
+            (sources.export(), ranges.export(), max_tokens, hidden, experts)[: 4 if expert_ranks else 5]
+        )
         handle.attach(native, shape, Pending(receive, conclude, native.drop), rows, call)
         recv_x = (received.export(), scales.export().swapaxes(1, 2)) if quantized else received.export()
         return recv_x, counts.export(), handle, *call.finish(handle.finish, x, topk_idx)

@@ -69,20 +69,43 @@ class EventOverlap:
     def __init__(self, event: EventHandle | None = None, extra_tensors: Sequence[Any] | None = None) -> None:
         self.event = event
         self.extra_tensors = extra_tensors
+        self.hook_after_wait: Callable[[], None] | None = None
+        self._releases_on_exit = False
 
     def current_stream_wait(self, release_handle: bool = False) -> None:
         if self.event is None:
             raise AssertionError("there is no event to wait for: the call was made without async_finish")
         self.event.current_stream_wait()
+        hook, self.hook_after_wait = self.hook_after_wait, None
+        if hook is not None:
+            hook()
         if release_handle:
             self.event = None
+
+    def register_hook_after_wait(self, hook_after_wait: Callable[[], None]) -> None:
+        if self.hook_after_wait is not None:
+            raise InvalidArgumentError("the event has a hook already")
+        self.hook_after_wait = hook_after_wait
+
+    def __call__(self, release_handle: bool = False) -> Self:
+        """For `with event(release_handle=True)`, which drops the event at the end of the block."""
+        self._releases_on_exit = release_handle
+        return self
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        release_handle, self._releases_on_exit = self._releases_on_exit, False
         if self.event is not None:
-            self.event.current_stream_wait()
+            self.current_stream_wait(release_handle)
+
+
+def wait_for(event: EventHandle | EventOverlap | None) -> None:
+    """Wait for a `previous_event`, if it is one."""
+    handle = event.event if isinstance(event, EventOverlap) else event
+    if handle is not None:
+        handle.current_stream_wait()
 
 
 class Finish:

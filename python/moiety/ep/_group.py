@@ -4,6 +4,7 @@ import operator
 import os
 import sys
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -73,6 +74,12 @@ def microseconds(timeout_us: int) -> int:
         return min(operator.index(timeout_us), 2**62)
     except TypeError:
         raise InvalidArgumentError(f"timeout_us is {timeout_us!r}, but it must be an integer") from None
+
+
+def timeout_in_us(seconds: float) -> int:
+    if not isinstance(seconds, Real) or not 0 < seconds < 1e9:
+        raise InvalidArgumentError(f"a timeout is {seconds!r}, but it must be a positive number of seconds")
+    return int(seconds * 1e6)
 
 
 def all_active(ranks: int) -> np.typing.NDArray[np.int32]:

@@ -17,6 +17,32 @@ UNCOUNTED = object()
 """A stand-in for the tokens per expert, which a dispatch by an earlier handle does not have."""
 
 
+def gpu_of(x: Any) -> int | None:
+    """The GPU of rows, which may come with their scales."""
+    return _cuda.gpu_of(x[0] if isinstance(x, tuple) and x else x)
+
+
+def read_rows(call: Call, x: Any) -> tuple[Array, Array | None]:
+    x, scales = x if isinstance(x, tuple) and len(x) == 2 else (x, None)
+    rows = call.read("x", x, [*FLOATS, FP8], [None, None])
+    if scales is None:
+        return rows, None
+    return rows, call.read("the scales of x", scales, ["float32", "int32"], [rows.shape[0], None])
+
+
+def await_counts(call: Call, native: Any, ranks: int) -> tuple[int, list[int]]:
+    """Wait for the number of tokens that are coming, and the number for each local expert."""
+    Pending(lambda: call.connection.await_counts(native, call.waiting), lambda: None, native.drop)()
+    return int(native.tokens_from().sum()), native.expert_rows().reshape(-1, ranks).sum(1).tolist()
+
+
+def tokens_per_node(in_rank: Tensor, per_rank: Tensor, nodes: list[list[int]]) -> Tensor:
+    per_node = per_rank[: len(nodes)] * 0  # Of the caller's kind, and on its device.
+    for node, ranks in enumerate(nodes):
+        per_node[node] = in_rank[:, ranks].any(1).sum()
+    return per_node
+
+
 def layout(topk_idx: Tensor, experts: int, ranks: int) -> tuple[Tensor, Tensor, Tensor]:
     """Tokens per rank, slots per expert, and which token goes to which rank."""
     fill(_core.DispatchShape(), hidden=1, experts=experts).message_bytes(ranks)  # Checks the count.
@@ -66,15 +92,9 @@ class NormalDispatch:
     ) -> None:
         if (topk_idx is None) != (topk_weights is None):
             raise InvalidArgumentError("topk_idx and topk_weights must be given together")
-        x, scales = x if isinstance(x, tuple) and len(x) == 2 else (x, None)
         self._call = call
-        self._rows = call.read("x", x, [*FLOATS, FP8], [None, None])
+        self._rows, self._scales = read_rows(call, x)
         tokens, hidden = self._rows.shape
-        self._scales = (
-            None
-            if scales is None
-            else call.read("the scales of x", scales, ["float32", "int32"], [tokens, None])
-        )
         self._in_rank = call.read("is_token_in_rank", in_rank, ["bool"], [tokens, ranks])
         self._per_expert = (
             self._rows.zeros(1, dtype="int32")
@@ -98,7 +118,7 @@ class NormalDispatch:
         )
 
     def run(
-        self, rank: int, worst_tokens: int
+        self, rank: int, worst_tokens: int, is_internode: bool
     ) -> tuple[Any, Tensor, Tensor, list[int], Handle, EventOverlap]:
         """Send the rows, and wait for the counts unless `worst_tokens` sizes the outputs."""
         call, connection = self._call, self._call.connection
@@ -116,11 +136,7 @@ class NormalDispatch:
             to_rank,
             self._per_expert,
         )
-        count, per_expert = worst_tokens, []
-        if not worst_tokens:
-            Pending(lambda: connection.await_counts(native, call.waiting), lambda: None, native.drop)()
-            count = int(native.tokens_from().sum())
-            per_expert = native.expert_rows().reshape(-1, ranks).sum(1).tolist()
+        count, per_expert = (worst_tokens, []) if worst_tokens else await_counts(call, native, ranks)
 
         received = rows.zeros(count, shape.hidden)
         received_scales = (self._scales or rows).zeros(count, shape.scale_words)
@@ -146,7 +162,8 @@ class NormalDispatch:
         # The empty items describe DeepEP's GPU channels, of which there are none here.
         none = rows.zeros(ranks, 0, dtype="int32").export()
         in_rank = self._in_rank.export_copy()
-        handle = Handle((prefixes.export(), none, none, sources.export(), in_rank, none))
+        items = (prefixes.export(), none, none, sources.export(), in_rank, none)
+        handle = Handle((*items, items[0][:, rank], items[3], none, none) if is_internode else items)
         handle.attach(native, shape, Pending(receive, conclude, native.drop), rows, call)
         recv_x = received.export() if self._scales is None else (received.export(), received_scales.export())
         recv_ids, recv_weights = (None, None) if self._ids is None else (ids.export(), weights.export())
@@ -154,17 +171,12 @@ class NormalDispatch:
 
 
 def combine(
-    x: Tensor, sent: Handle, topk_weights: Tensor, bias: Any, call: Call
+    rows: Array, sent: Handle, weights: Array | None, weight_cols: int, bias: Any, call: Call, **options: Any
 ) -> tuple[Tensor, Tensor, EventOverlap]:
-    rows = call.read("x", x, FLOATS, [len(sent[3]), None])
     sums = rows.zeros(sent.tokens, rows.shape[1])
     terms = bias if isinstance(bias, tuple | list) else [bias]
     biases = [call.read("bias", term, [rows.dtype], sums.shape).data for term in terms if term is not None]
-    weights: Array | None = None
-    weight_sums: Array | None = None
-    if topk_weights is not None:
-        weights = call.read("topk_weights", topk_weights, ["float32"], [rows.shape[0], None])
-        weight_sums = weights.zeros(sent.tokens, weights.shape[1])
+    weight_sums = weights.zeros(sent.tokens, weight_cols) if weights else None
     sent.finish()
     native = call.connection.start_combine(
         sent.native,
@@ -176,6 +188,7 @@ def combine(
         weights=weights.data if weights else None,
         out_weights=weight_sums.data if weight_sums else None,
         biases=biases,
+        **options,
     )
     outputs = sums.export(), weight_sums.export() if weight_sums else None
     return *outputs, call.finish(combining(call, native, (sent, rows, sums, weight_sums, biases)))[0]

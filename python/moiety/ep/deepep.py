@@ -1,23 +1,20 @@
-"""DeepEP's (V1) Buffer, on CPU or CUDA tensors. docs/dispatch-combine.md has the contract."""
+"""DeepEP's Buffer (V1) and ElasticBuffer (V2). docs/dispatch-combine.md has the contract."""
 
-import operator
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from moiety import _arrays, _core, _cuda
-from moiety._arrays import Tensor
+from moiety import _core, _cuda
+from moiety._arrays import FLOATS, Tensor
 from moiety._core import InvalidArgumentError
 from moiety.ep import _normal
-from moiety.ep._base import BufferBase, Handle, size_hint
+from moiety.ep._base import BufferBase, Handle, Hook, quantization, size_hint, whole_number
 from moiety.ep._calls import EVERYONE, Call, WaitPolicy
-from moiety.ep._events import EventHandle, EventOverlap, Finish
+from moiety.ep._elastic import Combined, Dispatched, ElasticBufferBase, EPHandle
+from moiety.ep._events import EventHandle, EventOverlap, Finish, wait_for
+from moiety.ep._group import timeout_in_us
+from moiety.ep._scratch import Scratch
 
-__all__ = ["Buffer", "Config", "EventHandle", "EventOverlap"]
-
-Hook = Callable[[], None] | None
+__all__ = ["Buffer", "Config", "EPHandle", "ElasticBuffer", "EventHandle", "EventOverlap"]
 
 
 def __getattr__(name: str) -> Any:
@@ -43,15 +40,6 @@ class Config:
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         return 0
-
-
-def _whole_number(name: str, value: Any, least: int, most: int = 2**31 - 1) -> int:
-    try:
-        if least <= (number := operator.index(value)) <= most:
-            return number
-    except TypeError:
-        pass
-    raise InvalidArgumentError(f"{name} is {value!r}, but it must be from {least} to {most}")
 
 
 class Buffer(BufferBase):
@@ -85,11 +73,8 @@ class Buffer(BufferBase):
             raise TypeError("Buffer takes at most 11 positional arguments")
         later = later[1:] if len(later) > 2 and isinstance(later[2], bool) else later
         given = dict(zip(("explicitly_destroy", "enable_shrink", "comm"), later, strict=False))
-        if not 0 < timeout < 1e9:
-            raise InvalidArgumentError(f"timeout is {timeout}, but it must be a positive number of seconds")
-        super().__init__(
-            given.get("comm", comm) if group is None else group, max(num_nvl_bytes, num_rdma_bytes)
-        )
+        self._timeout_us = timeout_in_us(timeout)
+        self._join(given.get("comm", comm) if group is None else group, max(num_nvl_bytes, num_rdma_bytes))
         self.num_nvl_bytes, self.num_rdma_bytes, self.low_latency_mode = (
             num_nvl_bytes,
             num_rdma_bytes,
@@ -97,7 +82,7 @@ class Buffer(BufferBase):
         )
         self.explicitly_destroy = given.get("explicitly_destroy", explicitly_destroy)
         self.enable_shrink = given.get("enable_shrink", enable_shrink)
-        self._timeout = timeout
+        self._nvl_scratch = Scratch()
 
     @staticmethod
     def capture() -> EventOverlap:
@@ -124,8 +109,13 @@ class Buffer(BufferBase):
     ) -> int:
         return size_hint(num_max_dispatch_tokens_per_rank, hidden, num_ranks, num_experts)
 
-    def get_comm_stream(self) -> None:
-        """None: the buffer's stream is private, and every call is ordered after the current stream."""
+    def get_local_buffer_tensor(
+        self, dtype: Any, size: Any = None, offset: int = 0, use_rdma_buffer: bool = False
+    ) -> Tensor:
+        """A view of scratch memory, from element `offset`. No message lies there, so it is safe to write."""
+        if use_rdma_buffer:
+            return self._scratch.view(self.num_rdma_bytes, dtype, size, offset)
+        return self._nvl_scratch.view(self.num_nvl_bytes, dtype, size, offset)
 
     # Normal mode.
 
@@ -136,12 +126,12 @@ class Buffer(BufferBase):
         previous_event: EventOverlap | None = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
-    ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
-        """Returns `num_tokens_per_rank`, None, `num_tokens_per_expert`, `is_token_in_rank` and `event`."""
-        with previous_event or EventOverlap():
-            pass
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, EventOverlap]:
+        """Returns tokens per rank, node (None on one node) and expert, `is_token_in_rank` and `event`."""
+        wait_for(previous_event)
         per_rank, per_expert, in_rank = _normal.layout(topk_idx, num_experts, self.group_size)
-        return per_rank, None, per_expert, in_rank, self.capture() if async_finish else EventOverlap()
+        per_node = _normal.tokens_per_node(in_rank, per_rank, self._nodes) if len(self._nodes) > 1 else None
+        return per_rank, per_node, per_expert, in_rank, self.capture() if async_finish else EventOverlap()
 
     def dispatch(
         self,
@@ -161,10 +151,9 @@ class Buffer(BufferBase):
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Any, Tensor, Tensor, list[int] | None, Handle | None, EventOverlap]:
         """Returns `recv_x`, `recv_topk_idx`, `recv_topk_weights`, counts by expert, `handle`, `event`."""
-        alignment = _whole_number("expert_alignment", expert_alignment, 1)
-        worst_tokens = _whole_number("num_worst_tokens", num_worst_tokens, 0)
-        gpu = _cuda.gpu_of(x[0] if isinstance(x, tuple) and x else x)
-        call = self._normal_call(gpu, previous_event, async_finish)
+        alignment = whole_number("expert_alignment", expert_alignment, 1)
+        worst_tokens = whole_number("num_worst_tokens", num_worst_tokens, 0)
+        call = self._normal_call(_normal.gpu_of(x), previous_event, async_finish)
         if handle is not None:
             if topk_idx is not None or topk_weights is not None:
                 raise InvalidArgumentError("topk_idx and topk_weights must be None when a handle is given")
@@ -177,7 +166,10 @@ class Buffer(BufferBase):
         sending = _normal.NormalDispatch(
             call, self.group_size, x, is_token_in_rank, num_tokens_per_expert, topk_idx, topk_weights
         )
-        recv_x, ids, weights, per_expert, new_handle, event = sending.run(self.rank, worst_tokens)
+        is_internode = num_tokens_per_rdma_rank is not None
+        recv_x, ids, weights, per_expert, new_handle, event = sending.run(
+            self.rank, worst_tokens, is_internode
+        )
         if handle is not None:
             return recv_x, None, None, None, None, event
         return (
@@ -202,9 +194,11 @@ class Buffer(BufferBase):
     ) -> tuple[Tensor, Tensor, EventOverlap]:
         """Returns the unweighted sum over ranks plus the biases, the sum of `topk_weights`, and `event`."""
         sent = Handle.check(handle, _core.Order.by_rank)
-        return _normal.combine(
-            x, sent, topk_weights, bias, self._normal_call(sent.gpu, previous_event, async_finish)
-        )
+        call = self._normal_call(sent.gpu, previous_event, async_finish)
+        rows, weights = call.read("x", x, FLOATS, [len(sent[3]), None]), None
+        if topk_weights is not None:
+            weights = call.read("topk_weights", topk_weights, ["float32"], [rows.shape[0], None])
+        return _normal.combine(rows, sent, weights, weights.shape[1] if weights else 0, bias, call)
 
     # Low-latency mode.
 
@@ -223,18 +217,14 @@ class Buffer(BufferBase):
         return_recv_hook: bool = False,
     ) -> tuple[Any, Tensor, Handle, EventOverlap, Hook]:
         """Returns `recv_x` (with FP8, `(recv_x, scales)`), `recv_count`, `handle`, `event` and `hook`."""
-        if use_fp8 and use_ue8m0 and not round_scale:
-            raise InvalidArgumentError("use_ue8m0 needs round_scale")
-        quantize = (
-            "none" if not use_fp8 else "ue8m0" if use_ue8m0 else "power_of_two" if round_scale else "fp8"
-        )
+        quantize = quantization(use_fp8, round_scale, use_ue8m0)
         call = self._call(_cuda.gpu_of(x), self._low_latency_policy(), Finish(async_finish, return_recv_hook))
         return self._dispatch_by_expert(
             x,
             topk_idx,
             num_max_dispatch_tokens_per_rank,
             num_experts,
-            _core.Quantize[quantize],
+            quantize,
             call,
             cumulative_local_expert_recv_stats,
         )
@@ -266,34 +256,120 @@ class Buffer(BufferBase):
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
         """Nothing needs cleaning, but as in DeepEP this waits for all ranks and notices the lost ones."""
-        nothing, call = (
-            np.zeros((0, 1), np.float32),
-            self._call(None, self._low_latency_policy(), Finish(False)),
-        )
-        self._dispatch_by_expert(nothing, nothing.astype(np.int64), 0, 1, _core.Quantize.none, call)
+        self._barrier(self._low_latency_policy())
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
-        active = self._synchronized_active()
-        active[_whole_number("rank_to_mask", rank_to_mask, 0, self.group_size - 1)] = not mask
+        self._set_masked(self._checked_rank("rank_to_mask", rank_to_mask), mask)
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         """Writes 1 for each masked rank."""
-        masked = self._synchronized_active() == 0
-        if _cuda.gpu_of(mask_status) is None:
-            _arrays.read("mask_status", mask_status, ["int32"], [self.group_size], writable=True).data[:] = (
-                masked
-            )
-        else:
-            _arrays.check("mask_status", mask_status, ["int32"], [self.group_size])
-            mask_status.copy_(mask_status.new_tensor(masked))
+        self._query_mask(mask_status)
 
     def low_latency_clean_mask_buffer(self) -> None:
-        self._synchronized_active()[:] = 1
+        """Unmask all ranks. Those that all do so are in step again, however many calls each has missed."""
+        for rank in range(self.group_size):
+            self._set_masked(rank, False)
 
     def _normal_call(self, gpu: int | None, previous_event: EventOverlap | None, async_finish: bool) -> Call:
-        policy = WaitPolicy(EVERYONE, int(self._timeout * 1e6), requires_all=True)
-        with previous_event or EventOverlap():
-            return self._call(gpu, policy, Finish(async_finish))
+        wait_for(previous_event)
+        return self._call(
+            gpu, WaitPolicy(EVERYONE, self._timeout_us, requires_all=True), Finish(async_finish)
+        )
 
     def _low_latency_policy(self) -> WaitPolicy:
-        return WaitPolicy(None, int(self._timeout * 1e6), requires_all=not self.enable_shrink)
+        return WaitPolicy(None, self._timeout_us, requires_all=not self.enable_shrink)
+
+
+class ElasticBuffer(ElasticBufferBase):
+    """DeepEP V2's buffer: one dispatch and combine for prefill and decode, with no layout call."""
+
+    def __init__(
+        self,
+        group: Any,
+        num_bytes: int | None = None,
+        num_cpu_bytes: int = 0,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        deterministic: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+        prefer_overlap_with_compute: bool = True,
+        sl_idx: int = 3,
+        num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: float = 300,
+        num_gpu_timeout_secs: float = 100,
+        explicitly_destroy: bool = False,
+    ) -> None:
+        sizes, timeouts = (
+            (num_max_tokens_per_rank, hidden, num_topk),
+            (num_cpu_timeout_secs, num_gpu_timeout_secs),
+        )
+        super().__init__(group, num_bytes, *sizes, allow_multiple_reduction, num_allocated_qps, timeouts)
+        self.deterministic, self.allow_hybrid_mode = deterministic, allow_hybrid_mode
+        self.prefer_overlap_with_compute, self.explicitly_destroy = (
+            prefer_overlap_with_compute,
+            explicitly_destroy,
+        )
+
+    def dispatch(
+        self,
+        x: Any,
+        topk_idx: Tensor = None,
+        topk_weights: Tensor = None,
+        cumulative_local_expert_recv_stats: Tensor = None,
+        num_experts: int | None = None,
+        num_max_tokens_per_rank: int | None = None,
+        expert_alignment: int | None = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+        handle: EPHandle | None = None,
+        do_handle_copy: bool = True,
+        do_cpu_sync: bool | None = None,
+        do_expand: bool = False,
+        do_zero_padding: bool = False,
+        use_tma_aligned_col_major_sf: bool = False,
+    ) -> Dispatched:
+        """Returns `recv_x`, `recv_topk_idx` (None if expanded), `recv_topk_weights`, `handle`, `event`."""
+        wait_for(previous_event)
+        wait_for(previous_event_before_epilogue)
+        recv_x, ids, weights, handle, event = self._dispatch(
+            x,
+            topk_idx,
+            topk_weights,
+            handle=handle,
+            num_experts=num_experts,
+            num_max_tokens_per_rank=num_max_tokens_per_rank,
+            expert_alignment=expert_alignment,
+            do_expand=do_expand,
+            do_cpu_sync=do_cpu_sync,
+            is_async=async_with_compute_stream,
+            num_sms=num_sms,
+            do_handle_copy=do_handle_copy,
+            column_major_scales=use_tma_aligned_col_major_sf,
+            cumulative=cumulative_local_expert_recv_stats,
+        )
+        return recv_x, None if do_expand else ids, weights, handle, event
+
+    def combine(
+        self,
+        x: Tensor,
+        handle: EPHandle,
+        topk_weights: Tensor = None,
+        bias: Any = None,
+        num_sms: int = 0,
+        num_qps: int = 0,
+        previous_event: EventHandle | None = None,
+        previous_event_before_epilogue: EventHandle | None = None,
+        async_with_compute_stream: bool = False,
+        allocate_on_comm_stream: bool = False,
+    ) -> Combined:
+        """Returns the unweighted sum of each token's biases and rows, its `topk_weights`, and `event`."""
+        wait_for(previous_event)
+        wait_for(previous_event_before_epilogue)
+        return self._combine(x, handle, topk_weights, bias, async_with_compute_stream)

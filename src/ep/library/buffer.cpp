@@ -11,10 +11,23 @@ namespace {
 
 const std::vector<std::int32_t> kNone;
 
-// The transport of one set of members, and the operations in flight on it. A change of members starts a new
-// connection, so nothing that an old member sends or writes can reach it.
+// A transport, and the operations in flight on it. UpdateMembers starts a new one.
 struct Connection {
   Connection(const Group& group, const TransportOptions& options) : transport(group, options) {}
+  Connection(int rank, int ranks, const TransportOptions& options) : transport(rank, ranks, options) {}
+
+  // Comes before anything is sent. `expert_ranks` is the number of ranks that hold experts.
+  void Meet(int expert_ranks, const Peers& peers) {
+    for (int peer = expert_ranks; peer < std::min(transport.ranks(), Count(peers.active)); ++peer) {
+      if (peers.active[peer] != 0)
+        Fail<InvalidArgumentError>("rank {} is active, but the experts are on the first {} ranks", peer,
+                                   expert_ranks);
+    }
+    const auto first = static_cast<std::uint8_t>(dispatches % 2);
+    const auto third = static_cast<std::uint8_t>(2 + combines % 2);
+    transport.Meet({first, static_cast<std::uint8_t>(first ^ 1), third, static_cast<std::uint8_t>(third ^ 1)},
+                   peers);
+  }
 
   Channel& ChannelForDispatch(std::uint64_t number) { return channels[number % 2]; }
   Channel& ChannelForCombine(std::uint64_t number) { return channels[2 + number % 2]; }
@@ -42,9 +55,27 @@ struct Connection {
   std::uint64_t combines = 0;
 };
 
+TransportOptions BufferOptions(int ranks, std::int64_t max_message_bytes) {
+  RequireRange("the buffer's size", max_message_bytes, 1, std::int64_t{1} << 40);
+  return {.channel_bytes = max_message_bytes, .terms = fmt::format("a Buffer of {} ranks", ranks)};
+}
+
 }  // namespace
 
 struct Buffer::Impl {
+  void RequireSamePlace(const Group& other) const {
+    if (other.rank != group.rank || other.size != group.size) {
+      Fail<InvalidArgumentError>("the buffer is rank {} of {}, but the group is rank {} of {}", group.rank,
+                                 group.size, other.rank, other.size);
+    }
+  }
+
+  // Returns the transport, for a call about `peer`.
+  Transport& For(int peer) const {
+    RequireRange("the rank", peer, 0, group.size - 1);
+    return connection->transport;
+  }
+
   void Receive(const std::shared_ptr<DispatchState>& handle, const Received* received,
                const Peers& peers) const {
     DispatchState& state = connection->Own(handle);
@@ -62,11 +93,15 @@ std::span<const std::int32_t> Dispatch::tokens_from() const { return state_ ? st
 std::span<const std::int32_t> Dispatch::expert_rows() const { return state_ ? state_->expert_rows : kNone; }
 
 Buffer::Buffer(Group group, std::int64_t max_message_bytes) {
-  RequireRange("the buffer's size", max_message_bytes, 1, std::int64_t{1} << 40);
-  impl_ = std::make_unique<Impl>(
-      Impl{std::move(group), {.channel_bytes = max_message_bytes, .terms = "a Buffer"}});
+  TransportOptions options = BufferOptions(group.size, max_message_bytes);
+  impl_ = std::make_unique<Impl>(Impl{std::move(group), std::move(options)});
   impl_->connection = std::make_unique<Connection>(impl_->group, impl_->options);
   impl_->options.survivor = true;
+}
+
+Buffer::Buffer(int rank, int ranks, std::int64_t max_message_bytes)
+    : impl_(std::make_unique<Impl>(Impl{{rank, ranks}, BufferOptions(ranks, max_message_bytes)})) {
+  impl_->connection = std::make_unique<Connection>(rank, ranks, impl_->options);
 }
 
 Buffer::~Buffer() = default;
@@ -75,28 +110,47 @@ int Buffer::rank() const { return impl_->group.rank; }
 int Buffer::ranks() const { return impl_->group.size; }
 
 Buffer::Path Buffer::PathTo(int peer) const {
-  RequireRange("the rank", peer, 0, ranks() - 1);
-  const Transport& transport = impl_->connection->transport;
+  const Transport& transport = impl_->For(peer);
   return !transport.IsConnected(peer)   ? Path::kNone
          : transport.ReadsInPlace(peer) ? Path::kSharedMemory
                                         : Path::kUcx;
 }
 
+int Buffer::HostOf(int peer) const {
+  const Transport& transport = impl_->For(peer);
+  int first = 0;
+  while (transport.host(first) != transport.host(peer)) ++first;
+  return first;
+}
+
 void Buffer::UpdateMembers(std::optional<Group> group) {
-  if (group && (group->rank != rank() || group->size != ranks())) {
-    Fail<InvalidArgumentError>("the buffer is rank {} of {}, but the group is rank {} of {}", rank(), ranks(),
-                               group->rank, group->size);
-  }
+  if (group) impl_->RequireSamePlace(*group);
   if (group) impl_->group = std::move(*group);
   impl_->connection = std::make_unique<Connection>(impl_->group, impl_->options);
 }
 
+void Buffer::Connect(int peer, const Group& group) {
+  impl_->RequireSamePlace(group);
+  if (impl_->For(peer).IsConnected(peer)) Fail<InvalidArgumentError>("rank {} is connected already", peer);
+  impl_->For(peer).Connect(peer, group);
+}
+
+void Buffer::Disconnect(int peer) {
+  if (peer == rank()) Fail<InvalidArgumentError>("rank {} cannot disconnect from itself", peer);
+  impl_->For(peer).Disconnect(peer);
+}
+
+void Buffer::Rejoin(int peer) { impl_->For(peer).Rejoin(peer); }
+
 Dispatch Buffer::StartDispatch(const DispatchShape& shape, const Tokens& tokens, const Peers& peers) {
   Connection& connection = *impl_->connection;
+  const int expert_ranks = shape.expert_ranks == 0 ? ranks() : shape.expert_ranks;
+  RequireRange("the number of ranks that hold experts", expert_ranks, rank() + 1, ranks());
   Dispatch dispatch;
   dispatch.state_ = std::make_shared<DispatchState>(
-      DispatchState{shape, rank(), ranks(), connection.id, connection.dispatches});
+      DispatchState{shape, rank(), expert_ranks, connection.id, connection.dispatches});
   PrepareDispatch(tokens, *dispatch.state_);
+  connection.Meet(expert_ranks, peers);
   SendDispatch(tokens, dispatch.state_, connection.ChannelForDispatch(connection.dispatches), peers);
   ++connection.dispatches;
   return dispatch;
@@ -115,6 +169,7 @@ Buffer::Memory Buffer::NextResults(const Dispatch& dispatch, Element element, in
   Connection& connection = *impl_->connection;
   Channel& channel = connection.ChannelForCombine(connection.combines);
   const Bytes bytes = ResultsInPlace(connection.Own(dispatch.state_), element, hidden, channel);
+  connection.Meet(dispatch.state_->ranks, peers);
   channel.Acquire("combine", peers);
   return {bytes, connection.transport.memory()};
 }
@@ -127,6 +182,7 @@ Combine Buffer::StartCombine(const Dispatch& dispatch, const Results& results, c
   combine.state_ = std::make_shared<CombineState>(
       CombineState{.connection = connection.id, .number = connection.combines});
   PrepareCombine(sent, results, *combine.state_);
+  connection.Meet(sent.ranks, peers);
   SendCombine(sent, results, combine.state_, connection.ChannelForCombine(connection.combines), peers);
   ++connection.combines;
   return combine;

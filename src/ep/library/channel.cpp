@@ -18,10 +18,8 @@ void Channel::Publish(std::weak_ptr<const void> state, const Peers& peers, FillG
   taken_ = true;
 }
 
-// Only whole messages are released: a peer takes a release to mean that it has nothing left to send.
 void Channel::Discard(const Peers& peers) {
-  transport_->Receive(index_, peers);
-  transport_->Release(index_);
+  transport_->Discard(index_, peers);
   taken_ = false;
 }
 

@@ -11,23 +11,24 @@ std::int64_t ResultRowBytes(Element element, int hidden) {
 std::string Describe(const DispatchShape& shape) {
   constexpr const char* kQuantized[] = {"", ", sent as FP8", ", sent as FP8 with round scales",
                                         ", sent as FP8 with UE8M0 scales"};
-  return fmt::format(
-      "{} {}{}, top {} of {} experts, {}, {} scales and {} weights a token", shape.hidden,
-      Name(TypeOf(shape.element)), kQuantized[static_cast<unsigned>(shape.quantize) % 4], shape.top_k,
-      shape.experts,
-      shape.order == Order::kByRank ? "by rank" : fmt::format("at most {} tokens", shape.max_tokens),
-      shape.scale_words, shape.weight_cols);
+  std::string layout = shape.order == Order::kByRank ? "by rank" : "by expert";
+  if (shape.order == Order::kExpanded) layout = fmt::format("expanded to multiples of {}", shape.alignment);
+  if (shape.max_tokens != 0) layout += fmt::format(", at most {} tokens", shape.max_tokens);
+  return fmt::format("{} {}{}, top {} of {} experts, {}, {} scales and {} weights a token", shape.hidden,
+                     Name(TypeOf(shape.element)), kQuantized[static_cast<unsigned>(shape.quantize) % 4],
+                     shape.top_k, shape.experts, layout, shape.scale_words, shape.weight_cols);
 }
 
 void CheckShape(const DispatchShape& shape) {
-  const bool by_rank = shape.order == Order::kByRank;
+  const int weight_cols = shape.order == Order::kByExpert ? 0 : shape.top_k;
+  RequireRange("the order", static_cast<int>(shape.order), 0, static_cast<int>(Order::kExpanded));
   RequireRange("the hidden size", shape.hidden, 1, kMaxHidden);
   RequireRange("the number of experts", shape.experts, 1, kMaxExpertCount);
   RequireRange("top_k", shape.top_k, 0, kMaxTopK);
   RequireRange("the most tokens per rank", shape.max_tokens, 0, kMaxRows);
   RequireRange("scale_words", shape.scale_words, 0, shape.quantize == Quantize::kNone ? kMaxHidden : 0);
-  if (shape.weight_cols != 0)
-    RequireRange("weight_cols", shape.weight_cols, by_rank ? shape.top_k : 0, by_rank ? shape.top_k : 0);
+  RequireRange("the alignment", shape.alignment, 1, kMaxRows);
+  if (shape.weight_cols != 0) RequireRange("weight_cols", shape.weight_cols, weight_cols, weight_cols);
   if (shape.quantize != Quantize::kNone) RequireSummable(shape.element);
 }
 
@@ -50,16 +51,30 @@ void CheckTokens(const DispatchShape& shape, const Tokens& tokens, int ranks) {
     RequireSize("to_rank", tokens.to_rank.size(), shape.order == Order::kByRank ? count * ranks : 0);
 }
 
+std::int64_t ReceivedRows(const DispatchShape& shape, const Received& out) {
+  return shape.order == Order::kExpanded ? std::ssize(out.rows) / shape.received_row_bytes()
+                                         : std::ssize(out.source_tokens);
+}
+
 void CheckReceived(const DispatchShape& shape, int ranks, const Received& out) {
-  const std::int64_t rows = std::ssize(out.source_tokens);
+  const std::int64_t tokens = std::ssize(out.source_tokens);
+  const std::int64_t rows = ReceivedRows(shape, out);
   if (shape.order == Order::kByExpert) {
     RequireSize("source_tokens", rows, std::int64_t{RoundUp(shape.experts, ranks)} * shape.max_tokens);
+    RequireRange("scale_stride", out.scale_stride, 0, 0);
   } else {
-    RequireSize("the received expert ids", out.expert_ids.size(), rows * shape.top_k);
-    RequireSize("the received weights", out.weights.size(), rows * shape.weight_cols);
+    const int weights = shape.order == Order::kByRank ? shape.weight_cols : std::min(shape.weight_cols, 1);
+    RequireSize("the received expert ids", out.expert_ids.size(), tokens * shape.top_k);
+    RequireSize("the received weights", out.weights.size(), rows * weights);
+    if (out.scale_stride != 0) RequireRange("scale_stride", out.scale_stride, rows, INT32_MAX);
+    if (!out.origins.empty()) {
+      RequireSize("origins", out.origins.size(), tokens * (2 + shape.top_k));
+      RequireRange("the most tokens per rank", shape.max_tokens, 0, INT32_MAX / ranks);
+    }
   }
   RequireSize("the received rows", out.rows.size(), rows * shape.received_row_bytes());
-  RequireSize("the received scales", out.scales.size(), rows * shape.received_scale_words() * kWordBytes);
+  RequireSize("the received scales", out.scales.size(),
+              std::max(rows, out.scale_stride) * shape.received_scale_words() * kWordBytes);
 }
 
 void CheckResults(const DispatchShape& shape, std::int64_t tokens, std::int64_t rows,
@@ -68,14 +83,20 @@ void CheckResults(const DispatchShape& shape, std::int64_t tokens, std::int64_t 
   RequireRoom("the results", results.rows.size(), rows * row_bytes);
   RequireSize("out", results.out.size(), tokens * row_bytes);
   for (const ConstBytes bias : results.biases) RequireSize("a bias", bias.size(), tokens * row_bytes);
+  const Reduction last = shape.order == Order::kExpanded ? Reduction::kBySlot
+                         : shape.order == Order::kByRank ? Reduction::kByLastSlot
+                                                         : Reduction::kByRank;
+  RequireRange("the reduction", static_cast<int>(results.reduction), 0, static_cast<int>(last));
   if (shape.order == Order::kByExpert) {
     RequireSize("expert_ids", results.expert_ids.size(), tokens * shape.top_k);
     RequireSize("weights", results.weights.size(), tokens * shape.top_k);
-  } else {
-    RequireRange("weight_cols", results.weight_cols, 0, kMaxTopK);
-    RequireRoom("weights", results.weights.size(), rows * results.weight_cols);
-    RequireSize("out_weights", results.out_weights.size(), tokens * results.weight_cols);
+    return;
   }
+  RequireRange("weight_cols", results.weight_cols, 0, kMaxTopK);
+  const bool has_a_weight_per_row = shape.order == Order::kExpanded && results.weight_cols != 0;
+  if (has_a_weight_per_row) RequireRange("weight_cols", results.weight_cols, shape.top_k, shape.top_k);
+  RequireRoom("weights", results.weights.size(), has_a_weight_per_row ? rows : rows * results.weight_cols);
+  RequireSize("out_weights", results.out_weights.size(), tokens * results.weight_cols);
 }
 
 void RefuseOneTooMany(std::string_view operation) {

@@ -13,6 +13,8 @@ std::int64_t ResultRowBytes(Element element, int hidden);
 
 void CheckShape(const DispatchShape& shape);
 void CheckTokens(const DispatchShape& shape, const Tokens& tokens, int ranks);
+// Returns the number of rows for which `out` has room.
+std::int64_t ReceivedRows(const DispatchShape& shape, const Received& out);
 void CheckReceived(const DispatchShape& shape, int ranks, const Received& out);
 // Checks the arguments of a combine whose dispatch has sent `tokens` and received `rows`.
 void CheckResults(const DispatchShape& shape, std::int64_t tokens, std::int64_t rows, const Results& results);

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "ep/library/checks.h"
@@ -17,7 +18,7 @@ constexpr std::int64_t kPageBytes = 4096;
 // The place of one block of results in a message.
 struct Block {
   std::int64_t offset;          // The rows' offset in the message.
-  std::int64_t weights_offset;  // For kByRank.
+  std::int64_t weights_offset;  // Not for kByExpert.
   std::int64_t rows;
 };
 
@@ -40,6 +41,7 @@ bool ByExpert(const DispatchState& dispatch) { return dispatch.shape.order == Or
 // Returns the least number of rows that the caller's results must have.
 std::int64_t ResultRows(const DispatchState& dispatch) {
   if (ByExpert(dispatch)) return dispatch.local_experts() * dispatch.rows_per_expert();
+  if (!dispatch.slot_rows.empty()) return std::ranges::max(dispatch.slot_rows) + 1;
   return std::reduce(dispatch.tokens_from.begin(), dispatch.tokens_from.end(), std::int64_t{0});
 }
 
@@ -68,8 +70,7 @@ void PlanByExpert(const DispatchState& dispatch, const Results& results, Combine
   }
 }
 
-void PlanByRank(const DispatchState& dispatch, const Results& results, CombineState& state) {
-  state.head.weight_cols = results.weight_cols;
+void PlanByRank(const DispatchState& dispatch, CombineState& state) {
   for (std::int64_t token = 0; token < dispatch.tokens; ++token) {
     for (int rank = 0; rank < dispatch.ranks; ++rank) {
       if (dispatch.to_rank[rank * std::int64_t{dispatch.tokens} + token] == 0) continue;
@@ -79,9 +80,74 @@ void PlanByRank(const DispatchState& dispatch, const Results& results, CombineSt
   }
 }
 
+void PlanBySlot(const DispatchState& dispatch, CombineState& state) {
+  if (!dispatch.follows_experts)
+    Fail<InvalidArgumentError>("a sum in order of slots needs a dispatch that went by expert ids alone");
+  std::vector<int> ranks(dispatch.shape.top_k);
+  for (std::int64_t token = 0; token < dispatch.tokens; ++token) {
+    std::ranges::transform(std::span(dispatch.expert_ids).subspan(token * Count(ranks), ranks.size()),
+                           ranks.begin(),
+                           [&](int id) { return id < 0 ? -1 : id / dispatch.local_experts(); });
+    for (auto rank = ranks.begin(); rank != ranks.end(); ++rank) {
+      const bool has_row = state.head.reduction == Reduction::kBySlot ||
+                           std::find(rank + 1, ranks.end(), *rank) == ranks.end();
+      if (*rank >= 0 && has_row) state.terms.push_back({*rank, 0, state.expected_rows[*rank]++, 1});
+    }
+    state.term_ends.push_back(std::ssize(state.terms));
+  }
+}
+
+// A writer of the rows that answer a dispatch of kExpanded, whose results lie by expert and not by token.
+class Reducer {
+ public:
+  Reducer(const DispatchState& dispatch, const Results& results)
+      : dispatch_(dispatch), results_(results), rest_(dispatch.slot_rows) {}
+
+  // Returns the number of rows for each owner.
+  std::vector<std::int32_t> Counts() const {
+    if (results_.reduction != Reduction::kBySlot) return dispatch_.tokens_from;
+    std::vector<std::int32_t> counts;
+    std::span<const std::int32_t> rest = dispatch_.slot_rows;
+    for (int owner = 0; owner < dispatch_.ranks; ++owner) {
+      counts.push_back(
+          static_cast<int>(std::ranges::count_if(Take(owner, rest), [](int row) { return row >= 0; })));
+    }
+    return counts;
+  }
+
+  // Writes an owner's rows and weights, or skips them if there is no room. Owners must come in order.
+  void Write(int owner, Bytes rows, std::span<float> weights) {
+    const std::span<const std::int32_t> slot_rows = Take(owner, rest_);
+    const std::int64_t row_bytes = ResultRowBytes(results_.element, results_.hidden);
+    const int top_k = dispatch_.shape.top_k;
+    std::ranges::fill(weights, 0);
+    for (std::int64_t i = 0, written = 0; i < std::ssize(slot_rows) && !rows.empty(); ++i) {
+      const std::int64_t row = slot_rows[i];
+      if (row >= 0) sum_.Add(&results_.rows[row * row_bytes], 1);
+      if (row >= 0 && !weights.empty()) weights[written * top_k + i % top_k] = results_.weights[row];
+      if (results_.reduction == Reduction::kBySlot ? row >= 0 : (i + 1) % top_k == 0)
+        sum_.Write(results_.element, results_.hidden, &rows[written++ * row_bytes]);
+    }
+  }
+
+ private:
+  // Cuts the slots of an owner's tokens off the front of `rest`.
+  std::span<const std::int32_t> Take(int owner, std::span<const std::int32_t>& rest) const {
+    const std::int64_t slots = std::int64_t{dispatch_.tokens_from[owner]} * dispatch_.shape.top_k;
+    return std::exchange(rest, rest.subspan(slots)).first(slots);
+  }
+
+  const DispatchState& dispatch_;
+  const Results& results_;
+  std::span<const std::int32_t> rest_;
+  RowSum sum_;
+};
+
 std::string Describe(const CombineHead& head) {
-  return fmt::format("rows of {} {} with {} weights, for dispatch {}", head.hidden,
-                     Name(TypeOf(head.element)), head.weight_cols, head.dispatch);
+  constexpr const char* kOrders[] = {"by rank", "by last slot", "by slot"};
+  return fmt::format("rows of {} {} with {} weights, {}, for dispatch {}", head.hidden,
+                     Name(TypeOf(head.element)), head.weight_cols,
+                     kOrders[static_cast<unsigned>(head.reduction) % 3], head.dispatch);
 }
 
 // The addresses at which one block's rows and weights are read.
@@ -94,19 +160,24 @@ struct Source {
 // rank sent it, as after a one-sided timeout.
 bool FindBlocks(const CombineState& state, const Channel& channel, int peer, std::span<Source> sources) {
   const int rank = channel.transport().rank();
+  const std::span expected = std::span(state.expected_rows).subspan(peer * sources.size(), sources.size());
+  const std::optional dispatch = state.dispatches[peer];
+  if (!dispatch) return std::ranges::count(expected, 0) == state.blocks;
   const Bytes message = channel.Inbox(peer);
   MessageCursor cursor(message);
-  const Table table(cursor, channel.transport().ranks(), state.blocks);
-  if (const CombineHead head = Snapshot(table.head[0]); head != state.head) {
-    Fail<MismatchedCallError>("the ranks disagree: rank {} combines {}; rank {} {}", rank,
-                              Describe(state.head), peer, Describe(head));
+  const Table table(cursor, Count(state.dispatches), state.blocks);
+  CombineHead own = state.head;
+  own.dispatch = *dispatch;
+  if (const CombineHead head = Snapshot(table.head[0]); head != own) {
+    Fail<MismatchedCallError>("the ranks disagree: rank {} combines {}; rank {} {}", rank, Describe(own),
+                              peer, Describe(head));
   }
   const auto inside = [&](std::int64_t offset, std::int64_t bytes) {
     return offset >= 0 && offset <= std::ssize(message) - bytes;
   };
   for (int b = 0; b < state.blocks; ++b) {
     const Block block = Snapshot(table.Of(rank)[b]);
-    if (block.rows != state.expected_rows[std::int64_t{peer} * state.blocks + b]) return false;
+    if (block.rows != expected[b]) return false;
     const bool borrowed = peer == rank && !state.borrowed.empty();
     if (!borrowed &&
         !inside(block.offset, block.rows * ResultRowBytes(state.head.element, state.head.hidden)))
@@ -130,20 +201,23 @@ Bytes ResultsInPlace(const DispatchState& dispatch, Element element, int hidden,
 
 void PrepareCombine(const DispatchState& dispatch, const Results& results, CombineState& state) {
   CheckResults(dispatch.shape, dispatch.tokens, ResultRows(dispatch), results);
-  state.head = {dispatch.number, results.element, results.hidden};
+  state.head = {dispatch.number, results.element, results.hidden,
+                ByExpert(dispatch) ? 0 : results.weight_cols, results.reduction};
+  state.dispatches = dispatch.numbers;
   state.blocks = ByExpert(dispatch) ? dispatch.local_experts() : 1;
   state.expected_rows.assign(std::int64_t{dispatch.ranks} * state.blocks, 0);
   state.out = results.out;
   state.out_weights = results.out_weights;
   state.biases = results.biases;
-  (ByExpert(dispatch) ? PlanByExpert : PlanByRank)(dispatch, results, state);
+  if (ByExpert(dispatch)) return PlanByExpert(dispatch, results, state);
+  (results.reduction == Reduction::kByRank ? PlanByRank : PlanBySlot)(dispatch, state);
 }
 
 void SendCombine(const DispatchState& dispatch, const Results& results,
                  const std::shared_ptr<CombineState>& state, Channel& channel, const Peers& peers) {
   const Bytes outbox = channel.Outbox();
   const std::int64_t row_bytes = ResultRowBytes(results.element, results.hidden);
-  const std::int64_t weight_bytes = state->head.weight_cols * sizeof(float);
+  const std::int64_t weight_bytes = state->head.weight_cols * std::int64_t{sizeof(float)};
   MessageCursor cursor(outbox);
   const Table table(cursor, dispatch.ranks, state->blocks);
   const bool in_place = results.rows.data() == MessageCursor(cursor).Take<std::byte>(0).data();
@@ -154,7 +228,8 @@ void SendCombine(const DispatchState& dispatch, const Results& results,
   // The caller's rows are in order of block and then of owner.
   std::vector<std::int64_t> next_row(state->blocks);
   for (int b = 0; b < state->blocks; ++b) next_row[b] = b * dispatch.rows_per_expert();
-  const std::vector<std::int32_t>& counts = ByExpert(dispatch) ? dispatch.expert_rows : dispatch.tokens_from;
+  Reducer reducer(dispatch, results);
+  const std::vector<std::int32_t> counts = ByExpert(dispatch) ? dispatch.expert_rows : reducer.Counts();
   const auto pack = [&](const void* source, std::int64_t bytes, int owner) {
     const Bytes copy = cursor.Take<std::byte>(bytes);
     Channel::Write(source, bytes, copy.data(), channel.transport().IsDistant(owner));
@@ -171,6 +246,14 @@ void SendCombine(const DispatchState& dispatch, const Results& results,
       cursor = MessageCursor(room.subspan((owner + 1) * section));
     for (int b = 0; b < state->blocks; ++b) {
       Block block{.rows = counts[std::int64_t{b} * dispatch.ranks + owner]};
+      if (dispatch.shape.order == Order::kExpanded) {
+        const Bytes rows = cursor.Take<std::byte>(peers.active[owner] != 0 ? block.rows * row_bytes : 0);
+        const std::span weights = cursor.Take<float>(block.rows * results.weight_cols);
+        reducer.Write(owner, rows, weights);
+        table.Of(owner)[b] = {rows.data() - outbox.data(), std::as_bytes(weights).data() - outbox.data(),
+                              block.rows};
+        continue;
+      }
       const std::byte* rows = results.rows.data() + next_row[b] * row_bytes;
       if (in_place && channel.transport().ReadsInPlace(owner)) {
         block.offset = rows - outbox.data();
@@ -205,21 +288,25 @@ void ReceiveCombine(const CombineState& state, Channel& channel, const Peers& pe
   std::vector<Source> sources(state.expected_rows.size());
   RowSum rows;
   RowSum weights;
+  const auto add_biases = [&](std::int64_t token) {
+    for (const ConstBytes bias : state.biases) rows.Add(&bias[token * row_bytes], 1);
+  };
   channel.Read(Arrival::kWhole, peers, [&] {
-    for (int peer = 0; peer < channel.transport().ranks(); ++peer) {
+    for (int peer = 0; peer < Count(state.dispatches); ++peer) {
       const std::span own = std::span(sources).subspan(std::int64_t{peer} * state.blocks, state.blocks);
       if (peers.active[peer] != 0 && !FindBlocks(state, channel, peer, own)) peers.active[peer] = 0;
     }
     for (std::int64_t token = 0, i = 0; token < std::ssize(state.term_ends); ++token) {
+      if (head.reduction != Reduction::kByRank) add_biases(token);
       for (; i < state.term_ends[token]; ++i) {
         const CombineState::Term& term = state.terms[i];
         if (peers.active[term.rank] == 0) continue;
         const Source& source = sources[std::int64_t{term.rank} * state.blocks + term.block];
         rows.Add(source.rows + term.index * row_bytes, term.weight);
         if (head.weight_cols > 0)
-          weights.Add(source.weights + term.index * head.weight_cols * sizeof(float), 1);
+          weights.Add(source.weights + term.index * sizeof(float) * head.weight_cols, 1);
       }
-      for (const ConstBytes bias : state.biases) rows.Add(&bias[token * row_bytes], 1);
+      if (head.reduction == Reduction::kByRank) add_biases(token);
       rows.Write(head.element, head.hidden, &state.out[token * row_bytes]);
       if (head.weight_cols > 0)
         weights.Write(Element::kF32, head.weight_cols, &state.out_weights[token * head.weight_cols]);

@@ -9,16 +9,17 @@ namespace moiety::ep {
 
 // The head of a combine's message: what all ranks must agree on.
 struct CombineHead {
-  std::uint64_t dispatch = 0;
+  std::uint64_t dispatch = 0;  // As the sender numbers its dispatches.
   Element element = Element::kBF16;
   std::int32_t hidden = 0;
-  std::int64_t weight_cols = 0;
+  std::int32_t weight_cols = 0;
+  Reduction reduction = Reduction::kByRank;
 
   bool operator==(const CombineHead&) const = default;
 };
 
 // The state of one combine: which rows make up each token's sum, and where the sums go. A rank's results for
-// one owner come in blocks: one per local expert for kByExpert, and a single one for kByRank.
+// one owner come in blocks: one per local expert for kByExpert, and otherwise a single one.
 struct CombineState {
   // One row of a token's sum: row `index` of block `block` from `rank`.
   struct Term {
@@ -32,6 +33,7 @@ struct CombineState {
   std::uint64_t connection = 0;
   std::uint64_t number = 0;
   int blocks = 0;
+  std::vector<std::optional<std::uint64_t>> dispatches;  // DispatchState::numbers.
   std::vector<Term> terms;
   std::vector<std::int64_t> term_ends;      // By token.
   std::vector<std::int32_t> expected_rows;  // [ranks][blocks]

@@ -13,6 +13,7 @@ namespace {
 struct Head {
   DispatchShape shape;
   std::int32_t tokens;
+  std::uint64_t number;
 };
 
 // A row on the wire is its values, then its scales.
@@ -32,7 +33,8 @@ struct Message {
     expert_ids = cursor.Take<std::int32_t>(tokens * shape.top_k);
     weights = cursor.Take<float>(tokens * shape.weight_cols);
     to_rank = cursor.Take<std::uint8_t>(tokens * ranks);
-    per_expert = cursor.Take<std::int32_t>(shape.order == Order::kByRank ? RoundUp(shape.experts, ranks) : 0);
+    per_expert =
+        cursor.Take<std::int32_t>(shape.order == Order::kByExpert ? 0 : RoundUp(shape.experts, ranks));
     rows = cursor.Take<std::byte>(tokens * row_bytes);
   }
 
@@ -65,8 +67,13 @@ void QuantizeRow(const DispatchShape& shape, const std::byte* source, Bytes row)
   });
 }
 
-// A reader of dispatch messages, one source rank after another. It counts the tokens for this rank and, given
-// `out`, copies them there.
+// A peer's message, and its rank.
+struct SourceMessage {
+  int source;
+  Message message;
+};
+
+// A reader of dispatch messages. It counts the tokens for this rank and, given `out`, copies them there.
 class Unpacker {
  public:
   Unpacker(DispatchState& state, const Received* out)
@@ -74,9 +81,30 @@ class Unpacker {
         shape_(state.shape),
         out_(out),
         filled_(state.local_experts()),
-        local_ids_(shape_.top_k) {
-    state.tokens_from.assign(state.ranks, 0);
-    state.expert_rows.assign(std::int64_t{state.local_experts()} * state.ranks, 0);
+        local_ids_(shape_.top_k) {}
+
+  void Read(std::span<const SourceMessage> messages) {
+    state_.tokens_from.assign(state_.ranks, 0);
+    state_.expert_rows.assign(std::int64_t{state_.local_experts()} * state_.ranks, 0);
+    state_.slot_rows.clear();
+    for (const SourceMessage& each : messages) {
+      const std::span counts = each.message.CountsFor(state_.rank, state_.ranks);
+      for (std::int64_t expert = 0; expert < std::ssize(counts); ++expert)
+        state_.expert_rows[expert * state_.ranks + each.source] = std::max(Snapshot(counts[expert]), 0);
+    }
+    if (shape_.order == Order::kExpanded) StartExperts();
+    for (const SourceMessage& each : messages) Add(each.source, each.message);
+  }
+
+ private:
+  // Sets `filled_` to the first row of each expert.
+  void StartExperts() {
+    std::int64_t row = 0;
+    for (std::int64_t expert = 0; expert < state_.local_experts(); ++expert) {
+      filled_[expert] = RoundUp<std::int64_t>(row, shape_.alignment);
+      const auto counts = state_.expert_rows.begin() + expert * state_.ranks;
+      row = std::accumulate(counts, counts + state_.ranks, filled_[expert]);
+    }
   }
 
   void Add(int source, const Message& message) {
@@ -85,6 +113,7 @@ class Unpacker {
     for (int token = 0; token < message.tokens; ++token) {
       if (wanted[token] == 0) continue;
       ++state_.tokens_from[source];
+      if (out_ == nullptr && shape_.order != Order::kByExpert) continue;
       for (int slot = 0; slot < shape_.top_k; ++slot) {
         const std::int64_t id = Snapshot(message.expert_ids[std::int64_t{token} * shape_.top_k + slot]);
         const std::int64_t local = id - std::int64_t{state_.rank} * state_.local_experts();
@@ -92,17 +121,12 @@ class Unpacker {
       }
       if (shape_.order == Order::kByExpert) {
         AddForExperts(source, message, token);
-      } else if (out_ != nullptr) {
-        WriteForRank(message, token);
+      } else {
+        WriteToken(source, message, token);
       }
-    }
-    const std::span counts = message.CountsFor(state_.rank, state_.ranks);
-    for (std::int64_t expert = 0; expert < std::ssize(counts); ++expert) {
-      state_.expert_rows[expert * state_.ranks + source] = counts[expert];
     }
   }
 
- private:
   // Copies a token to row `row` of the output. Its scales go to first_word, first_word + word_stride, and so
   // on.
   void Write(const Message& message, int token, std::int64_t row, std::int64_t first_word,
@@ -113,7 +137,11 @@ class Unpacker {
       std::memcpy(&out_->scales[(first_word + word * word_stride) * kWordBytes],
                   &source[scales_offset_ + word * kWordBytes], kWordBytes);
     }
-    out_->source_tokens[row] = token;
+  }
+
+  void Write(const Message& message, int token, std::int64_t row) {
+    const std::int64_t stride = out_->scale_stride;
+    Write(message, token, row, stride == 0 ? row * words_ : row, stride == 0 ? 1 : stride);
   }
 
   // No expert's block overflows: a source has at most max_tokens tokens, and each comes once.
@@ -124,19 +152,48 @@ class Unpacker {
       if (expert < 0 || std::find(local_ids_.begin(), slot, expert) != slot) continue;
       ++state_.expert_rows[expert * state_.ranks + source];
       const std::int64_t index = filled_[expert]++;
-      if (out_ != nullptr)
-        Write(message, token, expert * block + index, expert * block * words_ + index, block);
+      if (out_ == nullptr) continue;
+      Write(message, token, expert * block + index, expert * block * words_ + index, block);
+      out_->source_tokens[expert * block + index] = token;
     }
   }
 
-  void WriteForRank(const Message& message, int token) {
-    const std::int64_t row = rows_++;
-    RequireRoom("source_tokens", out_->source_tokens.size(), rows_);
-    Write(message, token, row, row * words_, 1);
-    std::ranges::copy(local_ids_, out_->expert_ids.begin() + row * shape_.top_k);
-    for (int slot = 0; slot < shape_.weight_cols; ++slot) {
-      const float weight = message.weights[std::int64_t{token} * shape_.top_k + slot];
-      out_->weights[row * shape_.top_k + slot] = local_ids_[slot] < 0 ? 0 : weight;
+  void WriteToken(int source, const Message& message, int token) {
+    const std::int64_t index = tokens_++;
+    RequireRoom("source_tokens", out_->source_tokens.size(), tokens_);
+    out_->source_tokens[index] = token;
+    std::ranges::copy(local_ids_, out_->expert_ids.begin() + index * shape_.top_k);
+    const std::span weights =
+        message.weights.subspan(std::int64_t{token} * shape_.weight_cols, shape_.weight_cols);
+    if (shape_.order == Order::kExpanded) {
+      Expand(message, token, weights);
+    } else {
+      Write(message, token, index);
+      for (int slot = 0; slot < shape_.weight_cols; ++slot)
+        out_->weights[index * shape_.top_k + slot] = local_ids_[slot] < 0 ? 0 : weights[slot];
+    }
+    if (out_->origins.empty()) return;
+    const std::span origin = out_->origins.subspan(index * (2 + shape_.top_k), 2 + shape_.top_k);
+    origin[0] = source * shape_.max_tokens + token;
+    for (int slot = 0; slot < shape_.top_k; ++slot) {
+      if (local_ids_[slot] >= 0) origin[1] = source * shape_.top_k + slot;
+      origin[2 + slot] = state_.slot_rows.empty() ? -1 : state_.slot_rows[index * shape_.top_k + slot];
+    }
+  }
+
+  void Expand(const Message& message, int token, std::span<const float> weights) {
+    for (int slot = 0; slot < shape_.top_k; ++slot) {
+      const std::int64_t row = local_ids_[slot] < 0 ? -1 : filled_[local_ids_[slot]]++;
+      if (row >= room_) {
+        Fail<InvalidArgumentError>(
+            "there is room for only {} received rows; a token has a row for each time that it names an "
+            "expert",
+            room_);
+      }
+      state_.slot_rows.push_back(static_cast<std::int32_t>(row));
+      if (row < 0) continue;
+      Write(message, token, row);
+      if (!weights.empty()) out_->weights[row] = weights[slot];
     }
   }
 
@@ -146,10 +203,12 @@ class Unpacker {
   const std::int64_t row_bytes_ = shape_.received_row_bytes();
   const std::int64_t scales_offset_ = ScalesOffset(shape_);
   const int words_ = shape_.received_scale_words();
+  const std::int64_t room_ =
+      out_ == nullptr ? 0 : std::min<std::int64_t>(ReceivedRows(shape_, *out_), INT32_MAX);
   std::vector<std::int64_t> filled_;
   std::vector<std::int64_t> local_ids_;
   ConstBytes borrowed_;  // If not empty, read in place of the current message's rows.
-  std::int64_t rows_ = 0;
+  std::int64_t tokens_ = 0;
 };
 
 }  // namespace
@@ -169,7 +228,10 @@ std::int64_t DispatchShape::MessageBytes(int ranks) const {
   const int local = CeilDiv(experts, ranks);
   // Allows for every block of results in place, and a packed copy of them for other hosts. Computed in
   // double, so that a huge size cannot wrap around.
-  const double rows = 1.0 * ranks * max_tokens * (order == Order::kByExpert ? 2 * local : 1);
+  const double rows = 1.0 * ranks * max_tokens *
+                      (order == Order::kByExpert ? 2 * local
+                       : order == Order::kByRank ? 1
+                                                 : top_k);
   const double row_bytes = std::max<std::int64_t>(WireBytes(*this), 2 * hidden) + 8 * top_k + ranks;
   return static_cast<std::int64_t>(std::min(rows * row_bytes + 128.0 * ranks * (local + 2) + 4096, 0x1p62));
 }
@@ -184,7 +246,8 @@ void PrepareDispatch(const Tokens& tokens, DispatchState& state) {
     state.borrowed = tokens.rows;
 
   state.to_rank.assign(count * state.ranks, 0);
-  if (tokens.to_rank.empty()) {
+  state.follows_experts = tokens.to_rank.empty();
+  if (state.follows_experts) {
     for (std::int64_t i = 0; i < count * shape.top_k; ++i) {
       if (state.expert_ids[i] >= 0)
         state.to_rank[state.expert_ids[i] / state.local_experts() * count + i / shape.top_k] = 1;
@@ -201,13 +264,13 @@ void SendDispatch(const Tokens& tokens, const std::shared_ptr<DispatchState>& st
   const DispatchShape& shape = state->shape;
   const Message message(channel.Outbox(), shape, state->ranks, tokens.count);
   channel.Acquire("dispatch", peers);
-  message.head[0] = {shape, tokens.count};
+  message.head[0] = {shape, tokens.count, state->number};
   std::ranges::copy(state->expert_ids, message.expert_ids.begin());
   std::ranges::copy(tokens.weights, message.weights.begin());
   std::ranges::copy(state->to_rank, message.to_rank.begin());
   std::ranges::fill(message.per_expert, 0);
   std::ranges::copy(tokens.per_expert, message.per_expert.begin());
-  if (shape.order == Order::kByRank && tokens.per_expert.empty()) {
+  if (shape.order != Order::kByExpert && tokens.per_expert.empty()) {
     for (const std::int32_t expert : state->expert_ids) {
       if (expert >= 0) ++message.per_expert[expert];
     }
@@ -249,7 +312,9 @@ void SendDispatch(const Tokens& tokens, const std::shared_ptr<DispatchState>& st
 void ReceiveDispatch(DispatchState& state, const Received* received, Channel& channel, const Peers& peers) {
   if (received != nullptr) CheckReceived(state.shape, state.ranks, *received);
   channel.Read(received != nullptr ? Arrival::kWhole : Arrival::kHead, peers, [&] {
-    Unpacker unpacker(state, received);
+    std::vector<SourceMessage> messages;
+    messages.reserve(state.ranks);
+    state.numbers.assign(state.ranks, std::nullopt);
     for (int source = 0; source < state.ranks; ++source) {
       if (peers.active[source] == 0) continue;
       const Head head = Snapshot(MessageCursor(channel.Inbox(source)).Take<Head>(1)[0]);
@@ -258,8 +323,10 @@ void ReceiveDispatch(DispatchState& state, const Received* received, Channel& ch
         Fail<MismatchedCallError>("the ranks disagree: rank {} dispatches rows of {}; rank {} rows of {}",
                                   state.rank, Describe(state.shape), source, Describe(head.shape));
       }
-      unpacker.Add(source, Message(channel.Inbox(source), state.shape, state.ranks, head.tokens));
+      messages.push_back({source, Message(channel.Inbox(source), state.shape, state.ranks, head.tokens)});
+      state.numbers[source] = head.number;
     }
+    Unpacker(state, received).Read(messages);
   });
   state.finished = received != nullptr;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "ep/library/channel.h"
@@ -21,11 +22,16 @@ struct DispatchState {
   int tokens = 0;
   std::vector<std::int32_t> expert_ids;  // [tokens][top_k]
   std::vector<std::uint8_t> to_rank;     // [ranks][tokens]
+  bool follows_experts = true;           // Whether `to_rank` was derived from `expert_ids`.
   ConstBytes borrowed;                   // The caller's rows, if this rank reads its own from there.
 
   // What this rank received.
   std::vector<std::int32_t> tokens_from;  // [ranks]
   std::vector<std::int32_t> expert_rows;  // [local experts][ranks]
+  // [ranks]: the number of the dispatch that each peer's message was of. It differs from this rank's once one
+  // of the two has made calls without the other.
+  std::vector<std::optional<std::uint64_t>> numbers;
+  std::vector<std::int32_t> slot_rows;  // For kExpanded: [received tokens][top_k], each slot's row or -1.
 
   int local_experts() const { return CeilDiv(shape.experts, ranks); }
   std::int64_t rows_per_expert() const { return std::int64_t{ranks} * shape.max_tokens; }

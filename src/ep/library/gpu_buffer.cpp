@@ -27,6 +27,10 @@ const T* DataOrNull(std::span<const T> items) {
   return items.empty() ? nullptr : items.data();
 }
 
+void RequireOnGpu(bool is_supported, std::string_view what) {
+  if (!is_supported) Fail<InvalidArgumentError>("a GpuBuffer does not take {}", what);
+}
+
 // Returns the largest size whose message fits in `box_bytes`. `bytes(size)` must be linear but for some
 // padding.
 int MostSize(std::int64_t box_bytes, FunctionRef<std::int64_t(int size)> bytes) {
@@ -62,18 +66,23 @@ class GpuBuffer::Impl {
   template <class Work>
   Handle Start(GpuOperation operation, bool is_combine, Work work, const GpuPeers& peers) {
     transport.Rethrow();
+    // A graph has its channels built in, so ranks that rejoin cannot swap them as Buffers do. They all start
+    // again at the first.
+    if (rejoins && !transport.comm_stream().IsCapturing(peers.stream)) {
+      rejoins = false;
+      if (transport.Meet(peers) && std::ranges::none_of(in_flight_, IsLive)) dispatches_ = combines_ = 0;
+    }
     const int channel = operation.channel = is_combine ? 2 + combines_ % 2 : dispatches_ % 2;
     if (in_flight_[channel]) {
-      if (!in_flight_[channel]->expired()) RefuseOneTooMany(is_combine ? "combine" : "dispatch");
-      transport.Receive(channel, labels_[channel], peers);
-      Finish(channel, peers);
+      if (IsLive(in_flight_[channel])) RefuseOneTooMany(is_combine ? "combine" : "dispatch");
+      in_flight_[channel].reset();
+      transport.Discard(channel, peers);
     }
     transport.Send(channel, operation.label, peers, [&](std::byte* outbox) {
       work.outbox = outbox;
       transport.comm_stream().Run(work);
     });
     ++(is_combine ? combines_ : dispatches_);
-    labels_[channel] = operation.label;
     Handle handle = std::make_shared<GpuOperation>(std::move(operation));
     in_flight_[channel] = handle;
     return handle;
@@ -98,11 +107,15 @@ class GpuBuffer::Impl {
   }
 
   StreamTransport transport;
+  bool rejoins = false;
 
  private:
+  static bool IsLive(const std::optional<std::weak_ptr<GpuOperation>>& operation) {
+    return operation && !operation->expired();
+  }
+
   // The operation in flight on each channel. Unset while a channel is free.
   std::array<std::optional<std::weak_ptr<GpuOperation>>, kMaxChannels> in_flight_;
-  std::array<StreamTransport::Label, kMaxChannels> labels_;
   std::uint64_t dispatches_ = 0;
   std::uint64_t combines_ = 0;
 };
@@ -123,6 +136,12 @@ void GpuBuffer::Synchronize(void* stream) {
   impl_->transport.Rethrow();
 }
 
+void GpuBuffer::Rejoin(int peer) {
+  RequireRange("the rank", peer, 0, impl_->transport.ranks() - 1);
+  impl_->transport.Rejoin(peer);
+  impl_->rejoins = true;
+}
+
 std::int64_t GpuBuffer::StateWords(const DispatchShape& shape, int tokens) const {
   CheckShape(shape);
   return impl_->PlanFor(shape, tokens, nullptr).state_words();
@@ -131,6 +150,7 @@ std::int64_t GpuBuffer::StateWords(const DispatchShape& shape, int tokens) const
 GpuBuffer::Handle GpuBuffer::StartDispatch(const DispatchShape& shape, const Tokens& tokens,
                                            std::span<std::int32_t> state, const GpuPeers& peers) {
   CheckTokens(shape, tokens, impl_->transport.ranks());
+  RequireOnGpu(shape.order != Order::kExpanded && shape.expert_ranks == 0, "kExpanded or `expert_ranks`");
   const all_to_all::Plan plan = impl_->PlanFor(shape, tokens.count, state.data());
   RequireRoom("the state", state.size(), plan.state_words());
   if (!plan.by_expert) RequireSize("per_expert", tokens.per_expert.size(), shape.experts);
@@ -158,6 +178,7 @@ void GpuBuffer::AwaitCounts(const Handle& dispatch, const GpuPeers& peers) {
 GpuEvent GpuBuffer::FinishDispatch(const Handle& dispatch, const Received& received, const GpuPeers& peers) {
   GpuOperation& sent = impl_->Own(dispatch, /*is_combine=*/false);
   CheckReceived(sent.shape, sent.plan.ranks, received);
+  RequireOnGpu(received.scale_stride == 0 && received.origins.empty(), "`scale_stride` or `origins`");
   const all_to_all::Inboxes inboxes = impl_->Receive(dispatch, peers);
   sent.block_rows = Count(received.source_tokens) / sent.plan.local_blocks();
   CommStream& comm_stream = impl_->transport.comm_stream();
@@ -175,6 +196,7 @@ GpuBuffer::Handle GpuBuffer::StartCombine(const Handle& dispatch, const Results&
   if (sent.block_rows < 0) Fail<InvalidArgumentError>("a dispatch must be finished before it is combined");
   const all_to_all::Plan& plan = sent.plan;
   CheckResults(sent.shape, plan.tokens, std::int64_t{sent.block_rows} * plan.local_blocks(), results);
+  RequireOnGpu(results.reduction == Reduction::kByRank, "a reduction by slot");
   RequireRange("the number of biases", Count(results.biases), 0, all_to_all::kMaxBiases);
   const all_to_all::ResultShape shape{TypeOf(results.element), results.hidden,
                                       plan.by_expert ? 0 : results.weight_cols};

@@ -2,6 +2,8 @@
 // rows, and each reader copies its runs out.
 
 #include <algorithm>
+#include <exception>
+#include <utility>
 
 #include "base/mapping.h"
 #include "ep/library/channel.h"
@@ -11,8 +13,8 @@ namespace {
 
 // A range of consecutive rows, for one expert and one rank.
 struct Run {
-  std::int32_t first = 0;
-  std::int32_t rows = 0;
+  std::int64_t first = 0;
+  std::int64_t rows = 0;
 };
 
 // One direction of the all-to-all, dispatch or combine: its channel, its sizes and its received rows.
@@ -22,6 +24,52 @@ struct Direction {
   std::int64_t row_bytes;
   Mapping received;
 };
+
+// The rows of one call, with RawRows' defaults filled in.
+struct Transfer {
+  int channel;
+  std::int64_t row_bytes;
+  Bytes outbox;  // The part of it that holds rows.
+  ConstBytes send;
+  Bytes received;
+
+  bool is_in_place() const { return send.data() == outbox.data(); }
+};
+
+// A view of a message.
+struct RawMessage {
+  RawMessage(Bytes box, std::int64_t run_count) {
+    MessageCursor cursor(box);
+    row_bytes = cursor.Take<std::int64_t>(1);
+    runs = cursor.Take<Run>(run_count);
+    rows = box.subspan(cursor.Take<std::byte>(0).data() - box.data());
+  }
+
+  std::span<std::int64_t> row_bytes;
+  std::span<Run> runs;  // [ranks][local]: what each rank is to read.
+  Bytes rows;
+};
+
+bool Overlap(ConstBytes a, ConstBytes b) {
+  return !a.empty() && !b.empty() && std::less()(a.data(), b.data() + b.size()) &&
+         std::less()(b.data(), a.data() + a.size());
+}
+
+// Checks that the runs lie apart, in an array of `bytes`.
+void RequirePlaces(std::string_view what, std::vector<Run> runs, std::size_t bytes, std::int64_t row_bytes) {
+  std::erase_if(runs, [](const Run& run) { return run.rows == 0; });
+  std::ranges::sort(runs, {}, &Run::first);
+  const std::int64_t room = static_cast<std::int64_t>(bytes) / row_bytes;
+  std::int64_t end = 0;
+  for (const Run& run : runs) {
+    if (run.first < end)
+      Fail<InvalidArgumentError>("the {} overlap: some start at row {}, but others end at row {}", what,
+                                 run.first, end);
+    end = run.first + run.rows;
+    if (end > room)
+      Fail<InvalidArgumentError>("the {} need {} rows, but their array has {}", what, end, room);
+  }
+}
 
 const RawShape& Checked(const RawShape& shape, int ranks) {
   RequireRange("the number of ranks", ranks, 1, kMaxRanks);
@@ -51,59 +99,127 @@ struct RawBuffer::Impl {
         received(ranks * local),
         counts(ranks * local) {}
 
-  std::int64_t TableBytes() const { return RoundUp<std::int64_t>(sizeof(Run) * ranks * local, 64); }
+  std::int64_t TableBytes() const { return 64 + RoundUp<std::int64_t>(sizeof(Run) * ranks * local, 64); }
 
-  // Returns the table in the peer's message, [ranks][local]: the runs that each rank is to read.
-  std::span<Run> Table(const Direction& direction, int peer) const {
-    return MessageCursor(transport.Inbox(direction.channel, peer)).Take<Run>(ranks * local);
+  RawMessage MessageOf(int channel, int peer) const {
+    return {transport.Inbox(channel, peer), std::int64_t{ranks} * local};
   }
-  Bytes Rows(const Direction& direction, int peer) const {
-    return transport.Inbox(direction.channel, peer)
-        .subspan(TableBytes(), direction.capacity * direction.row_bytes);
+  Bytes OwnRows(const Direction& direction) const {
+    return MessageOf(direction.channel, transport.rank())
+        .rows.first(direction.capacity * direction.row_bytes);
+  }
+
+  Transfer Resolve(const Direction& direction, const RawRows& rows) const {
+    RequireRange("row_bytes", rows.row_bytes, 0, direction.row_bytes);
+    const Bytes outbox = OwnRows(direction);
+    const Transfer transfer{
+        direction.channel, rows.row_bytes == 0 ? direction.row_bytes : rows.row_bytes, outbox,
+        rows.send.value_or(outbox),
+        rows.received.value_or(Bytes(direction.received.data(), direction.received.size()))};
+    if (transfer.is_in_place() ? transfer.send.size() > outbox.size() : Overlap(transfer.send, outbox))
+      Fail<InvalidArgumentError>(
+          "rows that lie in the buffer's array must start where it starts, and fit it");
+    if (Overlap(transfer.received, outbox))
+      Fail<InvalidArgumentError>("rows cannot be received into the array that they are sent from");
+    return transfer;
   }
 
   // Returns the run that a peer has for this rank. The run is empty if the peer is lost or the run lies
   // outside its outbox.
-  Run RunFrom(const Direction& direction, int peer, int expert, const Peers& peers) const {
+  Run RunFrom(const Transfer& transfer, int peer, int expert, const Peers& peers) const {
     if (peers.active[peer] == 0) return {};
-    const Run run = Snapshot(Table(direction, peer)[transport.rank() * local + expert]);
-    return run.first >= 0 && run.rows >= 0 && run.first <= direction.capacity - run.rows ? run : Run{};
+    const Run run = Snapshot(MessageOf(transfer.channel, peer).runs[transport.rank() * local + expert]);
+    const std::int64_t capacity = std::ssize(transfer.outbox) / transfer.row_bytes;
+    const bool fits = run.first >= 0 && run.rows >= 0 && run.first <= capacity - run.rows;
+    return fits && run.rows <= shape.max_rows ? run : Run{};
   }
 
-  void CopyIn(const Direction& direction, int peer, Run run, std::int64_t first_row) const {
+  // Copies a run of the peer's to row `first` of the received ones.
+  void CopyIn(const Transfer& transfer, int peer, Run run, std::int64_t first) const {
     if (run.rows == 0) return;
-    CopyBytes(&Rows(direction, peer)[run.first * direction.row_bytes], run.rows * direction.row_bytes,
-              direction.received.data() + first_row * direction.row_bytes);
+    CopyBytes(&MessageOf(transfer.channel, peer).rows[run.first * transfer.row_bytes],
+              run.rows * transfer.row_bytes, &transfer.received[first * transfer.row_bytes]);
+  }
+
+  void Publish(const Transfer& transfer, const std::vector<Run>& runs, const Peers& peers) {
+    const RawMessage message = MessageOf(transfer.channel, transport.rank());
+    const std::int64_t row_bytes = message.row_bytes[0] = transfer.row_bytes;
+    std::ranges::copy(runs, message.runs.begin());
+    std::int64_t packed = 0;
+    for (Run& run : message.runs) {
+      if (run.rows == 0) run = {};
+      if (run.rows == 0 || transfer.is_in_place()) continue;
+      CopyBytes(&transfer.send[run.first * row_bytes], run.rows * row_bytes,
+                &transfer.outbox[packed * row_bytes]);
+      run.first = std::exchange(packed, packed + run.rows);
+    }
+    transport.Publish(transfer.channel, peers, [&](int peer, GatherList& gather_list) {
+      gather_list.Add(message.row_bytes);
+      gather_list.Add(message.runs.subspan(peer * local, local));
+      for (const Run run : message.runs.subspan(peer * local, local))
+        gather_list.Add(transfer.outbox.subspan(run.first * row_bytes, run.rows * row_bytes));
+    });
+  }
+
+  void RequireSameRowBytes(const Transfer& transfer, const Peers& peers) const {
+    for (int peer = 0; peer < ranks; ++peer) {
+      if (peers.active[peer] == 0) continue;
+      const std::int64_t theirs = Snapshot(MessageOf(transfer.channel, peer).row_bytes[0]);
+      if (theirs != transfer.row_bytes) {
+        Fail<InvalidArgumentError>("the ranks disagree: rank {} has rows of {} bytes; rank {} of {}",
+                                   transport.rank(), transfer.row_bytes, peer, theirs);
+      }
+    }
   }
 
   // Runs one all-to-all. The caller may write its rows at any time between calls, so the outbox is acquired
   // at the end, for the next all-to-all.
-  void AllToAll(const Direction& direction, const std::vector<Run>& runs, const Peers& peers,
+  void AllToAll(const Transfer& transfer, const std::vector<Run>& runs, const Peers& peers,
                 FunctionRef<void()> read) {
-    transport.Acquire(direction.channel, peers);  // Waits only if the last all-to-all was interrupted.
-    const std::span table = Table(direction, transport.rank());
-    std::ranges::copy(runs, table.begin());
-    transport.Publish(direction.channel, peers, [&](int peer, GatherList& gather_list) {
-      gather_list.Add(table.subspan(peer * local, local));
-      for (const Run run : table.subspan(peer * local, local)) {
-        gather_list.Add(Rows(direction, transport.rank())
-                            .subspan(run.first * direction.row_bytes, run.rows * direction.row_bytes));
-      }
-    });
+    const int channel = transfer.channel;
+    transport.Acquire(channel, peers);  // Waits only if the last all-to-all was interrupted.
+    Publish(transfer, runs, peers);
+    std::exception_ptr refusal;  // Thrown at the end, so that the ranks stay in step.
     try {
-      transport.Receive(direction.channel, peers);
+      transport.Receive(channel, peers);
       do {
-        read();
-      } while (!transport.Confirm(direction.channel, peers));
-      transport.Release(direction.channel);
-      transport.Acquire(direction.channel, peers);
+        try {
+          refusal = nullptr;
+          RequireSameRowBytes(transfer, peers);
+          read();
+        } catch (const InvalidArgumentError&) {
+          refusal = std::current_exception();
+        }
+      } while (!transport.Confirm(channel, peers));
+      transport.Release(channel);
+      transport.Acquire(channel, peers);
     } catch (...) {
       // Withdraws the message without waiting for anyone, since the caller has the rows back.
       std::vector<std::int32_t> nobody(ranks);
-      transport.Release(direction.channel);
-      transport.Acquire(direction.channel, {nobody});
+      transport.Release(channel);
+      transport.Acquire(channel, {nobody});
       throw;
     }
+    if (refusal) std::rethrow_exception(refusal);
+  }
+
+  // Places the peers' rows as `starts` says, and copies them there.
+  void ReadRows(const Transfer& transfer, std::span<const std::int64_t> starts, const Peers& peers) {
+    const int runs_per_start = Count(starts) == local ? ranks : 1;
+    std::vector<Run> theirs(received.size());
+    std::vector<Run> places(received.size());
+    std::int64_t first = 0;
+    for (int i = 0; i < local * ranks; ++i) {
+      const int index = i % ranks * local + i / ranks;
+      theirs[index] = RunFrom(transfer, i % ranks, i / ranks, peers);
+      if (!starts.empty() && i % runs_per_start == 0) first = starts[i / runs_per_start];
+      places[index] = {first, theirs[index].rows};
+      counts[i] = static_cast<std::int32_t>(theirs[index].rows);
+      first += theirs[index].rows;
+    }
+    RequirePlaces("received rows", places, transfer.received.size(), transfer.row_bytes);
+    for (int i = 0; i < local * ranks; ++i) CopyIn(transfer, i / local, theirs[i], places[i].first);
+    received = std::move(places);
   }
 
   const RawShape shape;
@@ -121,8 +237,8 @@ RawBuffer::RawBuffer(const Group& group, const RawShape& shape)
     : impl_(std::make_unique<Impl>(group, shape)) {}
 RawBuffer::~RawBuffer() = default;
 
-Bytes RawBuffer::send_rows() const { return impl_->Rows(impl_->out, impl_->transport.rank()); }
-Bytes RawBuffer::send_results() const { return impl_->Rows(impl_->back, impl_->transport.rank()); }
+Bytes RawBuffer::send_rows() const { return impl_->OwnRows(impl_->out); }
+Bytes RawBuffer::send_results() const { return impl_->OwnRows(impl_->back); }
 Bytes RawBuffer::received_rows() const {
   return Bytes(impl_->out.received.data(), impl_->out.received.size());
 }
@@ -131,48 +247,51 @@ Bytes RawBuffer::received_results() const {
 }
 
 std::span<const std::int32_t> RawBuffer::Dispatch(std::span<const std::int64_t> rows_per_expert,
-                                                  const Peers& peers) {
+                                                  const Peers& peers, const RawRows& rows,
+                                                  const RawLayout& layout) {
   Impl& self = *impl_;
+  const Transfer transfer = self.Resolve(self.out, rows);
   RequireSize("rows_per_expert", rows_per_expert.size(), self.shape.experts);
+  if (!layout.send_starts.empty()) RequireSize("send_starts", layout.send_starts.size(), self.shape.experts);
+  if (!layout.received_starts.empty() && Count(layout.received_starts) != self.local)
+    RequireSize("received_starts", layout.received_starts.size(), std::int64_t{self.local} * self.ranks);
+  for (const std::span starts : {layout.send_starts, layout.received_starts}) {
+    for (const std::int64_t start : starts) RequireRange("a first row", start, 0, std::int64_t{1} << 40);
+  }
+  std::vector<Run> sent(self.sent.size());
   std::int64_t total = 0;
-  for (const std::int64_t rows : rows_per_expert) {
-    RequireRange("an expert's row count", rows, 0, self.shape.max_rows);
-    total += rows;
+  for (int expert = 0; expert < self.shape.experts; ++expert) {
+    RequireRange("an expert's row count", rows_per_expert[expert], 0, self.shape.max_rows);
+    sent[expert] = {layout.send_starts.empty() ? total : layout.send_starts[expert], rows_per_expert[expert]};
+    total += rows_per_expert[expert];
   }
   RequireRange("the number of rows", total, 0, self.shape.max_rows);
-  for (int expert = 0, first = 0; expert < self.shape.experts; first += self.sent[expert++].rows) {
-    self.sent[expert] = {first, static_cast<int>(rows_per_expert[expert])};
-  }
-  self.AllToAll(self.out, self.sent, peers, [&] {
-    for (int i = 0, first = 0; i < self.local * self.ranks; first += self.counts[i++]) {
-      const int expert = i / self.ranks;
-      const int peer = i % self.ranks;
-      Run run = self.RunFrom(self.out, peer, expert, peers);
-      if (run.rows > self.back.capacity - first) run = {};
-      self.CopyIn(self.out, peer, run, first);
-      self.received[peer * self.local + expert] = {first, run.rows};
-      self.counts[i] = run.rows;
-    }
-  });
+  RequirePlaces("rows to send", sent, transfer.send.size(), transfer.row_bytes);
+  self.sent = std::move(sent);
+  std::ranges::fill(self.received, Run{});
+  self.AllToAll(transfer, self.sent, peers, [&] { self.ReadRows(transfer, layout.received_starts, peers); });
   return self.counts;
 }
 
-void RawBuffer::Combine(const Peers& peers) {
+void RawBuffer::Combine(const Peers& peers, const RawRows& rows) {
   Impl& self = *impl_;
-  self.AllToAll(self.back, self.received, peers, [&] {
+  const Transfer transfer = self.Resolve(self.back, rows);
+  RequirePlaces("results to send", self.received, transfer.send.size(), transfer.row_bytes);
+  RequirePlaces("received results", self.sent, transfer.received.size(), transfer.row_bytes);
+  self.AllToAll(transfer, self.received, peers, [&] {
+    const auto run_of = [&](int expert) {
+      return self.RunFrom(transfer, expert / self.local, expert % self.local, peers);
+    };
     for (int expert = 0; expert < self.shape.experts; ++expert) {
-      const Run mine = self.sent[expert];
-      const int peer = expert / self.local;
-      if (self.RunFrom(self.back, peer, expert % self.local, peers).rows != mine.rows) peers.active[peer] = 0;
+      if (run_of(expert).rows != self.sent[expert].rows) peers.active[expert / self.local] = 0;
     }
     for (int expert = 0; expert < self.shape.experts; ++expert) {
       const Run mine = self.sent[expert];
-      const Run theirs = self.RunFrom(self.back, expert / self.local, expert % self.local, peers);
-      if (theirs.rows == mine.rows) {
-        self.CopyIn(self.back, expert / self.local, theirs, mine.first);
-      } else {
+      if (const Run theirs = run_of(expert); theirs.rows == mine.rows) {
+        self.CopyIn(transfer, expert / self.local, theirs, mine.first);
+      } else if (mine.rows > 0) {
         std::ranges::fill(
-            received_results().subspan(mine.first * self.back.row_bytes, mine.rows * self.back.row_bytes),
+            transfer.received.subspan(mine.first * transfer.row_bytes, mine.rows * transfer.row_bytes),
             std::byte{0});
       }
     }

@@ -25,6 +25,7 @@ class CudaCommStream final : public CommStream {
   void Await(void* stream) override { queue_->Await(static_cast<CUstream>(stream)); }
   std::function<void(void*)> Mark() override { return queue_->Mark(); }
   void Synchronize() override { queue_->Synchronize(); }
+  bool IsCapturing(void* stream) const override { return queue_->IsCapturing(static_cast<CUstream>(stream)); }
   void Copy(const void* source, std::int64_t bytes, void* target) override {
     queue_->Copy(source, bytes, target);
   }

@@ -59,6 +59,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   // the driver.
   void CallHost(std::function<void()> call);
   void Synchronize();
+  bool IsCapturing(CUstream stream) const;
 
   // Makes later work in this queue wait for the work now in a caller's stream.
   void Await(CUstream stream);
@@ -83,7 +84,6 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void LaunchEach(std::string_view series);
   CUgraphExec Capture(std::string_view series);
   void ForgetGraphs();
-  bool IsCapturing(CUstream stream) const;
   // Sends later work to `stream`. With `waits`, that stream first waits for the earlier work.
   void SwitchTo(CUstream stream, bool waits);
 

@@ -169,6 +169,31 @@ TEST_P(TransportTest, ARankThatWaitsForASilentOneIsNotTakenForSilent) {
   });
 }
 
+// Rank 0 runs exchanges alone, and so is at other numbers and on the other channel.
+TEST_P(TransportTest, RanksThatBothRejoinAreInStepAgain) {
+  Run(2, [&](const ep::Group& group) {
+    Member member(group);
+    for (int round = 0; round < 3; ++round) {
+      if (group.rank == 0) member.active[1] = 0;
+      for (int i = 0; i <= round && group.rank == 0; ++i) {
+        member.Send(i % 2, 1, 1);
+        member.Finish(i % 2);
+      }
+      Barrier();
+      member.active.assign(2, 1);
+      member.transport.Rejoin(1 - group.rank);
+      const int channel = group.rank == 0 ? round % 2 : 0;
+      const ChannelOrder order = channel == 0 ? kPlainOrder : ChannelOrder{1, 0, 2, 3};
+      EXPECT_TRUE(member.transport.Meet(order, member.Within(60s)));
+      member.Send(channel, 1, 10 + round);
+      member.transport.Receive(channel, member.Within(60s));
+      EXPECT_EQ(member.active, Active(2, 1));
+      EXPECT_EQ(member.transport.Inbox(channel, 1 - group.rank)[0], std::byte(10 + round));
+      member.transport.Release(channel);
+    }
+  });
+}
+
 MOIETY_ON_EACH_TRANSPORT(TransportTest);
 
 TEST(UcxLink, TakesNoRowsFromASenderWithoutTheRightIncarnation) {
@@ -261,6 +286,24 @@ TEST(UcxWorker, APeerThatIsCutOffAtAnyMomentSurvives) {
       if (random() % 4 == 0) worker.Send(0, 0, std::vector<std::byte>(8), {});
       worker.Progress();
     }
+  }
+}
+
+TEST(UcxWorker, BothEndsReconnectAfterOneHasCutOffTheOther) {
+  std::mt19937 random(0);
+  std::array<int, 2> heard{};
+  const auto into = [](int& round) { return [&round](UcxWorker::Bytes message) { round = Count(message); }; };
+  std::array workers = {UcxWorker("lo", into(heard[0])), UcxWorker("lo", into(heard[1]))};
+  for (int i = 0; i < 2; ++i) workers[i].Connect(0, workers[1 - i].Address());
+  for (int round = 1; round < 6; ++round) {
+    for (const Deadline end = Clock::now() + 60s; heard != std::array{round, round};) {
+      ASSERT_LT(Clock::now(), end) << round;
+      UcxWorker& worker = workers[random() % 2];
+      worker.Reconnect(0);
+      if (worker.Backlog(0) == 0) worker.Send(0, 0, std::vector<std::byte>(round), {});
+      worker.Progress();
+    }
+    workers[round % 2].CutOff(0);
   }
 }
 
