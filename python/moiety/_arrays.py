@@ -3,6 +3,7 @@
 A result is of the same kind as its inputs. torch is never imported.
 """
 
+import math
 import mmap
 import sys
 from collections.abc import Sequence
@@ -48,7 +49,7 @@ class Array:
         """An array of zeros. A large one costs memory only where written: row blocks are mostly empty."""
         dtype = dtype or self.dtype
         carrier = np.dtype(_CARRIERS.get(dtype, dtype))
-        size = int(np.prod(shape)) * carrier.itemsize
+        size = math.prod(map(int, shape)) * carrier.itemsize
         if size < _LAZY_BYTES:
             return self.like(np.zeros(shape, carrier), dtype)
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
@@ -77,6 +78,10 @@ class Array:
             # numpy knows BF16 once ml_dtypes has been imported.
             return self.data.view(np.sctypeDict.get(self.dtype, self.data.dtype))
         torch = sys.modules["torch"]
+        if (
+            not self.data.size
+        ):  # numpy gives it strides of 0, with which torch cannot view it as another type.
+            return torch.empty(self.shape, dtype=getattr(torch, self.dtype))
         return torch.from_numpy(self.data).view(getattr(torch, self.dtype))
 
 

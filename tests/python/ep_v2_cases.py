@@ -91,6 +91,7 @@ def check_v2(case, buffer):
     origins = [slots[row][:2] for row in filled] if expand else tokens
     for part, wanted in zip(parts, sent(case.stack(case.x, origins)), strict=True):
         assert len(part) == length
+        assert part is not parts[0] or part.stride() == (case.hidden, 1)  # Also if it is empty.
         same(part.float()[filled], wanted.float())
         assert part.float().count_nonzero() == wanted.float().count_nonzero()  # The padding is zeros.
     if fp8 and column_major and min(parts[1].shape) > 1:

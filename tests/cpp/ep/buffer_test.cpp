@@ -4,6 +4,7 @@
 #include <array>
 #include <numeric>
 #include <random>
+#include <utility>
 
 #include "base/arithmetic.h"
 #include "ep/thread_ranks.h"
@@ -113,6 +114,36 @@ TEST_P(BufferTest, TwoOverlappingBatchesMatchAPlainLoop) {
       }
     });
   }
+}
+
+TEST_P(BufferTest, ExpandedRowsOfRanksThatConnectLaterMatchAPlainLoop) {
+  Run(2, [](const Group& group) {
+    Buffer buffer(group.rank, group.size, kMessageBytes);
+    for (int seed = 0; seed < 12; ++seed) {
+      if (seed % 6 == 0) {
+        buffer.Disconnect(1 - group.rank);
+        buffer.Connect(1 - group.rank, group);
+      }
+      TestBatch batch(group, Order::kExpanded, seed);
+      const int hidden = batch.shape.hidden;
+      const int alignment = batch.shape.alignment = 1 + seed % 3;
+      batch.rows.resize((batch.sources.size() * batch.shape.top_k + batch.local * alignment) * hidden);
+      batch.row_ids.resize(batch.sources.size() * batch.shape.top_k);
+      batch.Start(buffer);
+      buffer.FinishDispatch(batch.dispatch, {BytesOf(batch.rows), {}, batch.sources, batch.row_ids},
+                            {batch.active});
+      const std::span counts = batch.dispatch.expert_rows();
+      for (int expert = 0, row = 0; expert < batch.local; ++expert, row = RoundUp(row, alignment)) {
+        const int first = std::exchange(row, row + counts[2 * expert] + counts[2 * expert + 1]);
+        const auto gain = static_cast<float>(2 * (group.rank * batch.local + expert + 1));
+        for (int i = first * hidden; i < row * hidden; ++i) batch.rows[i] *= gain;
+      }
+      Results results{Element::kF32, hidden, BytesOf(batch.rows), /*borrow_rows=*/true, BytesOf(batch.out)};
+      results.reduction = static_cast<Reduction>(seed / 3 % 3);
+      buffer.FinishCombine(buffer.StartCombine(batch.dispatch, results, {batch.active}), {batch.active});
+      EXPECT_EQ(batch.out, batch.Expected()) << "seed " << seed;
+    }
+  });
 }
 
 TEST_P(BufferTest, QuantisesARaggedRowWhileSending) {

@@ -190,6 +190,7 @@ TEST_P(TransportTest, RanksThatBothRejoinAreInStepAgain) {
       EXPECT_EQ(member.active, Active(2, 1));
       EXPECT_EQ(member.transport.Inbox(channel, 1 - group.rank)[0], std::byte(10 + round));
       member.transport.Release(channel);
+      Barrier();
     }
   });
 }
