@@ -107,6 +107,7 @@ class Reducer {
   std::vector<std::int32_t> Counts() const {
     if (results_.reduction != Reduction::kBySlot) return dispatch_.tokens_from;
     std::vector<std::int32_t> counts;
+    counts.reserve(dispatch_.ranks);
     std::span<const std::int32_t> rest = dispatch_.slot_rows;
     for (int owner = 0; owner < dispatch_.ranks; ++owner) {
       counts.push_back(
