@@ -5,7 +5,7 @@ option(MOIETY_TESTS "Build the tests, the examples and the benchmarks" OFF)
 option(MOIETY_PYTHON "Build the Python extension" OFF)
 option(MOIETY_WERROR "Treat warnings as errors" OFF)
 option(MOIETY_CUDA "Build the CUDA back end, if there is an nvcc that works" ON)
-set(MOIETY_CUDA_ARCHITECTURES "80;90" CACHE STRING "The GPUs to compile for, oldest first")
+set(MOIETY_CUDA_ARCHITECTURES "" CACHE STRING "The GPUs to compile for, oldest first. Empty: 80, 90, 100 and 120")
 
 set(MOIETY_ONLY "" CACHE STRING "Build only this folder of tests, which has its own compiler: fuzz or emulated")
 set(MOIETY_TARGETS "HWY_AVX3|HWY_AVX2|HWY_NEON" CACHE STRING "The kernels to build, besides the portable ones")

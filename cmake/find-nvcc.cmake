@@ -13,6 +13,18 @@ if(NOT MOIETY_CUDA OR NOT MOIETY_NVCC)
   return()
 endif()
 
+# An older nvcc lacks the later targets. PTX does not stand in for them everywhere: a driver cannot compile that
+# of a newer nvcc than its own.
+if(NOT MOIETY_CUDA_ARCHITECTURES)
+  execute_process(COMMAND ${MOIETY_NVCC} --list-gpu-code OUTPUT_VARIABLE known ERROR_QUIET)
+  set(MOIETY_CUDA_ARCHITECTURES 80 90)
+  foreach(architecture 100 120)
+    if(known MATCHES "sm_${architecture}\n")
+      list(APPEND MOIETY_CUDA_ARCHITECTURES ${architecture})
+    endif()
+  endforeach()
+endif()
+
 # No multiply and add are fused, as on the CPU. The driver compiles the newest target's PTX for later GPUs.
 set(MOIETY_NVCC_FLAGS -std=c++20 --expt-relaxed-constexpr --fmad=false)
 foreach(architecture ${MOIETY_CUDA_ARCHITECTURES})

@@ -9,7 +9,7 @@
   X(cuInit) X(cuDriverGetVersion) X(cuGetErrorString)                                                    \
   X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetAttribute) X(cuDeviceGetUuid) X(cuDeviceTotalMem)      \
   X(cuDevicePrimaryCtxRetain) X(cuCtxPushCurrent) X(cuCtxPopCurrent)                                     \
-  X(cuModuleLoadData) X(cuModuleGetFunction) X(cuLaunchKernel) X(cuLaunchHostFunc)                       \
+  X(cuModuleLoadData) X(cuModuleGetFunction) X(cuLaunchKernel) X(cuLaunchHostFunc) X(cuFuncSetAttribute) \
   X(cuMemGetInfo) X(cuMemAllocAsync) X(cuMemFreeAsync) X(cuMemsetD8Async)                                \
   X(cuMemcpyHtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemcpyAsync) X(cuMemAllocHost) X(cuMemFreeHost)      \
   X(cuMemGetAllocationGranularity) X(cuMemCreate) X(cuMemRelease) X(cuMemExportToShareableHandle)        \

@@ -60,6 +60,9 @@ CUfunction Gpu::Find(const Kernel& kernel) {
     const CUresult result = Driver::Get().cuModuleGetFunction(&function, module, kernel.name);
     if (result == CUDA_ERROR_NOT_FOUND) continue;
     Check(result, kernel.name);
+    if (kernel.shared_bytes > 0)
+      MOIETY_CUDA(cuFuncSetAttribute, function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
+                  kernel.shared_bytes);
     return functions_[&kernel] = function;
   }
   Fail("the kernel {} is missing from this build", kernel.name);

@@ -15,7 +15,8 @@ struct LaunchHeader {
   CUfunction function;
   unsigned grid[3];
   unsigned threads;
-  std::size_t bytes;
+  unsigned shared_bytes;
+  unsigned bytes;
 };
 
 }  // namespace
@@ -67,7 +68,8 @@ void Queue::Record(const Kernel& kernel, Grid grid, const void* args, std::size_
       gpu_.Find(kernel),
       {static_cast<unsigned>(grid.x), static_cast<unsigned>(grid.y), static_cast<unsigned>(grid.z)},
       static_cast<unsigned>(kernel.threads),
-      bytes};
+      static_cast<unsigned>(kernel.shared_bytes),
+      static_cast<unsigned>(bytes)};
   const std::lock_guard lock(mutex_);
   series_.append(reinterpret_cast<const char*>(&header), sizeof(header));
   series_.append(static_cast<const char*>(args), bytes);
@@ -99,7 +101,7 @@ void Queue::LaunchEach(std::string_view series) {
     std::memcpy(&header, series.data(), sizeof(header));
     void* args = const_cast<char*>(series.data()) + sizeof(header);
     MOIETY_CUDA(cuLaunchKernel, header.function, header.grid[0], header.grid[1], header.grid[2],
-                header.threads, 1, 1, 0, stream_, &args, nullptr);
+                header.threads, 1, 1, header.shared_bytes, stream_, &args, nullptr);
     ++progress_;
   }
 }

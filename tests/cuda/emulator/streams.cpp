@@ -108,10 +108,11 @@ CUresult cuStreamSynchronize(CUstream stream) {
 CUresult cuStreamDestroy(CUstream stream) { return cuStreamSynchronize(stream); }
 
 CUresult cuLaunchKernel(CUfunction handle, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned,
-                        unsigned, unsigned, CUstream stream, void** parameters, void**) {
+                        unsigned, unsigned shared_bytes, CUstream stream, void** parameters, void**) {
   EMULATED_CALL();
   const auto* function = reinterpret_cast<const emulator::Function*>(handle);
-  if (x * y * z == 0 || y > 65535 || z > 65535 || threads != static_cast<unsigned>(function->threads))
+  if (x * y * z == 0 || y > 65535 || z > 65535 || threads != static_cast<unsigned>(function->threads) ||
+      shared_bytes != static_cast<unsigned>(function->shared_bytes))
     return CUDA_ERROR_INVALID_VALUE;
   if (Named(stream)->capture == nullptr) List(function->name);
   return Enqueue(stream, [=, args = CopyOf(parameters[0], function->args_bytes)] {

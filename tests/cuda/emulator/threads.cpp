@@ -7,6 +7,7 @@
 #include <bit>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <numeric>
 #include <random>
 
@@ -35,6 +36,15 @@ constexpr int kMostThreads = 1024;
 // The size of a fiber's stack. A multiple of 4 KiB would put the tops of all stacks into one cache set.
 constexpr std::size_t kStackBytes = (128 << 10) + 320;
 
+constexpr int kCopyBytes = 16;
+
+// An asynchronous copy that has not arrived.
+struct Copy {
+  void* target;
+  std::array<std::byte, kCopyBytes> bytes;
+  int group;
+};
+
 // One emulated CUDA thread.
 struct Fiber {
   enum class State { kReady, kAtWarpBarrier, kAtBlockBarrier, kDone };
@@ -43,6 +53,8 @@ struct Fiber {
   State state = State::kDone;
   void (*resolve)(void* const*) = nullptr;
   void* operands = nullptr;
+  std::vector<Copy> copies;
+  int groups = 0;  // Of copies, committed so far.
 };
 
 std::array<Fiber, kMostThreads> fibers;
@@ -62,6 +74,7 @@ void Yield(Fiber::State state) {
 void FiberMain() {
   for (;;) {
     running->body(running_args);
+    if (!fibers[threadIdx.x].copies.empty()) Fault("a thread has ended with a copy on its way");
     Yield(Fiber::State::kDone);
   }
 }
@@ -175,6 +188,46 @@ void MultiplyFragments(void* const* lanes) {
           std::bit_cast<double>(std::bit_cast<std::uint64_t>(sums[col] + sum) & kFloatBits));
     }
   }
+}
+
+void LoadMatrices(void* const* lanes) {
+  const auto of = [&](int lane) { return static_cast<MatrixRow*>(lanes[lane]); };
+  const auto at = [&](int matrix, int row, int col) -> std::uint32_t {
+    return static_cast<const std::uint16_t*>(of(8 * matrix + row)->address)[col];
+  };
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (reinterpret_cast<std::uintptr_t>(of(lane)->address) % 16 != 0) Fault("a matrix's row is misaligned");
+    const int row = lane / 4;
+    const int col = lane % 4 * 2;
+    for (int m = 0; m < 4; ++m) {
+      of(lane)->words[m] = of(lane)->is_transposed ? at(m, col, row) | at(m, col + 1, row) << 16
+                                                   : at(m, row, col) | at(m, row, col + 1) << 16;
+    }
+  }
+}
+
+void StartCopy(void* target, const void* source, int bytes) {
+  if ((reinterpret_cast<std::uintptr_t>(target) | reinterpret_cast<std::uintptr_t>(source)) % kCopyBytes != 0)
+    Fault("an asynchronous copy is misaligned");
+  if (source == nullptr || bytes < 0 || bytes > kCopyBytes) Fault("an asynchronous copy has a bad source");
+  Fiber& fiber = fibers[threadIdx.x];
+  std::memcpy(fiber.copies.emplace_back(Copy{target, {}, fiber.groups}).bytes.data(), source, bytes);
+  std::fill_n(static_cast<std::byte*>(target), kCopyBytes, kPoison);
+}
+
+void CommitCopies() { ++fibers[threadIdx.x].groups; }
+
+void WaitForCopies(int pending_groups) {
+  Fiber& fiber = fibers[threadIdx.x];
+  std::erase_if(fiber.copies, [&](const Copy& copy) {
+    const bool has_arrived = copy.group < fiber.groups - pending_groups;
+    if (has_arrived) std::memcpy(copy.target, copy.bytes.data(), kCopyBytes);
+    return has_arrived;
+  });
+}
+
+void RequireLargeShared(std::size_t bytes) {
+  if (bytes > static_cast<std::size_t>(running->shared_bytes)) Fault("dynamic shared memory is too small");
 }
 
 void* SharedObject::ForThisBlock() {

@@ -23,6 +23,7 @@ struct Function {
   void (*body)(const void* args);
   std::size_t args_bytes;
   int threads;
+  int shared_bytes;
   const char* name;
 };
 
@@ -43,6 +44,24 @@ struct MmaOperands {
 };
 // Emulates mma.m16n8k16 on the MmaOperands of a warp's lanes.
 void MultiplyFragments(void* const* lanes);
+
+// One lane's operands for an ldmatrix instruction.
+struct MatrixRow {
+  const void* address;
+  bool is_transposed;
+  std::uint32_t words[4];
+};
+// Emulates ldmatrix.x4 on the MatrixRows of a warp's lanes.
+void LoadMatrices(void* const* lanes);
+
+// The running thread's cp.async instructions. A copy poisons its target at once, and arrives only when it is
+// waited for.
+void StartCopy(void* target, const void* source, int bytes);
+void CommitCopies();
+void WaitForCopies(int pending_groups);
+
+// Faults unless the running kernel has this much dynamic shared memory.
+void RequireLargeShared(std::size_t bytes);
 
 // The byte that fills uninitialised memory: NaN in every float type, and -1 as an index.
 inline constexpr std::byte kPoison{0xFF};

@@ -19,6 +19,7 @@ struct Kernel {
   const char* name;
   int threads;
   int resident_blocks = 1;  // Blocks that must fit on one SM, which limits the registers.
+  int shared_bytes = 0;  // The size of its LargeShared object. sm_86, sm_89 and sm_120 have 99 KiB at most.
 };
 
 // A Tensor that kernels can read.

@@ -22,6 +22,54 @@ MOIETY_DEVICE T& Shared() {
   return object;
 }
 
+// Returns the block's object in dynamic shared memory, which may exceed the 48 KiB of Shared. A kernel has one
+// at most, and states its size in Kernel::shared_bytes.
+template <class T>
+MOIETY_DEVICE T& LargeShared() {
+  extern __shared__ uint4 large_shared[];
+  return *reinterpret_cast<T*>(large_shared);
+}
+
+MOIETY_DEVICE std::uint32_t SharedAddress(const void* shared) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
+}
+
+// Starts to copy 16 bytes from global to shared memory: `bytes` of the source, and then zeros. Both addresses
+// must be multiples of 16, and the source must be valid even if none of it is read.
+MOIETY_DEVICE void CopyAsync(void* shared, const void* global, int bytes = 16) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)), "l"(global), "r"(bytes)
+               : "memory");
+}
+
+// Makes a group of the thread's copies since the last call.
+MOIETY_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for the thread's groups of copies, but for the latest kPending. Other threads see them after a barrier.
+template <int kPending>
+MOIETY_DEVICE void WaitForCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Loads four 8 x 8 matrices of 16-bit values from shared memory, for a warp. Lane 8 m + r gives the address of
+// row r of matrix m, a multiple of 16. Word m of lane 4 r + c has columns 2 c and 2 c + 1 of that row, or if
+// transposed, column r of rows 2 c and 2 c + 1.
+template <bool kTransposed = false>
+MOIETY_DEVICE uint4 LoadMatrices(const void* row) {
+  uint4 words;
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(SharedAddress(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+                 : "r"(SharedAddress(row))
+                 : "memory");
+  }
+  return words;
+}
+
 // c += a b, for a warp's 16 x 16 `a` and 16 x 8 `b` in BF16. The PTX manual has the layout, as m16n8k16.
 MOIETY_DEVICE void Mma(float& c0, float& c1, float& c2, float& c3, uint4 a, uint2 b) {
   asm volatile(

@@ -17,7 +17,7 @@
   static void name##Body(const name##Args& args);                                                      \
   extern "C" [[gnu::visibility("default")]] const emulator::Function name = {                          \
       [](const void* args) { name##Body(*static_cast<const name##Args*>(args)); }, sizeof(name##Args), \
-      name##Args::kKernel.threads, #name};                                                             \
+      name##Args::kKernel.threads, name##Args::kKernel.shared_bytes, #name};                                                             \
   static void name##Body(const name##Args& args)
 #define MOIETY_DEVICE inline
 #define MOIETY_UNROLL
@@ -94,6 +94,28 @@ template <class T>
 T& Shared() {
   static emulator::SharedObject object(sizeof(T));
   return *static_cast<T*>(object.ForThisBlock());
+}
+
+template <class T>
+T& LargeShared() {
+  emulator::RequireLargeShared(sizeof(T));
+  return Shared<T>();
+}
+
+inline void CopyAsync(void* shared, const void* global, int bytes = 16) {
+  emulator::StartCopy(shared, global, bytes);
+}
+inline void CommitCopies() { emulator::CommitCopies(); }
+template <int kPending>
+void WaitForCopies() {
+  emulator::WaitForCopies(kPending);
+}
+
+template <bool kTransposed = false>
+uint4 LoadMatrices(const void* row) {
+  emulator::MatrixRow operands{row, kTransposed};
+  emulator::SyncWarp(emulator::LoadMatrices, &operands);
+  return std::bit_cast<uint4>(operands.words);
 }
 
 inline void Mma(float& c0, float& c1, float& c2, float& c3, uint4 a, uint2 b) {
