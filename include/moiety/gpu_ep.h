@@ -74,4 +74,29 @@ class GpuBuffer {
   std::unique_ptr<Impl> impl_;
 };
 
+/// RawBuffer's all-to-all in GPU memory. It has no arrays of its own: every call names the rows to send and
+/// where to receive. The counts and layouts are in GPU memory too, so the calls can be captured in a CUDA
+/// graph. The caller's stream waits for each. A call whose rows overlap or do not fit moves none, and a later
+/// call throws.
+class GpuRawBuffer {
+ public:
+  /// Connects to the other ranks that show up. Allocates GPU memory for twice the larger of the two messages.
+  GpuRawBuffer(const Group& group, int gpu, const RawShape& shape);
+  ~GpuRawBuffer();
+  GpuRawBuffer(const GpuRawBuffer&) = delete;
+  GpuRawBuffer& operator=(const GpuRawBuffer&) = delete;
+
+  /// Returns whether all ranks can read each other's memory. If not, no rank can use its buffer.
+  bool is_usable() const;
+
+  /// `counts` gets the received counts, [L][R].
+  void Dispatch(std::span<const std::int64_t> rows_per_expert, std::span<std::int32_t> counts,
+                const GpuPeers& peers, const RawRows& rows, const RawLayout& layout = {});
+  void Combine(const GpuPeers& peers, const RawRows& rows);
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
 }  // namespace moiety::ep

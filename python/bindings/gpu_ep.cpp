@@ -42,6 +42,40 @@ int LengthOf(Tensor tensor, int axis) {
   return tensor.is_none() ? 0 : nb::cast<int>(tensor.attr("shape")[axis]);
 }
 
+RawRows RawRowsOnGpu(std::int64_t row_bytes, Tensor send, Tensor received) {
+  return {row_bytes, OnGpu<const std::byte>(send), OnGpu<std::byte>(received)};
+}
+
+void BindGpuRawBuffer(nb::module_& module) {
+  using Self = Guarded<GpuRawBuffer>;
+  nb::class_<Self>(module, "GpuRawBuffer")
+      .def(nb::init<const Group&, int, const RawShape&>(), "group"_a, "gpu"_a, "shape"_a)
+      .def_prop_ro("is_usable", [](const Self& self) { return self.object()->is_usable(); })
+      .def(
+          "dispatch",
+          [](Self& self, Tensor rows_per_expert, Tensor counts, const GpuWaiting& waiting,
+             std::uintptr_t stream, std::int64_t row_bytes, Tensor send, Tensor received, Tensor send_starts,
+             Tensor received_starts) {
+            const std::span sizes = OnGpu<std::int64_t>(rows_per_expert);
+            const std::span arrived = OnGpu<std::int32_t>(counts);
+            const GpuPeers peers = waiting.On(stream);
+            const RawRows rows = RawRowsOnGpu(row_bytes, send, received);
+            const RawLayout layout{OnGpu<std::int64_t>(send_starts), OnGpu<std::int64_t>(received_starts)};
+            self([&](GpuRawBuffer& buffer) { buffer.Dispatch(sizes, arrived, peers, rows, layout); });
+          },
+          "rows_per_expert"_a, "counts"_a, "waiting"_a, "stream"_a, "row_bytes"_a, "send"_a, "received"_a,
+          "send_starts"_a.none(), "received_starts"_a.none())
+      .def(
+          "combine",
+          [](Self& self, const GpuWaiting& waiting, std::uintptr_t stream, std::int64_t row_bytes,
+             Tensor send, Tensor received) {
+            const GpuPeers peers = waiting.On(stream);
+            const RawRows rows = RawRowsOnGpu(row_bytes, send, received);
+            self([&](GpuRawBuffer& buffer) { buffer.Combine(peers, rows); });
+          },
+          "waiting"_a, "stream"_a, "row_bytes"_a, "send"_a, "received"_a);
+}
+
 }  // namespace
 
 void BindGpu(nb::module_& module) {
@@ -144,6 +178,7 @@ void BindGpu(nb::module_& module) {
                 self([&](GpuBuffer& buffer) { return buffer.FinishCombine(combine.handle, peers); }));
           },
           "combine"_a, "waiting"_a, "stream"_a);
+  BindGpuRawBuffer(module);
 }
 
 }  // namespace moiety::ep

@@ -37,7 +37,7 @@ class Accelerator : public Device {
   // Copies device to device, from memory that the caller has on this device.
   virtual void CopyWithin(DeviceInts source, DeviceInts target) = 0;
 
-  // Allocates zeroed memory that other processes can import.
+  // Allocates zeroed memory that other processes can import, or if the system rules that out, has no handle.
   virtual ExportedMemory Export(std::int64_t bytes) = 0;
   // Maps exported memory for reading. Throws if this device cannot reach the one that has the memory.
   virtual DeviceMemory Import(const FileDescriptor& handle, std::int64_t bytes) = 0;

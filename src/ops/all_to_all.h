@@ -17,6 +17,9 @@ namespace moiety::all_to_all {
 // How dispatch quantises rows. The values are in the order of ep::Quantize.
 enum class Rounding { kNone, kFp8, kFp8PowerOfTwo, kFp8Ue8m0 };
 
+// What a kernel reports to the host, which has not seen the counts.
+enum class Fault : std::int32_t { kNone, kNoRoom, kBadRuns };
+
 // The shape of one dispatch on one rank, and the layout of the state that it keeps for its combines.
 struct Plan {
   int rank;
@@ -121,7 +124,7 @@ struct ReceiveTokens {
   std::int32_t* source_tokens;
   std::int64_t* expert_ids;
   float* weights;
-  std::int32_t* overflow;  // Set to 1 if a row does not fit its block.
+  Fault* fault;  // Set if a row does not fit its block.
 };
 
 // The arguments for packing the experts' results into a combine message in `outbox`.
@@ -147,6 +150,58 @@ struct SumResults {
   const std::byte* biases[kMaxBiases];
   std::byte* out;
   float* out_weights;
+};
+
+// Consecutive opaque rows, for one expert and one rank. A message of such rows is a RowRun for each
+// [rank][local expert], and then the rows.
+struct RowRun {
+  std::int64_t first = 0;
+  std::int64_t rows = 0;
+};
+
+// The copy of one run.
+struct RunMove {
+  const std::byte* source;  // Null stands for zeros.
+  RowRun target;
+  std::int64_t earlier_rows;  // Those of all moves before this one.
+};
+
+// The sizes and the working memory of one all-to-all of opaque rows.
+struct RawPlan {
+  int rank;
+  int ranks;
+  int local;  // Experts on each rank.
+  std::int64_t row_bytes;
+  std::int64_t capacity;  // The most rows in a message.
+  RunMove* moves;         // [runs]
+  Fault* fault;           // Set if runs overlap or do not fit. No row is moved then.
+
+  constexpr int runs() const { return ranks * local; }
+  constexpr std::int64_t rows_offset() const { return runs() * std::int64_t{sizeof(RowRun)}; }
+};
+
+// The arguments for packing runs of the caller's rows into `outbox`.
+struct SendRuns {
+  RawPlan plan;
+  RowRun* runs;                // [ranks][local]. Written if there are `counts`, and otherwise read.
+  const std::int64_t* counts;  // [experts]
+  int experts;
+  const std::int64_t* starts;  // [experts], or null for no gaps.
+  const std::byte* rows;
+  std::int64_t room;  // The rows in `rows`.
+  std::byte* outbox;
+};
+
+// The arguments for unpacking the peers' runs into the caller's rows.
+struct ReceiveRuns {
+  RawPlan plan;
+  RowRun* runs;                // [ranks][local]. Written if there are `counts`, and otherwise read.
+  std::int32_t* counts;        // [local][ranks]
+  const std::int64_t* starts;  // [local] or [local][ranks], or null for no gaps.
+  bool starts_by_source;
+  Inboxes inboxes;
+  std::byte* rows;
+  std::int64_t room;
 };
 
 }  // namespace moiety::all_to_all

@@ -31,7 +31,7 @@ class CommStream {
 
   // Copies bytes. Each side may be GPU memory or pinned memory.
   virtual void Copy(const void* source, std::int64_t bytes, void* target) = 0;
-  // Queues a host callback, which runs on another thread. The callback must not throw or use the GPU.
+  // Queues a host callback, which runs on another thread. It may wait, but must not throw or use the GPU.
   virtual void CallHost(std::function<void()> call) = 0;
 
   // Launches a dispatch or combine kernel. A peer's message may hold any bits, so the kernels check each
@@ -41,6 +41,8 @@ class CommStream {
   virtual void Run(const all_to_all::ReceiveTokens& work) = 0;
   virtual void Run(const all_to_all::SendResults& work) = 0;
   virtual void Run(const all_to_all::SumResults& work) = 0;
+  virtual void Run(const all_to_all::SendRuns& work) = 0;
+  virtual void Run(const all_to_all::ReceiveRuns& work) = 0;
 };
 
 }  // namespace moiety

@@ -24,10 +24,10 @@ WireLabel ToWire(const StreamTransport::Label& label) {
 }  // namespace
 
 StreamTransport::StreamTransport(const ep::Group& group, std::unique_ptr<CommStream> comm_stream,
-                                 std::int64_t box_bytes)
+                                 std::int64_t box_bytes, int channels)
     : comm_stream_(std::move(comm_stream)),
       box_bytes_(RoundUp(box_bytes, 256)),
-      outboxes_(comm_stream_->Export(kMaxChannels * box_bytes_)),
+      outboxes_(comm_stream_->Export(channels * box_bytes_)),
       transport_(group, {.channel_bytes = sizeof(WireLabel),
                          .terms = fmt::format("a GPU buffer of {} bytes", box_bytes_),
                          .note = handles_.note(),
@@ -41,13 +41,13 @@ StreamTransport::StreamTransport(const ep::Group& group, std::unique_ptr<CommStr
   for (int channel = 0; channel < kMaxChannels; ++channel) {
     for (int peer = 0; peer < ranks(); ++peer) {
       const DeviceBytes all = (peer == rank() ? outboxes_.memory : imported_[peer]).bytes;
-      *boxes++ = all.empty() ? nullptr : all.address() + channel * box_bytes_;
+      *boxes++ = all.empty() || channel >= channels ? nullptr : all.address() + channel * box_bytes_;
     }
   }
   comm_stream_->Copy(pinned_.get(), table_bytes, tables_.bytes.address());
   comm_stream_->Synchronize();
   pinned_ints_ = reinterpret_cast<std::int32_t*>(pinned_.get());
-  *overflow() = 0;
+  *fault() = all_to_all::Fault::kNone;
 }
 
 // Waits for the queued host callbacks, since they use this object.
@@ -61,7 +61,7 @@ StreamTransport::~StreamTransport() {
 
 bool StreamTransport::Connect(const ep::Group& group) {
   imported_ = handles_.Swap(group, transport_, outboxes_.handle, [&](const FileDescriptor& handle) {
-    return comm_stream_->Import(handle, kMaxChannels * box_bytes_);
+    return comm_stream_->Import(handle, outboxes_.memory.bytes.size());
   });
   std::vector<int> present;
   bool reads_all = true;
@@ -121,7 +121,8 @@ bool StreamTransport::Meet(const ep::GpuPeers& peers) {
 void StreamTransport::Send(int channel, const Label& label, const ep::GpuPeers& peers,
                            FunctionRef<void(std::byte*)> write) {
   if (label.size > label.most_size)
-    Fail<InvalidArgumentError>("a message needs more than the buffer's {}", FormatBytes(box_bytes_));
+    Fail<InvalidArgumentError>("a message needs more than the buffer's {}; make the buffer larger",
+                               FormatBytes(box_bytes_));
   Enter(peers);
   OnHost(peers, [=, this](const ep::Peers& now) {
     MeetOnHost(now);
@@ -183,8 +184,14 @@ ep::GpuEvent StreamTransport::Release(int channel, const ep::GpuPeers& peers) {
   OnHost(peers, [=, this](const ep::Peers& now) {
     transport_.Confirm(channel, now);
     transport_.Release(channel);
-    if (std::exchange(*overflow(), 0) != 0)
+    const all_to_all::Fault met = std::exchange(*fault(), all_to_all::Fault::kNone);
+    if (met == all_to_all::Fault::kNoRoom)
       Fail<InvalidArgumentError>("more rows have come than there was room for");
+    if (met == all_to_all::Fault::kBadRuns) {
+      Fail<InvalidArgumentError>(
+          "an earlier call moved no rows: they overlapped, did not fit their arrays, or were not all "
+          "answered");
+    }
   });
   Leave(peers);
   return comm_stream_->Mark();

@@ -22,7 +22,8 @@ class StreamTransport {
     int most_size = 0;  // The largest `size` that fits an outbox.
   };
 
-  StreamTransport(const ep::Group& group, std::unique_ptr<CommStream> comm_stream, std::int64_t box_bytes);
+  StreamTransport(const ep::Group& group, std::unique_ptr<CommStream> comm_stream, std::int64_t box_bytes,
+                  int channels = kMaxChannels);
   ~StreamTransport();
 
   int rank() const { return transport_.rank(); }
@@ -31,8 +32,10 @@ class StreamTransport {
   std::int64_t box_bytes() const { return box_bytes_; }
   CommStream& comm_stream() const { return *comm_stream_; }
   const std::shared_ptr<std::vector<std::int32_t>>& own_active() const { return own_active_; }
-  // Returns a flag that a kernel can set, to have the next Release report a lack of room.
-  std::int32_t* overflow() const { return pinned_ints_ + 2 * ranks(); }
+  // Returns where a kernel can note a fault, for the next Release to report.
+  all_to_all::Fault* fault() const {
+    return reinterpret_cast<all_to_all::Fault*>(pinned_ints_ + 2 * ranks());
+  }
 
   // Throws the first error that a host callback has met, if any, and clears it.
   void Rethrow();
@@ -71,7 +74,7 @@ class StreamTransport {
   bool is_usable_ = false;
   bool has_met_ = false;  // Set by host callbacks.
 
-  // Pinned memory for the active ranks of the current call, the sizes of their messages, and `overflow`.
+  // Pinned memory for the active ranks of the current call, the sizes of their messages, and `fault`.
   std::shared_ptr<std::byte> pinned_;
   std::int32_t* pinned_ints_ = nullptr;
   DeviceMemory tables_;  // Each channel's inboxes, and then a copy of the sizes.

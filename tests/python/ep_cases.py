@@ -293,13 +293,13 @@ def check_raw(case, group):
         same(unpermute(results, positions), by_slot)
 
 
-def check_raw_layouts(case, group):
+def check_raw_layouts(case, group, uses_arrays=True):
     """Rows of two sizes, in the caller's tensors or the buffer's arrays, with gaps and in another order."""
     me, ranks, local = case.rank, case.ranks, case.local
     block = case.max_tokens * case.top_k
     buffer = RawBuffer(group, case.experts, case.experts * block, 4 * case.hidden + 3)
     starts = torch.arange(case.experts).flip(0) * block
-    for width, own_tensors in ((case.hidden, True), (1, False), (-(-case.hidden // 2), True)):
+    for width, own_tensors in ((case.hidden, True), (1, not uses_arrays), (-(-case.hidden // 2), True)):
         x = [rows[:, :width].float() for rows in case.x]
 
         def rows_for(source, expert, x=x):

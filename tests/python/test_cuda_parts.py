@@ -12,7 +12,7 @@ import ep_v2_cases
 import gpus
 import moiety
 import ranks
-from moiety.ep import deepep, mooncake
+from moiety.ep import _base, deepep, mooncake
 from plain_moe import EXPERTS, HIDDEN, TOP_K, error, noise, plain_layer, plain_route, tensors
 
 pytestmark = pytest.mark.usefixtures("gpu")
@@ -123,7 +123,8 @@ def test_moe_layer_in_a_graph():
     ranks.run(layer_in_a_graph, 1)
 
 
-def seeded_cases(group, seeds):
+def seeded_cases(group, seeds, variables):
+    os.environ.update(variables)
     gpus.stand_in()
     low_latency, both, elastic = mooncake.Buffer(group), deepep.Buffer(group), deepep.ElasticBuffer(group)
     for seed in seeds:
@@ -133,14 +134,69 @@ def seeded_cases(group, seeds):
             ep_cases.check_low_latency(cases[1], both)
             ep_cases.check_normal(cases[2], both)
             ep_v2_cases.check_v2(cases[3], elastic)
+            if seed % 4 == 0:
+                ep_cases.check_raw_layouts(cases[3], group, uses_arrays=False)
     return both._gpu_buffer is not None
 
 
-@pytest.mark.parametrize(("size", "transport"), [(1, "auto"), (2, "auto"), (3, "auto"), (2, "ucx")])
-def test_buffers_pass_the_cpus_cases(size, transport):
-    gpus.skip_without_ucx(transport)
-    in_place = ranks.run(seeded_cases, size, range(100 * size, 100 * size + 12), transport=transport)
-    assert in_place == [transport == "auto"] * size
+@pytest.mark.parametrize(
+    ("size", "variables"),
+    [(1, {}), (2, {}), (3, {}), (2, {"MOIETY_TRANSPORT": "ucx"}), (2, {"MOIETY_EMULATED_NO_EXPORT": "1"})],
+    ids=str,
+)
+def test_buffers_pass_the_cpus_cases(size, variables):
+    gpus.skip_without_ucx(variables.get("MOIETY_TRANSPORT"))
+    is_without_export = "MOIETY_EMULATED_NO_EXPORT" in variables
+    if is_without_export and gpus.IS_REAL:
+        pytest.skip("only the emulator can refuse to export memory")
+    seeds = range(100 * size, 100 * size + (2 if is_without_export else 12))
+    assert ranks.run(seeded_cases, size, seeds, variables) == [not variables] * size
+
+
+def prefill(group):
+    """A rank of eight gets all their 4,096 tokens. The rows are narrow, so the least size is set aside."""
+    gpus.stand_in()
+    _base._LEAST_GPU_MESSAGE_BYTES = 0
+    buffer = deepep.Buffer(group, deepep.Config().get_nvl_buffer_size_hint(2 * 512, 8))
+    x, ids = on_gpu(noise(0, 2, 512).bfloat16()), on_gpu(torch.tensor([list(range(8))] * 2))
+    _, _, per_expert, in_rank, _ = buffer.get_dispatch_layout(ids, 8)
+    rows, _, weights, _, handle, _ = buffer.dispatch(
+        x, None, None, None, in_rank, per_expert, ids, ids.float(), num_worst_tokens=8 * 4096
+    )
+    assert torch.equal(buffer.combine(rows, handle, weights)[0], x)
+
+
+def test_the_size_hint_has_room_for_a_prefill():
+    ranks.run(prefill, 1)
+
+
+def raw_round_trips(group):
+    gpus.stand_in()
+    buffer, active = moiety.ep.RawBuffer(group, 4, 6, 12), on_gpu(torch.ones(2, dtype=torch.int32))
+    x, sizes = on_gpu(noise(group.rank, 6, 3)), on_gpu(torch.tensor([1, 2, 0, 3]))
+    received, y = on_gpu(torch.zeros(12, 3)), on_gpu(torch.zeros(6, 3))
+
+    def round_trip(timeout_us=60_000_000, out=received):
+        counts = buffer.dispatch(sizes, active, timeout_us, rows=x, out=out)
+        buffer.combine(active, timeout_us, rows=out, out=y)
+        return counts
+
+    with pytest.raises(moiety.InvalidArgumentError, match="did not fit"):
+        buffer.dispatch(sizes, rows=x, out=received[:5]).tolist()
+        round_trip()
+    assert round_trip().tolist() == [[[1, 1], [2, 2]], [[0, 0], [3, 3]]][group.rank]
+    counts, replay = gpus.captured(lambda: round_trip(1_000_000))
+    for each in ([6, 0, 0, 0], [1, 1, 2, 2]):
+        x.mul_(-1.5), sizes.copy_(torch.tensor(each))
+        replay()
+        assert torch.equal(y, x) and counts[:, 0].tolist() == each[2 * group.rank :][:2]
+    if group.rank == 0:  # The other rank ends now.
+        replay()
+        assert torch.equal(y[:2], x[:2]) and not y[2:].any() and active.tolist() == [1, 0]
+
+
+def test_raw_rows_replay_in_a_graph_with_other_counts_and_outlive_a_peer():
+    ranks.run(raw_round_trips, 2)
 
 
 def recovers(group, port):

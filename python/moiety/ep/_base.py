@@ -13,7 +13,7 @@ from moiety import _arrays, _core, _cuda
 from moiety._arrays import FLOATS, FP8, Array, Tensor
 from moiety._core import Error, InvalidArgumentError
 from moiety.engine.convert import fill
-from moiety.ep._calls import EVERYONE, Call, GpuCall, HostStagedCall, WaitPolicy
+from moiety.ep._calls import Call, WaitPolicy, new_call
 from moiety.ep._events import EventOverlap, Finish, Pending
 from moiety.ep._group import all_active, native_group
 from moiety.ep._scratch import Scratch
@@ -22,7 +22,7 @@ Hook = Callable[[], None] | None
 
 # The size of a node to DeepEP V1, wherever its ranks run.
 _DEEPEP_NODE_RANKS = 8
-# The least size of each of a GPU buffer's four messages, since normal mode has no size hint to go by.
+# The least size of each of a GPU buffer's four messages, for callers that state no size.
 _LEAST_GPU_MESSAGE_BYTES = 256 << 20
 
 
@@ -140,21 +140,9 @@ class BufferBase:
         connection = self._native
         if gpu is not None and self._gpu is None:
             self._connect_gpu(gpu)
-        if gpu not in (None, self._gpu):
-            raise InvalidArgumentError(
-                f"the tensors are on cuda:{gpu}, but the buffer is on cuda:{self._gpu}"
-            )
-        if gpu is not None and self._gpu_buffer is not None:
-            return GpuCall(gpu, self._gpu_buffer, self.group_size, policy, finish)
-        if policy.active is None:
+        if policy.active is None and (gpu is None or self._gpu_buffer is None):
             policy = replace(policy, active=self._synchronized_active())
-        elif policy.active is EVERYONE:
-            policy = replace(policy, active=all_active(self.group_size))
-        return (
-            Call(connection, policy, finish)
-            if gpu is None
-            else HostStagedCall(gpu, connection, policy, finish)
-        )
+        return new_call(gpu, self._gpu, connection, self._gpu_buffer, self.group_size, policy, finish)
 
     def _connect_gpu(self, gpu: int) -> None:
         if not self._reads_gpu_memory:

@@ -1,7 +1,7 @@
 """The context of one dispatch or combine: where its tensors are, and how it waits for the other ranks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,9 +9,9 @@ import numpy as np
 
 from moiety import _arrays, _core, _cuda
 from moiety._arrays import Array, Tensor
-from moiety._core import RankError
+from moiety._core import InvalidArgumentError, RankError
 from moiety.ep._events import Finish, Wait
-from moiety.ep._group import microseconds, waiting
+from moiety.ep._group import all_active, microseconds, waiting
 
 EVERYONE = object()
 
@@ -32,7 +32,7 @@ class Call:
 
     gpu: int | None = None
 
-    def __init__(self, connection: _core.Buffer, policy: WaitPolicy, finish: Finish) -> None:
+    def __init__(self, connection: Any, policy: WaitPolicy, finish: Finish) -> None:
         self.connection: Any = connection
         self.finish, self._policy = finish, policy
         active = self.read("active_ranks", policy.active, ["int32"], [None], writable=True).data
@@ -44,7 +44,7 @@ class Call:
         self,
         name: str,
         value: Tensor,
-        dtypes: Sequence[str],
+        dtypes: Sequence[str] | None,
         shape: Sequence[int | None],
         *,
         writable: bool = False,
@@ -59,7 +59,7 @@ class Call:
         if lost := np.flatnonzero(self._before > self._active).tolist():
             raise RankError(
                 f"rank {', '.join(map(str, lost))} was silent for {self._policy.timeout_us / 1e6} s, "
-                "or has left this rank out"
+                "has left this rank out, or failed a checksum"
             )
 
 
@@ -87,7 +87,7 @@ class HostStagedCall(Call):
 
     gpu: int
 
-    def __init__(self, gpu: int, connection: _core.Buffer, policy: WaitPolicy, finish: Finish) -> None:
+    def __init__(self, gpu: int, connection: Any, policy: WaitPolicy, finish: Finish) -> None:
         self.gpu = gpu
         self._copies_back: list[tuple[Tensor, Tensor]] = []
         super().__init__(connection, policy, finish)
@@ -96,7 +96,7 @@ class HostStagedCall(Call):
         self,
         name: str,
         value: Tensor,
-        dtypes: Sequence[str],
+        dtypes: Sequence[str] | None,
         shape: Sequence[int | None],
         *,
         writable: bool = False,
@@ -119,14 +119,12 @@ class HostStagedCall(Call):
 
 
 class GpuCall(Call):
-    """A call on CUDA tensors that stay on the GPU. Its connection has the methods of a `_core.Buffer`."""
+    """A call on CUDA tensors that stay on the GPU."""
 
     gpu: int
 
-    def __init__(
-        self, gpu: int, buffer: _core.GpuBuffer, ranks: int, policy: WaitPolicy, finish: Finish
-    ) -> None:
-        self.gpu, self.finish, self.connection = gpu, finish, _GpuConnection(gpu, buffer, ranks)
+    def __init__(self, gpu: int, connection: Any, policy: WaitPolicy, finish: Finish) -> None:
+        self.gpu, self.finish, self.connection = gpu, finish, connection
         finish.can_start_early = True
         active, is_everyone = None, policy.active is EVERYONE
         if policy.active is not None and not is_everyone:
@@ -139,7 +137,7 @@ class GpuCall(Call):
         self,
         name: str,
         value: Tensor,
-        dtypes: Sequence[str],
+        dtypes: Sequence[str] | None,
         shape: Sequence[int | None],
         *,
         writable: bool = False,
@@ -148,6 +146,26 @@ class GpuCall(Call):
 
     def after(self) -> None:
         """Do nothing: the messages may not have been read yet, so a later call raises their errors."""
+
+
+def new_call(
+    gpu: int | None,
+    buffers_gpu: int | None,
+    on_host: _core.Buffer | _core.RawBuffer,
+    on_gpu: _core.GpuBuffer | _core.GpuRawBuffer | None,
+    ranks: int,
+    policy: WaitPolicy,
+    finish: Finish,
+) -> Call:
+    """The call for tensors on `gpu`, or on the host. Without `on_gpu`, CUDA tensors are staged."""
+    if gpu not in (None, buffers_gpu):
+        raise InvalidArgumentError(f"the tensors are on cuda:{gpu}, but the buffer is on cuda:{buffers_gpu}")
+    if gpu is not None and on_gpu is not None:
+        connection = _GpuConnection(gpu, on_gpu, ranks) if isinstance(on_gpu, _core.GpuBuffer) else on_gpu
+        return GpuCall(gpu, connection, policy, finish)
+    if policy.active is EVERYONE:
+        policy = replace(policy, active=all_active(ranks))
+    return Call(on_host, policy, finish) if gpu is None else HostStagedCall(gpu, on_host, policy, finish)
 
 
 class _GpuDispatch:

@@ -16,6 +16,10 @@ from moiety.ep._scratch import Scratch
 
 __all__ = ["Buffer", "Config", "EPHandle", "ElasticBuffer", "EventHandle", "EventOverlap"]
 
+_PREFILL_TOKENS = 4096
+# Enough for a token's expert ids and weights, and a share of its message's tables.
+_BYTES_BESIDE_A_ROW = 512
+
 
 def __getattr__(name: str) -> Any:
     if name != "topk_idx_t":
@@ -36,7 +40,8 @@ class Config:
     num_max_rdma_chunked_recv_tokens: int = 256
 
     def get_nvl_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        return self.num_max_nvl_chunked_recv_tokens * hidden_bytes * num_ranks
+        """Room on a GPU for 4,096 tokens from each rank, or from eight if there are more ranks."""
+        return 2 * _PREFILL_TOKENS * min(num_ranks, 8) * (hidden_bytes + _BYTES_BESIDE_A_ROW)
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
         return 0

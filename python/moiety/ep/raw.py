@@ -5,12 +5,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from moiety import _arrays, _core
-from moiety._arrays import FLOATS, Tensor
-from moiety._core import Error, InvalidArgumentError, RankError
+from moiety import _arrays, _core, _cuda
+from moiety._arrays import FLOATS, Array, Tensor
+from moiety._core import Error, InvalidArgumentError
 from moiety.engine.convert import fill
 from moiety.ep._base import whole_number
-from moiety.ep._group import all_active, native_group, waiting
+from moiety.ep._calls import EVERYONE, Call, GpuCall, WaitPolicy, new_call
+from moiety.ep._events import Finish
+from moiety.ep._group import native_group
 
 
 class RawBuffer:
@@ -20,7 +22,7 @@ class RawBuffer:
     expert, then by source rank). `combine` carries `send_results` back to `received_results`, each in the
     order of its rows. `torch.from_numpy` gives views of them.
 
-    Each call can take tensors of the caller's in place of the arrays, and shorter rows.
+    Each call can take tensors of the caller's in place of the arrays, also on a GPU, and shorter rows.
 
     With `active_ranks`, a silent rank is cleared there and the call goes on. Without, it raises RankError.
     """
@@ -39,6 +41,11 @@ class RawBuffer:
         native = native_group(group)
         self.rank, self.group_size, self.num_experts = native.rank, native.size, num_experts
         self._connection: _core.RawBuffer | None = _core.RawBuffer(native, shape)
+        self._group, self._shape = group, shape
+        # Set by the first call with CUDA tensors. The buffer stays None if the ranks cannot share GPU memory.
+        self._gpu: int | None = None
+        self._gpu_buffer: _core.GpuRawBuffer | None = None
+        self._dispatched_on: int | None = None
         self.send_rows = self._native.send_rows().reshape(-1, row_bytes)
         self.received_rows = self._native.received_rows().reshape(-1, row_bytes)
         self.send_results = self._native.send_results().reshape(-1, result_bytes)
@@ -52,7 +59,7 @@ class RawBuffer:
 
     def destroy(self) -> None:
         """Free the buffer now, or as soon as the caller's own views of its arrays have gone."""
-        self._connection = None
+        self._connection = self._gpu_buffer = None
         self.send_rows = self.received_rows = self.send_results = self.received_results = np.empty(
             (0, 0), np.uint8
         )
@@ -74,23 +81,31 @@ class RawBuffer:
         out: Tensor = None,
         starts: Tensor = None,
         out_starts: Tensor = None,
-    ) -> NDArray[np.int32]:
-        """Returns the received counts, [local experts, ranks].
+    ) -> Tensor:
+        """Returns the received counts, [local experts, ranks]: a numpy array, or for CUDA rows a tensor.
 
         `starts` has the first of each expert's rows. `out_starts` has where each local expert's rows go, or
         with [local experts, ranks] where those of each source go. The combine uses the same places.
         """
-        counts = _arrays.read_indices("rows_per_expert", rows_per_expert, [self.num_experts])
+        call = self._call(_cuda.gpu_of(rows), active_ranks, timeout_us)
+        shape = [-(-self.num_experts // self.group_size), self.group_size]
+        sizes = call.read_indices("rows_per_expert", rows_per_expert, [self.num_experts])
         if starts is not None:
-            starts = _arrays.read_indices("starts", starts, [self.num_experts])
+            starts = call.read_indices("starts", starts, [self.num_experts])
         if out_starts is not None:
-            shape = [-(-self.num_experts // self.group_size), self.group_size]
-            out_starts = _arrays.read_indices("out_starts", out_starts, shape[: max(np.ndim(out_starts), 1)])
-        everyone = all_active(self.group_size)
-        waits = waiting(everyone if active_ranks is None else active_ranks, timeout_us)
-        received = self._native.dispatch(counts, waits, *_sized(row_bytes, rows, out), starts, out_starts)
-        _require_all(everyone)
-        return received.reshape(-1, self.group_size)
+            out_starts = call.read_indices("out_starts", out_starts, shape[: max(np.ndim(out_starts), 1)])
+        size, sent, received = _sized(call, row_bytes, rows, out)
+        arguments = (size, sent and sent.data, received and received.data, starts, out_starts)
+        self._dispatched_on = call.gpu
+        if isinstance(call, GpuCall) and sent:
+            counts = sent.empty(*shape, dtype="int32").data
+            call.connection.dispatch(sizes, counts, call.waiting, _cuda.current_stream(call.gpu), *arguments)
+        else:
+            counts = call.connection.dispatch(sizes, call.waiting, *arguments).reshape(shape)
+            if call.gpu is not None and sent:
+                counts = sent.like(counts.copy()).export()
+        call.after()
+        return counts
 
     def combine(
         self,
@@ -102,31 +117,43 @@ class RawBuffer:
         out: Tensor = None,
     ) -> None:
         """The reverse of the last dispatch. Results from a lost rank are zero bytes."""
-        everyone = all_active(self.group_size)
-        waits = waiting(everyone if active_ranks is None else active_ranks, timeout_us)
-        self._native.combine(waits, *_sized(row_bytes, rows, out))
-        _require_all(everyone)
+        if (gpu := _cuda.gpu_of(rows)) != self._dispatched_on:
+            raise InvalidArgumentError("the rows of a combine must be on the same device as its dispatch's")
+        call = self._call(gpu, active_ranks, timeout_us)
+        size, sent, received = _sized(call, row_bytes, rows, out)
+        stream = [_cuda.current_stream(call.gpu)] if isinstance(call, GpuCall) else []
+        call.connection.combine(call.waiting, *stream, size, sent and sent.data, received and received.data)
+        call.after()
+
+    def _call(self, gpu: int | None, active_ranks: Tensor, timeout_us: int) -> Call:
+        connection, requires_all = self._native, active_ranks is None
+        if gpu is not None and self._gpu is None:
+            self._gpu_buffer = _core.GpuRawBuffer(native_group(self._group), gpu, self._shape)
+            self._gpu = gpu
+            if not self._gpu_buffer.is_usable:
+                self._gpu_buffer = None
+        policy = WaitPolicy(EVERYONE if requires_all else active_ranks, timeout_us, requires_all)
+        return new_call(gpu, self._gpu, connection, self._gpu_buffer, self.group_size, policy, Finish(False))
 
 
-def _sized(row_bytes: int | None, rows: Tensor, out: Tensor) -> tuple[int, Any, Any]:
+def _sized(
+    call: Call, row_bytes: int | None, rows: Tensor, out: Tensor
+) -> tuple[int, Array | None, Array | None]:
     """A call's row size, or 0 for the buffer's, and the caller's arrays. A row is an array's last axis."""
+    if call.gpu is not None and out is None:
+        raise InvalidArgumentError(
+            "CUDA rows need an `out` on their GPU: the buffer's arrays are on the host"
+        )
     sizes = {} if row_bytes is None else {"row_bytes": whole_number("row_bytes", row_bytes, 1)}
     arrays = {}
     for name, tensor in (("rows", rows), ("out", out)):
         if tensor is not None:
             shape = [None] * max(getattr(tensor, "ndim", 0), 2)
-            arrays[name] = array = _arrays.read(name, tensor, None, shape, writable=name == "out").data
-            sizes[name] = whole_number(f"the size of a row of {name}", array.shape[-1] * array.itemsize, 1)
+            arrays[name] = call.read(name, tensor, None, shape, writable=name == "out")
+            sizes[name] = whole_number(f"the size of a row of {name}", tensor.shape[-1] * tensor.itemsize, 1)
     if len(set(sizes.values())) > 1:
         raise InvalidArgumentError(f"the sizes of a row differ: {sizes}")
     return next(iter(sizes.values()), 0), arrays.get("rows"), arrays.get("out")
-
-
-def _require_all(active: NDArray[np.int32]) -> None:
-    if not active.all():
-        raise RankError(
-            f"rank {active.argmin()} was silent for too long, has left this rank out, or failed a checksum"
-        )
 
 
 def permute(

@@ -99,6 +99,24 @@ void CheckResults(const DispatchShape& shape, std::int64_t tokens, std::int64_t 
   RequireSize("out_weights", results.out_weights.size(), tokens * results.weight_cols);
 }
 
+const RawShape& CheckedRawShape(const RawShape& shape, int ranks) {
+  RequireRange("the number of ranks", ranks, 1, kMaxRanks);
+  RequireRange("the number of experts", shape.experts, 1, kMaxExpertCount);
+  RequireRange("max_rows", shape.max_rows, 1, (1 << 30) / ranks);
+  RequireRange("row_bytes", shape.row_bytes, 1, 1 << 30);
+  RequireRange("result_bytes", shape.result_bytes, 1, 1 << 30);
+  return shape;
+}
+
+void CheckRawLayout(const RawShape& shape, int ranks, std::span<const std::int64_t> rows_per_expert,
+                    const RawLayout& layout) {
+  const int local = CeilDiv(shape.experts, ranks);
+  RequireSize("rows_per_expert", rows_per_expert.size(), shape.experts);
+  if (!layout.send_starts.empty()) RequireSize("send_starts", layout.send_starts.size(), shape.experts);
+  if (!layout.received_starts.empty() && Count(layout.received_starts) != local)
+    RequireSize("received_starts", layout.received_starts.size(), std::int64_t{local} * ranks);
+}
+
 void RefuseOneTooMany(std::string_view operation) {
   Fail<InvalidArgumentError>(
       "one {0} too many: at most 2 can be in flight, and the {0} before the last has not been finished",

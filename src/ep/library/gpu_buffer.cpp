@@ -186,7 +186,7 @@ GpuEvent GpuBuffer::FinishDispatch(const Handle& dispatch, const Received& recei
   comm_stream.Run(all_to_all::ReceiveTokens{sent.plan, inboxes, sent.block_rows, received.rows.data(),
                                             reinterpret_cast<std::int32_t*>(received.scales.data()),
                                             received.source_tokens.data(), received.expert_ids.data(),
-                                            received.weights.data(), impl_->transport.overflow()});
+                                            received.weights.data(), impl_->transport.fault()});
   return impl_->Finish(sent.channel, peers);
 }
 

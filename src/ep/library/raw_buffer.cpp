@@ -7,15 +7,13 @@
 
 #include "base/mapping.h"
 #include "ep/library/channel.h"
+#include "ep/library/checks.h"
+#include "ops/all_to_all.h"
 
 namespace moiety::ep {
 namespace {
 
-// A range of consecutive rows, for one expert and one rank.
-struct Run {
-  std::int64_t first = 0;
-  std::int64_t rows = 0;
-};
+using Run = all_to_all::RowRun;
 
 // One direction of the all-to-all, dispatch or combine: its channel, its sizes and its received rows.
 struct Direction {
@@ -71,20 +69,11 @@ void RequirePlaces(std::string_view what, std::vector<Run> runs, std::size_t byt
   }
 }
 
-const RawShape& Checked(const RawShape& shape, int ranks) {
-  RequireRange("the number of ranks", ranks, 1, kMaxRanks);
-  RequireRange("the number of experts", shape.experts, 1, kMaxExpertCount);
-  RequireRange("max_rows", shape.max_rows, 1, (1 << 30) / ranks);
-  RequireRange("row_bytes", shape.row_bytes, 1, 1 << 30);
-  RequireRange("result_bytes", shape.result_bytes, 1, 1 << 30);
-  return shape;
-}
-
 }  // namespace
 
 struct RawBuffer::Impl {
   Impl(const Group& group, const RawShape& raw)
-      : shape(Checked(raw, group.size)),
+      : shape(CheckedRawShape(raw, group.size)),
         ranks(group.size),
         local(CeilDiv(shape.experts, ranks)),
         out{0, shape.max_rows, shape.row_bytes, Mapping::Sparse(shape.row_bytes * ranks * shape.max_rows)},
@@ -251,10 +240,7 @@ std::span<const std::int32_t> RawBuffer::Dispatch(std::span<const std::int64_t> 
                                                   const RawLayout& layout) {
   Impl& self = *impl_;
   const Transfer transfer = self.Resolve(self.out, rows);
-  RequireSize("rows_per_expert", rows_per_expert.size(), self.shape.experts);
-  if (!layout.send_starts.empty()) RequireSize("send_starts", layout.send_starts.size(), self.shape.experts);
-  if (!layout.received_starts.empty() && Count(layout.received_starts) != self.local)
-    RequireSize("received_starts", layout.received_starts.size(), std::int64_t{self.local} * self.ranks);
+  CheckRawLayout(self.shape, self.ranks, rows_per_expert, layout);
   for (const std::span starts : {layout.send_starts, layout.received_starts}) {
     for (const std::int64_t start : starts) RequireRange("a first row", start, 0, std::int64_t{1} << 40);
   }

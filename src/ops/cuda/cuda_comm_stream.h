@@ -51,17 +51,28 @@ class CudaCommStream final : public CommStream {
         std::int64_t{work.plan.tokens} * CeilDiv(work.shape.hidden, kAllToAllThreads / kWarp * kChunkCols);
     queue_->Launch({gpu_.Blocks(tasks)}, AddResultsArgs{work});
   }
+  void Run(const all_to_all::SendRuns& work) override {
+    queue_->Launch({1}, PlanSentRunsArgs{work});
+    Move(work.plan, work.outbox + work.plan.rows_offset(), work.plan.capacity);
+  }
+  void Run(const all_to_all::ReceiveRuns& work) override {
+    queue_->Launch({1}, PlanReceivedRunsArgs{work});
+    Move(work.plan, work.rows, work.room);
+  }
 
  private:
-  // Returns the one queue that all of a GPU's CommStreams share. The driver may run the host callbacks of
-  // several streams one at a time, in any order, so with a stream each, two ranks could each block the
-  // callback that the other waits for.
+  void Move(const all_to_all::RawPlan& plan, std::byte* target, std::int64_t most_rows) {
+    queue_->Launch({gpu_.Blocks(most_rows)}, MoveRunsArgs{plan, target});
+  }
+
+  // Returns the one queue that all of a GPU's CommStreams share. Its host calls are then in one order on all
+  // ranks. With a stream each, two ranks could each wait in a call that holds up the one the other waits for.
   static std::shared_ptr<Queue> QueueOf(Gpu& gpu) {
     static std::mutex mutex;
     static auto& queues = *new std::map<const Gpu*, std::weak_ptr<Queue>>;
     const std::lock_guard lock(mutex);
     std::shared_ptr<Queue> queue = queues[&gpu].lock();
-    if (!queue) queues[&gpu] = queue = std::make_shared<Queue>(gpu);
+    if (!queue) queues[&gpu] = queue = std::make_shared<Queue>(gpu, /*calls_host=*/true);
     return queue;
   }
 

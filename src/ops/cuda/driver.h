@@ -16,6 +16,7 @@
   X(cuMemImportFromShareableHandle) X(cuMemAddressReserve) X(cuMemAddressFree) X(cuMemMap) X(cuMemUnmap) \
   X(cuMemSetAccess)                                                                                      \
   X(cuStreamCreate) X(cuStreamDestroy) X(cuStreamSynchronize) X(cuStreamWaitEvent)                       \
+  X(cuStreamWaitValue32) X(cuStreamWriteValue32)                                                         \
   X(cuEventCreate) X(cuEventDestroy) X(cuEventRecord)                                                    \
   X(cuStreamBeginCapture) X(cuStreamEndCapture) X(cuStreamIsCapturing)                                   \
   X(cuGraphInstantiateWithFlags) X(cuGraphDestroy) X(cuGraphLaunch) X(cuGraphExecDestroy)

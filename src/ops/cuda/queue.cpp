@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "base/log.h"
+
 namespace moiety::cuda {
 namespace {
 
@@ -47,7 +49,8 @@ std::uint64_t Queue::progress() const {
   return progress_ + std::min<Clock::duration>(waited, std::chrono::minutes(5)).count();
 }
 
-Queue::Queue(Gpu& gpu) : gpu_(gpu) {
+Queue::Queue(Gpu& gpu, bool calls_host) : gpu_(gpu) {
+  if (calls_host) host_calls_.emplace(gpu);
   const Gpu::Scope scope(gpu);
   MOIETY_CUDA(cuStreamCreate, &own_stream_, CU_STREAM_NON_BLOCKING);
   MOIETY_CUDA(cuEventCreate, &event_, CU_EVENT_DISABLE_TIMING);
@@ -144,8 +147,19 @@ DeviceMemory Queue::Allocate(std::int64_t bytes) {
 }
 
 ExportedMemory Queue::Export(std::int64_t bytes) {
-  ExportedMemory exported = gpu_.Export(bytes);
-  return {Guard(std::move(exported.memory)), std::move(exported.handle)};
+  try {
+    ExportedMemory exported = gpu_.Export(bytes);
+    return {Guard(std::move(exported.memory)), std::move(exported.handle)};
+  } catch (const OutOfMemoryError&) {
+    throw;
+  } catch (const Error& error) {
+    static std::once_flag warned;
+    std::call_once(warned, [&] {
+      LogWarning(fmt::format("other ranks cannot read this GPU's memory ({}); rows go through the host",
+                             error.what()));
+    });
+    return {Allocate(bytes)};
+  }
 }
 
 DeviceMemory Queue::Guard(DeviceMemory memory) {
@@ -183,14 +197,9 @@ void Queue::Copy(const void* source, std::int64_t bytes, void* target) {
 }
 
 void Queue::CallHost(std::function<void()> call) {
-  using Call = std::function<void()>;
+  if (!host_calls_) Fail("this queue was made without host calls");
   const StreamLock stream_lock(*this);
-  if (IsCapturing(stream_)) {
-    const CUhostFn run = [](void* kept) { (*static_cast<Call*>(kept))(); };
-    return MOIETY_CUDA(cuLaunchHostFunc, stream_, run, &captured_calls_.emplace_back(std::move(call)));
-  }
-  const CUhostFn run_once = [](void* owned) { (*std::unique_ptr<Call>(static_cast<Call*>(owned)))(); };
-  MOIETY_CUDA(cuLaunchHostFunc, stream_, run_once, new Call(std::move(call)));
+  host_calls_->Queue(stream_, IsCapturing(stream_), std::move(call));
 }
 
 void Queue::Await(CUstream stream) {

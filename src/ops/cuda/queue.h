@@ -2,14 +2,15 @@
 
 #include <atomic>
 #include <functional>
-#include <list>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <unordered_map>
 
 #include "base/futex.h"
 #include "ops/cuda/gpu.h"
+#include "ops/cuda/host_calls.h"
 
 namespace moiety::cuda {
 
@@ -27,7 +28,7 @@ struct Grid {
 // arguments may depend on a context length: what changes from step to step is in device memory.
 class Queue : public std::enable_shared_from_this<Queue> {
  public:
-  explicit Queue(Gpu& gpu);
+  explicit Queue(Gpu& gpu, bool calls_host = false);
   ~Queue();
   Queue(const Queue&) = delete;
   Queue& operator=(const Queue&) = delete;
@@ -44,7 +45,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
 
   // Allocates device memory, not zeroed. Dropping it frees it after the work that has been queued by then.
   DeviceMemory Allocate(std::int64_t bytes);
-  // Export and Import wrap those of Gpu, so that dropping the memory waits for the queued work.
+  // Export and Import wrap those of Gpu, so that dropping the memory waits for the queued work. Where memory
+  // cannot be exported, as under WSL2, Export gives plain memory and no handle.
   ExportedMemory Export(std::int64_t bytes);
   DeviceMemory Import(const FileDescriptor& handle, std::int64_t bytes) {
     return Guard(gpu_.Import(handle, bytes));
@@ -55,8 +57,8 @@ class Queue : public std::enable_shared_from_this<Queue> {
   void Download(const void* source, std::int64_t bytes, void* host);
   // Queues a copy. Each side may be device memory or pinned memory.
   void Copy(const void* source, std::int64_t bytes, void* target);
-  // Queues a callback, which runs on a driver thread after the earlier work. `call` must not throw, or call
-  // the driver.
+  // Queues a function, which runs on another thread after the earlier work and before the later. It must not
+  // throw, or call the driver. Needs `calls_host`.
   void CallHost(std::function<void()> call);
   void Synchronize();
   bool IsCapturing(CUstream stream) const;
@@ -100,7 +102,7 @@ class Queue : public std::enable_shared_from_this<Queue> {
   int launches_ = 0;
   std::unordered_map<std::string, CUgraphExec> graphs_;  // By series. Null if seen only once.
   std::size_t graph_bytes_ = 0;
-  std::list<std::function<void()>> captured_calls_;  // Host callbacks that callers' graphs may replay.
+  std::optional<HostCalls> host_calls_;
 };
 
 }  // namespace moiety::cuda

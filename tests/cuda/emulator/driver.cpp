@@ -107,8 +107,10 @@ CUresult cuMemGetAllocationGranularity(size_t* granule, const CUmemAllocationPro
                                        CUmemAllocationGranularity_flags) {
   return *granule = kGranule, CUDA_SUCCESS;
 }
+// MOIETY_EMULATED_NO_EXPORT emulates a system that cannot export memory, such as WSL2.
 CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes, const CUmemAllocationProp*,
                      unsigned long long) {
+  if (std::getenv("MOIETY_EMULATED_NO_EXPORT") != nullptr) return CUDA_ERROR_NOT_SUPPORTED;
   if (bytes % kGranule != 0) return CUDA_ERROR_INVALID_VALUE;
   const int fd = memfd_create("emulated-gpu", MFD_CLOEXEC);
   *handle = fd;

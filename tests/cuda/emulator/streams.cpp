@@ -2,9 +2,14 @@
 // so a missing wait shows as a wrong result. Only the null stream runs at once, as a caller's own code on the
 // CPU does.
 
+#include <sys/resource.h>
+
+#include <atomic>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <thread>
 #include <utility>
 
 #include "driver.h"
@@ -90,6 +95,16 @@ std::vector<std::byte> CopyOf(const void* host, std::size_t bytes) {
   return {static_cast<const std::byte*>(host), static_cast<const std::byte*>(host) + bytes};
 }
 
+std::atomic_ref<cuuint32_t> WordAt(CUdeviceptr address) {
+  return std::atomic_ref(*reinterpret_cast<cuuint32_t*>(emulator::Bytes(address)));
+}
+
+std::int64_t VoluntarySwitches() {
+  rusage usage{};
+  getrusage(RUSAGE_THREAD, &usage);
+  return usage.ru_nvcsw;
+}
+
 }  // namespace
 
 using emulator::Bytes;
@@ -121,7 +136,23 @@ CUresult cuLaunchKernel(CUfunction handle, unsigned x, unsigned y, unsigned z, u
 }
 CUresult cuLaunchHostFunc(CUstream stream, CUhostFn function, void* data) {
   EMULATED_CALL();
-  return Enqueue(stream, [=] { function(data); });
+  return Enqueue(stream, [=] {
+    // The driver forbids a callback to wait for other GPU work. One that waits keeps giving up its core.
+    const std::int64_t before = VoluntarySwitches();
+    function(data);
+    if (VoluntarySwitches() > before + 8) emulator::Fault("a host callback has waited");
+  });
+}
+CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned flags) {
+  EMULATED_CALL();
+  if (flags != CU_STREAM_WAIT_VALUE_EQ) return CUDA_ERROR_NOT_SUPPORTED;
+  return Enqueue(stream, [=] {
+    while (WordAt(address) != value) std::this_thread::sleep_for(std::chrono::microseconds(20));
+  });
+}
+CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned) {
+  EMULATED_CALL();
+  return Enqueue(stream, [=] { WordAt(address) = value; });
 }
 
 CUresult cuMemAllocAsync(CUdeviceptr* pointer, size_t bytes, CUstream stream) {

@@ -1,21 +1,11 @@
 #include "ops/cuda/kernels/all_to_all.h"
+#include "ops/cuda/kernels/bytes.cuh"
 #include "ops/cuda/kernels/values.cuh"
 
 namespace moiety::cuda {
 namespace {
 
 using all_to_all::Plan;
-
-// Copies bytes with all threads of the block.
-MOIETY_DEVICE void CopyBytes(const void* source, std::int64_t bytes, void* target) {
-  const auto copy = [&]<class Word>(Word) {
-    for (std::int64_t i = Thread(); i < bytes / std::int64_t{sizeof(Word)}; i += Threads())
-      static_cast<Word*>(target)[i] = static_cast<const Word*>(source)[i];
-  };
-  const std::uintptr_t bits =
-      reinterpret_cast<std::uintptr_t>(source) | reinterpret_cast<std::uintptr_t>(target) | bytes;
-  bits % sizeof(uint4) == 0 ? copy(uint4{}) : copy(std::byte{});
-}
 
 // Returns a slot's expert, or -1 for an id out of range. The host cannot check a caller's ids without waiting
 // for the GPU.
@@ -178,7 +168,7 @@ MOIETY_KERNEL(UnpackTokens) {
     if (number < 0 || number >= starts[1] - starts[0]) continue;
     const int index = starts[0] + number;
     if (index >= args.block_rows) {
-      *args.overflow = 1;
+      *args.fault = all_to_all::Fault::kNoRoom;
       continue;
     }
 

@@ -35,4 +35,18 @@ struct AddResultsArgs : all_to_all::SumResults {
   static constexpr Kernel kKernel{"AddResults", kAllToAllThreads};
 };
 
+// Kernels that check the runs of opaque rows, and list their moves. Each runs as one thread block.
+struct PlanSentRunsArgs : all_to_all::SendRuns {
+  static constexpr Kernel kKernel{"PlanSentRuns", kAllToAllThreads};
+};
+struct PlanReceivedRunsArgs : all_to_all::ReceiveRuns {
+  static constexpr Kernel kKernel{"PlanReceivedRuns", kAllToAllThreads};
+};
+// A kernel that carries out the plan's moves, a row for each thread block at a time.
+struct MoveRunsArgs {
+  static constexpr Kernel kKernel{"MoveRuns", kAllToAllThreads};
+  all_to_all::RawPlan plan;
+  std::byte* target;
+};
+
 }  // namespace moiety::cuda
