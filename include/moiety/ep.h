@@ -32,8 +32,7 @@ enum class Order : std::int32_t {
   /// A row per token, by source rank and then by token.
   kByRank,
   /// A row per top-k slot that names a local expert, with no gaps but those of `alignment`: by expert, then
-  /// by
-  /// source rank, token and slot.
+  /// by source rank, token and slot.
   kExpanded,
 };
 

@@ -1,37 +1,57 @@
 #include "transport/pairing.h"
 
+#include <algorithm>
+
 #include "base/random.h"
 
 namespace moiety {
 
-void Pairing::Set(RejoinOffer::State state, std::uint64_t answers) {
-  ++offer_.version;
-  offer_.state = state;
-  offer_.answers = answers;
+namespace {
+
+// Returns which of a rank's channels, in its own order, its next call is on.
+std::ptrdiff_t PlaceOfNext(const ChannelPositions& positions) {
+  return std::ranges::find(positions.order, positions.next) - positions.order.begin();
 }
 
+}  // namespace
+
 void Pairing::Open(const ChannelPositions& own) {
+  ++offer_.version;
   offer_.id = RandomBits() | 1;
   offer_.positions = own;
-  Set(RejoinOffer::State::kOpen, 0);
+  offer_.positions.is_in_step = is_in_step_;
+  was_declined_ = false;
+}
+
+void Pairing::Close() {
+  ++offer_.version;
+  offer_.id = offer_.adopted = 0;
 }
 
 bool Pairing::Advance(const RejoinOffer& theirs) {
-  using enum RejoinOffer::State;
-  const bool is_answer = theirs.answers == offer_.id;
-  if (is_answer && theirs.state == kDeclined && is_in_step_) {
-    rejoins_ = false;
-    Withdraw();
-    return true;
+  const std::uint64_t version = offer_.version;
+  const bool is_new = theirs.id != 0 && theirs.id != offer_.adopted && theirs.id != offer_.agreed &&
+                      theirs.id != offer_.declined;
+  const bool is_settled = theirs.agreed == offer_.id || theirs.declined == offer_.id;
+  if (is_new && !is_settled && PlaceOfNext(theirs.positions) == PlaceOfNext(offer_.positions)) {
+    // The peer may send as soon as it sees this, so the numbering is adopted before the agreement is certain.
+    // If the peer never answers, neither the old numbering nor the new one is used.
+    Adopt(theirs.positions);
+    is_in_step_ = false;
+    offer_.adopted = theirs.id;
+    ++offer_.version;
   }
-  if (theirs.state != kOpen && !(is_answer && theirs.state == kAgreed)) return false;
-  if (!is_answer && offer_.answers == theirs.id) return false;
-  // The peer may send as soon as it sees the answer, so the numbering is adopted before the agreement is
-  // certain. If the peer never answers, neither the old numbering nor the new one is used.
-  if (offer_.answers != theirs.id) Adopt(theirs.positions);
-  is_in_step_ = is_answer;
-  rejoins_ = !is_answer;
-  Set(is_answer ? kAgreed : kOpen, theirs.id);
+  const bool have_both_adopted = theirs.id != 0 && theirs.id == offer_.adopted && theirs.adopted == offer_.id;
+  if (have_both_adopted || theirs.agreed == offer_.id) {
+    offer_.agreed = offer_.adopted;
+    is_in_step_ = true;
+  } else if (theirs.declined == offer_.id && is_in_step_) {
+    was_declined_ = true;
+  } else {
+    return offer_.version != version;
+  }
+  rejoins_ = false;
+  Close();
   return true;
 }
 
@@ -51,15 +71,33 @@ void Pairing::Adopt(const ChannelPositions& theirs) {
   numbering_ = next;
 }
 
+bool Pairing::IsComparable(const RejoinOffer& theirs) const {
+  return theirs.id != 0 && theirs.id != offer_.agreed && theirs.id != offer_.declined && is_in_step_ &&
+         theirs.positions.is_in_step;
+}
+
+std::int64_t Pairing::Lead(int channel, const ChannelPositions& own, const ChannelPositions& theirs) const {
+  return static_cast<std::int64_t>(own.published[channel] + numbering_.shifts[channel] -
+                                   theirs.published[numbering_.channels[channel]]);
+}
+
 bool Pairing::Decline(const RejoinOffer& theirs, const ChannelPositions& own) {
-  if (theirs.state != RejoinOffer::State::kOpen || theirs.id == offer_.answers || !is_in_step_) return false;
+  if (!IsComparable(theirs)) return false;
   // A peer that is ahead has gone on without this rank, which will find that out and may be told to rejoin.
   for (int channel = 0; channel < kMaxChannels; ++channel) {
-    const SequenceNumber level = own.published[channel] + numbering_.shifts[channel];
-    if (theirs.positions.published[numbering_.channels[channel]] > level) return false;
+    const std::int64_t lead = Lead(channel, own, theirs.positions) + (channel == own.next ? 1 : 0);
+    if (lead < (numbering_.channels[channel] == theirs.positions.next ? 1 : 0)) return false;
   }
-  Set(RejoinOffer::State::kDeclined, theirs.id);
+  offer_.declined = theirs.id;
+  ++offer_.version;
   return true;
+}
+
+bool Pairing::HasSkipped(const RejoinOffer& theirs, const ChannelPositions& own) const {
+  for (int channel = 0; channel < kMaxChannels && IsComparable(theirs); ++channel) {
+    if (Lead(channel, own, theirs.positions) > 0) return true;
+  }
+  return false;
 }
 
 }  // namespace moiety

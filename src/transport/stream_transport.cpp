@@ -110,12 +110,22 @@ void StreamTransport::OnHost(const ep::GpuPeers& peers, std::function<void(const
   });
 }
 
-bool StreamTransport::Meet(const ep::GpuPeers& peers) {
+bool StreamTransport::Meet(int channel, const ChannelOrder& order, const ep::GpuPeers& peers) {
   Enter(peers);
-  OnHost(peers, [this](const ep::Peers& now) { MeetOnHost(now); });
+  OnHost(peers, [=, this](const ep::Peers& now) {
+    transport_.Meet(channel, order, now);
+    for (int peer = 0; peer < ranks(); ++peer)
+      restarts_ |= now.active[peer] != 0 && !transport_.HasSameChannels(peer);
+    if (!restarts_) return;
+    for (int peer = 0; peer < ranks(); ++peer) transport_.Rejoin(peer);
+    if (!transport_.Meet(channel / 2 * 2, kPlainOrder, now))
+      Fail<RankError>("with CUDA tensors, all active ranks must unmask each other before the same call");
+  });
   Leave(peers);
   comm_stream_->Synchronize();
-  return std::exchange(has_met_, false);
+  const bool restarts = std::exchange(restarts_, false);
+  Rethrow();
+  return restarts;
 }
 
 void StreamTransport::Send(int channel, const Label& label, const ep::GpuPeers& peers,
@@ -125,7 +135,7 @@ void StreamTransport::Send(int channel, const Label& label, const ep::GpuPeers& 
                                FormatBytes(box_bytes_));
   Enter(peers);
   OnHost(peers, [=, this](const ep::Peers& now) {
-    MeetOnHost(now);
+    transport_.Meet(channel, kPlainOrder, now);
     transport_.Acquire(channel, now);
   });
   write(outboxes_.memory.bytes.address() + channel * box_bytes_);
@@ -174,7 +184,7 @@ all_to_all::Inboxes StreamTransport::Receive(int channel, const Label& label, co
 void StreamTransport::Discard(int channel, const ep::GpuPeers& peers) {
   Enter(peers);
   OnHost(peers, [=, this](const ep::Peers& now) {
-    MeetOnHost(now);
+    transport_.Meet(channel, kPlainOrder, now);
     transport_.Discard(channel, now);
   });
   Leave(peers);

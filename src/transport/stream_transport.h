@@ -42,8 +42,10 @@ class StreamTransport {
 
   // Transport::Rejoin, for when no work is queued. The next Send meets the peer, also in a graph's replay.
   void Rejoin(int peer) { transport_.Rejoin(peer); }
-  // Meets the peers now and waits for that, unless a Send has done so. Returns what Transport::Meet did.
-  bool Meet(const ep::GpuPeers& peers);
+  // Meets the peers before a call on `channel`, and waits for that. Returns whether some were on other
+  // channels. A graph has its channels built in, so all ranks must then start again at the first of each
+  // kind.
+  bool Meet(int channel, const ChannelOrder& order, const ep::GpuPeers& peers);
 
   // Queues an Acquire, the work that fills the outbox (through `write`) and a Publish. The caller's stream
   // waits for all three.
@@ -62,7 +64,6 @@ class StreamTransport {
   void Leave(const ep::GpuPeers& peers);
   // Queues `step` as a host callback on the stream.
   void OnHost(const ep::GpuPeers& peers, std::function<void(const ep::Peers&)> step);
-  void MeetOnHost(const ep::Peers& peers) { has_met_ |= transport_.Meet(kPlainOrder, peers); }
   void ReadLabels(int channel, const Label& label);
 
   std::unique_ptr<CommStream> comm_stream_;
@@ -72,7 +73,7 @@ class StreamTransport {
   Transport transport_;
   std::vector<DeviceMemory> imported_;
   bool is_usable_ = false;
-  bool has_met_ = false;  // Set by host callbacks.
+  bool restarts_ = false;  // Meet's result, which a host callback sets.
 
   // Pinned memory for the active ranks of the current call, the sizes of their messages, and `fault`.
   std::shared_ptr<std::byte> pinned_;

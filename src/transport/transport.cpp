@@ -62,29 +62,26 @@ void Transport::Rejoin(int peer) {
   if (peer != rank_) pairings_[peer].Rejoin();
 }
 
-bool Transport::Meet(const ChannelOrder& order, const ep::Peers& peers) {
+bool Transport::Meet(int channel, const ChannelOrder& order, const ep::Peers& peers) {
   RequireUsable(peers);
+  next_channel_ = channel;
   for (int peer = 0; peer < ranks(); ++peer) {
     if (!pairings_[peer].rejoins() || peers.active[peer] == 0 || !IsConnected(peer)) continue;
     pairings_[peer].Open(Positions(order));
     PostOffer(peer);
     meeting_.push_back(peer);
   }
-  if (meeting_.empty()) return false;
-  // Ends the meeting, and returns whether all who answered have agreed.
+  if (meeting_.empty()) return true;
+  // Ends the meeting, and returns whether no peer has declined.
   const auto adjourn = [&] {
-    int agreed = 0;
-    int declined = 0;
+    bool was_declined = false;
     for (const int peer : std::exchange(meeting_, {})) {
-      Pairing& pairing = pairings_[peer];
-      if (pairing.is_open()) {
-        pairing.Withdraw();
-        PostOffer(peer);
-      } else {
-        ++(pairing.offer().state == RejoinOffer::State::kAgreed ? agreed : declined);
-      }
+      was_declined |= pairings_[peer].was_declined();
+      if (!pairings_[peer].is_open()) continue;
+      pairings_[peer].Close();
+      PostOffer(peer);
     }
-    return agreed > 0 && declined == 0;
+    return !was_declined;
   };
   try {
     AwaitAll(peers, [&](int peer) { return !pairings_[peer].is_open(); });
@@ -96,7 +93,7 @@ bool Transport::Meet(const ChannelOrder& order, const ep::Peers& peers) {
 }
 
 ChannelPositions Transport::Positions(const ChannelOrder& order) const {
-  ChannelPositions positions{sequences_, order};
+  ChannelPositions positions{.published = sequences_, .order = order, .next = next_channel_};
   for (int channel = 0; channel < kMaxChannels; ++channel) {
     if (released_[channel] < sequences_[channel]) positions.in_flight |= 1U << channel;
   }
@@ -107,13 +104,18 @@ void Transport::PostOffer(int peer) {
   links_.by_rank[peer]->Post(peer, pairings_[peer].offer(), pairings_[peer].numbering());
 }
 
-void Transport::Negotiate() {
-  const auto offer_of = [&](int peer) { return links_.by_rank[peer]->OfferFrom(peer); };
-  for (const int peer : meeting_) {
-    if (pairings_[peer].is_open() && pairings_[peer].Advance(offer_of(peer))) PostOffer(peer);
+void Transport::Negotiate(const ep::Peers& peers) {
+  const ChannelPositions own = Positions(kPlainOrder);
+  for (int peer = 0; peer < ranks(); ++peer) {
+    if (peer == rank_ || peers.active[peer] == 0 || !IsConnected(peer)) continue;
+    Pairing& pairing = pairings_[peer];
+    const RejoinOffer theirs = links_.by_rank[peer]->OfferFrom(peer);
+    if (pairing.is_open() ? pairing.Advance(theirs) : pairing.Decline(theirs, own)) {
+      PostOffer(peer);
+    } else if (!pairing.is_open() && pairing.HasSkipped(theirs, own)) {
+      peers.active[peer] = 0;
+    }
   }
-  if (meeting_.empty() && pairings_[awaited_].Decline(offer_of(awaited_), Positions(kPlainOrder)))
-    PostOffer(awaited_);
 }
 
 std::span<std::byte> Transport::Inbox(int channel, int peer) const {
@@ -142,6 +144,7 @@ void Transport::Acquire(int channel, const ep::Peers& peers) {
 
 void Transport::Publish(int channel, const ep::Peers& peers, FillGatherList describe) {
   const std::span active = peers.active.first(ranks());
+  next_channel_ = ChannelPositions::kNone;
   links_.local->Publish(channel, ++sequences_[channel], active, describe);
   if (links_.remote) links_.remote->Publish(channel, sequences_[channel], active, describe);
 }
@@ -214,7 +217,7 @@ void Transport::AwaitAll(const ep::Peers& peers, FunctionRef<bool(int peer)> don
         deadline = std::min(Clock::now() + timeout, start + 3 * timeout);
       }
       awaited_ = peer;
-      Negotiate();
+      Negotiate(peers);
       slice = std::min(slice + slice / 2, longest);
       if (Clock::now() >= deadline && !ready()) peers.active[peer] = 0;
       if (peers.on_idle) peers.on_idle();

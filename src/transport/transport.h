@@ -37,11 +37,12 @@ class Transport {
   void Disconnect(int peer);
   // Has the next Meet in which the peer is active get in step with it.
   void Rejoin(int peer);
-  // Gets in step with the active peers that this rank rejoins, before an Acquire. With a peer that rejoins
-  // too, the next messages of the two belong together, on the channels at the same places of `order`. With
-  // one that does not, nothing changes. Returns whether there was a peer of the first kind and none of the
-  // second.
-  bool Meet(const ChannelOrder& order, const ep::Peers& peers);
+  // Gets in step with the active peers that this rank rejoins, before it publishes on `channel`. With a peer
+  // that rejoins too, the next messages of the two belong together, on the channels at the same places of
+  // `order`. With one that declines, nothing changes. Returns whether none has declined.
+  bool Meet(int channel, const ChannelOrder& order, const ep::Peers& peers);
+  // Returns whether the peer's messages come on the same channels as this rank's own.
+  bool HasSameChannels(int peer) const { return pairings_[peer].numbering().channels == kPlainOrder; }
 
   int rank() const { return rank_; }
   int ranks() const { return static_cast<int>(links_.by_rank.size()); }
@@ -85,8 +86,8 @@ class Transport {
   bool IsReleasedBy(int peer, int channel) const;
   ChannelPositions Positions(const ChannelOrder& order) const;
   void PostOffer(int peer);
-  // Takes the open offers a step further, or else declines the offer of the peer that is awaited.
-  void Negotiate();
+  // Takes this rank's open offers a step further, and answers those of the other active peers.
+  void Negotiate(const ep::Peers& peers);
   void RequireUsable(const ep::Peers& peers) const;
   // Waits until done(peer) for each active peer, and clears those that fall silent first, or whose link is
   // corrupted.
@@ -97,8 +98,9 @@ class Transport {
   int awaited_ = 0;
   ForkCheck process_;
   Links links_;
-  std::vector<Pairing> pairings_;  // By rank.
-  std::vector<int> meeting_;       // The peers of the Meet that is running.
+  std::vector<Pairing> pairings_;                        // By rank.
+  std::vector<int> meeting_;                             // The peers of the Meet that is running.
+  std::uint8_t next_channel_ = ChannelPositions::kNone;  // From Meet to Publish.
   // By channel: the number of the latest message that this rank has published, and has released.
   std::array<SequenceNumber, kMaxChannels> sequences_{};
   std::array<SequenceNumber, kMaxChannels> released_{};

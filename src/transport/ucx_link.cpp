@@ -263,10 +263,10 @@ void UcxLink::SendKeepalive() {
   const CallerLock lock(mutex_, callers_);
   for (const auto& entry : peers_) {
     if (worker_->Backlog(entry.first) > 0) continue;
-    if (entry.second.own_offer.state == RejoinOffer::State::kNone) {
+    if (entry.second.own_offer.version == 0) {
       Notify(entry.first, MakeHeader(Kind::kKeepalive, 0, 0));
     } else {
-      SendOffer(entry.first);
+      SendOffer(entry.first, /*is_new=*/false);
     }
   }
   HandOver();
@@ -275,14 +275,18 @@ void UcxLink::SendKeepalive() {
 void UcxLink::Post(int peer, const RejoinOffer& offer, const Numbering& numbering) {
   const CallerLock lock(mutex_, callers_);
   peers_.at(peer).numbering = numbering;
-  peers_.at(peer).own_offer = offer;
-  SendOffer(peer);
+  SendOffer(peer, /*is_new=*/std::exchange(peers_.at(peer).own_offer, offer).id != offer.id);
   HandOver();
 }
 
-void UcxLink::SendOffer(int peer) {
-  const RejoinOffer& offer = peers_.at(peer).own_offer;
-  if (offer.state == RejoinOffer::State::kOpen) worker_->Reconnect(peer);
+// A closed connection is tried once for each offer, and again only after a sign of life. UCX loses a file
+// descriptor with each try at a dead peer.
+void UcxLink::SendOffer(int peer, bool is_new) {
+  Peer& target = peers_.at(peer);
+  const RejoinOffer& offer = target.own_offer;
+  const bool has_spoken =
+      std::exchange(target.keepalives_at_reconnect, target.keepalives) != target.keepalives;
+  if (offer.id != 0 && (is_new || has_spoken)) worker_->Reconnect(peer);
   Notify(peer, MakeHeader(Kind::kOffer, 0, 0), std::as_bytes(std::span(&offer, 1)));
 }
 

@@ -76,6 +76,7 @@ class UcxLink final : public Link {
     Numbering numbering;
     RejoinOffer own_offer;
     RejoinOffer their_offer;
+    std::uint64_t keepalives_at_reconnect = 0;
   };
 
   Header MakeHeader(Kind kind, int channel, SequenceNumber sequence) const;
@@ -83,7 +84,7 @@ class UcxLink final : public Link {
   void Send(int peer, int tag, Header header, std::span<const GatherList::Extent> extents,
             std::span<const std::byte> trailer = {});
   void Notify(int peer, const Header& header, std::span<const std::byte> trailer = {});
-  void SendOffer(int peer);
+  void SendOffer(int peer, bool is_new);
   void SendFragments(int peer, const Header& header, std::span<const GatherList::Extent> extents);
   void OnMessage(std::span<const std::byte> message);
   // Cuts a message's payload into `received_`. Returns whether the message is intact.

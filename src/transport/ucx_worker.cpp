@@ -94,7 +94,7 @@ void UcxWorker::Connect(int peer, const std::string& address) {
 
 void UcxWorker::Reconnect(int peer) {
   const Peer& target = peers_.at(peer);
-  if ((target.endpoint != nullptr && !target.has_failed) || Clock::now() < target.next_try) return;
+  if (target.endpoint != nullptr && !target.has_failed) return;
   CutOff(peer);
   Open(peer);
 }
@@ -102,7 +102,6 @@ void UcxWorker::Reconnect(int peer) {
 ucs_status_t UcxWorker::Open(int peer) {
   Peer& target = peers_.at(peer);
   target.has_failed = false;
-  target.next_try = Clock::now() + std::chrono::milliseconds(100);
   const ucp_ep_params_t params{.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
                                              UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                                              UCP_EP_PARAM_FIELD_ERR_HANDLER,

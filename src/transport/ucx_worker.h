@@ -8,7 +8,6 @@
 #include <string>
 #include <vector>
 
-#include "base/futex.h"
 #include "transport/ucx_library.h"
 
 namespace moiety {
@@ -44,8 +43,7 @@ class UcxWorker {
   int Backlog(int peer) const;
   // Closes the connection to the peer. Messages on their way to it are dropped, and so are all later ones.
   void CutOff(int peer);
-  // Connects to the peer again if either end has closed the connection. May be repeated: a dead peer is tried
-  // only a few times a second.
+  // Connects to the peer again if either end has closed the connection.
   void Reconnect(int peer);
 
   // Moves data and calls the handler. Returns whether anything happened.
@@ -67,7 +65,6 @@ class UcxWorker {
     std::string address;
     ucp_ep_h endpoint = nullptr;
     bool has_failed = false;
-    Deadline next_try;
     std::deque<Outgoing> outgoing;
   };
 

@@ -37,6 +37,10 @@ def recovers(group, store, device="cpu"):
         store.wait([name])
 
     assert step(1) == [0, 0, 0]
+    # With nothing wrong, any rank may unmask any other by itself.
+    for peer in [[1, 2], [2], []][group.rank]:
+        buffer.low_latency_update_mask_buffer(peer, False)
+    assert step(2) == [0, 0, 0]
     if group.rank == 2:
         return
     buffer.low_latency_update_mask_buffer(2, True)
@@ -49,9 +53,19 @@ def recovers(group, store, device="cpu"):
         recover()
         assert [step(10 + number), step(20 + number), step(30 + number)] == [both] * 3
 
-    # With nothing wrong, one rank may clean alone.
-    if group.rank == 1:
+    # Calls in flight, and a clean before each: one rank may be an offer ahead of the other.
+    for value in range(40, 48, 2):
         recover()
+        first = dispatch(value, return_recv_hook=True)
+        recover()
+        second = dispatch(value + 1)
+        first[4]()
+        for (rows, counts, *_), wanted in ((first, value), (second, value + 1)):
+            assert rows[0, : counts[0], 0].tolist() == [wanted] * 8
+
+    # Rank 1 gives up a step halfway, and cleans while rank 0 is still in it.
+    assert dispatch(9) if group.rank == 1 else step(9) == alone
+    recover()
     assert step(5) == both
 
     # But a late rank that has not cleaned is never taken to be in the other's step.

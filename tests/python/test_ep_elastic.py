@@ -5,8 +5,10 @@ import signal
 import subprocess
 import sys
 import threading
+from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -26,6 +28,26 @@ def test_ranks_die_stall_leave_and_join(transport):
 def test_ranks_that_clean_their_masks_are_in_step_again(transport):
     store = ranks.tcp_store()
     ranks.run(recovers, 3, store.port, transport=transport)
+
+
+def cleans_beside_a_dead_rank(group):
+    buffer = deepep.Buffer(group, enable_shrink=True, timeout=0.6)
+    if group.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    before = psutil.Process().num_fds()
+    buffer.low_latency_clean_mask_buffer()
+    buffer.clean_low_latency_buffer(0, 0, 0)
+    return psutil.Process().num_fds() - before
+
+
+def test_waiting_for_a_dead_rank_to_rejoin_does_not_use_up_file_descriptors():
+    address = ranks.free_address()
+    both = [ranks.Rank("ucx", cleans_beside_a_dead_rank, Rendezvous(address, rank, 2)) for rank in range(2)]
+    try:
+        assert both[0].receive() <= 2
+    finally:
+        for rank in both:
+            rank.end()
 
 
 def joinable(rank, store, size=3, **options):
@@ -50,8 +72,14 @@ def test_ranks_connect_in_any_order_and_outputs_fit_the_active_ones():
 
 def test_bad_calls_of_a_joinable_buffer():
     store, x = torch.distributed.HashStore(), torch.ones(4, 8)
-    with pytest.raises(Error, match="update_memory_buffers first"):
-        mooncake.Buffer.create_elastic().dispatch(x, IDS, 4)
+    bare = mooncake.Buffer.create_elastic()
+    for call in (
+        partial(bare.dispatch, x, IDS, 4),
+        partial(bare.connect_ranks, [1]),
+        partial(bare.query_mask_buffer, x),
+    ):
+        with pytest.raises(Error, match="update_memory_buffers first"):
+            call()
     buffer, peer, larger = (
         joinable(0, store, metadata_timeout_ms=500),
         joinable(1, store),

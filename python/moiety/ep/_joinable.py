@@ -31,8 +31,7 @@ class JoinableBuffer(BufferBase):
 
     @property
     def _native(self) -> _core.Buffer:
-        if not self.group_size:
-            raise Error("the buffer has no memory yet: call update_memory_buffers first")
+        self._require_memory()
         return super()._native
 
     def update_memory_buffers(self, num_ranks: int, num_experts_per_rank: int, num_rdma_bytes: int) -> None:
@@ -69,6 +68,8 @@ class JoinableBuffer(BufferBase):
         def connect(peer: int) -> None:
             pair = StorePair(self.tcp_store_group, self.rank, peer, self.group_size, seconds, cancelled)
             connection.connect(peer, pair.group())
+            if activate:
+                self.update_mask_buffer(peer, False)
 
         # A thread for each peer, so that the order in which ranks name each other cannot matter.
         with ThreadPoolExecutor(len(peers)) as threads:
@@ -76,9 +77,6 @@ class JoinableBuffer(BufferBase):
                 errors = [job.exception() for job in [threads.submit(connect, peer) for peer in peers]]
             finally:
                 cancelled.set()
-        for peer, error in zip(peers, errors, strict=True):
-            if activate and error is None:
-                self.update_mask_buffer(peer, False)
         if failures := [error for error in errors if error is not None]:
             for other in failures[1:]:
                 failures[0].add_note(str(other))
@@ -101,6 +99,7 @@ class JoinableBuffer(BufferBase):
 
     def query_mask_buffer(self, mask_status: Tensor) -> None:
         """Writes 1 for each rank that is masked or not connected."""
+        self._require_memory()
         self._query_mask(mask_status)
 
     def clean_mask_buffer(self) -> None:
@@ -119,6 +118,7 @@ class JoinableBuffer(BufferBase):
         self, dtype: Any, size: Any = None, offset: int = 0, use_rdma_buffer: bool = True
     ) -> Tensor:
         """A view of scratch memory, from byte `offset`. No message lies there, so it is safe to write."""
+        self._require_memory()
         return self._scratch.view(self._message_bytes, dtype, size, offset, offset_is_in_bytes=True)
 
     def dispatch(
@@ -176,6 +176,14 @@ class JoinableBuffer(BufferBase):
     def get_next_combine_buffer(self, handle: Handle) -> Tensor:
         """The tensor for the results of a combine with `zero_copy`."""
         return self._next_combine_buffer(handle, self._policy())
+
+    def _require_memory(self) -> None:
+        if not self.group_size:
+            raise Error("the buffer has no memory yet: call update_memory_buffers first")
+
+    def _checked_rank(self, name: str, rank: Any) -> int:
+        self._require_memory()
+        return super()._checked_rank(name, rank)
 
     def _policy(self) -> WaitPolicy:
         return WaitPolicy(None, self.timeout_ms * 1000)

@@ -17,16 +17,14 @@ struct Connection {
   Connection(int rank, int ranks, const TransportOptions& options) : transport(rank, ranks, options) {}
 
   // Comes before anything is sent. `expert_ranks` is the number of ranks that hold experts.
-  void Meet(int expert_ranks, const Peers& peers) {
+  void Meet(bool is_combine, int expert_ranks, const Peers& peers) {
     for (int peer = expert_ranks; peer < std::min(transport.ranks(), Count(peers.active)); ++peer) {
       if (peers.active[peer] != 0)
         Fail<InvalidArgumentError>("rank {} is active, but the experts are on the first {} ranks", peer,
                                    expert_ranks);
     }
-    const auto first = static_cast<std::uint8_t>(dispatches % 2);
-    const auto third = static_cast<std::uint8_t>(2 + combines % 2);
-    transport.Meet({first, static_cast<std::uint8_t>(first ^ 1), third, static_cast<std::uint8_t>(third ^ 1)},
-                   peers);
+    const ChannelOrder order = OrderAfter(dispatches, combines);
+    transport.Meet(order[is_combine ? 2 : 0], order, peers);
   }
 
   Channel& ChannelForDispatch(std::uint64_t number) { return channels[number % 2]; }
@@ -150,7 +148,7 @@ Dispatch Buffer::StartDispatch(const DispatchShape& shape, const Tokens& tokens,
   dispatch.state_ = std::make_shared<DispatchState>(
       DispatchState{shape, rank(), expert_ranks, connection.id, connection.dispatches});
   PrepareDispatch(tokens, *dispatch.state_);
-  connection.Meet(expert_ranks, peers);
+  connection.Meet(/*is_combine=*/false, expert_ranks, peers);
   SendDispatch(tokens, dispatch.state_, connection.ChannelForDispatch(connection.dispatches), peers);
   ++connection.dispatches;
   return dispatch;
@@ -169,7 +167,7 @@ Buffer::Memory Buffer::NextResults(const Dispatch& dispatch, Element element, in
   Connection& connection = *impl_->connection;
   Channel& channel = connection.ChannelForCombine(connection.combines);
   const Bytes bytes = ResultsInPlace(connection.Own(dispatch.state_), element, hidden, channel);
-  connection.Meet(dispatch.state_->ranks, peers);
+  connection.Meet(/*is_combine=*/true, dispatch.state_->ranks, peers);
   channel.Acquire("combine", peers);
   return {bytes, connection.transport.memory()};
 }
@@ -182,7 +180,7 @@ Combine Buffer::StartCombine(const Dispatch& dispatch, const Results& results, c
   combine.state_ = std::make_shared<CombineState>(
       CombineState{.connection = connection.id, .number = connection.combines});
   PrepareCombine(sent, results, *combine.state_);
-  connection.Meet(sent.ranks, peers);
+  connection.Meet(/*is_combine=*/true, sent.ranks, peers);
   SendCombine(sent, results, combine.state_, connection.ChannelForCombine(connection.combines), peers);
   ++connection.combines;
   return combine;

@@ -80,7 +80,7 @@ void CheckReceived(const DispatchShape& shape, int ranks, const Received& out) {
 void CheckResults(const DispatchShape& shape, std::int64_t tokens, std::int64_t rows,
                   const Results& results) {
   const std::int64_t row_bytes = ResultRowBytes(results.element, results.hidden);
-  RequireRoom("the results", results.rows.size(), rows * row_bytes);
+  RequireRoom("the results' array of bytes", results.rows.size(), rows * row_bytes);
   RequireSize("out", results.out.size(), tokens * row_bytes);
   for (const ConstBytes bias : results.biases) RequireSize("a bias", bias.size(), tokens * row_bytes);
   const Reduction last = shape.order == Order::kExpanded ? Reduction::kBySlot

@@ -1,6 +1,8 @@
 // ep::GpuBuffer: checks the arguments, and queues the all-to-all kernels on a StreamTransport.
 
 #include <array>
+#include <set>
+#include <utility>
 
 #include "ep/library/checks.h"
 #include "moiety/gpu_ep.h"
@@ -66,15 +68,17 @@ class GpuBuffer::Impl {
   template <class Work>
   Handle Start(GpuOperation operation, bool is_combine, Work work, const GpuPeers& peers) {
     transport.Rethrow();
-    // A graph has its channels built in, so ranks that rejoin cannot swap them as Buffers do. They all start
-    // again at the first.
-    if (rejoins && !transport.comm_stream().IsCapturing(peers.stream)) {
-      rejoins = false;
-      if (transport.Meet(peers) && std::ranges::none_of(in_flight_, IsLive)) dispatches_ = combines_ = 0;
+    if (!rejoined.empty() && !transport.comm_stream().IsCapturing(peers.stream)) {
+      // A graph's replay may have met the peers already, but has not seen the counts of calls.
+      transport.comm_stream().Await(peers.stream);
+      transport.comm_stream().Synchronize();
+      for (const int peer : std::exchange(rejoined, {})) transport.Rejoin(peer);
+      const ChannelOrder order = OrderAfter(dispatches_, combines_);
+      if (transport.Meet(order[is_combine ? 2 : 0], order, peers)) dispatches_ = combines_ = 0;
     }
     const int channel = operation.channel = is_combine ? 2 + combines_ % 2 : dispatches_ % 2;
     if (in_flight_[channel]) {
-      if (IsLive(in_flight_[channel])) RefuseOneTooMany(is_combine ? "combine" : "dispatch");
+      if (!in_flight_[channel]->expired()) RefuseOneTooMany(is_combine ? "combine" : "dispatch");
       in_flight_[channel].reset();
       transport.Discard(channel, peers);
     }
@@ -107,13 +111,9 @@ class GpuBuffer::Impl {
   }
 
   StreamTransport transport;
-  bool rejoins = false;
+  std::set<int> rejoined;  // The peers since the last call that was not captured.
 
  private:
-  static bool IsLive(const std::optional<std::weak_ptr<GpuOperation>>& operation) {
-    return operation && !operation->expired();
-  }
-
   // The operation in flight on each channel. Unset while a channel is free.
   std::array<std::optional<std::weak_ptr<GpuOperation>>, kMaxChannels> in_flight_;
   std::uint64_t dispatches_ = 0;
@@ -139,7 +139,7 @@ void GpuBuffer::Synchronize(void* stream) {
 void GpuBuffer::Rejoin(int peer) {
   RequireRange("the rank", peer, 0, impl_->transport.ranks() - 1);
   impl_->transport.Rejoin(peer);
-  impl_->rejoins = true;
+  impl_->rejoined.insert(peer);
 }
 
 std::int64_t GpuBuffer::StateWords(const DispatchShape& shape, int tokens) const {

@@ -220,6 +220,7 @@ struct RawBuffer::Impl {
   std::vector<Run> sent;      // By expert.
   std::vector<Run> received;  // [ranks][local]
   std::vector<std::int32_t> counts;
+  bool has_failed = false;  // Whether the last dispatch threw.
 };
 
 RawBuffer::RawBuffer(const Group& group, const RawShape& shape)
@@ -255,7 +256,9 @@ std::span<const std::int32_t> RawBuffer::Dispatch(std::span<const std::int64_t> 
   RequirePlaces("rows to send", sent, transfer.send.size(), transfer.row_bytes);
   self.sent = std::move(sent);
   std::ranges::fill(self.received, Run{});
+  self.has_failed = true;
   self.AllToAll(transfer, self.sent, peers, [&] { self.ReadRows(transfer, layout.received_starts, peers); });
+  self.has_failed = false;
   return self.counts;
 }
 
@@ -265,6 +268,9 @@ void RawBuffer::Combine(const Peers& peers, const RawRows& rows) {
   RequirePlaces("results to send", self.received, transfer.send.size(), transfer.row_bytes);
   RequirePlaces("received results", self.sent, transfer.received.size(), transfer.row_bytes);
   self.AllToAll(transfer, self.received, peers, [&] {
+    // The empty message has gone out all the same, so that the peers need not wait for their timeout.
+    if (self.has_failed)
+      Fail<InvalidArgumentError>("the last dispatch failed, so there is nothing to combine");
     const auto run_of = [&](int expert) {
       return self.RunFrom(transfer, expert / self.local, expert % self.local, peers);
     };

@@ -184,7 +184,7 @@ TEST_P(TransportTest, RanksThatBothRejoinAreInStepAgain) {
       member.transport.Rejoin(1 - group.rank);
       const int channel = group.rank == 0 ? round % 2 : 0;
       const ChannelOrder order = channel == 0 ? kPlainOrder : ChannelOrder{1, 0, 2, 3};
-      EXPECT_TRUE(member.transport.Meet(order, member.Within(60s)));
+      EXPECT_TRUE(member.transport.Meet(channel, order, member.Within(60s)));
       member.Send(channel, 1, 10 + round);
       member.transport.Receive(channel, member.Within(60s));
       EXPECT_EQ(member.active, Active(2, 1));
