@@ -1,6 +1,7 @@
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= In three sentences, why is the sky blue?
 PYTHON ?= python3
+BUNDLE_PYTHON ?= 3.12
 
 BUILD_PACKAGES := $(shell cat cmake/debian-packages.txt) ca-certificates ccache python3-venv
 TEST_PACKAGES := chromium chromium-driver git iproute2 libgtest-dev libopenmpi-dev openmpi-bin
@@ -89,9 +90,9 @@ check-packages: setup
 
 gpu-bundle: packages
 	@scripts/install-packages $(TEST_PACKAGES)
-	$(call cxx_build,release)
+	$(call cxx_build,release) --target moiety-tests attention
 	rm -rf build/gpu-bundle
-	scripts/build-gpu-bundle build/gpu-bundle
+	scripts/build-gpu-bundle build/gpu-bundle $(BUNDLE_PYTHON)
 
 clean:
 	rm -rf build dist .venv

@@ -13,3 +13,6 @@ endif()
 
 add_executable(kernels kernels.cpp)
 target_link_libraries(kernels PRIVATE moiety_checkpoint)
+
+add_executable(attention attention.cpp)
+target_link_libraries(attention PRIVATE moiety_ops)

@@ -1,13 +1,13 @@
 """One DeepSeek-V3 MoE layer in FP8 on a GPU, against its bandwidth and PyTorch's grouped product in BF16."""
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 import moiety
+from gpu_timing import Row, bandwidth, seconds
 
 TOP_K = 8
 SHARE_OF_BANDWIDTH = 0.8
@@ -20,30 +20,6 @@ class Shape(NamedTuple):
     few_tokens: tuple[int, ...] = (1, 8, 32, 128)
     many_tokens: int = 4096
     repeats: int = 20
-
-
-class Row(NamedTuple):
-    name: str
-    is_met: bool
-    figures: str
-
-
-def seconds(work: Callable[[], object], device: str, repeats: int, as_graph: bool = True) -> float:
-    """On a GPU, of a graph's replay, as an engine would run it."""
-    work()
-    if device == "cuda" and as_graph:
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            work()
-        work = graph.replay
-    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
-    work()
-    wait()
-    start = time.perf_counter()
-    for _ in range(repeats):
-        work()
-    wait()
-    return (time.perf_counter() - start) / repeats
 
 
 def grouped(x: Any, router: Any, gate_up: Any, down: Any) -> Any:
@@ -76,7 +52,7 @@ def measure(shape: Shape, device: str = "cuda") -> Iterator[Row]:
         quantization="fp8",
         max_tokens=shape.many_tokens,
     )
-    bandwidth = down.nbytes / seconds(down.view(torch.float32).sum, device, shape.repeats)
+    most = bandwidth(device)
 
     for tokens in (*shape.few_tokens, shape.many_tokens):
         x = noise(tokens, shape.hidden) * shape.hidden**0.5
@@ -86,17 +62,14 @@ def measure(shape: Shape, device: str = "cuda") -> Iterator[Row]:
             # Before sm_90, PyTorch's product waits for the GPU, which a graph cannot.
             as_graph = device == "cuda" and torch.cuda.get_device_capability()[0] == 9
             peer = seconds(partial(grouped, x, router, gate_up, down), device, shape.repeats, as_graph)
-            yield Row(name, own < peer, f"{own * 1e3:.2f} ms, and PyTorch {peer * 1e3:.2f} ms")
+            yield Row(name, f"{own * 1e3:.2f} ms, and PyTorch {peer * 1e3:.2f} ms", own < peer)
         else:
             touched = len((x.float() @ router.float().T).topk(TOP_K).indices.unique())
-            share = touched * layer.weight_bytes / shape.experts / own / bandwidth
-            yield Row(
-                name,
-                share >= SHARE_OF_BANDWIDTH,
-                f"{own * 1e3:.3f} ms, {share:.0%} of {bandwidth / 1e9:.0f} GB/s",
-            )
+            share = touched * layer.weight_bytes / shape.experts / own / most
+            figures = f"{own * 1e3:.3f} ms, {share:.0%} of {most / 1e9:.0f} GB/s"
+            yield Row(name, figures, share >= SHARE_OF_BANDWIDTH)
 
 
 if __name__ == "__main__":
     for row in measure(Shape()):
-        print(f"{row.name}: {row.figures}")
+        print(row)
