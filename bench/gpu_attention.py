@@ -31,10 +31,10 @@ class Heads(NamedTuple):
     """A kind of attention, with the shapes that attention.cpp gives it."""
 
     kind: str
-    count: int
+    queries: int
 
     def __str__(self) -> str:
-        return f"{self.kind.upper()}, {self.count} heads"
+        return f"{self.kind.upper()}, {self.queries} heads"
 
     @property
     def token_bytes(self) -> int:
@@ -58,7 +58,7 @@ def decode(program: str, sizes: Sizes, device: str = "cuda") -> Iterator[Row]:
             layers = -(-sizes.cache_bytes // size)
             own = own_seconds(program, heads, sequences, context, 1, layers, sizes.repeats)
             share = size / own / most
-            flops = 2 * sequences * context * heads.count * (576 + 512 if heads.kind == "mla" else 2 * 128)
+            flops = 2 * sequences * context * heads.queries * (576 + 512 if heads.kind == "mla" else 2 * 128)
             yield Row(
                 f"Decode {heads}, {sequences} x {context} tokens",
                 f"{own * 1e6:.0f} us, {share:.0%} of {most / 1e9:.0f} GB/s, {flops / own / 1e12:.0f} TFLOP/s",
@@ -69,16 +69,16 @@ def decode(program: str, sizes: Sizes, device: str = "cuda") -> Iterator[Row]:
 def prefill(program: str, sizes: Sizes, device: str = "cuda") -> Iterator[Row]:
     """Counts the causal half of the products. For MLA, only moiety's time includes expanding the latents."""
     noise = partial(torch.randn, dtype=torch.bfloat16, device=device)
-    for heads, kv_heads, key_cols in ((GQA, 8, 128), (MLA_SLICE, MLA_SLICE.count, 192)):
+    for heads, kv_heads, key_cols in ((GQA, 8, 128), (MLA_SLICE, MLA_SLICE.queries, 192)):
         for tokens in sizes.prompts:
-            teraflops = tokens * (tokens + 1) * heads.count * (key_cols + 128) / 1e12
+            teraflops = tokens * (tokens + 1) * heads.queries * (key_cols + 128) / 1e12
             own = own_seconds(program, heads, 1, tokens, tokens, 1, sizes.repeats)
-            queries, keys = (noise(1, count, tokens, key_cols) for count in (heads.count, kv_heads))
+            queries, keys = (noise(1, count, tokens, key_cols) for count in (heads.queries, kv_heads))
             work = partial(
                 scaled_dot_product_attention,
                 *(queries, keys, noise(1, kv_heads, tokens, 128)),
                 is_causal=True,
-                enable_gqa=kv_heads < heads.count,
+                enable_gqa=kv_heads < heads.queries,
             )
             try:
                 peer = f"{teraflops / seconds(work, device, sizes.repeats, as_graph=False):.1f}"
