@@ -143,11 +143,12 @@ double Seconds(const Workload& work) {
   }
   std::sort(times.begin() + kWarmUps, times.end());
 
-  // The last row averages many values, so it is far smaller than the noise that it replaced.
+  // A row that averages many values is far smaller than the noise that it replaced.
   std::vector<float> last(work.heads * value_cols);
   gpu.Download(out.Rows(out.rows() - 1, 1), last.data());
   const double square = std::inner_product(last.begin(), last.end(), last.begin(), 0.0) / Count(last);
-  if (!(square > 0 && square < 0.5)) Fail("the output is wrong: its mean square is {}", square);
+  if (work.context >= kPageTokens && !(square > 0 && square < 0.5))
+    Fail("the output is wrong: its mean square is {}", square);
   return times[kWarmUps + work.repeats / 2];
 }
 

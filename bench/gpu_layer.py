@@ -37,6 +37,7 @@ def measure(shape: Shape, device: str = "cuda") -> Iterator[Row]:
     def noise(*size: int) -> Any:
         return torch.randn(size, dtype=torch.bfloat16, device=device).mul_(size[-1] ** -0.5)
 
+    most = bandwidth(device)
     torch.manual_seed(0)
     router = noise(shape.experts, shape.hidden)
     gate_up, down = (
@@ -52,7 +53,6 @@ def measure(shape: Shape, device: str = "cuda") -> Iterator[Row]:
         quantization="fp8",
         max_tokens=shape.many_tokens,
     )
-    most = bandwidth(device)
 
     for tokens in (*shape.few_tokens, shape.many_tokens):
         x = noise(tokens, shape.hidden) * shape.hidden**0.5

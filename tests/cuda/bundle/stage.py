@@ -1,6 +1,7 @@
 """Runs one stage of the bundle: pytest in a process group of its own, with a limit and a log."""
 
 import os
+import re
 import subprocess
 import sys
 from time import monotonic, sleep
@@ -15,6 +16,8 @@ PYTEST = [
     "--capture=sys",  # What child processes write goes to the log at once.
     "-Wignore::pytest.PytestConfigWarning",  # pyproject.toml has a setting for pytest-timeout.
 ]
+# These would push the failures off the screen.
+FOR_THE_LOG = re.compile(rf"{EVENT.pattern}|(\[moiety info\]|bringing up nodes).*\n+")
 
 
 def run(arguments, seconds, path):
@@ -34,13 +37,13 @@ def run(arguments, seconds, path):
         try:
             while (is_running := process.poll() is None) and monotonic() - start < seconds:
                 sleep(0.05)
-                print(EVENT.sub("", news.read()), end="", flush=True)
+                print(FOR_THE_LOG.sub("", news.read()), end="", flush=True)
         finally:
             # Read before the processes are ended, so that a test that hangs is not taken for a failure.
             outcome = Outcome(
                 path.stem, path.read_text(errors="replace"), process.poll(), monotonic() - start
             )
-            print(EVENT.sub("", news.read()), end="", flush=True)
+            print(FOR_THE_LOG.sub("", news.read()), end="", flush=True)
             process_group.end(process, log)
             print(outcome.summary(most_names=None), file=log)
     if is_running:
