@@ -74,15 +74,24 @@ def tests_of(name):
     return [f"{HERE}/programs.py::test_{name}"]
 
 
+def on_stop_signals(handler):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, handler)
+
+
+def stop(*_):
+    """Unwinds, which ends the stage. Later signals must not interrupt that: `timeout` sends two."""
+    on_stop_signals(signal.SIG_IGN)
+    sys.exit("Stopped by a signal. The logs have what has run.")
+
+
 def main():
     args = parse_arguments()
     limits = dict(args.stages) or dict.fromkeys(SECONDS)
     if not args.emulated and limits.keys() - WITHOUT_GPU:
         require_gpu()
     args.logs.mkdir(parents=True, exist_ok=True)
-    # A stage has a process group of its own, so it must be ended from here.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+    on_stop_signals(stop)
     outcomes = []
     with tempfile.TemporaryDirectory() as site:
         install(site, args.emulated)
