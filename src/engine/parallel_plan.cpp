@@ -1,7 +1,5 @@
 #include "engine/parallel_plan.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -137,7 +135,6 @@ ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
       source(SourceFor(chosen)),
       config(source.ReadConfig()),
       kv_cache_dir(chosen.kv_cache_dir ? absolute(*chosen.kv_cache_dir) : "") {
-  CheckDevice();
   if (NamesStoredFormat(options) && !IsStoredAs(options.quantization == "gguf", source, config)) {
     Fail<InvalidArgumentError>(
         "quantization is {}, but {} is not stored in that format; int8 or int4 quantises it while loading",
@@ -184,14 +181,6 @@ ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
   checkpoint.CheckAllRequired(
       [&](const std::string& name) { return config.moe.LayerOf(name) < config.layers(); });
   fingerprint = Fingerprint::Of(source.path, checkpoint);
-}
-
-void ParallelPlan::CheckDevice() const {
-  const std::vector<std::string_view> lacking = config.BlocksWithoutGpuKernels();
-  if (options.device == "cuda" && !lacking.empty()) {
-    Fail<InvalidArgumentError>("device is 'cuda', but {} needs {}, for which only the CPU has kernels",
-                               config.type, fmt::join(lacking, ", "));
-  }
 }
 
 void ParallelPlan::ChooseGrid() {

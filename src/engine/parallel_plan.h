@@ -83,7 +83,6 @@ struct ParallelPlan {
       stored_shard_bytes;  // Likewise, as they are read from the checkpoint.
 
  private:
-  void CheckDevice() const;
   void ChooseGrid();
   void CutLayers(Checkpoint& checkpoint);
   // Cuts the layers where a stage can begin, so that the costs are in proportion to `shares`.

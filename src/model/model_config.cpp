@@ -70,26 +70,4 @@ bool ModelConfig::CanBeginStage(int layer) const {
   return next == specs.end() || next->indexer()->keys != IndexerConfig::Keys::kShared;
 }
 
-std::vector<std::string_view> ModelConfig::BlocksWithoutGpuKernels() const {
-  std::vector<std::string_view> blocks;
-  const auto add = [&](bool is_present, std::string_view name) {
-    if (is_present && std::ranges::count(blocks, name) == 0) blocks.push_back(name);
-  };
-  for (const LayerSpec& spec : specs) {
-    const auto* gqa = std::get_if<GqaConfig>(&spec.mixer);
-    const IndexerConfig* indexer = spec.indexer();
-    add(holds_alternative<DeltaConfig>(spec.mixer), "the delta rule");
-    add(holds_alternative<CompressedConfig>(spec.mixer), "compressed attention");
-    add(gqa != nullptr && gqa->has_output_gate, "gated attention");
-    add(indexer != nullptr && indexer->keys != IndexerConfig::Keys::kPerToken &&
-            indexer->keys != IndexerConfig::Keys::kShared,
-        "a pooled indexer");
-    add(spec.ngrams.has_value(), "n-gram embeddings");
-  }
-  add(residual.streams > 1, "residual streams");
-  add(residual.kind == ResidualConfig::Kind::kSandwich, "layer scales");
-  add(logit_cap.has_value(), "logit soft-capping");
-  return blocks;
-}
-
 }  // namespace moiety

@@ -100,8 +100,6 @@ struct ModelConfig {
   // Returns whether a pipeline stage can begin at this layer: it is not the MTP head's block, and no later
   // layer needs an earlier one's selection.
   bool CanBeginStage(int layer) const;
-  // Returns the names of the model's blocks that the CUDA back end has no kernel for.
-  std::vector<std::string_view> BlocksWithoutGpuKernels() const;
 };
 
 // Reads a folder's config.json and any generation_config.json, or a GGUF file's headers. Of a multimodal

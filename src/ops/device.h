@@ -10,6 +10,7 @@
 #include "base/tensor.h"
 #include "ops/attention.h"
 #include "ops/matrix.h"
+#include "ops/pointwise.h"
 #include "ops/recurrent.h"
 #include "ops/routing.h"
 #include "ops/streams.h"
@@ -32,15 +33,6 @@ struct NormWeights {
   Tensor gain;
   float epsilon = 0;
   Tensor bias;  // If not empty, the norm is a LayerNorm: the mean is subtracted first.
-};
-
-// A function of each value by itself: out_scale * f(in_scale * x).
-struct Pointwise {
-  enum class Function { kIdentity, kSigmoid, kSilu, kTanh };
-
-  Function function = Function::kIdentity;
-  float in_scale = 1;
-  float out_scale = 1;
 };
 
 // An allocation of device memory, freed when its last copy is destroyed.

@@ -263,17 +263,8 @@ std::string BackendName(const testing::TestParamInfo<Backend>& backend) {
          (backend.param.precision == Precision::kAuto ? "_auto" : "_float32");
 }
 
-// Precision changes none of the operations that are tested on the CPU alone.
-std::vector<Backend> CpuBackends() {
-  std::vector<Backend> backends = AllBackends();
-  std::erase_if(backends,
-                [](const Backend& each) { return !each.isa || each.precision != Precision::kFloat32; });
-  return backends;
-}
-
 }  // namespace
 
 INSTANTIATE_TEST_SUITE_P(All, DeviceTest, testing::ValuesIn(AllBackends()), BackendName);
-INSTANTIATE_TEST_SUITE_P(All, CpuOnlyTest, testing::ValuesIn(CpuBackends()), BackendName);
 
 }  // namespace moiety::test

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <memory>
 #include <optional>
 #include <random>
@@ -16,6 +17,7 @@
 namespace moiety::test {
 
 using Floats = std::vector<float>;
+using Doubles = std::vector<double>;
 
 // A device under test, and its precision.
 struct Backend {
@@ -31,6 +33,14 @@ struct TestMatrix {
 
 // The suite's fixture: a device, helpers that move data to and from it, and reference computations.
 class DeviceTest : public testing::TestWithParam<Backend> {
+ public:
+  template <class T>
+  DeviceSpan<T> PutArray(const std::vector<T>& values) {
+    const DeviceSpan<T> array(static_cast<T*>(Allocate(values.size() * sizeof(T))), std::ssize(values));
+    device().Upload(values.data(), array);
+    return array;
+  }
+
  protected:
   void SetUp() override;
 
@@ -48,12 +58,6 @@ class DeviceTest : public testing::TestWithParam<Backend> {
   Tensor Put(const Floats& values, int cols, DType dtype = DType::kF32);
   Floats Get(Tensor tensor);
 
-  template <class T>
-  DeviceSpan<T> PutArray(const std::vector<T>& values) {
-    const DeviceSpan<T> array(static_cast<T*>(Allocate(values.size() * sizeof(T))), std::ssize(values));
-    device().Upload(values.data(), array);
-    return array;
-  }
   template <class T>
   std::vector<T> GetArray(DeviceSpan<T> array) {
     std::vector<T> values(array.size());
@@ -78,16 +82,13 @@ class DeviceTest : public testing::TestWithParam<Backend> {
   std::vector<DeviceMemory> memory_;
 };
 
-// The fixture of the operations that only the CPU has kernels for.
-class CpuOnlyTest : public DeviceTest {
- public:
-  using DeviceTest::PutArray;
-};
-
 // Returns the reference rotation: each 64 values times the Hadamard matrix of order 64, divided by 8.
 Floats Rotated(const Floats& values);
 // Rounds to the nearest E4M3 value, by search.
 float NearestFp8(float value);
+
+inline Floats Narrowed(const Doubles& values) { return {values.begin(), values.end()}; }
+inline double Logistic(double x) { return 1 / (1 + std::exp(-x)); }
 
 Floats Slice(const Floats& values, std::int64_t first, int count);
 

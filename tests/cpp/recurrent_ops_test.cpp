@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <functional>
+#include <complex>
 #include <numeric>
 
 #include "device_test.h"
@@ -11,19 +11,15 @@ namespace moiety::test {
 namespace {
 
 constexpr int kSteps = 45;
-using Doubles = std::vector<double>;
-
-Floats Narrowed(const Doubles& values) { return {values.begin(), values.end()}; }
-double Logistic(double x) { return 1 / (1 + std::exp(-x)); }
 
 // The cuts of one sequence. Within a call, each segment goes on from the one before.
 const std::vector<std::vector<std::vector<int>>> kCuts = {
-    {{kSteps}}, {{1}, {2}, {3}, {20}, {21}, {kSteps}}, {{2, 16, 17}, {32, kSteps}}};
+    {{kSteps}}, {{1}, {2}, {3}, {17}, {20}, {21}, {kSteps}}, {{2, 16, 17}, {32, kSteps}}};
 
 // Runs `operation` for each call of a cut. The states take turns in three slots, whose blocks hold two pieces
 // each and start as NaN.
-template <class Test, class Operation>
-void Advance(Test& test, const std::vector<std::vector<int>>& calls, StateShape shape,
+template <class Operation>
+void Advance(DeviceTest& test, const std::vector<std::vector<int>>& calls, StateShape shape,
              const Operation& operation) {
   constexpr int kFirstPiece = 1;
   const int blocks = CeilDiv(kFirstPiece + shape.pieces, 2);
@@ -52,7 +48,7 @@ void Advance(Test& test, const std::vector<std::vector<int>>& calls, StateShape 
   }
 }
 
-TEST_P(CpuOnlyTest, ConvolveMatchesAPlainLoopWithTheSameBitsForAnyCut) {
+TEST_P(DeviceTest, ConvolveMatchesAPlainLoopWithTheSameBitsForAnyCut) {
   constexpr int kTaps = 4;
   for (const auto& [channels, dilation] : {std::pair(21, 3), {300, 1}}) {
     const Floats x = Random(kSteps * channels);
@@ -78,7 +74,7 @@ TEST_P(CpuOnlyTest, ConvolveMatchesAPlainLoopWithTheSameBitsForAnyCut) {
   }
 }
 
-TEST_P(CpuOnlyTest, DecaysMatchBothFormulas) {
+TEST_P(DeviceTest, DecaysMatchBothFormulas) {
   constexpr int kCols = 37;
   const Floats logits = Random(5 * kCols, 8);
   const Floats bias = Random(kCols);
@@ -97,12 +93,9 @@ TEST_P(CpuOnlyTest, DecaysMatchBothFormulas) {
   }
 }
 
-TEST_P(CpuOnlyTest, DeltaRuleMatchesAPlainLoopWithTheSameBitsForAnyCut) {
+TEST_P(DeviceTest, DeltaRuleMatchesAPlainLoopWithTheSameBitsForAnyCut) {
   constexpr int kHeads = 4;
-  constexpr int kKey = 19;
   constexpr int kValue = 41;
-  const Floats queries = Random(kSteps * 2 * kKey);
-  const Floats keys = Random(kSteps * 2 * kKey, 0.2F);
   const Floats values = Random(kSteps * kHeads * kValue);
   const auto fractions = [&](int count, float offset) {
     Floats result = Random(count);
@@ -110,30 +103,33 @@ TEST_P(CpuOnlyTest, DeltaRuleMatchesAPlainLoopWithTheSameBitsForAnyCut) {
     return result;
   };
   const Floats betas = fractions(kSteps * kHeads, 0);
-  for (const int decay_cols : {1, kKey}) {
+  for (const auto& [key_cols, decay_cols] : {std::pair(19, 1), {128, 128}, {150, 150}}) {
+    const Floats queries = Random(kSteps * 2 * key_cols);
+    const Floats keys = Random(kSteps * 2 * key_cols, 1 / std::sqrt(static_cast<float>(key_cols)));
     const Floats decays = fractions(kSteps * kHeads * decay_cols, 3);
     Doubles expected(values.size());
     for (int column = 0; column < kHeads * kValue; ++column) {
       const int head = column / kValue;
-      Doubles state(kKey);
+      Doubles state(key_cols);
       for (int t = 0; t < kSteps; ++t) {
-        const float* key = &keys[(t * 2 + head / 2) * kKey];
-        for (int i = 0; i < kKey; ++i) state[i] *= decays[(t * kHeads + head) * decay_cols + i % decay_cols];
+        const float* key = &keys[(t * 2 + head / 2) * key_cols];
+        for (int i = 0; i < key_cols; ++i)
+          state[i] *= decays[(t * kHeads + head) * decay_cols + i % decay_cols];
         const double error =
             values[t * kHeads * kValue + column] - std::inner_product(state.begin(), state.end(), key, 0.0);
-        for (int i = 0; i < kKey; ++i) state[i] += key[i] * betas[t * kHeads + head] * error;
+        for (int i = 0; i < key_cols; ++i) state[i] += key[i] * betas[t * kHeads + head] * error;
         expected[t * kHeads * kValue + column] =
-            std::inner_product(state.begin(), state.end(), &queries[(t * 2 + head / 2) * kKey], 0.0);
+            std::inner_product(state.begin(), state.end(), &queries[(t * 2 + head / 2) * key_cols], 0.0);
       }
     }
-    const DeltaInputs in{Put(queries, 2 * kKey).SplitHeads(2), Put(keys, 2 * kKey).SplitHeads(2),
+    const DeltaInputs in{Put(queries, 2 * key_cols).SplitHeads(2), Put(keys, 2 * key_cols).SplitHeads(2),
                          Put(values, kHeads * kValue).SplitHeads(kHeads),
                          Put(decays, kHeads * decay_cols).SplitHeads(kHeads), Put(betas, kHeads)};
     std::vector<Floats> results;
     for (const auto& cut : kCuts) {
       UseThreads(1 + Count(results));
       const Tensor out = Zeros(kSteps, kHeads * kValue).SplitHeads(kHeads);
-      Advance(*this, cut, DeltaInputs::State(kHeads, kKey, kValue),
+      Advance(*this, cut, DeltaInputs::State(kHeads, key_cols, kValue),
               [&](const StateArgs& state) { device().DeltaRule(in, state, out); });
       results.push_back(Get(out));
       EXPECT_EQ(results.back(), results.front());
@@ -142,7 +138,7 @@ TEST_P(CpuOnlyTest, DeltaRuleMatchesAPlainLoopWithTheSameBitsForAnyCut) {
   }
 }
 
-TEST_P(CpuOnlyTest, PooledEntriesMatchAPlainLoopWithTheSameBitsForAnyCut) {
+TEST_P(DeviceTest, PooledEntriesMatchAPlainLoopWithTheSameBitsForAnyCut) {
   constexpr int kCols = 21;
   for (const auto& [group, overlapping] : {std::pair(4, true), {3, false}, {20, false}}) {
     const int ratio = group;
@@ -181,7 +177,54 @@ TEST_P(CpuOnlyTest, PooledEntriesMatchAPlainLoopWithTheSameBitsForAnyCut) {
   }
 }
 
-TEST_P(CpuOnlyTest, OneSoftmaxSpansAWindowAndCompressedEntries) {
+TEST_P(DeviceTest, APlainMeanIsNormalizedAndRotatedAndAReplayStoresNoEntry) {
+  constexpr int kCols = 300;
+  constexpr int kRatio = 4;
+  constexpr int kRotated = kCols - 6;
+  constexpr int kReplayed = 17;  // The end of the second call of the cut, in the middle of a group.
+  const Floats values = Random(kSteps * kCols);
+  const Floats gain = Random(kCols);
+  const Floats frequencies = {1, 0.25F, 0.015625F};
+  const std::vector pages = {2, 0, 1};
+  for (const RopeStyle style : {RopeStyle::kHalves, RopeStyle::kPairs}) {
+    const Pooling pooling{.cols = kCols,
+                          .gain = Put(gain, kCols),
+                          .epsilon = 0.1F,
+                          .frequencies = Put(frequencies, 3),
+                          .amplitude = 1.5F,
+                          .style = style,
+                          .first_rotated_col = kRotated};
+    const KvCache cache{.rows = Zeros(3 * kPageTokens, kCols, storage()), .key_cols = kCols, .ratio = kRatio};
+    Advance(*this, {{2}, {kReplayed, kSteps}}, pooling.state(), [&](StateArgs state) {
+      std::vector<StateSegment> segments = GetArray(state.segments);
+      segments.front().replays = 1;
+      state.segments = PutArray(segments);
+      device().StorePooled(Put(values, kCols), {}, pooling, state, PutArray(pages), cache);
+    });
+
+    Floats expected(3 * kPageTokens * kCols);
+    for (int first = kReplayed / kRatio * kRatio; first + kRatio <= kSteps; first += kRatio) {
+      Doubles entry(kCols);
+      for (int i = 0; i < kRatio * kCols; ++i) entry[i % kCols] += double{values[first * kCols + i]} / kRatio;
+      const double rms =
+          std::sqrt(std::inner_product(entry.begin(), entry.end(), entry.begin(), 0.0) / kCols + 0.1);
+      for (int col = 0; col < kCols; ++col) entry[col] *= gain[col] / rms;
+      for (int j = 0; j < 3; ++j) {
+        double& real = entry[kRotated + (style == RopeStyle::kPairs ? 2 * j : j)];
+        double& imaginary = (&real)[style == RopeStyle::kPairs ? 1 : 3];
+        const auto turned = std::complex(real, imaginary) * std::polar(1.5, first * double{frequencies[j]});
+        real = turned.real();
+        imaginary = turned.imag();
+      }
+      const int row = pages[first / kPageTokens] * kPageTokens + first % kPageTokens / kRatio;
+      std::ranges::copy(Narrowed(entry), expected.begin() + row * kCols);
+    }
+    // A value that lies near a tie may round to the other BF16.
+    EXPECT_TRUE(Near(Get(cache.rows), Stored(expected), storage() == DType::kF32 ? 1e-5 : 5e-4));
+  }
+}
+
+TEST_P(DeviceTest, OneSoftmaxSpansAWindowAndCompressedEntries) {
   constexpr int kCols = 7;  // Odd, so that no back end rounds the queries.
   constexpr int kWindow = 5;
   constexpr int kRatio = 4;
@@ -216,56 +259,6 @@ TEST_P(CpuOnlyTest, OneSoftmaxSpansAWindowAndCompressedEntries) {
     for (double& value : expected) value /= total;
     EXPECT_TRUE(Near(Slice(Get(out), t * kCols, kCols), Narrowed(expected))) << t;
   }
-}
-
-TEST_P(CpuOnlyTest, PointwiseFunctionsMatchTheirDefinitions) {
-  using Function = Pointwise::Function;
-  const std::vector<std::pair<Function, std::function<double(double)>>> definitions = {
-      {Function::kIdentity, [](double x) { return x; }},
-      {Function::kSigmoid, Logistic},
-      {Function::kSilu, [](double x) { return x * Logistic(x); }},
-      {Function::kTanh, [](double x) { return std::tanh(x); }}};
-  const Floats x = Random(2 * 19, 4);
-  const Floats factors = Random(2 * 19);
-  for (const auto& [function, definition] : definitions) {
-    Doubles applied(x.size());
-    Doubles gated(x.size());
-    for (int i = 0; i < Count(x); ++i) gated[i] = factors[i] * (applied[i] = 3 * definition(0.5 * x[i]));
-    const Tensor first = Put(x, 19);
-    const Tensor second = Put(factors, 19);
-    device().Gate({function, 0.5F, 3}, first, second);
-    device().Apply({function, 0.5F, 3}, first);
-    EXPECT_TRUE(Near(Get(first), Narrowed(applied)));
-    EXPECT_TRUE(Near(Get(second), Narrowed(gated)));
-  }
-}
-
-TEST_P(CpuOnlyTest, StreamsAreMergedAndWrittenAsDefined) {
-  constexpr int kStreams = 3;
-  constexpr int kCols = 530;  // More than is mixed at a time.
-  const Floats streams = Random(kStreams * kCols);
-  const Floats gates = Random(kStreams * kCols);
-  const Floats x = Random(kCols);
-  const Floats weights = Random(kStreams);
-  const Floats mix = Random(kStreams * kStreams);
-  Doubles weighted(kCols);
-  Doubles gated(kCols);
-  Doubles written(streams.size());
-  for (int i = 0; i < Count(streams); ++i) {
-    weighted[i % kCols] += double{weights[i / kCols]} * streams[i];
-    gated[i % kCols] += double{gates[i]} * streams[i];
-    written[i] += double{weights[i / kCols]} * x[i % kCols];
-    for (int j = 0; j < kStreams; ++j)
-      written[j * kCols + i % kCols] += double{mix[i / kCols * kStreams + j]} * streams[i];
-  }
-  const Tensor residual = Put(streams, kStreams * kCols).SplitHeads(kStreams);
-  const Tensor out = Zeros(1, kCols);
-  device().MergeStreams(residual, Put(weights, kStreams).SplitHeads(kStreams), out);
-  EXPECT_TRUE(Near(Get(out), Narrowed(weighted)));
-  device().MergeStreams(residual, Put(gates, kStreams * kCols).SplitHeads(kStreams), out);
-  EXPECT_TRUE(Near(Get(out), Narrowed(gated)));
-  device().WriteStreams(Put(x, kCols), Put(weights, kStreams), Put(mix, kStreams * kStreams), residual);
-  EXPECT_TRUE(Near(Get(residual), Narrowed(written)));
 }
 
 }  // namespace

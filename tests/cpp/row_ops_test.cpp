@@ -2,7 +2,9 @@
 
 #include <cmath>
 #include <complex>
+#include <functional>
 #include <limits>
+#include <numeric>
 #include <set>
 
 #include "device_test.h"
@@ -63,6 +65,47 @@ TEST_P(DeviceTest, AddAndNormalizeMatchesAPlainLoop) {
     device().Normalize(residual, {Put(gain, cols), 0.01F}, residual);
     EXPECT_EQ(Get(residual), Get(out));
   }
+}
+
+TEST_P(DeviceTest, PointwiseFunctionsMatchTheirDefinitions) {
+  using Function = Pointwise::Function;
+  const std::vector<std::pair<Function, std::function<double(double)>>> definitions = {
+      {Function::kIdentity, [](double x) { return x; }},
+      {Function::kSigmoid, Logistic},
+      {Function::kSilu, [](double x) { return x * Logistic(x); }},
+      {Function::kTanh, [](double x) { return std::tanh(x); }}};
+  const Floats x = Random(2 * 19, 4);
+  const Floats factors = Random(2 * 19);
+  for (const auto& [function, definition] : definitions) {
+    Doubles applied(x.size());
+    Doubles gated(x.size());
+    for (int i = 0; i < Count(x); ++i) gated[i] = factors[i] * (applied[i] = 3 * definition(0.5 * x[i]));
+    const Tensor first = Put(x, 19);
+    const Tensor second = Put(factors, 19);
+    device().Gate({function, 0.5F, 3}, first, second);
+    device().Apply({function, 0.5F, 3}, first);
+    EXPECT_TRUE(Near(Get(first), Narrowed(applied)));
+    EXPECT_TRUE(Near(Get(second), Narrowed(gated)));
+  }
+}
+
+TEST_P(DeviceTest, NormalizeAndGateKeepToTheirColumnsOfEachHead) {
+  constexpr int kHeads = 3;
+  constexpr int kCols = 150;
+  const Floats values = Random(2 * kHeads * 2 * kCols);
+  const Floats gain = Random(kCols);
+  // As in gated attention, each head's values are followed by their gates.
+  const Tensor both = Put(values, kHeads * 2 * kCols).SplitHeads(kHeads);
+  const Tensor x = both.Cols(0, kCols);
+  device().Normalize(x, {Put(gain, kCols), 0.1F}, x);
+  device().Gate({Pointwise::Function::kSigmoid}, both.Cols(kCols, kCols), x);
+
+  Doubles expected(values.begin(), values.end());
+  for (auto head = expected.begin(); head != expected.end(); head += 2 * kCols) {
+    const double rms = std::sqrt(std::inner_product(head, head + kCols, head, 0.0) / kCols + 0.1);
+    for (int col = 0; col < kCols; ++col) head[col] *= gain[col] / rms * Logistic(head[kCols + col]);
+  }
+  EXPECT_TRUE(Near(Get(both), Narrowed(expected)));
 }
 
 TEST_P(DeviceTest, RopeIsAComplexRotation) {

@@ -38,6 +38,8 @@ class CudaDevice final : public Accelerator {
   void GatherRows(Tensor source, DeviceInts rows, Tensor target) override;
   void Clamp(Tensor x, float limit) override;
   void GateRows(Tensor logits, Tensor x) override;
+  void Apply(const Pointwise& f, Tensor x) override;
+  void Gate(const Pointwise& f, Tensor gates, Tensor x) override;
   void Add(Tensor x, float scale, Tensor sum) override;
   void Normalize(Tensor x, const NormWeights& norm, Tensor out) override;
   void AddAndNormalize(Tensor residual, Tensor delta, float delta_scale, const NormWeights& norm,
@@ -57,6 +59,17 @@ class CudaDevice final : public Accelerator {
                          Tensor out) override;
   void SelectPositions(const IndexQueries& queries, const AttentionArgs& args, const Selection& out) override;
 
+  void Convolve(Tensor x, const Convolution& convolution, const StateArgs& state, Tensor out) override;
+  void Decays(const DecayWeights& weights, Tensor logits) override;
+  void DeltaRule(const DeltaInputs& in, const StateArgs& state, Tensor out) override;
+  void StorePooled(Tensor values, Tensor logits, const Pooling& pooling, const StateArgs& state,
+                   DeviceInts pages, const KvCache& cache) override;
+
+  void WeighStreams(Tensor streams, const HyperWeights& weights, Tensor logits) override;
+  void MergeStreams(Tensor streams, Tensor weights, Tensor out) override;
+  void WriteStreams(Tensor x, Tensor weights, Tensor mix, Tensor streams) override;
+  void ScoreStreams(Tensor keys, Tensor streams, Tensor out) override;
+
   void Route(Tensor logits, const RouterConfig& config, const RouterTables& tables,
              const Routing& out) override;
   void ForceRouting(ForcedRouting kind, int experts, const Routing& routing) override;
@@ -69,20 +82,6 @@ class CudaDevice final : public Accelerator {
                Tensor addend, Tensor out) override;
 
   void SampleTokens(Tensor logits, std::span<const SamplerArgs> samplers, std::int32_t* tokens) override;
-
-  // The operations that have no kernel. The engine refuses a model that needs one before it loads.
-  void Apply(const Pointwise&, Tensor) override { Lack("pointwise functions"); }
-  void Gate(const Pointwise&, Tensor, Tensor) override { Lack("output gates"); }
-  void Convolve(Tensor, const Convolution&, const StateArgs&, Tensor) override { Lack("convolutions"); }
-  void Decays(const DecayWeights&, Tensor) override { Lack("the delta rule"); }
-  void DeltaRule(const DeltaInputs&, const StateArgs&, Tensor) override { Lack("the delta rule"); }
-  void StorePooled(Tensor, Tensor, const Pooling&, const StateArgs&, DeviceInts, const KvCache&) override {
-    Lack("compressed caches");
-  }
-  void WeighStreams(Tensor, const HyperWeights&, Tensor) override { Lack("residual streams"); }
-  void MergeStreams(Tensor, Tensor, Tensor) override { Lack("residual streams"); }
-  void WriteStreams(Tensor, Tensor, Tensor, Tensor) override { Lack("residual streams"); }
-  void ScoreStreams(Tensor, Tensor, Tensor) override { Lack("residual streams"); }
 
  private:
   [[noreturn]] static void Lack(std::string_view what) {

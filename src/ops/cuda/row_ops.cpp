@@ -28,12 +28,22 @@ void CudaDevice::GateRows(Tensor logits, Tensor x) {
   context_.ForChunks(View(x).chunks(), GateRowsArgs{logits, x});
 }
 
+void CudaDevice::Apply(const Pointwise& f, Tensor x) {
+  context_.ForChunks(View(x).chunks(), ApplyPointwiseArgs{f, x, /*gates=*/false, x});
+}
+
+void CudaDevice::Gate(const Pointwise& f, Tensor gates, Tensor x) {
+  context_.ForChunks(View(x).chunks(), ApplyPointwiseArgs{f, gates, /*gates=*/true, x});
+}
+
 void CudaDevice::Add(Tensor x, float scale, Tensor sum) {
   context_.ForChunks(View(x).chunks(), AddRowsArgs{x, scale, sum});
 }
 
 void CudaDevice::Normalize(Tensor x, const NormWeights& norm, Tensor out) {
-  AddAndNormalize(x, {}, 0, norm, out);
+  if (x.heads() == 1 || !norm.bias.empty()) return AddAndNormalize(x, {}, 0, norm, out);
+  context_.ForChunks(std::int64_t{x.rows()} * x.heads(),
+                     NormalizeHeadsArgs{x, norm.gain.address<float>(), norm.epsilon, out});
 }
 
 void CudaDevice::AddAndNormalize(Tensor residual, Tensor delta, float delta_scale, const NormWeights& norm,

@@ -44,6 +44,16 @@ MOIETY_DEVICE T AcrossWarp(T value, Operation operation) {
   return value;
 }
 
+// Reduces `value` over the lanes whose indices differ only in the bits from kFirstBit up to kEndBit, both
+// powers of two, and returns the result to each of them.
+template <int kFirstBit, int kEndBit, class Operation>
+MOIETY_DEVICE float AcrossLanes(float value, Operation operation) {
+  MOIETY_UNROLL
+  for (int bit = kFirstBit; bit < kEndBit; bit *= 2)
+    value = operation(value, __shfl_xor_sync(kAllLanes, value, bit));
+  return value;
+}
+
 template <class T>
 struct ByWarp {
   T of[kWarp];

@@ -1,3 +1,4 @@
+#include "ops/cuda/kernels/functions.cuh"
 #include "ops/cuda/kernels/rows.h"
 #include "ops/cuda/kernels/weights.cuh"
 
@@ -44,8 +45,21 @@ MOIETY_KERNEL(Clamp) {
 }
 
 MOIETY_KERNEL(GateRows) {
-  ForEachValue(args.x.rows, 1, args.x.cols, [&](int row, int, int col) {
-    As(args.x.At(row))[col] *= 1 / (1 + expf(-*As(args.logits.At(row))));
+  ForEachValue(args.x.rows, 1, args.x.cols,
+               [&](int row, int, int col) { As(args.x.At(row))[col] *= Sigmoid(*As(args.logits.At(row))); });
+}
+
+MOIETY_KERNEL(ApplyPointwise) {
+  using Function = Pointwise::Function;
+  const Pointwise& f = args.f;
+  ForEachValue(args.x.rows, args.x.heads, args.x.cols, [&](int row, int head, int col) {
+    float value = As(args.inputs.At(row, head))[col] * f.in_scale;
+    if (f.function == Function::kSigmoid) value = Sigmoid(value);
+    if (f.function == Function::kSilu) value *= Sigmoid(value);
+    if (f.function == Function::kTanh) value = tanhf(value);
+    value *= f.out_scale;
+    float& x = As(args.x.At(row, head))[col];
+    x = args.gates ? value * x : value;
   });
 }
 
@@ -73,10 +87,22 @@ MOIETY_KERNEL(Normalize) {
   float squares = 0;
   for (int col = Thread(); col < cols; col += Threads())
     squares = fmaf(x[col] - mean, x[col] - mean, squares);
-  const float scale = 1 / sqrtf(AcrossBlock(squares, Plus()) / static_cast<float>(cols) + args.epsilon);
+  const float scale = InverseRms(AcrossBlock(squares, Plus()), cols, args.epsilon);
   float* out = As(args.out.At(row, head));
   for (int col = Thread(); col < cols; col += Threads())
     out[col] = (x[col] - mean) * scale * args.gain[col] + (args.bias != nullptr ? args.bias[col] : 0.0F);
+}
+
+MOIETY_KERNEL(NormalizeHeads) {
+  const int cols = args.x.cols;
+  ForEachChunk(args.x.rows, args.x.heads, 1, [&](int row, int head, int first) {
+    const float* x = As(args.x.At(row, head));
+    float squares = 0;
+    for (int col = first; col < cols; col += kWarp) squares = fmaf(x[col], x[col], squares);
+    const float scale = InverseRms(AcrossWarp(squares, Plus()), cols, args.epsilon);
+    for (int col = first; col < cols; col += kWarp)
+      As(args.out.At(row, head))[col] = x[col] * scale * args.gain[col];
+  });
 }
 
 MOIETY_KERNEL(RopeAngles) {
@@ -91,16 +117,9 @@ MOIETY_KERNEL(RopeAngles) {
 
 MOIETY_KERNEL(Rope) {
   const int count = args.angles.cols / 2;
-  const bool in_pairs = args.style == RopeStyle::kPairs;
   ForEachValue(args.x.rows, args.x.heads, count, [&](int row, int head, int j) {
-    const float cos = As(args.angles.At(row))[j];
-    const float sin = As(args.angles.At(row))[count + j];
-    float* first = As(args.x.At(row, head)) + (in_pairs ? 2 * j : j);
-    float* second = first + (in_pairs ? 1 : count);
-    const float real = *first;
-    const float imaginary = *second;
-    *first = real * cos - imaginary * sin;
-    *second = imaginary * cos + real * sin;
+    const float* angles = As(args.angles.At(row));
+    RotatePair(As(args.x.At(row, head)), args.style, count, j, angles[j], angles[count + j]);
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include "ops/attention.h"
 #include "ops/cuda/kernels/arguments.h"
+#include "ops/pointwise.h"
 
 // The row-wise kernels, which the matching methods of Device document. All but Normalize take any grid.
 
@@ -38,6 +39,15 @@ struct GateRowsArgs {
   View x;
 };
 
+// The kernel of Apply, x = f(inputs), and of Gate, x *= f(inputs).
+struct ApplyPointwiseArgs {
+  static constexpr Kernel kKernel{"ApplyPointwise", kRowThreads};
+  Pointwise f;
+  View inputs;
+  bool gates;
+  View x;
+};
+
 struct AddRowsArgs {
   static constexpr Kernel kKernel{"AddRows", kRowThreads};
   View x;
@@ -54,6 +64,15 @@ struct NormalizeArgs {
   float delta_scale;
   const float* gain;
   const float* bias;
+  float epsilon;
+  View out;
+};
+
+// The RMSNorm kernel for rows of several heads. A head is too narrow to fill a block, so each has one warp.
+struct NormalizeHeadsArgs {
+  static constexpr Kernel kKernel{"NormalizeHeads", kRowThreads};
+  View x;
+  const float* gain;
   float epsilon;
   View out;
 };
