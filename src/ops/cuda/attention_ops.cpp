@@ -16,9 +16,12 @@ namespace {
 constexpr int kWays = 16;
 
 KeySource CachedKeys(const AttentionArgs& args) {
-  return {args.segments.address(), Count(args.segments), args.pages.address(), 0,
-          args.cache.rows,         args.cache.heads,     args.cache.page_bytes};
+  return {args.segments.address(), Count(args.segments), args.pages.address(),  0,
+          args.cache.rows,         args.cache.heads,     args.cache.page_bytes, args.cache.ratio};
 }
+
+// Returns the view of an optional tensor, which has no data if the tensor is empty.
+View ViewIfAny(Tensor tensor) { return tensor.empty() ? View() : View(tensor); }
 
 // Returns the scale that dequantises column `col` of the KV cache: 1 unless the cache is FP8.
 float CodeScale(const KvCache& cache, int col) {
@@ -40,6 +43,7 @@ AttendArgs AttendingTo(const Context& context, Tensor queries, const AttentionAr
           .window = args.window,
           .selected = selection.most > 0 ? selection.positions.address() : nullptr,
           .most_selected = selection.most,
+          .selected_group = selection.group,
           .planes = context.rounds ? 2 : 3,
           .end_position = std::numeric_limits<int>::max()};
 }
@@ -50,9 +54,7 @@ void Attend(Context& context, const AttendArgs& args) {
 }
 
 void MergeWays(Context& context, const MergeWaysArgs& args) {
-  View merged = args.out;
-  merged.rows = args.state.rows.count;
-  context.ForChunks(merged.chunks(), args);
+  context.ForChunks(std::int64_t{args.state.rows.count} * args.state.heads, args);
 }
 
 // A scratch buffer that holds a range of an MLA cache's positions, expanded to a key and a value per head.
@@ -106,18 +108,19 @@ class Expander {
 }  // namespace
 
 void CudaDevice::PagedAttention(Tensor queries, const AttentionArgs& args, Tensor out) {
-  if (args.cache.ratio > 1 || args.selection.group > 1 || !args.log_sums.empty()) Lack("compressed caches");
   if (args.segments.empty()) return;
   Arena scratch = context_.Scratch();
   AttendArgs work = AttendingTo(context_, queries, args);
   work.value_offset = args.cache.value_offset;
+  if (args.cache.rows.dtype() == DType::kF32) work.planes = 3;
   work.score_scale *= CodeScale(args.cache, 0);
   work.state = TakeState(context_, out, queries.rows(), kWays, /*share=*/1, scratch);
   const float* sinks = args.sinks.empty() ? nullptr : args.sinks.address<float>();
   for (int first = 0, most = work.state.rows.count; first < queries.rows(); first += most) {
     work.state.rows = {first, std::min(most, queries.rows() - first)};
     Attend(context_, work);
-    MergeWays(context_, {work.keys, work.state, sinks, CodeScale(args.cache, args.cache.value_offset), out});
+    MergeWays(context_, {work.keys, work.state, sinks, CodeScale(args.cache, args.cache.value_offset), out,
+                         ViewIfAny(args.log_sums), args.resumes});
   }
 }
 
@@ -126,6 +129,8 @@ void CudaDevice::PagedAttention(Tensor queries, const AttentionArgs& args, Tenso
 void CudaDevice::ExpandedAttention(Tensor queries, const AttentionArgs& args,
                                    const LatentExpansion& expansion, Tensor out) {
   if (args.segments.empty()) return;
+  if (args.window != 0 || args.selection.most > 0 || args.cache.ratio != 1)
+    Fail("attention over expanded latents takes no window, selection or compressed cache");
   Arena scratch = context_.Scratch();
   AttendArgs work = AttendingTo(context_, queries, args);
   work.state = TakeState(context_, out, queries.rows(), /*ways=*/1, /*share=*/2, scratch);
@@ -150,11 +155,11 @@ void CudaDevice::ExpandedAttention(Tensor queries, const AttentionArgs& args,
 
 void CudaDevice::SelectPositions(const IndexQueries& queries, const AttentionArgs& args,
                                  const Selection& out) {
-  if (args.cache.ratio > 1 || queries.weights.cols() == 0) Lack("compressed caches");
   if (args.segments.empty()) return;
   // An upper bound on any sequence's length. As a power of two, it seldom changes a decode step's launches.
   const std::int64_t slots = std::bit_ceil<std::uint64_t>(args.pages.size()) * kPageTokens;
-  const auto keys = static_cast<int>(std::min<std::int64_t>(slots, args.cache.rows.rows()));
+  const auto keys = static_cast<int>(
+      CeilDiv<std::int64_t>(std::min<std::int64_t>(slots, args.cache.rows.rows()), args.cache.ratio));
   const int rows = queries.queries.rows();
   Arena scratch = context_.Scratch();
   const Tensor room =
@@ -162,8 +167,9 @@ void CudaDevice::SelectPositions(const IndexQueries& queries, const AttentionArg
   const KeySource source = CachedKeys(args);
   for (int first = 0; first < rows; first += room.rows()) {
     const Tensor scores = room.FirstRows(std::min(room.rows(), rows - first));
-    context_.queue->Launch({scores.rows(), std::min(CeilDiv(keys, kSpanKeys), 8 * kWays)},
-                           ScoreIndexArgs{queries.queries, queries.weights, source, out.most, first, scores});
+    context_.queue->Launch(
+        {scores.rows(), std::min(CeilDiv(keys, kSpanKeys), 8 * kWays)},
+        ScoreIndexArgs{queries.queries, ViewIfAny(queries.weights), source, out.most, first, scores});
     context_.queue->Launch({scores.rows()},
                            KeepBestArgs{source, out.most, first, scores, out.positions.address()});
   }

@@ -31,16 +31,20 @@ class QueryTile {
 
   // Returns the keys that a query sees, numbered by position, or by their place in the selection.
   MOIETY_DEVICE Range KeysOf(int query) const {
-    const int end = PositionOf(segment_, RowOf(query)) + 1;
-    if (args_.selected != nullptr) return {0, min(end, args_.most_selected)};
+    const int group = args_.selected_group;
+    int end = EntriesAt(args_.keys, segment_, RowOf(query));
+    if (args_.selected != nullptr) end = min(end / group, args_.most_selected) * group + end % group;
     const int first = args_.window > 0 ? max(end - args_.window, 0) : 0;
     return {first, end - first};
   }
   MOIETY_DEVICE const std::byte* Key(int key) const {
-    const int position = args_.selected != nullptr
-                             ? args_.selected[std::int64_t{first_row_} * args_.most_selected + key]
-                             : key;
-    return KeyRow(args_.keys, segment_, cache_head_, position);
+    if (args_.selected == nullptr) return KeyRow(args_.keys, segment_, cache_head_, key);
+    const int group = args_.selected_group;
+    const int complete = EntriesAt(args_.keys, segment_, first_row_) / group;
+    const int chosen = key / group < min(complete, args_.most_selected)
+                           ? args_.selected[std::int64_t{first_row_} * args_.most_selected + key / group]
+                           : complete;
+    return KeyRow(args_.keys, segment_, cache_head_, chosen * group + key % group);
   }
 
  private:
@@ -164,24 +168,37 @@ MOIETY_KERNEL(Attend) {
 
 MOIETY_KERNEL(MergeWays) {
   const AttentionState& state = args.state;
-  ForEachChunk(state.rows.count, state.heads, state.value_cols, [&](int index, int head, int first) {
+  ForEachChunk(state.rows.count, state.heads, 1, [&](int index, int head, int lane) {
     const int row = state.rows.first + index;
     if (SegmentOf(args.keys, row) == nullptr) return;
-    const float sink = args.sinks != nullptr ? args.sinks[head] : -Infinity();
-    float largest = sink;
+    float* out = As(args.out.At(row, head));
+    // An earlier result counts as one key, whose score is its log-sum and whose value is its output.
+    const float other = args.resumes            ? As(args.log_sums.At(row))[head]
+                        : args.sinks != nullptr ? args.sinks[head]
+                                                : -Infinity();
+    float largest = other;
     for (int way = 0; way < state.ways; ++way) largest = fmaxf(largest, state.Of(row, head, way)[0]);
-    float total = expf(sink - largest);
-    Chunk merged{};
+    const float others_share = expf(other - largest);
+    float total = others_share;
     for (int way = 0; way < state.ways; ++way) {
       const float* own = state.Of(row, head, way);
-      if (own[1] == 0) continue;
-      const float share = expf(own[0] - largest);
-      total = fmaf(own[1], share, total);
-      merged.Add(ReadChunk(first, state.value_cols, [&](int col) { return own[2 + col]; }), share);
+      total = fmaf(own[1], expf(own[0] - largest), total);
     }
-    WriteChunk(merged, first, state.value_cols, [&](int col, float value) {
-      As(args.out.At(row, head))[col] = value / total * args.value_scale;
-    });
+    for (int first = lane; first < state.value_cols; first += kChunkCols) {
+      Chunk merged{};
+      if (args.resumes)
+        merged.Add(ReadChunk(first, state.value_cols, [&](int col) { return out[col]; }), others_share);
+      for (int way = 0; way < state.ways; ++way) {
+        const float* own = state.Of(row, head, way);
+        if (own[1] == 0) continue;
+        merged.Add(ReadChunk(first, state.value_cols, [&](int col) { return own[2 + col]; }),
+                   expf(own[0] - largest) * args.value_scale);
+      }
+      WriteChunk(merged, first, state.value_cols, [&](int col, float value) { out[col] = value / total; });
+    }
+    if (args.log_sums.data == nullptr) return;
+    __syncwarp();
+    if (lane == 0) As(args.log_sums.At(row))[head] = largest + logf(total);
   });
 }
 

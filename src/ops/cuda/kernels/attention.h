@@ -24,6 +24,7 @@ struct KeySource {
   View rows;
   int heads;
   std::int64_t page_bytes = 0;
+  int ratio = 1;  // As in KvCache.
 };
 
 // The state of the online softmax. For each row from `rows.first` on, each head and each way, it holds the
@@ -50,6 +51,7 @@ struct AttendArgs {
   int window;
   const std::int32_t* selected;
   int most_selected;
+  int selected_group;
   int planes;  // How many BF16 terms an fp32 operand is split into.
   AttentionState state;
   // A launch may cover only the keys in [keys.first_position, end_position), which must begin at the start of
@@ -57,7 +59,8 @@ struct AttendArgs {
   int end_position;
 };
 
-// A kernel that merges the ways' states and the attention sinks, and writes the normalised output.
+// A kernel that merges the ways' states with the attention sinks, or with the result that the call resumes
+// from, and writes the normalised output. A warp takes a head of a row.
 struct MergeWaysArgs {
   static constexpr Kernel kKernel{"MergeWays", kRowThreads};
   KeySource keys;
@@ -65,6 +68,8 @@ struct MergeWaysArgs {
   const float* sinks;
   float value_scale;
   View out;
+  View log_sums;  // Has no data if the caller wants none.
+  bool resumes = false;
 };
 
 // A kernel that widens the first segment's KV cache rows to fp32, from `keys.first_position` on.
@@ -79,7 +84,7 @@ struct ReadCacheArgs {
 struct ScoreIndexArgs {
   static constexpr Kernel kKernel{"ScoreIndex", kAttentionThreads};
   View queries;
-  View weights;
+  View weights;  // Has no data if every weight is 1.
   KeySource keys;
   int most;
   int first_row;

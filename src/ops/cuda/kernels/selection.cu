@@ -8,10 +8,12 @@ namespace moiety::cuda {
 MOIETY_KERNEL(ScoreIndex) {
   const int row = args.first_row + Block();
   const AttentionSegment* segment = SegmentOf(args.keys, row);
-  const int keys = segment == nullptr ? 0 : PositionOf(*segment, row) + 1;
+  const int keys = segment == nullptr ? 0 : EntriesAt(args.keys, *segment, row);
   if (keys <= args.most) return;
   auto& span = Shared<SpanMemory>();
-  const float* weights = As(args.weights.At(row));
+  const auto weight = [&](int head) {
+    return args.weights.data == nullptr ? 1 : As(args.weights.At(row))[head];
+  };
   for (int start = static_cast<int>(blockIdx.y) * kSpanKeys; start < keys;
        start += static_cast<int>(gridDim.y) * kSpanKeys) {
     const int count = min(keys - start, +kSpanKeys);
@@ -28,7 +30,7 @@ MOIETY_KERNEL(ScoreIndex) {
       for (int i = Thread(); i < count; i += Threads()) {
         float score = first_head == 0 ? 0.0F : scores[i];
         for (int head = 0; head < heads; ++head)
-          score = fmaf(weights[first_head + head], fmaxf(span.scores[head][i], 0.0F), score);
+          score = fmaf(weight(first_head + head), fmaxf(span.scores[head][i], 0.0F), score);
         scores[i] = score;
       }
     }
@@ -39,7 +41,7 @@ MOIETY_KERNEL(KeepBest) {
   const int row = args.first_row + Block();
   const AttentionSegment* segment = SegmentOf(args.keys, row);
   if (segment == nullptr) return;
-  const int keys = PositionOf(*segment, row) + 1;
+  const int keys = EntriesAt(args.keys, *segment, row);
   std::int32_t* positions = args.positions + std::int64_t{row} * args.most;
   if (keys <= args.most) {
     for (int i = Thread(); i < keys; i += Threads()) positions[i] = i;

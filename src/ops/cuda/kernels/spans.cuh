@@ -17,15 +17,17 @@ MOIETY_DEVICE const AttentionSegment* SegmentOf(const KeySource& keys, int row) 
   return row >= segment.first_row && row < segment.first_row + segment.rows ? &segment : nullptr;
 }
 
-MOIETY_DEVICE int PositionOf(const AttentionSegment& segment, int row) {
-  return segment.first_position + row - segment.first_row;
+// Returns how many of the cache's entries are complete at a batch row's position.
+MOIETY_DEVICE int EntriesAt(const KeySource& keys, const AttentionSegment& segment, int row) {
+  return (segment.first_position + row - segment.first_row + 1) / keys.ratio;
 }
 
 MOIETY_DEVICE const std::byte* KeyRow(const KeySource& keys, const AttentionSegment& segment, int head,
-                                      int position) {
-  if (keys.pages == nullptr) return keys.rows.At(position - keys.first_position, head);
-  const std::int64_t page = keys.pages[segment.first_page + position / kPageTokens];
-  return keys.rows.At(RowInPage(position % kPageTokens, head)) + page * keys.page_bytes;
+                                      int entry) {
+  if (keys.pages == nullptr) return keys.rows.At(entry - keys.first_position, head);
+  const int last = (entry + 1) * keys.ratio - 1;
+  const std::int64_t page = keys.pages[segment.first_page + last / kPageTokens];
+  return keys.rows.At(RowInPage(last % kPageTokens / keys.ratio, head)) + page * keys.page_bytes;
 }
 
 // The shared memory for one span of keys and one tile of queries. A null query or key counts as zeros.
