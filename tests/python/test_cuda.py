@@ -1,4 +1,4 @@
-"""The engine with `device="cuda"`."""
+"""The engine with `device="cuda"`. The most telling tests come first: a run on a GPU may be cut short."""
 
 import os
 import signal
@@ -23,6 +23,9 @@ SMALL = {
     "threads": 1,
 }
 PROMPTS = [{"prompt_token_ids": random_tokens(length, seed=length)} for length in (3, 30)]
+# These models launch most kernels between them.
+FIRST = ["deepseek_v3", "deepseek_v4", "gemma4"]
+HYBRID = "qwen4_exp"
 DRAWS = SamplingParams(seed=1, max_tokens=12, ignore_eos=True, top_p=0.9, logprobs=2)
 
 
@@ -32,52 +35,59 @@ def answers(llm):
     ]
 
 
-@pytest.mark.parametrize(
-    "variables",
-    [{"MOIETY_CUDA_DRIVER": "/no/libcuda.so"}, {"MOIETY_EMULATED_GPUS": "0", "CUDA_VISIBLE_DEVICES": ""}],
-)
-def test_without_a_gpu_there_is_one_message(variables, written):
-    command = [sys.executable, "-m", "moiety", "bench", written("mixtral")[0], "--device", "cuda"]
-    environment = os.environ | {"MOIETY_CUDA_DRIVER": gpus.DRIVER} | variables
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
-    (line,) = result.stderr.splitlines()
-    assert result.returncode == 1 and line.startswith("error: no GPU can be used: ")
+def assert_matches_on_gpu(llm, name, written):
+    for rank in llm.ranks():
+        assert rank.kernels.startswith("sm_") == (rank.role.replica is not None)
+    # An indexer over groups of positions first has to leave one out at position 31.
+    length = 34 if name in ("qwen4_exp", "qwen4_moe", "glm5_next", "deepseek_v4") else 30
+    print(f"worst relative error: {assert_matches(llm, written(name)[1], length):.1e}")
 
 
-def test_cpu_moe_needs_cuda(written):
-    with pytest.raises(InvalidArgumentError, match="cuda for cpu_moe"):
-        LLM(written("mixtral")[0], cpu_moe=True)
+def assert_drafts_and_a_cache_hit_change_no_bit(llm):
+    """Returns the request and its answer."""
+    streams = [({"prompt_token_ids": random_tokens(19, seed=1)}, replace(DRAWS, max_tokens=10))]
+    expected = drafting.answers(llm, streams)
+    reply, before = expected[0][0], llm.stats()
+    # Two tokens of each draft are right, so the next step has to replay them into the state.
+    assert (
+        drafting.answers(llm, streams, lambda _, tokens: drafting.spoiled(reply[len(tokens) :][:3], 2))
+        == expected
+    )
+    assert (before.draft_tokens, llm.stats().accepted_tokens) == (0, 6)
+    assert llm.stats().cached_tokens - before.cached_tokens == 16
+    return streams, expected
 
 
-CPU_ONLY = {
-    "qwen3_next": "the delta rule, gated attention",
-    "qwen3_5_moe": "the delta rule",
-    "kimi_linear": "the delta rule",
-    "qwen4_exp": "n-gram embeddings",
-    "qwen4_moe": "a pooled indexer, residual streams",
-    "glm5_next": "a pooled indexer",
-    "deepseek_v4": "compressed attention",
-    "gemma4": "logit soft-capping",
-}
-
-
-@pytest.mark.parametrize("name", CPU_ONLY)
-def test_a_block_without_a_kernel_is_refused_by_name(name, written):
-    with pytest.raises(InvalidArgumentError, match=f"{CPU_ONLY[name]}.*only the CPU has kernels"):
-        LLM(written(name)[0], device="cuda")
-
-
-def test_a_width_without_a_kernel_is_refused_by_name(written):
-    with pytest.raises(InvalidArgumentError, match=r"experts.* is int5, for which only the CPU has kernels"):
-        LLM(written("mixtral")[0], device="cuda", quantization="int5")
-
-
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in CPU_ONLY])
+@pytest.mark.parametrize("name", FIRST)
 def test_float32_logits_match_transformers(name, written, gpu):
-    folder, model = written(name)
-    with LLM(folder, dtype="float32", **SMALL) as llm:
-        assert llm.ranks()[0].kernels.startswith("sm_")
-        print(f"worst relative error: {assert_matches(llm, model, length=30):.1e}")
+    with LLM(written(name)[0], dtype="float32", **SMALL) as llm:
+        assert_matches_on_gpu(llm, name, written)
+
+
+def test_a_hybrid_model_keeps_its_bits_through_drafts_a_cache_hit_and_a_killed_gpu(written, gpu):
+    options = {"data_parallel_size": 2, "speculative_config": drafting.fixed(3), "restart_workers": False}
+    with LLM(written(HYBRID)[0], dtype="float32", **SMALL, **options) as llm:
+        streams, expected = assert_drafts_and_a_cache_hit_change_no_bit(llm)
+        assert_matches_on_gpu(llm, HYBRID, written)
+
+        # The request waits for each proposal, so the rank that has its state dies in the middle of it.
+        def kill_once(_, tokens):
+            if len(tokens) == 4:
+                os.kill(llm.ranks()[0].pid, signal.SIGKILL)
+            return []
+
+        assert drafting.answers(llm, streams, kill_once) == expected
+        assert (llm.stats().failovers, llm.stats().replayed_requests) == (1, 1)
+
+
+# Windows with compressed entries, and full pages with states. MLA's pages are in the test of layouts.
+@pytest.mark.parametrize("name", ["deepseek_v4", "qwen3_5_moe"])
+def test_each_kind_of_cache_works_beside_cpu_experts(name, written, gpu):
+    options = {"dtype": "float32", "cpu_moe": True, "speculative_config": drafting.fixed(3)}
+    with LLM(written(name)[0], **SMALL, **options) as llm:
+        assert_drafts_and_a_cache_hit_change_no_bit(llm)
+        assert_matches_on_gpu(llm, name, written)
+        assert [rank.expert_rows > 0 for rank in llm.ranks()[:2]] == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -90,13 +100,10 @@ def test_float32_logits_match_transformers(name, written, gpu):
     ids=str,
 )
 def test_layouts_match_transformers(layout, written, gpu):
-    folder, model = written("deepseek_v3")
-    with LLM(folder, dtype="float32", **SMALL, **layout) as llm:
-        print(f"worst relative error: {assert_matches(llm, model, length=30):.1e}")
+    with LLM(written("deepseek_v3")[0], dtype="float32", **SMALL, **layout) as llm:
+        assert_matches_on_gpu(llm, "deepseek_v3", written)
         for rank in llm.ranks():
-            attends = rank.role.replica is not None
-            assert rank.kernels.startswith("sm_") == attends
-            assert (rank.expert_rows > 0) == (not attends or "cpu_moe" not in layout)
+            assert (rank.expert_rows > 0) == (rank.role.replica is None or "cpu_moe" not in layout)
 
 
 def test_drafts_change_no_bit(tmp_path, gpu):
@@ -181,8 +188,8 @@ def test_a_killed_rank_costs_no_token(layout, victim, written, gpu):
         assert "cpu_moe" not in layout or llm.ranks()[0].expert_rows == 0
 
 
-def test_pages_of_a_gpu_and_experts_of_a_cpu_come_from_disk(written, gpu, tmp_path):
-    options = {"model": written("deepseek_v3")[0], "cpu_moe": True, **SMALL}
+def test_pages_and_states_of_a_gpu_and_experts_of_a_cpu_come_from_disk(written, gpu, tmp_path):
+    options = {"model": written("kimi_linear")[0], "cpu_moe": True, **SMALL}
     prompt, params = {"prompt_token_ids": random_tokens(35)}, SamplingParams(seed=1, max_tokens=3, logprobs=2)
     with LLM(**options, kv_cache_dir=tmp_path, weight_cache_dir=tmp_path) as llm:
         expected = llm.generate(prompt, params)
@@ -210,3 +217,31 @@ def test_decode_steps_replay_as_graphs(written, gpu, tmp_path, monkeypatch):
     assert len(steps) == 36
     for launches in steps:
         assert "graph" in launches and "Attend" not in launches and len(launches) < 12
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in (*FIRST, HYBRID)])
+def test_other_families_match_transformers(name, written, gpu):
+    with LLM(written(name)[0], dtype="float32", **SMALL) as llm:
+        assert_matches_on_gpu(llm, name, written)
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"MOIETY_CUDA_DRIVER": "/no/libcuda.so"}, {"MOIETY_EMULATED_GPUS": "0", "CUDA_VISIBLE_DEVICES": ""}],
+)
+def test_without_a_gpu_there_is_one_message(variables, written):
+    command = [sys.executable, "-m", "moiety", "bench", written("mixtral")[0], "--device", "cuda"]
+    environment = os.environ | {"MOIETY_CUDA_DRIVER": gpus.DRIVER} | variables
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and line.startswith("error: no GPU can be used: ")
+
+
+def test_a_width_without_a_kernel_is_refused_by_name(written):
+    with pytest.raises(InvalidArgumentError, match=r"experts.* is int5, for which only the CPU has kernels"):
+        LLM(written("mixtral")[0], device="cuda", quantization="int5")
+
+
+def test_cpu_moe_needs_cuda(written):
+    with pytest.raises(InvalidArgumentError, match="cuda for cpu_moe"):
+        LLM(written("mixtral")[0], cpu_moe=True)

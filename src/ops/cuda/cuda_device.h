@@ -84,10 +84,6 @@ class CudaDevice final : public Accelerator {
   void SampleTokens(Tensor logits, std::span<const SamplerArgs> samplers, std::int32_t* tokens) override;
 
  private:
-  [[noreturn]] static void Lack(std::string_view what) {
-    Fail("the CUDA back end has no kernel for {}", what);
-  }
-
   void CopyIn(const void* host, std::int64_t bytes, void* target) override {
     context_.Upload(host, bytes, target);
   }

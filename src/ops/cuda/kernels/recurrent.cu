@@ -147,8 +147,10 @@ class DeltaStrip {
         fetched.keys[i] = As(args_.keys.At(row, key_head))[Thread()];
         fetched.decays[i] = As(args_.decays.At(row, head_))[args_.decays.cols > 1 ? Thread() : 0];
       }
-      if (has_value) fetched.values[i] = As(args_.values.At(row, head_))[first_col_ + Thread()];
-      if (has_beta) fetched.values[i] = As(args_.betas.At(row))[head_];
+      // One load serves both, since a second one into the same register would wait for the first.
+      const float* value = has_beta ? As(args_.betas.At(row)) + head_
+                                    : As(args_.values.At(row, head_)) + first_col_ + Thread();
+      if (has_value || has_beta) fetched.values[i] = *value;
     }
     return fetched;
   }
