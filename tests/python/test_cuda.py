@@ -24,8 +24,7 @@ SMALL = {
 }
 PROMPTS = [{"prompt_token_ids": random_tokens(length, seed=length)} for length in (3, 30)]
 # These models launch most kernels between them.
-FIRST = ["deepseek_v3", "deepseek_v4", "gemma4"]
-HYBRID = "qwen4_exp"
+FIRST = ["deepseek_v3", "qwen4_exp", "deepseek_v4", "gemma4"]
 DRAWS = SamplingParams(seed=1, max_tokens=12, ignore_eos=True, top_p=0.9, logprobs=2)
 
 
@@ -66,9 +65,8 @@ def test_float32_logits_match_transformers(name, written, gpu):
 
 def test_a_hybrid_model_keeps_its_bits_through_drafts_a_cache_hit_and_a_killed_gpu(written, gpu):
     options = {"data_parallel_size": 2, "speculative_config": drafting.fixed(3), "restart_workers": False}
-    with LLM(written(HYBRID)[0], dtype="float32", **SMALL, **options) as llm:
+    with LLM(written("qwen4_exp")[0], **SMALL, **options) as llm:
         streams, expected = assert_drafts_and_a_cache_hit_change_no_bit(llm)
-        assert_matches_on_gpu(llm, HYBRID, written)
 
         # The request waits for each proposal, so the rank that has its state dies in the middle of it.
         def kill_once(_, tokens):
@@ -219,7 +217,7 @@ def test_decode_steps_replay_as_graphs(written, gpu, tmp_path, monkeypatch):
         assert "graph" in launches and "Attend" not in launches and len(launches) < 12
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in (*FIRST, HYBRID)])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in FIRST])
 def test_other_families_match_transformers(name, written, gpu):
     with LLM(written(name)[0], dtype="float32", **SMALL) as llm:
         assert_matches_on_gpu(llm, name, written)
