@@ -146,6 +146,74 @@ TEST_P(DeviceTest, PagedAttentionTakesSinksAndAScaledFp8Cache) {
   }
 }
 
+// The heads of a published model.
+struct HeadShape {
+  int heads;
+  int cache_heads;
+  int key_cols;
+  int value_offset;
+  int value_cols;
+};
+
+TEST_P(DeviceTest, PagedAttentionTakesRealHeadSizesAndReadsOnlyWhatItSees) {
+  constexpr int kFirst = 250;
+  constexpr int kRows = 11;
+  constexpr int kWindow = 45;
+  const std::vector<int> slots = Slots();
+  for (const HeadShape& shape : {HeadShape{4, 2, 64, 64, 64},
+                                 {7, 1, 128, 128, 128},
+                                 {2, 1, 192, 192, 128},
+                                 {4, 2, 256, 256, 256},
+                                 {2, 1, 512, 512, 512},
+                                 {5, 1, 576, 0, 512}}) {
+    for (const DType dtype : {storage(), DType::kF8E4M3}) {
+      const int cols = std::max(shape.key_cols, shape.value_offset + shape.value_cols);
+      const int seen = kWindow + kRows - 1;
+      const int first_seen = kFirst + 1 - kWindow;
+      Floats rows = Random(seen * shape.cache_heads * cols);
+      for (float& value : rows)
+        value = dtype == storage() ? FromBF16(ToBF16(value)) : std::round(2 * value) / 2;
+      // All ones are a NaN in every type.
+      const int cache_rows = kLength * shape.cache_heads;
+      const auto poison = PutArray(std::vector(cache_rows * RowBytes(dtype, cols), std::byte{0xFF}));
+      const KvCache cache{{poison.address(), dtype, cache_rows, cols},
+                          shape.cache_heads,
+                          shape.key_cols,
+                          shape.value_offset,
+                          shape.value_cols};
+      device().StoreInCache(Put(rows, shape.cache_heads * cols).SplitHeads(shape.cache_heads),
+                            PutArray(slots).Slice(first_seen, seen), cache, 0);
+      const Floats queries = Random(kRows * shape.heads * shape.key_cols, 0.1F);
+      const Tensor q = Put(queries, shape.heads * shape.key_cols).SplitHeads(shape.heads);
+      const auto attend = [&](const std::vector<AttentionSegment>& segments) {
+        const Tensor out = Zeros(kRows, shape.heads * shape.value_cols).SplitHeads(shape.heads);
+        device().PagedAttention(q, {PutArray(segments), PutArray(ReversedPages()), cache, kScale, kWindow},
+                                out);
+        return Get(out);
+      };
+      const Floats out = attend({{0, kRows, kFirst, 0}});
+      EXPECT_EQ(attend({{0, 1, kFirst, 0}, {1, 3, kFirst + 1, 0}, {4, kRows - 4, kFirst + 4, 0}}), out);
+
+      for (const int query : {0, kRows * shape.heads / 2, kRows * shape.heads - 1}) {
+        const int cache_head = query % shape.heads / (shape.heads / shape.cache_heads);
+        const auto part = [&](int offset, int count) {
+          return [&, offset, count](int at) {
+            return Slice(
+                rows, (std::max(at - first_seen, 0) * shape.cache_heads + cache_head) * cols + offset, count);
+          };
+        };
+        const int last = kFirst + query / shape.heads;
+        EXPECT_TRUE(
+            Near(Slice(out, query * shape.value_cols, shape.value_cols),
+                 PlainAttention(Slice(queries, query * shape.key_cols, shape.key_cols), last + 1 - kWindow,
+                                last, part(0, shape.key_cols), part(shape.value_offset, shape.value_cols),
+                                AttendsInBF16(GetParam()) && dtype == storage())))
+            << shape.key_cols << " columns, query " << query;
+      }
+    }
+  }
+}
+
 TEST_P(DeviceTest, PagedAttentionMergesManySpans) {
   constexpr int kKeys = 35 * 256;
   constexpr int kCols = 8;
@@ -170,12 +238,23 @@ TEST_P(DeviceTest, PagedAttentionMergesManySpans) {
     EXPECT_TRUE(Near(out, PlainAttention(query, kKeys - window, kKeys - 1, row, row)));
     // Each of these cuts the spans into runs of another length.
     for (const int threads : {2, 7, 64}) EXPECT_EQ(attend(threads), out) << threads << " threads";
+
+    // For a prompt, a GPU merges the spans in one block instead of many.
+    constexpr int kRows = 12;
+    Floats queries = Random((kRows - 1) * kCols);
+    queries.insert(queries.end(), query.begin(), query.end());
+    const Tensor of_prompt = Zeros(kRows, kCols);
+    device().PagedAttention(
+        Put(queries, kCols),
+        {PutArray<AttentionSegment>({{0, kRows, kKeys - kRows, 0}}), PutArray(slots), cache, kScale, window},
+        of_prompt);
+    EXPECT_EQ(Get(of_prompt.Rows(kRows - 1, 1)), out);
   }
 }
 
 TEST_P(DeviceTest, SparseAttentionSeesThePositionsWithTheBestIndexScores) {
   constexpr int kCols = 5;
-  constexpr int kHeads = 18;
+  constexpr int kHeads = 70;  // More than a GPU's block takes at a time.
   constexpr int kMost = 270;
   // Small integers, so that the scores are exact and many are tied.
   const auto integers = [&](int count) {
@@ -369,6 +448,38 @@ TEST_P(DeviceTest, ExpandedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
                                              AttendsInBF16(GetParam()));
       EXPECT_TRUE(Near(Slice(out, (p * 2 + 1) * kValue, kValue), expected));
     }
+  }
+}
+
+// On a GPU, the first size takes one warp and one tile, and the second takes two of each.
+TEST_P(DeviceTest, ExpandedAttentionTakesWideHeads) {
+  constexpr int kLatent = 32;
+  constexpr int kRope = 16;
+  constexpr int kRows = 3;
+  constexpr int kKeys = 40;
+  const Floats rows = Stored(Random(kLength * (kLatent + kRope)));
+  const KvCache cache{Zeros(kLength, kLatent + kRope, storage()), 1, kLatent + kRope, 0, kLatent};
+  device().StoreInCache(Put(rows, kLatent + kRope), PutArray(Slots()), cache, 0);
+  for (const auto& [key_cols, value_cols] : {std::pair{192, 128}, {144, 192}}) {
+    const TestMatrix to_key = RandomMatrix({Encoding::kBF16}, key_cols - kRope, kLatent);
+    const TestMatrix to_value = RandomMatrix({Encoding::kBF16}, value_cols, kLatent);
+    const Floats queries = Random(kRows * key_cols, 0.1F);
+    const Tensor out = Zeros(kRows, value_cols);
+    device().ExpandedAttention(Put(queries, key_cols),
+                               {PutArray<AttentionSegment>({{0, kRows, kKeys - kRows, 0}}),
+                                PutArray(ReversedPages()), cache, kScale},
+                               {PutArray(std::vector{to_key.packed}), PutArray(std::vector{to_value.packed})},
+                               out);
+    const auto latent = [&](int at) { return Slice(rows, at * (kLatent + kRope), kLatent); };
+    const auto key = [&](int at) {
+      Floats row = Product(to_key, latent(at));
+      for (const float rotated : Slice(rows, at * (kLatent + kRope) + kLatent, kRope)) row.push_back(rotated);
+      return row;
+    };
+    const auto value = [&](int at) { return Product(to_value, latent(at)); };
+    EXPECT_TRUE(
+        Near(Get(out.Rows(kRows - 1, 1)), PlainAttention(Slice(queries, (kRows - 1) * key_cols, key_cols), 0,
+                                                         kKeys - 1, key, value, AttendsInBF16(GetParam()))));
   }
 }
 

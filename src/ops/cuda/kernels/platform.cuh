@@ -99,6 +99,13 @@ MOIETY_DEVICE float WidenF16(std::uint16_t bits) {
   return value;
 }
 
+// Returns 2^x, to 2 units in the last place and exactly at 0. A subnormal result is 0.
+MOIETY_DEVICE float FastExp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
 MOIETY_DEVICE std::uint16_t RoundF16(float value) {
   std::uint16_t bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));

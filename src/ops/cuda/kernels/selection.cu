@@ -1,38 +1,64 @@
 // The kernels that select the positions that sparse attention sees.
 
-#include "ops/cuda/kernels/spans.cuh"
+#include "ops/cuda/kernels/scores.cuh"
 
 namespace moiety::cuda {
 
-// Index scores keep full fp32 precision, since their last bits can decide which position is selected.
+namespace {
+
+// By pair of heads, their share of each key's score. The padding spreads a warp's stores over the banks.
+struct HeadShares {
+  float of[IndexTiles::kWarps * kTeamQueries / 2][IndexTiles::kKeys + 8];
+};
+
+}  // namespace
+
+// Each warp takes 16 heads. If there are more than the block can take, it reads the keys again.
 MOIETY_KERNEL(ScoreIndex) {
+  constexpr int kBlockHeads = IndexTiles::kWarps * kTeamQueries;
   const int row = args.first_row + Block();
   const AttentionSegment* segment = SegmentOf(args.keys, row);
   const int keys = segment == nullptr ? 0 : EntriesAt(args.keys, *segment, row);
-  if (keys <= args.most) return;
-  auto& span = Shared<SpanMemory>();
-  const auto weight = [&](int head) {
-    return args.weights.data == nullptr ? 1 : As(args.weights.At(row))[head];
-  };
-  for (int start = static_cast<int>(blockIdx.y) * kSpanKeys; start < keys;
-       start += static_cast<int>(gridDim.y) * kSpanKeys) {
-    const int count = min(keys - start, +kSpanKeys);
-    float* scores = As(args.scores.At(Block())) + start;
-    for (int i = Thread(); i < kSpanKeys; i += Threads())
-      span.keys[i] = i < count ? KeyRow(args.keys, *segment, 0, start + i) : nullptr;
-    for (int first_head = 0; first_head < args.queries.heads; first_head += kTileQueries) {
-      const int heads = min(args.queries.heads - first_head, +kTileQueries);
-      if (Thread() < kTileQueries)
-        span.queries[Thread()] = Thread() < heads ? args.queries.At(row, first_head + Thread()) : nullptr;
+  const TileOrder<IndexTiles::kKeys> order{
+      {0, keys}, static_cast<int>(gridDim.y), {static_cast<int>(blockIdx.y), 1}};
+  if (keys <= args.most || order.First() == kNoTile) return;
+  const auto locate = [&](int key) { return KeyRow(args.keys, *segment, 0, key); };
+  auto& shares = Shared<HeadShares>().of;
+  float* out = As(args.scores.At(Block())) + Thread();
+
+  MOIETY_NO_UNROLL
+  for (int first_head = 0; first_head < args.queries.heads; first_head += kBlockHeads) {
+    KeyTiles<IndexTiles, decltype(locate)> tiles(args.parts, args.keys.rows.dtype, order, locate);
+    const int warps = min(CeilDiv(args.queries.heads - first_head, kTeamQueries), +IndexTiles::kWarps);
+    const float* halves[2];
+    float weights[2];
+    MOIETY_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int head = first_head + Warp() * kTeamQueries + OwnQuery(half);
+      halves[half] = As(args.queries.At(row, min(head, args.queries.heads - 1)));
+      weights[half] = head >= args.queries.heads     ? 0
+                      : args.weights.data == nullptr ? 1
+                                                     : As(args.weights.At(row))[head];
+    }
+    const Range steps{0, Warp() < warps ? CeilDiv(args.queries.cols, kKeyStepCols) : 0};
+    const WarpQueries<IndexTiles> queries(halves, args.queries.cols, steps);
+    for (int first = order.First(); first != kNoTile; first = order.After(first)) {
+      QuerySums<IndexTiles::kKeys> dots;
+      queries.Score(tiles.Next(), tiles.planes(), dots);
+      dots.ForEach(0, [&](int key, float dot) {
+        shares[Thread() / 4][key + OwnPair()] =
+            fmaf(weights[1], fmaxf(dots.of[key / 8][1][key % 2], 0.0F), weights[0] * fmaxf(dot, 0.0F));
+      });
       __syncthreads();
-      ScoreSpan(span, count, args.keys.rows.dtype, args.queries.cols, /*planes=*/3);
-      __syncthreads();
-      for (int i = Thread(); i < count; i += Threads()) {
-        float score = first_head == 0 ? 0.0F : scores[i];
-        for (int head = 0; head < heads; ++head)
-          score = fmaf(weight(first_head + head), fmaxf(span.scores[head][i], 0.0F), score);
-        scores[i] = score;
+      if (Thread() >= min(keys - first, +IndexTiles::kKeys)) continue;
+      float score = first_head == 0 ? 0.0F : out[first];
+      MOIETY_NO_UNROLL
+      for (int warp = 0; warp < warps; ++warp) {
+        MOIETY_UNROLL
+        for (int pair = 0; pair < kTeamQueries / 2; ++pair)
+          score += shares[warp * kTeamQueries / 2 + pair][Thread()];
       }
+      out[first] = score;
     }
   }
 }

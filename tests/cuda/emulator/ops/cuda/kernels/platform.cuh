@@ -137,6 +137,7 @@ inline std::uint32_t FmaPairs(std::uint32_t a, std::uint32_t b, std::uint32_t c)
 
 inline float WidenF16(std::uint16_t bits) { return FromF16(bits); }
 inline std::uint16_t RoundF16(float value) { return ToF16(value); }
+inline float FastExp2(float x) { return x < -126 ? 0 : std::exp2(x); }
 
 template <class T>
 T LoadConstant(const void* address) {
