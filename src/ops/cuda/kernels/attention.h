@@ -12,7 +12,7 @@
 // depend on the batch, and no grid depends on a context's length.
 //
 // Operands are BF16. A wider value is a sum of several BF16 terms, its planes: two hold 16 bits of precision,
-// and three hold all of fp32's. Scores are in units of log 2.
+// and three hold all of fp32's. Scaled scores are logarithms to base 2.
 
 namespace moiety::cuda {
 
