@@ -8,7 +8,6 @@
 
 #include "base/checksum.h"
 #include "base/error.h"
-#include "checkpoint/block_types.h"
 
 namespace moiety {
 
@@ -51,15 +50,6 @@ WeightLoader::Part WeightLoader::Describe(const WeightSlice& rows, bool quantize
   has_integer_experts_ |= role == WeightRole::kRoutedExpert && IsInteger(part.stored.encoding);
   if (quantized && !IsInteger(part.stored.encoding) && part.stored.encoding != options_.QuantizationOf(role))
     part.rounded_to = options_.QuantizationOf(role);
-  if (const MatrixLayout layout = part.Layout(InputRounding::kFast);
-      options_.IsOnGpu(role) && !HasGpuKernels(layout)) {
-    const BlockType* blocks = part.stored.blocks;
-    Fail<InvalidArgumentError>("device is 'cuda', but {} is {}, for which only the CPU has kernels",
-                               part.stored.codes.tensor.name,
-                               blocks != nullptr        ? blocks->name
-                               : layout.has_subgroups() ? "NVFP4"
-                                                        : Name(layout.encoding));
-  }
   part.rows.resize(rows.rows.count);
   for (int i = 0; i < rows.rows.count; ++i) part.rows[i] = rows.Row(i);
   parameters_ += std::int64_t{rows.rows.count} * (rows.cols.count + (rows.has_bias ? 1 : 0));

@@ -28,7 +28,7 @@ WeightOptions WeightOptions::Parse(const std::string& dtype, const std::optional
 // further bit leaves a quarter of the squared error.
 std::optional<Encoding> WeightOptions::QuantizationOf(WeightRole role) const {
   if (!quantization || role == WeightRole::kRoutedExpert || BitsOf(*quantization) == 8) return quantization;
-  if (dense_on_gpu || quantization == Encoding::kInt5) return Encoding::kInt8;
+  if (quantization == Encoding::kInt5) return Encoding::kInt8;
   return quantization == Encoding::kInt4 ? Encoding::kInt6 : Encoding::kInt5;
 }
 

@@ -8,8 +8,8 @@
 
 namespace moiety {
 
-// What a matrix is for, which decides its bits and its device. Every token reads the dense weights:
-// attention, shared experts, dense FFNs and the head.
+// What a matrix is for, which decides its bits. Every token reads the dense weights: attention,
+// shared experts, dense FFNs and the head.
 enum class WeightRole : std::uint8_t { kDense, kRoutedExpert };
 
 // The options that decide how a checkpoint's weights are converted as they load.
@@ -20,15 +20,12 @@ struct WeightOptions {
 
   // Returns the encoding that matrices of this role are quantised to, if any.
   std::optional<Encoding> QuantizationOf(WeightRole role) const;
-  bool IsOnGpu(WeightRole role) const { return role == WeightRole::kDense ? dense_on_gpu : experts_on_gpu; }
 
   Precision precision = Precision::kAuto;
   // The encoding that routed experts of floats or FP8 are quantised to. Other formats stay as they are.
   std::optional<Encoding> quantization;
   bool fp8_cache = false;
   bool fp8_activations = false;  // Round the inputs of FP8 weights to FP8.
-  bool dense_on_gpu = false;
-  bool experts_on_gpu = false;
 };
 
 }  // namespace moiety

@@ -11,10 +11,9 @@ namespace {
 
 // Returns the options that decide how a matrix is packed.
 std::string PackingTerms(const ModelSource& source, std::string_view kernels) {
-  // The binding stops compiling when there is a new option. Those that are left out change no matrix: the
-  // cache's scales are read at every start, and `kernels` names the device.
-  const auto& [precision, quantization, fp8_cache, fp8_activations, dense_on_gpu, experts_on_gpu] =
-      source.weights;
+  // The binding stops compiling when there is a new option. `fp8_cache` changes no matrix, since the cache's
+  // scales are read at every start.
+  const auto& [precision, quantization, fp8_cache, fp8_activations] = source.weights;
   return fmt::format("{} {} {} {} {}", static_cast<int>(precision), quantization ? Name(*quantization) : "",
                      fp8_activations, source.dummy, kernels);
 }

@@ -198,7 +198,7 @@ std::int64_t SequenceBlocks(const ParallelPlan& plan, int length, int steps, int
 }
 
 std::optional<std::int64_t> AdvisedExpertMemory(const ParallelPlan& plan, std::span<const Resources> ranks) {
-  if (plan.source.weights.experts_on_gpu) return std::nullopt;
+  if (plan.options.device == "cuda" && !plan.options.cpu_moe) return std::nullopt;
   const std::vector<std::int64_t> budgets = Budgets(plan, ranks, std::vector<std::int64_t>(ranks.size()));
   std::int64_t least = kEndlessBytes;
   for (int rank = 0; rank < Count(ranks); ++rank) {

@@ -37,8 +37,7 @@ MOIETY_FIELDS(CacheLayout, groups, blocks, draft_blocks)
 MOIETY_FIELDS(PageTable, first_page, blocks)
 MOIETY_FIELDS(StateSlot, position, blocks)
 MOIETY_FIELDS(ChunkCache, tables, states, replayed_inputs, draft_inputs)
-MOIETY_FIELDS(WeightOptions, precision, quantization, fp8_cache, fp8_activations, dense_on_gpu,
-              experts_on_gpu)
+MOIETY_FIELDS(WeightOptions, precision, quantization, fp8_cache, fp8_activations)
 MOIETY_FIELDS(ModelSource, path, dummy, layers, routing, weights, dispatch_type, unties_head, has_mtp_head,
               expert_memory, weight_cache_dir, overrides)
 MOIETY_FIELDS(Role, stage, replica, slice)

@@ -71,8 +71,6 @@ ModelSource SourceFor(const EngineOptions& options) {
                            options.activation_dtype);
   weights.fp8_cache = ParseChoice<bool>("kv_cache_dtype", options.kv_cache_dtype,
                                         {{"auto", false}, {"fp8", true}, {"fp8_e4m3", true}});
-  weights.dense_on_gpu = options.device == "cuda";
-  weights.experts_on_gpu = weights.dense_on_gpu && !options.cpu_moe;
   return {.path = absolute(options.model).string(),
           .dummy = ParseChoice<bool>("load_format", options.load_format, {{"auto", false}, {"dummy", true}}),
           .layers = options.num_layers,

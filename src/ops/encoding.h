@@ -74,8 +74,25 @@ struct CodeTable {
 // Lopsided, since a group's extreme value always takes the negative end.
 inline constexpr std::array<std::int8_t, 16> kNormal3Levels = {-16, -10, -6, -2, 1, 4, 8, 13};
 
+// The tables of the encodings from kFp4 on. Where a format has signs, the top bit of a code is the sign.
+inline constexpr std::array<CodeTable, 8> kCodeTables = {{
+    {{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12}, 0.5F},
+    {{-4, -3, -2, -1, 0, 1, 2, 3}},
+    {kNormal3Levels},
+    {{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}},
+    {{1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15}},
+    {{2, 6, 10, 14, 18, 22, 26, 31, -2, -6, -10, -14, -18, -22, -26, -31}, 0.5F},
+    {{8, 25, 43, 0, -8, -25, -43, 0}, 0.125F},
+    // -1, 0 and 1, raised by an eighth, and then lowered by one.
+    {{-7, 1, 9, 0, -9, -1, 7, 0}, 0.125F},
+}};
+
+constexpr int TableIndex(Encoding encoding) {
+  return static_cast<int>(encoding) - static_cast<int>(Encoding::kFp4);
+}
+
 // Returns the table of an encoding that has one.
-const CodeTable& TableOf(Encoding encoding);
+inline const CodeTable& TableOf(Encoding encoding) { return kCodeTables[TableIndex(encoding)]; }
 
 // Returns the largest magnitude among an integer encoding's levels.
 int LargestLevel(Encoding encoding);

@@ -93,12 +93,6 @@ struct MatrixLayout {
   bool operator==(const MatrixLayout&) const = default;
 };
 
-constexpr bool HasGpuKernels(const MatrixLayout& layout) {
-  const Encoding encoding = layout.encoding;
-  return !layout.has_mins && !layout.has_subgroups() &&
-         (BitsOf(encoding) >= 8 || encoding == Encoding::kInt4 || encoding == Encoding::kFp4);
-}
-
 // How far Precision::kAuto may round a matrix's inputs.
 enum class InputRounding : std::uint8_t {
   kFast,  // To what the device multiplies fastest: BF16 for float weights, 8 bits for integer ones.

@@ -1,7 +1,6 @@
 // Conformance tests of the GEMMs, the embedding lookup and the FFNs, in every weight format.
 
 #include <cmath>
-#include <functional>
 #include <numbers>
 #include <numeric>
 
@@ -25,16 +24,14 @@ const MatrixLayout kFormats[] = {
     {.encoding = Encoding::kFp4, .group_cols = 32, .scale_type = DType::kBF16},
 };
 
-// Returns the formats that a back end has kernels for: those above, the others of quantisation at load,
-// NVFP4, and GGUF's.
-std::vector<MatrixLayout> FormatsOf(const Backend& backend) {
+// Returns the formats above, the others of quantisation at load, NVFP4, and GGUF's.
+std::vector<MatrixLayout> AllFormats() {
   std::vector<MatrixLayout> formats(std::begin(kFormats), std::end(kFormats));
   for (const Encoding encoding : {Encoding::kInt6, Encoding::kInt5, Encoding::kNormal3})
     formats.push_back(QuantizedLayout(encoding));
   formats.push_back(
       {.encoding = Encoding::kFp4, .group_cols = 64, .sub_scales = SubScales::kE4M3, .subgroup_cols = 16});
   for (const BlockType& type : BlockTypes()) formats.push_back(type.layout);
-  if (!backend.isa) std::erase_if(formats, std::not_fn(HasGpuKernels));
   return formats;
 }
 
@@ -46,7 +43,7 @@ Floats OnAGrid(Floats values) {
 }
 
 TEST_P(DeviceTest, LinearMatchesAPlainLoopWithTheSameBitsForAnyRowCount) {
-  for (const MatrixLayout& format : FormatsOf(GetParam())) {
+  for (const MatrixLayout& format : AllFormats()) {
     for (const auto& [outputs, inputs] : {std::pair{3, 1}, {64, 128}, {85, 205}, {17, 300}}) {
       if (inputs > kMaxSubdividedCols && !format.has_subgroups()) continue;
       SCOPED_TRACE(testing::Message() << Name(format.encoding) << " " << outputs << "x" << inputs);
@@ -70,8 +67,35 @@ TEST_P(DeviceTest, LinearMatchesAPlainLoopWithTheSameBitsForAnyRowCount) {
   }
 }
 
+// The rows are so long that a GPU goes all the way round each of its rings of buffers.
+TEST_P(DeviceTest, LinearSumsLongRowsAlikeForFewInputsAndForMany) {
+  constexpr int kInputs = 57 * 64;
+  constexpr int kOutputs = kPanelRows;
+  std::vector<MatrixLayout> formats = AllFormats();
+  // MXFP8, symmetric int8, int4 with small groups, and NVFP4 that is cut within a group.
+  formats.insert(
+      formats.end(),
+      {{.encoding = Encoding::kFp8, .group_cols = 32, .scale_type = DType::kBF16},
+       {.encoding = Encoding::kInt8},
+       {.encoding = Encoding::kInt4, .group_cols = 32, .has_zeros = true},
+       {.encoding = Encoding::kFp4, .group_cols = 32, .sub_scales = SubScales::kE4M3, .subgroup_cols = 16}});
+  const int count = GetParam().precision == Precision::kAuto ? 17 : 2;
+  const Floats x = OnAGrid(Random(count * kInputs));
+  const Tensor rows = Put(x, kInputs);
+  for (const MatrixLayout& format : formats) {
+    SCOPED_TRACE(testing::Message() << Name(format.encoding) << " in groups of " << format.scaled_cols());
+    const TestMatrix weights = RandomMatrix(format, kOutputs, kInputs);
+    const Tensor all = Zeros(count, kOutputs);
+    const Tensor one = Zeros(1, kOutputs);
+    device().Linear(rows, weights.packed, all);
+    device().Linear(rows.Rows(1, 1), weights.packed, one);
+    EXPECT_TRUE(Near(Get(one), Product(weights, Slice(x, kInputs, kInputs))));
+    EXPECT_EQ(Get(one), Get(all.Rows(1, 1)));
+  }
+}
+
 TEST_P(DeviceTest, LinearSumsTheLargestCodesWithoutOverflow) {
-  for (const MatrixLayout& format : FormatsOf(GetParam())) {
+  for (const MatrixLayout& format : AllFormats()) {
     for (const float sign : {1.0F, -1.0F}) {
       if (!IsInteger(format.encoding)) continue;
       MatrixLayout layout = format.Sized(kPanelRows, 128);
@@ -145,7 +169,7 @@ TEST_P(DeviceTest, LinearPerHeadReadsAndWritesColumnsOfEachHead) {
 }
 
 TEST_P(DeviceTest, EmbedReadsRowsBack) {
-  for (const MatrixLayout& format : FormatsOf(GetParam())) {
+  for (const MatrixLayout& format : AllFormats()) {
     const TestMatrix table = RandomMatrix(format, 40, 77);
     const Floats values = format.rotated ? Rotated(table.values) : table.values;
     const int stride = table.packed.padded_cols();
@@ -197,7 +221,7 @@ TEST_P(DeviceTest, GroupedFfnMatchesAPlainLoopAndDenseFfn) {
   constexpr int kWidths[] = {150, 5, 19, 128, 0};
   constexpr int kEntries = 105;
   const std::vector<int> offsets = {0, 1, 1, 101, 104, kEntries};
-  const std::vector<MatrixLayout> formats = FormatsOf(GetParam());
+  const std::vector<MatrixLayout> formats = AllFormats();
   for (int f = 0; f < Count(formats); f += f < Count(kFormats) ? 1 : 3) {
     SCOPED_TRACE(f);
     std::vector<TestMatrix> matrices;

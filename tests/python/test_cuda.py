@@ -67,11 +67,6 @@ def test_a_block_without_a_kernel_is_refused_by_name(name, written):
         LLM(written(name)[0], device="cuda")
 
 
-def test_a_width_without_a_kernel_is_refused_by_name(written):
-    with pytest.raises(InvalidArgumentError, match=r"experts.* is int5, for which only the CPU has kernels"):
-        LLM(written("mixtral")[0], device="cuda", quantization="int5")
-
-
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in CPU_ONLY])
 def test_float32_logits_match_transformers(name, written, gpu):
     folder, model = written(name)

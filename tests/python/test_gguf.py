@@ -15,7 +15,7 @@ import torch
 import hosts
 from checkpoints import VOCAB, assert_matches, moe_output, position_errors, random_tokens, reference_logits
 from gguf_files import BLOCK_TYPES, convert, small_model
-from moiety import LLM, CheckpointError, InvalidArgumentError, RankError, SamplingParams
+from moiety import LLM, CheckpointError, RankError, SamplingParams
 from moiety.moe import MoE
 from ranks import free_address
 from soak import all_up, wait_until
@@ -138,11 +138,6 @@ def test_the_bits_do_not_depend_on_the_layout(every_type, tmp_path):
         with LLM(every_type[0], **layout) as llm:
             results.append(llm.generate(PROMPTS, PARAMS))
     assert results[1:] == results[:-1]
-
-
-def test_a_type_that_a_gpu_has_no_kernel_for_is_refused_by_name(every_type):
-    with pytest.raises(InvalidArgumentError, match=r"attn_k\.weight is Q4_1, for which only the CPU has"):
-        LLM(every_type[0], device="cuda")
 
 
 def test_a_killed_rank_costs_no_token(converted):

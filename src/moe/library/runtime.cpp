@@ -97,9 +97,8 @@ std::shared_ptr<const Layer::Impl> Runtime::Load(std::shared_ptr<Runtime> runtim
   Runtime& self = *runtime;
   const std::lock_guard lock(self.mutex);
   const ep::Group& group = self.options.group;
-  auto options =
+  const auto options =
       WeightOptions::Parse(self.options.dtype, quantization.weights, quantization.activation_dtype);
-  options.dense_on_gpu = options.experts_on_gpu = self.options.gpu.has_value();
   const Split shared_split = self.reduces_ ? Split{group.rank, group.size} : Split();
   WeightLoader counter(checkpoint, options);
   const MoeLayer counted(config, layer, shared_split, counter);

@@ -17,6 +17,9 @@ inline constexpr int kFewOutputs = 32;
 inline constexpr int kManyRows = 64;
 inline constexpr int kManyOutputs = 128;
 
+// The shared memory through which a warp's weights pass. Two blocks of MultiplyFew fit on an A100's SM.
+inline constexpr int kWeightRingBytes = 10 << 10;
+
 // A field of each group's descriptor, or one value for all groups.
 template <class T>
 struct PerGroup {
@@ -39,7 +42,11 @@ struct Slab {
   Range entries;  // May reach past the last group's end.
 };
 
-// A slab's staged inputs, in BF16, laid out as [entry][plane][column].
+// Returns where a column is among staged inputs. Each four go in the order 0, 2, 1, 3, since one mask picks
+// bytes 0 and 2 of a word of codes for a BF16 pair.
+constexpr int StagedPlace(int col) { return (col & ~3) | (col & 1) << 1 | (col >> 1 & 1); }
+
+// A slab's staged inputs, in BF16, laid out as [entry][plane][StagedPlace(column)].
 struct Staged {
   std::uint16_t* data = nullptr;
   int planes = 1;
@@ -114,11 +121,11 @@ struct Multiplication {
 
 // The GEMM kernel for tiles of up to kFewRows rows.
 struct MultiplyFewArgs : Multiplication {
-  static constexpr Kernel kKernel{"MultiplyFew", 256, 2};
+  static constexpr Kernel kKernel{"MultiplyFew", 256, 2, 8 * kWeightRingBytes};
 };
 // The GEMM kernel for tiles of up to kManyRows rows. Its inputs must have one plane.
 struct MultiplyManyArgs : Multiplication {
-  static constexpr Kernel kKernel{"MultiplyMany", 128, 2};
+  static constexpr Kernel kKernel{"MultiplyMany", 128, 2, 97 << 10};
 };
 
 }  // namespace moiety::cuda

@@ -2,14 +2,16 @@
 
 #include <algorithm>
 
+#include "ops/cuda/kernels/common_formats.cuh"
+#include "ops/cuda/kernels/general_formats.cuh"
 #include "ops/cuda/kernels/groups.cuh"
-#include "ops/cuda/kernels/weights.cuh"
 
-// The inner loop of MultiplyFew and MultiplyMany. Its order of summing alone decides an output's bits:
+// The main loop of MultiplyFew and MultiplyMany. Its order of summing alone decides an output's bits:
 //
-// - The columns are cut into kParts parts, at multiples of 128.
-// - The tensor cores sum one group of columns, from zero. Their accumulation is less exact than fp32's.
-// - The group's sum is scaled, and added to the part's sum.
+// - The matrix's layout and its inputs' planes choose a format, whose stages have 32 or 64 columns.
+// - The stages are cut into kParts parts.
+// - The tensor cores sum a stage at most, from zero. Their accumulation is less exact than fp32's.
+// - That sum is scaled, and added to the part's sum.
 // - The parts' sums are added in order, from zero, and then the bias.
 
 namespace moiety::cuda {
@@ -23,6 +25,13 @@ struct Task {
   const Matrix& weights;
   Tile tile;
   int first_output;
+
+  // Returns where a row's staged inputs start. Rows past the tile's end are its last row.
+  MOIETY_DEVICE const std::uint16_t* InputsOf(int row) const {
+    const int first = work.shares_inputs ? tile.group * work.slab.rows : work.slab.entries.first;
+    const int entry = tile.entries.first + min(row, tile.entries.count - 1);
+    return product.x.data + (entry - first) * product.x.row_bytes() / 2;
+  }
 
   // The epilogue: adds the bias to one sum and stores it.
   MOIETY_DEVICE void Finish(int row, int output, float sum) const {
@@ -60,95 +69,97 @@ MOIETY_DEVICE void ForEachTask(const Multiplication& work, const Body& body) {
   }
 }
 
-// SumPart for one encoding. Loads kBatch steps of weights before it uses the first, to keep the memory busy.
-template <Encoding kEncoding, int kFragments, int kBatch>
-MOIETY_DEVICE void SumPartOf(const Task& task, int first_output, int part, int planes,
-                             Sums (&sums)[kFragments]) {
-  const Staged& x = task.product.x;
-  const int steps = task.weights.padded_cols() / kStepCols;
-  const int runs = CeilDiv(steps, 4);
-  const int end = min(4 * ((part + 1) * runs / kParts), steps);
-  const WeightReader<kEncoding> reader(task.weights, first_output + kLaneOutputs * LaneGroup());
-  const Range entries = task.tile.entries;
-  const int first_row = entries.first - (task.work.shares_inputs ? task.tile.group * task.work.slab.rows
-                                                                 : task.work.slab.entries.first);
-  const std::uint16_t* data = x.data;
-  const int cols = x.cols;
-  // Lanes past the tile's end read its last row.
-  int starts[kFragments];
-  MOIETY_UNROLL
-  for (int f = 0; f < kFragments; ++f)
-    starts[f] = (first_row + min(f * kFragmentRows + LaneGroup(), entries.count - 1)) * x.planes * cols +
-                8 * LaneQuarter();
+// Calls body<Format>() with the format that multiplies `weights`, so that no inner loop asks for the
+// encoding.
+template <class Body>
+MOIETY_DEVICE void WithFormat(const Matrix& weights, int planes, const Body& body) {
+  const Encoding encoding = weights.encoding;
+  const bool is_common = planes == 1 && !weights.has_mins && !weights.has_subgroups() &&
+                         (!weights.has_zeros || encoding == Encoding::kInt4);
+  const bool has_long_stages = weights.padded_cols() % (2 * kStepCols) == 0 &&
+                               (!HasScales(encoding) || weights.group_cols > kStepCols);
+  const auto use = [&]<Encoding kEncoding, int kSteps>() {
+    if (!is_common || encoding != kEncoding || (kSteps > 1 && !has_long_stages)) return false;
+    body.template operator()<CommonFormat<kEncoding, kSteps>>();
+    return true;
+  };
+  const auto use_either = [&]<Encoding kEncoding>() {
+    return use.template operator()<kEncoding, 2>() || use.template operator()<kEncoding, 1>();
+  };
+  if (use.template operator()<Encoding::kBF16, 2>() || use.template operator()<Encoding::kFp8, 2>() ||
+      use_either.template operator()<Encoding::kInt8>() || use.template operator()<Encoding::kInt6, 1>() ||
+      use.template operator()<Encoding::kInt5, 1>() || use_either.template operator()<Encoding::kInt4>() ||
+      use.template operator()<Encoding::kFp4, 1>())
+    return;
+  if (HasScales(encoding)) return body.template operator()<AnyCodes>();
+  body.template operator()<AnyFloats>();
+}
 
-  Sums group[kFragments];
-  MOIETY_NO_UNROLL
-  for (int first = 4 * (part * runs / kParts); first < end; first += kBatch) {
-    PackedStep<kEncoding> packed[kBatch];
-    MOIETY_UNROLL
-    for (int i = 0; i < kBatch; ++i) packed[i] = reader.Read(min(first + i, end - 1));
-    MOIETY_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const int step = first + i;
-      if (step >= end) break;
-      MOIETY_UNROLL
-      for (int weight_plane = PackedStep<kEncoding>::kPlanes - 1; weight_plane >= 0; --weight_plane) {
-        uint4 outputs[kLaneOutputs];
-        MOIETY_UNROLL
-        for (int o = 0; o < kLaneOutputs; ++o) outputs[o] = packed[i].Widen(o, weight_plane);
-        // Products of two low-order planes are skipped, since they are below fp32's last bit.
-        MOIETY_NO_UNROLL
-        for (int plane = min(planes, 3 - weight_plane) - 1; plane >= 0; --plane) {
-          MOIETY_UNROLL
-          for (int f = 0; f < kFragments; ++f)
-            MultiplyAdd(outputs, LoadConstant<uint4>(data + (starts[f] + plane * cols + step * kStepCols)),
-                        group[f]);
-        }
-      }
-      if (!reader.EndsGroup(step) && step + 1 < end) continue;
-      MOIETY_UNROLL
-      for (int o = 0; o < kLaneOutputs; ++o) {
-        const float scale = packed[i].Scale(o, reader.scale_type());
-        MOIETY_UNROLL
-        for (int j = 0; j < 2 * kFragments; ++j) {
-          float& sum = sums[j / 2].of[o][j % 2];
-          sum = fmaf(group[j / 2].of[o][j % 2], scale, sum);
-          group[j / 2].of[o][j % 2] = 0;
-        }
-      }
+// Returns the first stage of a part of the columns, and for kParts the end of the last one.
+template <class Format>
+MOIETY_DEVICE int FirstStage(const Matrix& weights, int part) {
+  return part * (weights.padded_cols() / (Format::kSteps * kStepCols)) / kParts;
+}
+
+// A software pipeline over a range of stages. Each has a slot in a ring in shared memory, and while one is
+// multiplied, the copies of the next kSlots - 1 are in flight. `Inputs` has:
+//
+//   kMostSlots;
+//   Fetch<kSteps>(stage, slot), which may start copies of its own;
+//   Sync(), a barrier among the threads that share any copies;
+//   At<kSteps>(stage, slot), which returns the stage's StageInputs.
+template <class Format, class Inputs>
+class Pipeline {
+ public:
+  static constexpr int kSlotBytes = 2 * Format::kPanelBytes;
+  static constexpr int kSlots = std::min(kWeightRingBytes / kSlotBytes, +Inputs::kMostSlots);
+  static_assert(kSlots >= 2);
+
+  // The warp takes 32 outputs from `first_output` on.
+  MOIETY_DEVICE Pipeline(const Matrix& weights, int first_output, const Inputs& inputs, WeightRing& ring,
+                         int first, int end)
+      : format_(weights, first_output),
+        inputs_(inputs),
+        ring_(ring.bytes + PanelOfLane() * Format::kPanelBytes),
+        has_outputs_(first_output < weights.rows),
+        stage_(first),
+        end_(end) {
+    MOIETY_NO_UNROLL
+    for (int slot = 0; slot < kSlots - 1; ++slot) Fetch(first + slot, slot);
+  }
+
+  // Adds the products of the stages before `end` to `sums`.
+  template <int kFragments>
+  MOIETY_DEVICE void SumUntil(int end, Sums (&sums)[kFragments]) {
+    MOIETY_NO_UNROLL
+    for (; stage_ < end; ++stage_) {
+      const int slot = free_slot_ == kSlots - 1 ? 0 : free_slot_ + 1;
+      const auto inputs = inputs_.template At<Format::kSteps>(stage_, slot);
+      WaitForCopies<kSlots - 2>();
+      // Past the barrier this stage has arrived, and nobody still reads the slot of the one before.
+      inputs_.Sync();
+      Fetch(stage_ + kSlots - 1, free_slot_);
+      if (has_outputs_) format_.Accumulate(ring_ + slot * kSlotBytes, inputs, sums);
+      free_slot_ = slot;
     }
   }
-}
 
-// Adds one part of the columns to a warp's `sums`. kLines is how many 16-byte loads a lane may have in
-// flight.
-template <int kLines, bool kHasPlanes, int kFragments>
-MOIETY_DEVICE void SumPart(const Task& task, int first_output, int part, Sums (&sums)[kFragments]) {
-  if (first_output >= task.weights.rows) return;
-  const int planes = kHasPlanes ? InputPlanes(task.weights, task.work.rounds) : 1;
-  const auto sum = [&]<Encoding kEncoding>() {
-    constexpr int kBatch = std::clamp(kLines / PackedStep<kEncoding>::kLines, 1, kLines / 2);
-    SumPartOf<kEncoding, kFragments, kBatch>(task, first_output, part, planes, sums);
-  };
-  switch (task.weights.encoding) {
-    case Encoding::kF32:
-      if constexpr (kHasPlanes) sum.template operator()<Encoding::kF32>();
-      return;
-    case Encoding::kF16:
-      return sum.template operator()<Encoding::kF16>();
-    case Encoding::kBF16:
-      return sum.template operator()<Encoding::kBF16>();
-    case Encoding::kFp8:
-      return sum.template operator()<Encoding::kFp8>();
-    case Encoding::kInt8:
-      return sum.template operator()<Encoding::kInt8>();
-    case Encoding::kInt4:
-      return sum.template operator()<Encoding::kInt4>();
-    case Encoding::kFp4:
-      return sum.template operator()<Encoding::kFp4>();
-    default:
-      return;  // The loader refuses the other encodings.
+ private:
+  MOIETY_DEVICE void Fetch(int stage, int slot) const {
+    if (stage < end_) {
+      if (has_outputs_) format_.Fetch(stage, ring_ + slot * kSlotBytes);
+      inputs_.template Fetch<Format::kSteps>(stage, slot);
+    }
+    CommitCopies();
   }
-}
+
+  Format format_;
+  const Inputs& inputs_;
+  std::byte* ring_;
+  bool has_outputs_;
+  int stage_;
+  int end_;
+  int free_slot_ = kSlots - 1;
+};
 
 }  // namespace moiety::cuda

@@ -86,6 +86,21 @@ MOIETY_DEVICE std::uint32_t FmaPairs(std::uint32_t a, std::uint32_t b, std::uint
   return result;
 }
 
+// Returns (bits & mask) ^ flips in one instruction. With two constants the compiler would take two.
+MOIETY_DEVICE std::uint32_t MaskAndFlip(std::uint32_t bits, std::uint32_t mask, std::uint32_t flips) {
+  std::uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flips));
+  return result;
+}
+
+// Returns a global address whose origin the compiler cannot see, so that it keeps the address in registers
+// and does not work it out again in each pass of a loop.
+template <class T>
+MOIETY_DEVICE const T* Opaque(const T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
 // Rounds two floats to a pair of BF16.
 MOIETY_DEVICE std::uint32_t RoundPair(float low, float high) {
   std::uint32_t pair;

@@ -37,7 +37,7 @@ MOIETY_DEVICE void Stage(const Staging& staging, const Reader& reader) {
     WriteChunk(chunk, first, weights.padded_cols(), [&](int col, float value) {
       float unused = 0;
       for (int plane = 0; plane < planes; ++plane)
-        target[plane * staging.out.cols + col] = TakePlane(value, unused);
+        target[plane * staging.out.cols + StagedPlace(col)] = TakePlane(value, unused);
     });
   });
 }

@@ -135,6 +135,15 @@ inline std::uint32_t FmaPairs(std::uint32_t a, std::uint32_t b, std::uint32_t c)
   return RoundPair(half(0), half(16));
 }
 
+inline std::uint32_t MaskAndFlip(std::uint32_t bits, std::uint32_t mask, std::uint32_t flips) {
+  return (bits & mask) ^ flips;
+}
+
+template <class T>
+const T* Opaque(const T* address) {
+  return address;
+}
+
 inline float WidenF16(std::uint16_t bits) { return FromF16(bits); }
 inline std::uint16_t RoundF16(float value) { return ToF16(value); }
 
