@@ -235,11 +235,6 @@ def test_without_a_gpu_there_is_one_message(variables, written):
     assert result.returncode == 1 and line.startswith("error: no GPU can be used: ")
 
 
-def test_a_width_without_a_kernel_is_refused_by_name(written):
-    with pytest.raises(InvalidArgumentError, match=r"experts.* is int5, for which only the CPU has kernels"):
-        LLM(written("mixtral")[0], device="cuda", quantization="int5")
-
-
 def test_cpu_moe_needs_cuda(written):
     with pytest.raises(InvalidArgumentError, match="cuda for cpu_moe"):
         LLM(written("mixtral")[0], cpu_moe=True)

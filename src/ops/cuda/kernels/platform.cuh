@@ -22,8 +22,8 @@ MOIETY_DEVICE T& Shared() {
   return object;
 }
 
-// Returns the block's object in dynamic shared memory, which may exceed the 48 KiB of Shared. A kernel has one
-// at most, and states its size in Kernel::shared_bytes.
+// Returns the block's object in dynamic shared memory, which may exceed the 48 KiB of Shared. A kernel has
+// one at most, and states its size in Kernel::shared_bytes.
 template <class T>
 MOIETY_DEVICE T& LargeShared() {
   extern __shared__ uint4 large_shared[];
@@ -37,22 +37,24 @@ MOIETY_DEVICE std::uint32_t SharedAddress(const void* shared) {
 // Starts to copy 16 bytes from global to shared memory: `bytes` of the source, and then zeros. Both addresses
 // must be multiples of 16, and the source must be valid even if none of it is read.
 MOIETY_DEVICE void CopyAsync(void* shared, const void* global, int bytes = 16) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)), "l"(global), "r"(bytes)
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)), "l"(global),
+               "r"(bytes)
                : "memory");
 }
 
 // Makes a group of the thread's copies since the last call.
 MOIETY_DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Waits for the thread's groups of copies, but for the latest kPending. Other threads see them after a barrier.
+// Waits for the thread's groups of copies, but for the latest kPending. Other threads see them after a
+// barrier.
 template <int kPending>
 MOIETY_DEVICE void WaitForCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Loads four 8 x 8 matrices of 16-bit values from shared memory, for a warp. Lane 8 m + r gives the address of
-// row r of matrix m, a multiple of 16. Word m of lane 4 r + c has columns 2 c and 2 c + 1 of that row, or if
-// transposed, column r of rows 2 c and 2 c + 1.
+// Loads four 8 x 8 matrices of 16-bit values from shared memory, for a warp. Lane 8 m + r gives the address
+// of row r of matrix m, a multiple of 16. Word m of lane 4 r + c has columns 2 c and 2 c + 1 of that row, or
+// if transposed, column r of rows 2 c and 2 c + 1.
 template <bool kTransposed = false>
 MOIETY_DEVICE uint4 LoadMatrices(const void* row) {
   uint4 words;
@@ -84,6 +86,21 @@ MOIETY_DEVICE std::uint32_t FmaPairs(std::uint32_t a, std::uint32_t b, std::uint
   std::uint32_t result;
   asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
+}
+
+// Returns (bits & mask) ^ flips in one instruction. With two constants the compiler would take two.
+MOIETY_DEVICE std::uint32_t MaskAndFlip(std::uint32_t bits, std::uint32_t mask, std::uint32_t flips) {
+  std::uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0x6A;" : "=r"(result) : "r"(bits), "r"(mask), "r"(flips));
+  return result;
+}
+
+// Returns a global address whose origin the compiler cannot see, so that it keeps the address in registers
+// and does not work it out again in each pass of a loop.
+template <class T>
+MOIETY_DEVICE const T* Opaque(const T* address) {
+  asm("" : "+l"(address));
+  return address;
 }
 
 // Rounds two floats to a pair of BF16.

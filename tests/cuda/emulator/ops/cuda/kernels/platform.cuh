@@ -17,7 +17,7 @@
   static void name##Body(const name##Args& args);                                                      \
   extern "C" [[gnu::visibility("default")]] const emulator::Function name = {                          \
       [](const void* args) { name##Body(*static_cast<const name##Args*>(args)); }, sizeof(name##Args), \
-      name##Args::kKernel.threads, name##Args::kKernel.shared_bytes, #name};                                                             \
+      name##Args::kKernel.threads, name##Args::kKernel.shared_bytes, #name};                           \
   static void name##Body(const name##Args& args)
 #define MOIETY_DEVICE inline
 #define MOIETY_UNROLL
@@ -133,6 +133,15 @@ inline std::uint32_t FmaPairs(std::uint32_t a, std::uint32_t b, std::uint32_t c)
     return static_cast<float>(double{FromBF16(a >> shift)} * FromBF16(b >> shift) + FromBF16(c >> shift));
   };
   return RoundPair(half(0), half(16));
+}
+
+inline std::uint32_t MaskAndFlip(std::uint32_t bits, std::uint32_t mask, std::uint32_t flips) {
+  return (bits & mask) ^ flips;
+}
+
+template <class T>
+const T* Opaque(const T* address) {
+  return address;
 }
 
 inline float WidenF16(std::uint16_t bits) { return FromF16(bits); }
