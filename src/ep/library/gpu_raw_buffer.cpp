@@ -1,10 +1,9 @@
 // ep::GpuRawBuffer: checks the sizes that the host knows, and queues the kernels that move runs of rows.
 
-#include <array>
-
 #include "ep/library/checks.h"
 #include "moiety/gpu_ep.h"
 #include "ops/gpus.h"
+#include "ops/run_tables.h"
 #include "transport/stream_transport.h"
 
 namespace moiety::ep {
@@ -22,8 +21,7 @@ class GpuRawBuffer::Impl {
             group, OpenCommStream(gpu),
             plan.rows_offset() + shape.max_rows * std::max(shape.row_bytes, group.size * shape.result_bytes),
             /*channels=*/2),
-        runs_(transport.comm_stream().Allocate(2 * plan.runs() * std::int64_t{sizeof(all_to_all::RowRun)})),
-        moves_(transport.comm_stream().Allocate(plan.runs() * std::int64_t{sizeof(all_to_all::RunMove)})) {}
+        tables(transport.comm_stream(), plan.runs()) {}
 
   // Completes the arguments of both halves, and queues them.
   void AllToAll(int channel, const RawRows& rows, all_to_all::SendRuns send, all_to_all::ReceiveRuns receive,
@@ -36,7 +34,7 @@ class GpuRawBuffer::Impl {
     all_to_all::RawPlan call = plan;
     call.row_bytes = rows.row_bytes == 0 ? most_bytes : rows.row_bytes;
     call.capacity = std::int64_t{shape.max_rows} * (channel == kDispatch ? 1 : plan.ranks);
-    call.moves = reinterpret_cast<all_to_all::RunMove*>(moves_.bytes.address());
+    call.moves = tables.moves();
     call.fault = transport.fault();
     send.plan = receive.plan = call;
     send.rows = rows.send->data();
@@ -55,17 +53,11 @@ class GpuRawBuffer::Impl {
     transport.Release(channel, peers)(peers.stream);
   }
 
-  all_to_all::RowRun* sent() const { return reinterpret_cast<all_to_all::RowRun*>(runs_.bytes.address()); }
-  all_to_all::RowRun* received() const { return sent() + plan.runs(); }
-
   const RawShape shape;
   const all_to_all::RawPlan plan;
   StreamTransport transport;
+  const all_to_all::RunTables tables;
   bool has_dispatched = false;
-
- private:
-  DeviceMemory runs_;
-  DeviceMemory moves_;
 };
 
 GpuRawBuffer::GpuRawBuffer(const Group& group, int gpu, const RawShape& shape)
@@ -83,11 +75,11 @@ void GpuRawBuffer::Dispatch(std::span<const std::int64_t> rows_per_expert, std::
     return starts.empty() ? nullptr : starts.data();
   };
   self.AllToAll(Impl::kDispatch, rows,
-                {.runs = self.sent(),
+                {.runs = self.tables.sent(),
                  .counts = rows_per_expert.data(),
                  .experts = self.shape.experts,
                  .starts = or_null(layout.send_starts)},
-                {.runs = self.received(),
+                {.runs = self.tables.received(),
                  .counts = counts.data(),
                  .starts = or_null(layout.received_starts),
                  .starts_by_source = Count(layout.received_starts) != self.plan.local},
@@ -97,7 +89,8 @@ void GpuRawBuffer::Dispatch(std::span<const std::int64_t> rows_per_expert, std::
 
 void GpuRawBuffer::Combine(const GpuPeers& peers, const RawRows& rows) {
   if (!impl_->has_dispatched) Fail<InvalidArgumentError>("a combine needs a dispatch before it");
-  impl_->AllToAll(Impl::kCombine, rows, {.runs = impl_->received()}, {.runs = impl_->sent()}, peers);
+  impl_->AllToAll(Impl::kCombine, rows, {.runs = impl_->tables.received()}, {.runs = impl_->tables.sent()},
+                  peers);
 }
 
 }  // namespace moiety::ep
