@@ -30,8 +30,9 @@ set(MOIETY_NVCC_FLAGS -std=c++20 --expt-relaxed-constexpr --fmad=false)
 foreach(architecture ${MOIETY_CUDA_ARCHITECTURES})
   list(APPEND MOIETY_NVCC_FLAGS -gencode=arch=compute_${architecture},code=sm_${architecture})
 endforeach()
-list(GET MOIETY_CUDA_ARCHITECTURES -1 newest)
-list(APPEND MOIETY_NVCC_FLAGS -gencode=arch=compute_${newest},code=compute_${newest})
+# The oldest target's PTX serves every later GPU that has no code of its own, such as sm_110.
+list(GET MOIETY_CUDA_ARCHITECTURES 0 oldest)
+list(APPEND MOIETY_NVCC_FLAGS -gencode=arch=compute_${oldest},code=compute_${oldest})
 
 # The trial includes the standard headers that the kernels do, since nvcc may fail on a newer libstdc++.
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/nvcc-trial.cu CONTENT [=[

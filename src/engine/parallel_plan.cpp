@@ -15,6 +15,7 @@
 #include "moe/expert_cache.h"
 #include "moe/ffn_weights.h"
 #include "moiety/group.h"
+#include "ops/gpus.h"
 
 namespace moiety {
 namespace {
@@ -40,6 +41,27 @@ DraftMethod DraftMethodOf(const EngineOptions& options) {
                                                 {"suffix", DraftMethod::kSuffix},
                                                 {"mtp", DraftMethod::kMtp}});
   return config.num_speculative_tokens == 0 ? DraftMethod::kNgram : method;
+}
+
+// A kernel would refuse such a head only in the first step, which would end its rank.
+void RequireHeadsThatFitOnGpu(const ModelConfig& config) {
+  const auto require = [](std::string_view what, int cols, int most) {
+    if (cols > most)
+      Fail<InvalidArgumentError>("device is 'cuda', where {} may have {} columns, not {}", what, most, cols);
+  };
+  const auto widest = []<class Mixer>(const Mixer& mixer) {
+    if constexpr (std::is_same_v<Mixer, MlaConfig>) {
+      return std::max(std::max(mixer.latent_cols, mixer.nope_cols) + mixer.rope_cols, mixer.value_cols);
+    } else if constexpr (std::is_same_v<Mixer, DeltaConfig>) {
+      return 0;
+    } else {
+      return mixer.head_cols;
+    }
+  };
+  for (const LayerSpec& spec : config.specs) {
+    require("an attention head", std::visit(widest, spec.mixer), kMostGpuHeadCols);
+    if (spec.indexer() != nullptr) require("an indexer's head", spec.indexer()->head_cols, kMostGpuIndexCols);
+  }
 }
 
 // Returns whether `quantization` has one of vLLM's names for a stored format, which ask for no conversion.
@@ -133,6 +155,7 @@ ParallelPlan::ParallelPlan(const EngineOptions& chosen, Inspect inspect)
       source(SourceFor(chosen)),
       config(source.ReadConfig()),
       kv_cache_dir(chosen.kv_cache_dir ? absolute(*chosen.kv_cache_dir) : "") {
+  if (options.device == "cuda") RequireHeadsThatFitOnGpu(config);
   if (NamesStoredFormat(options) && !IsStoredAs(options.quantization == "gguf", source, config)) {
     Fail<InvalidArgumentError>(
         "quantization is {}, but {} is not stored in that format; int8 or int4 quantises it while loading",

@@ -10,6 +10,10 @@
 
 namespace moiety {
 
+// The widest heads whose tiles fit in a block's shared memory.
+inline constexpr int kMostGpuHeadCols = 576;
+inline constexpr int kMostGpuIndexCols = 128;
+
 // Returns the number of GPUs, which is at least one. If no GPU can be used, throws an error that says why.
 int CountGpus();
 

@@ -11,8 +11,8 @@
 namespace moiety {
 
 // A Transport whose cycle is queued on a GPU stream, with outboxes in GPU memory that all ranks can read. The
-// protocol and its deadlines run in host callbacks on the stream. So no kernel ever waits for a peer, and a
-// CUDA graph can replay it all.
+// protocol and its deadlines run on a host thread that the stream waits for. So no kernel ever waits for a
+// peer, and a CUDA graph can replay it all.
 class StreamTransport {
  public:
   // A message's metadata, which travels through the host while its rows stay on the GPU.

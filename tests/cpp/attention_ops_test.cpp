@@ -192,6 +192,25 @@ TEST_P(DeviceTest, PagedAttentionMergesManySpans) {
   }
 }
 
+TEST_P(DeviceTest, PagedAttentionKeepsFloat32sPrecisionOverALongContext) {
+  if (GetParam().precision == Precision::kAuto) GTEST_SKIP() << "only float32 promises it";
+  constexpr int kKeys = 80 * 256;
+  constexpr int kCols = 8;
+  Floats rows = Random(kKeys * kCols);
+  // With values of one sign, the errors of truncated sums add up.
+  for (float& value : rows) value = std::abs(value);
+  std::vector<int> pages(kKeys / kPageTokens);
+  std::iota(pages.begin(), pages.end(), 0);
+  const KvCache cache{Put(rows, kCols), 1, kCols, 0, kCols};
+  const Floats query = Random(kCols);
+  const auto row = [&](int at) { return Slice(rows, at * kCols, kCols); };
+  const Tensor out = Zeros(1, kCols);
+  device().PagedAttention(
+      Put(query, kCols), {PutArray<AttentionSegment>({{0, 1, kKeys - 1, 0}}), PutArray(pages), cache, kScale},
+      out);
+  EXPECT_TRUE(Near(Get(out), PlainAttention(query, 0, kKeys - 1, row, row)));
+}
+
 TEST_P(DeviceTest, ExpandedAttentionMatchesAPlainLoopWithTheSameBitsForAnyCut) {
   constexpr int kLatent = 21;
   constexpr int kRope = 4;

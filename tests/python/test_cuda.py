@@ -235,6 +235,19 @@ def test_without_a_gpu_there_is_one_message(variables, written):
     assert result.returncode == 1 and line.startswith("error: no GPU can be used: ")
 
 
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("mixtral", {"head_dim": 640}, "an attention head may have 576 columns, not 640"),
+        ("deepseek_v3", {"kv_lora_rank": 576}, "an attention head may have 576 columns"),
+        ("deepseek_v32", {"index_head_dim": 160}, "an indexer's head may have 128 columns, not 160"),
+    ],
+)
+def test_a_head_that_is_too_wide_is_refused_at_the_start(name, changes, message, written):
+    with pytest.raises(InvalidArgumentError, match=message):
+        LLM(written(name)[0], hf_overrides=changes, load_format="dummy", **SMALL)
+
+
 def test_cpu_moe_needs_cuda(written):
     with pytest.raises(InvalidArgumentError, match="cuda for cpu_moe"):
         LLM(written("mixtral")[0], cpu_moe=True)

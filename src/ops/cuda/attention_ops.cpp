@@ -7,9 +7,12 @@
 #include "ops/cuda/cuda_device.h"
 #include "ops/cuda/kernels/attention.h"
 #include "ops/cuda/products.h"
+#include "ops/gpus.h"
 
 namespace moiety::cuda {
 namespace {
+
+static_assert(ExactTiles::kCols == kMostGpuHeadCols && IndexTiles::kCols == kMostGpuIndexCols);
 
 // The most rows of a short segment: a decoded token and its drafts.
 constexpr int kShortSegmentRows = 8;

@@ -12,10 +12,14 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from time import monotonic
 
 HERE = Path(__file__).resolve().parent
 CORES = len(os.sched_getaffinity(0))
+# A test takes several GB of the one GPU.
+JOBS = min(max(CORES // 2, 2), 8)
 # Each stage's limit, the most telling stage first. Together they leave over a minute of ten to spare.
+# A stage also gets the time that those before it have not used.
 SECONDS = {"conformance": 40, "engine": 160, "benchmark": 110, "cpu": 30, "threads": 70, "sanitizer": 90}
 TIMED = ("benchmark", "threads")
 WITHOUT_GPU = ("cpu", "threads")
@@ -36,7 +40,7 @@ def parse_arguments():
         "stages", nargs="*", type=stage_and_limit, metavar="STAGE[=SECONDS]", help=f"by default: {usual}"
     )
     parser.add_argument("--logs", type=Path, default="logs", help="the folder for the logs (%(default)s)")
-    parser.add_argument("--jobs", type=int, default=max(CORES // 2, 2), help="tests at once (%(default)s)")
+    parser.add_argument("--jobs", type=int, default=JOBS, help="tests at once (%(default)s)")
     parser.add_argument("-k", default="", metavar="EXPRESSION", help="chooses tests, as pytest's does")
     parser.add_argument("--emulated", action="store_true", help="use the emulator, to try the bundle itself")
     return parser.parse_args()
@@ -97,8 +101,11 @@ def main():
         install(site, args.emulated)
         import stage  # It needs psutil, which was in the archive.
 
+        deadline = monotonic()
         for name, seconds in limits.items():
-            limit = seconds or SECONDS[name] * (EMULATION_SLOWDOWN if args.emulated else 1)
+            usual = SECONDS[name] * (EMULATION_SLOWDOWN if args.emulated else 1)
+            deadline = max(deadline, monotonic()) + usual
+            limit = seconds or round(deadline - monotonic())
             print(f"== {name}, for at most {limit:g} s", flush=True)
             options = [f"--numprocesses={1 if name in TIMED else args.jobs}", "-k", args.k]
             outcomes.append(stage.run([*options, *tests_of(name)], limit, args.logs / f"{name}.log"))

@@ -83,11 +83,6 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   *function = static_cast<CUfunction>(dlsym(module, name));
   return *function != nullptr ? CUDA_SUCCESS : CUDA_ERROR_NOT_FOUND;
 }
-// The limit is that of the smallest GPUs.
-CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int shared_bytes) {
-  EMULATED_CALL();
-  return shared_bytes <= 99 << 10 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
-}
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   EMULATED_CALL();

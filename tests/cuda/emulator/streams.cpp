@@ -9,6 +9,8 @@
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <map>
+#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -105,6 +107,14 @@ std::int64_t VoluntarySwitches() {
   return usage.ru_nvcsw;
 }
 
+// Returns the dynamic shared memory that a kernel's launches may ask for.
+std::atomic<int>& MostSharedBytes(CUfunction function) {
+  static std::mutex mutex;
+  static auto& limits = *new std::map<CUfunction, std::atomic<int>>;
+  const std::lock_guard lock(mutex);
+  return limits.try_emplace(function, 48 << 10).first->second;
+}
+
 }  // namespace
 
 using emulator::Bytes;
@@ -122,12 +132,20 @@ CUresult cuStreamSynchronize(CUstream stream) {
 }
 CUresult cuStreamDestroy(CUstream stream) { return cuStreamSynchronize(stream); }
 
+// The limit is that of the smallest GPUs.
+CUresult cuFuncSetAttribute(CUfunction handle, CUfunction_attribute which, int shared_bytes) {
+  EMULATED_CALL();
+  if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES || shared_bytes > 99 << 10)
+    return CUDA_ERROR_INVALID_VALUE;
+  return MostSharedBytes(handle) = shared_bytes, CUDA_SUCCESS;
+}
 CUresult cuLaunchKernel(CUfunction handle, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned,
                         unsigned, unsigned shared_bytes, CUstream stream, void** parameters, void**) {
   EMULATED_CALL();
   const auto* function = reinterpret_cast<const emulator::Function*>(handle);
   if (x * y * z == 0 || y > 65535 || z > 65535 || threads != static_cast<unsigned>(function->threads) ||
-      shared_bytes != static_cast<unsigned>(function->shared_bytes))
+      shared_bytes != static_cast<unsigned>(function->shared_bytes) ||
+      function->shared_bytes > MostSharedBytes(handle))
     return CUDA_ERROR_INVALID_VALUE;
   if (Named(stream)->capture == nullptr) List(function->name);
   return Enqueue(stream, [=, args = CopyOf(parameters[0], function->args_bytes)] {

@@ -2,15 +2,15 @@
 
 #include "ops/cuda/kernels/values.cuh"
 
-// The tensor-core fragments with which a warp multiplies 32 "outputs" (weight rows, or keys) with 8 "rows"
-// (inputs, or queries), over a step of 32 columns. Lane 4 g + t holds
+// The tensor-core fragments with which a warp multiplies 32 "outputs" (weight rows) with 8 "rows"
+// (inputs), over a step of 32 columns. Lane 4 g + t holds
 //
 //   columns 8 t to 8 t + 7 of outputs 4 g to 4 g + 3,
 //   the same columns of row g,
 //   and the sums of those outputs for rows 2 t and 2 t + 1.
 //
-// The tensor cores number the elements differently, which does not matter to a sum. This layout lets every
-// operand come straight from global memory, 16 bytes at a time.
+// The tensor cores number the elements differently, which does not matter to a sum. This layout lets a lane
+// load every operand 16 bytes at a time.
 //
 // Operands are BF16. A wider value is a sum of several BF16 terms, its planes: two hold 16 bits of precision,
 // and three hold all of fp32's.

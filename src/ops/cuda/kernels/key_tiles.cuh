@@ -1,18 +1,11 @@
 #pragma once
 
+#include "ops/cuda/kernels/fragments.cuh"
 #include "ops/cuda/kernels/spans.cuh"
 
 // The pipeline that brings tiles of cached rows into shared memory, as BF16.
 
 namespace moiety::cuda {
-
-// Returns two values rounded to a BF16 pair, and leaves the rounding errors in them, for the next plane.
-MOIETY_DEVICE std::uint32_t PeelPlane(float& low, float& high) {
-  const std::uint32_t pair = RoundPair(low, high);
-  low -= LowOf(pair);
-  high -= HighOf(pair);
-  return pair;
-}
 
 // A block's stream of tiles, each in one part or two. While the block works on one part, the next is on its
 // way. All threads must make each call. locate(key) returns the address of a key's row.
@@ -53,7 +46,7 @@ class KeyTiles {
   // Eight threads take 128 consecutive bytes of a row: a cache line, and all the banks.
   static constexpr int kPieceBytes = 16;
   static constexpr int kRowCopiers = 8;
-  static constexpr int kLineBytes = kRowCopiers * kPieceBytes;
+  static constexpr int kPassBytes = kRowCopiers * kPieceBytes;
   static constexpr int kRowsAtOnce = Shape::kWarps * kWarp / kRowCopiers;
 
   static MOIETY_DEVICE Memory& memory() { return LargeShared<Memory>(); }
@@ -85,7 +78,7 @@ class KeyTiles {
   }
 
   MOIETY_DEVICE void CopyPieces(int first_byte, int stride) const {
-    constexpr int kLines = Memory::kCachedRowBytes / kLineBytes;
+    constexpr int kLines = Memory::kCachedRowBytes / kPassBytes;
     // A thread reads several addresses before it starts their copies. More would take too many registers.
     constexpr int kBatch = std::min(CeilDiv(Shape::kKeys, kRowsAtOnce), 4);
     MOIETY_NO_UNROLL
@@ -98,7 +91,7 @@ class KeyTiles {
         const std::byte* source = sources[i] + static_cast<unsigned>(first_byte + OwnByte());
         std::byte* target = memory().tiles + target_ + (row + i * kRowsAtOnce) * stride + OwnByte();
         MOIETY_UNROLL
-        for (int at = 0; at < kLines * kLineBytes; at += kLineBytes) {
+        for (int at = 0; at < kLines * kPassBytes; at += kPassBytes) {
           if (at < padded_bytes_ - OwnByte()) CopyAsync(target + at, source + at);
         }
       }
@@ -125,11 +118,11 @@ class KeyTiles {
       std::byte* target = memory().tiles + row * Memory::kRowBytes;
       if (Shape::kKeyPlanes > 1 && dtype_ == DType::kF32) {
         MOIETY_NO_UNROLL
-        for (int at = OwnByte(); at < padded_bytes_; at += kLineBytes)
+        for (int at = OwnByte(); at < padded_bytes_; at += kPassBytes)
           SplitFloats(*As<uint4>(source + at), target + at / 2);
       } else {
         MOIETY_NO_UNROLL
-        for (int at = OwnByte(); at < padded_bytes_; at += kLineBytes) {
+        for (int at = OwnByte(); at < padded_bytes_; at += kPassBytes) {
           const uint4 codes = *As<uint4>(source + at);
           As<uint4>(target + 2 * at)[0] = WidenCodes(codes.x, codes.y);
           As<uint4>(target + 2 * at)[1] = WidenCodes(codes.z, codes.w);
@@ -143,7 +136,7 @@ class KeyTiles {
                   __uint_as_float(bits.w)};
     MOIETY_UNROLL
     for (int plane = 0; plane < Shape::kKeyPlanes; ++plane)
-      *As<uint2>(target + plane * Memory::kPlaneBytes) = {PeelPlane(of[0], of[1]), PeelPlane(of[2], of[3])};
+      *As<uint2>(target + plane * Memory::kPlaneBytes) = {TakePlane(of[0], of[1]), TakePlane(of[2], of[3])};
   }
 
   // Widens eight E4M3 codes exactly: puts their fields into BF16's, and multiplies by 2^120 to mend the

@@ -21,6 +21,14 @@ struct QuerySums {
     Mma(high[0][0], high[0][1], high[1][0], high[1][1], rows, {matrices.z, matrices.w});
   }
 
+  // Adds `other` to the columns from `col` on, with rounding.
+  template <int kOtherCols>
+  MOIETY_DEVICE void Add(int col, const QuerySums<kOtherCols>& other) {
+    MOIETY_UNROLL
+    for (int i = 0; i < kOtherCols / 2; ++i)
+      of[col / 8 + i / 4][i / 2 % 2][i % 2] += other.of[i / 4][i / 2 % 2][i % 2];
+  }
+
   // Calls body(col, value) for each value of a half. `col` lacks the lane's OwnPair().
   template <class Body>
   MOIETY_DEVICE void ForEach(int half, const Body& body) {
@@ -32,8 +40,8 @@ struct QuerySums {
   MOIETY_DEVICE uint4 TakePlane(int col) {
     auto& low = of[col / 8];
     auto& high = of[col / 8 + 1];
-    return {PeelPlane(low[0][0], low[0][1]), PeelPlane(low[1][0], low[1][1]),
-            PeelPlane(high[0][0], high[0][1]), PeelPlane(high[1][0], high[1][1])};
+    return {cuda::TakePlane(low[0][0], low[0][1]), cuda::TakePlane(low[1][0], low[1][1]),
+            cuda::TakePlane(high[0][0], high[0][1]), cuda::TakePlane(high[1][0], high[1][1])};
   }
 
   float of[kCols / 8][2][2] = {};

@@ -36,8 +36,7 @@ MOIETY_DEVICE MergeFactors MergeInto(Normalizer& merged, Normalizer later) {
 // Reduces `value` over the four lanes that share a query.
 template <class Operation>
 MOIETY_DEVICE float AcrossQuery(float value, Operation operation) {
-  value = operation(value, __shfl_xor_sync(kAllLanes, value, 1));
-  return operation(value, __shfl_xor_sync(kAllLanes, value, 2));
+  return AcrossLanes<1, 4>(value, operation);
 }
 
 // The softmax over one way, with some steps of its values, in registers. A tile in which a query sees no key
@@ -87,17 +86,28 @@ class OnlineSoftmax {
       for (int step = 0; step < kValueSteps; ++step) {
         if (step >= steps_.count) break;
         const int col = step * kValueStepCols;
-        MOIETY_UNROLL
-        for (int i = 0; i < Shape::kKeys / 16; ++i) {
-          const std::byte* at =
-              own + value_plane * Memory::kPlaneBytes + 16 * i * Memory::kRowBytes + 2 * col;
-          const uint4 low = LoadMatrices</*kTransposed=*/true>(at);
-          const uint4 high = LoadMatrices</*kTransposed=*/true>(at + 2 * 16);
+        const auto add_to = [&](auto& sums, int first) {
           MOIETY_UNROLL
-          for (int plane = 0; plane < Shape::kPlanes - value_plane; ++plane) {
-            sums_.Add(col, planes[i][plane], low);
-            sums_.Add(col + 16, planes[i][plane], high);
+          for (int i = 0; i < Shape::kKeys / 16; ++i) {
+            const std::byte* at =
+                own + value_plane * Memory::kPlaneBytes + 16 * i * Memory::kRowBytes + 2 * col;
+            const uint4 low = LoadMatrices</*kTransposed=*/true>(at);
+            const uint4 high = LoadMatrices</*kTransposed=*/true>(at + 2 * 16);
+            MOIETY_UNROLL
+            for (int plane = 0; plane < Shape::kPlanes - value_plane; ++plane) {
+              sums.Add(first, planes[i][plane], low);
+              sums.Add(first + 16, planes[i][plane], high);
+            }
           }
+        };
+        if constexpr (Shape::kPlanes < 3) {
+          add_to(sums_, col);
+        } else {
+          // The tensor cores truncate their sums. Over a long context, that bias would exceed fp32's
+          // rounding.
+          QuerySums<kValueStepCols> of_tile;
+          add_to(of_tile, 0);
+          sums_.Add(col, of_tile);
         }
       }
     }
