@@ -193,7 +193,6 @@ TEST_P(DeviceTest, PagedAttentionMergesManySpans) {
 }
 
 TEST_P(DeviceTest, PagedAttentionKeepsFloat32sPrecisionOverALongContext) {
-  if (GetParam().precision == Precision::kAuto) GTEST_SKIP() << "only float32 promises it";
   constexpr int kKeys = 80 * 256;
   constexpr int kCols = 8;
   Floats rows = Random(kKeys * kCols);
