@@ -357,7 +357,7 @@ def edit_tensors(folder, edit):
 def load_reference(folder):
     is_multimodal = "text_config" in json.loads(Path(folder, "config.json").read_text())
     kind = AutoModelForImageTextToText if is_multimodal else AutoModelForCausalLM
-    return kind.from_pretrained(folder, dtype=torch.float32, **_PLAIN).eval()
+    return kind.from_pretrained(folder, dtype=torch.float32, use_kernels=False, **_PLAIN).eval()
 
 
 def remember_logits(model):
