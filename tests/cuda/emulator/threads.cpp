@@ -206,12 +206,12 @@ void LoadMatrices(void* const* lanes) {
   }
 }
 
-void StartCopy(void* target, const void* source, int bytes) {
+void StartCopy(void* target, const void* source) {
   if ((reinterpret_cast<std::uintptr_t>(target) | reinterpret_cast<std::uintptr_t>(source)) % kCopyBytes != 0)
     Fault("an asynchronous copy is misaligned");
-  if (source == nullptr || bytes < 0 || bytes > kCopyBytes) Fault("an asynchronous copy has a bad source");
+  if (source == nullptr) Fault("an asynchronous copy has a bad source");
   Fiber& fiber = fibers[threadIdx.x];
-  std::memcpy(fiber.copies.emplace_back(Copy{target, {}, fiber.groups}).bytes.data(), source, bytes);
+  std::memcpy(fiber.copies.emplace_back(Copy{target, {}, fiber.groups}).bytes.data(), source, kCopyBytes);
   std::fill_n(static_cast<std::byte*>(target), kCopyBytes, kPoison);
 }
 

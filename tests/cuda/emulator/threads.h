@@ -56,7 +56,7 @@ void LoadMatrices(void* const* lanes);
 
 // The running thread's cp.async instructions. A copy poisons its target at once, and arrives only when it is
 // waited for.
-void StartCopy(void* target, const void* source, int bytes);
+void StartCopy(void* target, const void* source);
 void CommitCopies();
 void WaitForCopies(int pending_groups);
 

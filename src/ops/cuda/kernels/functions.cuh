@@ -3,11 +3,12 @@
 #include "ops/attention.h"
 #include "ops/cuda/kernels/values.cuh"
 
-// The arithmetic that the row-wise, recurrent and stream kernels share.
+// The arithmetic that the row-wise, routing, recurrent and stream kernels share.
 
 namespace moiety::cuda {
 
 MOIETY_DEVICE float Sigmoid(float x) { return 1 / (1 + expf(-x)); }
+MOIETY_DEVICE float Softplus(float x) { return fmaxf(x, 0.0F) + log1pf(expf(-fabsf(x))); }
 
 // Returns an RMSNorm's factor, from the sum of the squares of `count` values.
 MOIETY_DEVICE float InverseRms(float squares, int count, float epsilon) {

@@ -34,11 +34,9 @@ MOIETY_DEVICE std::uint32_t SharedAddress(const void* shared) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(shared));
 }
 
-// Starts to copy 16 bytes from global to shared memory: `bytes` of the source, and then zeros. Both addresses
-// must be multiples of 16, and the source must be valid even if none of it is read.
-MOIETY_DEVICE void CopyAsync(void* shared, const void* global, int bytes = 16) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(shared)), "l"(global),
-               "r"(bytes)
+// Starts to copy 16 bytes from global to shared memory. Both addresses must be multiples of 16.
+MOIETY_DEVICE void CopyAsync(void* shared, const void* global) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(SharedAddress(shared)), "l"(global)
                : "memory");
 }
 

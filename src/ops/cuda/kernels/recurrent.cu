@@ -328,8 +328,7 @@ MOIETY_KERNEL(Decays) {
     float& logit = As(args.logits.At(row))[col];
     const float x = logit + args.bias[col];
     const float rate = args.rates[col];
-    logit = expf(args.is_bounded ? args.lower_bound * Sigmoid(rate * x)
-                                 : -rate * (fmaxf(x, 0.0F) + log1pf(expf(-fabsf(x)))));
+    logit = expf(args.is_bounded ? args.lower_bound * Sigmoid(rate * x) : -rate * Softplus(x));
   });
 }
 

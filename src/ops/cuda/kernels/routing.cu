@@ -2,6 +2,7 @@
 
 #include "base/mix.h"
 #include "ops/cuda/kernels/experts.h"
+#include "ops/cuda/kernels/functions.cuh"
 #include "ops/cuda/kernels/values.cuh"
 
 namespace moiety::cuda {
@@ -20,9 +21,7 @@ MOIETY_DEVICE void Score(const float* logits, const RouterConfig& config, float*
   if (config.scoring != Scoring::kSoftmax) {
     for (int e = Lane(); e < config.experts; e += kWarp) {
       const float logit = logits[e];
-      scores[e] = config.scoring == Scoring::kSigmoid
-                      ? 1 / (1 + expf(-logit))
-                      : sqrtf(fmaxf(logit, 0.0F) + log1pf(expf(-fabsf(logit))));
+      scores[e] = config.scoring == Scoring::kSigmoid ? Sigmoid(logit) : sqrtf(Softplus(logit));
     }
     return;
   }

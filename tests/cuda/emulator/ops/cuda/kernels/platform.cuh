@@ -102,9 +102,7 @@ T& LargeShared() {
   return Shared<T>();
 }
 
-inline void CopyAsync(void* shared, const void* global, int bytes = 16) {
-  emulator::StartCopy(shared, global, bytes);
-}
+inline void CopyAsync(void* shared, const void* global) { emulator::StartCopy(shared, global); }
 inline void CommitCopies() { emulator::CommitCopies(); }
 template <int kPending>
 void WaitForCopies() {
